@@ -10,7 +10,8 @@ demo: .venv/.base
 	$(BIN)/ranktrace demo
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m 'not isolated'
+	$(BIN)/python -m tests.isolation $(BIN)/pytest --numprocesses 2 --dist loadfile -m isolated
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -2,9 +2,17 @@ import os
 
 import pytest
 
+from tests.isolation import QUIET, only_loopback
 from tests.support import SHARED, require
 
-os.environ.update(DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", **QUIET)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Before any fixture starts a server."""
+    if item.get_closest_marker("isolated"):
+        require(only_loopback(), "needs a network namespace: python -m tests.isolation pytest -m isolated")
 
 
 @pytest.fixture(autouse=True)
