@@ -49,6 +49,21 @@ def store_path(db: Location) -> Path:
     return Path(DEFAULT_DB if db is None else db).expanduser().resolve()
 
 
+def shared(db: Location) -> bool:
+    """Whether any number of processes can open it at once, as they can all but a DuckDB file."""
+    place = located(db)
+    return "://" in place or place.endswith(os.sep)
+
+
+def located(db: Location) -> str:
+    """A name for the store that holds in any working folder. A folder's ends in a separator."""
+    if isinstance(db, str) and "://" in db:
+        return db
+    path = store_path(db)
+    folder = path.is_dir() or (isinstance(db, str) and db.endswith(("/", os.sep)))
+    return os.path.join(path, "") if folder else str(path)
+
+
 def owner_file(path: Path) -> Path:
     """Where a running collector leaves its address and key."""
     return path.with_name(f"{path.name}.owner")
