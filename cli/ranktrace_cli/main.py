@@ -1,76 +1,133 @@
-"""The command table, and the one place where bad input becomes exit code 2."""
+"""The command table, and the one place where bad input becomes exit code 2.
 
+A command's module, and Typer, are imported only once the command is chosen.
+"""
+
+from __future__ import annotations
+
+import importlib
 import sys
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-import typer
+if TYPE_CHECKING:
+    import typer
 
-from ranktrace_cli.commands import (
-    answers,
-    attribute,
-    compare,
-    demo,
-    difficulty,
-    evaluate,
-    explain,
-    health,
-    importing,
-    integrate,
-    judge,
-    mcp,
-    replay,
-    runs,
-    serve,
-    snapshot,
-    sql,
-    suggest,
-    sweep,
-    traces,
-    tradeoffs,
-    upkeep,
-    validate,
-)
-
-app = typer.Typer(
-    help="Find which operator of a retrieval pipeline earned or lost the metric.",
-    no_args_is_help=True,
-    add_completion=False,
-    # A traceback's locals would show unredacted queries.
-    pretty_exceptions_enable=False,
-)
-
-
-@app.callback()
-def _root() -> None:
-    pass
-
-
-_PANELS: dict[str, list[Callable[..., None]]] = {
-    "Evaluate and diagnose": [
-        demo.demo,
-        evaluate.evaluate,
-        explain.explain,
-        runs.runs,
-        runs.report,
-        validate.validate,
-        snapshot.snapshot,
-    ],
-    "Set up": [integrate.integrate, mcp.mcp],
-    "Ask what if": [replay.replay, attribute.attribute, suggest.suggest],
-    "Experiment": [sweep.init, sweep.sweep, tradeoffs.tradeoffs, judge.judge, answers.answers],
-    "Gate a release": [compare.compare, compare.baseline],
-    "Collect and inspect": [serve.serve, importing.import_, traces.traces, health.health, sql.sql],
-    "Look after the store": [upkeep.prune, upkeep.delete, upkeep.backup, upkeep.export],
+# Under each task, `MODULE:FUNCTION` in `ranktrace_cli.commands`, and its line in `ranktrace --help`.
+_TASKS = {
+    "Start here": {
+        "demo:demo": "Find and fix a planted flaw, with no data, model or network.",
+        "serve:serve": "Explore runs and traces in a browser, and receive traces.",
+    },
+    "Trace your pipeline": {
+        "integrate:integrate": "Add the decorators to a project, and verify them.",
+        "mcp:mcp": "Offer ranktrace to a coding agent.",
+        "importing:import_": "Store the searches in other instrumentation's OTLP files.",
+    },
+    "Evaluate and diagnose": {
+        "evaluate:evaluate": "Score a pipeline, and each of its operators, on labelled queries.",
+        "explain:explain": "Show what each operator did to the documents of one search.",
+        "runs:runs": "List runs side by side.",
+        "runs:report": "Show one run in full, or export it.",
+        "validate:validate": "List the mistakes in a dataset or a sweep's config.",
+        "snapshot:snapshot": "Record a corpus by content, and find stale judgments.",
+    },
+    "Ask what if": {
+        "replay:replay": "Replay traces with an operator removed or changed.",
+        "attribute:attribute": "Show what each operator earns.",
+        "suggest:suggest": "Look for one change that helps, and confirm it.",
+    },
+    "Gate a release": {
+        "compare:compare": "Decide whether a run may replace a baseline.",
+        "compare:baseline": "Save a run as one file, to compare with later.",
+    },
+    "Experiment": {
+        "sweep:init": "Write starter configs for a sweep, with sample data.",
+        "sweep:sweep": "Compare pipelines on your data, without writing one.",
+        "tradeoffs:tradeoffs": "Weigh a sweep's quality against its latency and cost.",
+        "judge:judge": "Have a language model label the results of runs.",
+        "answers:answers": "Score generated answers.",
+        "difficulty:difficulty": "Predict from its text whether a query will be hard.",
+    },
+    "Watch production": {
+        "traces:traces": "List the newest traces.",
+        "health:health": "Show what each service recorded, sampled out and lost.",
+        "sql:sql": "Query the store in SQL.",
+    },
+    "Look after the store": {
+        "upkeep:prune": "Delete old production traces.",
+        "upkeep:delete": "Delete traces by id, by document or by run.",
+        "upkeep:backup": "Copy the store, even while it is served.",
+        "upkeep:export": "Write the SQL views as Parquet files.",
+    },
 }
-for _panel, _commands in _PANELS.items():
-    for _command in _commands:
-        app.command(_command.__name__.rstrip("_"), rich_help_panel=_panel)(_command)
-app.add_typer(difficulty.difficulty, name="difficulty", rich_help_panel="Experiment")
+
+
+def _name(entry: str) -> str:
+    return entry.partition(":")[2].rstrip("_")
+
+
+COMMANDS = {_name(entry): entry for entries in _TASKS.values() for entry in entries}
+
+
+def application(name: str) -> typer.Typer:
+    """The parser of one command."""
+    import typer
+
+    from ranktrace_cli.help import Command, Group
+
+    module, _, attribute = COMMANDS[name].partition(":")
+    found = getattr(importlib.import_module(f"ranktrace_cli.commands.{module}"), attribute)
+    app = typer.Typer(
+        add_completion=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+        rich_markup_mode=None,
+        # A traceback's locals would show unredacted queries.
+        pretty_exceptions_enable=False,
+    )
+    if isinstance(found, typer.Typer):
+        app.callback(cls=Group, help=found.info.help, no_args_is_help=True)(lambda: None)
+        for each in found.registered_commands:
+            assert each.callback is not None
+            app.command(cls=Command)(each.callback)
+    else:
+        app.command(cls=Command)(found)
+    return app
+
+
+def _overview() -> str:
+    width = max(map(len, COMMANDS))
+    lines = ["Usage: ranktrace COMMAND [OPTIONS]", ""]
+    lines += ["  Find which operator of a retrieval pipeline earned or lost the metric."]
+    for task, entries in _TASKS.items():
+        lines += ["", f"{task}:", *(f"  {_name(entry):<{width}}  {line}" for entry, line in entries.items())]
+    return "\n".join([*lines, "", "See also: ranktrace COMMAND --help, ranktrace --version"])
+
+
+def _run(name: str = "", *arguments: str) -> None:
+    if name in COMMANDS:
+        application(name)(list(arguments), prog_name=f"ranktrace {name}")
+    elif name in ("", "-h", "--help"):
+        print(_overview())
+        sys.exit(0 if name else 2)
+    elif name == "--version":
+        from ranktrace._version import __version__
+
+        print(f"ranktrace {__version__}")
+        sys.exit(0)
+    else:
+        import difflib
+
+        from ranktrace._errors import InputError
+
+        close = " or ".join(f"`{each}`" for each in difflib.get_close_matches(name, COMMANDS, n=2))
+        if name.startswith("-"):
+            raise InputError(f"a command comes before {name}. See `ranktrace --help`.")
+        raise InputError(f"no command is named {name!r}. {f'Try {close}.' if close else 'See `ranktrace --help`.'}")
 
 
 def main() -> None:
     try:
-        app(prog_name="ranktrace")
+        _run(*sys.argv[1:])
     except ValueError as error:
         from ranktrace._errors import InputError
 

@@ -24,7 +24,7 @@ def explain(
     trace: Annotated[str | None, typer.Option(metavar="ID", help="Any trace, instead of RUN and --query.")] = None,
     doc: Annotated[str | None, typer.Option(metavar="ID", help="Follow this document, judged or not.")] = None,
     k: Annotated[
-        int | None, typer.Option("--k", help="The last rank that counts.", show_default="the run's cut-off, or 10")
+        int | None, typer.Option(metavar="N", help="The last rank that counts.", show_default="the run's cut-off or 10")
     ] = None,
     db: Db = None,
     json: Json = False,

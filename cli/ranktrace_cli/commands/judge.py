@@ -26,7 +26,9 @@ def judge(
     prompt: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Your own, with {query} and {document} in it.")
     ] = None,
-    metric: Annotated[list[str] | None, typer.Option("--metric", metavar="M", help="Repeatable.")] = None,
+    metric: Annotated[
+        list[str] | None, typer.Option("--metric", metavar="M", help="Such as ndcg@10, for the copies. Repeatable.")
+    ] = None,
     dataset: options.Dataset = None,
     split: options.Split = "test",
     queries: options.Queries = None,

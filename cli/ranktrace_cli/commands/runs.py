@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _Metrics = Annotated[
     list[str] | None, typer.Option("--metric", metavar="M", help="Any metric, from the stored rankings. Repeatable.")
 ]
-_Markdown = Annotated[bool, typer.Option("--markdown", help="Markdown.")]
+_Markdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown.")]
 _SHOWN_METRICS = 3
 _SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html", ".trec": "trec", ".run": "trec"}
 
@@ -30,7 +30,7 @@ def runs(
     metric: _Metrics = None,
     tag: Annotated[list[str] | None, typer.Option("--tag", metavar="TAG", help="Only runs with this tag.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the newest N.")] = None,
-    csv: Annotated[bool, typer.Option("--csv", help="CSV.")] = False,
+    csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     markdown: _Markdown = False,
     db: Db = None,
     json: Json = False,
