@@ -124,6 +124,11 @@ class Metric:
             options.append(f"half_life={self.half_life:.15g}")
         return self.family + (f"({','.join(options)})" if options else "") + (f"@{self.k}" if self.k else "")
 
+    @property
+    def credits_repeats(self) -> bool:
+        """A second chunk of a document adds no relevance, but it is as judged as the first."""
+        return self.family == "judged"
+
     def gains(self, judgments: Judgments) -> dict[str, float]:
         """Each judged id that is worth something under this metric, with its positive gain."""
         if self.family == "judged":
@@ -149,10 +154,10 @@ class Metric:
         return FAMILIES[self.family].formula(gain_by_rank, all_gains, self.k)
 
     def score(self, ids: Sequence[str], judgments: Judgments) -> float:
-        """The metric of a ranking, in the order given. A repeated id or key keeps its rank and earns nothing."""
+        """The metric of a ranking, in the order given. A repeated id or key keeps its rank and is not relevant."""
         all_gains = self.gains(judgments)
-        unclaimed = all_gains.copy()
-        return self.value(list(map(unclaimed.pop, islice(_keys(ids, judgments), self.k), repeat(0.0))), all_gains)
+        claim = all_gains.get if self.credits_repeats else all_gains.copy().pop
+        return self.value(list(map(claim, islice(_keys(ids, judgments), self.k), repeat(0.0))), all_gains)
 
     def _by_age(self, relevant: Mapping[str, float], ages: Mapping[str, float]) -> dict[str, float]:
         if undated := [key for key in relevant if key not in ages]:
@@ -172,8 +177,11 @@ def score_all(metrics: Iterable[Metric], ids: Sequence[str], judgments: Judgment
     scores = []
     for metric in metrics:
         all_gains, gain_by_rank = metric.gains(judgments), [0.0] * len(keys)
-        for key, at in places.items():
-            gain_by_rank[at] = all_gains.get(key, 0.0)
+        if metric.credits_repeats:
+            gain_by_rank = list(map(all_gains.get, keys[: metric.k], repeat(0.0)))
+        else:
+            for key, at in places.items():
+                gain_by_rank[at] = all_gains.get(key, 0.0)
         scores.append(metric.value(gain_by_rank, all_gains))
     return scores
 

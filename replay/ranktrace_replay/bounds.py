@@ -39,7 +39,7 @@ def _limits(
     gains = sure_gains = [worth.get(key, 0.0) for key in keys]
     if not any(gains):
         return 0.0, 0.0
-    if repeats:
+    if repeats and not metric.credits_repeats:
         # A document is credited once. Any of its occurrences may earn that; the safest one earns at least as much.
         safety = sorted(range(len(keys)), key=lambda at: (-outlook.entries[at].fates[0], outlook.entries[at].worst))
         credited = {keys[at]: at for at in reversed(safety)}

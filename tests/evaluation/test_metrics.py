@@ -104,6 +104,12 @@ def test_judged_divides_by_what_was_returned():
     assert score("judged@1", "ax", {"a": 0}) == 1.0
 
 
+def test_a_second_chunk_of_a_judged_document_is_judged_but_not_relevant_again():
+    judgments = Judgments({"a": 1}, aliases={"a1": "a", "a2": "a"})
+    metrics, ids = list(map(Metric.parse, ("judged", "judged@2", "precision"))), ["a1", "a2", "x", "a1"]
+    assert [metric.score(ids, judgments) for metric in metrics] == score_all(metrics, ids, judgments) == [0.75, 1, 0.25]
+
+
 def test_temporal_recall_halves_a_documents_weight_each_half_life():
     grades = {"new": 1, "old": 1, "other": 0}
     assert score("temporal_recall@10", ["new"], grades, ages={"new": 0, "old": 30}) == pytest.approx(2 / 3)

@@ -1,6 +1,7 @@
 """Bounds against brute force: every verdict and score that agrees with the record is tried."""
 
 import random
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -126,10 +127,14 @@ def test_the_closed_form_is_attained_with_one_scorer_on_long_lists(seed):
     assert bounded >= 15
 
 
-def test_any_long_chain_is_within_its_bounds():
+@pytest.mark.parametrize("chunked", [False, True])
+def test_any_long_chain_is_within_its_bounds(chunked):
     rng, tried = random.Random(0), 0
     for _ in range(100):
         chain = Chain(rng, rng.choices(["keep", "score", "cut"], k=rng.randint(2, 4)), worlds.MAX_CANDIDATES + 1, 1)
+        if chunked:
+            parents = {each: rng.choice(list(chain.judgments.grades)) for each in rng.sample(chain.ids, 4)}
+            chain.judgments = replace(chain.judgments, aliases=parents)
         rankings = chain.rankings()
         limits = tally.limits(chain.answer(), METRICS, chain.judgments)
         for ids, (metric, (low, high)) in product(rankings or (), zip(METRICS, limits, strict=True)):

@@ -73,7 +73,7 @@ def test_chunks_and_a_few_human_labels(server):
     model = LanguageModel("vllm:judge", base_url=server.url)
     result = judge("sweep", model, corpus=CORPUS, only_unjudged=True, depth=2)
     pipelines = weigh(result.sweep).datasets[0].pipelines
-    # Both chunks at the top are of one document, and a repeat earns nothing.
-    assert [(each.n, each.metrics["judged@2"]) for each in pipelines] == [(2, 1), (2, 0.5)]
+    # Both chunks at the top are of one document, which is judged.
+    assert [(each.n, each.metrics["judged@2"]) for each in pipelines] == [(2, 1), (2, 1)]
     with pytest.raises(InputError, match="is for one dataset"):
         sweep({**config, "datasets": ["data"]})
