@@ -13,6 +13,7 @@ from ranktrace_dashboard.digest import DEPTHS, RESULT, Digest
 from ranktrace_dashboard.operator_graph import HEIGHT, WIDTH, operator_graph
 from ranktrace_dashboard.queries import QueryFilter, select
 from ranktrace_evaluation.manifest import Manifest
+from ranktrace_evaluation.overview import unknown_quality
 from ranktrace_evaluation.sentences import counted
 from ranktrace_experiments.difficulty.reporting import Difficulty, difficulty_of
 
@@ -48,6 +49,8 @@ def summary(run: Digest) -> str:
     evaluation = run.evaluation
     if evaluation.failed == evaluation.n:
         return "Every query failed, so this run says nothing of the pipeline."
+    if evaluation.unlabelled:
+        return unknown_quality(evaluation)
     opening = f"{run.delivered:,} of {counted(evaluation.relevant, 'relevant document')} reached the top {evaluation.k}"
     loser = max(evaluation.operators, key=lambda operator: operator.lost, default=None)
     if loser and loser.lost and all(loser.lost >= miss.count for miss in evaluation.misses):

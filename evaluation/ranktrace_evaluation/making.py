@@ -183,7 +183,9 @@ def _publish(
         if len(values) > 1
     ]
     # A caution may quote an error, and an error a query, so cautions are worked out from the run and never kept.
-    result = tally.result(job.writer.run, name, manifest.unjudged, [*cautions, *warnings], manifest.missing)
+    result = tally.result(
+        job.writer.run, name, manifest.unjudged, [*cautions, *warnings], manifest.missing, manifest.unlabelled
+    )
     manifest = replace(
         manifest,
         revisions=revisions,

@@ -16,20 +16,31 @@ _HASH = 12
 
 
 def headline(result: Evaluation) -> str:
+    stored = f" Stored as run {result.run}." if result.run else ""
+    if result.unlabelled:
+        return f"{unknown_quality(result)}{stored}"
     first, value = next(iter(result.metrics.items()))
     failed = f", of which {result.failed:,} failed and scored zero" if result.failed else ""
-    stored = f" Stored as run {result.run}." if result.run else ""
     text = f"{result.name} scores {first} {value:.4f} on {counted(result.n, 'query', 'queries')}{failed}.{stored}"
     if result.unjudged:
         text += f" Left out for having no judgments: {counted(result.unjudged, 'query', 'queries')}."
     return text
 
 
+def unknown_quality(result: Evaluation) -> str:
+    """Of a run that has `unlabelled` queries."""
+    share = "none" if result.unlabelled == result.n else f"only {result.n - result.unlabelled:,}"
+    failed = f"; {result.failed:,} failed" if result.failed else ""
+    ran = counted(result.n, "query", "queries")
+    return f"The quality of {result.name} is not known: it ran {ran}, {share} with judgments{failed}."
+
+
 def figures(result: Evaluation, *, every_metric: bool = False) -> Iterator[Section]:
-    rows = [(m, f"{v:.4f}", "{:.4f} to {:.4f}".format(*result.intervals[m])) for m, v in result.metrics.items()]
-    yield Section(header=("metric", "mean", "95% interval"), rows=rows, right=(1,))
+    metrics = {} if result.unlabelled else result.metrics
+    if rows := [(m, f"{v:.4f}", "{:.4f} to {:.4f}".format(*result.intervals[m])) for m, v in metrics.items()]:
+        yield Section(header=("metric", "mean", "95% interval"), rows=rows, right=(1,))
     if result.operators:
-        yield _operators(result, list(result.metrics)[: None if every_metric else _OPERATOR_METRICS])
+        yield _operators(result, list(metrics)[: None if every_metric else _OPERATOR_METRICS])
     if spending := list(_spending(result)):
         yield Section("Time and cost", spending)
     if result.misses:
@@ -56,6 +67,8 @@ def _operators(result: Evaluation, metrics: list[str]) -> Section:
         "lost": [_number(operator.lost or None, ",") for operator in operators],
         **{f"{p} ms": [duration(operator.latency_ms.get(p)) for operator in operators] for p in ("p50", "p95")},
     }
+    if result.unlabelled:
+        del columns["recall@all"], columns["lost"]
     if any(operator.cost_per_1000 for operator in operators):
         columns["cost/1,000"] = [amount(operator.cost_per_1000) for operator in operators]
     if any(operator.n not in (0, result.n) for operator in operators):

@@ -19,7 +19,7 @@ from ranktrace_evaluation.gate.report import Section
 from ranktrace_evaluation.manifest import Manifest
 from ranktrace_evaluation.metrics import Metric
 from ranktrace_evaluation.runs import Run, find_run, judged_queries, load_run
-from ranktrace_evaluation.summary import Evaluation, parse_metrics, summarize
+from ranktrace_evaluation.summary import Evaluation, parse_metrics, scorable, summarize
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -32,7 +32,7 @@ class Report:
 
     def __init__(self, run: Run, metrics: Iterable[str | Metric] | None = None) -> None:
         self._run = run
-        self._metrics = parse_metrics(metrics or run.metrics)
+        self._metrics = scorable(run, metrics)
         self.manifest = Manifest.read(run.manifest)
 
     @functools.cached_property
@@ -163,7 +163,8 @@ def list_runs(
 
 
 def _scores(store: Store, record: RunRecord, manifest: Manifest, asked: Sequence[Metric]) -> Mapping[str, float]:
-    totals = {metric: 0.0 for metric in asked if str(metric) not in manifest.scores}
+    known = [metric for metric in asked if metric.family == "judged" or not manifest.unlabelled]
+    totals = {metric: 0.0 for metric in known if str(metric) not in manifest.scores}
     rows = store.run_queries(record.id) if totals else []
     for query in judged_queries(store, rows):
         for metric in totals:

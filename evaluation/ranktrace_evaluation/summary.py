@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ranktrace._errors import InputError
 from ranktrace._lineage import TEXT_KINDS
 from ranktrace_collector import open_store
 from ranktrace_evaluation.cautions import Cautions
@@ -20,7 +21,7 @@ from ranktrace_evaluation.graph import UNTRACED, Graph
 from ranktrace_evaluation.manifest import Stale, model_caution
 from ranktrace_evaluation.metrics import Metric, score_all
 from ranktrace_evaluation.runs import JudgedQuery, Run, load_run
-from ranktrace_evaluation.sentences import miss
+from ranktrace_evaluation.sentences import counted, miss
 
 _RECALL = Metric("recall")
 
@@ -35,7 +36,7 @@ class OperatorSummary:
     metrics: Mapping[str, float]
     """Of its output. Empty if it returns text, or nothing readable."""
     recall: float | None
-    """Over its whole output: the most that any later operator can deliver from it."""
+    """Over its whole output: the most that any later operator can deliver from it. None without labels."""
     candidates: float | None
     """The mean length of its output."""
     lost: int
@@ -91,6 +92,8 @@ class Evaluation:
     """An estimate from declared prices, over the queries that succeeded. None if no price is declared."""
     model_labelled_by: str | None = None
     """The language model whose labels the scores rest on, if they do."""
+    unlabelled: int = 0
+    """Queries that were run with no judgments. While there are any, quality is not known."""
 
 
 def summarize(run: Run, metrics: Iterable[str | Metric] | None = None) -> Evaluation:
@@ -100,7 +103,8 @@ def summarize(run: Run, metrics: Iterable[str | Metric] | None = None) -> Evalua
         tally.add(query)
         cautions.add(query)
     warnings = dict.fromkeys([*model_caution(run.manifest), *cautions, *run.manifest.get("warnings", ())])
-    result = tally.result(run.id, run.name, run.manifest.get("unjudged", 0), warnings, run.manifest.get("missing", ()))
+    unjudged, missing = run.manifest.get("unjudged", 0), run.manifest.get("missing", ())
+    result = tally.result(run.id, run.name, unjudged, warnings, missing, run.manifest.get("unlabelled", 0))
     return replace(result, model_labelled_by=(run.manifest.get("model_labels") or {}).get("model"))
 
 
@@ -109,7 +113,19 @@ def score(
 ) -> Evaluation:
     """Score a stored run again from its rankings, on its own metrics or any others. No code is run."""
     with open_store(db) as store:
-        return summarize(load_run(store, run), metrics)
+        found = load_run(store, run)
+    return summarize(found, scorable(found, metrics))
+
+
+def scorable(run: Run, metrics: Iterable[str | Metric] | None) -> tuple[Metric, ...]:
+    """The metrics asked for, or else the run's own. Refuses any that would take a lack of judgments for failure."""
+    asked = parse_metrics(metrics or run.metrics)
+    if (unlabelled := run.manifest.get("unlabelled")) and (unknown := [m for m in asked if m.family != "judged"]):
+        raise InputError(
+            f"{run.name} has no judgments for {counted(unlabelled, 'query', 'queries')}, so its {unknown[0]} is not "
+            f"known. Have a model label them with `ranktrace judge {run.id}`."
+        )
+    return asked
 
 
 def stale_of(query: JudgedQuery) -> list[Stale]:
@@ -202,7 +218,13 @@ class Tally:
                 operator.sizes.append(len(node.output.ids) + node.output.omitted)
 
     def result(
-        self, run: str, name: str, unjudged: int, warnings: Iterable[str], missing: Iterable[str] = ()
+        self,
+        run: str,
+        name: str,
+        unjudged: int,
+        warnings: Iterable[str],
+        missing: Iterable[str] = (),
+        unlabelled: int = 0,
     ) -> Evaluation:
         # It loads SciPy, which `explain` should not wait for.
         from ranktrace_evaluation.statistics import interval
@@ -216,7 +238,7 @@ class Tally:
             unjudged=unjudged,
             metrics={metric: math.fsum(values) / len(values) for metric, values in columns.items()},
             intervals={metric: interval(values, low=0.0, high=1.0) for metric, values in columns.items()},
-            operators=tuple(map(self._summary, self._order)),
+            operators=tuple(self._summary(name, labelled=not unlabelled) for name in self._order),
             latency_ms=_percentiles(self._milliseconds),
             k=self.k,
             relevant=self._relevant,
@@ -231,12 +253,13 @@ class Tally:
             retried=self._retried,
             timing_ms={part: _percentiles(values) for part, values in self._timings.items()},
             cost_per_1000=self._per_1000(math.fsum(filter(None, self._costs))),
+            unlabelled=unlabelled,
         )
 
     def _per_1000(self, total: float) -> float | None:
         return 1000 * total / len(self._costs) if total else None
 
-    def _summary(self, name: str) -> OperatorSummary:
+    def _summary(self, name: str, *, labelled: bool) -> OperatorSummary:
         operator = self._operators[name]
         unreached = 0 if operator.kind == UNTRACED else len(self.failures) - operator.calls_in_failures
         n = (len(operator.scores) or operator.calls) + unreached
@@ -246,7 +269,7 @@ class Tally:
             kind=operator.kind,
             n=n,
             metrics=dict(zip(map(str, self.metrics), means, strict=False)),
-            recall=means[-1] if means else None,
+            recall=means[-1] if means and labelled else None,
             candidates=sum(operator.sizes) / len(operator.sizes) if operator.sizes else None,
             lost=operator.lost,
             latency_ms=_percentiles(operator.milliseconds),

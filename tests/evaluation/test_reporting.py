@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import random
+import re
 import subprocess
 from pathlib import Path
 
@@ -181,3 +182,17 @@ def test_the_report_command_writes_each_format():
     assert Path("out.md").read_text() == report(result.run).to_markdown()
     assert cli("report", "search", "--html").stdout.lower().startswith("<!doctype html>")
     assert "does not name a format" in cli("report", "search", "out.xyz", code=2).stderr
+
+
+@pytest.mark.parametrize(("labels", "share"), [({}, "none"), ({"relevant_doc_ids": ["top"]}, "only 1")])
+def test_a_run_that_lacks_labels_shows_no_scores(labels, share):
+    queries = [{"id": "q1", "text": "socks", **labels}, {"id": "q2", "text": "tents"}]
+    result = evaluate(search, dataset=queries, include_unjudged=True, name="raw")
+    assert result.unlabelled == 2 - len(labels) and {each.recall for each in result.operators} == {None}
+    assert cli_json("report", "raw")["unlabelled"] == result.unlabelled
+    for form in ([], ["--markdown"], ["--html"]):
+        shown = cli("report", "raw", *form).stdout.rpartition("</style>")[2]
+        assert f"is not known: it ran 2 queries, {share} with judgments." in shown and "bm25" in shown
+        assert not re.search(r"\b0\.[05]000\b|\b5?0(\.0)?%", shown)
+    assert "ndcg@10 is not known" in cli("report", "raw", "--metric", "ndcg@10", "--csv", code=2).stderr
+    assert list_runs(metrics=["ndcg@10"])["ndcg@10"].to_pylist() == [None]
