@@ -18,16 +18,13 @@ from ranktrace._lineage import Argument, Call
 from ranktrace._redaction import Redactor
 from ranktrace_evaluation.cases import Case
 from ranktrace_evaluation.datasets import Dataset
+from ranktrace_evaluation.digests import digest
 from ranktrace_evaluation.graph import Edge, Graph
 from ranktrace_evaluation.manifest import REVISIONS, Git, Stage
 from ranktrace_evaluation.runs import JudgedQuery
 
 _GIT_SECONDS = 10
 _MOST_REVISIONS = 10
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def label_hash(dataset: Dataset, cases: Sequence[Case]) -> str:

@@ -47,6 +47,15 @@ def test_the_command_prints_a_verdict_and_writes_its_files():
     assert "whole" in Path("t.svg").read_text()
 
 
+def test_only_the_user_can_read_the_cache_even_if_its_folder_was_open():
+    (folder := Path("cache/ranktrace/sweeps/v1")).mkdir(parents=True)
+    folder.chmod(0o755)
+    sweep(config([["a"]], a={"type": "bm25"}))
+    results = list(folder.glob("results/*/*.json"))
+    assert len(results) == len(QUERIES)
+    assert {path.stat().st_mode & 0o077 for path in (folder, *results, *folder.glob("indexes/*"))} == {0}
+
+
 def test_shared_work_runs_once_and_again_without_the_cache():
     shared = config([["own"], ["own", "short"], [["own", "a"], "rrf"]], own=mine("retriever"), short=SHORTEST)
     shared["stages"] |= {"a": {"type": "bm25"}, "rrf": {"type": "rrf"}}

@@ -17,7 +17,7 @@ from typing import IO, Any
 from filelock import FileLock, Timeout
 
 from ranktrace._errors import InputError
-from ranktrace_evaluation.provenance import digest
+from ranktrace_evaluation.digests import digest
 from ranktrace_evaluation.runs import JudgedQuery
 from ranktrace_evaluation.targets import state_folder
 

@@ -7,9 +7,9 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from ranktrace_evaluation.digests import digest
 from ranktrace_evaluation.manifest import Manifest, ModelLabels
 from ranktrace_evaluation.metrics import Metric
-from ranktrace_evaluation.provenance import digest
 from ranktrace_evaluation.publishing import RunWriter
 from ranktrace_evaluation.runs import JudgedQuery, Run
 from ranktrace_evaluation.summary import Evaluation, summarize

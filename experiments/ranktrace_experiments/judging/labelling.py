@@ -10,9 +10,10 @@ from statistics import fmean
 
 from ranktrace._errors import InputError
 from ranktrace_evaluation.datasets import Source
+from ranktrace_evaluation.digests import digest
 from ranktrace_evaluation.manifest import ModelLabels
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, Metric
-from ranktrace_evaluation.provenance import digest, revision
+from ranktrace_evaluation.provenance import revision
 from ranktrace_evaluation.runs import Run, listing
 from ranktrace_evaluation.sentences import counted
 from ranktrace_evaluation.summary import parse_metrics

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import os
 import platform
@@ -14,16 +13,12 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from ranktrace._errors import InputError
-from ranktrace_evaluation.user_cache import cache_folder
+from ranktrace_evaluation.digests import digest
+from ranktrace_evaluation.user_cache import Entries, cache_folder, private_folder
 from ranktrace_experiments.stages import clock
 
 T = TypeVar("T")
 VERSION = 1
-
-
-def digest(value: object) -> str:
-    """Of any JSON value."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def default_folder() -> Path:
@@ -39,6 +34,7 @@ class Cache:
         """How many calls have been answered from it."""
         self._scratch = None if folder else tempfile.TemporaryDirectory(prefix="ranktrace-")
         self._folder = Path(self._scratch.name if self._scratch else cast(Path, folder)) / f"v{VERSION}"
+        self._lasting = Entries(self._folder / "results")
         self._passing: dict[str, str] = {}
         # A time means nothing on another kind of machine.
         self._machine = platform.system(), platform.machine(), os.cpu_count()
@@ -52,12 +48,11 @@ class Cache:
         if not self.results:
             return compute()
         since = clock.now()
-        name = digest([self._machine, key])
-        path = self._folder / "results" / name[:2] / f"{name}.json"
+        key = [self._machine, key]
         try:
-            entry = json.loads(path.read_bytes() if lasting else self._passing[name])
+            entry = json.loads((self._lasting.get(key) or b"") if lasting else self._passing[digest(key)])
             value, nanoseconds = entry["value"], int(entry["nanoseconds"])
-        except (OSError, ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError):
             entry = None
         if entry is None:
             began = clock.now()
@@ -66,12 +61,10 @@ class Cache:
             text = json.dumps({"value": value, "nanoseconds": nanoseconds})
             value = json.loads(text)["value"]
             if lasting:
-                with self._partial() as partial:
-                    (partial / "entry").write_text(text, encoding="utf-8")
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    (partial / "entry").replace(path)
+                with self._writing():
+                    self._lasting.put(key, text.encode())
             else:
-                self._passing[name] = text
+                self._passing[digest(key)] = text
         else:
             self.reused += 1
         clock.count_as(since, nanoseconds)
@@ -85,29 +78,24 @@ class Cache:
                 return read(path)
             except (OSError, ValueError, EOFError, KeyError, RuntimeError):
                 shutil.rmtree(path, ignore_errors=True)
-        with self._partial() as partial:
-            write(partial)
+        # The rename makes the index appear whole.
+        with self._writing(), tempfile.TemporaryDirectory(dir=self._folder, prefix="partial-") as partial:
+            write(Path(partial))
             path.parent.mkdir(exist_ok=True)
             try:
-                partial.rename(path)
+                os.rename(partial, path)
             except OSError:
                 if not path.is_dir():  # Otherwise another process was first.
                     raise
         return read(path)
 
     @contextlib.contextmanager
-    def _partial(self) -> Iterator[Path]:
-        """A place to write, from which a rename makes an entry appear whole."""
+    def _writing(self) -> Iterator[None]:
         try:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._folder, prefix="partial-") as partial:
-                yield Path(partial)
+            private_folder(self._folder)
+            yield
         except OSError as error:
-            raise CacheError(
+            raise InputError(
                 f"the cache in {self._folder} cannot be written: {error.strerror or error}. Make room, set "
                 "XDG_CACHE_HOME to another folder, or pass --no-cache."
             ) from None
-
-
-class CacheError(InputError):
-    pass

@@ -10,9 +10,10 @@ from typing import Literal, TypeVar, cast
 
 from ranktrace._errors import InputError
 from ranktrace_evaluation.datasets import Document, Source, read_corpus
+from ranktrace_evaluation.digests import digest
 from ranktrace_evaluation.snapshots import CorpusHash
 from ranktrace_experiments.stages import clock
-from ranktrace_experiments.stages.cache import Cache, digest
+from ranktrace_experiments.stages.cache import Cache
 
 T = TypeVar("T")
 Fields = Literal["title_and_text", "text", "title"]

@@ -17,9 +17,9 @@ from pydantic.json_schema import SkipJsonSchema
 from ranktrace._errors import InputError
 from ranktrace._objects import listed
 from ranktrace._spec import name_of
+from ranktrace_evaluation.digests import digest
 from ranktrace_evaluation.importing import import_callable
 from ranktrace_experiments.stages.base import Generator, Hit, Keeps, Reranker, Retriever, Rewriter, Search, Stage
-from ranktrace_experiments.stages.cache import digest
 from ranktrace_experiments.stages.context import Context
 
 _loaded: dict[Path, tuple[bytes, str]] = {}

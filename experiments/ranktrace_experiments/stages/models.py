@@ -11,8 +11,8 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import Field
 
 from ranktrace._errors import InputError
+from ranktrace_evaluation.digests import digest
 from ranktrace_experiments.stages.base import Count, Keeps, Stage, version_of
-from ranktrace_experiments.stages.cache import digest
 from ranktrace_experiments.stages.context import Context
 
 T = TypeVar("T")

@@ -11,9 +11,9 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from ranktrace._errors import InputError
+from ranktrace_evaluation.digests import digest
 from ranktrace_evaluation.importing import import_callable
 from ranktrace_experiments.stages.base import Hit, Retriever, Search
-from ranktrace_experiments.stages.cache import digest
 from ranktrace_experiments.stages.context import Context, Corpus
 from ranktrace_experiments.stages.factories import _source
 from ranktrace_experiments.stages.neural import Dense

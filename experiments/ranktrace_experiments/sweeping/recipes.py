@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from ranktrace_evaluation.datasets.folders import corpus_source
+from ranktrace_evaluation.digests import digest
 from ranktrace_evaluation.targets import state_folder
-from ranktrace_experiments.stages.cache import Cache, default_folder, digest
+from ranktrace_experiments.stages.cache import Cache, default_folder
 from ranktrace_experiments.stages.context import Context, Corpus
 from ranktrace_experiments.stages.registry import STAGES
 from ranktrace_experiments.sweeping.config import stage_from

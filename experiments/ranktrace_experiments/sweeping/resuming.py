@@ -6,8 +6,8 @@ import contextlib
 import json
 from typing import Any
 
+from ranktrace_evaluation.digests import digest
 from ranktrace_evaluation.targets import state_folder
-from ranktrace_experiments.stages.cache import digest
 
 
 class Bookmark:

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import json
-import os
-import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 from pydantic import TypeAdapter
 
 from ranktrace._errors import InputError
-from ranktrace_evaluation.user_cache import cache_folder
+from ranktrace_evaluation.user_cache import Entries, cache_folder
 
 VERSION = 1
 
@@ -61,24 +56,18 @@ class ReplyCache:
     """One file a reply, named by a hash of the request. The request itself is not kept."""
 
     def __init__(self) -> None:
-        self._folder = (cache_folder("replies") / f"v{VERSION}").absolute()
-
-    def _path(self, request: object) -> Path:
-        return self._folder / f"{hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()}.json"
+        self._entries = Entries(cache_folder("replies") / f"v{VERSION}")
 
     def get(self, request: object) -> Reply | None:
-        with contextlib.suppress(OSError, ValueError):
-            return _JSON.validate_json(self._path(request).read_bytes())
+        with contextlib.suppress(ValueError):
+            return _JSON.validate_json(self._entries.get(request) or b"")
         return None
 
     def put(self, request: object, reply: Reply) -> None:
         try:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self._folder, suffix=".partial", delete=False) as file:
-                file.write(_JSON.dump_json(reply))
-            os.replace(file.name, self._path(request))
+            self._entries.put(request, _JSON.dump_json(reply))
         except OSError as error:
             raise InputError(
-                f"replies cannot be kept in {self._folder}: {error.strerror}. Make room, set XDG_CACHE_HOME to another "
-                "folder, or turn the cache off."
+                f"replies cannot be kept in {self._entries.folder}: {error.strerror}. Make room, set XDG_CACHE_HOME "
+                "to another folder, or turn the cache off."
             ) from None
