@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 from ranktrace._errors import InputError
 from ranktrace_collector.decoding import MAX_BODY
-from ranktrace_collector.file_store import FileStore
+from ranktrace_collector.owned import OwnedStore
 from ranktrace_collector.spool import Intake
 from ranktrace_collector.store import Receipt, Retention, Unavailable
 
@@ -24,7 +24,7 @@ log = logging.getLogger("ranktrace.collector")
 
 
 class Collector:
-    def __init__(self, store: FileStore, retention: Retention | None = None) -> None:
+    def __init__(self, store: OwnedStore, retention: Retention | None = None) -> None:
         self.store, self._retention = store, retention
         self._intake = Intake(store, self._count)
         self._lock = threading.Lock()

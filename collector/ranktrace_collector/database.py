@@ -40,6 +40,25 @@ def insert(cursor: Cursor, table: str, rows: pa.Table) -> None:
     cursor.from_arrow(rows).insert_into(table)
 
 
+def instance(memory: int, scratch: str) -> Cursor:
+    """A DuckDB with nothing attached, which downloads no extension."""
+    return duckdb.connect(
+        config={
+            "memory_limit": f"{memory}B",
+            "temp_directory": scratch,
+            "checkpoint_threshold": "64MiB",
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "python_enable_replacements": False,
+        }
+    )
+
+
+def confine(connection: Cursor) -> None:
+    """Users' SQL runs in the instance, so it may reach no file and change no setting."""
+    connection.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_external_access = false; SET lock_configuration = true")
+
+
 def create(path: Path) -> None:
     """Make an empty store, whole or not at all."""
     draft = path.with_name(f"{path.name}.new")
@@ -75,16 +94,7 @@ class Database:
         self._connect()
 
     def _connect(self) -> None:
-        connection = duckdb.connect(
-            config={
-                "memory_limit": f"{self._memory}B",
-                "temp_directory": f"{self.path}.tmp",
-                "checkpoint_threshold": "64MiB",
-                "autoinstall_known_extensions": False,
-                "autoload_known_extensions": False,
-                "python_enable_replacements": False,
-            }
-        )
+        connection = instance(self._memory, f"{self.path}.tmp")
         try:
             self._attach(connection)
         except BaseException:
@@ -112,10 +122,8 @@ class Database:
             # A table that is added to the format starts empty.
             for name in TABLES.keys() - {name for (name,) in connection.execute("SHOW TABLES").fetchall()}:
                 connection.from_arrow(TABLES[name].empty_table()).create(name)
-        # Users' SQL runs in this instance.
-        connection.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_external_access = false")
-        connection.execute(f"SET max_vacuum_tasks = {_MERGES}")
-        connection.execute("SET allowed_configs = ['max_vacuum_tasks']; SET lock_configuration = true")
+        connection.execute(f"SET max_vacuum_tasks = {_MERGES}; SET allowed_configs = ['max_vacuum_tasks']")
+        confine(connection)
         self._merging = True
         self._weight: tuple[int, int] | None = None
 

@@ -4,63 +4,36 @@ from __future__ import annotations
 
 import json
 import shutil
-import time
-from collections import deque
-from collections.abc import Sequence
-from concurrent.futures import Future
-from typing import Any
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 
-from ranktrace._errors import InputError
-from ranktrace_collector import removal, staging
+import pyarrow as pa
+
+from ranktrace._spool import spool_folder
+from ranktrace_collector import file_removal, removal, staging
 from ranktrace_collector.database import Cursor, Database, insert
-from ranktrace_collector.decoding import Delivery, decode_request
-from ranktrace_collector.reading import ANY_OF, Reader, among
-from ranktrace_collector.rows import span_table, storable, table_of
-from ranktrace_collector.store import (
-    Deletion,
-    Learned,
-    Receipt,
-    Removed,
-    Result,
-    Retention,
-    RunQuery,
-    RunRecord,
-    Unavailable,
-)
+from ranktrace_collector.decoding import Delivery
+from ranktrace_collector.owned import OwnedStore
+from ranktrace_collector.reading import ANY_OF, EVERY, among
+from ranktrace_collector.rows import span_table, table_of
+from ranktrace_collector.schema import KEYS
+from ranktrace_collector.store import Deletion, Removed, Retention, Selection, Unavailable
 
 RESERVE = 128 << 20
 """Bytes of disk that ingest leaves free, so that a checkpoint and a deletion still fit."""
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, default=dict)
-
-
-class FileStore(Reader):
+class FileStore(OwnedStore):
     def __init__(self, database: Database) -> None:
-        super().__init__(database.cursor)
+        super().__init__(database.write_lock, read_only=database.read_only, spool=spool_folder(database.path))
         self.database = database
-        self._waiting: deque[tuple[Delivery, Future[Receipt]]] = deque()
         self._foreign: bool | None = None
         """Whether other instrumentation's spans may be here. If not, our own need no look at them."""
 
-    def ingest(self, body: bytes) -> Receipt:
-        receipt: Future[Receipt] = Future()
-        self._waiting.append((decode_request(body), receipt))
-        # A commit costs as much as dozens of searches, so whoever gets the lock commits for all who are waiting.
-        with self.database.write_lock:
-            if not receipt.done():
-                deliveries, futures = zip(*[self._waiting.popleft() for _ in range(len(self._waiting))], strict=True)
-                try:
-                    for future, result in zip(futures, self.commit(deliveries), strict=True):
-                        future.set_result(result)
-                except BaseException as error:
-                    for future in futures:
-                        future.set_exception(error)
-        return receipt.result()
+    def _cursor(self, tables: Collection[str], within: Selection = EVERY) -> AbstractContextManager[Cursor]:
+        return self.database.cursor()
 
-    def commit(self, deliveries: Sequence[Delivery]) -> list[Receipt]:
-        """Store what is new in several requests, in one transaction."""
+    def _keep(self, deliveries: Sequence[Delivery]) -> list[int]:
         with self.database.transaction() as cursor:
             self._check_room()
             sizes = [envelope.size for delivery in deliveries for _, envelope in delivery.spans]
@@ -72,10 +45,7 @@ class FileStore(Reader):
                 _add_reports(cursor, deliveries),
                 strict=True,
             )
-        return [
-            Receipt(new, each.offered - new, each.rejected, each.reason)
-            for each, new in zip(deliveries, map(sum, counts), strict=True)
-        ]
+        return list(map(sum, counts))
 
     def _stage(self, cursor: Cursor, deliveries: Sequence[Delivery]) -> list[int]:
         if self._foreign is None:
@@ -84,57 +54,42 @@ class FileStore(Reader):
         return staging.stage(cursor, deliveries, lambda made: _add_spans(cursor, [made]), foreign=self._foreign)
 
     def check(self) -> None:
-        """Raises Unavailable unless the store can do its work."""
-        self._rows("FROM ranktrace")
-        if not self.database.read_only:
+        self._rows((), "FROM ranktrace")
+        if not self.read_only:
             self._check_room()
 
     def _check_room(self) -> None:
         if shutil.disk_usage(self.database.path.parent).free < RESERVE:
             raise Unavailable(f"the store's disk has under {RESERVE >> 20} MiB free; make room or prune the store")
 
-    def add_run(self, run: RunRecord, queries: Sequence[RunQuery]) -> None:
-        rows = [
-            (run.id, number, q.query_id, q.trace, _json(q.judgments), _json(q.metadata), q.error, _json(q.details))
-            for number, q in enumerate(queries)
-        ]
+    def _publish(self, run: str, record: pa.Table, queries: pa.Table) -> bool:
         with self.database.transaction() as cursor:
-            if cursor.execute("FROM runs WHERE id = ?", [run.id]).fetchall():
-                raise InputError(f"the store already has a run with the id {run.id}")
-            insert(cursor, "runs", table_of("runs", [(run.id, run.name, run.created_ns, _json(run.manifest))]))
-            insert(cursor, "run_queries", table_of("run_queries", rows))
+            if new := not cursor.execute("FROM runs WHERE id = ?", [run]).fetchall():
+                insert(cursor, "runs", record)
+                insert(cursor, "run_queries", queries)
+        return new
+
+    def _replace(self, table: str, rows: pa.Table) -> None:
+        same = " AND ".join(f"{table}.{column} = fresh.{column}" for column in KEYS[table])
+        with self.database.transaction() as cursor:
+            cursor.register("fresh", rows).execute(f"DELETE FROM {table} USING fresh WHERE {same}")
+            insert(cursor, table, rows)
 
     def discard_run(self, run: str) -> None:
-        with self.database.transaction() as cursor:
-            removal.discard_run(cursor, run)
-
-    def add_learned(self, learned: Sequence[Learned]) -> None:
-        now = time.time_ns()
-        latest = {(each.trace, each.call, tuple(each.received)): each for each in learned}
-        rows = table_of("learned", [(*each, now + number) for number, each in enumerate(latest.values())])
-        with self.database.transaction() as cursor:
-            cursor.register("fresh", rows).execute("""
-                DELETE FROM learned USING fresh
-                WHERE learned.trace = fresh.trace AND learned.call = fresh.call
-                    AND learned.received = fresh.received""")
-            insert(cursor, "learned", rows)
-
-    def put_result(self, result: Result) -> None:
-        key = storable(result.scope, result.kind, result.key)
-        row = (*key, _json(result.body), result.created_ns, time.time_ns())
-        with self.database.transaction() as cursor:
-            cursor.execute("DELETE FROM results WHERE scope = ? AND kind = ? AND key = ?", key)
-            insert(cursor, "results", table_of("results", [row]))
+        with file_removal.erasing(self.database) as (cursor, erase):
+            removal.discard_run(cursor, erase, run)
 
     def delete_results(self, scope: str, kind: str) -> None:
-        with self.database.transaction() as cursor:
-            cursor.execute("DELETE FROM results WHERE scope = ? AND kind = ?", [scope, kind])
+        with file_removal.erasing(self.database) as (_, erase):
+            removal.delete_results(erase, scope, kind)
 
     def delete(self, deletion: Deletion) -> Removed:
-        return removal.delete(self.database, deletion)
+        with file_removal.erasing(self.database) as (cursor, erase):
+            traces, runs = removal.delete(cursor, erase, deletion)
+        return Removed(traces, runs, file_removal.reclaim(self.database))
 
     def prune(self, retention: Retention) -> Removed:
-        return removal.prune(self.database, retention)
+        return file_removal.prune(self.database, retention)
 
 
 def _add_spans(cursor: Cursor, deliveries: Sequence[Delivery]) -> list[int]:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import re
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -26,6 +29,10 @@ _PAGE_SPANS = 18_000
 _PAGE_BYTES = 32 << 20
 _MAX_RANGES = 8
 _NEAR_MS = 1_000
+
+EVERY = Selection()
+TRACES = ("spans", "runs")
+"""The tables that a selection of traces reads."""
 
 ANY_OF = "(SELECT unnest(from_json(?, '[\"VARCHAR\"]')))"
 """The strings of a JSON list. Binding a Python list takes far longer."""
@@ -62,17 +69,35 @@ def _where(selection: Selection, *, listing: bool) -> tuple[str, list[Any]]:
     return " AND ".join(conditions), storable(*given.values())
 
 
-class Reader:
-    def __init__(self, cursor: Callable[[], AbstractContextManager[Cursor]]) -> None:
-        self._cursor = cursor
+def following(selection: Selection, after: str) -> Selection:
+    """From the time of `after`, which is a trace's id or empty."""
+    if after and not TRACE_ID.fullmatch(after):
+        raise InputError("a page follows a trace id")
+    return replace(selection, since_ms=max(selection.since_ms or 0, time_ms(after or "0")))
 
-    def _rows(self, query: str, *parameters: Any) -> list[tuple[Any, ...]]:
-        with self._cursor() as cursor:
+
+def _mentioned(query: str) -> Collection[str]:
+    """Every table that a query may read, and perhaps more."""
+    words = set(re.findall(r"\w+", query.lower()))
+    words.update(*(re.findall(r"\w+", VIEWS[name]) for name in VIEWS.keys() & words))
+    listing = words & {"show", "describe", "information_schema", "duckdb_views", "duckdb_columns", "sqlite_master"}
+    return TABLES if listing else TABLES.keys() & words
+
+
+class Reader(ABC):
+    @abstractmethod
+    def _cursor(self, tables: Collection[str], within: Selection = EVERY) -> AbstractContextManager[Cursor]:
+        """It has at least these tables and the views of them, with at least the rows about these traces."""
+
+    def _rows(
+        self, tables: Collection[str], query: str, *parameters: Any, within: Selection = EVERY
+    ) -> list[tuple[Any, ...]]:
+        with self._cursor(tables, within) as cursor:
             return cursor.execute(query, storable(*parameters)).fetchall()
 
     def summaries(self, selection: Selection, limit: int) -> tuple[int, list[TraceSummary]]:
         where, parameters = _where(selection, listing=True)
-        with self._cursor() as cursor:
+        with self._cursor(TRACES, selection) as cursor:
             cursor.begin()
             (total,) = cursor.execute(f"SELECT count(*) FROM spans WHERE head AND {where}", parameters).fetchall()[0]
             newest = cursor.execute(
@@ -92,11 +117,10 @@ class Reader:
 
     def page(self, selection: Selection, after: str) -> pa.RecordBatch:
         """Every span of the next few selected traces whose ids follow `after`, which is an id or empty."""
-        if after and not TRACE_ID.fullmatch(after):
-            raise InputError("a page follows a trace id")
+        selection = following(selection, after)
         where, parameters = _where(selection, listing=False)
-        where += f" AND time_ms >= {time_ms(after or '0')} AND trace > '{after}'"
-        with self._cursor() as cursor:
+        where += f" AND trace > '{after}'"
+        with self._cursor(TRACES, selection) as cursor:
             cursor.begin()
             # The first spans in time are no later than any so many. Without this, each page would sort all the rest.
             [(latest,)] = cursor.execute(
@@ -116,14 +140,16 @@ class Reader:
             return rows.to_arrow_table().combine_chunks().to_batches()[0]
 
     def runs(self) -> list[RunRecord]:
-        rows = self._rows("SELECT id, name, created_ns, manifest FROM runs ORDER BY created_ns DESC, id DESC")
+        rows = self._rows(["runs"], "SELECT id, name, created_ns, manifest FROM runs ORDER BY created_ns DESC, id DESC")
         return [RunRecord(run, name, created, json.loads(manifest)) for run, name, created, manifest in rows]
 
     def run_queries(self, run: str) -> list[RunQuery]:
         rows = self._rows(
+            ["run_queries"],
             """SELECT query_id, trace, judgments, metadata, error, details
             FROM run_queries WHERE run = ? ORDER BY number""",
             run,
+            within=Selection(run=run),
         )
         return [
             RunQuery(query_id, trace, json.loads(judgments), json.loads(metadata), error, json.loads(details))
@@ -133,21 +159,26 @@ class Reader:
     def feedback(self, traces: Sequence[str]) -> dict[str, dict[str, float]]:
         grades: dict[str, dict[str, float]] = {}
         for trace, document, grade in self._rows(
+            ["notes"],
             f"SELECT trace, document, grade FROM notes WHERE trace IN {ANY_OF} ORDER BY kind = 'judgment', time_ns, id",
             json.dumps(list(traces)),
+            within=Selection(ids=tuple(traces)),
         ):
             grades.setdefault(trace, {})[document] = grade
         return grades
 
     def learned(self, traces: Sequence[str]) -> list[Learned]:
         rows = self._rows(
+            ["learned"],
             f"SELECT trace, call, received, output, scores FROM learned WHERE trace IN {ANY_OF} ORDER BY added_ns",
             json.dumps(list(traces)),
+            within=Selection(ids=tuple(traces)),
         )
         return [Learned(*row) for row in rows]
 
     def results(self, scope: str, kind: str) -> list[Result]:
         rows = self._rows(
+            ["results"],
             "SELECT key, body, created_ns FROM results WHERE scope = ? AND kind = ? ORDER BY created_ns, added_ns",
             scope,
             kind,
@@ -155,11 +186,16 @@ class Reader:
         return [Result(scope, kind, key, json.loads(body), created) for key, body, created in rows]
 
     def health(self) -> list[ServiceHealth]:
-        stored = dict(self._rows("SELECT service, count(*) FROM spans WHERE head AND run IS NULL GROUP BY service"))
+        query = "SELECT service, count(*) FROM spans WHERE head AND run IS NULL GROUP BY service"
+        return self.reported(dict(self._rows(["spans"], query, within=Selection(production=True))))
+
+    def reported(self, stored: dict[str, int]) -> list[ServiceHealth]:
+        """`health`, given each service's number of traces."""
         times: dict[str, list[int]] = defaultdict(list)
         totals: dict[str, Counter[str]] = defaultdict(Counter)
         for service, time_ns, counts in self._rows(
-            "SELECT service, max(time_ns), arg_max(counts, time_ns) FROM reports GROUP BY service, process ORDER BY 2"
+            ["reports"],
+            "SELECT service, max(time_ns), arg_max(counts, time_ns) FROM reports GROUP BY service, process ORDER BY 2",
         ):
             times[service].append(time_ns)
             totals[service].update(json.loads(counts))
@@ -171,13 +207,13 @@ class Reader:
         ]
 
     def sql(self, query: str, *, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
-        with self._cursor() as cursor:
+        with self._cursor(_mentioned(query)) as cursor:
             yield from user_sql.run(cursor, storable(query)[0], seconds)
 
     def dump(self, names: Sequence[str]) -> Iterator[tuple[str, pa.RecordBatch]]:
         if unknown := [name for name in names if name not in TABLES and name not in VIEWS]:
             raise InputError(f"no table or view named {unknown[0]!r}; the views are {', '.join(VIEWS)}")
-        with self._cursor() as cursor:
+        with self._cursor(_mentioned(" ".join(names))) as cursor:
             cursor.begin()
             for name in names:
                 for batch in user_sql.batches(cursor.sql(f"FROM {name}"), 2_048 if name in TABLES else 65_536):

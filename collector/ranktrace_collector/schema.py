@@ -107,6 +107,18 @@ TABLES = {
     ),
 }
 
+KEYS = {
+    "spans": ("trace", "position"),
+    "staged": ("otel_trace_id", "span_id", "lineage IS NULL"),
+    "notes": ("id",),
+    "reports": ("service", "process"),
+    "runs": ("id",),
+    "run_queries": ("run", "number"),
+    "learned": ("trace", "call", "received"),
+    "results": ("scope", "kind", "key"),
+}
+"""What no two rows of a table share."""
+
 LISTED = "(run IS NULL OR run IN (SELECT id FROM runs))"
 """A run's traces are in no listing until it is published."""
 

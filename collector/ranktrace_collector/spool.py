@@ -8,9 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ranktrace._errors import InputError
-from ranktrace._spool import SUFFIX, spool_folder
+from ranktrace._spool import SUFFIX
 from ranktrace_collector.decoding import Delivery, decode_request
-from ranktrace_collector.file_store import FileStore
+from ranktrace_collector.owned import OwnedStore
 from ranktrace_collector.store import Receipt
 
 SET_ASIDE = ".rejected"
@@ -22,18 +22,18 @@ log = logging.getLogger("ranktrace.collector")
 class Intake:
     """A file is deleted only after its commit. One that outlives a crash comes again as duplicates."""
 
-    def __init__(self, store: FileStore, count: Callable[[Receipt], None] = lambda receipt: None) -> None:
+    def __init__(self, store: OwnedStore, count: Callable[[Receipt], None] = lambda receipt: None) -> None:
         self._store, self._count = store, count
         self._lock = threading.Lock()
 
     def take(self) -> None:
         """On return, every file that was finished before the call is in the store or set aside."""
-        if self._store.database.read_only:
+        if self._store.read_only or self._store.spool is None:
             return
         with self._lock:
             group: dict[Path, Delivery] = {}
             size = 0
-            for path in sorted(spool_folder(self._store.database.path).glob(f"*{SUFFIX}")):
+            for path in sorted(self._store.spool.glob(f"*{SUFFIX}")):
                 try:
                     body = path.read_bytes()
                     group[path] = decode_request(body)

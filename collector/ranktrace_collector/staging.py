@@ -1,6 +1,7 @@
 """Spans that make a trace only with others: those of other instrumentation, and parts of a search across services.
 
-They are kept as they came, redacted. Whenever one is added, the traces that it changes are written to `spans` anew.
+They are kept as they came, redacted. When one is added to a file, the traces that it changes are written to `spans`
+anew. Segments make the same traces when they are read.
 """
 
 from __future__ import annotations
@@ -8,7 +9,7 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ranktrace._lineage import PIPELINE, Trace
 from ranktrace._otlp import encode_request
@@ -23,13 +24,13 @@ from ranktrace_collector.joining import joined
 from ranktrace_collector.reading import ANY_OF, among
 from ranktrace_collector.rows import span_table, table_of
 
-_NEAR_NS = 600 * 10**9
+NEAR_NS = 600 * 10**9
 """How far apart in time the spans of a search are looked for, beyond the span around them."""
 
 Write = Callable[[Delivery], object]
 
 
-class _Staged(NamedTuple):
+class Staged(NamedTuple):
     envelope: Envelope
     content: bytes | Piece
     """A lineage attribute, or what a span of other instrumentation says."""
@@ -53,7 +54,7 @@ def brings_foreign(deliveries: Sequence[Delivery]) -> bool:
 
 def stage(cursor: Cursor, deliveries: Sequence[Delivery], write: Write, *, foreign: bool) -> list[int]:
     """How many spans of each delivery are new. `foreign` says that the store may hold other instrumentation's."""
-    arrived = [[_Staged(envelope, content) for content, envelope in each.staged] for each in deliveries]
+    arrived = [[Staged(envelope, content) for content, envelope in each.staged] for each in deliveries]
     # One of our own searches may turn out to be one that other instrumentation has reported.
     roots = [pair for each in deliveries if foreign for pair in each.spans if pair[0].position == PIPELINE]
     ours = [envelope for _, envelope in roots]
@@ -76,21 +77,42 @@ def stage(cursor: Cursor, deliveries: Sequence[Delivery], write: Write, *, forei
                 fresh.append(span)
                 counts[number] += not span.plain
     if fresh:
-        insert(cursor, "staged", table_of("staged", map(_row, fresh)))
+        insert(cursor, "staged", table_of("staged", map(to_row, fresh)))
     _replace(cursor, *_join_parts(stored, fresh), write)
     if touched := wanted.intersection(each.otel_trace_id for each in (*ours, *(span.envelope for span in fresh))):
         stale, traces = _foreign_searches(cursor, touched, stored, fresh)
         _replace(cursor, stale, traces, write)
-        asked += [(trace.query, trace.root.start_ns, trace.root.end_ns) for trace in traces if trace.root]
-    _replace(cursor, _unlinked_doubles(cursor, [search for search in asked if search[0]]), [], write)
+        asked += questions(traces)
+    _replace(cursor, unlinked_doubles(cursor, asked), [], write)
     return counts
 
 
-def _row(span: _Staged) -> tuple[object, ...]:
+def to_row(span: Staged) -> tuple[object, ...]:
     if isinstance(span.content, bytes):
         return *span.envelope, span.content, None
     text = pieces.to_json(span.content)
     return *span.envelope._replace(size=len(text)), None, text
+
+
+def from_row(row: tuple[Any, ...]) -> Staged:
+    *envelope, lineage, piece = row
+    return Staged(Envelope(*envelope), lineage or pieces.from_json(piece))
+
+
+def made_of(spans: list[Staged]) -> tuple[list[Trace], list[Trace]]:
+    """Given all the spans of some OpenTelemetry traces: the searches across services, and the imported ones."""
+    return _join_parts([], spans)[1], list(_searches({span.envelope.otel_trace_id for span in spans}, spans).values())
+
+
+def not_recorded(cursor: Cursor, imported: list[Trace]) -> list[Trace]:
+    """Those that are not one of the SDK's own searches in the same OpenTelemetry trace."""
+    ours = _own_spans(cursor, imported)
+    return [trace for trace in imported if not _recorded(trace, ours[trace.otel_trace_id])]
+
+
+def questions(traces: Iterable[Trace]) -> list[tuple[str | None, int, int]]:
+    """What `unlinked_doubles` takes."""
+    return [(trace.query, trace.root.start_ns, trace.root.end_ns) for trace in traces if trace.root]
 
 
 def _extent(envelopes: Iterable[Envelope]) -> tuple[int, int]:
@@ -98,17 +120,17 @@ def _extent(envelopes: Iterable[Envelope]) -> tuple[int, int]:
     return min(times), max(times)
 
 
-def _load(cursor: Cursor, envelopes: Sequence[Envelope]) -> list[_Staged]:
+def _load(cursor: Cursor, envelopes: Sequence[Envelope]) -> list[Staged]:
     """The time range lets zone maps skip most of the table. A long span that it finds widens it, once."""
     ids = json.dumps(list({envelope.otel_trace_id for envelope in envelopes}))
-    found: list[_Staged] = []
+    found: list[Staged] = []
     start, end = _extent(envelopes)
     for _ in range(2):
-        low, high = start - _NEAR_NS, end + _NEAR_NS
+        low, high = start - NEAR_NS, end + NEAR_NS
         rows = cursor.execute(
             f"FROM staged WHERE end_ns >= {low} AND start_ns <= {high} AND otel_trace_id IN {ANY_OF}", [ids]
         ).fetchall()
-        found = [_Staged(Envelope(*row), lineage or pieces.from_json(piece)) for *row, lineage, piece in rows]
+        found = list(map(from_row, rows))
         start, end = _extent([*envelopes, *(span.envelope for span in found)])
         if low <= start and end <= high:
             break
@@ -122,7 +144,7 @@ def _replace(cursor: Cursor, stale: set[str], traces: list[Trace], write: Write)
         write(decode_request(encode_request(traces)))
 
 
-def _join_parts(stored: list[_Staged], fresh: list[_Staged]) -> tuple[set[str], list[Trace]]:
+def _join_parts(stored: list[Staged], fresh: list[Staged]) -> tuple[set[str], list[Trace]]:
     new = [(decode_lineage(content), envelope) for envelope, content in fresh if isinstance(content, bytes)]
     if not new:
         return set(), []
@@ -135,15 +157,14 @@ def _join_parts(stored: list[_Staged], fresh: list[_Staged]) -> tuple[set[str], 
 
 
 def _foreign_searches(
-    cursor: Cursor, touched: set[str], stored: list[_Staged], fresh: list[_Staged]
+    cursor: Cursor, touched: set[str], stored: list[Staged], fresh: list[Staged]
 ) -> tuple[set[str], list[Trace]]:
     before, after = _searches(touched, stored), _searches(touched, [*stored, *fresh])
-    ours = _own_spans(cursor, list(after.values()))
-    after = {id: trace for id, trace in after.items() if not _recorded(trace, ours[trace.otel_trace_id])}
+    after = {trace.id: trace for trace in not_recorded(cursor, list(after.values()))}
     return before.keys() - after.keys(), [trace for id, trace in after.items() if before.get(id) != trace]
 
 
-def _searches(touched: set[str], spans: list[_Staged]) -> dict[str, Trace]:
+def _searches(touched: set[str], spans: list[Staged]) -> dict[str, Trace]:
     groups = defaultdict(list)
     for envelope, content in spans:
         if isinstance(content, Piece) and envelope.otel_trace_id in touched:
@@ -157,7 +178,7 @@ def _own_spans(cursor: Cursor, traces: list[Trace]) -> dict[str, list[tuple[int,
     if times := [time for trace in traces if trace.root for time in (trace.root.start_ns, trace.root.end_ns)]:
         rows = cursor.execute(
             f"""SELECT otel_trace_id, wiring, span_id, start_ns, end_ns FROM spans
-            WHERE time_ms BETWEEN {(min(times) - _NEAR_NS) // 10**6} AND {(max(times) + _NEAR_NS) // 10**6}
+            WHERE time_ms BETWEEN {(min(times) - NEAR_NS) // 10**6} AND {(max(times) + NEAR_NS) // 10**6}
                 AND position = -1 AND otel_trace_id IN {ANY_OF}""",
             [json.dumps([trace.otel_trace_id for trace in traces])],
         ).fetchall()
@@ -167,17 +188,17 @@ def _own_spans(cursor: Cursor, traces: list[Trace]) -> dict[str, list[tuple[int,
     return found
 
 
-def _unlinked_doubles(cursor: Cursor, asked: list[tuple[str | None, int, int]]) -> set[str]:
+def unlinked_doubles(cursor: Cursor, asked: list[tuple[str | None, int, int]]) -> set[str]:
     """Imported searches during which the SDK began an OpenTelemetry trace of its own for the same query.
 
     OpenInference does not make a LangChain chain's span the current one, so a search inside it has no parent.
     """
-    if not asked:
+    if not (asked := [search for search in asked if search[0]]):
         return set()
     queries, starts, ends = zip(*asked, strict=True)
     rows = cursor.execute(
         f"""SELECT query, wiring, parent_span_id, trace, start_ns, end_ns FROM spans
-        WHERE time_ms BETWEEN {(min(starts) - _NEAR_NS) // 10**6} AND {max(ends) // 10**6 + 1}
+        WHERE time_ms BETWEEN {(min(starts) - NEAR_NS) // 10**6} AND {max(ends) // 10**6 + 1}
             AND end_ns >= {min(starts)} AND position = -1 AND query IN {ANY_OF}""",
         [json.dumps(queries)],
     ).fetchall()

@@ -1,0 +1,72 @@
+"""Deletion and retention in a DuckDB file, and the freeing of its space."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import duckdb
+
+from ranktrace_collector import removal
+from ranktrace_collector.database import Cursor, Database
+from ranktrace_collector.store import Removed, Retention
+
+_SIZES = "(SELECT time_ms, size, run FROM spans UNION ALL SELECT start_ns // 1000000, size, NULL FROM staged)"
+
+
+@contextlib.contextmanager
+def erasing(database: Database) -> Iterator[tuple[Cursor, removal.Erase]]:
+    with database.transaction() as cursor:
+
+        def erase(table: str, condition: str, parameters: Any = None) -> None:
+            cursor.execute(f"DELETE FROM {table} WHERE {condition}", parameters)
+
+        yield cursor, erase
+
+
+def prune(database: Database, retention: Retention) -> Removed:
+    with erasing(database) as (cursor, erase):
+        traces = removal.discard_abandoned(cursor, erase)
+    if retention.max_age_ms is not None:
+        traces += _delete_before(database, removal.ago(retention.max_age_ms))
+    used = reclaim(database)
+    if retention.max_bytes is not None and used > retention.max_bytes:
+        traces += _delete_excess(database, used, retention.max_bytes)
+        used = reclaim(database)
+    return Removed(traces, (), used)
+
+
+def _delete_excess(database: Database, used: int, limit: int) -> int:
+    with database.cursor() as cursor:
+        (total,) = cursor.execute(f"SELECT coalesce(sum(size), 0) FROM {_SIZES}").fetchall()[0]
+        # Deleted rows hold their space until their whole row group goes or their last reader ends. Chasing that space
+        # would empty the store, so the traces are never taken to need more than they did on the wire.
+        if (needed := min(used, total)) <= limit:
+            return 0
+        (last,) = cursor.execute(
+            f"""SELECT max(time_ms) FROM (
+                SELECT time_ms, sum(bytes) OVER (ORDER BY time_ms) - bytes AS earlier
+                FROM (SELECT time_ms, sum(size) AS bytes FROM {_SIZES} WHERE run IS NULL GROUP BY time_ms)
+            ) WHERE earlier < ?""",
+            [math.ceil((1 - 0.95 * limit / needed) * total)],
+        ).fetchall()[0]
+    return 0 if last is None else _delete_before(database, last + 1)
+
+
+def _delete_before(database: Database, time_ms: int) -> int:
+    with erasing(database) as (cursor, erase):
+        traces = removal.erase_about_older(cursor, erase, time_ms)
+        erase("spans", removal.older(time_ms))
+    return traces
+
+
+def reclaim(database: Database) -> int:
+    """Free the blocks of deleted rows, and give the bytes still in use."""
+    with database.write_lock, database.cursor() as cursor:
+        # A reader that can still see deleted rows puts this off until the next checkpoint.
+        with contextlib.suppress(duckdb.TransactionException):
+            cursor.execute("CHECKPOINT")
+        query = "SELECT used_blocks * block_size FROM pragma_database_size() WHERE database_name = 'store'"
+        return int(cursor.execute(query).fetchall()[0][0])
