@@ -4,28 +4,52 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ranktrace._errors import InputError
 from ranktrace_collector import database
+from ranktrace_collector.opening import Location, is_collector, is_segments, located, need_segments, store_path
 from ranktrace_collector.schema import TABLES, VIEWS
 from ranktrace_collector.store import Store
 
 _COMMIT_BYTES = 32 << 20
 
 
-def back_up(store: Store, target: Path) -> dict[str, int]:
-    """Copy everything, as of one moment, to a new store. Gives the numbers of traces and runs in the copy."""
+def back_up(store: Store, target: Location) -> dict[str, int]:
+    """Copy everything, as of one moment, to a new file or new segments. Gives the copy's numbers of traces and runs."""
+    counts = {"traces": 0, "runs": 0}
+
+    def tables() -> Generator[tuple[str, pa.Table]]:
+        for name, rows in _gathered(store.dump(sorted(TABLES, key=lambda name: name != "staged"))):
+            counts["traces"] += pc.sum(rows["head"], min_count=0).as_py() if name == "spans" else 0
+            counts["runs"] += len(rows) if name == "runs" else 0
+            yield name, rows
+
+    if is_collector(target):
+        raise InputError("a backup goes to a new file, a folder or s3://bucket/prefix, not to a collector")
+    with contextlib.closing(tables()) as source:
+        if is_segments(target):
+            need_segments()
+            from ranktrace_collector.segments.filling import fill
+
+            fill(located(target), source)
+        else:
+            _fill_file(store_path(target), source)
+    return counts
+
+
+def _fill_file(target: Path, tables: Iterator[tuple[str, pa.Table]]) -> None:
     with _drafted(target) as draft:
         database.create(draft)
         with contextlib.closing(database.Database(draft)) as copy:
-            for name, rows in _gathered(store.dump(list(TABLES))):
+            for name, rows in tables:
                 with copy.transaction() as cursor:
                     database.insert(cursor, name, rows)
                     if name == "spans":
@@ -33,8 +57,6 @@ def back_up(store: Store, target: Path) -> dict[str, int]:
             with copy.cursor() as cursor:
                 # Closing would hide a failed checkpoint, and the log does not move with the file.
                 cursor.execute("CHECKPOINT")
-                counts = "SELECT (SELECT count(*) FROM spans WHERE head), (SELECT count(*) FROM runs)"
-                return dict(zip(("traces", "runs"), cursor.execute(counts).fetchall()[0], strict=True))
 
 
 def _gathered(parts: Iterator[tuple[str, pa.RecordBatch]]) -> Iterator[tuple[str, pa.Table]]:

@@ -77,8 +77,13 @@ def create(path: Path) -> None:
     # The log of a deleted store must not be played into its successor.
     path.with_name(f"{path.name}.wal").unlink(missing_ok=True)
     draft.replace(path)
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """Make the names in it durable."""
     if os.name == "posix":
-        folder = os.open(path.parent, os.O_RDONLY)
+        folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:

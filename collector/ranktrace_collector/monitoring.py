@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 
 from fastapi import APIRouter
@@ -10,6 +11,8 @@ from fastapi.responses import PlainTextResponse
 from ranktrace._version import __version__
 from ranktrace_collector.access import HEALTH_PATH
 from ranktrace_collector.collector import Collector
+from ranktrace_collector.file_store import FileStore
+from ranktrace_collector.store import Unavailable
 
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 
@@ -30,7 +33,7 @@ def routes(collector: Collector) -> APIRouter:
 
 
 def _metrics(collector: Collector) -> Iterator[str]:
-    services = collector.store.health()
+    store = collector.store
     requests = sorted(collector.requests.copy().items())
     yield from _family(
         "requests_total",
@@ -42,10 +45,17 @@ def _metrics(collector: Collector) -> Iterator[str]:
     )
     yield from _family("pruned_traces_total", "Traces that retention deleted.", [({}, collector.pruned)])
     yield from _family("pending_bytes", "Bytes of requests in hand.", [({}, collector.bytes_held)])
-    yield from _family("store_bytes", "Size of the store's file and log.", [({}, collector.store.database.size())])
-    yield from _family(
-        "traces", "Production traces in the store.", [({"service": each.service}, each.stored) for each in services]
-    )
+    services = []
+    if isinstance(store, FileStore):
+        services = store.health()
+        yield from _family("store_bytes", "Size of the store's file and log.", [({}, store.database.size())])
+        yield from _family(
+            "traces", "Production traces in the store.", [({"service": each.service}, each.stored) for each in services]
+        )
+    else:
+        # Counting would have every collector read every segment. Its own counts matter most while the store is down.
+        with contextlib.suppress(Unavailable):
+            services = store.reported({})
     yield from _family(
         "sdk_health",
         "The SDK's health counts, summed over a service's processes.",

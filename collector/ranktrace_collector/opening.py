@@ -1,4 +1,4 @@
-"""Finding the way to a store: own its file, or go through the collector that does."""
+"""Finding the way to a store: open its segments, own its file, or go through the collector that does."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +17,11 @@ from ranktrace_collector.store import Store, Unavailable
 
 if TYPE_CHECKING:
     from ranktrace_collector.file_store import FileStore
+    from ranktrace_collector.owned import OwnedStore
     from ranktrace_collector.remote import RemoteStore
 
 WAIT_SECONDS = 30.0
+S3 = "s3://"
 
 Location = str | os.PathLike[str] | None
 
@@ -26,23 +29,36 @@ Location = str | os.PathLike[str] | None
 @contextlib.contextmanager
 def open_store(db: Location, *, create: bool = False) -> Iterator[Store]:
     """The store at a path or URL, with its spool taken in. Other commands wait while a file is held this way."""
-    if isinstance(db, str) and "://" in db:
+    if is_collector(db):
         from ranktrace_collector.remote import connect
 
-        with contextlib.closing(connect(db)) as remote:
+        with contextlib.closing(connect(str(db))) as remote:
             yield remote
         return
-    from ranktrace_collector.file_store import FileStore
+    from ranktrace_collector.owned import OwnedStore
     from ranktrace_collector.spool import Intake, log
 
-    with reach(store_path(db), create=create) as store:
-        if isinstance(store, FileStore):
+    with reach(db, create=create) as store:
+        if isinstance(store, OwnedStore):
             try:
                 Intake(store).take()
             except Unavailable as error:
                 # With a full disk, `prune` and `delete` must still open the store.
                 log.warning("some spooled traces are not in the store yet: %s", error)
         yield store
+
+
+def is_collector(db: Location) -> bool:
+    return isinstance(db, str) and "://" in db and not db.startswith(S3)
+
+
+def is_segments(db: Location) -> bool:
+    return shared(db) and not is_collector(db)
+
+
+def need_segments() -> None:
+    if not (find_spec("fsspec") and find_spec("cachetools")):
+        raise InputError("a store in a bucket or a folder needs an extra: pip install 'ranktrace[segments]'")
 
 
 def store_path(db: Location) -> Path:
@@ -70,10 +86,20 @@ def owner_file(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def reach(path: Path, *, create: bool, read_only: bool = False, **settings: Any) -> Iterator[FileStore | RemoteStore]:
-    """Own the file, or connect to the collector that does; wait for any other holder."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder; give --db a file, such as {path / 'traces.duckdb'}")
+def reach(
+    db: Location, *, create: bool, read_only: bool = False, **settings: Any
+) -> Iterator[OwnedStore | RemoteStore]:
+    """Open the segments, own the file, or connect to the collector that does; wait for any other holder."""
+    if is_segments(db):
+        if (file := Path(located(db), DEFAULT_DB.name)).is_file():
+            raise InputError(f"{file.parent} is a folder; give --db the file in it, {file}")
+        need_segments()
+        from ranktrace_collector.segments.store import open_segments
+
+        with open_segments(located(db), create=create, read_only=read_only, **settings) as segments:
+            yield segments
+        return
+    path = store_path(db)
     if not path.exists() and (read_only or not (create or any(spool_folder(path).glob(f"*{SUFFIX}")))):
         raise InputError(
             f"there is no store at {path}; record a search or run `ranktrace demo` first, or name another with --db"

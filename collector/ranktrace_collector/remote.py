@@ -42,7 +42,7 @@ def connect(url: str, key: str | None = None) -> RemoteStore:
     except httpx.InvalidURL as error:
         raise InputError(f"--db is not a usable URL: {error}") from None
     if address.scheme not in ("http", "https") or not address.host:
-        raise InputError("--db takes a file or a collector's URL, such as http://127.0.0.1:4318")
+        raise InputError("--db takes a path, s3://bucket/prefix or a collector's URL, such as http://127.0.0.1:4318")
     headers = {rpc.OWNER_HEADER: key} if key else {}
     for name, header, scheme in (
         (rpc.READ_TOKEN, "authorization", "Bearer "),

@@ -20,15 +20,18 @@ from ranktrace_collector import monitoring, otlp_grpc, otlp_http, store_api
 from ranktrace_collector.access import Access, Guard
 from ranktrace_collector.collector import Collector
 from ranktrace_collector.database import DEFAULT_MEMORY
-from ranktrace_collector.file_store import FileStore
-from ranktrace_collector.opening import Location, owner_file, reach, store_path
+from ranktrace_collector.opening import Location, is_collector, located, owner_file, reach, shared
+from ranktrace_collector.owned import OwnedStore
 from ranktrace_collector.refusals import refuse
 from ranktrace_collector.store import Retention
+
+SEGMENT_SECONDS = 0.25
+"""From one write of segments to the next. Each is a request to pay for, and an object for every read to list."""
 
 
 @dataclass(frozen=True)
 class Serving:
-    path: Path
+    place: str
     url: str
     grpc_port: int | None
     collector: Collector
@@ -72,16 +75,18 @@ def serving(
     mount: Callable[[FastAPI], None] = lambda app: None,
 ) -> Iterator[Serving]:
     """Serve on other threads until the block ends. A port of 0 is chosen by the system; `mount` adds routes."""
-    if isinstance(db, str) and "://" in db:
-        raise InputError("serve needs a file to own; give --db a path")
+    if is_collector(db):
+        raise InputError("serve needs a store of its own; give --db a path or s3://bucket/prefix")
     if access.read_only and (retention or grpc_port is not None):
         raise InputError("--read-only neither receives nor deletes; leave out --grpc-port, --max-age and --max-size")
-    path = store_path(db)
+    place = located(db)
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(_listen(access.host, port))
-        store = stack.enter_context(reach(path, create=True, read_only=access.read_only, memory=memory))
-        if not isinstance(store, FileStore):
-            raise InputError(f"the collector at {store.url} already serves {path}; use it, or give --db another path")
+        store = stack.enter_context(reach(place, create=True, read_only=access.read_only, memory=memory))
+        if not isinstance(store, OwnedStore):
+            raise InputError(f"the collector at {store.url} already serves {place}; use it, or give --db another path")
+        if shared(place):
+            store.commit_gap = SEGMENT_SECONDS
         collector = Collector(store, retention)
         if grpc_port is not None:
             grpc_port = stack.enter_context(otlp_grpc.listening(collector, access, grpc_port))
@@ -97,8 +102,9 @@ def serving(
             _running(lambda: server.run([listener]), lambda: setattr(server, "should_exit", True))
         )
         url = _url(listener)
-        stack.enter_context(_announced(path, url, access.owner_key))
-        yield Serving(path, url, grpc_port, collector, thread)
+        if not shared(place):
+            stack.enter_context(_announced(Path(place), url, access.owner_key))
+        yield Serving(place, url, grpc_port, collector, thread)
 
 
 def _listen(host: str, port: int) -> socket.socket:

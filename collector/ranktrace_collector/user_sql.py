@@ -17,6 +17,8 @@ from ranktrace_collector.schema import VIEWS
 
 # Other table functions read files or change settings, even from a SELECT in a read-only transaction.
 _TABLE_FUNCTIONS = ("generate_series", "json_each", "json_tree", "range", "unnest")
+_WRITES = ("DELETE_QUERY_NODE", "INSERT_QUERY_NODE", "UPDATE_QUERY_NODE")
+_ONE_SELECT = "only one SELECT statement can be run; the store is read-only to SQL"
 
 
 def run(cursor: Cursor, query: str, seconds: float | None) -> Iterator[pa.RecordBatch]:
@@ -56,7 +58,7 @@ def _check(cursor: Cursor, query: str) -> None:
     if tree["error"] and tree["error_type"] == "parser":
         raise InputError(f"the query is not valid SQL: {tree['error_message']}")
     if tree["error"] or len(tree["statements"]) != 1:
-        raise InputError("only one SELECT statement can be run; the store is read-only to SQL")
+        raise InputError(_ONE_SELECT)
     nodes: list[Any] = [tree]
     while nodes:
         node = nodes.pop()
@@ -64,6 +66,8 @@ def _check(cursor: Cursor, query: str) -> None:
             nodes.extend(node)
         elif isinstance(node, dict):
             nodes.extend(node.values())
+            if node.get("type") in _WRITES:
+                raise InputError(_ONE_SELECT)
             if node.get("type") == "TABLE_FUNCTION":
                 name = node["function"].get("function_name", "")
                 if name.lower() not in _TABLE_FUNCTIONS:

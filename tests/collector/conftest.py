@@ -5,6 +5,7 @@ import pytest
 from ranktrace_collector import open_store, rpc
 from ranktrace_collector.access import Access
 from ranktrace_collector.server import serving
+from tests.seaweed import bucket, gateway  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
@@ -25,8 +26,15 @@ def serve(db):
         yield lambda access=None, **options: stack.enter_context(serving(db, access or Access(), port=0, **options))
 
 
-@pytest.fixture(params=["file", "remote"])
+@pytest.fixture
+def folder(tmp_path):
+    return f"{tmp_path}/it's [a] *shared* folder/"
+
+
+@pytest.fixture(params=["file", "remote", "folder", pytest.param("bucket", marks=pytest.mark.isolated)])
 def store(request, db, serve):
     """Each kind of store, for the one contract suite."""
-    with open_store(db if request.param == "file" else serve().url, create=True) as opened:
+    kind = request.param
+    place = db if kind == "file" else serve().url if kind == "remote" else request.getfixturevalue(kind)
+    with open_store(place, create=True) as opened:
         yield opened

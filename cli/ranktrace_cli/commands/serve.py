@@ -66,7 +66,7 @@ def serve(
         # A request makes thousands of short-lived tuples and no cycles; looking for some took a tenth of ingest.
         gc.freeze()
         gc.set_threshold(50_000)
-        say(f"Serving {running.path}{' read-only' if read_only else ''} at {running.url}")
+        say(f"Serving {running.place}{' read-only' if read_only else ''} at {running.url}")
         say("Open that address in a browser to explore it.")
         if running.grpc_port is not None:
             say(f"OTLP/gRPC is on port {running.grpc_port}")

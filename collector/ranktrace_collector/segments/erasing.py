@@ -1,0 +1,120 @@
+"""Deletion and retention. Each takes effect with one entry in the log, and the bytes follow when no read needs them."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from ranktrace_collector import removal
+from ranktrace_collector.database import Cursor
+from ranktrace_collector.schema import TABLES
+from ranktrace_collector.segments import log
+from ranktrace_collector.segments.layout import END_MS, Segment, slug, time_holding
+from ranktrace_collector.segments.listing import Listing
+from ranktrace_collector.segments.objects import together
+from ranktrace_collector.segments.shelf import Shelf
+from ranktrace_collector.segments.snapshot import removal_key
+from ranktrace_collector.store import Removed, Retention, Selection
+
+_PRODUCTION = ("spans", "staged", "joined")
+_GRACE_MS = 3_600_000
+"""For segments that retention takes. They are few and large, so they can wait for the longest reads."""
+_ENTRY_NS = 600 * 10**9
+"""An entry outlasts its work, for the listings that it came in the middle of."""
+_REMOVAL_NS = 3_600 * 10**9
+"""A removal outlasts its rows, for a compaction that read them before it."""
+
+
+@contextlib.contextmanager
+def erasing(shelf: Shelf, tables: Collection[str] = TABLES) -> Iterator[tuple[Cursor, removal.Erase]]:
+    """What is erased goes all at once, when the block ends well."""
+    keys = []
+    with shelf.snapshot(tables) as snapshot:
+
+        def erase(table: str, condition: str, parameters: Any = None) -> None:
+            found = snapshot.cursor.sql(
+                f"""SELECT '{table}' AS source, {removal_key(table)} AS key, time_ms, max(written_ns) AS written_ns
+                FROM ({snapshot.rows[table]}) WHERE {condition} GROUP BY 2, 3""",
+                params=parameters,
+            )
+            keys.append(found.to_arrow_table())
+
+        yield snapshot.cursor, erase
+    if keys:
+        log.remove(shelf.objects, pa.concat_tables(keys))
+
+
+def behind_horizon(segment: Segment, entries: log.Log) -> int:
+    """The time before which retention has taken the segment's spans."""
+    if segment.kind not in _PRODUCTION:
+        return 0
+    return max((each.time_ms for each in entries.standing if segment.written_ns <= each.written_ns), default=0)
+
+
+def _shares(listing: Listing, segments: Collection[Segment]) -> list[tuple[int, int, float]]:
+    """The time and the bytes of what is left of each, taking its rows to be spread evenly."""
+    starts = ((each, max(each.first_ms, behind_horizon(each, listing.log))) for each in segments)
+    return [
+        (start, each.last_ms, each.size * (each.last_ms + 1 - start) / (each.last_ms + 1 - each.first_ms))
+        for each, start in starts
+        if start <= each.last_ms
+    ]
+
+
+def used_bytes(listing: Listing) -> int:
+    return round(sum(size for _, _, size in _shares(listing, listing.live)))
+
+
+def prune(shelf: Shelf, retention: Retention) -> Removed:
+    traces = _discard_abandoned(shelf)
+    listing = shelf.list(TABLES)
+    before = 0 if retention.max_age_ms is None else removal.ago(retention.max_age_ms)
+    shares = _shares(listing, listing.of(*_PRODUCTION))
+    if shares and retention.max_bytes is not None and (used := used_bytes(listing)) > retention.max_bytes:
+        # Runs may exceed the limit alone. A horizon in the future would then take feedback yet to come.
+        newest = max(last for _, last, _ in shares)
+        before = max(before, min(time_holding(used - 0.95 * retention.max_bytes, shares), newest + 1, END_MS - 1))
+    if before:
+        with erasing(shelf, TABLES.keys() - {"results"}) as (cursor, erase):
+            traces += removal.erase_about_older(cursor, erase, before)
+        if any(first < before for first, _, _ in shares):
+            log.set_horizon(shelf.objects, before)
+        listing = shelf.list(TABLES)
+    taken = [each.name for each in listing.of("spans") if behind_horizon(each, listing.log) > each.last_ms]
+    log.retire(shelf.objects, taken, _GRACE_MS)
+    sweep(shelf)
+    return Removed(traces, (), used_bytes(listing))
+
+
+def _discard_abandoned(shelf: Shelf) -> int:
+    with shelf.snapshot(["runs"]) as snapshot:
+        published = {f"run_spans/{slug(run)}" for (run,) in snapshot.cursor.execute("SELECT id FROM runs").fetchall()}
+    old = shelf.list(["spans"], Selection(until_ms=removal.abandoned_before())).of("run_spans")
+    if all(each.folder in published for each in old):
+        return 0
+    with erasing(shelf) as (cursor, erase):
+        return removal.discard_abandoned(cursor, erase)
+
+
+def sweep(shelf: Shelf) -> int:
+    """Delete the retired segments that are due, and then the entries of the log that have done their work."""
+    listing, now = shelf.list(TABLES), time.time_ns()
+    entries = listing.log
+    due = {name for entry, names in entries.retired.items() if log.time_in(entry) <= now for name in names}
+    deleted = together(shelf.objects.delete, [each.name for each in listing.retired if each.name in due])
+    spent = [entry for entry in entries.retired if log.time_in(entry) + _ENTRY_NS <= listing.taken_ns]
+    settled = [each for each in entries.horizons.values() if each.written_ns + _ENTRY_NS <= now]
+    spent += [entry for entry, horizon in entries.horizons.items() if any(each.covers(horizon) for each in settled)]
+    remaining = [*listing.live, *(each for each in listing.retired if each.name not in due)]
+    for entry, keys in entries.removed.items():
+        if log.time_in(entry) + _REMOVAL_NS <= listing.taken_ns:
+            with shelf.bare(listing) as snapshot:
+                if not snapshot.with_removed_rows(remaining, [keys]):
+                    spent.append(entry)
+    together(shelf.objects.delete, spent)
+    shelf.objects.tidy()
+    return len(deleted)

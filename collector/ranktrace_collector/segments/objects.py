@@ -1,0 +1,153 @@
+"""Named, immutable objects in a bucket or a folder. Each appears whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import pyarrow as pa
+from pyarrow import fs
+
+from ranktrace._errors import InputError
+from ranktrace_collector.database import sync_folder
+from ranktrace_collector.opening import S3
+from ranktrace_collector.store import Unavailable
+
+_DRAFT, _DRAFT_SECONDS = ".part", 3_600
+_AT_ONCE = 16
+
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
+
+
+class Missing(Unavailable):
+    """There is no such object, or no longer."""
+
+
+def together(work: Callable[[Item], Answer], items: Iterable[Item]) -> list[Answer]:
+    """Requests to a bucket mostly wait."""
+    if len(items := list(items)) < 2:
+        return list(map(work, items))
+    with ThreadPoolExecutor(_AT_ONCE, "ranktrace-objects") as pool:
+        try:
+            return list(pool.map(work, items))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def objects_at(place: str) -> Objects:
+    if not place.startswith(S3):
+        return _Folder(place, fs.LocalFileSystem(), Path(place).as_posix())
+    if not re.fullmatch(r"[\w.-]+(/(?!\.\.?(/|$))[^/?#\x00-\x1f\ud800-\udfff]+)*/?", root := place.removeprefix(S3)):
+        # The text is not repeated, since it may hold a key.
+        raise InputError("--db takes s3://bucket/prefix and no more; keys and the endpoint come from AWS_* variables")
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or None
+    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or None
+    # With a delayed open, a small object takes one request where it would take three.
+    bucket = fs.S3FileSystem(
+        endpoint_override=endpoint, region=region, allow_delayed_open=True, connect_timeout=3, request_timeout=10
+    )
+    return Objects(place, bucket, root.rstrip("/"))
+
+
+class Objects:
+    def __init__(self, place: str, system: fs.FileSystem, root: str) -> None:
+        self.place, self._system, self._root = place, system, root
+
+    @contextlib.contextmanager
+    def failing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) or "NO_SUCH_KEY" in str(error):
+                raise Missing(
+                    f"{name} has gone from {self.place}; try again, and if `compact` took it during a long read, "
+                    "give that a longer --grace"
+                ) from None
+            raise Unavailable(f"the store {self.place} failed: {str(error).splitlines()[0]}") from None
+        except pa.ArrowInvalid as error:
+            raise InputError(f"{name} in {self.place} is damaged; restore it or move it away. ({error})") from None
+
+    def _entries(self, folder: str, *, deep: bool) -> dict[str, fs.FileInfo]:
+        selector = fs.FileSelector(f"{self._root}/{folder}".rstrip("/"), allow_not_found=True, recursive=deep)
+        with self.failing(folder):
+            return {each.path[len(self._root) + 1 :]: each for each in self._system.get_file_info(selector)}
+
+    def under(self, folder: str) -> dict[str, int]:
+        """The size of each object, at any depth, by name."""
+        return {name: each.size for name, each in self._entries(folder, deep=True).items() if each.is_file}
+
+    def children(self, folder: str) -> list[str]:
+        return list(self._entries(folder, deep=False))
+
+    def make(self) -> None:
+        """A prefix needs no making, and a bucket is its owner's to make."""
+
+    def tidy(self) -> None:
+        """Delete what killed writers left. In a bucket that is for a lifecycle rule."""
+
+    def open(self, name: str) -> pa.NativeFile:
+        with self.failing(name):
+            return self._system.open_input_file(f"{self._root}/{name}")
+
+    def get(self, name: str) -> pa.Buffer:
+        with self.failing(name), self.open(name) as file:
+            return file.read_buffer()
+
+    def put(self, name: str, content: bytes | pa.Buffer) -> None:
+        """Durable on return."""
+        with self.failing(name), self._system.open_output_stream(f"{self._root}/{name}", compression=None) as file:
+            file.write(content)
+
+    def delete(self, name: str) -> None:
+        with contextlib.suppress(Missing), self.failing(name):
+            self._system.delete_file(f"{self._root}/{name}")
+
+
+class _Folder(Objects):
+    """pyarrow's local files are neither synced nor renamed into place."""
+
+    def make(self) -> None:
+        try:
+            Path(self._root).mkdir(parents=True, exist_ok=True)
+            sync_folder(Path(self._root).parent)
+        except OSError as error:
+            raise InputError(f"cannot make a store at {self.place}: {error.strerror}; choose another place") from None
+
+    def tidy(self) -> None:
+        for draft in Path(self._root).glob(f".*{_DRAFT}"):
+            with contextlib.suppress(OSError):
+                if draft.stat().st_mtime < time.time() - _DRAFT_SECONDS:
+                    draft.unlink()
+
+    def delete(self, name: str) -> None:
+        super().delete(name)
+        with contextlib.suppress(OSError):
+            for folder in Path(name).parents[:-2]:
+                Path(self._root, folder).rmdir()
+
+    def put(self, name: str, content: bytes | pa.Buffer) -> None:
+        root = Path(self._root)
+        # Beside the marker, where a draft that a killed process left is cheap to find.
+        draft = root / f".{secrets.token_hex(8)}{_DRAFT}"
+        folders = [root / folder for folder in reversed(Path(name).parents)]
+        try:
+            with draft.open("xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            folders[-1].mkdir(parents=True, exist_ok=True)
+            draft.replace(root / name)
+            for folder in folders:
+                sync_folder(folder)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            raise Unavailable(f"cannot write to {self.place}: {error.strerror}") from None

@@ -1,0 +1,166 @@
+"""A listing as the tables and views of a store: each row once, and none that the log removed."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ranktrace_collector import removal
+from ranktrace_collector.database import Cursor
+from ranktrace_collector.schema import KEYS, TABLES, VIEWS
+from ranktrace_collector.segments.engine import address, scan
+from ranktrace_collector.segments.files import Files
+from ranktrace_collector.segments.layout import KINDS, SCHEMAS, Segment, overlapping
+from ranktrace_collector.segments.listing import Listing
+
+_LATEST = {"reports": "time_ns", "learned": "added_ns", "results": "added_ns"}
+_HOLDS = {"spans": "trace IS NOT NULL", "staged": "trace IS NULL"}
+"""Each table's rows in a `joined` segment."""
+
+
+def removal_key(table: str) -> str:
+    """What the log knows a row by. It outlives the row, so text is hashed."""
+    if table == "spans":
+        return "trace"
+    parts = ("array_to_string(received, chr(10))" if part == "received" else part for part in KEYS[table])
+    return f"md5(concat_ws(chr(10), {', '.join(parts)}))"
+
+
+def columns(table: str) -> str:
+    return ", ".join(f'"{name}"' for name in SCHEMAS[table].names)
+
+
+def distinct(table: str, rows: str) -> str:
+    """`time_ms` adds nothing to a key, but lets a condition on it through to the files."""
+    return f"""FROM ({rows}) QUALIFY row_number() OVER (
+        PARTITION BY time_ms, {", ".join(KEYS[table])} ORDER BY {_LATEST.get(table, "written_ns")} DESC) = 1"""
+
+
+def repeated(ids: Sequence[pa.Array]) -> pa.Array:
+    counts = pc.value_counts(pa.chunked_array(ids, pa.string()))
+    return counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+
+
+def holding(segments: Sequence[Segment], ids: Sequence[pa.Array], wanted: pa.Array) -> list[Segment]:
+    """Those whose ids include a wanted one."""
+    found, start = pc.is_in(pa.chunked_array(ids, pa.string()), wanted), 0
+    chosen = []
+    for segment, own in zip(segments, ids, strict=True):
+        if pc.any(found.slice(start, len(own))).as_py():
+            chosen.append(segment)
+        start += len(own)
+    return chosen
+
+
+class Snapshot:
+    def __init__(self, files: Files, cursor: Cursor, listing: Listing) -> None:
+        self.files, self.cursor, self.listing = files, cursor, listing
+        self.rows: dict[str, str] = {}
+        """A query for each table shown: every copy of its rows, with the columns of a segment."""
+        self._named = 0
+
+    def named(self, rows: pa.Table | pa.Array) -> str:
+        """A name for Arrow data in this cursor's SQL."""
+        self._named += 1
+        self.cursor.register(
+            name := f"_arrow_{self._named}", rows if isinstance(rows, pa.Table) else pa.table([rows], ["id"])
+        )
+        return name
+
+    def _removals(self, table: str, segments: Sequence[Segment], entries: Iterable[pa.Table]) -> pa.Table | None:
+        first, last = min(each.first_ms for each in segments), max(each.last_ms for each in segments)
+        found = [
+            keys.filter((pc.field("source") == table) & (pc.field("time_ms") >= first) & (pc.field("time_ms") <= last))
+            for keys in entries
+        ]
+        return pa.concat_tables(found) if any(keys.num_rows for keys in found) else None
+
+    def _is_removed(self, table: str, keys: pa.Table) -> str:
+        keys = keys.select(["key", "written_ns"]).rename_columns(["_key", "_until_ns"])
+        return f"EXISTS (FROM {self.named(keys)} WHERE _key = {removal_key(table)} AND written_ns <= _until_ns)"
+
+    def visible(self, table: str, segments: Sequence[Segment]) -> str:
+        """A query for the table's rows in these segments that the log leaves."""
+        joined = [each for each in segments if each.kind == "joined"]
+        plain = [each for each in segments if each.kind != "joined"]
+        scans = [f"SELECT {columns(table)} FROM {scan(plain)}"] if plain else []
+        if joined:
+            scans.append(f"SELECT {columns(table)} FROM {scan(joined)} WHERE {_HOLDS[table]}")
+        if not scans:
+            return f"FROM {self.named(SCHEMAS[table].empty_table())}"
+        return self.left(table, " UNION ALL ".join(scans), segments)
+
+    def left(self, table: str, rows: str, segments: Sequence[Segment]) -> str:
+        """What the log leaves of rows from the time of these segments."""
+        gone = [
+            f"{removal.older(horizon.time_ms)} AND written_ns <= {horizon.written_ns}"
+            for horizon in self.listing.log.standing
+            if table == "spans" and any(each.first_ms < horizon.time_ms for each in segments)
+        ]
+        if (keys := self._removals(table, segments, self.listing.log.removed.values())) is not None:
+            gone.append(self._is_removed(table, keys))
+        return f"FROM ({rows}) WHERE {' AND '.join(f'NOT ({each})' for each in gone) or 'true'}"
+
+    def with_removed_rows(self, segments: Sequence[Segment], entries: Collection[pa.Table]) -> set[Segment]:
+        """Those that still hold a row that one of these entries of the log removes."""
+        found = set()
+        for kind, own in KINDS.items():
+            for table in _HOLDS if kind == "joined" else [own]:
+                of_kind = [each for each in segments if each.kind == kind]
+                if not of_kind or (keys := self._removals(table, of_kind, entries)) is None:
+                    continue
+                times = pc.min_max(keys["time_ms"]).as_py()
+                near = {address(s): s for s in of_kind if s.first_ms <= times["max"] and s.last_ms >= times["min"]}
+                if near:
+                    where = f"{_HOLDS[table] if kind == 'joined' else 'true'} AND {self._is_removed(table, keys)}"
+                    query = f"SELECT DISTINCT filename FROM {scan(near.values())} WHERE {where}"
+                    found |= {near[name] for (name,) in self.cursor.execute(query).fetchall()}
+        return found
+
+    def spans(self, segments: Sequence[Segment]) -> str:
+        """A query for their spans, each once and with one head for each trace.
+
+        A segment is so already. Only the few traces that are in several go through a window, which holds its rows.
+        """
+        folders = defaultdict(list)
+        for segment in segments:
+            folders[segment.folder].append(segment)
+        near = [each for own in folders.values() for group in overlapping(own) if len(group) > 1 for each in group]
+        split = repeated(ids := self.files.ids(near, "trace"))
+        if not len(split):
+            return self.visible("spans", segments)
+        mixed, name = holding(near, ids, split), self.named(split)
+        rows = self.visible("spans", mixed)
+        return f"""
+            FROM ({self.visible("spans", sorted(set(segments).difference(mixed)))})
+            UNION ALL FROM ({rows}) ANTI JOIN {name} ON trace = id
+            UNION ALL SELECT * REPLACE (row_number() OVER (PARTITION BY time_ms, trace ORDER BY position) = 1 AS head)
+            FROM ({distinct("spans", f"FROM ({rows}) SEMI JOIN {name} ON trace = id")})"""
+
+    def show(self, table: str, rows: str, once: str | None = None) -> None:
+        """Make the table of the store from a query for its rows, and one for each of them `once`."""
+        self.rows[table] = rows
+        shown = ", ".join(f'"{name}"' for name in TABLES[table].names)
+        self.cursor.execute(
+            f"CREATE OR REPLACE TEMP VIEW {table} AS SELECT {shown} FROM ({once or distinct(table, rows)})"
+        )
+
+    def show_small(self, tables: Collection[str]) -> None:
+        """The tables that no span goes to."""
+        for table in ("notes", "reports", "runs", "learned", "results"):
+            if table in tables or (table == "runs" and "run_queries" in tables):
+                self.show(table, self.visible(table, self.listing.of(table)))
+        if "run_queries" in tables:
+            # A run's queries are written before it. Those of an attempt that failed belong to no run.
+            rows = self.visible("run_queries", self.listing.of("run_queries"))
+            runs = f"SELECT id, written_ns AS published_ns FROM ({distinct('runs', self.rows['runs'])})"
+            published = f"FROM ({rows}) SEMI JOIN ({runs}) ON run = id AND written_ns = published_ns"
+            self.show("run_queries", rows, distinct("run_queries", published))
+
+    def show_views(self) -> None:
+        for name, query in VIEWS.items():
+            if ({"notes"} if name == "feedback" else {"spans", "runs"}) <= self.rows.keys():
+                self.cursor.execute(f"CREATE TEMP VIEW {name} AS {query}")

@@ -1,0 +1,156 @@
+"""The store's interface over segments."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from ranktrace._errors import InputError
+from ranktrace._spool import spool_folder
+from ranktrace_collector import removal, staging
+from ranktrace_collector.database import DEFAULT_MEMORY, Cursor
+from ranktrace_collector.decoding import Delivery
+from ranktrace_collector.owned import OwnedStore
+from ranktrace_collector.reading import EVERY, TRACES, following
+from ranktrace_collector.rows import span_table, table_of
+from ranktrace_collector.schema import TABLES
+from ranktrace_collector.segments import compaction, erasing, layout
+from ranktrace_collector.segments.objects import objects_at
+from ranktrace_collector.segments.shelf import MARKER, Shelf, contents, is_store, mark
+from ranktrace_collector.segments.writing import parts_of, write
+from ranktrace_collector.store import Deletion, Removed, Retention, Selection, Unavailable
+
+_RECENT = 200_000
+
+
+@contextlib.contextmanager
+def open_segments(
+    place: str, *, create: bool = False, read_only: bool = False, memory: int = DEFAULT_MEMORY
+) -> Iterator[SegmentStore]:
+    objects = objects_at(place)
+    spool = None if "://" in place else spool_folder(Path(place))
+    # Another collector may be making the store at this moment.
+    if not is_store(objects) and MARKER not in (found := contents(objects)):
+        if found:
+            file = "" if spool is None else f", or a file such as {Path(place, 'traces.duckdb')}"
+            raise InputError(f"{place} holds other things, and is no store; give --db an empty folder or prefix{file}")
+        if read_only or not (create or (spool and spool.is_dir())):
+            raise InputError(f"there is no store at {place}; `ranktrace serve --db` makes one there")
+        objects.make()
+        mark(objects)
+    shelf = Shelf(objects, memory)
+    with contextlib.closing(shelf.engine):
+        yield SegmentStore(shelf, read_only=read_only, spool=spool)
+
+
+class SegmentStore(OwnedStore):
+    def __init__(self, shelf: Shelf, *, read_only: bool, spool: Path | None) -> None:
+        super().__init__(threading.Lock(), read_only=read_only, spool=spool)
+        self._shelf = shelf
+        self._recent: tuple[set[int], set[int]] = set(), set()
+        """Hashes of what this process wrote lately. They count retries, but spare no write: it may be deleted since."""
+
+    @contextlib.contextmanager
+    def _cursor(self, tables: Collection[str], within: Selection = EVERY) -> Iterator[Cursor]:
+        with self._shelf.snapshot(tables, within) as snapshot:
+            yield snapshot.cursor
+
+    def page(self, selection: Selection, after: str) -> pa.RecordBatch:
+        """A page opens only the next few segments."""
+        selection = following(selection, after)
+        ahead = [] if selection.ids else self._shelf.list(TRACES, selection).of("spans", "run_spans", "joined")
+        since, end = selection.since_ms or 0, layout.END_MS if selection.until_ms is None else selection.until_ms
+        shares = [(max(since, each.first_ms), each.last_ms, each.weight) for each in ahead if each.last_ms >= since]
+        weight = layout.TARGET
+        while (until := layout.time_holding(weight, shares)) < end:
+            if (rows := super().page(replace(selection, since_ms=since, until_ms=until), after)).num_rows:
+                return rows
+            since, weight = until, weight * 2
+        return super().page(replace(selection, since_ms=since), after)
+
+    def check(self) -> None:
+        if not is_store(self._shelf.objects):
+            raise Unavailable(f"the store at {self._shelf.objects.place} has gone; is it mounted?")
+
+    @property
+    def _changed(self) -> Shelf:
+        if self.read_only:
+            raise InputError(f"the store {self._shelf.objects.place} is read-only here")
+        if self.spool is not None:
+            # Without its mount, a shared folder is a local one that nobody reads.
+            self.check()
+        return self._shelf
+
+    def _write(self, tables: dict[str, pa.Table], written_ns: int = 0) -> None:
+        written_ns = written_ns or time.time_ns()
+        parts = [part for table, rows in tables.items() for part in parts_of(table, rows, written_ns)]
+        write(self._changed.objects, parts, written_ns, new=True)
+
+    def _keep(self, deliveries: Sequence[Delivery]) -> list[int]:
+        rows: dict[str, dict[Hashable, Any]] = {"spans": {}, "staged": {}, "notes": {}, "reports": {}}
+        counts, (old, young), fresh = [0] * len(deliveries), self._recent, set()
+        for number, delivery in enumerate(deliveries):
+            for table, key, row, counted in _arrivals(delivery):
+                rows[table].setdefault(key, row)
+                if counted and not ((mark := hash(key)) in fresh or mark in young or mark in old):
+                    fresh.add(mark)
+                    counts[number] += 1
+        spans = list(rows.pop("spans").values())
+        tables = {table: table_of(table, found.values()) for table, found in rows.items() if found}
+        self._write(tables | ({"spans": span_table(spans, [False] * len(spans))} if spans else {}))
+        young |= fresh
+        if len(young) > _RECENT:
+            self._recent = young, set()
+        return counts
+
+    def _publish(self, run: str, record: pa.Table, queries: pa.Table) -> bool:
+        if new := not self._rows(["runs"], "FROM runs WHERE id = ?", run):
+            self._write({"run_queries": queries}, written_ns := time.time_ns())
+            self._write({"runs": record}, written_ns)
+        return new
+
+    def _replace(self, table: str, rows: pa.Table) -> None:
+        self._write({table: rows})
+
+    def discard_run(self, run: str) -> None:
+        if self._rows(["spans"], "SELECT 1 FROM spans WHERE run = ? LIMIT 1", run, within=Selection(run=run)):
+            with erasing.erasing(self._changed) as (cursor, erase):
+                removal.discard_run(cursor, erase, run)
+
+    def delete_results(self, scope: str, kind: str) -> None:
+        with erasing.erasing(self._changed, ["results"]) as (_, erase):
+            removal.delete_results(erase, scope, kind)
+
+    def delete(self, deletion: Deletion) -> Removed:
+        # A search takes its staged spans with it, so any other search made of them must be kept first.
+        with compaction.Merging(self._changed, compaction.GRACE_MS) as merging:
+            merging.join()
+        with erasing.erasing(self._changed) as (cursor, erase):
+            traces, runs = removal.delete(cursor, erase, deletion)
+        return Removed(traces, runs, erasing.used_bytes(self._shelf.list(TABLES)))
+
+    def prune(self, retention: Retention) -> Removed:
+        return erasing.prune(self._changed, retention)
+
+    def compact(self, grace_ms: int = compaction.GRACE_MS) -> compaction.Compacted:
+        return compaction.compact(self._changed, grace_ms)
+
+
+def _arrivals(delivery: Delivery) -> Iterator[tuple[str, Hashable, Any, bool]]:
+    """Each span's table, key and row, and whether a receipt counts it."""
+    for span in delivery.spans:
+        yield "spans", span[0][:2], span, True
+    for content, envelope in delivery.staged:
+        staged = staging.Staged(envelope, content)
+        yield "staged", staged.key, staging.to_row(staged), not staged.plain
+    for note in delivery.feedback:
+        yield "notes", note.id, note, True
+    for report in delivery.reports:
+        yield "reports", report[:3], report, True
