@@ -26,7 +26,7 @@ def show(result: Comparison, db: str | None) -> None:
             table(section.header, section.rows, section.right)
         if section.note:
             _line(section.note)
-    if result.verdict != "PASS" and result.candidate.file is None:
+    if result.verdict != "PASS" and result.candidate.path is None:
         _example(result, db)
 
 

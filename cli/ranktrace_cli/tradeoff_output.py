@@ -42,7 +42,7 @@ def check(budget: float | None, csv: Path | None, plot: Path | None, effects_csv
 def write(result: Tradeoffs, csv: Path | None, plot: Path | None, effects_csv: Path | None = None) -> None:
     from ranktrace_evaluation.saving import save
 
-    for path, text in ((csv, result.to_csv), (effects_csv, result.effects_csv), (plot, lambda: _plot(result))):
+    for path, text in ((csv, result.to_csv), (effects_csv, result.effects_to_csv), (plot, lambda: _plot(result))):
         if path:
             save(path, [text()])
             print(f"Wrote {printable(str(path))}.", file=sys.stderr)
@@ -97,8 +97,8 @@ def _effects(part: DatasetTradeoffs, metric: str) -> None:
         metric: [f"{each.delta:+z.4f}" for each in rows],
         "95% interval": ["{:+z.3f} to {:+z.3f}".format(*each.interval) for each in rows],
         **{name: [f"{getattr(each, name):,}" for each in rows] for name in ("n", "wins", "losses", "ties")},
-        "q": ["<0.001" if each.q < 0.001 else f"{each.q:.3f}" for each in rows],
-        "p95 ms": ["" if each.p95_ms is None else f"{each.p95_ms:+z,.1f}" for each in rows],
+        "p (adj.)": ["<0.001" if each.p_adjusted < 0.001 else f"{each.p_adjusted:.3f}" for each in rows],
+        "p95 ms": ["" if each.p95_delta_ms is None else f"{each.p95_delta_ms:+z,.1f}" for each in rows],
     }
     names = {"from": [each.before for each in rows], "change": [each.change for each in rows]}
     _columns(names, numbers, {"finding": [each.finding for each in rows]})

@@ -58,11 +58,16 @@ def _json(value: Any, headers: Mapping[str, str] | None = None) -> Response:
     return Response(strict_json(value), headers=headers, media_type="application/json")
 
 
-@router.get("/runs", response_model=list[ListedRun])
+@dataclass(frozen=True)
+class Runs:
+    runs: list[ListedRun]
+
+
+@router.get("/runs", response_model=Runs)
 def runs(request: Request) -> Response:
     """The runs of every store, newest first."""
     with visiting(request) as visit:
-        return _json(visit.listed_runs())
+        return _json(Runs(visit.listed_runs()))
 
 
 @router.get("/runs/{run}", response_model=Evaluation)
@@ -110,11 +115,16 @@ def difficulty(request: Request, run: str) -> Response:
     return _json(result)
 
 
-@router.get("/sweeps", response_model=list[ListedSweep])
+@dataclass(frozen=True)
+class Sweeps:
+    sweeps: list[ListedSweep]
+
+
+@router.get("/sweeps", response_model=Sweeps)
 def sweeps(request: Request) -> Response:
     """The sweeps of every store, newest first."""
     with visiting(request) as visit:
-        return _json(listed_sweeps(visit))
+        return _json(Sweeps(listed_sweeps(visit)))
 
 
 @router.get("/sweeps/{sweep}", response_model=Tradeoffs)
@@ -208,10 +218,15 @@ def traffic_over_time(request: Request, scope: Annotated[production.Scope, Query
         return _json(production.production(visit, source, period))
 
 
-@router.get("/searches", response_model=list[TraceSummary])
+@dataclass(frozen=True)
+class Searches:
+    traces: list[TraceSummary]
+
+
+@router.get("/searches", response_model=Searches)
 def searches(request: Request, wanted: Annotated[production.SearchFilter, Query()]) -> Response:
     """A pipeline's production searches, 50 to a page."""
     with visiting(request) as visit:
         store = visit.store(visit.source(wanted.db))
         period = production.period_of(traffic.pipelines(store), wanted)
-        return _json(production.searches(store, period, wanted.show, wanted.q, wanted.page))
+        return _json(Searches(production.searches(store, period, wanted.show, wanted.q, wanted.page)))

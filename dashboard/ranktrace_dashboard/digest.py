@@ -37,7 +37,7 @@ class MissedDocument:
 
 @dataclass(frozen=True, slots=True)
 class QueryRow:
-    id: str
+    query_id: str
     query: str | None
     trace: str | None
     summary: str
@@ -141,7 +141,7 @@ class _Gathering:
                 self._add_recall(node.label, node.output.ids, query)
         self.rows.append(
             QueryRow(
-                id=query.id,
+                query_id=query.id,
                 query=query.trace.query if query.trace else None,
                 trace=query.trace.id if query.trace else None,
                 summary=headline(fates, graph, passages, self._k, query.error),

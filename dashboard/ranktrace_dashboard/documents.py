@@ -56,8 +56,8 @@ def document(visit: Visit, wanted: Lookup) -> Document:
 def _in_run(visit: Visit, run: FoundRun, id: str, page: int) -> Document:
     rows, queries = visit.rows(run), visit.digest(run).queries
     traces, exhaustive = traces_with(run.store, id, run.record.id, NEWEST)
-    misses = {row.id: each.reason for row in queries for each in row.missed if each.id == id}
-    relevant = [*misses, *(row.id for row in queries if id in row.found)]
+    misses = {row.query_id: each.reason for row in queries for each in row.missed if each.id == id}
+    relevant = [*misses, *(row.query_id for row in queries if id in row.found)]
     met = [rows.by_trace[trace].query_id for trace in reversed(traces) if trace in rows.by_trace]
     if not relevant and not met:
         raise NotFound(f"No operator of {run.record.name} returned a document {id!r}, and no query has it as relevant.")

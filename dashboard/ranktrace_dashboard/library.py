@@ -49,7 +49,7 @@ class FoundRun:
 
 @dataclass(frozen=True)
 class ListedRun:
-    id: str
+    run: str
     name: str
     db: str
     created_ns: int

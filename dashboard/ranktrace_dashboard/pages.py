@@ -60,8 +60,8 @@ def find(request: Request, q: str = "") -> Response:
     with visiting(request) as visit:
         wanted = q.strip()
         target = url("/document", id=wanted) if wanted else "/"
-        if run := next((each for each in visit.listed_runs() if wanted in (each.id, each.name)), None):
-            target = f"/runs/{quote(run.id, safe='')}"
+        if run := next((each for each in visit.listed_runs() if wanted in (each.run, each.name)), None):
+            target = f"/runs/{quote(run.run, safe='')}"
         elif TRACE_ID.fullmatch(wanted.lower()):
             target = f"/traces/{wanted.lower()}"
     return RedirectResponse(target, 303)
@@ -163,7 +163,7 @@ def what_if(request: Request, question: Annotated[_PagedQuestion, Query()]) -> R
             live=live,
             shown=shown,
             moved=paged(moved(shown) if shown else [], question.page),
-            rows={row.id: row for row in run.queries} if run else {},
+            rows={row.query_id: row for row in run.queries} if run else {},
             problem=problem,
             neighbours=NEIGHBOURS,
             as_parameters=as_parameters,

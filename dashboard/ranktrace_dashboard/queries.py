@@ -41,7 +41,7 @@ class QueryFilter(BaseModel):
 
     def admits(self, row: QueryRow) -> bool:
         text = self.q.strip().casefold()
-        if text and text not in row.id.casefold() and text not in (row.query or "").casefold():
+        if text and text not in row.query_id.casefold() and text not in (row.query or "").casefold():
             return False
         if self.key and row.metadata.get(self.key) != self.value:
             return False

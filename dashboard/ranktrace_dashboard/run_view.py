@@ -12,7 +12,7 @@ from ranktrace_dashboard import charts
 from ranktrace_dashboard.digest import DEPTHS, RESULT, Digest
 from ranktrace_dashboard.operator_graph import HEIGHT, WIDTH, operator_graph
 from ranktrace_dashboard.queries import QueryFilter, select
-from ranktrace_evaluation.manifest import Manifest
+from ranktrace_evaluation.manifest import read_manifest
 from ranktrace_evaluation.overview import unknown_quality
 from ranktrace_evaluation.sentences import counted
 from ranktrace_experiments.difficulty.reporting import Difficulty, difficulty_of
@@ -29,7 +29,7 @@ def run_view(store: Store, run: Digest, references: Sequence[str] = (), worst: i
         "unreadable": unreadable,
         "run": run,
         "evaluation": run.evaluation,
-        "manifest": Manifest.read(run.record.manifest),
+        "manifest": read_manifest(run.record.manifest),
         "summary": summary(run),
         "graph": operator_graph(run),
         "box": (WIDTH, HEIGHT),

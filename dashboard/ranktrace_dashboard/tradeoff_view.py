@@ -32,7 +32,7 @@ class Limits(BaseModel):
 
 @dataclass(frozen=True)
 class ListedSweep:
-    id: str
+    sweep: str
     name: str
     db: str
     created_ns: int

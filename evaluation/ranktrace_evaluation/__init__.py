@@ -4,7 +4,6 @@ from ranktrace._errors import InputError
 from ranktrace_evaluation.evaluating import evaluate
 from ranktrace_evaluation.explanation import Explanation, explain
 from ranktrace_evaluation.gate import Comparison, compare, save_baseline
-from ranktrace_evaluation.manifest import Manifest
 from ranktrace_evaluation.reporting import Report, list_runs, report
 from ranktrace_evaluation.snapshots import Snapshot, snapshot
 from ranktrace_evaluation.summary import Evaluation, score
@@ -14,7 +13,6 @@ __all__ = [
     "Evaluation",
     "Explanation",
     "InputError",
-    "Manifest",
     "Report",
     "Snapshot",
     "compare",

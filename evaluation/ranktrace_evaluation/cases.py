@@ -64,10 +64,10 @@ def candidate_keys(candidates: Iterable[tuple[str, Any]], options: Options) -> d
         return aliases_from_pattern({id for id, _ in candidates}, options.match_pattern)
     keys = {}
     for id, item in candidates:
-        if item is not None and options.match_field and id not in keys:
+        if item is not None and options.match_on and id not in keys:
             # A blank or unreadable key leaves the candidate its own id.
             with contextlib.suppress(Exception):
-                keys[id] = values.identifier(field_of(item, options.match_field), "key")
+                keys[id] = values.identifier(field_of(item, options.match_on), "key")
     return keys
 
 
@@ -144,8 +144,8 @@ class _Survey:
         total, matched = CorpusHash(), False
         for document in read_corpus(dataset.corpus_source):
             id = key = document.id
-            if options.match_field:
-                key = key_from_field(document, options.match_field)
+            if options.match_on:
+                key = key_from_field(document, options.match_on)
             elif options.match_pattern:
                 key = aliases_from_pattern([id], options.match_pattern).get(id, id)
             matched |= key != id
@@ -155,8 +155,8 @@ class _Survey:
                 self.contents.setdefault(key, {})[id] = content
             if key != id and (key in wanted or id in wanted):
                 self.keys[id] = key
-        if options.match_field and not matched:
-            aliases_from_field(dataset.corpus_source, options.match_field)  # Raises if no document has the field.
+        if options.match_on and not matched:
+            aliases_from_field(dataset.corpus_source, options.match_on)  # Raises if no document has the field.
         self.hash = str(total)
 
     def keys_about(self, judged: list[str]) -> dict[str, str]:

@@ -1,12 +1,11 @@
 """What a run was made from, and under which conditions: all that is needed to tell whether two runs are comparable.
 
-The store keeps a manifest as JSON; `Manifest.read(run.manifest)` gives this view of it. Ids in it are as the store has
+The store keeps a manifest as JSON; `read_manifest(run.manifest)` gives this view of it. Ids in it are as the store has
 them. It holds no query text, header value or URL credential, and no absolute path.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -40,7 +39,7 @@ class Stage:
 class Options:
     """Choices that change what a score means. Runs that differ in these are not comparable."""
 
-    match_field: str | None = None
+    match_on: str | None = None
     match_pattern: str | None = None
     """Candidates are judged under this field of the corpus, or under this pattern's first group, not their own id."""
     exclude_query_id: bool = False
@@ -59,6 +58,8 @@ class Execution:
     warmup: int = 0
     resumed: int = 0
     """Queries that were answered by an earlier, interrupted process."""
+    workers: int = 0
+    """On Ray, how many answered. The manifest's `platform` is then theirs."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Stale:
     """A judgment that is about content which the corpus no longer has."""
 
     query_id: str
-    document: str
+    doc_id: str
     change: Literal["deleted", "edited"]
 
 
@@ -153,28 +154,18 @@ class Manifest:
     warnings: tuple[str, ...] = ()
     """Only those that the run's queries do not tell. `summarize` gives them all."""
 
-    @classmethod
-    def read(cls, stored: Mapping[str, Any]) -> Manifest:
-        """Absent keys take their defaults, and unknown ones are passed over."""
-        from pydantic import ValidationError
 
-        try:
-            manifest: Manifest = _adapter().validate_python(dict(stored))
-        except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"]))
-            raise InputError(f"a run's manifest is damaged at `{where}`: {first['msg']}. Evaluate it again.") from None
-        return manifest
+def read_manifest(stored: Mapping[str, Any]) -> Manifest:
+    """Absent keys take their defaults, and unknown ones are passed over."""
+    from pydantic import ValidationError
 
-    def stored(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-    @property
-    def stale_by_query(self) -> dict[str, list[Stale]]:
-        found: dict[str, list[Stale]] = {}
-        for each in self.stale:
-            found.setdefault(each.query_id, []).append(each)
-        return found
+    try:
+        manifest: Manifest = _adapter().validate_python(dict(stored))
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise InputError(f"a run's manifest is damaged at `{where}`: {first['msg']}. Evaluate it again.") from None
+    return manifest
 
 
 def model_caution(stored: Mapping[str, Any]) -> tuple[str, ...]:

@@ -52,7 +52,7 @@ def figures(result: Evaluation, *, every_metric: bool = False) -> Iterator[Secti
     if result.stale:
         yield Section(
             f"Stale evidence ({counted(len(result.stale), 'judgment')})",
-            _few([f"{each.document} was {each.change} (query {each.query_id})" for each in result.stale]),
+            _few([f"{each.doc_id} was {each.change} (query {each.query_id})" for each in result.stale]),
         )
 
 

@@ -16,7 +16,7 @@ from ranktrace_evaluation.explanation import diagnose
 from ranktrace_evaluation.exporting import csv_text, trec_lines
 from ranktrace_evaluation.gate.markdown import _blocks, _text
 from ranktrace_evaluation.gate.report import Section
-from ranktrace_evaluation.manifest import Manifest
+from ranktrace_evaluation.manifest import Manifest, read_manifest
 from ranktrace_evaluation.metrics import Metric
 from ranktrace_evaluation.runs import Run, find_run, judged_queries, load_run
 from ranktrace_evaluation.summary import Evaluation, parse_metrics, scorable, summarize
@@ -30,13 +30,13 @@ _LABEL_DIGITS = 8
 class Report:
     """Everything about one run. Each table is worked out when it is first asked for."""
 
-    def __init__(self, run: Run, metrics: Iterable[str | Metric] | None = None) -> None:
+    def __init__(self, run: Run, metrics: Iterable[str] | None) -> None:
         self._run = run
         self._metrics = scorable(run, metrics)
-        self.manifest = Manifest.read(run.manifest)
+        self.manifest = read_manifest(run.manifest)
 
     @functools.cached_property
-    def summary(self) -> Evaluation:
+    def evaluation(self) -> Evaluation:
         return summarize(self._run, self._metrics)
 
     @functools.cached_property
@@ -55,7 +55,7 @@ class Report:
             )
             for query in self._run.queries
         ]
-        after = {"returned": int, "latency_ms": float, "cost": float, "attempts": int, "error": str, "trace": str}
+        after = {"returned": int, "milliseconds": float, "cost": float, "attempts": int, "error": str, "trace": str}
         if made := self.manifest.model_labels:
             rows, after = [(*row, made.model) for row in rows], after | {"model_labelled_by": str}
         return _table({"query_id": str, "query": str, **self._metric_columns, **after}, rows)
@@ -70,7 +70,7 @@ class Report:
                 *map(each.latency_ms.get, ("p50", "p95", "p99")),
                 each.cost_per_1000,
             )
-            for each in self.summary.operators
+            for each in self.evaluation.operators
         ]
         after = {"recall@all": float, "candidates": float, "lost": int}
         after |= dict.fromkeys(("p50_ms", "p95_ms", "p99_ms", "cost_per_1000"), float)
@@ -81,7 +81,7 @@ class Report:
         rows = [
             (query.id, fate.id, query.judgments.grades[fate.id], fate.diagnosis, fate.operator, fate.by, fate.rank)
             for query in self._run.queries
-            for fate in diagnose(query, query.relevant, self.summary.k)[2]
+            for fate in diagnose(query, query.relevant, self.evaluation.k)[2]
             if fate.diagnosis
         ]
         columns = {"query_id": str, "doc_id": str, "grade": float, "diagnosis": str, "operator": str, "by": str}
@@ -106,7 +106,7 @@ class Report:
         return csv_text(self.queries)
 
     def to_markdown(self) -> str:
-        result = self.summary
+        result = self.evaluation
         warnings = [Section("Warnings", result.warnings)] if result.warnings else []
         sections = [*overview.figures(result), *warnings, *overview.background(result, self.manifest)]
         return markdown(sections, f"## Run {_text(result.name)}", _text(overview.headline(result)))
@@ -119,9 +119,7 @@ def markdown(sections: Iterable[Section], *opening: str) -> str:
     return "\n\n".join([*opening, *(block for section in sections for block in _blocks(section))]) + "\n"
 
 
-def report(
-    run: str, metrics: Iterable[str | Metric] | None = None, *, db: str | os.PathLike[str] | None = None
-) -> Report:
+def report(run: str, *, metrics: Iterable[str] | None = None, db: str | os.PathLike[str] | None = None) -> Report:
     """A stored run, by name or id, on its own metrics or any others."""
     with open_store(db) as store:
         return Report(load_run(store, run), metrics)
@@ -129,8 +127,8 @@ def report(
 
 def list_runs(
     runs: Iterable[str] = (),
-    metrics: Iterable[str | Metric] | None = None,
     *,
+    metrics: Iterable[str] | None = None,
     tags: Iterable[str] = (),
     limit: int | None = None,
     db: str | os.PathLike[str] | None = None,
@@ -143,7 +141,7 @@ def list_runs(
     asked = parse_metrics(metrics or ())
     with open_store(db) as store:
         records = [find_run(store, name) for name in names] or store.runs()
-        found = [(record, Manifest.read(record.manifest)) for record in records]
+        found = [(record, read_manifest(record.manifest)) for record in records]
         found = [(record, manifest) for record, manifest in found if wanted.issubset(manifest.tags)][:limit]
         scores = [_scores(store, record, manifest, asked) for record, manifest in found]
     columns = dict.fromkeys(map(str, asked) if asked else (name for each in scores for name in each), float)

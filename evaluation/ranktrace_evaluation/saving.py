@@ -9,9 +9,12 @@ from pathlib import Path
 from ranktrace._errors import InputError
 
 
-def save(path: str | os.PathLike[str], pieces: Iterable[str]) -> None:
+def save(path: str | os.PathLike[str], pieces: Iterable[str], *, parents: bool = False) -> None:
+    target = Path(path).expanduser()
     try:
-        with Path(path).expanduser().open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        if parents:
+            target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
             file.writelines(pieces)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}. Name another file.") from None

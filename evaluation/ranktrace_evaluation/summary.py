@@ -92,6 +92,8 @@ class Evaluation:
     """An estimate from declared prices, over the queries that succeeded. None if no price is declared."""
     model_labelled_by: str | None = None
     """The language model whose labels the scores rest on, if they do."""
+    workers: int | None = field(default=None, metadata={"optional": True})
+    """How many Ray workers answered, if it has just been made on Ray."""
     unlabelled: int = 0
     """Queries that were run with no judgments. While there are any, quality is not known."""
 
@@ -108,9 +110,7 @@ def summarize(run: Run, metrics: Iterable[str | Metric] | None = None) -> Evalua
     return replace(result, model_labelled_by=(run.manifest.get("model_labels") or {}).get("model"))
 
 
-def score(
-    run: str, metrics: Iterable[str | Metric] | None = None, *, db: str | os.PathLike[str] | None = None
-) -> Evaluation:
+def score(run: str, metrics: Iterable[str] | None = None, *, db: str | os.PathLike[str] | None = None) -> Evaluation:
     """Score a stored run again from its rankings, on its own metrics or any others. No code is run."""
     with open_store(db) as store:
         found = load_run(store, run)

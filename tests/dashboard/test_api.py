@@ -32,7 +32,7 @@ def every_query(demo, **wanted):
 
 def test_routes_give_what_the_commands_give(demo):
     example = demo.tour["example"]
-    assert [run["name"] for run in demo.api("/runs")] == ["demo-widened", "demo"]
+    assert [run["name"] for run in demo.api("/runs")["runs"]] == ["demo-widened", "demo"]
     assert demo.api("/runs/demo") == demo.tour["before"]
     assert demo.api("/runs/demo/suggestions") == demo.tour["suggestions"]
     assert demo.api(f"/traces/{example['trace']}") == plain(explain(trace=example["trace"], db=demo.db))
@@ -44,7 +44,7 @@ def test_routes_give_what_the_commands_give(demo):
 def test_queries_are_paged_sorted_searched_and_filtered(demo):
     rows = every_query(demo)
     scores = [row["metrics"]["ndcg@10"] for row in rows]
-    assert len({row["id"] for row in rows}) == 100 and scores == sorted(scores)
+    assert len({row["query_id"] for row in rows}) == 100 and scores == sorted(scores)
     assert np.mean(scores) == pytest.approx(demo.tour["before"]["metrics"]["ndcg@10"])
     assert every_query(demo, q="BACKED UP") == [row for row in rows if "backed up" in row["query"]] != []
     by_merge = [miss for row in every_query(demo, operator="merge") for miss in row["missed"]]
@@ -66,7 +66,7 @@ def test_production_figures_are_those_of_the_traces(demo):
     assert calls["titles"]["delivered"] == sum(len(each["top"] & each["titles"]) for each in outputs)
     alone = [each["top"] - each["bm25"] - each.get("second_hop", set()) for each in outputs]
     assert calls["titles"]["alone"] == sum(map(len, alone)) > 0
-    assert demo.api("/searches", show="slowest")[0]["id"] == traces[np.argmax(times)].id
+    assert demo.api("/searches", show="slowest")["traces"][0]["id"] == traces[np.argmax(times)].id
 
     document = traces[0].ranking.ids[0]
     met = sum(any(document in ids for ids in each.values()) for each in outputs)
@@ -74,8 +74,8 @@ def test_production_figures_are_those_of_the_traces(demo):
 
 
 def test_failed_and_empty_searches_are_listed(odd):
-    assert [each["query"] for each in odd.api("/searches", pipeline="patchy", show="failed")] == ["crash"]
-    assert [each["query"] for each in odd.api("/searches", pipeline="patchy", show="empty")] == ["nothing"]
+    assert [each["query"] for each in odd.api("/searches", pipeline="patchy", show="failed")["traces"]] == ["crash"]
+    assert [each["query"] for each in odd.api("/searches", pipeline="patchy", show="empty")["traces"]] == ["nothing"]
     assert odd.api("/production", pipeline="patchy")["summary"].endswith("1 failed and 1 came back empty.")
 
 

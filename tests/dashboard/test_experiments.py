@@ -37,7 +37,7 @@ def plain(result):
 
 
 def test_the_api_gives_what_the_command_gives(swept):
-    assert [(each["name"], each["pipelines"]) for each in swept.api("/sweeps")] == [(MARKUP, 5), ("four", 4)]
+    assert [(each["name"], each["pipelines"]) for each in swept.api("/sweeps")["sweeps"]] == [(MARKUP, 5), ("four", 4)]
     for limits in ({}, {"latency_budget_ms": 2000, "min_gain": 0.1, "metric": "recall@2"}):
         assert swept.api("/sweeps/four", **limits) == plain(weigh("four", db=swept.db, **limits))
     for rest, status in [

@@ -71,7 +71,9 @@ def test_every_kind_of_link_leads_to_a_page(demo, odd):
 
 def test_a_what_if_on_one_live_search_says_how_its_top_changes(demo):
     trace = next(
-        each["id"] for each in demo.api("/searches") if len(demo.api(f"/traces/{each['id']}")["ranking"]) == 10
+        each["id"]
+        for each in demo.api("/searches")["traces"]
+        if len(demo.api(f"/traces/{each['id']}")["ranking"]) == 10
     )
     for change, sentence in [
         ("top.k=7", "the top 10 gains 0 documents and loses 3."),

@@ -4,13 +4,15 @@ import json
 import random
 import re
 import subprocess
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 import pytrec_eval
 
 import ranktrace as rt
-from ranktrace_evaluation import InputError, Manifest, evaluate, list_runs, report
+from ranktrace_evaluation import InputError, evaluate, list_runs, report
+from ranktrace_evaluation.manifest import read_manifest
 from tests.evaluation.commands import cli, cli_json
 
 
@@ -96,7 +98,7 @@ def test_the_manifest_has_the_pipeline_and_no_secret_query_or_path(tmp_path):
         subprocess.run([*git, *arguments], check=True)
     options = {"tags": ["a"], "notes": "password=opensesame", "revisions": {"corpus": "v3"}, "seed": 7}
     manifest = report(evaluate(search, dataset=tmp_path / "q.json", **options).run).manifest
-    stored = json.dumps(manifest.stored()).lower()
+    stored = json.dumps(asdict(manifest)).lower()
     assert not [leak for leak in ("opensesame", "woollen", str(tmp_path).lower()) if leak in stored]
     assert [(stage.name, stage.inputs) for stage in manifest.pipeline[2:]] == [
         ("fusion", ("bm25", "dense")),
@@ -113,7 +115,7 @@ def test_the_manifest_has_the_pipeline_and_no_secret_query_or_path(tmp_path):
     manifest = report(evaluate(search, dataset="q.json").run).manifest
     assert (manifest.pipeline[1].parameters, manifest.git.dirty) == ({"index": "./index"}, True)
     with pytest.raises(InputError, match="damaged at `stale`"):
-        Manifest.read({"stale": 3})
+        read_manifest({"stale": 3})
 
 
 def test_hashes_follow_content_and_not_order_or_format():

@@ -77,7 +77,7 @@ def test_a_cache_hit_has_the_time_of_the_real_call_for_every_reader():
     assert not calls()
     assert warm.latency == "carried"
     assert warm.latency_ms["p50"] >= 50
-    assert min(report(warm.run).queries["latency_ms"].to_pylist()) >= 50
+    assert min(report(warm.run).queries["milliseconds"].to_pylist()) >= 50
     assert report(warm.run).operators["p50_ms"][0].as_py() >= 50
     for query in stored(warm.run).queries:
         own, top = query.trace.calls
@@ -98,7 +98,7 @@ def test_loading_is_in_no_latency(monkeypatch):
 
     for cache in (True, False):
         [run] = sweep(config([["own"]], own=RetrieverFactory(factory=an_hour_to_load)), cache=cache).runs
-        assert 0 < max(report(run.run).queries["latency_ms"].to_pylist()) < 600_000
+        assert 0 < max(report(run.run).queries["milliseconds"].to_pylist()) < 600_000
 
 
 def test_a_result_is_made_again_when_anything_it_depends_on_changes():

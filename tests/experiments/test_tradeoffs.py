@@ -81,11 +81,11 @@ def test_each_effect_is_paired_counted_and_corrected(db):
         assert each.delta == pytest.approx(deltas.mean()) and each.interval[0] < each.delta < each.interval[1]
     # Five queries lose and none wins.
     assert part.effects[1].p == stats.binomtest(0, 5).pvalue
-    assert [each.q for each in part.effects] == pytest.approx(
+    assert [each.p_adjusted for each in part.effects] == pytest.approx(
         stats.false_discovery_control([e.p for e in part.effects])
     )
     assert [each.finding for each in part.effects] == ["loss", "not shown", "gain", "gain"]
-    assert part.effects[2].cost_per_1000 == pytest.approx(2) and part.effects[2].p95_ms == pytest.approx(
+    assert part.effects[2].cost_delta_per_1000 == pytest.approx(2) and part.effects[2].p95_delta_ms == pytest.approx(
         59_500, rel=0.1
     )
     findings = [each.finding for each in weigh("four", min_gain=0.25, db=db).datasets[0].effects]
@@ -253,5 +253,5 @@ def test_a_lone_finding_among_many_is_corrected_away():
     measured = [made("base", hits(10), 1), made("lucky", hits(16), 2), *others]
     paired = [Pair("s", "add s", True, "base", each.label) for each in measured[1:]]
     [part] = weighed(*measured, paired=paired).datasets
-    assert part.effects[0].p < 0.05 < part.effects[0].q
+    assert part.effects[0].p < 0.05 < part.effects[0].p_adjusted
     assert (part.effects[0].finding, part.choice, part.rival) == ("not shown", "lucky", "base")

@@ -32,7 +32,7 @@ def test_a_narrow_merge_is_open_offline_found_live_and_then_known_offline():
     best = live.suggestions[0]
     assert (best.set, best.label, best.goal, best.hurts) == ({"merge.k": 30}, "observed", "quality", ())
     assert (live.chosen_on, best.effect.n, len(best.helps)) == (40, 40, best.effect.wins)
-    assert best.effect.interval[0] > 0 and best.latency_ms > 0
+    assert best.effect.interval[0] > 0 and best.latency_delta_ms > 0
     again = suggest("run").suggestions[0]
     assert (again.set, again.label, again.effect) == (best.set, "exact", best.effect)
 
@@ -54,7 +54,7 @@ def test_a_slow_operator_that_earns_nothing():
     assert suggest("run").suggestions == (), "50 unchanged queries cannot rule out a loss of 0.02"
     found = {s.without: s for s in suggest("run", margin=0.1).suggestions}[("slow",)]
     assert (found.goal, found.effect.delta) == ("latency", 0.0)
-    assert found.latency_ms <= -3
+    assert found.latency_delta_ms <= -3
 
 
 def test_pure_noise_is_seldom_called_a_gain():

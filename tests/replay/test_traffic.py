@@ -38,7 +38,7 @@ def test_without_labels_it_tells_how_far_results_move_and_the_time_saved():
     serve("d", service="other")
     result = replay(SHOP, without="flip")
     assert (result.n, result.labels, result.delta, result.effects) == (3, {"exact": 3}, None, ())
-    assert (result.similarity.overlap, result.latency_ms <= -2) == ((0.0, 0.0), True)
+    assert (result.similarity.overlap, result.latency_delta_ms <= -2) == ((0.0, 0.0), True)
     assert replay(SHOP, set={"first.k": 15}).summary == "With first.k=15, 50.0% of the top 10 stays, over 3 searches."
     assert replay(Traffic(limit=1), without="top").summary.endswith(", over 1 search.")
     assert replay(Traffic(limit=2), without="top").similarity.rank_biased_overlap == pytest.approx((1, 1))

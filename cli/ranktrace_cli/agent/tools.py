@@ -66,9 +66,9 @@ class Tools:
         """A run's metrics, those after each operator, why documents were missed, and its queries, worst first."""
         from ranktrace_evaluation.reporting import report
 
-        found = report(run, metrics, db=self.db)
-        leading = next(iter(found.summary.metrics))
-        return plain(found.summary) | {"queries": sorted(found.queries.to_pylist(), key=lambda row: row[leading])}
+        found = report(run, metrics=metrics, db=self.db)
+        leading = next(iter(found.evaluation.metrics))
+        return plain(found.evaluation) | {"queries": sorted(found.queries.to_pylist(), key=lambda row: row[leading])}
 
     def explain(
         self,

@@ -37,18 +37,19 @@ def compare(
     from ranktrace_evaluation.gate.junit import comparison_junit
     from ranktrace_evaluation.gate.markdown import comparison_markdown
     from ranktrace_evaluation.gate.outcome import EXIT_CODES, build_verdict, parse_fail_on
+    from ranktrace_evaluation.saving import save
 
     failing = parse_fail_on(fail_on or None)
     _check_outputs([markdown, junit, html], [Path(baseline), Path(candidate), policy, Path(db) if db else None])
     result = gate.compare(baseline, candidate, policy=policy, db=db)
     if markdown:
-        _write(markdown, comparison_markdown(result))
+        save(markdown, [comparison_markdown(result)], parents=True)
     if junit:
-        _write(junit, comparison_junit(result, failing))
+        save(junit, [comparison_junit(result, failing)], parents=True)
     if html:
         from ranktrace_dashboard.reports import comparison_html
 
-        _write(html, comparison_html(result))
+        save(html, [comparison_html(result)], parents=True)
     if json:
         emit(result)
     else:
@@ -76,7 +77,7 @@ def baseline(
         emit(saved)
     else:
         queries = counted(saved.n, "query", "queries")
-        say(f"Saved {saved.name} (run {saved.run}, {queries}) as {saved.file}: {max(saved.bytes / 1000, 1):,.0f} kB.")
+        say(f"Saved {saved.name} (run {saved.run}, {queries}) as {saved.path}: {max(saved.bytes / 1000, 1):,.0f} kB.")
     if saved.failed:
         warn(f"{saved.failed:,} of its queries failed, which blocks a comparison unless the policy allows failures.")
 
@@ -89,13 +90,3 @@ def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> Non
         if path.resolve() in taken:
             raise InputError(f"{path} is also another of this command's files. Write each report to its own.")
         taken.add(path.resolve())
-
-
-def _write(path: Path, text: str) -> None:
-    from ranktrace._errors import InputError
-
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}. Choose another place.") from None

@@ -39,7 +39,7 @@ def runs(
     from ranktrace_evaluation import exporting, reporting
 
     form = _form(json=json, csv=csv, markdown=markdown)
-    found = reporting.list_runs(names or (), metric, tags=tag or (), limit=limit, db=db)
+    found = reporting.list_runs(names or (), metrics=metric, tags=tag or (), limit=limit, db=db)
     rows = found.to_pylist()
     metrics = found.column_names[found.column_names.index("failed") + 1 : found.column_names.index("p50_ms")]
     if form == "json":
@@ -119,9 +119,11 @@ def report(
     if metric and form in ("html", "trec"):
         raise InputError(f"--metric has no effect on --{form}. Leave it out.")
     if form is None:
-        found = reporting.report(run, metric, db=db)
-        show(found.summary, db, every_metric=bool(metric), more=overview.background(found.summary, found.manifest))
-        for warning in found.summary.warnings:
+        found = reporting.report(run, metrics=metric, db=db)
+        show(
+            found.evaluation, db, every_metric=bool(metric), more=overview.background(found.evaluation, found.manifest)
+        )
+        for warning in found.evaluation.warnings:
             warn(warning)
     elif file is None:
         _print(_document(run, metric, db, form))
@@ -139,11 +141,11 @@ def _document(run: str, metrics: list[str] | None, db: str | None, form: str) ->
 
         with open_store(db) as store:
             return run_html(store, run)
-    found = reporting.report(run, metrics, db=db)
+    found = reporting.report(run, metrics=metrics, db=db)
     if form != "json":
         return {"csv": found.to_csv, "markdown": found.to_markdown, "trec": found.to_trec}[form]()
     with contextlib.redirect_stdout(io.StringIO()) as text:
-        emit(dataclasses.asdict(found.summary) | {"manifest": found.manifest, "queries": found.queries.to_pylist()})
+        emit(dataclasses.asdict(found.evaluation) | {"manifest": found.manifest, "queries": found.queries.to_pylist()})
     return text.getvalue()
 
 

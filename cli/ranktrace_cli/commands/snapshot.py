@@ -57,7 +57,7 @@ def snapshot(
             f"\n{pin or qrels} has {counted(review.judgments, 'judgment')}: {len(review.stale):,} stale, "
             f"{review.unpinned:,} not pinned, {review.pending:,} awaiting review."
         )
-        _list([f"{each.change:<7}  {each.document} (query {each.query_id})" for each in review.stale])
+        _list([f"{each.change:<7}  {each.doc_id} (query {each.query_id})" for each in review.stale])
 
 
 def _list(lines: list[str]) -> None:

@@ -76,7 +76,7 @@ def _table(title: str, suggestions: Sequence[Suggestion], metric: str) -> None:
             parts.delta(s.effect),
             parts.interval(s.effect),
             parts.record(s.effect),
-            f"{s.latency_ms:+,.2f}",
+            f"{s.latency_delta_ms:+,.2f}",
         )
         for s in suggestions
     ]

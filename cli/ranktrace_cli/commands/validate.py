@@ -37,6 +37,7 @@ def validate(
     """
     from ranktrace._errors import InputError
     from ranktrace_evaluation.datasets import validate_dataset
+    from ranktrace_evaluation.sentences import counted
 
     if folder is not None and folder.lower().endswith((".yaml", ".yml")):
         from ranktrace_cli.commands.sweep import check_config
@@ -72,14 +73,10 @@ def validate(
             (result.judgments, "judgment", "judgments"),
             (result.documents, "document", "documents"),
         ]
-        read = ", ".join(_counted(count, one, many) for count, one, many in sizes if count is not None)
-        found = f"{_counted(result.errors, 'error', 'errors')}, {_counted(result.warnings, 'warning', 'warnings')}"
+        read = ", ".join(counted(count, one, many) for count, one, many in sizes if count is not None)
+        found = f"{counted(result.error_count, 'error')}, {counted(result.warning_count, 'warning')}"
         say(f"{found if result.counts else 'No problems'}{' in ' if read else ''}{read}.")
         if result.judgments and result.documents is None:
             say("No corpus was read, so the judged document ids were not checked.")
     if not result.valid:
         raise typer.Exit(2)
-
-
-def _counted(count: int, one: str, many: str) -> str:
-    return f"{count:,} {one if count == 1 else many}"

@@ -60,7 +60,7 @@ class Answerer:
         options = self._terms.options
         warmup = next(self._calls) < self._terms.warmup
         seed_generators(self._terms.seed, case.query.id)
-        candidates: list[tuple[str, Any]] | None = [] if options.match_field or options.match_pattern else None
+        candidates: list[tuple[str, Any]] | None = [] if options.match_on or options.match_pattern else None
         trace = self._target.record(self._session, case.query, candidates=candidates)
         if candidates:
             case = case.keyed(candidate_keys(candidates, options), options)

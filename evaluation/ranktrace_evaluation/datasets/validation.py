@@ -24,8 +24,8 @@ LISTED_PER_KIND = 1000
 class Validation:
     valid: bool
     """True when there are no errors; there may be warnings."""
-    errors: int
-    warnings: int
+    error_count: int
+    warning_count: int
     queries: int | None
     """None where a part was not given or could not be read."""
     judged_queries: int | None
@@ -98,8 +98,8 @@ def validate_dataset(
     labelled = bool(labels.grades)
     return Validation(
         valid=not findings.severities["error"],
-        errors=findings.severities["error"],
-        warnings=findings.severities["warning"],
+        error_count=findings.severities["error"],
+        warning_count=findings.severities["warning"],
         queries=None if found is None else len(found),
         judged_queries=len(labels.grades) if labelled else None,
         judgments=sum(map(len, labels.grades.values())) if labelled else None,

@@ -32,16 +32,16 @@ class SavedBaseline:
     name: str
     n: int
     failed: int
-    file: str
+    path: str
     bytes: int
 
 
-def save_baseline(run: str, file: str | os.PathLike[str], *, db: Location = None) -> SavedBaseline:
+def save_baseline(run: str, path: str | os.PathLike[str], *, db: Location = None) -> SavedBaseline:
     """Write a run, with its judgments and traces, to a file that `compare` takes in place of it on any machine.
 
     An earlier baseline at that path is replaced; no other file is.
     """
-    path = Path(file)
+    path = Path(path)
     if path.exists() and not is_baseline(path):
         raise InputError(f"{path} exists and is not a baseline, so it is left alone. Choose another name.")
     with open_store(db) as store:

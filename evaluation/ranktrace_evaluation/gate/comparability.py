@@ -46,6 +46,7 @@ def timing_difference(old: Manifest, new: Manifest) -> str | None:
     """Why one run's latency says nothing of the other's, if their manifests show it."""
     before, after = (
         {"concurrency": m.execution.concurrency, **{key: m.platform.get(key) for key in ("system", "machine", "cpus")}}
+        | {"Ray workers": m.execution.workers}
         for m in (old, new)
     )
     differences = [f"{key} {before[key]} and {after[key]}" for key in before if before[key] != after[key]]
@@ -153,7 +154,7 @@ def _reworded(pair: Pair) -> bool:
 def _evidence(side: Side, pairs: Sequence[Pair]) -> Iterator[Objection]:
     manifest, common = side.manifest, {pair.id for pair in pairs}
     if stale := [each for each in manifest.stale if each.query_id in common]:
-        documents = listing([f"{each.document} was {each.change}" for each in stale], 3)
+        documents = listing([f"{each.doc_id} was {each.change}" for each in stale], 3)
         yield Objection(
             f"The {side.role} has {counted(len(stale), 'stale judgment')}: since they were judged, {documents}. "
             "This is not a ranking regression. Judge them again, or restore the documents."

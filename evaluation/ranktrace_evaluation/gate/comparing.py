@@ -24,7 +24,7 @@ from ranktrace_evaluation.gate.pairs import TIE, Pair, in_slice, shared
 from ranktrace_evaluation.gate.policy import Check, Policy, PolicySource, QualityCheck, load_policy
 from ranktrace_evaluation.gate.results import CheckResult, ComparedRun, Comparison, Loss, OperatorResult, QueryResult
 from ranktrace_evaluation.gate.symptoms import symptoms, weak_checks
-from ranktrace_evaluation.manifest import Manifest
+from ranktrace_evaluation.manifest import read_manifest
 from ranktrace_evaluation.metrics import Metric
 from ranktrace_evaluation.runs import Run, load_run
 from ranktrace_evaluation.sentences import counted
@@ -55,7 +55,7 @@ def compare(
         )
     result = compare_runs(old, new, rules)
     return replace(
-        result, baseline=replace(result.baseline, file=files[0]), candidate=replace(result.candidate, file=files[1])
+        result, baseline=replace(result.baseline, path=files[0]), candidate=replace(result.candidate, path=files[1])
     )
 
 
@@ -84,8 +84,8 @@ def _file(given: RunOrFile) -> str | None:
 
 
 def compare_runs(baseline: Run, candidate: Run, policy: Policy) -> Comparison:
-    old = Side("baseline", baseline, Manifest.read(baseline.manifest))
-    new = Side("candidate", candidate, Manifest.read(candidate.manifest))
+    old = Side("baseline", baseline, read_manifest(baseline.manifest))
+    new = Side("candidate", candidate, read_manifest(candidate.manifest))
     common = shared(baseline, candidate)
     found = list(objections(old, new, common, policy))
     blocks = tuple(each.text for each in found if each.blocks)

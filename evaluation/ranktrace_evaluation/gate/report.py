@@ -43,7 +43,7 @@ def subtitle(result: Comparison) -> str:
 
 
 def _run(run: ComparedRun) -> str:
-    return f"{run.name} ({run.file or run.run})"
+    return f"{run.name} ({run.path or run.run})"
 
 
 def sections(result: Comparison) -> Iterator[Section]:

@@ -15,7 +15,7 @@ class ComparedRun:
     name: str
     n: int
     failed: int
-    file: str | None
+    path: str | None
     """The baseline file that it was read from. Its traces are then not in the store."""
 
 

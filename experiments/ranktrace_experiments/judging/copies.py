@@ -5,10 +5,10 @@ from __future__ import annotations
 import secrets
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from ranktrace_evaluation.digests import digest
-from ranktrace_evaluation.manifest import Manifest, ModelLabels
+from ranktrace_evaluation.manifest import ModelLabels, read_manifest
 from ranktrace_evaluation.metrics import Metric
 from ranktrace_evaluation.publishing import RunWriter
 from ranktrace_evaluation.runs import JudgedQuery, Run
@@ -30,7 +30,7 @@ def publish_copy(
     chunks: dict[str, list[str]] = {}
     for id, key in keys.items():
         chunks.setdefault(key, []).append(id)
-    name, original = f"{run.name}:{MARK}", Manifest.read(run.manifest)
+    name, original = f"{run.name}:{MARK}", read_manifest(run.manifest)
     with RunWriter(db) as writer:
         queries = [
             _relabelled(query, labels[query.id], keys, chunks, writer.run, keep_human=made.only_unjudged)
@@ -49,7 +49,7 @@ def publish_copy(
         )
         if not made.only_unjudged:
             manifest = replace(manifest, pending=0, unverified=0)
-        result = summarize(Run(writer.run, name, manifest.stored(), tuple(metrics), queries))
+        result = summarize(Run(writer.run, name, asdict(manifest), tuple(metrics), queries))
         figures = replace(
             manifest,
             n=result.n,
@@ -61,7 +61,7 @@ def publish_copy(
         )
         for query in queries:
             writer.add(query)
-        writer.publish(name, figures.stored())
+        writer.publish(name, asdict(figures))
     return result
 
 

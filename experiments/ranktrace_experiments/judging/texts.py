@@ -20,7 +20,7 @@ from ranktrace_evaluation.datasets import (
 from ranktrace_evaluation.datasets.folders import corpus_source
 from ranktrace_evaluation.datasets.load import locate
 from ranktrace_evaluation.identifiers import stored_query_id
-from ranktrace_evaluation.manifest import Manifest
+from ranktrace_evaluation.manifest import read_manifest
 from ranktrace_evaluation.runs import JudgedQuery, Run, load_run
 from ranktrace_evaluation.snapshots import CorpusHash
 from ranktrace_experiments.stages.chunking import PARENT
@@ -73,10 +73,10 @@ class Texts:
 
     def keys(self, run: Run) -> dict[str, str]:
         """For the candidates that the run judges under another id than their own, that id."""
-        options, safe = Manifest.read(run.manifest).options, _runtime.settings.redactor.identifier
+        options, safe = read_manifest(run.manifest).options, _runtime.settings.redactor.identifier
         raw: dict[str, str] = {}
-        if options.match_field:
-            raw = aliases_from_field(self._source(), options.match_field)
+        if options.match_on:
+            raw = aliases_from_field(self._source(), options.match_on)
         elif options.match_pattern:
             ids = {id for query in run.queries for id in seen_ids(query)}
             ids.update(document.id for document in read_corpus(self._source()))
@@ -93,7 +93,7 @@ class Texts:
             if id in wanted and text_of(document).strip():
                 found[id] = document
         for run in runs:
-            made = Manifest.read(run.manifest)
+            made = read_manifest(run.manifest)
             # A sweep's hash covers the chunks that it made too.
             if made.corpus_hash not in (None, str(total)) and made.options.match_pattern != PARENT:
                 self.warnings.append(f"this corpus is not the one that {run.name} was evaluated with.")

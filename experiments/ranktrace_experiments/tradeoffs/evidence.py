@@ -38,7 +38,7 @@ def evidence(dataset: str, measured: Sequence[Measured], pairs: Sequence[Pair]) 
     unbeaten = [each for each in measured if not leaders[each.label]]
     asked = [*combinations(unbeaten, 2), *((by_label[label], leader) for label, leader in leaders.items() if leader)]
     # A pair that is among the effects keeps the answer it has there, so that no two tables disagree.
-    known = {frozenset((effect.before, effect.after)): effect.q for effect in effects}
+    known = {frozenset((effect.before, effect.after)): effect.p_adjusted for effect in effects}
     others = {_two(a, b): paired_p(a.minus(b)) for a, b in asked if _two(a, b) not in known}
     known |= zip(others, benjamini_hochberg(list(others.values())), strict=True)
     different = frozenset(two for two, q in known.items() if q <= LEVEL)
@@ -75,9 +75,9 @@ def _effects(pairs: Sequence[Pair], by_label: Mapping[str, Measured]) -> Iterato
             delta=math.fsum(deltas) / len(deltas),
             interval=interval(deltas, low=-1.0, high=1.0),
             p=p,
-            q=q,
-            p95_ms=after.p95 - before.p95 if math.isfinite(after.p95 + before.p95) else None,
-            cost_per_1000=after.cost - before.cost if after.cost or before.cost else None,
+            p_adjusted=q,
+            p95_delta_ms=after.p95 - before.p95 if math.isfinite(after.p95 + before.p95) else None,
+            cost_delta_per_1000=after.cost - before.cost if after.cost or before.cost else None,
         )
 
 

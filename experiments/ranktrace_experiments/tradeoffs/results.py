@@ -51,10 +51,10 @@ class StageEffect:
     delta: float
     interval: tuple[float, float]
     p: float
-    q: float
+    p_adjusted: float
     """`p`, corrected by Benjamini and Hochberg's method over the dataset's effects."""
-    p95_ms: float | None
-    cost_per_1000: float | None
+    p95_delta_ms: float | None
+    cost_delta_per_1000: float | None
     finding: Finding = "not shown"
 
 
@@ -102,9 +102,10 @@ class Tradeoffs:
             ]
         )
 
-    def effects_csv(self) -> str:
+    def effects_to_csv(self) -> str:
         """One row for each pair of pipelines that differ by one stage."""
-        first, last = "stage change before after n wins losses ties delta", "p q p95_ms cost_per_1000 finding"
+        first = "stage change before after n wins losses ties delta"
+        last = "p p_adjusted p95_delta_ms cost_delta_per_1000 finding"
         rows = [
             {"dataset": part.dataset, "metric": self.metric}
             | _fields(each, first)

@@ -122,7 +122,7 @@ def _time(each: Measured) -> str:
 def _finding(effect: StageEffect, min_gain: float) -> Finding:
     if effect.ties == effect.n:
         return "no change"
-    if effect.q > LEVEL:
+    if effect.p_adjusted > LEVEL:
         return "not shown"
     return "loss" if effect.delta < 0 else "small gain" if effect.delta < min_gain else "gain"
 

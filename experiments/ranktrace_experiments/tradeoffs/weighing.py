@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from ranktrace._errors import InputError
 from ranktrace_collector import open_store
 from ranktrace_collector.store import Store
-from ranktrace_evaluation.manifest import Manifest, ModelLabels
+from ranktrace_evaluation.manifest import ModelLabels, read_manifest
 from ranktrace_evaluation.sentences import counted
 from ranktrace_evaluation.summary import parse_metrics
 from ranktrace_experiments.sweeping.record import Sweep, find_sweep, manifests, unlabelled
@@ -53,7 +53,7 @@ def analyse(store: Store, sweep: Sweep, metric: str | None = None) -> Analysis:
         runs = [run for run in sweep.runs if run.dataset == dataset]
         found.append(evidence(dataset, [measure(store, run, metrics) for run in runs], pairs(runs)))
     # One `judge` labels all of a sweep's runs, or none.
-    labels = next((Manifest.read(manifest).model_labels for manifest in manifests(store, sweep)), None)
+    labels = next((read_manifest(manifest).model_labels for manifest in manifests(store, sweep)), None)
     return Analysis(sweep, str(metrics[0]), tuple(found), labels)
 
 

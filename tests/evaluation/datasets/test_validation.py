@@ -22,7 +22,7 @@ def test_every_problem_is_reported_at_once_with_its_line():
         ("malformed", "error", "corpus.jsonl, line 3"),
         ("empty_document", "warning", "corpus.jsonl, line 4"),
     }
-    assert (result["valid"], result["errors"], result["warnings"]) == (False, 8, 2)
+    assert (result["valid"], result["error_count"], result["warning_count"]) == (False, 8, 2)
 
 
 def test_scifact_is_clean(data):

@@ -254,7 +254,7 @@ def test_an_edited_corpus_blocks_unless_expected(made):
 @pytest.mark.parametrize(
     ("manifest", "cause"),
     [
-        ({"stale": [{"query_id": "q1", "document": "r1", "change": "edited"}]}, "r1 was edited"),
+        ({"stale": [{"query_id": "q1", "doc_id": "r1", "change": "edited"}]}, "r1 was edited"),
         ({"index_incomplete": True}, "declared incomplete"),
         ({"options": {"exclude_query_id": True}}, "scored differently"),
     ],

@@ -161,7 +161,7 @@ def test_an_endpoint_is_retried_and_its_secrets_stay_in_the_environment(server, 
     assert (second.body, second.headers["x-key"]) == ({"query": "ketle water", "size": 5}, KEY)
     assert ranking(result) == ["c", "b"] and second.time - first.time >= 0.95
     [broken] = run({"find": stage})
-    assert "no list at `hits`" in report(broken.run).summary.failures[0].error and len(server.seen) == 3
+    assert "no list at `hits`" in report(broken.run).evaluation.failures[0].error and len(server.seen) == 3
     assert not files_with(KEY)
 
 
