@@ -26,7 +26,7 @@ def answers(
     callers: Sequence[Caller],
     retries: int,
     earlier: Mapping[int, JudgedQuery],
-    finished: Callable[[int, JudgedQuery], None],
+    finished: Callable[[int, JudgedQuery], object],
 ) -> Generator[JudgedQuery, None, None]:
     """Every case's answer, in order. `finished` is told of each new one as soon as it is known.
 

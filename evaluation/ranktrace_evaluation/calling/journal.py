@@ -11,6 +11,7 @@ import contextlib
 import pickle
 import time
 from collections.abc import Generator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,7 +28,7 @@ _KEPT_SECONDS = 7 * 86_400
 class Journal:
     def __init__(self, key: object, conditions: Mapping[str, object]) -> None:
         """`key` says which run this is. It may be resumed only if the `conditions` are the same."""
-        self._path = state_folder() / "unfinished" / f"{digest(key)[:32]}.journal"
+        self._path = _path(key)
         self._conditions = {name: digest(value) for name, value in conditions.items()}
         self._lock = FileLock(self._path.with_suffix(".lock"), timeout=0)
         self._file: IO[bytes] | None = None
@@ -83,6 +84,15 @@ class Journal:
         if self._file is not None:
             self._file.close()
         self._lock.release()
+
+
+def answered(key: object) -> set[int]:
+    """The places of the queries that a journal has answers to, whether or not it may be resumed."""
+    return {place for place, _ in islice(_entries(_path(key)), 1, None)}
+
+
+def _path(key: object) -> Path:
+    return state_folder() / "unfinished" / f"{digest(key)[:32]}.journal"
 
 
 def _entries(path: Path) -> Generator[Any, None, None]:

@@ -16,6 +16,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -197,10 +198,16 @@ def serve() -> None:
 
 
 def _load(setup: Setup) -> Target:
-    redaction, service, labels = pickle.loads(setup.settings)
+    with adopted(setup.settings):
+        seed_generators(setup.terms.seed)
+        return Target.load(setup.spec, k=setup.terms.k, depth=setup.terms.depth, folder=setup.folder)
+
+
+@contextlib.contextmanager
+def adopted(settings: bytes) -> Iterator[None]:
+    """Take on another process's `portable_settings`. Code loaded within may replace its redaction, not end it."""
+    redaction, service, labels = pickle.loads(settings)
     _runtime.settings = _runtime.Settings(service=service, redactor=Redactor(redaction), labels=labels)
-    seed_generators(setup.terms.seed)
-    target = Target.load(setup.spec, k=setup.terms.k, depth=setup.terms.depth, folder=setup.folder)
+    yield
     if redaction != Redaction() and _runtime.settings.redactor.redaction == Redaction():
         _runtime.settings = dataclasses.replace(_runtime.settings, redactor=Redactor(redaction))
-    return target
