@@ -8,6 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: .venv/.base
 	$(BIN)/ranktrace demo
+	@echo "To have ranktrace on your PATH: . $(BIN)/activate"
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m 'not isolated'
@@ -26,6 +27,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.base: pyproject.toml | $(BIN)/python
+	@echo "Installing into .venv, which takes about a minute."
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
