@@ -167,10 +167,10 @@ def _fusion_rule(scope: Scope, call: Intercepted, method: str, lanes: Sequence[A
     if not in_order or any(each.lists for each in scope.search.calls):
         return None
     if method == "_reciprocal_rerank_fusion":
-        return RRF(60, first_rank=0)
+        return RRF(constant=60, first_rank=0)
     # A lane of equal scores gives 1 only if they are above 0, and a replay may shorten a lane to one candidate.
     if scored and not call[1] and call.component.num_queries == 1 and all(lane[0].score > 0 for lane in lanes if lane):
-        return Weighted(arg("weights"), normalize="minmax")
+        return Weighted(weights=arg("weights"), normalize="minmax")
     return None
 
 

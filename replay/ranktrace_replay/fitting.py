@@ -145,7 +145,7 @@ def _candidates(sample: _Sample) -> Iterator[Rule]:
     if call.kind == "fuse":
         yield from _fusions(sample, numbers, limits)
     elif sample.rescores:
-        yield from (Pointwise(limit, ascending) for limit, ascending in product(limits, (False, True)))
+        yield from (Pointwise(limit, ascending=ascending) for limit, ascending in product(limits, (False, True)))
 
 
 def _selections(sample: _Sample, numbers: list[Any], limits: list[Any]) -> Iterator[Rule]:
@@ -161,7 +161,7 @@ def _selections(sample: _Sample, numbers: list[Any], limits: list[Any]) -> Itera
 def _fusions(sample: _Sample, numbers: list[Any], limits: list[Any]) -> Iterator[Rule]:
     call = sample.fullest
     lists = [arg(name) for name, value in argument_values(call.wiring.arguments).items() if isinstance(value, list)]
-    shapes: list[Any] = [RRF(constant, first_rank=first) for constant in (*numbers, *_CONSTANTS) for first in (1, 0)]
+    shapes: list[Any] = [RRF(constant=value, first_rank=first) for value in (*numbers, *_CONSTANTS) for first in (1, 0)]
     shapes += [
         Weighted(normalize=how, combine=by) for by in ("sum", "max") for how in (None, "minmax", "max", "zscore")
     ]

@@ -47,31 +47,33 @@ def rrf(
     name: str = "rrf",
 ) -> _Operator:
     """Reciprocal rank fusion, called as `fuse(*lanes)`."""
-    rules.RRF(constant, k, weights, first_rank, ties)
+    rule = functools.partial(rules.RRF, first_rank=first_rank, ties=ties)
+    rule(constant=constant, limit=k, weights=weights)
 
     def fuse(*lanes: Iterable[Any], k: Any = k, constant: Any = constant, weights: Any = weights) -> list[Any]:
-        return _objects.apply(rules.RRF(constant, k, weights, first_rank, ties), lanes, _call(spec))
+        return _objects.apply(rule(constant=constant, limit=k, weights=weights), lanes, _call(spec))
 
-    spec = Spec("fuse", name, rule=rules.RRF(arg("constant"), arg("k"), arg("weights"), first_rank, ties))
+    spec = Spec("fuse", name, rule=rule(constant=arg("constant"), limit=arg("k"), weights=arg("weights")))
     return traced_operator(spec, fuse)
 
 
 @_ready
 def weighted(
     weights: Sequence[float] | None = None,
-    k: int | None = None,
     *,
+    k: int | None = None,
     normalize: rules._Normalize | None = "minmax",
     ties: rules._Ties = "first_seen",
     name: str = "weighted",
 ) -> _Operator:
     """Weighted score fusion, called as `fuse(*lanes)`."""
-    rules.Weighted(weights, k, normalize, ties)
+    rule = functools.partial(rules.Weighted, ties=ties)
+    rule(weights=weights, limit=k, normalize=normalize)
 
     def fuse(*lanes: Iterable[Any], k: Any = k, weights: Any = weights, normalize: Any = normalize) -> list[Any]:
-        return _objects.apply(rules.Weighted(weights, k, normalize, ties), lanes, _call(spec))
+        return _objects.apply(rule(weights=weights, limit=k, normalize=normalize), lanes, _call(spec))
 
-    spec = Spec("fuse", name, rule=rules.Weighted(arg("weights"), arg("k"), arg("normalize"), ties))
+    spec = Spec("fuse", name, rule=rule(weights=arg("weights"), limit=arg("k"), normalize=arg("normalize")))
     return traced_operator(spec, fuse)
 
 
@@ -133,18 +135,18 @@ def rescore(
 
     If the scorer is async, so is the operator. A live replay asks the scorer about each candidate only once.
     """
-    rules.Pointwise(k, ascending)
+    rules.Pointwise(k, ascending=ascending)
 
     def rerank(query: Any, hits: Iterable[Any], k: int | None = k) -> list[Any]:
         job = _objects.Scoring(hits, _call(spec))
-        return job.ranked(scorer(query, job.wanted) if job.wanted else (), rules.Pointwise(k, ascending))
+        return job.ranked(scorer(query, job.wanted) if job.wanted else (), rules.Pointwise(k, ascending=ascending))
 
     async def rerank_async(query: Any, hits: Iterable[Any], k: int | None = k) -> list[Any]:
         job = _objects.Scoring(hits, _call(spec))
         scores = await scorer(query, job.wanted) if job.wanted else ()  # type: ignore[misc]
-        return job.ranked(scores, rules.Pointwise(k, ascending))
+        return job.ranked(scores, rules.Pointwise(k, ascending=ascending))
 
-    rule = rules.Pointwise(arg("k"), ascending)
+    rule = rules.Pointwise(arg("k"), ascending=ascending)
     spec = Spec("rerank", name, None, rule, None, (), float(cost), float(cost_per_candidate), ["hits"])
     is_async = inspect.iscoroutinefunction(scorer) or inspect.iscoroutinefunction(type(scorer).__call__)
     return traced_operator(spec, rerank_async if is_async else rerank)

@@ -7,7 +7,7 @@ for an argument of the operator. `limit` keeps that many candidates; None keeps 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Literal, get_args
 
 __all__ = ["RRF", "Boost", "Dedupe", "Pointwise", "Predicate", "Prefix", "Rule", "Threshold", "TopK", "Weighted"]
@@ -57,7 +57,7 @@ class Rule:
                 raise ValueError(f"{type(self).__name__}: {field.name} must be {expected}, not {value!r}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RRF(Rule):
     """Reciprocal rank fusion: every occurrence adds `weight / (constant + rank)`, with ranks from `first_rank`.
 
@@ -72,7 +72,7 @@ class RRF(Rule):
     scaled: bool | _Arg = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Weighted(Rule):
     """Score fusion: every occurrence adds `weight * score`, after `normalize` is applied to each lane.
 
@@ -96,10 +96,11 @@ class Pointwise(Rule):
     """Scores each candidate on its own, whatever its neighbours, rank or score, then sorts stably."""
 
     limit: int | _Arg | None = None
+    _: KW_ONLY
     ascending: bool | _Arg = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Boost(Rule):
     """Multiplies each score by, or adds to it, an amount that depends on the candidate alone, then sorts stably."""
 
@@ -113,6 +114,7 @@ class Threshold(Rule):
 
     minimum: float | _Arg | None = None
     maximum: float | _Arg | None = None
+    _: KW_ONLY
     inclusive: bool | _Arg = True
 
 

@@ -113,10 +113,10 @@ class _Author:
             weights, ties = rng.choice([([1, *[0.9] * (lanes - 1)], ties), (weights, "id"), (None, "first_seen")])
         if does == "rrf":
             options["first_rank"] = rng.choice([0, 1])
-            rule = rt.rules.RRF(LEVEL, K, weights, options["first_rank"], ties)
+            rule = rt.rules.RRF(constant=LEVEL, limit=K, weights=weights, first_rank=options["first_rank"], ties=ties)
         else:
             options["normalize"] = rng.choice([None, "minmax", "max"])
-            rule = rt.rules.Weighted(weights, K, options["normalize"], ties)
+            rule = rt.rules.Weighted(weights=weights, limit=K, normalize=options["normalize"], ties=ties)
         options["keeps_scores"] = rng.random() < 0.1
         made = self.operator("fuse", does, rule, lies=lies, k=k, level=rng.choice([1, 60]), options=options)
         # The salt decides, since another draw would change the program that each kept seed stands for.
@@ -146,9 +146,9 @@ class _Author:
         kind, does, rule = rng.choice(
             [
                 *[("filter", "predicate", rules.Predicate())] * 3,
-                *[("rerank", "pointwise", rules.Pointwise(K, ascending))] * 3,
+                *[("rerank", "pointwise", rules.Pointwise(K, ascending=ascending))] * 3,
                 *[("select", "top", rules.TopK(K))] * 2,
-                ("rerank", "boost", rules.Boost(mode, K)),
+                ("rerank", "boost", rules.Boost(mode=mode, limit=K)),
                 ("filter", "threshold", rules.Threshold(LEVEL)),
                 ("filter", "dedupe", rules.Dedupe(K)),
             ]

@@ -36,7 +36,7 @@ class Weighted(Fusion):
     )
 
     def build(self, name: str, context: Context) -> Operator:
-        return rt.ops.weighted(self.weights, self.k, normalize=self.normalize, name=name)
+        return rt.ops.weighted(self.weights, k=self.k, normalize=self.normalize, name=name)
 
 
 class TopK(Stage):

@@ -29,7 +29,8 @@ def with_traced_lanes(scope: Scope) -> Any:
 
         rule: Rule | None = Dedupe() if len(lanes) <= 2 else None
         if top_k is not None or retriever.join_mode == "reciprocal_rank_fusion":
-            rule = RRF(61, arg("top_k"), [1 / len(lanes)] * len(lanes) if lanes else None, first_rank=0, scaled=True)
+            weights = [1 / len(lanes)] * len(lanes) if lanes else None
+            rule = RRF(constant=61, limit=arg("top_k"), weights=weights, first_rank=0, scaled=True)
         return finish(INTEGRATION.operate(scope, Step("fuse", scope.name, run, lanes, {}, {"top_k": top_k}, rule)))
 
     lanes = {name: _Lane(lane, scope) for name, lane in retriever.retrievers.items()}

@@ -103,10 +103,12 @@ def _fusion_rule(joiner: Any, lanes: Sequence[Any]) -> Rule | None:
         # Of two occurrences it keeps the place of the first and the score of the better.
         return Dedupe(limit) if mode == "concatenate" and len(lanes) <= 2 else None
     if mode == "reciprocal_rank_fusion":
-        return RRF(61, limit, arg("weights"), first_rank=0, scaled=True)
+        return RRF(constant=61, limit=limit, weights=arg("weights"), first_rank=0, scaled=True)
     if any(document.score is None for lane in lanes for document in lane):
         return None
-    return {"merge": Weighted(arg("weights"), limit), "concatenate": Weighted(limit=limit, combine="max")}.get(mode)
+    if mode == "merge":
+        return Weighted(weights=arg("weights"), limit=limit)
+    return Weighted(limit=limit, combine="max") if mode == "concatenate" else None
 
 
 def _reweighted(joiner: Any, weights: Sequence[float]) -> Any:

@@ -182,7 +182,8 @@ async def _fuse(call: Intercepted) -> Any:
                 report_scores(totals[key(document)] for document in result)
         return result
 
-    rule = RRF(arg("c"), weights=arg("weights")) if known and merges_by_id(scope.search, lanes, Document, key) else None
+    by_id = known and merges_by_id(scope.search, lanes, Document, key)
+    rule = RRF(constant=arg("c"), weights=arg("weights")) if by_id else None
     if known and rule is None:
         problem = f"{scope.name} merges documents whose ids differ, so ranktrace can replay such searches only live."
         _health.warn_once(("ensemble", scope.name), f"{problem} Give a document one Document.id in every lane.")

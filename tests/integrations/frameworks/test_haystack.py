@@ -35,7 +35,7 @@ def test_the_scaled_rule_is_the_joiner_to_the_last_bit():
     for trial in range(60):
         lanes = [generator.sample(documents, 100) for _ in range(generator.randint(1, 3))]
         joiner = DocumentJoiner("reciprocal_rank_fusion", [generator.randint(1, 3) for _ in lanes[: trial % 2 * 3]])
-        rule = RRF(61, None, joiner.weights or [1 / len(lanes)] * len(lanes), first_rank=0, scaled=True)
+        rule = RRF(constant=61, weights=joiner.weights or [1 / len(lanes)] * len(lanes), first_rank=0, scaled=True)
         fused = _arithmetic.fuse(rule, [Ranking([each.id for each in lane]) for lane in lanes])
         assert fused == pairs(joiner.run(lanes)["documents"])
 
