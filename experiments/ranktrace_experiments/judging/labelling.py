@@ -94,7 +94,7 @@ def judge(
     depth: int = 10,
     only_unjudged: bool = False,
     prompt: str | None = None,
-    metrics: Iterable[str | Metric] | None = None,
+    metrics: Iterable[str] | None = None,
     concurrency: int = 4,
     db: Db = None,
     progress: asking.Progress | None = None,

@@ -32,7 +32,7 @@ from ranktrace_experiments.stages.base import (
 )
 from ranktrace_experiments.stages.context import Context, Fields
 from ranktrace_experiments.stages.factories import _Factory
-from ranktrace_integrations import _metering, cohere
+from ranktrace_integrations import _cohere, _metering
 from ranktrace_integrations._services import from_environment, key_in, plain_url
 
 Filters = Mapping[str, Any] | None
@@ -160,7 +160,7 @@ class Cohere(Reranker):
     needs: ClassVar[Mapping[str, str]] = {"cohere": "cohere"}
     type: Literal["cohere"] = "cohere"
     model: str = Field(min_length=1, description="Such as rerank-v3.5.")
-    base_url: str = cohere.BASE_URL
+    base_url: str = _cohere.BASE_URL
     api_key_env: str | None = Field(None, description=f"{_KEY} For Cohere's own address, CO_API_KEY.")
     fields: Fields = Field("title_and_text", description="What it reads of each candidate.")
     max_tokens_per_doc: Count = Field(4096, description="Cohere cuts a document to this.")
@@ -173,12 +173,12 @@ class Cohere(Reranker):
 
     def check(self, context: Context) -> None:
         super().check(context)
-        if plain_url(self.base_url).rstrip("/") == cohere.BASE_URL or self.api_key_env:
-            key_in(self.api_key_env or cohere.KEY_VARIABLE)
+        if plain_url(self.base_url).rstrip("/") == _cohere.BASE_URL or self.api_key_env:
+            key_in(self.api_key_env or _cohere.KEY_VARIABLE)
 
     def load(self, context: Context) -> Score:
         settings = self.model_dump(include={"model", "base_url", "max_tokens_per_doc"})
-        client = cohere.CohereReranker(**settings, api_key_env=self.api_key_env, retries=self.retries)
+        client = _cohere.CohereReranker(**settings, api_key_env=self.api_key_env, retries=self.retries)
 
         def score(query: str, ids: list[str]) -> list[float]:
             texts = [context.corpus.text(id, self.fields) for id in ids]

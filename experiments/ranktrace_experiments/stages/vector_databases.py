@@ -17,7 +17,7 @@ from ranktrace_experiments.stages.base import Hit, Retriever, Search
 from ranktrace_experiments.stages.context import Context, Corpus
 from ranktrace_experiments.stages.factories import _source
 from ranktrace_experiments.stages.neural import Dense
-from ranktrace_integrations import pgvector, qdrant
+from ranktrace_integrations import _pgvector, _qdrant
 from ranktrace_integrations._services import from_environment, key_in, plain_url
 
 _KEY = "The environment variable that holds the key."
@@ -85,7 +85,7 @@ class PgVector(_VectorDatabase):
     table: str | None = Field(None, description="One that exists, and is only read. By default, the corpus gets one.")
     id_column: str = "id"
     vector_column: str = "embedding"
-    distance: pgvector.Distance = "cosine"
+    distance: _pgvector.Distance = "cosine"
     index: Literal["flat", "hnsw"] = Field("flat", description="For a new table: exact search, or a graph.")
     ef_search: int = Field(100, ge=1, le=1000, description="How widely an HNSW index looks. It is raised to `k`.")
 
@@ -100,7 +100,7 @@ class PgVector(_VectorDatabase):
     def load(self, context: Context) -> Search:
         columns = {"id_column": self.id_column, "vector_column": self.vector_column}
         name = self.table or self.own_name(context, self.index, self.distance, columns)
-        table = pgvector.PgVector(
+        table = _pgvector.PgVector(
             self.dsn_env,
             name,
             distance=self.distance,
@@ -148,7 +148,7 @@ class Qdrant(_VectorDatabase):
         super().check(context)
 
     def load(self, context: Context) -> Search:
-        collection = qdrant.Qdrant(
+        collection = _qdrant.Qdrant(
             self.collection or self.own_name(context),
             url=self.url,
             path=self.path and context.folder / self.path,

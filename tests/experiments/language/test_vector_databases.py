@@ -12,9 +12,9 @@ from qdrant_client import QdrantClient, models
 
 from ranktrace_evaluation import InputError, report
 from ranktrace_experiments import sweep
+from ranktrace_integrations._pgvector import PgVector
+from ranktrace_integrations._qdrant import Qdrant
 from ranktrace_integrations.language_models import CallError
-from ranktrace_integrations.pgvector import PgVector
-from ranktrace_integrations.qdrant import Qdrant
 from tests.loopback import KEY, files_with
 from tests.postgres import PASSWORD
 from tests.support import require

@@ -1,7 +1,7 @@
 import pytest
 
 from ranktrace_evaluation import InputError
-from ranktrace_integrations.cohere import CohereReranker
+from ranktrace_integrations._cohere import CohereReranker
 from ranktrace_integrations.language_models import CallError
 from tests.loopback import KEY, reranking
 

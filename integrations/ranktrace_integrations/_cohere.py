@@ -13,8 +13,6 @@ from ranktrace._errors import InputError
 from ranktrace_integrations import _metering
 from ranktrace_integrations._services import CallError, key_in, needed, plain_url, quoted
 
-__all__ = ["CohereReranker"]
-
 BASE_URL = "https://api.cohere.com"
 KEY_VARIABLE = "CO_API_KEY"
 _BATCH = 1_000

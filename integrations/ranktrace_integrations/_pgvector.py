@@ -10,8 +10,6 @@ from typing import Any, Literal
 from ranktrace._errors import InputError
 from ranktrace_integrations._services import CallError, from_environment, needed, quoted
 
-__all__ = ["PgVector"]
-
 Distance = Literal["cosine", "dot", "euclidean"]
 _OPERATORS = {"cosine": "<=>", "dot": "<#>", "euclidean": "<->"}
 _CLASSES = {"cosine": "vector_cosine_ops", "dot": "vector_ip_ops", "euclidean": "vector_l2_ops"}

@@ -12,8 +12,6 @@ from ranktrace._environment import is_loopback
 from ranktrace._errors import InputError
 from ranktrace_integrations._services import CallError, key_in, needed, plain_url, quoted
 
-__all__ = ["Qdrant"]
-
 T = TypeVar("T")
 _BATCH = 256
 _RETRIES = 3
