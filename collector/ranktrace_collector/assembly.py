@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ranktrace._lineage import MAX_CALLS, PIPELINE, Call, Ranking, Trace
-from ranktrace._wire import SEPARATOR, decode_wiring
+from ranktrace._wire import SEPARATOR
+from ranktrace._wire_reading import decode_wiring
 
 _CALL = ("text", "error", "start_ns", "end_ns", "span_id", "parent_span_id")
 _SEARCH = (

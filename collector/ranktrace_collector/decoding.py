@@ -11,20 +11,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from ranktrace._errors import InputError
 from ranktrace._lineage import Feedback
-from ranktrace._wire import (
-    FEEDBACK_KEY,
-    HEALTH_KEY,
-    LINEAGE_KEY,
-    PARTS_SCOPE,
-    SCOPE,
-    TRACE_ID,
-    Decoded,
-    WireError,
-    decode_lineage,
-    decode_object,
-    finite_field,
-    typed_field,
-)
+from ranktrace._wire import FEEDBACK_KEY, HEALTH_KEY, LINEAGE_KEY, PARTS_SCOPE, SCOPE, TRACE_ID
+from ranktrace._wire_reading import Decoded, WireError, decode_lineage, decode_object, finite_field, typed_field
 from ranktrace_collector.foreign.pieces import PLAIN, Piece, read_piece
 
 MAX_BODY = 64 << 20

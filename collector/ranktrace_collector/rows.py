@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ranktrace._errors import InputError
-from ranktrace._wire import SEPARATOR, Decoded, PackedList
+from ranktrace._wire import SEPARATOR
+from ranktrace._wire_reading import Decoded, PackedList
 from ranktrace_collector.decoding import Envelope
 from ranktrace_collector.schema import RANKING, SPANS, TABLES
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ranktrace._lineage import PIPELINE, Trace
 from ranktrace._otlp import encode_request
-from ranktrace._wire import decode_lineage, decode_wiring
+from ranktrace._wire_reading import decode_lineage, decode_wiring
 from ranktrace_collector.assembly import COLUMNS, assemble
 from ranktrace_collector.database import Cursor, insert
 from ranktrace_collector.decoding import Delivery, Envelope, decode_request

@@ -11,7 +11,8 @@ from ranktrace_dashboard.cuts import cut_of, limit_parameter, threshold_missed
 from ranktrace_dashboard.flow import texts
 from ranktrace_evaluation.explanation import OperatorView, explanation
 from ranktrace_evaluation.fates import ranks
-from ranktrace_evaluation.graph import Node, build_graph
+from ranktrace_evaluation.graph import Node
+from ranktrace_evaluation.graph_building import build_graph
 from ranktrace_evaluation.judgments import Judgments
 from ranktrace_evaluation.runs import JudgedQuery
 from ranktrace_evaluation.sentences import counted

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ranktrace import _runtime
+from ranktrace._candidate import field_of
 from ranktrace._errors import InputError
 from ranktrace._lineage import Trace
-from ranktrace._session import field_of
 from ranktrace_evaluation.datasets import (
     Dataset,
     Query,

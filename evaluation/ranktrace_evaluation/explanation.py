@@ -12,7 +12,8 @@ from ranktrace_collector import open_store
 from ranktrace_collector.store import RunQuery, RunRecord, Selection, Store
 from ranktrace_evaluation.diagnoses import diagnosed
 from ranktrace_evaluation.fates import FOUND, Fate, Passage, fates, follow
-from ranktrace_evaluation.graph import Edge, Graph, build_graph
+from ranktrace_evaluation.graph import Edge, Graph
+from ranktrace_evaluation.graph_building import build_graph
 from ranktrace_evaluation.identifiers import stored_id, stored_query_id
 from ranktrace_evaluation.judgments import Judgments
 from ranktrace_evaluation.metrics import Metric

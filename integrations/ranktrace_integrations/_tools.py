@@ -10,6 +10,7 @@ from typing import Any
 
 from ranktrace import _health, _runtime, _shapes
 from ranktrace._arguments import query_in
+from ranktrace._candidate import candidate
 from ranktrace._search import OpenCall
 from ranktrace_integrations._hooks import Intercepted, recording
 from ranktrace_integrations._scopes import entered, valid_name
@@ -106,5 +107,5 @@ def _retrieved(within: OpenCall, calls: Sequence[OpenCall]) -> list[Any] | None:
     found: dict[str, Any] = {}
     for call in results:
         for item in _shapes.members(call.value, call.spec.reader)[0] or ():
-            found.setdefault(_shapes.candidate(item)[0], item)
+            found.setdefault(candidate(item)[0], item)
     return list(found.values())

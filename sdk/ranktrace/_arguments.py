@@ -12,6 +12,7 @@ from types import AsyncGeneratorType, NoneType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ranktrace import _shapes
+from ranktrace._candidate import contents, stored
 from ranktrace._redaction import MAX_ITEMS, PASSAGE_WORDS, Redactor
 from ranktrace._shapes import Reader, Snapshot, Stream
 from ranktrace._streams import AsyncTap, SyncTap, is_lazy
@@ -69,11 +70,11 @@ def _holds_text(value: Any) -> bool:
     for _ in range(MAX_ITEMS + 1):
         item = waiting.pop()
         if isinstance(item, Mapping):
-            if _shapes.contents(item)[0] is not None:
+            if contents(item)[0] is not None:
                 return True
             waiting += islice(item.values(), MAX_ITEMS + 1)
         elif isinstance(item, list | tuple):
-            if hasattr(item, "_fields") and _shapes.contents(item)[0] is not None:
+            if hasattr(item, "_fields") and contents(item)[0] is not None:
                 return True
             waiting += islice(item, MAX_ITEMS + 1)
         elif isinstance(item, str) and is_prose(item):
@@ -100,7 +101,7 @@ def query_in(bound: Mapping[str, Any], redactor: Redactor) -> str | None:
         if name not in ("self", "cls") and type(request) not in SCALARS:
             with contextlib.suppress(Exception):  # Any object may be passed; this one is no request.
                 for field in _QUERY_NAMES:
-                    if isinstance(value := _shapes.stored(request, field), str):
+                    if isinstance(value := stored(request, field), str):
                         return value
     # A lone secret must not be mistaken for the query, and so escape being withheld for its name.
     return next((text for name, text in bound.items() if isinstance(text, str) and redactor.value(name, 0)[1]), None)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ranktrace import _arithmetic, _shapes
+from ranktrace._candidate import with_score
 from ranktrace._lineage import MAX_CANDIDATES, Ranking
 from ranktrace._shapes import Reader
 from ranktrace.rules import RRF, Dedupe, Weighted
@@ -47,7 +48,7 @@ def _scored(ranked: Sequence[tuple[str, Any, float]], limit: Any, call: OpenCall
         call.scores = [score for _, _, score in kept] or None
         if cut := ranked[len(kept) :]:
             call.cut = Ranking([identifier for identifier, _, _ in cut], [score for _, _, score in cut])
-    return [_shapes.with_score(item, score) for _, item, score in kept]
+    return [with_score(item, score) for _, item, score in kept]
 
 
 class Scoring:

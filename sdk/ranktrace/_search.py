@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from ranktrace import _health, _runtime, _scope, _shapes, _spans
 from ranktrace._arguments import SCALARS, Received, hold, query_in, receive, sort_arguments
+from ranktrace._candidate import contents
 from ranktrace._lineage import MAX_CALLS, MAX_CANDIDATES, TEXT_KINDS, Ranking, Trace
 from ranktrace._runtime import Settings
 from ranktrace._scope import Frame
@@ -249,7 +250,7 @@ class OpenCall(Frame):
         documents = self.search.documents
         for identifier, item in zip(ids, items, strict=False):
             if not documents.get(identifier) and len(documents) < MAX_DOCUMENTS:
-                documents[identifier] = self.search.settings.redactor.document(*_shapes.contents(item))
+                documents[identifier] = self.search.settings.redactor.document(*contents(item))
 
     def yielded(self, item: Any) -> None:
         if self.lists_out:

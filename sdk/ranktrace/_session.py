@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from ranktrace import _pools, _runtime, _scope, _shapes
+from ranktrace._candidate import candidate
 from ranktrace._decorators import run_in
 from ranktrace._lineage import Trace
 from ranktrace._search import Interceptor, Search
@@ -157,17 +158,7 @@ def _candidates(search: Search) -> Iterator[tuple[str, Any]]:
 
 def _identified(items: Sequence[Any]) -> Iterator[tuple[str, Any]]:
     with contextlib.suppress(Exception):
-        yield from ((_shapes.candidate(item)[0], item) for item in items)
-
-
-def field_of(candidate: Any, name: str) -> Any:
-    """A field of a candidate, of the document that it wraps, or of its metadata. Dots go deeper."""
-    value = pair[0] if (pair := _shapes._as_pair(candidate)) else candidate
-    if _shapes._is_id(value):
-        return None
-    for part in name.split("."):
-        value = _shapes._field(value, (part,))
-    return (_shapes.contents(candidate)[1] or {}).get(name) if value is None else value
+        yield from ((candidate(item)[0], item) for item in items)
 
 
 async def _drained(value: Any, items: list[Any]) -> None:

@@ -1,18 +1,28 @@
-"""Reading ids and scores out of the application's own objects, without changing them."""
+"""Reading ids and scores out of the application's own lists, without changing them."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
-import hashlib
-from collections import deque, namedtuple
+from collections import deque
 from collections.abc import Callable, Mapping, MappingView, Sequence
 from functools import lru_cache
-from numbers import Integral
-from types import MemberDescriptorType, NoneType
+from types import NoneType
 from typing import Any
-from uuid import UUID
 
+from ranktrace._candidate import (
+    ID_FIELDS,
+    INNER_FIELDS,
+    PLAIN_FIELDS,
+    SCORE_FIELDS,
+    TEXT_FIELDS,
+    UnreadableError,
+    as_id,
+    candidate,
+    id_from_text,
+    is_id_type,
+    is_score,
+    item_shape,
+)
 from ranktrace._lineage import MAX_CANDIDATES, Ranking, build
 
 Reader = Callable[[Any], Any]
@@ -21,16 +31,7 @@ Reader = Callable[[Any], Any]
 Snapshot = tuple[Ranking, str]
 """A list as it was when read, and its shape."""
 
-_ID_FIELDS = ("id", "_id", "chunk_id", "doc_id", "document_id", "docid", "docno", "corpus_id", "node_id", "id_", "pid")
-_SCORE_FIELDS = ("score", "_score", "relevance_score", "similarity", "distance", "@search.score")
-_TEXT_FIELDS = ("text", "page_content", "content", "body")
-_INNER_FIELDS = ("document", "doc", "node", "meta", "metadata", "_source")
-_PLAIN_FIELDS = (NoneType, MemberDescriptorType, type(namedtuple("Row", "field").field))  # type: ignore[attr-defined]
 _SURPRISES = (AttributeError, LookupError, TypeError, ValueError)
-
-
-class UnreadableError(Exception):
-    """Not a candidate of any shape that we know."""
 
 
 def read(value: Any, reader: Reader | None = None) -> Snapshot | None:
@@ -97,7 +98,7 @@ def members(value: Any, reader: Reader | None = None) -> tuple[Sequence[Any] | N
     if isinstance(value, list | tuple):
         return value, "list"
     if isinstance(value, Mapping):
-        return (list(value.items()) if all(map(_is_score, value.values())) else None), "map"
+        return (list(value.items()) if all(map(is_score, value.values())) else None), "map"
     if isinstance(value, deque | MappingView):
         return list(value), "list"  # type: ignore[arg-type]
     if hasattr(type(value), "itertuples"):
@@ -177,10 +178,10 @@ def _columns(items: Sequence[Any]) -> tuple[list[str], list[float | None] | None
     except _SURPRISES:
         pass
     with contextlib.suppress(*_SURPRISES):
-        if (found := _column(items, _ID_FIELDS)) is None:
-            found = [_hashed(text) for text in _column(items, _TEXT_FIELDS) or [None]]
-        given = _column(items, _SCORE_FIELDS)
-        return found if type(found[0]) is str else list(map(_as_id, found)), given and list(map(float, given))
+        if (found := _column(items, ID_FIELDS)) is None:
+            found = [id_from_text(text) for text in _column(items, TEXT_FIELDS) or [None]]
+        given = _column(items, SCORE_FIELDS)
+        return found if type(found[0]) is str else list(map(as_id, found)), given and list(map(float, given))
     pairs = [candidate(item) for item in items]
     scores = [score for _, score in pairs]
     return [identifier for identifier, _ in pairs], scores if any(s is not None for s in scores) else None
@@ -191,10 +192,10 @@ def _column(items: Sequence[Any], names: Sequence[str], depth: int = 2) -> list[
     (kind,) = set(map(type, items))
     held = items if kind is dict else list(map(vars, items))
     present = (frozenset() if kind is dict else _attributes(kind)).union(*held)
-    for name in filter(present.__contains__, (*names, *(_INNER_FIELDS if depth else ()))):
+    for name in filter(present.__contains__, (*names, *(INNER_FIELDS if depth else ()))):
         inner = name not in names
         # As `stored` does, for a wrapped document.
-        lazy = inner and names is not _ID_FIELDS and not isinstance(getattr(kind, name, None), _PLAIN_FIELDS)
+        lazy = inner and names is not ID_FIELDS and not isinstance(getattr(kind, name, None), PLAIN_FIELDS)
         column = [each.get(name) for each in held] if kind is dict or lazy else [getattr(i, name, None) for i in items]
         (found,) = set(map(type, column))
         if found is NoneType or (not inner and callable(column[0])):
@@ -212,13 +213,9 @@ def _attributes(kind: Any) -> frozenset[str]:
     fallback = getattr(kind, "__getattr__", None)
     model = getattr(fallback, "__module__", "") == "pydantic.main" and kind.model_config.get("extra") != "allow"
     plain = (fallback is None or model) and kind.__getattribute__ is object.__getattribute__
-    if not plain or issubclass(kind, Mapping | Sequence) or _is_id_type(kind):
+    if not plain or issubclass(kind, Mapping | Sequence) or is_id_type(kind):
         raise TypeError
     return frozenset([*dir(kind), *(kind.__private_attributes__ if model else ())])
-
-
-def _hashed(text: Any) -> str:
-    return "text:" + hashlib.sha256(str.encode(text, errors="surrogatepass")).hexdigest()[:16]
 
 
 def unchanged(value: Any, ranking: Ranking) -> bool:
@@ -229,117 +226,3 @@ def unchanged(value: Any, ranking: Ranking) -> bool:
         return _raw_columns(value) == ranking[:2]
     except _SURPRISES:
         return False
-
-
-def candidate(item: Any) -> tuple[str, float | None]:
-    """One candidate's id and score. A document with no id is named by a hash of its text."""
-    if _is_id(item):
-        return _as_id(item), None
-    if pair := _as_pair(item):
-        return candidate(pair[0])[0], None if pair[1] is None else float(pair[1])
-    found = _field(item, _ID_FIELDS)
-    if found is None:
-        text = _field(item, _TEXT_FIELDS)
-        if not isinstance(text, str):
-            raise UnreadableError
-        found = _hashed(text)
-    score = _field(item, _SCORE_FIELDS)
-    try:
-        return _as_id(found), None if score is None else float(score)
-    except (TypeError, ValueError):
-        return _as_id(found), None
-
-
-def contents(item: Any) -> tuple[str | None, Mapping[str, Any] | None]:
-    """A candidate's text and metadata, where it has them."""
-    if pair := _as_pair(item):
-        item = pair[0]
-    if _is_id(item):
-        return None, None
-    text, metadata = _field(item, _TEXT_FIELDS), _field(item, ("metadata", "meta", "payload"))
-    return text if isinstance(text, str) else None, metadata if isinstance(metadata, Mapping) else None
-
-
-def item_shape(item: Any) -> str:
-    if type(item) is dict:
-        return "dict"
-    if _is_id(item):
-        return "id"
-    pair = _as_pair(item)
-    return f"pair of {item_shape(pair[0])}" if pair else type(item).__name__
-
-
-def with_score(item: Any, score: float) -> Any:
-    """A candidate of the same shape that carries `score`; the same one if its shape has no place for a score."""
-    if _is_id(item):
-        return item
-    if _as_pair(item):
-        values = list(item)
-        values[1 if _is_score(item[1]) else 0] = score
-        return values if isinstance(item, list) else getattr(item, "_make", tuple)(values)
-    if isinstance(item, Mapping):
-        return {**item, next((name for name in _SCORE_FIELDS if name in item), "score"): score}
-    name = next((name for name in _SCORE_FIELDS if hasattr(item, name)), None)
-    if name is None:
-        return item
-    if isinstance(item, tuple):
-        return item._replace(**{name: score})  # type: ignore[attr-defined]
-    item = copy.copy(item)
-    object.__setattr__(item, name, score)  # The copy is ours, even if its class is frozen.
-    return item
-
-
-def _is_id(value: Any) -> bool:
-    return _is_id_type(type(value))  # type: ignore[arg-type]
-
-
-@lru_cache(maxsize=256)
-def _is_id_type(kind: type) -> bool:
-    return kind is not bool and issubclass(kind, str | bytes | UUID | Integral)
-
-
-def _is_score(value: Any) -> bool:
-    return value is None or (hasattr(type(value), "__float__") and getattr(value, "ndim", 0) == 0)
-
-
-def _as_id(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def _as_pair(item: Any) -> tuple[Any, Any] | None:
-    """`(document, score)`, from that or from `(score, document)` or `(id, score, anything...)`."""
-    if not isinstance(item, tuple | list) or len(item) < 2:
-        return None
-    if any(name in _ID_FIELDS for name in getattr(item, "_fields", ())):
-        return None
-    first, second = item[0], item[1]
-    if _is_score(first) and not _is_id(first):
-        return (second, first) if len(item) == 2 and (_is_id(second) or not _is_score(second)) else None
-    return (first, second) if _is_score(second) and (len(item) == 2 or not _is_id(second)) else None
-
-
-def stored(item: Any, name: str) -> Any:
-    """A key or an attribute, unless reading it would run a property."""
-    if isinstance(item, Mapping):
-        return item.get(name)
-    if isinstance(getattr(type(item), name, None), _PLAIN_FIELDS):
-        return getattr(item, name, None)
-    return getattr(item, "__dict__", {}).get(name)
-
-
-def _field(item: Any, names: Sequence[str], depth: int = 2) -> Any:
-    """The first of the named keys or attributes that is set, on the item or on the document that it wraps."""
-    get: Callable[[str], Any] = item.get if isinstance(item, Mapping) else lambda name: getattr(item, name, None)
-    for name in names:
-        if (value := get(name)) is not None and not callable(value):
-            return value
-    for name in _INNER_FIELDS if depth else ():
-        # The wrapped document may be a related row that a property would load: worth that only for the id.
-        inner = get(name) if names is _ID_FIELDS else stored(item, name)
-        if inner is not None and (value := _field(inner, names, depth - 1)) is not None:
-            return value
-    return None

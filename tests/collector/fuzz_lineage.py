@@ -9,14 +9,14 @@ from pathlib import Path
 
 
 def check(packed):
-    from ranktrace import _wire
+    from ranktrace import _wire, _wire_reading
     from ranktrace_collector.assembly import assemble
     from ranktrace_collector.decoding import Envelope
     from ranktrace_collector.rows import span_table
 
     try:
-        decoded = _wire.decode_lineage(packed)
-    except _wire.WireError:
+        decoded = _wire_reading.decode_lineage(packed)
+    except _wire_reading.WireError:
         return False
     table = span_table([(decoded, Envelope("service", "0" * 32, 1, 0, 0, 0, len(packed)))], [True])
     table.validate(full=True)
@@ -32,7 +32,8 @@ def check(packed):
             assert len(ranking.ids) == sent.length
             assert _wire.SEPARATOR.join(ranking.ids) == sent.ids
             assert ranking.scores is None or len(ranking.scores) == sent.length
-    assert _wire.decode_wiring(_wire.decode_lineage(_wire.encode_call(trace, call)).wiring) == call.wiring
+    again = _wire_reading.decode_lineage(_wire.encode_call(trace, call))
+    assert _wire_reading.decode_wiring(again.wiring) == call.wiring
     return True
 
 
@@ -54,5 +55,6 @@ if __name__ == "__main__":
         Path(sys.argv[1]).mkdir(exist_ok=True)
         for number, seed in enumerate(seeds()):
             (Path(sys.argv[1]) / f"seed-{number}").write_bytes(seed)
+            check(seed)  # So that the decoder is imported here, and instrumented.
     atheris.Setup(sys.argv, check)
     atheris.Fuzz()

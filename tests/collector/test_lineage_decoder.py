@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ranktrace._lineage import MAX_CALLS
-from ranktrace._wire import MAX_NESTING, Lineage, WireError, decode_lineage, decode_wiring
+from ranktrace._wire import Lineage
+from ranktrace._wire_reading import MAX_NESTING, WireError, decode_lineage, decode_wiring
 from tests.collector.fuzz_lineage import check, seeds
 
 SEEDS = seeds()

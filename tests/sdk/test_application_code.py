@@ -18,7 +18,8 @@ import pytest
 import ranktrace as rt
 from ranktrace import _blocks, _health, _provenance
 from ranktrace._otlp import encode_request
-from ranktrace._wire import decode_lineage, decode_wiring, encode_call
+from ranktrace._wire import encode_call
+from ranktrace._wire_reading import decode_lineage, decode_wiring
 from tests.sdk.capture_support import arguments, calls, edges, hits, lane, traces  # noqa: F401
 
 # ruff: noqa: F811

@@ -8,7 +8,8 @@ import numpy as np
 import pydantic
 import pytest
 
-from ranktrace._shapes import read, with_score
+from ranktrace._candidate import with_score
+from ranktrace._shapes import read
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,10 @@ from ranktrace_cli.integrating.plan_file import Operator, Plan
 from ranktrace_cli.integrating.trying import Trial
 from ranktrace_cli.project import Project
 from ranktrace_collector import open_store
+from ranktrace_collector.opening import is_collector
 from ranktrace_collector.store import Selection, Store
-from ranktrace_evaluation.graph import Graph, Node, build_graph
+from ranktrace_evaluation.graph import Graph, Node
+from ranktrace_evaluation.graph_building import build_graph
 from ranktrace_evaluation.sentences import counted, ended
 from ranktrace_replay import fitting
 from ranktrace_replay.change import Change
@@ -136,7 +138,7 @@ def _amended(project: Project, applied: Plan) -> Iterator[str]:
 def _no_trace(plan: Plan, db: str) -> str:
     names = " or ".join(pipeline.name for pipeline in plan.pipelines)
     service = f" in the service {plan.service}" if plan.service else ""
-    store = "The collector" if "://" in db else db
+    store = "The collector" if is_collector(db) else db
     return (
         f"{store} has no trace of {names}{service} made since the last edit. Restart the application and run some "
         "searches, or give --call MODULE:CALLABLE --query TEXT. If it records elsewhere, give --db."

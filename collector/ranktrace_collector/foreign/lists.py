@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ranktrace import _shapes
+from ranktrace._candidate import UnreadableError, candidate
 from ranktrace._lineage import MAX_CANDIDATES, UNAVAILABLE, Ranking
 
 MAX_LISTS = 64
@@ -85,8 +85,8 @@ def _candidate(item: Any, expected: bool) -> Candidate | None:
             item = item["kwargs"]
         if item.get("id") == "":  # It would make one document of all that have none.
             item = {**item, "id": None}
-        return _shapes.candidate(item) if expected or "page_content" in item or "node" in item else None
-    except (_shapes.UnreadableError, ValueError, OverflowError):
+        return candidate(item) if expected or "page_content" in item or "node" in item else None
+    except (UnreadableError, ValueError, OverflowError):
         return None
 
 

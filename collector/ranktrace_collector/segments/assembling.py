@@ -16,7 +16,7 @@ from cachetools import LRUCache
 
 from ranktrace._lineage import Trace
 from ranktrace._otlp import encode_request
-from ranktrace._wire import Decoded
+from ranktrace._wire_reading import Decoded
 from ranktrace_collector import staging
 from ranktrace_collector.decoding import Envelope, decode_request
 from ranktrace_collector.foreign.pieces import PLAIN

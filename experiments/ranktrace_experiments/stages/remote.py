@@ -12,9 +12,10 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 import ranktrace as rt
+from ranktrace._candidate import field_of
 from ranktrace._errors import InputError
 from ranktrace._objects import listed
-from ranktrace._session import _Loop, field_of
+from ranktrace._session import _Loop
 from ranktrace_evaluation.calling.dispatch import pause
 from ranktrace_evaluation.calling.service import Exchange, Service, ServiceError, exchange
 from ranktrace_experiments.stages import clock

@@ -11,7 +11,7 @@ from dspy.utils import DummyLM
 from openai.types.responses import ResponseFunctionToolCall, ResponseOutputMessage, ResponseOutputText
 
 import ranktrace as rt
-from ranktrace import _shapes
+from ranktrace._candidate import candidate
 from ranktrace_integrations import dspy as dspy_integration
 from ranktrace_integrations import openai_agents
 from tests.integrations.frameworks.library import QUERIES, QUERY, TEXTS, answers, embed, labels, outputs, record
@@ -21,7 +21,7 @@ agents.set_trace_processors([])
 
 
 def hashed(texts):
-    return [_shapes.candidate({"text": text})[0] for text in texts]
+    return [candidate({"text": text})[0] for text in texts]
 
 
 def embedder(texts):
