@@ -30,6 +30,8 @@ _LABEL_DIGITS = 8
 class Report:
     """Everything about one run. Each table is worked out when it is first asked for."""
 
+    manifest: Manifest
+
     def __init__(self, run: Run, metrics: Iterable[str] | None) -> None:
         self._run = run
         self._metrics = scorable(run, metrics)

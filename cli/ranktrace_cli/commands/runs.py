@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import io
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ranktrace_cli.options import Db, Json
-from ranktrace_cli.output import emit, printable, say, table, warn
+from ranktrace_cli.output import emit, plain, printable, say, table, warn
 
 if TYPE_CHECKING:
     from ranktrace_evaluation.gate.report import Section
@@ -145,7 +144,7 @@ def _document(run: str, metrics: list[str] | None, db: str | None, form: str) ->
     if form != "json":
         return {"csv": found.to_csv, "markdown": found.to_markdown, "trec": found.to_trec}[form]()
     with contextlib.redirect_stdout(io.StringIO()) as text:
-        emit(dataclasses.asdict(found.evaluation) | {"manifest": found.manifest, "queries": found.queries.to_pylist()})
+        emit(plain(found.evaluation) | {"manifest": found.manifest, "queries": found.queries.to_pylist()})
     return text.getvalue()
 
 
