@@ -56,7 +56,8 @@ _TASKS = {
     "Look after the store": {
         "upkeep:prune": "Delete old production traces.",
         "upkeep:delete": "Delete traces by id, by document or by run.",
-        "upkeep:backup": "Copy the store, even while it is served.",
+        "compact:compact": "Merge the segments of a store in a bucket or a folder.",
+        "upkeep:backup": "Copy the store to a file or to segments, even while it is served.",
         "upkeep:export": "Write the SQL views as Parquet files.",
     },
 }
@@ -106,8 +107,9 @@ def _overview() -> str:
 def _run(name: str = "", *arguments: str) -> None:
     if name in COMMANDS:
         application(name)(list(arguments), prog_name=f"ranktrace {name}")
-    elif name in ("", "-h", "--help"):
-        print(_overview())
+    elif name in ("", "help", "-h", "--help"):
+        # In one write, which `| head` cannot cut off.
+        sys.stdout.write(_overview() + "\n")
         sys.exit(0 if name else 2)
     elif name == "--version":
         from ranktrace._version import __version__

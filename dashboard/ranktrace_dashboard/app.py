@@ -13,7 +13,7 @@ from fastapi.staticfiles import StaticFiles
 
 from ranktrace._errors import InputError
 from ranktrace_collector import open_store
-from ranktrace_collector.opening import reach, store_path
+from ranktrace_collector.opening import is_collector, located, reach
 from ranktrace_collector.refusals import refuse
 from ranktrace_collector.store import Store
 from ranktrace_dashboard import api, pages
@@ -23,7 +23,7 @@ from ranktrace_dashboard.routing import refusal
 
 def mount(app: FastAPI, db: str | None = None, others: Sequence[str] = (), *, read_only: bool = False) -> None:
     """`db` is how the user named the store that the app owns. `others` are further paths or URLs to show."""
-    places = [str(store_path(db)), *(other if "://" in other else str(store_path(other)) for other in others)]
+    places = [located(db), *map(located, others)]
     if len(set(places)) < len(places):
         raise InputError("the same store is given twice; give each --db once")
     own, *names = _names(places)
@@ -43,8 +43,8 @@ def mount(app: FastAPI, db: str | None = None, others: Sequence[str] = (), *, re
 
 @contextlib.contextmanager
 def _opened(place: str, read_only: bool) -> Iterator[Store]:
-    frozen = read_only and "://" not in place
-    with reach(Path(place), create=False, read_only=True) if frozen else open_store(place) as store:
+    frozen = read_only and not is_collector(place)
+    with reach(place, create=False, read_only=True) if frozen else open_store(place) as store:
         yield store
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from ranktrace_collector import open_store, rpc
 from ranktrace_collector.access import Access
+from ranktrace_collector.segments.store import SegmentStore
 from ranktrace_collector.server import serving
 from tests.seaweed import bucket, gateway  # noqa: F401
 
@@ -29,6 +30,15 @@ def serve(db):
 @pytest.fixture
 def folder(tmp_path):
     return f"{tmp_path}/it's [a] *shared* folder/"
+
+
+@pytest.fixture(params=["file", "segments", "compacted"])
+def anywhere(request, db, folder, monkeypatch):
+    """For what a file does on arrival, and segments when read or compacted. The last compacts after every request."""
+    if request.param == "compacted":
+        commit = SegmentStore.commit
+        monkeypatch.setattr(SegmentStore, "commit", lambda self, got: (commit(self, got), self.compact(0))[0])
+    return db if request.param == "file" else folder
 
 
 @pytest.fixture(params=["file", "remote", "folder", pytest.param("bucket", marks=pytest.mark.isolated)])

@@ -1,6 +1,10 @@
 """Traces built by hand, so that the store is tested apart from capture."""
 
+import contextlib
 import os
+import re
+import subprocess
+import sys
 import time
 
 import httpx
@@ -60,3 +64,18 @@ def http(running, method, path, **options):
 
 def spool(db, *records):
     return Spool(spool_folder(db), 1 << 30).write(encode_request(records, "shop"))
+
+
+@contextlib.contextmanager
+def served(db):
+    """A real `ranktrace serve`, and a function that sends it traces."""
+    command = [sys.executable, "-m", "ranktrace_cli", "serve", "--db", db, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = re.search(r"http://\S+", process.stdout.readline())[0] + "/v1/traces"
+            with httpx.Client(
+                headers={"content-type": "application/x-protobuf"}, timeout=60, trust_env=False
+            ) as client:
+                yield process, lambda traces: client.post(url, content=encode_request(traces))
+        finally:
+            process.kill()

@@ -1,11 +1,7 @@
 """200 means durable: a real `ranktrace serve`, killed or denied disk while it ingests."""
 
-import contextlib
 import random
-import re
 import resource
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -17,22 +13,8 @@ from ranktrace._lineage import Ranking
 from ranktrace._otlp import encode_request
 from ranktrace_collector import open_store, opening, remote
 from ranktrace_collector.store import Retention, Unavailable
-from tests.collector.samples import search, stored
+from tests.collector.samples import search, served, stored
 from tests.support import require
-
-
-@contextlib.contextmanager
-def served(db):
-    command = [sys.executable, "-m", "ranktrace_cli", "serve", "--db", db, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            url = re.search(r"http://\S+", process.stdout.readline())[0] + "/v1/traces"
-            with httpx.Client(
-                headers={"content-type": "application/x-protobuf"}, timeout=60, trust_env=False
-            ) as client:
-                yield process, lambda traces: client.post(url, content=encode_request(traces))
-        finally:
-            process.kill()
 
 
 def kill_while_ingesting(db, after):

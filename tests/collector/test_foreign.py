@@ -170,10 +170,10 @@ def test_however_spans_are_cut_ranks_stay_true_and_no_drop_is_invented(name):
 
 
 @pytest.mark.parametrize("name", ["llamaindex_k5", "haystack_k5", "langchain_k50"])
-def test_spans_come_singly_in_any_order_and_twice(db, name):
+def test_spans_come_singly_in_any_order_and_twice(anywhere, name):
     singles = list(one_by_one(payload(name)))
     random.Random(name).shuffle(singles)
-    with open_store(db, create=True) as store:
+    with open_store(anywhere, create=True) as store:
         for body in singles:
             assert store.ingest(body).rejected == 0
         assert everything(store) == built(payload(name))
@@ -182,13 +182,13 @@ def test_spans_come_singly_in_any_order_and_twice(db, name):
         assert store.summaries(Selection(), 0)[0] == 1
 
 
-def test_until_the_span_around_them_arrives_lanes_are_one_incomplete_search(db):
+def test_until_the_span_around_them_arrives_lanes_are_one_incomplete_search(anywhere):
     *early, last = one_by_one(payload("haystack_k5"))
-    with open_store(db, create=True) as store:
+    with open_store(anywhere, create=True) as store:
         store.ingest(b"".join(early))
         (trace,) = everything(store)
         assert (trace.complete, trace.ranking, len(trace.calls)) == (False, None, 4)
-    with open_store(db) as store:
+    with open_store(anywhere) as store:
         store.ingest(last)
         assert [trace.complete for trace in everything(store)] == [True]
 
@@ -212,8 +212,8 @@ def test_replay_refuses(db, live):
 
 
 @pytest.mark.parametrize("removal", [Deletion(documents=("doc-12",)), Retention(max_age_ms=0), Retention(max_bytes=1)])
-def test_removal_takes_the_staged_spans_too(db, removal):
-    with open_store(db, create=True) as store:
+def test_removal_takes_the_staged_spans_too(anywhere, removal):
+    with open_store(anywhere, create=True) as store:
         store.ingest(Application().retrieve("doc-12").body())
         assert (store.delete if isinstance(removal, Deletion) else store.prune)(removal).traces == 1
         assert [batch.num_rows for _, batch in store.dump(["spans", "staged"])] == [0, 0]
@@ -261,7 +261,7 @@ def test_no_secret_or_document_text_reaches_the_disk(db):
 
 @pytest.mark.parametrize("ours_first", [True, False])
 @pytest.mark.parametrize("ours_outside", [True, False])
-def test_a_search_that_the_sdk_recorded_is_counted_once(db, monkeypatch, ours_first, ours_outside):
+def test_a_search_that_the_sdk_recorded_is_counted_once(anywhere, monkeypatch, ours_first, ours_outside):
     app, ours = Application(), []
     monkeypatch.setattr(_runtime, "settings", _runtime.Settings(submit=ours.append, tracer_provider=app.provider))
     with app.span("GET /search"):
@@ -269,14 +269,14 @@ def test_a_search_that_the_sdk_recorded_is_counted_once(db, monkeypatch, ours_fi
         with outer[ours_outside], outer[not ours_outside], rt.step("retrieve") as step:
             app.retrieve(*step.output(["a"]), query="both")
         app.retrieve("b", query="theirs alone")
-    with open_store(db, create=True) as store:
+    with open_store(anywhere, create=True) as store:
         for body in (encode_request(ours), app.body())[:: 1 if ours_first else -1]:
             store.ingest(body)
         assert sorted((t.query, t.imported) for t in everything(store)) == [("both", False), ("theirs alone", True)]
 
 
 @pytest.mark.parametrize("ours_first", [True, False])
-def test_it_is_counted_once_though_the_instrumentor_passes_on_no_context(db, monkeypatch, ours_first):
+def test_it_is_counted_once_though_the_instrumentor_passes_on_no_context(anywhere, monkeypatch, ours_first):
     app, ours = Application(), []
     monkeypatch.setattr(_runtime, "settings", _runtime.Settings(submit=ours.append))
     attributes = {"openinference.span.kind": "RETRIEVER"} | documents("retrieval.documents", "a")
@@ -287,7 +287,7 @@ def test_it_is_counted_once_though_the_instrumentor_passes_on_no_context(db, mon
     for span in spans:
         span.end()
     app.retrieve("a", query="both")
-    with open_store(db, create=True) as store:
+    with open_store(anywhere, create=True) as store:
         for body in (encode_request(ours), app.body())[:: 1 if ours_first else -1]:
             store.ingest(body)
         found = sorted((trace.query, trace.imported) for trace in everything(store))

@@ -185,16 +185,16 @@ def test_parts_come_in_any_order_and_twice(tmp_path, sent):
     assert stored(tmp_path / "singly.duckdb", *singles) == expected
 
 
-def test_a_missing_part_leaves_the_search_incomplete_and_unreplayable(db, sent):
+def test_a_missing_part_leaves_the_search_incomplete_and_unreplayable(anywhere, sent):
     search("q")
     retrieved, sifted, caller = sent
-    (trace,) = stored(db, [sifted, caller])
+    (trace,) = stored(anywhere, [sifted, caller])
     assert not trace.complete
-    assert explained(db, trace, "d99").lost[0].cause == "unknown"
+    assert explained(anywhere, trace, "d99").lost[0].cause == "unknown"
     search("whole")
-    stored(db, sent[3:])
-    assert replay(Traffic(), without="top", db=db).labels == {"exact": 1, "not_replayable": 1}
-    assert [trace.complete for trace in stored(db, [retrieved])] == [True, True]
+    stored(anywhere, sent[3:])
+    assert replay(Traffic(), without="top", db=anywhere).labels == {"exact": 1, "not_replayable": 1}
+    assert [trace.complete for trace in stored(anywhere, [retrieved])] == [True, True]
 
 
 def test_a_part_without_its_caller_is_listed_as_incomplete(db, sent):
@@ -204,20 +204,20 @@ def test_a_part_without_its_caller_is_listed_as_incomplete(db, sent):
     ]
 
 
-def test_a_deleted_search_leaves_no_part_behind(db, sent):
+def test_a_deleted_search_leaves_no_part_behind(anywhere, sent):
     search("q")
-    stored(db, sent)
-    with open_store(db) as store:
+    stored(anywhere, sent)
+    with open_store(anywhere) as store:
         assert store.delete(Deletion(documents=(sent[0].calls[0].output.ids[0],))).traces == 1
         assert [batch.num_rows for _, batch in store.dump(["spans", "staged"])] == [0, 0]
 
 
-def test_three_hops(db, sent):
+def test_three_hops(anywhere, sent):
     with rt.trace("search", query="q") as block:
         block.output(fetch("q", "/onward"))
-    (trace,) = stored(db, sent)
+    (trace,) = stored(anywhere, sent)
     assert trace.complete
-    assert edges(db, trace) == {
+    assert edges(anywhere, trace) == {
         "back:words": ("back:fetch", []),
         "back:vectors": ("back:fetch", []),
         "back:fusion": ("back:fetch", ["back:words", "back:vectors"]),

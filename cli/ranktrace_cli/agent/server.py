@@ -22,6 +22,7 @@ from ranktrace._spool import DEFAULT_DB
 from ranktrace_cli import fresh_process
 from ranktrace_cli.agent.tools import Tools
 from ranktrace_cli.project import Project
+from ranktrace_collector.opening import located
 
 _INSTRUCTIONS = """\
 ranktrace records every candidate through each operator of a retrieval pipeline, and says which operator earned or \
@@ -43,8 +44,7 @@ _RUNS = ToolAnnotations(read_only_hint=False, destructive_hint=True, idempotent_
 
 def serve(path: Path, db: str | None) -> None:
     project = Project.at(path)
-    if db is None or "://" not in db:
-        db = str(project.root / DEFAULT_DB if db is None else Path(db).expanduser().resolve())
+    db = located(project.root / DEFAULT_DB if db is None else db)
     os.chdir(project.root)
     build(Tools(project, db)).run("stdio")
 

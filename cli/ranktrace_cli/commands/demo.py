@@ -90,7 +90,7 @@ def _show_next(result: Tour, db: str | None) -> None:
         (["replay", run, "--without", "titles", "--live"], "what one lane is worth"),
         (["serve"], "explore it all in a browser"),
     ]
-    if db and "://" in db:
+    if db and db.startswith(("http://", "https://")):
         commands.pop()
     lines = [(shlex.join(["ranktrace", *words, *store]), purpose) for words, purpose in commands]
     width = max(len(line) for line, _ in lines)

@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from functools import partial
+from shlex import quote
 from typing import Annotated
 
 import typer
@@ -18,8 +19,8 @@ def serve(
     db: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="PATH",
-            help="The store. Repeat it to show more stores, or collectors' URLs, in the explorer.",
+            metavar="PATH|URL",
+            help="The store: a file, a folder/ or s3://bucket/prefix. Repeat it to show more stores, or collectors' URLs, in the explorer.",
             show_default=".ranktrace/traces.duckdb",
         ),
     ] = None,
@@ -45,6 +46,7 @@ def serve(
     from ranktrace_cli.output import say
     from ranktrace_cli.quantities import size_in_bytes
     from ranktrace_collector.access import Access
+    from ranktrace_collector.opening import is_segments
     from ranktrace_collector.rpc import INGEST_TOKEN, READ_TOKEN
     from ranktrace_collector.server import serving
     from ranktrace_dashboard.app import mount
@@ -72,6 +74,8 @@ def serve(
             say(f"OTLP/gRPC is on port {running.grpc_port}")
         if not read_only:
             say(f'Send traces with rt.configure(endpoint="{running.url}"). Ctrl-C stops.')
+            if is_segments(running.place):
+                say(f"Reads slow down unless one process runs: ranktrace compact --db {quote(running.place)} --every 1m")
         sys.stdout.flush()
         # Not `join`: interrupted by a signal, it takes the thread for finished, and requests in hand would be cut.
         while running.thread.is_alive():

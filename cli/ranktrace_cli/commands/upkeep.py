@@ -54,8 +54,9 @@ def delete(
 ) -> None:
     """Delete traces by id, by document or by run, with all that is kept about them."""
     from ranktrace._errors import InputError
-    from ranktrace_cli.output import warn
+    from ranktrace_cli.output import say, warn
     from ranktrace_collector import open_store
+    from ranktrace_collector.opening import is_segments
     from ranktrace_collector.store import Deletion, Selection
 
     if not (trace or doc or run):
@@ -70,6 +71,8 @@ def delete(
     if doc and not removed.traces:
         warn(f"no trace holds that document; if ids are hashed with a key, set {ID_KEY} to it")
     _report(removed, as_json)
+    if is_segments(db) and not as_json:
+        say("No read shows them now. `ranktrace compact` takes their bytes out of the segments.")
 
 
 def _stored_forms(documents: list[str]) -> tuple[str, ...]:
@@ -109,18 +112,18 @@ def _report(removed: "Removed", as_json: bool) -> None:
 
 
 def backup(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A new file.")], db: Db = None, as_json: Json = False
+    to: Annotated[str, typer.Argument(metavar="TO", help="A new file, or a new folder/ or s3://bucket/prefix.")], db: Db = None, as_json: Json = False
 ) -> None:
-    """Copy the store to a new file, even while it is served."""
+    """Copy the store to a new file or to new segments, even while it is served."""
     from ranktrace_cli.output import emit, say
     from ranktrace_collector import open_store
     from ranktrace_collector.copying import back_up
 
     with open_store(db) as store:
-        counts = back_up(store, file)
+        counts = back_up(store, to)
     if as_json:
-        return emit({"path": str(file), **counts})
-    say(f"Copied {_counted(counts['traces'], 'trace')} and {_counted(counts['runs'], 'run')} to {file}.")
+        return emit({"path": to, **counts})
+    say(f"Copied {_counted(counts['traces'], 'trace')} and {_counted(counts['runs'], 'run')} to {to}.")
 
 
 def export(

@@ -56,7 +56,7 @@ def compact(shelf: Shelf, grace_ms: int = GRACE_MS) -> Compacted:
     with Merging(shelf, grace_ms) as merging:
         merging.join(stale)
         for group in _groups(listing.without(listing.of("staged", "joined")).live):
-            if len(group) > 1 or group[0].new or group[0] in stale:
+            if len(group) > 1 or group[0] in stale or (group[0].new and KINDS[group[0].kind] == "spans"):
                 merging.merge(group, listing)
     deleted = sweep(shelf)
     after = shelf.list(TABLES)

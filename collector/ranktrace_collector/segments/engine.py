@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import os
+import re
 import secrets
 import tempfile
 import threading
@@ -15,6 +16,7 @@ import duckdb
 import fsspec
 import pyarrow as pa
 
+from ranktrace._errors import InputError
 from ranktrace_collector.database import Cursor, confine, instance, literal
 from ranktrace_collector.schema import FORMAT
 from ranktrace_collector.segments.files import Files
@@ -22,6 +24,7 @@ from ranktrace_collector.segments.layout import Segment
 from ranktrace_collector.store import Unavailable
 
 _SCHEME = "segment://"
+_FAILED_FETCH = re.compile(r"^ranktrace_collector\.[\w.]+\.(?:Missing|Unavailable): (.*)", re.MULTILINE)
 
 
 def address(segment: Segment) -> str:
@@ -120,7 +123,12 @@ class Engine:
             with connection.cursor() as cursor:
                 yield cursor
         # An error met while streaming arrives through Arrow.
-        except (duckdb.Error, OSError) as error:
+        except (duckdb.Error, OSError, InputError) as error:
+            # DuckDB passes on a failure to fetch only as the text of its traceback.
+            if fetching := _FAILED_FETCH.search(str(error)):
+                raise Unavailable(fetching[1]) from None
+            if isinstance(error, InputError):
+                raise
             if isinstance(error, duckdb.FatalException | duckdb.InternalException) and connection is self._connection:
                 self._connection = None
             raise Unavailable(f"cannot read {self._files.objects.place}: {str(error).splitlines()[0]}") from error

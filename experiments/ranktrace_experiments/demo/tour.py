@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from opentelemetry.trace import NoOpTracerProvider
 
 import ranktrace as rt
+from ranktrace import _lifecycle
+from ranktrace._spool import SUFFIX, spool_folder
 from ranktrace_collector import open_store
-from ranktrace_collector.opening import store_path
 from ranktrace_collector.store import Selection
 from ranktrace_evaluation import Evaluation, Explanation, evaluate, explain
 from ranktrace_evaluation.summary import OperatorSummary
@@ -48,9 +51,13 @@ class Tour:
 def tour(db: str | None, progress: Callable[[int, int], None]) -> Tour:
     """This configures the SDK, so it is for a process of its own."""
     progress(0, _STEPS)
-    # A store that cannot be used is refused before anything is spooled beside it.
-    with open_store(db, create=True):
-        _configure(db)
+    # The SDK reaches only some kinds of store, so its searches go by way of a spool.
+    with tempfile.TemporaryDirectory() as scratch:
+        _configure(spooled := Path(scratch, "traces"))
+        return _tour(db, spooled, progress)
+
+
+def _tour(db: str | None, spooled: Path, progress: Callable[[int, int], None]) -> Tour:
     labelled = questions.labelled(QUESTIONS)
     before = evaluate(_TARGET, dataset=labelled, name="demo", db=db)
     loser = max(before.operators, key=lambda operator: operator.lost)
@@ -67,25 +74,20 @@ def tour(db: str | None, progress: Callable[[int, int], None]) -> Tour:
     width = suggestions.suggestions[0].set["merge.k"]
     after = evaluate(_TARGET, dataset=labelled, k=width, name="demo-widened", db=db)
     progress(5, _STEPS)
-    return Tour(len(PAGES), before, loser, example, offline, live, suggestions, after, SERVICE, _serve_traffic(db))
+    searches = _serve_traffic(spooled, db)
+    return Tour(len(PAGES), before, loser, example, offline, live, suggestions, after, SERVICE, searches)
 
 
-def _configure(db: str | None) -> None:
+def _configure(db: Path) -> None:
     """The destination and the provider are always given, so that no OTEL_* variable can choose them."""
-    remote = db is not None and "://" in db
-    rt.configure(
-        SERVICE,
-        db=None if remote else store_path(db),
-        endpoint=db if remote else None,
-        spool_bytes=0 if remote else 1 << 30,
-        redact=rt.Redaction(snippets=200),
-        tracer_provider=NoOpTracerProvider(),
-    )
+    rt.configure(SERVICE, db=db, redact=rt.Redaction(snippets=200), tracer_provider=NoOpTracerProvider())
 
 
-def _serve_traffic(db: str | None) -> int:
+def _serve_traffic(spooled: Path, db: str | None) -> int:
     for text in questions.unlabelled(SEARCHES):
         pipeline.search(text)
-    rt.flush()
+    _lifecycle.close()
     with open_store(db) as store:
+        for file in sorted(spool_folder(spooled).glob(f"*{SUFFIX}")):
+            store.ingest(file.read_bytes())
         return store.summaries(Selection(production=True, service=SERVICE), 1)[0]
