@@ -34,7 +34,10 @@ def emit(result: Any) -> None:
 
 def plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        items = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return {
+            field.name: plain(item) for field, item in items if item is not None or "optional" not in field.metadata
+        }
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

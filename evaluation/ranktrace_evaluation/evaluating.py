@@ -13,7 +13,9 @@ from ranktrace._errors import InputError
 from ranktrace._version import __version__
 from ranktrace_evaluation import provenance
 from ranktrace_evaluation.calling.crew import is_url
+from ranktrace_evaluation.calling.team import Team
 from ranktrace_evaluation.cases import Workload, approved, workload
+from ranktrace_evaluation.cluster.settings import Settings
 from ranktrace_evaluation.datasets import Dataset, Source, aliases_from_pattern, load_dataset
 from ranktrace_evaluation.datasets.folders import corpus_source
 from ranktrace_evaluation.datasets.load import locate
@@ -57,6 +59,7 @@ def evaluate(
     warmup: int = 0,
     seed: int | None = None,
     resume: bool = False,
+    ray: str | Team | None = None,
     headers: Mapping[str, str] | None = None,
     fields: Mapping[str, str] | None = None,
     name: str | None = None,
@@ -71,16 +74,18 @@ def evaluate(
     """Evaluate a callable, `MODULE:CALLABLE`, a service's URL or a TREC run, and store the result as a run.
 
     A query that fails scores zero. Bad input raises `InputError` before anything is written. `progress` is called with
-    the number of queries done and their total.
+    the number of queries done and their total. `ray` is a Ray cluster's address, or `local`, to call the target there.
     """
     options = Options(match_on, match_pattern, exclude_query_id, approved_only)
     execution = Execution(concurrency, timeout, retries, warmup)
     tags = tuple(dict.fromkeys([tags] if isinstance(tags, str) else tags))
     revisions = {kind: str(value) for kind, value in (revisions or {}).items()}
-    _check_target(target, trec_run, store, k, execution != Execution() or resume, bool(headers or fields))
+    calls = execution != Execution() or resume or ray is not None
+    _check_target(target, trec_run, store, k, calls, bool(headers or fields))
     _check_numbers(execution, k, limit, cost_per_query)
     _check_words(name, tags, notes, revisions, options)
     measures = parse_metrics(metrics or DEFAULT_METRICS)
+    cluster = Settings.checked(ray) if isinstance(ray, str) else ray
 
     corpus = None if corpus is None else corpus_source(corpus)
     if include_unjudged and (metrics or approved_only or not store):
@@ -130,7 +135,7 @@ def evaluate(
     if target is None:
         assert trec_run is not None
         return from_trec_run(job, trec_run, store=store)
-    return from_target(job, target, k, headers or {}, fields or {}, files.get("queries"), resume=resume)
+    return from_target(job, target, k, headers or {}, fields or {}, files.get("queries"), resume=resume, ray=cluster)
 
 
 def _check_target(target: object, trec_run: object, store: bool, k: int | None, calls: bool, http: bool) -> None:
@@ -142,7 +147,7 @@ def _check_target(target: object, trec_run: object, store: bool, k: int | None, 
         raise InputError("--k is passed to a callable, and a TREC run has none. Cut by metric, as in --metric map@100.")
     if calls and trec_run is not None:
         raise InputError(
-            "a TREC run calls nothing. Leave out --concurrency, --timeout, --retries, --warmup and --resume."
+            "a TREC run calls nothing. Leave out --concurrency, --timeout, --retries, --warmup, --resume and --ray."
         )
     if http and not is_url(target):
         raise InputError("--header and --field are for a service. Give its URL as the target, or leave them out.")
@@ -177,7 +182,7 @@ def _check_words(
     for kind, value in revisions.items():
         if kind not in REVISIONS or not value:
             raise InputError(f"--revision takes KIND=VALUE, where KIND is one of {', '.join(REVISIONS)}; not {kind!r}.")
-    if options.match_field and options.match_pattern:
+    if options.match_on and options.match_pattern:
         raise InputError("--match-on and --match-pattern both say which key is judged. Give one of them.")
     if options.match_pattern:
         aliases_from_pattern((), options.match_pattern)  # Raises if it is no pattern.

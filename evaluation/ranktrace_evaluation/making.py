@@ -6,17 +6,24 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ranktrace._errors import InputError
+from ranktrace._spec import name_of
 from ranktrace_evaluation import provenance
 from ranktrace_evaluation.calling.answering import Terms
-from ranktrace_evaluation.calling.crew import Crew, open_crew
+from ranktrace_evaluation.calling.crew import Crew, is_url, open_crew
 from ranktrace_evaluation.calling.dispatch import answers
-from ranktrace_evaluation.calling.journal import Journal
+from ranktrace_evaluation.calling.journal import Journal, answered
+from ranktrace_evaluation.calling.portable import Portable
+from ranktrace_evaluation.calling.team import Calls, Team
 from ranktrace_evaluation.cases import Case
 from ranktrace_evaluation.cautions import Cautions
+from ranktrace_evaluation.cluster.connecting import connected
+from ranktrace_evaluation.cluster.mapping import Cluster
+from ranktrace_evaluation.cluster.settings import Settings
 from ranktrace_evaluation.datasets import Dataset, aliases_from_pattern, read_trec_run
 from ranktrace_evaluation.explanation import DEFAULT_K
 from ranktrace_evaluation.identifiers import stored_query_id
@@ -85,6 +92,7 @@ def from_target(
     queries_file: Path | None,
     *,
     resume: bool,
+    ray: Settings | Team | None,
 ) -> Evaluation:
     # Before the target is loaded, as it may change the working folder.
     manifest, folder = _placed(job), Path.cwd()
@@ -92,7 +100,18 @@ def from_target(
     execution, cases, writer = manifest.execution, job.cases, job.writer
     depth = max(DEFAULT_K, *(metric.k or 0 for metric in job.metrics))
     terms = Terms(manifest.options, k, depth, manifest.seed, execution.warmup)
-    with open_crew(target, terms, execution, headers, fields) as crew, writer:
+    key = writer.place, job.name, target if isinstance(target, str) else name_of(target)
+    skipped = answered(key) if resume and ray else set()
+    with contextlib.ExitStack() as stack:
+        if isinstance(ray, Settings):
+            code = Portable.of(target, folder)
+            cluster = stack.enter_context(connected(ray, None if is_url(target) else code.folder, writer.place))
+            ray = stack.enter_context(contextlib.closing(Team(cluster, code)))
+        if ray is None:
+            crew = stack.enter_context(open_crew(target, terms, execution, headers, fields))
+        else:
+            crew = ray.crew(target, Calls(terms, execution, headers, fields), cases, skipped)
+        stack.enter_context(writer)
         profile = crew.profile
         name = job.name or profile.name
         conditions = {
@@ -103,10 +122,12 @@ def from_target(
             "revisions": job.revisions,
             "code": (profile.source_hash, manifest.git and manifest.git.commit, edits),
             "dependencies": (manifest.ranktrace, manifest.dependencies),
+            "use of --ray": ray is not None,
         }
-        key = writer.place, name, target if isinstance(target, str) else profile.name
         with contextlib.closing(Journal(key, conditions)) as journal:
             journal.open(writer.run, resume=resume)
+            if ray and journal.earlier.keys() != skipped:
+                raise InputError("another process went on with this run meanwhile. Repeat the command.")
             if journal.interrupted:
                 writer.discard(journal.interrupted)
             done = len(journal.earlier)
@@ -139,7 +160,7 @@ def from_target(
             with contextlib.closing(
                 answers(cases, crew.callers, execution.retries, journal.earlier, finished)
             ) as found:
-                result = _publish(job, name, manifest, found, closing_remarks())
+                result = _publish(job, name, manifest, found, closing_remarks(), ray and ray.cluster)
             journal.remove()
             return result
 
@@ -164,9 +185,14 @@ def _shown_target(crew: Crew, folder: Path) -> str:
 
 
 def _publish(
-    job: Job, name: str, manifest: Manifest, found: Iterable[JudgedQuery], remarks: Iterable[str] = ()
+    job: Job,
+    name: str,
+    manifest: Manifest,
+    found: Iterable[JudgedQuery],
+    remarks: Iterable[str] = (),
+    cluster: Cluster | None = None,
 ) -> Evaluation:
-    """`remarks` is read once every answer is in."""
+    """`remarks` and `cluster` are read once every answer is in."""
     tally, cautions, observed = Tally(job.metrics), Cautions(), provenance.Observed(job.revisions)
     incomplete = False
     for answer in found:
@@ -201,8 +227,17 @@ def _publish(
         cost_per_1000=result.cost_per_1000,
         warnings=tuple(warnings),
     )
-    job.writer.publish(name, manifest.stored())
+    if cluster is not None:
+        manifest, result = _timed_on(cluster, manifest), replace(result, workers=len(cluster.machines))
+    job.writer.publish(name, asdict(manifest))
     return result
+
+
+def _timed_on(cluster: Cluster, manifest: Manifest) -> Manifest:
+    """The gate goes by these to tell whether two runs' latencies can be compared."""
+    machines = cluster.machines.values()
+    platform = {key: " or ".join(sorted({machine[key] for machine in machines})) for key in manifest.platform}
+    return replace(manifest, platform=platform, execution=replace(manifest.execution, workers=len(machines)))
 
 
 def _stamped(answer: JudgedQuery, job: Job) -> JudgedQuery:

@@ -13,7 +13,7 @@ from ranktrace._errors import InputError
 from ranktrace._lineage import Trace
 from ranktrace._otlp import encode_request
 from ranktrace_collector import open_store
-from ranktrace_collector.opening import Location, store_path
+from ranktrace_collector.opening import Location, located
 from ranktrace_collector.store import RunQuery, RunRecord
 from ranktrace_evaluation.runs import JudgedQuery, to_row
 
@@ -29,7 +29,7 @@ class RunWriter:
 
     def __init__(self, db: Location, *, overlap: bool = False) -> None:
         # Resolved now, since the callable may change the working folder.
-        self._db = db if isinstance(db, str) and "://" in db else store_path(db)
+        self._db = located(db)
         self.run = secrets.token_hex(6)
         self._rows: list[RunQuery] = []
         self._traces: list[Trace] = []
@@ -54,7 +54,7 @@ class RunWriter:
 
     @property
     def place(self) -> str:
-        return str(self._db)
+        return self._db
 
     def discard(self, run: str) -> None:
         """Delete whatever an interrupted process stored of a run."""

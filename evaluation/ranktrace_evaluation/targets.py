@@ -25,7 +25,7 @@ from ranktrace._spec import name_of
 from ranktrace_evaluation.datasets import Query, Source, read_queries
 from ranktrace_evaluation.identifiers import stored_query_id
 from ranktrace_evaluation.importing import import_callable
-from ranktrace_evaluation.manifest import Manifest
+from ranktrace_evaluation.manifest import read_manifest
 from ranktrace_evaluation.runs import Run
 
 _OFFERED = ("k", "filters", "query_id")
@@ -186,15 +186,36 @@ def remember(
     path.write_text(json.dumps(note), encoding="utf-8")
 
 
+@dataclass(frozen=True)
+class Reference:
+    """A target that need not have been loaded, since it may be meant for another machine."""
+
+    given: str | Callable[..., Any]
+    folder: Path
+    k: int | None = None
+    """Passed if it takes one."""
+    loaded: Target | None = None
+
+    @property
+    def name(self) -> str:
+        return self.given.rpartition(":")[2] if isinstance(self.given, str) else name_of(self.given)
+
+    def load(self) -> Target:
+        if self.loaded is not None:
+            return self.loaded
+        target = Target.load(self.given, folder=self.folder if isinstance(self.given, str) else None)
+        return replace(target, k=self.k) if self.k is not None and target.accepts_k else target
+
+
 def live_setup(
     run: Run, *, callable: str | Callable[..., Any] | None = None, queries: Source | None = None
-) -> tuple[Target, Mapping[str, Query]]:
+) -> tuple[Reference, Mapping[str, Query]]:
     """The target to run again, and the raw queries by stored id: those named here, else those given to `evaluate`.
 
     A query whose text can no longer be found, or has been edited since, is left out.
     """
-    manifest = Manifest.read(run.manifest)
-    if (manifest.options.match_field or manifest.options.match_pattern) and not manifest.corpus_hash:
+    manifest = read_manifest(run.manifest)
+    if (manifest.options.match_on or manifest.options.match_pattern) and not manifest.corpus_hash:
         raise InputError(
             f"run {run.name!r} matches judgments on another key, which it knows only for the candidates it saw, so new "
             "ones could not be scored. Evaluate it again with --corpus."
@@ -207,17 +228,17 @@ def live_setup(
     target, known = _in_process.get(original, (None, None))
     raw = _by_id(read_queries(queries)) if queries is not None else known or _unedited(run, note.get("queries"))
     if callable is not None:
-        target = Target.load(callable)
-        if manifest.k is not None and target.accepts_k:
-            target = replace(target, k=manifest.k)
-    elif target is None and note.get("spec") and Path(note["folder"]).is_dir():
-        target = Target.load(note["spec"], k=note["k"], folder=Path(note["folder"]))
-    if target is None:
+        reference = Reference(callable, Path.cwd(), manifest.k)
+    elif target is not None:
+        reference = Reference(target.spec or target.function, target.folder or Path.cwd(), target.k, target)
+    elif note.get("spec") and Path(note["folder"]).is_dir():
+        reference = Reference(note["spec"], Path(note["folder"]), note["k"])
+    else:
         raise InputError(
             f"there is no callable on record for run {run.name!r} on this machine, and a store is never trusted to "
             "name code. Name the pipeline with --callable MODULE:CALLABLE."
         )
-    return target, {query.id: raw[query.id] for query in run.queries if query.id in raw}
+    return reference, {query.id: raw[query.id] for query in run.queries if query.id in raw}
 
 
 def _by_id(queries: Iterable[Query]) -> dict[str, Query]:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ranktrace._errors import InputError
 from ranktrace_collector.store import Result
+from ranktrace_evaluation.cluster.settings import Settings
 from ranktrace_evaluation.costs import cost
 from ranktrace_evaluation.metrics import Metric
 from ranktrace_replay import fitting, wording
@@ -19,10 +22,11 @@ from ranktrace_replay.change import Change
 from ranktrace_replay.facts import Assumption
 from ranktrace_replay.live import Code
 from ranktrace_replay.results import Attribution, Contribution, Effect, Slice
+from ranktrace_replay.rows import Row
 from ranktrace_replay.shapley import Design
 from ranktrace_replay.study import Progress, Study
 from ranktrace_replay.subject import Db, Subject, Traffic, held
-from ranktrace_replay.tally import SAME, Tally, effect_of, limits
+from ranktrace_replay.tally import SAME, Score, Tally, effect_of, limits, scored
 from ranktrace_replay.validation import labelled_ids, operators_of
 
 ALPHA = 0.05
@@ -36,6 +40,7 @@ def attribute(
     by: Iterable[str] | str = (),
     live: bool = False,
     code: Code | None = None,
+    ray: str | None = None,
     db: Db = None,
     progress: Progress | None = None,
 ) -> Attribution:
@@ -48,13 +53,44 @@ def attribute(
     """
     chosen = None if metric is None else Metric.parse(metric)
     keys = [by] if isinstance(by, str) else list(by)
-    with held(db, runs_code=live) as store:
+    cluster = None if ray is None else Settings.checked(ray)
+    with held(db, runs_code=bool(live or cluster)) as store:
         subject = Subject(source, store)
-        return _attribute(subject, chosen or subject.metrics[0], keys, live, code, progress)
+        return _attribute(subject, chosen or subject.metrics[0], keys, live, code, progress, cluster)
+
+
+class _Measured(NamedTuple):
+    """Of one labelled search."""
+
+    scores: list[Score]
+    """Without each operator alone."""
+    limits: list[tuple[float, float]]
+    """The metric's, under each change, and last with none."""
+    assumes: set[Assumption]
+    spent: list[tuple[str, float, float]]
+    """Each call's operator, milliseconds, and cost for 1,000."""
+
+
+def _measure(singles: Sequence[Change], metric: Metric, row: Row) -> _Measured:
+    judgments, calls = row.case.judgments, row.case.trace.calls if row.case.trace else ()
+    assert judgments is not None
+    scores = [scored(row, answer, change, [metric]) for change, answer in zip(singles, row.answers, strict=False)]
+    ends = [score.values[0][1:] for score in scores]
+    ends += [limits(answer, [metric], judgments)[0] for answer in row.answers[len(singles) :]]
+    before = metric.score(row.before, judgments)
+    assumes = set[Assumption]().union(*(answer.assumes for answer in row.answers))
+    spent = [(call.operator, call.milliseconds, 1000 * cost(call)) for call in calls]
+    return _Measured(scores, [*ends, (before, before)], assumes, spent)
 
 
 def _attribute(
-    subject: Subject, chosen: Metric, keys: list[str], live: bool, code: Code | None, progress: Progress | None
+    subject: Subject,
+    chosen: Metric,
+    keys: list[str],
+    live: bool,
+    code: Code | None,
+    progress: Progress | None,
+    ray: Settings | None,
 ) -> Attribution:
     from ranktrace_evaluation.statistics import benjamini_hochberg
 
@@ -63,20 +99,19 @@ def _attribute(
     fixed = {name: why for f in subject.facts.values() for name, why in f.removals.items() if isinstance(why, str)}
     design = Design([name for name in operators if name not in fixed])
     tallies = {name: Tally(Change.of(name), [chosen]) for name in operators}
-    changes = [tally.change for tally in tallies.values()]
-    changes += [Change(gone) for gone in design.removals if len(gone) > 1]
-    study = Study(subject, live, code, progress)
+    singles = [tally.change for tally in tallies.values()]
+    changes = singles + [Change(gone) for gone in design.removals if len(gone) > 1]
+    study = Study(subject, live, code, progress, ray=ray)
     sums, spent = np.zeros((len(changes) + 1, 2)), defaultdict[str, np.ndarray](lambda: np.zeros(2))
     assumes: set[Assumption] = set()
-    for row in study.rows(changes, ids):
-        assert row.case.judgments is not None
-        for tally, answer in zip(tallies.values(), row.answers, strict=False):
-            tally.add(row, answer)
-        sums[:-1] += [limits(answer, [chosen], row.case.judgments)[0] for answer in row.answers]
-        sums[-1] += chosen.score(row.before, row.case.judgments)
-        assumes.update(*(answer.assumes for answer in row.answers))
-        for call in row.case.trace.calls if row.case.trace else ():
-            spent[call.operator] += (call.milliseconds, 1000 * cost(call))
+    with contextlib.closing(study.measured(changes, partial(_measure, singles, chosen), ids)) as results:
+        for measured in results:
+            for tally, score in zip(tallies.values(), measured.scores, strict=True):
+                tally.add(score)
+            sums += measured.limits
+            assumes |= measured.assumes
+            for operator, *amounts in measured.spent:
+                spent[operator] += amounts
     means = dict(zip([*(change.without for change in changes), frozenset()], sums / len(ids), strict=True))
     shapley = design.values(*np.array([means[gone] for gone in design.removals]).T) if design.players else {}
     effects = {name: tally.effect() for name, tally in tallies.items()}
@@ -93,7 +128,7 @@ def _attribute(
             p_adjusted=adjusted[name],
             significant=adjusted[name] <= ALPHA,
             shapley=shapley.get(name),
-            latency_ms=float(spent[name][0]) / len(ids),
+            milliseconds=float(spent[name][0]) / len(ids),
             cost_per_1000=float(spent[name][1]) / len(ids),
             slices=tuple(slices[name]),
             reason=next((reason for reason, _ in tally.reasons.most_common(1)), None),
@@ -114,6 +149,7 @@ def _attribute(
         assumes=wording.assumptions(assumes, subject.facts.values()) + wording.about_labels(subject.run),
         hints=fitting.hints(subject) if wants_rules else (),
         live=study.finish(),
+        workers=study.workers,
     )
     key = json.dumps([result.metric, "live" if live else "offline"])
     subject.keep([Result(subject.scope, "attribution", key, dataclasses.asdict(result))])

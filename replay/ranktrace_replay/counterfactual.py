@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ranktrace._errors import InputError
-from ranktrace._lineage import Ranking
 from ranktrace_collector.store import Result
+from ranktrace_evaluation.cluster.settings import Settings
 from ranktrace_evaluation.metrics import Metric
 from ranktrace_evaluation.summary import parse_metrics
 from ranktrace_replay import fitting, wording
 from ranktrace_replay.change import Change
 from ranktrace_replay.live import Code
-from ranktrace_replay.offline import Answer
 from ranktrace_replay.results import QueryReplay, Replay
-from ranktrace_replay.similarity import Similarities
+from ranktrace_replay.rows import Row, known_ids
+from ranktrace_replay.similarity import Similarities, compare
 from ranktrace_replay.single_pass import in_one_pass
 from ranktrace_replay.study import Progress, Study
 from ranktrace_replay.subject import Db, Subject, Traffic, held
-from ranktrace_replay.tally import Tally
+from ranktrace_replay.tally import Score, Tally, scored
 from ranktrace_replay.validation import validate
 
 _LISTED_SEARCHES = 1_000
@@ -39,6 +41,7 @@ def replay(
     live: bool = False,
     audit: int = 0,
     code: Code | None = None,
+    ray: str | None = None,
     db: Db = None,
     progress: Progress | None = None,
 ) -> Replay:
@@ -52,6 +55,7 @@ def replay(
         only: The ids of the queries, or of the production traces, to answer for. The rest still serve as evidence.
         live: Run the real code.
         audit: First run this many queries live, and withdraw any assumption that they contradict.
+        ray: A Ray cluster's address, or `local`, to share the searches among its workers.
         progress: Called with the searches done, and their total.
     """
     change = Change.of(without, set)
@@ -59,18 +63,20 @@ def replay(
     if audit < 0:
         raise InputError("an audit takes a number of queries, from 1.")
     ids = None if only is None else [only] if isinstance(only, str) else list(only)
+    cluster = None if ray is None else Settings.checked(ray)
 
     def answer(subject: Subject) -> Replay:
-        result = replay_subject(subject, change, chosen or subject.metrics[:1], ids, live, audit, code, progress)
+        measures = chosen or subject.metrics[:1]
+        result = replay_subject(subject, change, measures, ids, live, audit, code, progress, cluster)
         if ids is None:
             key = json.dumps([change.flags, result.metric, "live" if live else "offline"])
             subject.keep([Result(subject.scope, "replay", key, dataclasses.asdict(result))])
         return result
 
-    if isinstance(source, Traffic) and ids is None and not (live or audit):
+    if isinstance(source, Traffic) and ids is None and not (live or audit or cluster):
         return in_one_pass(source, db, answer)
-    with held(db, runs_code=live or bool(audit)) as store:
-        return answer(Subject(source, store))
+    with held(db, runs_code=bool(live or audit or cluster)) as store:
+        return answer(Subject(source, store, listed=bool(live or cluster)))
 
 
 def replay_subject(
@@ -82,23 +88,26 @@ def replay_subject(
     audit: int = 0,
     code: Code | None = None,
     progress: Progress | None = None,
+    ray: Settings | None = None,
 ) -> Replay:
     """For a caller that keeps a surveyed subject between replays. Stores nothing but what live runs teach."""
     validate(change, subject)
-    if ids is not None and (missing := set(ids).difference(case.id for case in subject.cases(ids))):
-        raise InputError(f"{subject.name} has no query or trace {min(missing)!r}. See `ranktrace traces`.")
-    study = Study(subject, live, code, progress, audit=bool(audit))
+    if ids is not None:
+        wanted, ids = ids, [case.id for case in subject.cases(ids)]
+        if missing := {*wanted}.difference(ids):
+            raise InputError(f"{subject.name} has no query or trace {min(missing)!r}. See `ranktrace traces`.")
+    study = Study(subject, live, code, progress, audit=bool(audit), ray=ray)
     audited = study.audit(change, audit, ids) if audit else None
     depth = min(metrics[0].k or _DEFAULT_DEPTH, _DEEPEST)
     tally = Tally(change, tuple(dict.fromkeys([*metrics, Metric("judged", depth)])))
     similarities = Similarities(depth)
     queries: list[QueryReplay] = []
-    for row in study.rows([change], ids):
-        answer = row.answers[0]
-        values = tally.add(row, answer)
-        similarities.add(row.before, answer.outcome)
-        if subject.run is not None or len(queries) < _LISTED_SEARCHES:
-            queries.append(_query(row.case.id, answer, values))
+    with contextlib.closing(study.measured([change], partial(_measure, change, tally.metrics, depth), ids)) as results:
+        for score, compared, ranking in results:
+            tally.add(score)
+            similarities.add(compared)
+            if subject.run is not None or len(queries) < _LISTED_SEARCHES:
+                queries.append(_query(score, ranking))
     effects = tuple(map(tally.effect, range(len(tally.metrics)))) if tally.ids else ()
     labels = {str(label): count for label, count in tally.labels.most_common()}
     similarity = similarities.result()
@@ -118,22 +127,27 @@ def replay_subject(
         delta=effects[0].delta if effects else None,
         effects=effects,
         similarity=similarity,
-        latency_ms=tally.latency_ms,
-        cost_per_1000=tally.cost_per_1000,
+        latency_delta_ms=tally.latency_ms,
+        cost_delta_per_1000=tally.cost_per_1000,
         reasons=dict(tally.reasons.most_common()),
         assumes=assumes,
         hints=fitting.hints(subject) if any("rule" in reason for reason in tally.reasons) else (),
         live=study.finish(),
         audit=audited,
         queries=tuple(queries),
+        workers=study.workers,
     )
 
 
-def _query(identifier: str, answer: Answer, values: tuple[float, float, float] | None) -> QueryReplay:
-    before, low, high = values or (None, None, None)
-    if answer.outcome is None:
+def _measure(
+    change: Change, metrics: Sequence[Metric], depth: int, row: Row
+) -> tuple[Score, Sequence[float], list[str] | None]:
+    [answer] = row.answers
+    return scored(row, answer, change, metrics), compare(row.before, answer.outcome, depth), known_ids(answer.outcome)
+
+
+def _query(score: Score, ranking: list[str] | None) -> QueryReplay:
+    before, low, high = score.values[0] if score.values else (None, None, None)
+    if score.label == "not_replayable":
         low = high = None
-    ranking = list(answer.outcome.ids) if isinstance(answer.outcome, Ranking) else None
-    return QueryReplay(
-        identifier, answer.label, ranking, before, low if low == high else None, low, high, answer.reason
-    )
+    return QueryReplay(score.id, score.label, ranking, before, low if low == high else None, low, high, score.reason)

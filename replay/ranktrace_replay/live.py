@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ranktrace._errors import InputError
@@ -13,7 +14,7 @@ from ranktrace._session import Session
 from ranktrace_collector.store import Learned
 from ranktrace_evaluation.datasets import Query, Source
 from ranktrace_evaluation.runs import load_run
-from ranktrace_evaluation.targets import Target, live_setup
+from ranktrace_evaluation.targets import Reference, Target, live_setup
 from ranktrace_replay import outlook
 from ranktrace_replay.change import Change
 from ranktrace_replay.contradictions import Examiner, Run, drift
@@ -54,14 +55,14 @@ class Observation:
     work: Counter[str] = field(default_factory=Counter)
 
 
-def setup(subject: Subject, code: Code) -> tuple[Target, Mapping[str, Query]]:
+def setup(subject: Subject, code: Code) -> tuple[Reference, Mapping[str, Query]]:
     if subject.run is not None:
         with opened(subject.db) as store:
             run = load_run(store, subject.run.id)
         return live_setup(run, callable=code.callable, queries=code.queries)
     if code.callable is None:
         raise InputError("a trace is never trusted to name code. Name the pipeline with --callable MODULE:CALLABLE.")
-    return Target.load(code.callable), {}
+    return Reference(code.callable, Path.cwd()), {}
 
 
 @dataclass

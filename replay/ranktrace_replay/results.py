@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ranktrace_replay.offline import Label
@@ -116,8 +116,8 @@ class Replay:
     effects: tuple[Effect, ...]
     """One for each metric, then one for `judged` at the first one's depth. Empty if nothing is labelled."""
     similarity: Similarity
-    latency_ms: float
-    cost_per_1000: float
+    latency_delta_ms: float
+    cost_delta_per_1000: float
     """Estimated changes in a search's mean time, and in the declared cost of 1,000."""
     reasons: Mapping[str, int]
     """Why queries are bounded or not replayable, with how many."""
@@ -127,6 +127,8 @@ class Replay:
     audit: Audit | None
     queries: tuple[QueryReplay, ...]
     """All of a run's; of production searches, the first 1,000."""
+    workers: int | None = field(default=None, metadata={"optional": True})
+    """On Ray, how many took part."""
 
 
 @dataclass(frozen=True)
@@ -162,7 +164,7 @@ class Contribution:
     significant: bool
     shapley: Shapley | None
     """None for an operator that cannot be removed."""
-    latency_ms: float
+    milliseconds: float
     cost_per_1000: float
     """Its own, a search and for 1,000, as recorded."""
     slices: tuple[Slice, ...]
@@ -183,6 +185,8 @@ class Attribution:
     assumes: tuple[str, ...]
     hints: tuple[RuleHint, ...]
     live: LiveReport | None
+    workers: int | None = field(default=None, metadata={"optional": True})
+    """On Ray, how many took part."""
 
 
 @dataclass(frozen=True)
@@ -195,8 +199,8 @@ class Suggestion:
     label: Label
     effect: Effect
     """On the half of the queries that played no part in choosing it; for an open question, on the other half."""
-    latency_ms: float
-    cost_per_1000: float
+    latency_delta_ms: float
+    cost_delta_per_1000: float
     helps: tuple[str, ...]
     hurts: tuple[str, ...]
 

@@ -19,9 +19,10 @@ class Similarities:
         self._k, self._n = k, 0
         self._sums = [0.0] * 4
 
-    def add(self, before: Sequence[str], after: Ranking | Outlook | None) -> None:
+    def add(self, compared: Sequence[float]) -> None:
+        """Take in what `compare` gave for one search."""
         self._n += 1
-        for place, value in enumerate(compare(before, after, self._k)):
+        for place, value in enumerate(compared):
             self._sums[place] += value
 
     def result(self) -> Similarity:

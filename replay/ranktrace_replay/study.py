@@ -6,34 +6,27 @@ import contextlib
 import hashlib
 import heapq
 import json
-import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import TypeVar
 
 from ranktrace._errors import InputError
-from ranktrace._lineage import Ranking
 from ranktrace._session import Session
-from ranktrace_collector.store import Result
+from ranktrace_evaluation.cluster.settings import Settings
 from ranktrace_replay import wording
 from ranktrace_replay.change import Change
+from ranktrace_replay.checkpoint import Checkpoint
+from ranktrace_replay.distributing import Distributor
 from ranktrace_replay.facts import Assumption
-from ranktrace_replay.live import Code, Laboratory, Observation, setup
-from ranktrace_replay.offline import Answer, replay_trace
+from ranktrace_replay.live import Code, Laboratory, setup
 from ranktrace_replay.results import Audit, Disagreement, LiveReport
-from ranktrace_replay.subject import Case, Subject, opened
+from ranktrace_replay.rows import Row, Trial, known_ids, offline_row, trial
+from ranktrace_replay.subject import Subject, opened
 
+T = TypeVar("T")
 Progress = Callable[[int, int], None]
 _CHUNK = 200
-_SAVE_EVERY_SECONDS = 5.0
 _PROGRESS_EVERY = 200
-
-
-class Row(NamedTuple):
-    case: Case
-    before: list[str]
-    """The ranking to compare with: the record's, or that of an unchanged live run."""
-    answers: list[Answer]
 
 
 def lot(text: str, purpose: str) -> bytes:
@@ -43,66 +36,83 @@ def lot(text: str, purpose: str) -> bytes:
 
 class Study:
     def __init__(
-        self, subject: Subject, live: bool, code: Code | None, progress: Progress | None, *, audit: bool = False
+        self,
+        subject: Subject,
+        live: bool,
+        code: Code | None,
+        progress: Progress | None,
+        *,
+        audit: bool = False,
+        ray: Settings | None = None,
     ) -> None:
         self.subject, self.is_live = subject, live
         self._options = code or Code()
         self._progress = progress or (lambda done, total: None)
         self._setup = setup(subject, self._options) if live or audit else None
+        self._target = self._setup[0].load() if self._setup and (audit or not ray) else None
+        self._ray = ray and Distributor(ray, subject)
         self._work: Counter[str] = Counter()
         self._drift: Counter[str] = Counter()
         self._withdrawn: dict[Assumption, str] = {}
         self._jobs: list[str] = []
 
-    def rows(self, changes: Sequence[Change], ids: Sequence[str] | None = None) -> Iterator[Row]:
+    @property
+    def workers(self) -> int | None:
+        return self._ray.workers if self._ray else None
+
+    def measured(
+        self, changes: Sequence[Change], measure: Callable[[Row], T], ids: Sequence[str] | None = None
+    ) -> Generator[T, None, None]:
+        """What `measure` makes of each case's answers. On Ray it runs in the workers, and `ids` must be in order."""
         total = self.subject.expected() if ids is None else len(ids)
         every = 1 if self.is_live else max(1, _PROGRESS_EVERY // max(1, len(changes)))
-        for done, row in enumerate((self._live if self.is_live else self._offline)(changes, ids), 1):
-            if not done % every:
-                self._progress(done, total)
-            yield row
-
-    def _offline(self, changes: Sequence[Change], ids: Sequence[str] | None) -> Iterator[Row]:
-        for case in self.subject.cases(ids):
-            if (trace := case.trace) is None:
-                answers = [Answer("not_replayable", reason="it has no trace in the store") for _ in changes]
-            else:
-                facts = self.subject.facts_of(trace)
-                answers = [replay_trace(trace, change, facts, case.learned) for change in changes]
-            yield Row(case, case.ids, answers)
+        if self.is_live:
+            results = self._live(changes, measure, self.subject.ids() if ids is None else ids)
+        elif self._ray:
+            results = self._ray.offline(changes, measure, self.subject.ids() if ids is None else ids)
+        else:
+            results = (measure(offline_row(self.subject, case, changes)) for case in self.subject.cases(ids))
+        with contextlib.closing(results):
+            for done, result in enumerate(results, 1):
+                if not done % every:
+                    self._progress(done, total)
+                yield result
 
     @contextlib.contextmanager
     def _laboratory(self) -> Iterator[Laboratory]:
-        assert self._setup is not None
+        assert self._setup is not None and self._target is not None
         with Session() as session:
-            yield Laboratory(session, *self._setup, self._options.generate)
+            yield Laboratory(session, self._target, self._setup[1], self._options.generate)
 
-    def _observe(self, laboratory: Laboratory, case: Case, changes: Sequence[Change]) -> Observation:
-        if case.trace is None:
-            return Observation([Answer("not_replayable", reason="it has no trace in the store") for _ in changes])
-        seen = laboratory.observe(case, changes, self.subject.facts_of(case.trace))
-        if seen.broken:
-            self._withdrawn |= seen.broken
-            self.subject.withdraw(self.subject.scope_of(case.trace), seen.broken)
-        return seen
-
-    def _live(self, changes: Sequence[Change], ids: Sequence[str] | None) -> Iterator[Row]:
-        ids = [case.id for case in self.subject.cases()] if ids is None else ids
+    def _live(
+        self, changes: Sequence[Change], measure: Callable[[Row], T], ids: Sequence[str]
+    ) -> Generator[T, None, None]:
         assert self._setup is not None
         job = lot(json.dumps([self._setup[0].name, self._options.generate, [c.flags for c in changes]]), "job").hex()
-        checkpoint = _Checkpoint(self.subject, f"progress:{job[:32]}", self._options.restart)
+        checkpoint = Checkpoint(self.subject, f"progress:{job[:32]}", self._options.restart)
         self._jobs.append(checkpoint.kind)
-        with self._laboratory() as laboratory, contextlib.closing(checkpoint):
+        if self._ray:
+            trials = self._ray.live(changes, measure, ids, *self._setup, self._options.generate, checkpoint.earlier)
+        else:
+            trials = self._tried(changes, measure, ids, checkpoint)
+        with contextlib.closing(trials), contextlib.closing(checkpoint):
+            for case, scope, seen, resumed, result in trials:
+                if seen.broken:
+                    self._withdrawn |= seen.broken
+                    self.subject.withdraw(scope, seen.broken)
+                if not resumed:
+                    checkpoint.add(case, seen)
+                self._work.update(seen.work, searches=seen.baseline is not None, resumed=resumed)
+                self._drift.update([seen.drift] if seen.drift else [])
+                yield result
+
+    def _tried(
+        self, changes: Sequence[Change], measure: Callable[[Row], T], ids: Sequence[str], checkpoint: Checkpoint
+    ) -> Generator[Trial[T], None, None]:
+        with self._laboratory() as laboratory:
             for start in range(0, len(ids), _CHUNK):
                 for case in list(self.subject.cases(ids[start : start + _CHUNK])):
-                    seen = checkpoint.earlier(case.id)
-                    self._work["resumed"] += seen is not None
-                    if seen is None:
-                        seen = self._observe(laboratory, case, changes)
-                        checkpoint.add(case.id, seen)
-                    self._work.update(seen.work, searches=seen.baseline is not None)
-                    self._drift.update([seen.drift] if seen.drift else [])
-                    yield Row(case, case.ids if seen.baseline is None else seen.baseline, seen.answers)
+                    yield trial(laboratory, self.subject, case, changes, measure, checkpoint.earlier(case.id))
 
     def finish(self) -> LiveReport | None:
         """What the live runs cost and showed. From here on there is nothing to resume."""
@@ -130,8 +140,8 @@ class Study:
         """Run a sample live with nothing reused. What that contradicts is withdrawn before any answer is given."""
         # Searches with an offline answer come first: only those can disagree.
         lots = (
-            (row.answers[0].outcome is None, lot(row.case.id, "audit"), row.case.id)
-            for row in self._offline([change], ids)
+            (offline_row(self.subject, case, [change]).answers[0].outcome is None, lot(case.id, "audit"), case.id)
+            for case in self.subject.cases(ids)
         )
         sample = [identifier for _, _, identifier in heapq.nsmallest(size, lots)]
         disagreements, unsteady, drifted, compared = [], Counter[str](), 0, 0
@@ -150,53 +160,8 @@ class Study:
                     ran = seen.answers[0].outcome is not None or bool(seen.disputed)
                     compared += ran and seen.drift is None and seen.unsteady is None
                     for claim, blamed in seen.disputed.values():
-                        offline, live = claim.outcome, seen.answers[0].outcome
+                        offline, live = known_ids(claim.outcome), known_ids(seen.answers[0].outcome)
                         reason = " ".join(wording.withdrawal(a, seen.broken[a]) for a in blamed)
-                        disagreements.append(Disagreement(case.id, claim.label, _ids(offline), _ids(live), reason))
+                        disagreements.append(Disagreement(case.id, claim.label, offline, live, reason))
                 self._progress(done, len(sample))
         return Audit(len(sample), compared, tuple(disagreements), drifted, tuple(unsteady), self.withdrawn())
-
-
-def _ids(outcome: object) -> list[str] | None:
-    return outcome.ids if isinstance(outcome, Ranking) else None
-
-
-class _Checkpoint:
-    """Saves a live replay's answers as it goes, with what it learned, so that it can be resumed after a kill."""
-
-    def __init__(self, subject: Subject, kind: str, restart: bool) -> None:
-        self._subject, self.kind = subject, kind
-        self._pending: dict[str, Observation] = {}
-        self._saved_at = time.monotonic()
-        with opened(subject.db) as store:
-            if restart:
-                store.delete_results(subject.scope, kind)
-            self._earlier = {
-                key: seen for part in store.results(subject.scope, kind) for key, seen in part.body.items()
-            }
-
-    def earlier(self, case: str) -> Observation | None:
-        if (saved := self._earlier.get(case)) is None:
-            return None
-        answers = [
-            Answer(label, None if ids is None else Ranking(ids), reason, {Assumption(*a) for a in assumes}, sizes)
-            for label, ids, reason, assumes, sizes in saved["answers"]
-        ]
-        return Observation(answers, saved["baseline"], saved["drift"])
-
-    def add(self, case: str, seen: Observation) -> None:
-        self._pending[case] = seen
-        if time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS or len(self._pending) >= _CHUNK:
-            self.close()
-
-    def close(self) -> None:
-        if self._pending:
-            body = {case: _plain(seen) for case, seen in self._pending.items()}
-            lessons = [lesson for seen in self._pending.values() for lesson in seen.lessons]
-            self._subject.keep([Result(self._subject.scope, self.kind, next(iter(body)), body)], lessons)
-        self._pending, self._saved_at = {}, time.monotonic()
-
-
-def _plain(seen: Observation) -> dict[str, Any]:
-    answers = [(a.label, _ids(a.outcome), a.reason, sorted(a.assumes), a.sizes) for a in seen.answers]
-    return {"answers": answers, "baseline": seen.baseline, "drift": seen.drift}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 import os
 import time
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 from ranktrace._errors import InputError
 from ranktrace._lineage import Trace
 from ranktrace_collector import open_store
-from ranktrace_collector.store import Learned, Result, RunRecord, Selection, Store
+from ranktrace_collector.store import Learned, Result, RunQuery, RunRecord, Selection, Store
 from ranktrace_evaluation.judgments import Judgments
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, Metric
 from ranktrace_evaluation.runs import find_run, judged_queries, run_metrics
@@ -60,20 +61,23 @@ def opened(db: Db) -> contextlib.AbstractContextManager[Store]:
 
 
 def held(db: Db, *, runs_code: bool) -> contextlib.AbstractContextManager[Db]:
-    """Opening a store is slow, so a command that runs none of the user's code opens it once."""
+    """Opening a store is slow, so a command that waits for neither the user's code nor Ray opens it once."""
     return contextlib.nullcontext(db) if runs_code else opened(db)
 
 
 class Subject:
     """Holds the store only while it reads or writes, never while users' code runs."""
 
-    def __init__(self, source: str | Traffic, db: Db) -> None:
+    def __init__(self, source: str | Traffic, db: Db, *, listed: bool = False) -> None:
+        """With `listed`, the survey keeps every id, which spares `ids` a pass over the traces."""
         self.db = db
+        self._ids: list[str] | None = [] if listed else None
+        self._rows: list[RunQuery] | None = None
         self.run: RunRecord | None = None
         self.selection = Selection()
         self.metrics: tuple[Metric, ...] = DEFAULT_METRICS
         self.size = 0
-        self.labelled = 0
+        self.labelled: list[str] = []
         self.facts: dict[str, Facts] = {}
         """By the scope of each pipeline."""
         with opened(db) as store:
@@ -89,14 +93,16 @@ class Subject:
 
     def survey(self) -> None:
         surveys: dict[str, Survey] = defaultdict(Survey)
-        self.size = self.labelled = 0
         self._note(self.cases(), surveys)
         self._conclude(surveys)
 
     def _note(self, cases: Iterable[Case], surveys: dict[str, Survey]) -> None:
         for case in cases:
             self.size += 1
-            self.labelled += case.judgments is not None
+            if self._ids is not None:
+                self._ids.append(case.id)
+            if case.judgments is not None:
+                self.labelled.append(case.id)
             if case.trace is not None:
                 surveys[self.scope_of(case.trace)].add(case.trace, case.learned)
 
@@ -109,6 +115,16 @@ class Subject:
     def expected(self) -> int:
         """How many cases there are, for showing progress."""
         return self.size
+
+    def ids(self) -> list[str]:
+        return [case.id for case in self.cases()] if self._ids is None else self._ids
+
+    def at(self, db: Db) -> Subject:
+        """A copy with the facts as they stand, for another process, which reaches the store by `db`."""
+        other = copy.copy(self)
+        other.db, other.facts, other.selection = db, dict(self.facts), replace(self.selection, ids=None)
+        other.labelled, other._ids, other._rows = [], None, None
+        return other
 
     def scope_of(self, trace: Trace) -> str:
         """Traces of one scope are taken to come from the same code."""
@@ -128,7 +144,8 @@ class Subject:
                     yield from _traffic_cases(store, traces)
                 return
             wanted = None if ids is None else set(ids)
-            rows = [row for row in store.run_queries(self.run.id) if wanted is None or row.query_id in wanted]
+            self._rows = self._rows or store.run_queries(self.run.id)
+            rows = [row for row in self._rows if wanted is None or row.query_id in wanted]
             queries = judged_queries(store, rows)
             while batch := list(islice(queries, _BATCH)):
                 learned = _learned(store, [query.trace for query in batch if query.trace])

@@ -21,7 +21,7 @@ from ranktrace_replay.proposals import proposals
 from ranktrace_replay.results import Suggestion, Suggestions
 from ranktrace_replay.study import Progress, Study, lot
 from ranktrace_replay.subject import Db, Subject, Traffic, held
-from ranktrace_replay.tally import Tally, deltas
+from ranktrace_replay.tally import Tally, deltas, scored
 from ranktrace_replay.validation import labelled_ids
 
 ALPHA = 0.025
@@ -105,9 +105,9 @@ def _suggest(
 
 def _tallies(study: Study, changes: Sequence[Change], metric: Metric, ids: Sequence[str]) -> list[Tally]:
     tallies = [Tally(change, [metric]) for change in changes]
-    for row in study.rows(changes, ids) if changes else ():
+    for row in study.measured(changes, lambda row: row, ids) if changes else ():
         for tally, answer in zip(tallies, row.answers, strict=True):
-            tally.add(row, answer)
+            tally.add(scored(row, answer, tally.change, tally.metrics))
     return tallies
 
 
@@ -167,8 +167,8 @@ def _suggestion(goal: str, tally: Tally) -> Suggestion:
         change=str(tally.change),
         label=tally.label,
         effect=tally.effect(),
-        latency_ms=tally.latency_ms,
-        cost_per_1000=tally.cost_per_1000,
+        latency_delta_ms=tally.latency_ms,
+        cost_delta_per_1000=tally.cost_per_1000,
         helps=tuple(compress(tally.ids, lows > 0)),
         hurts=tuple(compress(tally.ids, highs < 0)),
     )
@@ -179,7 +179,7 @@ def _summary(confirmed: Sequence[Suggestion], tried: Sequence[Tally], metric: Me
         best = confirmed[0]
         opening = wording.capital(best.change)
         if best.goal == "latency":
-            return f"{opening}, a search is about {-best.latency_ms:,.0f} ms faster, and {metric} holds."
+            return f"{opening}, a search is about {-best.latency_delta_ms:,.0f} ms faster, and {metric} holds."
         gain = (
             f"{best.effect.delta:.4f}"
             if best.effect.delta is not None

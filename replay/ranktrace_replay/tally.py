@@ -6,6 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from ranktrace_replay.change import Change
 from ranktrace_replay.facts import Assumption
 from ranktrace_replay.offline import Answer, Label
 from ranktrace_replay.results import Effect
-from ranktrace_replay.study import Row
+from ranktrace_replay.rows import Row
 
 SAME = 1e-12
 """Metric values this near are one value, reached by sums in another order."""
@@ -34,6 +35,28 @@ def limits(answer: Answer, metrics: Sequence[Metric], judgments: Judgments) -> l
     ]
 
 
+class Score(NamedTuple):
+    """All that a tally needs of one answer. It is made where the trace is, and is far smaller."""
+
+    id: str
+    label: Label
+    reason: str | None
+    assumes: set[Assumption]
+    milliseconds: float
+    cost: float
+    values: list[tuple[float, float, float]]
+    """For each metric: its value before, and its limits after. Empty if the query has no labels."""
+
+
+def scored(row: Row, answer: Answer, change: Change, metrics: Sequence[Metric]) -> Score:
+    case, values = row.case, []
+    milliseconds, cost = (0.0, 0.0) if case.trace is None else savings.estimate(case.trace, change, answer.sizes)
+    if case.judgments is not None:
+        after = zip(metrics, limits(answer, metrics, case.judgments), strict=True)
+        values = [(metric.score(row.before, case.judgments), low, high) for metric, (low, high) in after]
+    return Score(case.id, answer.label, answer.reason, answer.assumes, milliseconds, cost, values)
+
+
 class Tally:
     def __init__(self, change: Change, metrics: Sequence[Metric]) -> None:
         self.change, self.metrics = change, metrics
@@ -45,28 +68,18 @@ class Tally:
         self._values = array("d")
         self._milliseconds = self._cost = 0.0
 
-    def add(self, row: Row, answer: Answer) -> tuple[float, float, float] | None:
-        """Returns the first metric before, and its limits after, if the query is labelled."""
+    def add(self, score: Score) -> None:
         self.n += 1
-        self.labels[answer.label] += 1
-        self.assumes |= answer.assumes
-        if answer.reason and (answer.reason in self.reasons or len(self.reasons) < _MOST_REASONS):
-            self.reasons[answer.reason] += 1
-        case = row.case
-        if case.trace is not None:
-            milliseconds, cost = savings.estimate(case.trace, self.change, answer.sizes)
-            self._milliseconds += milliseconds
-            self._cost += cost
-        if case.judgments is None:
-            return None
-        after = limits(answer, self.metrics, case.judgments)
-        values = [
-            (metric.score(row.before, case.judgments), *ends) for metric, ends in zip(self.metrics, after, strict=True)
-        ]
-        self.ids.append(case.id)
-        for triple in values:
-            self._values.extend(triple)
-        return values[0]
+        self.labels[score.label] += 1
+        self.assumes |= score.assumes
+        if score.reason and (score.reason in self.reasons or len(self.reasons) < _MOST_REASONS):
+            self.reasons[score.reason] += 1
+        self._milliseconds += score.milliseconds
+        self._cost += score.cost
+        if score.values:
+            self.ids.append(score.id)
+            for triple in score.values:
+                self._values.extend(triple)
 
     @property
     def label(self) -> Label:

@@ -68,4 +68,4 @@ def labelled_ids(subject: Subject) -> list[str]:
             "none of these traces has feedback, so there is no metric. Attach some with rt.feedback(), "
             "or use `ranktrace replay`, which needs no labels."
         )
-    return [case.id for case in subject.cases() if case.judgments is not None]
+    return subject.labelled

@@ -103,11 +103,12 @@ def run(tmp_path, monkeypatch):
 
 
 def test_live_setup_calls_the_same_code_in_the_same_way(run):
-    target, queries = live_setup(run)
+    reference, queries = live_setup(run)
+    target = reference.load()
     assert queries["q0"].text == "ada@example.com" != run.queries[0].trace.query
     with Session() as session:
         assert target.record(session, queries["q0"]).ranking == run.queries[0].trace.ranking
-    assert live_setup(run, callable=lambda q, k=9: [])[0].k == 2
+    assert live_setup(run, callable=lambda q, k=9: [])[0].load().k == 2
 
 
 def test_edited_or_deleted_queries_are_left_out(run):
@@ -135,5 +136,6 @@ def test_a_callable_given_from_python_is_known_in_that_process():
 
     evaluate(search, dataset=[{"id": "q1", "text": "one", "relevant_doc_ids": ["a"]}])
     with open_store(None) as store:
-        target, queries = live_setup(load_run(store, "search"))
+        reference, queries = live_setup(load_run(store, "search"))
+    target = reference.load()
     assert (target.function, queries["q1"].text) == (search, "one")

@@ -10,6 +10,7 @@ from ranktrace_cli import replay_options as options
 from ranktrace_cli import replay_output as parts
 from ranktrace_cli.options import Db, Json
 from ranktrace_cli.output import emit, say, table, working
+from ranktrace_cli.ray_options import Ray, say_workers
 
 if TYPE_CHECKING:
     from ranktrace_replay.results import Attribution, Contribution
@@ -31,6 +32,7 @@ def attribute(
     since: options.Since = None,
     until: options.Until = None,
     limit: options.Limit = None,
+    ray: Ray = None,
     db: Db = None,
     json: Json = False,
 ) -> None:
@@ -44,6 +46,7 @@ def attribute(
             by=by or (),
             live=live,
             code=options.code(live, callable, queries, generate, restart),
+            ray=ray,
             db=db,
             progress=progress,
         )
@@ -51,6 +54,7 @@ def attribute(
         emit(result)
     else:
         show(result)
+        say_workers(result.workers)
 
 
 def show(result: Attribution) -> None:
@@ -106,6 +110,6 @@ def _row(operator: Contribution) -> list[str]:
         operator.label,
         *figures,
         share,
-        f"{operator.latency_ms:,.2f}",
+        f"{operator.milliseconds:,.2f}",
         f"{operator.cost_per_1000:,.2f}",
     ]

@@ -9,6 +9,7 @@ import typer
 
 from ranktrace_cli.options import Db, Json
 from ranktrace_cli.output import emit, warn, working
+from ranktrace_cli.ray_options import Ray, say_workers
 
 _DATA, _SCORING, _CALLING, _SERVICE, _RECORD = "Data", "Scoring", "Calling", "HTTP service", "For the record"
 
@@ -78,6 +79,7 @@ def evaluate(
     cost_per_query: Annotated[
         float | None, _option(_RECORD, "--cost-per-query", "PRICE", "Added to the operators' declared prices.")
     ] = None,
+    ray: Ray = None,
     db: Db = None,
     json: Json = False,
 ) -> None:
@@ -117,6 +119,7 @@ def evaluate(
             revisions=_pairs(revision, "=", "--revision takes KIND=VALUE"),
             index_incomplete=index_incomplete,
             cost_per_query=cost_per_query,
+            ray=ray,
             db=db,
             progress=progress,
         )
@@ -124,6 +127,7 @@ def evaluate(
         emit(result)
     else:
         show(result, db, every_metric=bool(metric))
+        say_workers(result.workers)
     for warning in result.warnings:
         warn(warning)
 

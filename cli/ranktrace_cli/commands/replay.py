@@ -10,6 +10,7 @@ from ranktrace_cli import replay_options as options
 from ranktrace_cli import replay_output as parts
 from ranktrace_cli.options import Db, Json
 from ranktrace_cli.output import emit, say, table, working
+from ranktrace_cli.ray_options import Ray, say_workers
 
 if TYPE_CHECKING:
     from ranktrace_replay.results import Audit, Replay
@@ -42,6 +43,7 @@ def replay(
     since: options.Since = None,
     until: options.Until = None,
     limit: options.Limit = None,
+    ray: Ray = None,
     db: Db = None,
     json: Json = False,
 ) -> None:
@@ -59,6 +61,7 @@ def replay(
             live=live,
             audit=audit,
             code=options.code(live or bool(audit), callable, queries, generate, restart),
+            ray=ray,
             db=db,
             progress=progress,
         )
@@ -66,6 +69,7 @@ def replay(
         emit(result)
     else:
         show(result)
+        say_workers(result.workers)
 
 
 def show(result: Replay) -> None:
@@ -98,8 +102,8 @@ def _show_figures(result: Replay) -> None:
     similarity = result.similarity
     overlap, biased = parts.span(*similarity.overlap, ".3f"), parts.span(*similarity.rank_biased_overlap, ".3f")
     say(f"Overlap at {similarity.k}: {overlap}. Rank-biased overlap: {biased}.")
-    cost = f", and {result.cost_per_1000:+,.2f} in cost per 1,000" if result.cost_per_1000 else ""
-    say(f"Estimated from the record: {result.latency_ms:+,.2f} ms a search{cost}.")
+    cost = f", and {result.cost_delta_per_1000:+,.2f} in cost per 1,000" if result.cost_delta_per_1000 else ""
+    say(f"Estimated from the record: {result.latency_delta_ms:+,.2f} ms a search{cost}.")
     if len(result.queries) == 1 and result.queries[0].ranking is not None:
         say(f"New ranking: {' '.join(result.queries[0].ranking) or '(empty)'}")
 

@@ -13,6 +13,7 @@ import typer
 from ranktrace_cli import tradeoff_output
 from ranktrace_cli.options import Db, Json
 from ranktrace_cli.output import emit, plain, printable, say, table, warn, working
+from ranktrace_cli.ray_options import Ray, say_workers
 from ranktrace_cli.tradeoff_output import Budget, Csv, Plot
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ def sweep(
     budget: Budget = None,
     csv: Csv = None,
     plot: Plot = None,
+    ray: Ray = None,
     db: Db = None,
     json: Json = False,
 ) -> None:
@@ -36,7 +38,9 @@ def sweep(
 
     tradeoff_output.check(budget, csv, plot)
     with _bars() as progress:
-        result = running.sweep(config, dataset=dataset, cache=not no_cache, resume=resume, db=db, progress=progress)
+        result = running.sweep(
+            config, dataset=dataset, cache=not no_cache, resume=resume, ray=ray, db=db, progress=progress
+        )
     if result.unlabelled:
         _unweighed(result, db, json, wanted=bool(budget or csv or plot))
         return
@@ -45,6 +49,7 @@ def sweep(
         emit({**plain(weighed), **plain(result)})
     else:
         tradeoff_output.show(weighed)
+        say_workers(result.workers)
         example = shlex.join(["ranktrace", "report", result.runs[-1].run, *(["--db", db] if db else [])])
         say(f"\nStored as sweep {result.name} ({result.sweep}). Each pipeline is a run, as in: {example}")
     for warning in result.warnings:
@@ -69,6 +74,7 @@ def _unweighed(result: SweepResult, db: str | None, as_json: bool, *, wanted: bo
         }
         used = {name: cells for name, cells in columns.items() if any(cells)}
         table(list(used), zip(*used.values(), strict=True), range(1, len(used) - 1))
+        say_workers(result.workers)
         step = ["judge", result.sweep, "--dataset", "DIR", "--model", "PROVIDER:NAME", *(["--db", db] if db else [])]
         say(f"\nStored as sweep {result.name} ({result.sweep}). Next: ranktrace {shlex.join(step)}")
     for warning in result.warnings:

@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -31,6 +32,11 @@ def connected(settings: Settings, folder: Path | None = None, store: str | None 
 
             archive = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ranktrace-")), "project.zip")
             pack(folder, store, archive)
+        # At any lower level, Ray's core reports an error in every job, about arguments that Ray Data itself passes.
+        level = os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")
+        for name, value in {"RAY_USAGE_STATS_ENABLED": "0", "RAY_BACKEND_LOG_LEVEL": level}.items():
+            stack.callback(_set, name, os.environ.get(name))
+            _set(name, value)
         import ray
         import ray.data
 
@@ -51,9 +57,7 @@ def connected(settings: Settings, folder: Path | None = None, store: str | None 
 
 
 def _joined() -> bool:
-    import ray
-
-    return bool(ray.is_initialized())
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
 def _job_has_folder() -> bool:
@@ -69,12 +73,7 @@ def _initialised(address: str, archive: Path | None) -> Iterator[None]:
     options: dict[str, Any] = {"include_dashboard": False} if address == "local" else {}
     if archive is not None:
         options["runtime_env"] = {"working_dir": str(archive)}
-    # Ray's core writes notices to the terminal at every lower level.
-    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}
     with contextlib.ExitStack() as stack:
-        for name, value in quiet.items():
-            stack.callback(_set, name, os.environ.get(name))
-            _set(name, value)
         if (
             threading.current_thread() is threading.main_thread()
             and (own := signal.getsignal(signal.SIGTERM)) is not None
@@ -94,7 +93,8 @@ def _refusal(address: str, error: Exception) -> str:
         return f"{said}. Install the same versions of Ray and Python here and on every node."
     if address == "local":
         return f"Ray could not be started: {gist(error)}."
-    return f"cannot join the Ray cluster ({address}): {said}. Run this on one of its nodes, or use --ray local."
+    remedy = "" if "token" in said else " Run this on one of its nodes, or use --ray local."
+    return f"cannot join the Ray cluster ({address}): {said}.{remedy}"
 
 
 def _set(name: str, value: str | None) -> None:

@@ -19,14 +19,14 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from ranktrace._errors import InputError
 from ranktrace._version import __version__
 from ranktrace_evaluation import provenance
-from ranktrace_evaluation.cluster.settings import FORWARDED, Settings
+from ranktrace_evaluation.cluster.settings import CPUS, FORWARDED, Settings
 
 T = TypeVar("T")
 P = TypeVar("P", contravariant=True)
 R = TypeVar("R", covariant=True)
 
-RETRIES = 3
-"""Of a partition whose worker died. Without a limit, a query that crashes its process would be tried for ever."""
+RETRIES = 2
+"""Of a partition whose worker died. Ray would try one that crashes its process for ever."""
 _PER_WORKER = 8
 """Partitions, so that a slow one does not leave the other workers idle for long."""
 _STARTING_SECONDS = 300
@@ -105,18 +105,12 @@ class Cluster:
             compute=ray.data.ActorPoolStrategy(size=min(self.size, len(references)), enable_true_multi_threading=True),
             num_cpus=self.needs["CPU"],
             num_gpus=self.needs["GPU"],
-            max_task_retries=RETRIES,
         )
         try:
             for batch in answered.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
                 yield from map(pickle.loads, batch["reply"].to_pylist())
         except ray.exceptions.RayTaskError:
             raise
-        except ray.exceptions.RayActorError as error:
-            raise InputError(
-                f"Ray's workers died {RETRIES + 1} times over the same searches: {gist(error)}. If memory ran out, "
-                "raise RANKTRACE_RAY_CPUS for fewer workers. To find a search that crashes, use evaluate --timeout."
-            ) from None
         except ray.exceptions.RayError as error:
             raise InputError(f"Ray could not finish: {gist(error)}. See its logs, and try again.") from None
 
@@ -162,6 +156,7 @@ class Worker:
 
         self._task, self._site, variables = pickle.loads(ray.get(setup))
         self._id = ray.get_runtime_context().get_actor_id()
+        self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
         self._stack = contextlib.ExitStack()
         self._run: Callable[[Any], Any] | None = None
         self._refusal: str | None = None
@@ -176,6 +171,7 @@ class Worker:
 
         if self._refusal is None:
             try:
+                self._count(number)
                 self._run = self._run or self._task.open(self._stack, self._folder)
                 result = pickle.dumps(self._run(pickle.loads(ray.get(reference))))
                 machine = provenance.machine()
@@ -183,8 +179,23 @@ class Worker:
             except InputError as error:
                 said = str(error).replace(str(self._folder), str(self._site.folder)).rstrip(".")
                 self._refusal = f"on Ray's node {socket.gethostname()}: {said}."
-                if self._site.within is not None:
+                if self._site.within is not None and not isinstance(error, _CrashError):
                     self._refusal += (
                         f" A node gets no hidden or ignored files, and only the variables that {FORWARDED} lists."
                     )
         return {"refusal": self._refusal}
+
+    def _count(self, number: int) -> None:
+        """Tries are noted in the cluster's own store, which outlives this process."""
+        from ray.experimental.internal_kv import _internal_kv_put as was_there
+
+        keys = (f"ranktrace:{self._id}:{number}:{retry}" for retry in range(RETRIES))
+        if self._restarted and all(was_there(key, "", overwrite=False) for key in keys):
+            raise _CrashError(
+                f"a worker keeps dying over the same searches. If memory runs out, raise {CPUS} to have fewer workers. "
+                "With `evaluate --timeout`, a crash fails only its own query"
+            )
+
+
+class _CrashError(InputError):
+    pass

@@ -13,13 +13,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ranktrace._errors import InputError
+from ranktrace_evaluation.calling.portable import Portable
 from ranktrace_evaluation.datasets.folders import corpus_source
 from ranktrace_evaluation.digests import digest
 from ranktrace_evaluation.targets import state_folder
 from ranktrace_experiments.stages.cache import Cache, default_folder
 from ranktrace_experiments.stages.context import Context, Corpus
-from ranktrace_experiments.stages.registry import STAGES
 from ranktrace_experiments.sweeping.config import stage_from
+from ranktrace_experiments.sweeping.packing import holds_objects, pack
 from ranktrace_experiments.sweeping.pipelines import Node, Pipeline, build, chain_of, nested, nodes
 
 Search = Callable[[str], Any]
@@ -30,9 +32,7 @@ _running: dict[str, Search] = {}
 def target(pipeline: Pipeline, context: Context, corpus: Path | None, *, cached: bool) -> Iterator[str | Search]:
     """What to give `evaluate`: a name that outlasts this process, unless the pipeline holds Python objects."""
     search = build(pipeline, context)
-    stages = [node.stage for _, node in nodes(pipeline.chain)]
-    in_memory = any(type(stage) not in STAGES or any(callable(value) for _, value in stage) for stage in stages)
-    if in_memory or (context.corpus.given and corpus is None):
+    if holds_objects(pipeline) or (context.corpus.given and corpus is None):
         yield search
         return
     recipe = {
@@ -58,16 +58,31 @@ def target(pipeline: Pipeline, context: Context, corpus: Path | None, *, cached:
 def __getattr__(name: str) -> Search:
     if name in _running:
         return _running[name]
-    if not re.fullmatch("pipeline_[0-9a-f]{24}", name) or not _path(name).is_file():
+    if (found := _read(name)) is None:
         raise AttributeError(name)
+    pipeline, corpus, folder, cached = found
+    # A live replay is of the real code, so only indexes come from the cache.
+    context = Context(corpus, Cache(default_folder() if cached else None, results=False), folder)
+    for _, node in nodes(pipeline.chain):
+        node.stage.check(context)
+    return build(pipeline, context)
+
+
+def packed(name: str) -> Portable:
+    """The attribute of this name, for a live replay on Ray."""
+    if (found := _read(name)) is None:
+        raise InputError("this run's pipeline is no longer on record here. Run its sweep again, or give --callable.")
+    pipeline, corpus, folder, cached = found
+    return pack([pipeline], corpus, folder, indexes=cached, results=False)
+
+
+def _read(name: str) -> tuple[Pipeline, Corpus, Path, bool] | None:
+    if not re.fullmatch("pipeline_[0-9a-f]{24}", name) or not _path(name).is_file():
+        return None
     recipe = json.loads(_path(name).read_bytes())
     chain = chain_of(recipe["chain"], lambda node: Node(node["name"], stage_from(node["stage"], node["name"])))
-    # A live replay is of the real code, so only indexes come from the cache.
-    cache = Cache(default_folder() if recipe["cached"] else None, results=False)
-    context = Context(Corpus.of(recipe["corpus"] and corpus_source(recipe["corpus"])), cache, Path(recipe["folder"]))
-    for _, node in nodes(chain):
-        node.stage.check(context)
-    return build(Pipeline(recipe["label"], chain), context)
+    corpus = Corpus.of(recipe["corpus"] and corpus_source(recipe["corpus"]))
+    return Pipeline(recipe["label"], chain), corpus, Path(recipe["folder"]), recipe["cached"]
 
 
 def _written(node: Node) -> dict[str, Any]:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ranktrace._errors import InputError
 from ranktrace_collector import open_store
-from ranktrace_collector.opening import store_path
+from ranktrace_collector.opening import located
 from ranktrace_evaluation import Evaluation, evaluate, score
+from ranktrace_evaluation.calling.team import Team
+from ranktrace_evaluation.cluster.connecting import connected
+from ranktrace_evaluation.cluster.mapping import Cluster
+from ranktrace_evaluation.cluster.settings import Settings
 from ranktrace_evaluation.datasets import Document
 from ranktrace_experiments.stages.cache import Cache, default_folder
 from ranktrace_experiments.stages.chunking import PARENT
@@ -21,6 +26,7 @@ from ranktrace_experiments.stages.context import Context, Progress
 from ranktrace_experiments.sweeping import recipes
 from ranktrace_experiments.sweeping.config import ConfigSource
 from ranktrace_experiments.sweeping.expansion import public
+from ranktrace_experiments.sweeping.packing import check_portable, pack
 from ranktrace_experiments.sweeping.pipelines import Pipeline, nodes
 from ranktrace_experiments.sweeping.planning import Plan, Subject, plan
 from ranktrace_experiments.sweeping.record import Step, Sweep, SweepRun, save_sweep, unlabelled
@@ -56,6 +62,8 @@ class SweepResult:
     warnings: tuple[str, ...]
     unlabelled: int = 0
     """Queries that have no judgments. While there are any, the sweep has no trade-offs."""
+    workers: int | None = field(default=None, metadata={"optional": True})
+    """On Ray, how many took part."""
 
 
 def sweep(
@@ -64,77 +72,113 @@ def sweep(
     dataset: str | os.PathLike[str] | None = None,
     cache: bool = True,
     resume: bool = False,
+    ray: str | None = None,
     db: Db = None,
     progress: Progress | None = None,
 ) -> SweepResult:
     """Run every pipeline of a config, which is a YAML file or a mapping of the same form, and store each as a run.
 
-    `dataset` replaces the config's. `progress` is called with what is being done, how much is done, and the total. Bad
-    input raises `InputError` before any model is loaded.
+    `dataset` replaces the config's. `ray` is a Ray cluster's address, or `local`, to run them there. `progress` is
+    called with what is being done, how much is done, and the total. Bad input raises `InputError` before any model is
+    loaded.
     """
+    settings = None if ray is None else Settings.checked(ray)
     planned = plan(config, dataset)
     shared = Cache(default_folder() if cache else None, results=cache)
-    bookmark = Bookmark(_conditions(planned, db, cache), resume=resume)
+    bookmark = Bookmark([_conditions(planned, db, cache), ray is None], resume=resume)
     warnings = []
     if resume and not bookmark.runs:
         warnings.append("no sweep of this config and data was interrupted, so every pipeline was run.")
     records: list[SweepRun] = []
     results: list[RunResult] = []
     total = len(planned.subjects) * len(planned.pipelines)
-    try:
+    with contextlib.ExitStack() as stack:
+        # This process may go on to a live replay, which must run the real code.
+        stack.callback(setattr, shared, "results", False)
+        cluster = None
+        if settings is not None:
+            check_portable(planned.pipelines)
+            cluster = stack.enter_context(connected(settings, planned.folder, located(db)))
         for subject in planned.subjects:
             context = Context(subject.corpus, shared, planned.folder, progress or (lambda what, done, total: None))
             options = {"metrics": planned.metrics, **subject.options, **_by_parent(subject, planned.pipelines)}
-            for pipeline in planned.pipelines:
-                name = f"{subject.name}: {pipeline.label}" if len(planned.subjects) > 1 else pipeline.label
-                what = f"{len(results) + 1} of {total}: {name}"
-                naming = {"name": name, "tags": [planned.name], "notes": _NOTE if cache else None, "db": db}
-                run, cached = _run(pipeline, subject, context, bookmark, what, {**options, **naming})
-                records.append(_record(pipeline, subject, run, cached))
-                results.append(_result(records[-1], run))
-                warnings += [f"{name}: {warning}" for warning in run.warnings if "ranktrace judge" not in warning]
+            prefix = f"{subject.name}: " if len(planned.subjects) > 1 else ""
+            named = {prefix + pipeline.label: pipeline for pipeline in planned.pipelines}
+            finished = {name: found for name in named if (found := _finished(name, bookmark, db))}
+            with _team(cluster, [each for name, each in named.items() if name not in finished], context) as team:
+                for name, pipeline in named.items():
+                    what = f"{len(results) + 1} of {total}: {name}"
+                    given = {
+                        **options,
+                        "name": name,
+                        "tags": [planned.name],
+                        "notes": _NOTE if cache else None,
+                        "db": db,
+                    }
+                    run, cached = finished.get(name) or _run(pipeline, subject, context, bookmark, what, given, team)
+                    records.append(_record(pipeline, subject, run, cached))
+                    results.append(_result(records[-1], run))
+                    warnings += [f"{name}: {warning}" for warning in run.warnings if "ranktrace judge" not in warning]
             context.loaded.clear()
-    finally:
-        # This process may go on to a live replay, which must run the real code.
-        shared.results = False
     record = Sweep(secrets.token_hex(6), planned.name, time.time_ns(), planned.metrics, tuple(records))
     with open_store(db) as store:
         save_sweep(store, record)
         waiting = unlabelled(store, record)
     bookmark.remove()
-    return SweepResult(record.id, record.name, tuple(results), tuple(warnings), waiting)
+    workers = cluster.workers if cluster else None
+    return SweepResult(record.id, record.name, tuple(results), tuple(warnings), waiting, workers)
+
+
+def _team(
+    cluster: Cluster | None, pipelines: Sequence[Pipeline], context: Context
+) -> contextlib.AbstractContextManager[Team | None]:
+    if cluster is None:
+        return contextlib.nullcontext()
+    cached = context.cache.results
+    code = pack(pipelines, context.corpus, context.folder, indexes=cached, results=cached)
+    return contextlib.closing(Team(cluster, code))
+
+
+def _finished(name: str, bookmark: Bookmark, db: Db) -> tuple[Evaluation, int] | None:
+    """What `_run` gave before the sweep was interrupted."""
+    run, cached = bookmark.runs.get(name, (None, 0))
+    try:
+        return (score(run, db=db), cached) if run else None
+    except InputError:
+        bookmark.forget(name)  # It has been deleted since.
+        return None
 
 
 def _run(
-    pipeline: Pipeline, subject: Subject, context: Context, bookmark: Bookmark, what: str, options: dict[str, Any]
+    pipeline: Pipeline,
+    subject: Subject,
+    context: Context,
+    bookmark: Bookmark,
+    what: str,
+    options: dict[str, Any],
+    team: Team | None,
 ) -> tuple[Evaluation, int]:
     """The run, and how many of its calls came from the cache."""
-    name = options["name"]
+    name, counter = options["name"], team or context.cache
     begun = name in bookmark.runs
-    finished, earlier = bookmark.runs.get(name, (None, 0))
-    if finished:
-        try:
-            return score(finished, db=options["db"]), earlier
-        except InputError:
-            begun, earlier = False, 0  # It has been deleted since.
-    before = context.cache.reused - earlier
+    before = counter.reused - bookmark.runs.get(name, (None, 0))[1]
 
     def progress(done: int, total: int) -> None:
         if context.fatal:
             raise InputError(str(context.fatal[0]))
-        bookmark.note(name, None, context.cache.reused - before)
+        bookmark.note(name, None, counter.reused - before)
         context.progress(what, done, total)
 
     with recipes.target(pipeline, context, subject.corpus_path, cached=context.cache.results) as target:
         # Queries that failed for want of a model or a key must not be resumed as failures.
         try:
-            run = evaluate(target, **options, resume=begun, progress=progress)
+            run = evaluate(target, **options, resume=begun, ray=team, progress=progress)
         except InputError:
             if context.fatal:
                 bookmark.forget(name)
             raise
-    bookmark.note(name, run.run, context.cache.reused - before)
-    return run, context.cache.reused - before
+    bookmark.note(name, run.run, counter.reused - before)
+    return run, counter.reused - before
 
 
 def _by_parent(subject: Subject, pipelines: Sequence[Pipeline]) -> dict[str, Any]:
@@ -161,8 +205,7 @@ def _conditions(planned: Plan, db: Db, cache: bool) -> object:
             stages = [node.stage for _, node in nodes(pipeline.chain)]
             yield pipeline.label, [(stage.parameters(), stage.identity(context)) for stage in stages]
 
-    place = db if isinstance(db, str) and "://" in db else str(store_path(db))
-    return [place, planned.name, planned.metrics, cache, [list(of(subject)) for subject in planned.subjects]]
+    return [located(db), planned.name, planned.metrics, cache, [list(of(subject)) for subject in planned.subjects]]
 
 
 def _record(pipeline: Pipeline, subject: Subject, run: Evaluation, cached: int) -> SweepRun:
