@@ -18,6 +18,8 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
+      # The tests of Ray and S3 make a network namespace, which Ubuntu otherwise allows only to root.
+      - run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
         env:
           # The labelled datasets are not ours to publish. docs/development.md says how to lay them out.

@@ -77,17 +77,18 @@ def following(selection: Selection, after: str) -> Selection:
 
 
 def _mentioned(query: str) -> Collection[str]:
-    """Every table that a query may read, and perhaps more."""
+    """Every table and view that a query may read, and perhaps more."""
     words = set(re.findall(r"\w+", query.lower()))
     words.update(*(re.findall(r"\w+", VIEWS[name]) for name in VIEWS.keys() & words))
     listing = words & {"show", "describe", "information_schema", "duckdb_views", "duckdb_columns", "sqlite_master"}
-    return TABLES if listing else TABLES.keys() & words
+    known = TABLES.keys() | VIEWS.keys()
+    return known if listing else known & words
 
 
 class Reader(ABC):
     @abstractmethod
     def _cursor(self, tables: Collection[str], within: Selection = EVERY) -> AbstractContextManager[Cursor]:
-        """It has at least these tables and the views of them, with at least the rows about these traces."""
+        """It has at least these tables and views, with at least the rows about these traces."""
 
     def _rows(
         self, tables: Collection[str], query: str, *parameters: Any, within: Selection = EVERY

@@ -1,4 +1,4 @@
-"""The tables `spans` and `staged` of a snapshot.
+"""The table `spans` of a snapshot.
 
 A collector cannot join staged spans, since the others may have gone to any collector. A reader does, with the code of
 `staging`, and compaction keeps the result in a `joined` segment. That stands until more is learned of its trace.
@@ -57,8 +57,6 @@ class Assembler:
         listing = snapshot.listing
         own = snapshot.spans(listing.of("spans", "run_spans"))
         new, joined = listing.of("staged"), listing.of("joined")
-        staged = snapshot.visible("staged", new + joined)
-        snapshot.show("staged", staged, distinct("staged", telling(staged)))
         stored = snapshot.spans(joined)
         rows = f"FROM ({own}) UNION ALL FROM ({stored})" if joined else own
         snapshot.show("spans", rows, rows)
@@ -134,9 +132,7 @@ def _rows(searches: list[_Search]) -> pa.Table:
 def _reopened(snapshot: Snapshot, joined: list[Segment], ids: list[pa.Array]) -> pa.Array:
     """Traces with a new staged span, in two `joined` segments, or in one and doubled by a new search of the SDK's."""
     cursor, listing = snapshot.cursor, snapshot.listing
-    new = snapshot.visible("staged", listing.of("staged"))
-    found = cursor.sql(f"SELECT DISTINCT otel_trace_id FROM ({new})").to_arrow_table()[0].chunks
-    found.append(repeated(ids))
+    found = [repeated(ids), *snapshot.files.ids(listing.of("staged"), "otel_trace_id")]
     near = [
         Times((group[0].first_ms,), max(each.last_ms for each in group) + 1 - group[0].first_ms).widened(
             staging.NEAR_NS // 10**6
@@ -149,13 +145,14 @@ def _reopened(snapshot: Snapshot, joined: list[Segment], ids: list[pa.Array]) ->
         if each.new and any(times.meet(each.first_ms, each.last_ms) for times in near)
     ]
     if own:
-        roots = cursor.sql(f"""
-            SELECT otel_trace_id, parent_span_id, query, start_ns, end_ns
-            FROM ({snapshot.visible("spans", own)}) WHERE position = -1""").to_arrow_table()
-        stored = pa.chunked_array(ids, pa.string())
-        found += stored.filter(pc.is_in(stored, pc.unique(roots[0]))).chunks
-        alone = roots.filter(pc.field("parent_span_id") == 0)
-        asked = list(zip(*(column.to_pylist() for column in alone.columns[2:]), strict=True))
-        if doubles := staging.unlinked_doubles(cursor, asked):
+        roots = f"FROM ({snapshot.visible('spans', own)}) WHERE position = -1"
+        # The word may stand elsewhere in a wiring, which only costs a second look.
+        imported = f"FROM ({snapshot.visible('spans', joined)}) WHERE position = -1 AND contains(wiring, 'imported')"
+        both = f"SELECT otel_trace_id FROM ({imported}) SEMI JOIN ({roots}) USING (otel_trace_id)"
+        found += cursor.sql(both).to_arrow_table()[0].chunks
+        alike = (
+            f"SELECT query, start_ns, end_ns FROM ({roots} AND parent_span_id = 0) SEMI JOIN ({imported}) USING (query)"
+        )
+        if doubles := staging.unlinked_doubles(cursor, cursor.execute(alike).fetchall()):
             found += cursor.sql(f"SELECT otel_trace_id FROM spans WHERE {among(doubles)}").to_arrow_table()[0].chunks
     return pc.unique(pa.chunked_array(found, pa.string()))

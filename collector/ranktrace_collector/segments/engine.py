@@ -24,7 +24,7 @@ from ranktrace_collector.segments.layout import Segment
 from ranktrace_collector.store import Unavailable
 
 _SCHEME = "segment://"
-_FAILED_FETCH = re.compile(r"^ranktrace_collector\.[\w.]+\.(?:Missing|Unavailable): (.*)", re.MULTILINE)
+_FAILED_FETCH = re.compile(r"^(?:[\w.]+\.)?(?:Missing|Unavailable): (.*)", re.MULTILINE)
 
 
 def address(segment: Segment) -> str:

@@ -69,8 +69,9 @@ class Files:
         def read(segment: Segment) -> pa.Array:
             with self.objects.failing(segment.name), self.open(segment.name, segment.size) as file:
                 rows = pq.ParquetFile(file, pre_buffer=True).read(columns=list({"trace", column}), use_threads=False)
-            values = rows[column] if column == "trace" else rows[column].filter(pc.is_null(rows["trace"]))
-            return pc.unique(values).drop_null()
+            if column != "trace" and segment.kind == "joined":
+                rows = rows.filter(pc.is_null(rows["trace"]))
+            return pc.unique(rows[column]).drop_null()
 
         def get(segment: Segment) -> pa.Array:
             return self._remembered(self._ids, (segment.name, column), lambda: read(segment))

@@ -9,12 +9,12 @@ from collections.abc import Collection, Iterator
 from ranktrace._errors import InputError
 from ranktrace_collector.reading import EVERY
 from ranktrace_collector.schema import FORMAT
-from ranktrace_collector.segments.assembling import Assembler
+from ranktrace_collector.segments.assembling import Assembler, telling
 from ranktrace_collector.segments.engine import Engine
 from ranktrace_collector.segments.files import Files
 from ranktrace_collector.segments.listing import Listing, list_store
 from ranktrace_collector.segments.objects import Missing, Objects
-from ranktrace_collector.segments.snapshot import Snapshot
+from ranktrace_collector.segments.snapshot import Snapshot, distinct
 from ranktrace_collector.store import Selection
 
 MARKER = "ranktrace.json"
@@ -64,5 +64,8 @@ class Shelf:
             snapshot.show_small(tables)
             if "spans" in tables:
                 self.assembler.show(snapshot)
-            snapshot.show_views()
+            if "staged" in tables:
+                staged = snapshot.visible("staged", listing.of("staged", "joined"))
+                snapshot.show("staged", staged, distinct("staged", telling(staged)))
+            snapshot.show_views(tables)
             yield snapshot

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -31,6 +32,20 @@ def removal_key(table: str) -> str:
 
 def columns(table: str) -> str:
     return ", ".join(f'"{name}"' for name in SCHEMAS[table].names)
+
+
+@cache
+def _nothing(table: str) -> str:
+    return ", ".join(f'NULL::{_sql_type(each.type)} AS "{each.name}"' for each in SCHEMAS[table])
+
+
+def _sql_type(kind: pa.DataType) -> str:
+    if pa.types.is_list(kind):
+        return f"{_sql_type(kind.value_type)}[]"
+    if pa.types.is_struct(kind):
+        return f"STRUCT({', '.join(f'{each.name} {_sql_type(each.type)}' for each in kind)})"
+    # DuckDB knows the other types by Arrow's names.
+    return str(kind)
 
 
 def distinct(table: str, rows: str) -> str:
@@ -90,7 +105,7 @@ class Snapshot:
         if joined:
             scans.append(f"SELECT {columns(table)} FROM {scan(joined)} WHERE {_HOLDS[table]}")
         if not scans:
-            return f"FROM {self.named(SCHEMAS[table].empty_table())}"
+            return f"SELECT {_nothing(table)} WHERE false"
         return self.left(table, " UNION ALL ".join(scans), segments)
 
     def left(self, table: str, rows: str, segments: Sequence[Segment]) -> str:
@@ -134,9 +149,10 @@ class Snapshot:
             return self.visible("spans", segments)
         mixed, name = holding(near, ids, split), self.named(split)
         rows = self.visible("spans", mixed)
+        others = sorted(set(segments).difference(mixed))
         return f"""
-            FROM ({self.visible("spans", sorted(set(segments).difference(mixed)))})
-            UNION ALL FROM ({rows}) ANTI JOIN {name} ON trace = id
+            {f"FROM ({self.visible('spans', others)}) UNION ALL" if others else ""}
+            FROM ({rows}) ANTI JOIN {name} ON trace = id
             UNION ALL SELECT * REPLACE (row_number() OVER (PARTITION BY time_ms, trace ORDER BY position) = 1 AS head)
             FROM ({distinct("spans", f"FROM ({rows}) SEMI JOIN {name} ON trace = id")})"""
 
@@ -160,7 +176,6 @@ class Snapshot:
             published = f"FROM ({rows}) SEMI JOIN ({runs}) ON run = id AND written_ns = published_ns"
             self.show("run_queries", rows, distinct("run_queries", published))
 
-    def show_views(self) -> None:
-        for name, query in VIEWS.items():
-            if ({"notes"} if name == "feedback" else {"spans", "runs"}) <= self.rows.keys():
-                self.cursor.execute(f"CREATE TEMP VIEW {name} AS {query}")
+    def show_views(self, names: Collection[str]) -> None:
+        for name in VIEWS.keys() & names:
+            self.cursor.execute(f"CREATE TEMP VIEW {name} AS {VIEWS[name]}")
