@@ -192,7 +192,7 @@ def test_markup_stays_text_in_every_page_and_drawing(page, odd, tmp_path):
         ("/what-if", {"trace": query["trace"], "without": f"cut{MARKUP}"}),
         ("/what-if", {"run": narrow, "without": f"cut{MARKUP}"}),
         ("/compare", {"baseline": wide, "candidate": narrow}),
-        ("/compare", {"baseline": wide, "candidate": narrow, "query": query["id"]}),
+        ("/compare", {"baseline": wide, "candidate": narrow, "query": query["query_id"]}),
         ("/production", production),
         ("/searches", production),
         (f"/traces/{odd.traces[MARKUP]}", {"doc": "a/b?c#d"}),

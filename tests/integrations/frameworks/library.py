@@ -12,7 +12,6 @@ from ranktrace_replay import replay
 _random = random.Random(7)
 _WORDS = [f"w{number}" for number in range(24)]
 TEXTS = {f"d{n}": " ".join([*_random.choices(_WORDS, k=_random.randint(4, 12)), f"n{n}"]) for n in range(220)}
-IDS = {text: identifier for identifier, text in TEXTS.items()}
 QUERIES = [" ".join(_random.sample(_WORDS, 4)) for _ in range(10)]
 QUERY = QUERIES[0]
 
