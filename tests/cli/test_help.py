@@ -38,7 +38,7 @@ def test_the_overview_lists_every_command_on_one_line_and_begins_with_the_demo()
     shown = cli("--help").stdout
     assert re.findall(r"^  ([a-z]+)  ", shown, re.M) == list(COMMANDS)
     assert "Start here:\n  demo " in shown and max(map(len, shown.splitlines())) <= 80
-    assert cli(code=2).stdout == cli("-h").stdout == shown
+    assert cli(code=2).stdout == cli("-h").stdout == cli("help").stdout == shown
 
 
 @pytest.mark.parametrize("name", [*COMMANDS, "difficulty train", "difficulty report", "difficulty predict"])
