@@ -160,7 +160,7 @@ def from_target(
             with contextlib.closing(
                 answers(cases, crew.callers, execution.retries, journal.earlier, finished)
             ) as found:
-                result = _publish(job, name, manifest, found, closing_remarks(), ray and ray.cluster)
+                result = _publish(job, name, manifest, found, closing_remarks(), ray.cluster if ray else None)
             journal.remove()
             return result
 

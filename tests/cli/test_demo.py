@@ -91,5 +91,6 @@ def test_a_second_time_into_the_same_store_with_the_sdk_disabled(demo):
 
 
 def test_a_store_that_cannot_be_used(tmp_path):
+    (tmp_path / "traces.duckdb").touch()
     assert "is a folder" in cli("demo", "--db", tmp_path, code=2).stderr
-    assert os.listdir(tmp_path) == []
+    assert os.listdir(tmp_path) == ["traces.duckdb"]
