@@ -14,7 +14,6 @@ from typing import Any
 
 import duckdb
 import fsspec
-import pyarrow as pa
 
 from ranktrace._errors import InputError
 from ranktrace_collector.database import Cursor, confine, instance, literal
@@ -40,7 +39,6 @@ class _Unopened:
 
     def __init__(self, files: Files, name: str, size: int) -> None:
         self._files, self._name, self._size = files, name, size
-        self._file: pa.NativeFile | None = None
         self._at: dict[int, int] = {}
         """By thread: several seek and read in one file at once."""
 
@@ -51,15 +49,12 @@ class _Unopened:
         return self._at.get(threading.get_ident(), 0)
 
     def read(self, count: int) -> bytes:
-        with self._files.objects.failing(self._name):
-            if self._file is None:
-                self._file = self._files.open(self._name, self._size)
-            content: bytes = self._file.read_at(count, self.tell())
+        content = self._files.read(self._name, self._size, self.tell(), count)
         self.seek(self.tell() + len(content))
         return content
 
     def close(self) -> None:
-        self._file = None
+        pass
 
 
 class _System(fsspec.AbstractFileSystem):  # type: ignore[misc]

@@ -18,6 +18,7 @@ _ROW_GROUP = 4_096
 """About 2 MB of lists of 100, which is what reading one trace costs."""
 _SMALL = 4 << 20
 """Up to this size, one request for the whole costs less than several for parts."""
+_NARROW = 128 << 10
 _REMEMBERED = 128 << 20
 _FILTERED = ["trace", "time_ms", "run", "position", "otel_trace_id", "start_ns", "end_ns", "time_ns", "scope", "kind"]
 
@@ -38,6 +39,7 @@ class Files:
         self.objects = objects
         self._lock = threading.Lock()
         self._contents: LRUCache[Any, pa.Buffer] = LRUCache(_REMEMBERED, lambda content: content.size + 512)
+        self._opened: LRUCache[Any, pa.NativeFile] = LRUCache(4_096)
         self._ids: LRUCache[Any, pa.Array] = LRUCache(_REMEMBERED // 2, lambda ids: ids.nbytes + 512)
 
     def _remembered(self, cache: LRUCache[Any, Any], key: object, make: Callable[[], Any]) -> Any:
@@ -56,6 +58,22 @@ class Files:
 
     def open(self, name: str, size: int) -> pa.NativeFile:
         return pa.BufferReader(self.whole(name)) if size <= _SMALL else self.objects.open(name)
+
+    def read(self, name: str, size: int, start: int, count: int) -> bytes:
+        """Narrow columns are remembered: most queries read only those, in many small requests."""
+
+        def fetch() -> pa.Buffer:
+            # Opening costs a bucket one more request, and an open object holds nothing there.
+            keep = self.objects.remote and size > _SMALL
+            file = (
+                self._remembered(self._opened, name, lambda: self.open(name, size)) if keep else self.open(name, size)
+            )
+            return pa.py_buffer(file.read_at(count, start))
+
+        with self.objects.failing(name):
+            narrow = size > _SMALL and count <= _NARROW
+            content = self._remembered(self._contents, (name, start, count), fetch) if narrow else fetch()
+        return cast(bytes, content.to_pybytes())
 
     def fetch(self, segments: Sequence[Segment]) -> None:
         """DuckDB would ask for the small ones one after another."""

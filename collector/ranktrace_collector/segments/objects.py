@@ -58,6 +58,8 @@ def objects_at(place: str) -> Objects:
 
 
 class Objects:
+    remote = True
+
     def __init__(self, place: str, system: fs.FileSystem, root: str) -> None:
         self.place, self._system, self._root = place, system, root
 
@@ -113,6 +115,8 @@ class Objects:
 
 class _Folder(Objects):
     """pyarrow's local files are neither synced nor renamed into place."""
+
+    remote = False
 
     def make(self) -> None:
         try:

@@ -35,7 +35,7 @@ def open_segments(
     place: str, *, create: bool = False, read_only: bool = False, memory: int = DEFAULT_MEMORY
 ) -> Iterator[SegmentStore]:
     objects = objects_at(place)
-    spool = None if "://" in place else spool_folder(Path(place))
+    spool = None if objects.remote else spool_folder(Path(place))
     # Another collector may be making the store at this moment.
     if not is_store(objects) and MARKER not in (found := contents(objects)):
         if found:
@@ -83,7 +83,7 @@ class SegmentStore(OwnedStore):
     def _changed(self) -> Shelf:
         if self.read_only:
             raise InputError(f"the store {self._shelf.objects.place} is read-only here")
-        if self.spool is not None:
+        if not self._shelf.objects.remote:
             # Without its mount, a shared folder is a local one that nobody reads.
             self.check()
         return self._shelf
