@@ -11,6 +11,7 @@ Ray = Annotated[
 ]
 
 
-def say_workers(workers: int | None) -> None:
+def say_workers(workers: int | None, *, timed: bool = False) -> None:
     if workers:
-        say(f"\nRan on {workers:,} Ray {'worker' if workers == 1 else 'workers'}.")
+        times = ", and was timed there" if timed else ""
+        say(f"\nRan on {workers:,} Ray {'worker' if workers == 1 else 'workers'}{times}.")

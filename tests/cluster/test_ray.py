@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import ranktrace as rt
-from ranktrace_collector import rpc
+from ranktrace_collector import open_store, rpc
 from ranktrace_collector.access import Access
 from ranktrace_collector.server import serving
 from ranktrace_evaluation.cluster import mapping
@@ -130,6 +130,11 @@ def test_workers_read_segments_and_go_by_the_facts_of_all_of_them(cluster, monke
     )
     assert cli_json(*command, "--ray", cluster.address) == {**alone, "workers": 2}
     assert {partition.cases for partition in sent} == {None}
+
+    # As if the folder were not a shared one, and the nodes had another by its name.
+    with open_store(elsewhere := f"{Path.cwd()}/elsewhere/", create=True):
+        monkeypatch.setattr("ranktrace_replay.distributing.located", lambda db: elsewhere)
+    assert "must reach the same store" in cli(*command, "--limit", "1", "--ray", cluster.address, code=2).stderr
 
 
 def test_killing_a_worker_in_a_live_replay_changes_nothing(cluster, project):

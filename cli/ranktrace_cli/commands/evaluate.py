@@ -127,7 +127,7 @@ def evaluate(
         emit(result)
     else:
         show(result, db, every_metric=bool(metric))
-        say_workers(result.workers)
+        say_workers(result.workers, timed=True)
     for warning in result.warnings:
         warn(warning)
 

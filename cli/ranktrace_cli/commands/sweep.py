@@ -49,7 +49,7 @@ def sweep(
         emit({**plain(weighed), **plain(result)})
     else:
         tradeoff_output.show(weighed)
-        say_workers(result.workers)
+        say_workers(result.workers, timed=True)
         example = shlex.join(["ranktrace", "report", result.runs[-1].run, *(["--db", db] if db else [])])
         say(f"\nStored as sweep {result.name} ({result.sweep}). Each pipeline is a run, as in: {example}")
     for warning in result.warnings:
@@ -74,7 +74,7 @@ def _unweighed(result: SweepResult, db: str | None, as_json: bool, *, wanted: bo
         }
         used = {name: cells for name, cells in columns.items() if any(cells)}
         table(list(used), zip(*used.values(), strict=True), range(1, len(used) - 1))
-        say_workers(result.workers)
+        say_workers(result.workers, timed=True)
         step = ["judge", result.sweep, "--dataset", "DIR", "--model", "PROVIDER:NAME", *(["--db", db] if db else [])]
         say(f"\nStored as sweep {result.name} ({result.sweep}). Next: ranktrace {shlex.join(step)}")
     for warning in result.warnings:
