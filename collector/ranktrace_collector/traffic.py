@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
@@ -19,7 +19,7 @@ SAMPLE = 2_000
 _SAMPLE_BYTES = 16 << 20
 _LEAST_SAMPLE = 100
 _MILLISECONDS = "(end_ns - start_ns) / 1e6"
-_PERCENTILES = f"quantile_cont({_MILLISECONDS}, [0.5, 0.95, 0.99])"
+PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 
 Show = Literal["newest", "slowest", "failed", "empty"]
 
@@ -83,8 +83,7 @@ class Volume:
     start_ms: int | None
     searches: int
     failed: int
-    latency_ms: Sequence[float] | None
-    """The 50th, 95th and 99th percentiles."""
+    latency_ms: Mapping[str, float] | None
     first_ms: int
     last_ms: int
 
@@ -93,11 +92,18 @@ def volumes(store: Store, period: Period) -> tuple[Volume, list[Volume]]:
     """The whole period's, and that of each step that had a search."""
     rows = select(
         store,
-        f"""SELECT {period.step} AS step, count(*), count(error), {_PERCENTILES}, min(time_ms), max(time_ms)
+        f"""SELECT {period.step} AS step, count(*), count(error),
+            quantile_cont({_MILLISECONDS}, {list(PERCENTILES.values())}), min(time_ms), max(time_ms)
         FROM spans WHERE position = -1 AND {period.condition} GROUP BY ROLLUP (step) ORDER BY step NULLS FIRST""",
     )
-    whole, *steps = (Volume(*row) for row in rows)
+    whole, *steps = (
+        Volume(start, n, failed, times and _named(times), *span) for start, n, failed, times, *span in rows
+    )
     return whole, steps
+
+
+def _named(values: Sequence[float]) -> dict[str, float]:
+    return dict(zip(PERCENTILES, values, strict=True))
 
 
 @dataclass(frozen=True)
@@ -117,15 +123,18 @@ class Calls:
     received: int
     dropped: int
     """Both over the calls whose output is known in full."""
-    latency_ms: Sequence[float]
+    latency_ms: Mapping[str, float]
     delivered: int
     """Distinct delivered documents that this retriever returned. For the pipeline, all of them."""
     alone: int
     """Those that no other retriever returned."""
 
 
-Sample = dict[tuple[str, int], list[Calls]]
-"""What was read from each stretch, by that stretch and its step's searches. `latency_ms` holds every call's."""
+_Timed = tuple[Calls, list[float]]
+"""With each call's milliseconds."""
+
+Sample = dict[tuple[str, int], list[_Timed]]
+"""What was read from each stretch, by that stretch and its step's searches."""
 
 
 def sampled_calls(store: Store, period: Period, steps: Sequence[Volume], kept: Sample) -> list[Calls]:
@@ -145,26 +154,31 @@ def sampled_calls(store: Store, period: Period, steps: Sequence[Volume], kept: S
         known = kept.copy()
         unread = [key[0] for key in keys.values() if key not in known]
         fresh = _read_calls(store, period, unread) if unread else []
-        sample = {key: known.get(key, [c for c in fresh if c.start_ms == start]) for start, key in keys.items()}
+        sample = {key: known.get(key, [c for c in fresh if c[0].start_ms == start]) for start, key in keys.items()}
         kept.clear()
         kept.update(sample)
         calls = [each for step in sample.values() for each in step]
     by_name = defaultdict(list)
     for each in calls:
-        by_name[each.name].append(each)
+        by_name[each[0].name].append(each)
     totals = sorted(map(_total, by_name.values()), key=lambda each: (each.position, each.name or ""))
-    return [replace(c, latency_ms=np.percentile(c.latency_ms, [50, 95, 99]).tolist()) for c in (*totals, *calls)]
+    return [*totals, *(each for each, _ in calls)]
 
 
-def _total(steps: Sequence[Calls]) -> Calls:
+def percentiles(times: Sequence[float]) -> dict[str, float]:
+    return _named(np.quantile(times, list(PERCENTILES.values())).tolist()) if times else {}
+
+
+def _total(timed: Sequence[_Timed]) -> Calls:
+    steps = [each for each, _ in timed]
     names = [field.name for field in fields(Calls) if field.type == "int"]
     counts: dict[str, Any] = {name: sum(getattr(each, name) for each in steps) for name in names}
     position = sum(each.position * each.calls for each in steps) / counts["calls"]
-    times = [time for each in steps for time in each.latency_ms]
-    return replace(steps[0], start_ms=None, position=position, latency_ms=times, **counts)
+    latency = percentiles([time for _, times in timed for time in times])
+    return replace(steps[0], start_ms=None, position=position, latency_ms=latency, **counts)
 
 
-def _read_calls(store: Store, period: Period, stretches: Sequence[str]) -> list[Calls]:
+def _read_calls(store: Store, period: Period, stretches: Sequence[str]) -> list[_Timed]:
     rows = select(
         store,
         f"""
@@ -188,7 +202,7 @@ def _read_calls(store: Store, period: Period, stretches: Sequence[str]) -> list[
         FROM calls SEMI JOIN finals USING (trace) LEFT JOIN shares USING (trace, position)
         GROUP BY step, name ORDER BY step, 4, name""",
     )
-    return [Calls(*row) for row in rows]
+    return [(Calls(*row[:-3], percentiles(row[-3]), *row[-2:]), row[-3]) for row in rows]  # type: ignore[call-arg]
 
 
 def _stretch(step: Volume, share: float) -> str:

@@ -108,7 +108,7 @@ def _summary(result: Production) -> str:
     elif root:
         parts.append(f"{percent(root.empty / root.calls) if root.empty else 'none'} of a sample came back empty")
     searches = counted(whole.searches, "search", "searches")
-    within = duration(whole.latency_ms[1])
+    within = duration(whole.latency_ms["p95"])
     return f"The pipeline {name} ran {searches}, 95% of them within {within}; {' and '.join(parts)}."
 
 
@@ -137,8 +137,8 @@ def production_charts(result: Production) -> dict[str, charts.Chart | None]:
     def counts(name: str, value: Callable[[Volume], float], style: str = "") -> charts.Series:
         return charts.Series(name, [(t, value(volumes[t]) if t in volumes else 0) for t in times], style)
 
-    def latency(name: str, place: int) -> charts.Series:
-        known = {t: step.latency_ms[place] for t, step in volumes.items() if step.latency_ms}
+    def latency(name: str) -> charts.Series:
+        known = {t: step.latency_ms[name] for t, step in volumes.items() if step.latency_ms}
         return charts.Series(name, [(t, known.get(t)) for t in times])
 
     def shares(label: str, name: str | None, part: str, of: str, among: str | None) -> charts.Series:
@@ -155,7 +155,7 @@ def production_charts(result: Production) -> dict[str, charts.Chart | None]:
         shares(str(o.name), o.name, "delivered", "delivered", None) for o in result.operators if o.kind == "retrieve"
     ]
     empty = [shares("empty", None, "empty", "calls", None)]
-    percentiles = [latency(name, place) for place, name in enumerate(("p50", "p95", "p99"))]
+    percentiles = list(map(latency, traffic.PERCENTILES))
     share = "{:.3g}%".format
     return {
         "volume": charts.lines("Searches", volume, ticks, "{:,.0f}".format, whole=True),

@@ -8,11 +8,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from ranktrace._errors import InputError
 from ranktrace._lineage import TEXT_KINDS
 from ranktrace_collector import open_store
+from ranktrace_collector.traffic import percentiles
 from ranktrace_evaluation.cautions import Cautions
 from ranktrace_evaluation.costs import cost, search_cost
 from ranktrace_evaluation.explanation import cutoff, diagnose
@@ -239,7 +238,7 @@ class Tally:
             metrics={metric: math.fsum(values) / len(values) for metric, values in columns.items()},
             intervals={metric: interval(values, low=0.0, high=1.0) for metric, values in columns.items()},
             operators=tuple(self._summary(name, labelled=not unlabelled) for name in self._order),
-            latency_ms=_percentiles(self._milliseconds),
+            latency_ms=percentiles(self._milliseconds),
             k=self.k,
             relevant=self._relevant,
             misses=tuple(
@@ -251,7 +250,7 @@ class Tally:
             missing=tuple(missing),
             stale=tuple(self._stale),
             retried=self._retried,
-            timing_ms={part: _percentiles(values) for part, values in self._timings.items()},
+            timing_ms={part: percentiles(values) for part, values in self._timings.items()},
             cost_per_1000=self._per_1000(math.fsum(filter(None, self._costs))),
             unlabelled=unlabelled,
         )
@@ -272,12 +271,6 @@ class Tally:
             recall=means[-1] if means and labelled else None,
             candidates=sum(operator.sizes) / len(operator.sizes) if operator.sizes else None,
             lost=operator.lost,
-            latency_ms=_percentiles(operator.milliseconds),
+            latency_ms=percentiles(operator.milliseconds),
             cost_per_1000=self._per_1000(operator.cost),
         )
-
-
-def _percentiles(milliseconds: Sequence[float]) -> dict[str, float]:
-    if not milliseconds:
-        return {}
-    return dict(zip(("p50", "p95", "p99"), map(float, np.percentile(milliseconds, [50, 95, 99])), strict=True))

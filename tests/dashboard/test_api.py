@@ -60,7 +60,7 @@ def test_production_figures_are_those_of_the_traces(demo):
     result = demo.api("/production")
     times = [trace.root.milliseconds for trace in traces]
     assert result["whole"]["searches"] == result["sampled"] == sum(step["searches"] for step in result["steps"]) == 100
-    assert result["whole"]["latency_ms"] == pytest.approx(np.percentile(times, [50, 95, 99]))
+    assert result["whole"]["latency_ms"] == pytest.approx({f"p{n}": np.percentile(times, n) for n in (50, 95, 99)})
     calls = {each["name"]: each for each in result["calls"] if each["start_ms"] is None}
     assert calls["access"]["dropped"] == sum(len(each["merge"] - each["access"]) for each in outputs) > 0
     assert calls["titles"]["delivered"] == sum(len(each["top"] & each["titles"]) for each in outputs)

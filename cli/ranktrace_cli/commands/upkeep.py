@@ -97,33 +97,33 @@ def _run_id(store: "Store", name: str) -> str:
     return ids[0]
 
 
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def _report(removed: "Removed", as_json: bool) -> None:
     from ranktrace_cli.output import emit, say
     from ranktrace_cli.quantities import readable_size
+    from ranktrace_evaluation.sentences import counted
 
     if as_json:
         return emit(removed)
-    runs = f" and {_counted(len(removed.runs), 'run')} ({', '.join(removed.runs)})" if removed.runs else ""
-    say(f"Deleted {_counted(removed.traces, 'trace')}{runs}. The store now uses {readable_size(removed.used_bytes)}.")
+    runs = f" and {counted(len(removed.runs), 'run')} ({', '.join(removed.runs)})" if removed.runs else ""
+    say(f"Deleted {counted(removed.traces, 'trace')}{runs}. The store now uses {readable_size(removed.used_bytes)}.")
 
 
 def backup(
-    to: Annotated[str, typer.Argument(metavar="TO", help="A new file, or a new folder/ or s3://bucket/prefix.")], db: Db = None, as_json: Json = False
+    to: Annotated[str, typer.Argument(metavar="TO", help="A new file, or a new folder/ or s3://bucket/prefix.")],
+    db: Db = None,
+    as_json: Json = False,
 ) -> None:
     """Copy the store to a new file or to new segments, even while it is served."""
     from ranktrace_cli.output import emit, say
     from ranktrace_collector import open_store
     from ranktrace_collector.copying import back_up
+    from ranktrace_evaluation.sentences import counted
 
     with open_store(db) as store:
         counts = back_up(store, to)
     if as_json:
         return emit({"path": to, **counts})
-    say(f"Copied {_counted(counts['traces'], 'trace')} and {_counted(counts['runs'], 'run')} to {to}.")
+    say(f"Copied {counted(counts['traces'], 'trace')} and {counted(counts['runs'], 'run')} to {to}.")
 
 
 def export(
