@@ -1,0 +1,38 @@
+"""What a store gives through the public surface."""
+
+import contextlib
+import io
+import json
+from pathlib import Path
+
+from ranktrace_cli.main import application
+
+HERE = Path(__file__).parent
+
+
+def asked(name, *arguments):
+    """A command's JSON. It runs in this process, which is quicker."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
+        application(name)([*map(str, arguments), "--json"])
+    return json.loads(printed.getvalue())
+
+
+def answers(db):
+    def ask(*words):
+        return asked(*words, "--db", db)
+
+    views = {
+        "searches": "trace",
+        "operators": "trace, position",
+        "candidates": "trace, position, rank",
+        "feedback": "trace, document",
+    }
+    replayed = ask("replay", "main", "--without", "vectors")
+    return {view: ask("sql", f"FROM {view} ORDER BY {order}", "--limit", 0) for view, order in views.items()} | {
+        "runs": ask("runs"),
+        "health": ask("health"),
+        "explained": ask("explain", "main", "--query", "q1")["operators"],
+        "swept": [each["metrics"] for each in ask("tradeoffs", "sweep")["datasets"][0]["pipelines"]],
+        # Only the scores that the live replay stored make these exact.
+        "replayed": [{key: each[key] for key in ("query_id", "label", "ranking")} for each in replayed["queries"]],
+    }
