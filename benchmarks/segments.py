@@ -18,6 +18,8 @@ from pathlib import Path
 from benchmarks import stores
 from benchmarks.ingest import DROPS, FULL, send, show
 from benchmarks.servers import collector, peak_bytes
+from ranktrace._lineage import ANSWERS, REQUESTS
+from ranktrace._otlp import encode_request
 from ranktrace_collector import open_store
 from ranktrace_collector.store import Retention, Selection
 from tests import isolation, seaweed
@@ -79,14 +81,14 @@ def _first(batches: Iterator[list], count: int) -> None:
         count -= len(next(batches))
 
 
-def compact(place: str) -> None:
+def compact(what: str, place: str, searches: int) -> None:
     command = [sys.executable, "-m", "ranktrace_cli", "compact", "--db", place, "--grace", "0s"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         said = process.stdout.read().strip()
         usage: resource.struct_rusage = os.wait4(process.pid, 0)[2]
     assert said
-    rate = SEARCHES / (usage.ru_utime + usage.ru_stime)
-    show(f"compact {place[:2]}", f"{rate:,.0f} searches a CPU second, {usage.ru_maxrss / 1e3:,.0f} MB. {said}")
+    rate = searches / (usage.ru_utime + usage.ru_stime)
+    show(f"compact, {what}", f"{rate:,.0f} searches a CPU second, {usage.ru_maxrss / 1e3:,.0f} MB. {said}")
 
 
 def measure(scratch: str, bucket: bool) -> None:
@@ -104,7 +106,23 @@ def measure(scratch: str, bucket: bool) -> None:
             figures = (f"{what} {ms:,.0f} ms ({ms / base[what]:.1f}x)" for what, ms in reads(place).items())
             show(f"{kind}, {state}", "; ".join(figures))
             if state == "as written":
-                compact(place)
+                compact(kind, place, SEARCHES)
+    joining(f"{scratch}/joining/")
+
+
+def joining(place: str) -> None:
+    """Searches of two services, each of which ran a standard search."""
+    traces = stores.recorded()
+    with open_store(place, create=True) as store:
+        for start in range(0, len(traces), 200):
+            parts = []
+            for caller, called in zip(*(traces[start + n : start + 200 : 2] for n in (0, 1)), strict=True):
+                parts.append(caller._replace(labels={REQUESTS: [[called.id, "", caller.root.start_ns]]}))
+                parts.append(called._replace(labels={ANSWERS: called.id}, otel_trace_id=caller.otel_trace_id))
+            store.ingest(encode_request(parts))
+    compact("searches across services", place, len(traces) // 2)
+    with open_store(place) as store:
+        assert store.summaries(Selection(), 0)[0] == len(traces) // 2
 
 
 def main() -> None:
