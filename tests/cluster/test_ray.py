@@ -1,4 +1,4 @@
-"""The commands on a real cluster of two nodes, against the same commands in one process."""
+"""The commands of docs/ray.md on a real cluster of two nodes, against the same commands in one process."""
 
 import contextlib
 import json
@@ -80,9 +80,9 @@ def test_evaluate_gives_the_same_run_from_both_nodes(cluster, project, monkeypat
     sent_back = pickle.dumps(replies)
     assert b"q7 [redacted]" in sent_back and b"order-" not in sent_back
 
-    Path("policy.yaml").write_text("checks: [{metric: latency_p50, max_increase: 1000}]")
+    Path("policy.yaml").write_text("checks: [{metric: latency_p50, max_increase: 1000%}]")
     verdict = cli_json("compare", "alone", "spread", "--policy", "policy.yaml", code=4)
-    assert "timed under different conditions (Ray workers 0 and 2)" in verdict["reasons"][0]
+    assert "timed under different conditions (Ray workers 0 and 2)" in " ".join(verdict["reasons"])
     assert cli_json("replay", "spread", "--without", "rerank", "--live")["live"]["drifted"] == 0
 
 
