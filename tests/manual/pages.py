@@ -29,7 +29,7 @@ class Step(NamedTuple):
         """The first shown line that was not printed in its turn."""
         printed, at = " ".join(printed.split()), 0
         for line in filter(str.strip, self.shown):
-            parts = re.split(r"\.\.\.|\b[0-9a-f]{32}\b|/srv/search", " ".join(line.split()))
+            parts = re.split(r"\.\.\.|\b[0-9a-f]{32}\b", " ".join(line.split()))
             if not (found := re.compile(rf"(?<!\S){'.*?'.join(map(re.escape, parts))}(?!\S)").search(printed, at)):
                 return line
             at = found.end()
