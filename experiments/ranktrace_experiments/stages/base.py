@@ -36,6 +36,7 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import importlib.util
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -160,7 +161,7 @@ class Reranker(Stage):
     cost_per_candidate: Price = Field(default=0.0, description="The price of each candidate that it is given.")
 
     def build(self, name: str, context: Context) -> Operator:
-        score = self.prepared(name, context, lambda scores: [float(each) for each in scores])
+        score = self.prepared(name, context, _plain_scores)
         rerank = rt.ops.rescore(
             lambda query, hits: score(query, _ids(hits)),
             self.k,
@@ -181,7 +182,7 @@ class Rewriter(Stage):
     cost: Price = Field(default=0.0, description="The price of a call.")
 
     def build(self, name: str, context: Context) -> Operator:
-        rewritten = self.prepared(name, context)
+        rewritten = self.prepared(name, context, _plain_text)
 
         @rt.operator("rewrite", name=name, cost=self.cost)
         def rewrite(query: str) -> str:
@@ -198,7 +199,7 @@ class Generator(Stage):
     cost: Price = Field(default=0.0, description="The price of a call.")
 
     def build(self, name: str, context: Context) -> Operator:
-        answer = self.prepared(name, context)
+        answer = self.prepared(name, context, _plain_text)
 
         @rt.operator("generate", name=name, inputs=["hits"], cost=self.cost)
         def generate(query: str, hits: Sequence[Hit]) -> str:
@@ -217,6 +218,19 @@ def version_of(distribution: str) -> str | None:
 
 def _ids(hits: Iterable[Hit]) -> list[str]:
     return [id for id, _ in hits]
+
+
+def _plain_text(text: object) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"the stage returned a {type(text).__name__}, and must return text")
+    return text
+
+
+def _plain_scores(scores: Iterable[float]) -> list[float]:
+    plain = [float(each) for each in scores]
+    if any(map(math.isnan, plain)):
+        raise ValueError("the stage gave a score of NaN, which has no place in an order")
+    return plain
 
 
 def _plain_hits(hits: Iterable[Hit]) -> list[Hit]:

@@ -8,6 +8,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from ranktrace._errors import InputError
 from ranktrace_evaluation.datasets import Document
 from ranktrace_experiments.stages.base import Count, Kind, Stage
 from ranktrace_experiments.stages.context import Context, Corpus
@@ -30,6 +31,12 @@ class Chunk(Stage):
         if self.overlap >= self.size:
             raise ValueError(f"an overlap of {self.overlap} leaves nothing new in {self.size} words, so make it less")
         return self
+
+    def check(self, context: Context) -> None:
+        super().check(context)
+        # Such an id would lose its ending when a pipeline without chunks is scored.
+        if id := next(filter(re.compile(PARENT).match, context.corpus.ids), None):
+            raise InputError(f"{id!r} shows that the corpus is in chunks already. Give its whole documents.")
 
     def chunks(self, document: Document) -> Iterator[Document]:
         words = [word.span() for word in re.finditer(r"\S+", document.text)] or [(0, 0)]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import hashlib
+import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +13,6 @@ from typing import Literal, TypeVar, cast
 from ranktrace._errors import InputError
 from ranktrace_evaluation.datasets import Document, Source, read_corpus
 from ranktrace_evaluation.digests import digest
-from ranktrace_evaluation.snapshots import CorpusHash
 from ranktrace_experiments.stages import clock
 from ranktrace_experiments.stages.cache import Cache
 
@@ -56,10 +57,12 @@ class Corpus:
         """Of the contents and of their order, which an index's rows follow."""
         if not self.given:
             return None
-        total = CorpusHash()
-        for document in self.documents.values():
-            total.add(document.id, document.content_hash)
-        return digest([str(total), self.ids])
+        # Not `content_hash`, which cannot tell a title from the first paragraph of a text.
+        return _hashed((each.id, each.title, each.text) for each in self.documents.values())
+
+    @functools.cached_property
+    def metadata_hash(self) -> str | None:
+        return _hashed(repr(each.metadata) for each in self.documents.values()) if self.given else None
 
     def document(self, id: str) -> Document:
         if (document := self.documents.get(id)) is None:
@@ -75,6 +78,13 @@ class Corpus:
     def texts(self, fields: Fields = "title_and_text") -> list[str]:
         """In the order of `ids`."""
         return [self.text(id, fields) for id in self.ids]
+
+
+def _hashed(values: Iterable[object]) -> str:
+    total = hashlib.sha256()
+    for value in values:
+        total.update(json.dumps(value).encode())
+    return total.hexdigest()
 
 
 @dataclass(frozen=True)

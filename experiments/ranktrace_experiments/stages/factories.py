@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import importlib.machinery
 import importlib.util
@@ -17,13 +18,12 @@ from pydantic.json_schema import SkipJsonSchema
 from ranktrace._errors import InputError
 from ranktrace._objects import listed
 from ranktrace._spec import name_of
-from ranktrace_evaluation.digests import digest
 from ranktrace_evaluation.importing import import_callable
 from ranktrace_experiments.stages.base import Generator, Hit, Keeps, Reranker, Retriever, Rewriter, Search, Stage
 from ranktrace_experiments.stages.context import Context
 
-_loaded: dict[Path, tuple[bytes, str]] = {}
-"""By file: what it held when it was imported, and its module's name."""
+_loaded: dict[Path, tuple[bytes, bool]] = {}
+"""By file: what it held when it was last used, and whether its module is known to have been made from that."""
 
 
 class _Factory(Stage):
@@ -51,14 +51,14 @@ class _Factory(Stage):
             raise InputError("a function cannot be told from its next version. Name it as text, or leave out `cache`.")
 
     def identity(self, context: Context) -> object:
-        if not isinstance(self.factory, str):
-            return [super().identity(context), id(self.factory)]
-        code = hashlib.sha256(_source(self.factory, context.folder).read_bytes()).hexdigest()
-        documents = context.corpus.documents.values() if self.cache and context.corpus.given else ()
-        return [super().identity(context), code, digest([repr(document.metadata) for document in documents])]
+        if isinstance(self.factory, str):
+            code: object = hashlib.sha256(_source(self.factory, context.folder).read_bytes()).hexdigest()
+        else:
+            code = id(self.factory)
+        return [super().identity(context), code, context.corpus.metadata_hash]
 
     def made(self, context: Context) -> Any:
-        make = _imported(self.factory, context.folder) if isinstance(self.factory, str) else self.factory
+        make = _imported(self.factory, context.folder, self.cache) if isinstance(self.factory, str) else self.factory
         options: dict[str, Any] = dict(self.options)
         if "corpus" in inspect.signature(make).parameters:
             options["corpus"] = list(context.corpus.documents.values())
@@ -113,16 +113,28 @@ class GeneratorFactory(_OverDocuments, Generator):
     type: Literal["factory_generate"] = "factory_generate"
 
 
-def _imported(spec: str, folder: Path) -> Callable[..., Any]:
+def _imported(spec: str, folder: Path, lasting: bool) -> Callable[..., Any]:
     """Afresh if its file has been edited, or a notebook would cache the old code's results under the new code's key."""
     path = _source(spec, folder).resolve()
-    code, (earlier, module) = path.read_bytes(), _loaded.get(path, (None, ""))
-    if earlier not in (None, code):
-        sys.modules.pop(module, None)
-    make = import_callable(spec, folder)
-    if (own := inspect.getmodule(make)) and Path(getattr(own, "__file__", None) or "").resolve() == path:
-        _loaded[path] = code, own.__name__
+    code = path.read_bytes()
+    held = [name for name, module in list(sys.modules.items()) if name != "__main__" and _made_from(module, path)]
+    earlier, sure = _loaded.get(path, (code, False))
+    if earlier != code or (lasting and not sure):
+        while held:
+            del sys.modules[held.pop()]
+        # Bytecode goes by the source's size and its time in whole seconds.
+        with contextlib.suppress(OSError):
+            Path(importlib.util.cache_from_source(str(path))).unlink()
+    location, _, attribute = spec.rpartition(":")
+    taken = location in sys.modules and not _made_from(sys.modules[location], path)
+    make = import_callable(f"{path}:{attribute}" if taken else spec, folder)
+    _loaded[path] = code, sure or not held
     return make
+
+
+def _made_from(module: object, path: Path) -> bool:
+    file = inspect.getattr_static(module, "__file__", None)  # Asking a lazy module would load it.
+    return isinstance(file, str) and Path(file).name == path.name and Path(file).resolve() == path
 
 
 def _source(spec: str, folder: Path) -> Path:
@@ -130,6 +142,8 @@ def _source(spec: str, folder: Path) -> Path:
     location, _, attribute = spec.rpartition(":")
     if not location or not attribute:
         raise InputError(f"{spec!r} does not name a callable. Write MODULE:CALLABLE or path/to/file.py:callable.")
+    if location == "__main__":
+        raise InputError("`__main__` cannot be imported. Give `factory` the function itself, or file.py:callable.")
     path = folder / location
     if not location.endswith(".py") and all(map(str.isidentifier, location.split("."))):
         first, *rest = location.split(".")

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
+from ranktrace._errors import InputError
 from ranktrace_experiments.stages.context import Context
 from ranktrace_experiments.stages.local import Index, LocalRetriever, TermIndex
 
@@ -36,6 +37,8 @@ class BM25(LocalRetriever):
     def _analysis_is_bm25s_own(self) -> Self:
         if self.library == "rank-bm25" and (self.language != "english" or not self.stem):
             raise ValueError("rank-bm25 has no stemmer or stop words, so leave out `language` and `stem`")
+        if self.library == "rank-bm25" and not self.k1:
+            raise ValueError("rank-bm25 divides by zero when `k1` is 0, so make it more")
         return self
 
     def make_index(self, context: Context) -> Index:
@@ -52,8 +55,10 @@ class BM25(LocalRetriever):
             return bm25s.tokenize(texts, stopwords=stop, stemmer=stemmer, return_ids=ids, show_progress=False)
 
         def write(folder: Path) -> None:
+            documents = tokens(context.corpus.texts(self.fields), ids=True)
+            self._need_words(documents.ids)
             made = bm25s.BM25(k1=self.k1, b=self.b)
-            made.index(tokens(context.corpus.texts(self.fields), ids=True), show_progress=False)
+            made.index(documents, show_progress=False)
             made.save(folder, show_progress=False)
 
         index = context.cache.index(self.identity(context), write, lambda folder: bm25s.BM25.load(folder))
@@ -68,7 +73,14 @@ class BM25(LocalRetriever):
         """Its index is Python objects, which take as long to read as to make, so it is not kept."""
         from rank_bm25 import BM25Okapi
 
-        index = BM25Okapi([text.lower().split() for text in context.corpus.texts(self.fields)], k1=self.k1, b=self.b)
+        documents = [text.lower().split() for text in context.corpus.texts(self.fields)]
+        self._need_words(documents)
+        index = BM25Okapi(documents, k1=self.k1, b=self.b)
+
+        def every_score(query: str) -> NDArray[Any]:
+            # At a `b` of 1 it gives an empty document 0 / 0.
+            with np.errstate(invalid="ignore"):
+                return np.asarray(np.nan_to_num(index.get_scores(query.lower().split())))
 
         def matches(query: str, scores: NDArray[Any]) -> NDArray[np.bool_]:
             # A term that is in half of the documents scores zero, and is a match all the same.
@@ -76,4 +88,8 @@ class BM25(LocalRetriever):
                 scores = np.logical_or(scores, [any(term in each for term in weightless) for each in index.doc_freqs])
             return scores.astype(bool)
 
-        return TermIndex(lambda query: index.get_scores(query.lower().split()), matches)
+        return TermIndex(every_score, matches)
+
+    def _need_words(self, documents: list[list[Any]]) -> None:
+        if not any(documents):
+            raise InputError(f"no document has a word to index with `fields: {self.fields}`. Check the corpus.")
