@@ -255,3 +255,59 @@ def test_a_lone_finding_among_many_is_corrected_away():
     [part] = weighed(*measured, paired=paired).datasets
     assert part.effects[0].p < 0.05 < part.effects[0].p_adjusted
     assert (part.effects[0].finding, part.choice, part.rival) == ("not shown", "lucky", "base")
+
+
+def test_the_best_and_the_worst_of_many_equal_pipelines_are_not_told_apart():
+    rng = np.random.default_rng(0)
+    claims = 0
+    for _ in range(40):
+        # Fourteen queries, so that each test is exact and quick.
+        equals = [made(str(at), rng.random(14).tolist(), 5 + rng.random()) for at in range(30)]
+        claims += any(each.standing == "dominated" for each in weighed(*equals).datasets[0].pipelines)
+    assert claims <= 2
+
+
+def test_a_lead_that_chance_could_give_is_doubted_though_the_leader_is_the_fastest():
+    assert weighed(made("a", hits(20), 5), made("b", hits(19), 6), made("c", hits(2), 7)).verdict.endswith(
+        "a scores best (m 0.6667 in 5.00 ms), but it is not shown to beat the next best, b (0.6333 in 6.00 ms)."
+    )
+    assert weighed(made("a", hits(20), 5), made("c", hits(2), 7)).verdict.endswith("(m 0.6667 in 5.00 ms).")
+    assert "a ties for the best score" in weighed(made("a", hits(20), 5), made("b", hits(20), 6)).verdict
+
+
+def test_rounding_decides_nothing():
+    [part] = weighed(made("a", hits(18), 5), made("b", hits(21), 50), min_gain=0.1).datasets
+    assert part.choice == "b", "it gains exactly the minimum"
+    [part] = weighed(made("fast", [0.3, 0.0], 5), made("slow", [0.1, 0.2], 50)).datasets
+    assert part.choice == "fast"
+    paired = [Pair("s", "add s", True, "a", "b")]
+    [part] = weighed(made("a", [0.0] * 9, 5), made("b", [0.23] * 9, 9), min_gain=0.23, paired=paired).datasets
+    assert part.effects[0].finding == "gain"
+
+
+def test_no_choice_on_any_dataset_is_said_plainly(db):
+    assert weigh("two", latency_budget_ms=0.001, db=db).verdict.endswith("there is no choice on any of the 2 datasets.")
+
+
+def changes(**shapes):
+    found = pairs([SweepRun(label, "data", label, steps) for label, steps in shapes.items()])
+    return {(pair.before, pair.after): pair.change for pair in found}
+
+
+def test_a_lane_comes_with_its_weight_and_an_option_is_named_alone():
+    def fusion(*weights):
+        return dataclasses.replace(RRF, parameters={"weights": list(weights)})
+
+    third = Step("splade", "splade", "retrieve", lane=2)
+    assert changes(two=(*LANES, fusion(1, 2)), three=(*LANES, third, fusion(1, 2, 3))) == {
+        ("two", "three"): "add splade"
+    }
+    a, b = (dataclasses.replace(BM25, parameters={"options": {"index": "shop", "boost": n}}) for n in (1, 2))
+    assert changes(a=(a,), b=(b,)) == {("a", "b"): "bm25.options.boost from 1 to 2"}
+
+
+def test_pipelines_whose_difference_was_not_stored_are_not_taken_for_each_other():
+    # As with two prompts that differ only past the length that is kept.
+    hyde = Step("hyde", "hyde", "rewrite", {"prompt": "cut short"})
+    found = changes(plain=(BM25,), a=(hyde, BM25), b=(hyde, BM25), ar=(hyde, BM25, RERANK), br=(hyde, BM25, RERANK))
+    assert found == {("plain", "a"): "add hyde", ("plain", "b"): "add hyde"}

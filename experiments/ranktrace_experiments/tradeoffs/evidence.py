@@ -40,7 +40,10 @@ def evidence(dataset: str, measured: Sequence[Measured], pairs: Sequence[Pair]) 
     # A pair that is among the effects keeps the answer it has there, so that no two tables disagree.
     known = {frozenset((effect.before, effect.after)): effect.p_adjusted for effect in effects}
     others = {_two(a, b): paired_p(a.minus(b)) for a, b in asked if _two(a, b) not in known}
-    known |= zip(others, benjamini_hochberg(list(others.values())), strict=True)
+    # These pairs were picked for their means, so each pair that was not tested counts too, as if its p were 1.
+    picked_from = math.comb(len(measured), 2) - len(known)
+    adjusted = benjamini_hochberg(list(others.values()))
+    known |= {two: q * picked_from / len(others) for two, q in zip(others, adjusted, strict=True)}
     different = frozenset(two for two, q in known.items() if q <= LEVEL)
 
     def placed(each: Measured) -> Measured:

@@ -29,7 +29,7 @@ class Measured:
 
     @property
     def quality(self) -> float:
-        return next(iter(self.pipeline.metrics.values()))
+        return rounded(next(iter(self.pipeline.metrics.values())))
 
     @property
     def p95(self) -> float:
@@ -37,11 +37,16 @@ class Measured:
 
     @property
     def cost(self) -> float:
-        return self.pipeline.cost_per_1000 or 0.0
+        return rounded(self.pipeline.cost_per_1000 or 0.0)
 
     def minus(self, other: Measured) -> list[float]:
-        """Over the queries that both have. Scores that differ only by rounding are tied."""
-        return [round(score - other.scores[id], 12) for id, score in self.scores.items() if id in other.scores]
+        """Over the queries that both have."""
+        return [rounded(score - other.scores[id]) for id, score in self.scores.items() if id in other.scores]
+
+
+def rounded(value: float) -> float:
+    """So that figures which differ only by the error of their arithmetic are tied."""
+    return round(value, 12)
 
 
 def best_first(each: Measured) -> tuple[float, float, float]:

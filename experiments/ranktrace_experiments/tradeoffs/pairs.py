@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -22,14 +23,17 @@ class Pair:
 
 def pairs(runs: Sequence[SweepRun]) -> list[Pair]:
     """Every addition; then each alternative for a stage against the first, so that a grid of n gives n - 1 pairs."""
-    labels = {_shape(run.steps): run.label for run in reversed(runs)}
+    # Parameters are stored redacted and cut short, so two pipelines may look alike. Neither can be a baseline.
+    alike = Counter(_shape(run.steps) for run in runs)
+    distinct = [run for run in runs if alike[_shape(run.steps)] == 1]
+    labels = {_shape(run.steps): run.label for run in distinct}
     found: dict[tuple[str, str], Pair] = {}
     for run in runs:
         for step, change, rest in _reductions(run):
             if before := labels.get(_shape(rest)):
                 found.setdefault((before, run.label), Pair(step.name, change, True, before, run.label))
     firsts: dict[Hashable, tuple[str, Step]] = {}
-    for run in runs:
+    for run in distinct:
         for at, step in enumerate(run.steps):
             blanked = (*run.steps[:at], Step("", "", step.kind, lane=step.lane), *run.steps[at + 1 :])
             before, other = firsts.setdefault(_shape(blanked), (run.label, step))
@@ -50,10 +54,17 @@ def _reductions(run: SweepRun) -> Iterator[tuple[Step, str, Sequence[Step]]]:
         # A second lane cannot come without a fusion, so the two count as one addition.
         start = next((n + 1 for n in reversed(range(at)) if rest[n].lane is None), 0)
         end = next((n for n in range(at, len(rest)) if rest[n].lane is None), len(rest))
-        if len({each.lane for each in rest[start:end]}) == 1 and end < len(rest) and rest[end].kind == "fuse":
+        lanes = {each.lane for each in rest[start:end]}
+        if step.lane in lanes or end == len(rest) or rest[end].kind != "fuse":
+            continue
+        fusion = rest[end]
+        if len(lanes) == 1:
             alone = [replace(each, lane=None) for each in rest[start:end]]
-            change = f"add {_named(step, run)}, with {_named(rest[end], run)}"
+            change = f"add {_named(step, run)}, with {_named(fusion, run)}"
             yield step, change, [*rest[:start], *alone, *rest[end + 1 :]]
+        elif weights := fusion.parameters.get("weights"):
+            fewer = {**fusion.parameters, "weights": [*weights[: step.lane], *weights[step.lane + 1 :]]}
+            yield step, f"add {_named(step, run)}", [*rest[:end], replace(fusion, parameters=fewer), *rest[end + 1 :]]
 
 
 def _named(step: Step, run: SweepRun) -> str:
@@ -76,8 +87,15 @@ def _identity(step: Step) -> tuple[str, str, str]:
 def _swap(old: Step, new: Step, run: SweepRun) -> str:
     if old.name != new.name:
         return f"replace {old.name} with {_named(new, run)}"
-    values = ((key, old.parameters.get(key), new.parameters.get(key)) for key in {**old.parameters, **new.parameters})
-    return ", ".join(f"{new.name}.{key} from {_text(a)} to {_text(b)}" for key, a, b in values if a != b)
+    return ", ".join(_changes(new.name, old.parameters, new.parameters))
+
+
+def _changes(path: str, old: object, new: object) -> Iterator[str]:
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        for key in {**old, **new}:
+            yield from _changes(f"{path}.{key}", old.get(key), new.get(key))
+    elif old != new or _text(old) != _text(new):
+        yield f"{path} from {_text(old)} to {_text(new)}"
 
 
 def _text(value: object) -> str:

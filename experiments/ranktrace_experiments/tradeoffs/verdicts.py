@@ -11,7 +11,7 @@ from ranktrace_evaluation.overview import amount
 from ranktrace_evaluation.runs import listing
 from ranktrace_evaluation.sentences import counted
 from ranktrace_experiments.tradeoffs.evidence import LEVEL, NOISE, Evidence
-from ranktrace_experiments.tradeoffs.measuring import Measured, best_first
+from ranktrace_experiments.tradeoffs.measuring import Measured, best_first, rounded
 from ranktrace_experiments.tradeoffs.results import DatasetTradeoffs, Finding, StageEffect
 
 _FEW = 20
@@ -27,10 +27,10 @@ def decide(found: Evidence, metric: str, budget: float | None, min_gain: float) 
         verdict = f"Every pipeline scores zero on {metric}, so none is chosen; check that the ids match the judgments'."
     elif fitting:
         best = min(fitting, key=best_first)
-        near = [each for each in fitting if each is best or best.quality - each.quality < min_gain]
+        near = [each for each in fitting if each is best or rounded(best.quality - each.quality) < min_gain]
         choice = min(near, key=lambda each: (each.p95, each.cost, -each.quality))
         rival = _rival(found, choice, fitting)
-        verdict = _chosen(choice, best, rival, len(fitting), metric, budget, min_gain)
+        verdict = _chosen(found, choice, rival, fitting, metric, budget, min_gain)
     else:
         verdict = _none(working, budget)
     return DatasetTradeoffs(
@@ -53,8 +53,10 @@ def overall(parts: Sequence[DatasetTradeoffs], budget: float | None) -> str:
     choices: dict[str | None, list[str]] = {}
     for part in parts:
         choices.setdefault(part.choice, []).append(part.dataset)
-    if len(choices) == 1:
-        said = f"{parts[0].choice or 'no pipeline'} is the choice on each of the {len(parts)} datasets"
+    if list(choices) == [None]:
+        said = f"there is no choice on any of the {len(parts)} datasets"
+    elif len(choices) == 1:
+        said = f"{parts[0].choice} is the choice on each of the {len(parts)} datasets"
     else:
         each = (f"{label or 'none'} on {listing(names, 3)}" for label, names in choices.items())
         said = f"the choice depends on the dataset: {', and '.join(each)}"
@@ -73,19 +75,21 @@ def _rival(found: Evidence, choice: Measured, fitting: Sequence[Measured]) -> Me
 
 
 def _chosen(
+    found: Evidence,
     choice: Measured,
-    best: Measured,
     rival: Measured | None,
-    among: int,
+    fitting: Sequence[Measured],
     metric: str,
     budget: float | None,
     min_gain: float,
 ) -> str:
     opening, figures = _opening(budget), f"{metric} {_figures(choice)}"
-    if among == 1:
+    if len(fitting) == 1:
         return f"{opening}, {choice.label} is the only choice ({figures})."
+    best, second = sorted(fitting, key=best_first)[:2]
+    tied = best.quality == second.quality
     if choice is best:
-        said = f"{opening}, {choice.label} scores best ({figures})"
+        said = f"{opening}, {choice.label} {'ties for the best score' if tied else 'scores best'} ({figures})"
     else:
         gain = f"{best.label} gains only {best.quality - choice.quality:.4f}, under the minimum of {min_gain:g}"
         said = f"{opening}, choose {choice.label} ({figures}), as {gain}"
@@ -93,6 +97,8 @@ def _chosen(
         leaner = "faster" if rival.p95 < choice.p95 else "cheaper"
         subject = "it" if choice is best else choice.label
         said += f", but {subject} is not shown to beat the {leaner} {rival.label} ({_figures(rival)})"
+    elif choice is best and not tied and not found.beats(best, second):
+        said += f", but it is not shown to beat the next best, {second.label} ({_figures(second)})"
     return f"{said}."
 
 
@@ -124,7 +130,7 @@ def _finding(effect: StageEffect, min_gain: float) -> Finding:
         return "no change"
     if effect.p_adjusted > LEVEL:
         return "not shown"
-    return "loss" if effect.delta < 0 else "small gain" if effect.delta < min_gain else "gain"
+    return "loss" if effect.delta < 0 else "small gain" if rounded(effect.delta) < min_gain else "gain"
 
 
 def _warnings(measured: Sequence[Measured], choice: Measured | None, budget: float | None) -> Iterator[str]:
