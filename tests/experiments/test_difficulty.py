@@ -104,9 +104,18 @@ def test_noise_is_no_better_than_the_base_rate_and_a_shared_corpus_makes_one_dat
     evaluate(lambda q: [f"d{q.split()[-1]}"] * (q in lucky), dataset=QUERIES, corpus=corpus, name="noise")
     result = train_difficulty("noise")
     assert "no better than the base rate" in result.summary and not result.validation.better
-    assert result.harder_words == ()
+    assert result.harder_words == () and not any(each.direction for each in result.validation.importances)
     evaluate(literal, dataset=planted(5, seed=1), corpus=corpus, name="new")
     assert "not shown to be better" in cli("difficulty", "predict", "new").stderr
+
+
+def test_a_training_query_is_held_out_though_its_text_was_redacted():
+    queries = [{**query, "text": f"from ann@example.com: {query['text']}"} for query in QUERIES]
+    evaluate(lambda query: literal(query.partition(": ")[2]), dataset=queries, name="mail")
+    train_difficulty("mail")
+    [given] = predict_difficulty("mail", queries[0]["text"]).predictions
+    assert given.out_of_fold and given.query == queries[0]["text"]
+    assert given.probability == predict_difficulty("mail").predictions[0].probability
 
 
 def test_rewordings_of_one_question_cannot_teach_each_other():

@@ -86,7 +86,8 @@ def _show(result: Difficulty) -> None:
     say()
     shown = found.importances[:_FEATURES_SHOWN]
     rows = [(each.feature, f"{each.importance:+z.4f}", each.direction or "") for each in shown]
-    table(("feature", "importance", "more of it is"), rows, [1])
+    width = 3 if found.better else 2
+    table(("feature", "importance", "more of it is")[:width], [row[:width] for row in rows], [1])
     for side, words in (("Harder", result.harder_words), ("Easier", result.easier_words)):
         if words:
             say(f"{side} with: {', '.join(words)}")

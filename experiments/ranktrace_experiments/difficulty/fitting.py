@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,6 +63,8 @@ def fit(examples: Sequence[Example], left_out: int = 0) -> Fitted:
     rate = float(hard.mean())
     errors, base_errors = (held_out - hard) ** 2, (rate - hard) ** 2
     p = paired_p(np.bincount(groups, base_errors - errors))
+    better = bool(errors.mean() < base_errors.mean() and p <= _LEVEL)
+    importances = _importances(weights, intercepts, parts, hard, [test for _, test in folds])
     validation = Validation(
         n=len(texts),
         hard=int(hard.sum()),
@@ -73,8 +75,11 @@ def fit(examples: Sequence[Example], left_out: int = 0) -> Fitted:
         brier=float(errors.mean()),
         base_brier=float(base_errors.mean()),
         p=p,
-        better=bool(errors.mean() < base_errors.mean() and p <= _LEVEL),
-        importances=_importances(weights, intercepts, parts, hard, [test for _, test in folds]),
+        better=better,
+        # Noise gives every weight a sign.
+        importances=tuple(
+            each if better and each.importance > 0 else replace(each, direction=None) for each in importances
+        ),
     )
     return Fitted(weights, held_out.tolist(), validation)
 

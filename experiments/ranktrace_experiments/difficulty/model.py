@@ -44,7 +44,7 @@ class Importance:
     importance: float
     """How much the Brier score of held-out queries worsens when this feature is shuffled among them."""
     direction: Literal["harder", "easier"] | None
-    """What more of it predicts."""
+    """What more of it predicts. None unless it helps a model that is better than the base rate."""
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ranktrace._errors import InputError
+from ranktrace._redaction import Redactor
 from ranktrace_collector import open_store
 from ranktrace_collector.store import RunRecord
 from ranktrace_evaluation.runs import JudgedQuery, find_run, judged_queries
-from ranktrace_experiments.difficulty.model import Prediction, model_for
+from ranktrace_experiments.difficulty.model import Model, Prediction, model_for
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,15 @@ def predict_difficulty(
         raise InputError("a query is empty, so nothing can be predicted from its text. Leave it out.")
     doubt = "This model is not shown to be better than the base rate. See `ranktrace difficulty report`."
     warnings = model.warnings if model.validation.better else (doubt, *model.warnings)
-    return Predictions(
-        model.run, model.validation.better, tuple(model.predict(text, id) for id, text in named), warnings
-    )
+    redactor = Redactor()
+    found = tuple(_predicted(model, redactor, text, id) for id, text in named)
+    return Predictions(model.run, model.validation.better, found, warnings)
+
+
+def _predicted(model: Model, redactor: Redactor, text: str, id: str | None) -> Prediction:
+    """The model learned from stored text, which by default is redacted."""
+    given = model.predict(text, id)
+    return given if given.out_of_fold else replace(model.predict(redactor.text(text) or text, id), query=text)
 
 
 def text_of(query: JudgedQuery) -> str:
