@@ -86,6 +86,11 @@ def test_a_factory_in_a_script_is_refused_with_the_remedy(monkeypatch):
         sweep(own("__main__:make"))
 
 
+def test_a_factory_that_exits_stops_the_sweep():
+    with pytest.raises(InputError, match="could not be loaded: SystemExit: no index"):
+        sweep(config([["own"]], own=RetrieverFactory(factory=lambda: sys.exit("no index"))))
+
+
 @pytest.mark.parametrize("cache", [True, False])
 def test_a_rewrite_that_is_no_text_and_a_score_that_is_no_number_fail_the_query(cache):
     stages = {

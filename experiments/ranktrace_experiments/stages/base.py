@@ -109,7 +109,7 @@ class Stage(BaseModel):
                 return context.once(identity, lambda: self.load(context))
             except InputError:
                 raise
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 raise InputError(f"it could not be loaded: {type(error).__name__}: {error}") from error
 
         def compute(*arguments: Any) -> Any:
