@@ -54,7 +54,7 @@ def discard_run(cursor: Cursor, erase: Erase, run: str) -> None:
     cursor.execute(
         f"CREATE TEMP TABLE doomed AS SELECT trace FROM spans WHERE head AND run = ? AND {_UNPUBLISHED}", [run]
     )
-    _erase_doomed(cursor, erase)
+    _erase_unpublished(cursor, erase)
 
 
 def discard_abandoned(cursor: Cursor, erase: Erase) -> int:
@@ -63,6 +63,12 @@ def discard_abandoned(cursor: Cursor, erase: Erase) -> int:
             SELECT run FROM spans WHERE run IS NOT NULL AND {_UNPUBLISHED}
             GROUP BY run HAVING max(time_ms) < {abandoned_before()}
         )""")
+    return _erase_unpublished(cursor, erase)
+
+
+def _erase_unpublished(cursor: Cursor, erase: Erase) -> int:
+    # Segments hold a run's queries if its publishing was killed half way.
+    erase("run_queries", "run IN (SELECT run FROM spans WHERE head AND trace IN (FROM doomed))")
     return _erase_doomed(cursor, erase)
 
 
@@ -136,5 +142,6 @@ def erase_about_older(cursor: Cursor, erase: Erase, time_ms: int) -> int:
     about_old = f"trace < '{time_ms:012x}' AND trace NOT IN (SELECT trace FROM run_queries WHERE trace IS NOT NULL)"
     erase("notes", about_old)
     erase("learned", about_old)
-    erase("reports", f"time_ns // 1000000 < {time_ms}")
+    silent = f"SELECT (service, process) FROM reports WHERE time_ns // 1000000 < {time_ms}"
+    erase("reports", f"(service, process) IN ({silent})")
     return int(traces)

@@ -67,13 +67,17 @@ def kill():
     raise Killed
 
 
-def content(store):
+def content(store, names=(*TABLES, *VIEWS)):
     """Every table and view, but for what two stores may settle differently: the times of writing, and the heads."""
-    found = {name: [] for name in (*TABLES, *VIEWS)}
+    found = {name: [] for name in names}
     for name, batch in store.dump(list(found)):
         kept = [column for column in batch.schema.names if column not in ("head", "added_ns")]
         found[name] += map(repr, batch.select(kept).to_pylist())
     return {name: sorted(own) for name, own in found.items()}
+
+
+def spans(store):
+    return content(store, ["spans"])
 
 
 def segments(folder, kind="*"):
@@ -149,10 +153,11 @@ def test_two_writers_and_killed_compactions_give_what_a_file_does(db, folder, mo
             if step % 4 == 3:
                 with contextlib.suppress(Killed), before_change(generator.randrange(25), kill):
                     generator.choice([one, other]).compact(generator.choice([0, 60_000]))
-                assert stored(one) == stored(file), step
-        assert content(other) == content(file)
+                assert spans(one) == spans(file), step
+        assert content(other) == (expected := content(file))
+        assert stored(other) == stored(file)
         one.compact(0)
-        assert content(other) == content(file)
+        assert content(other, TABLES) == {table: expected[table] for table in TABLES}
         assert other.summaries(Selection(), 99) == file.summaries(Selection(), 99)
 
 
@@ -160,7 +165,7 @@ def test_two_writers_and_killed_compactions_give_what_a_file_does(db, folder, mo
 def test_a_kill_at_any_moment_leaves_all_or_none_of_the_traces_taken(folder, tmp_path, work):
     now = time.time_ns() // 10**6
     with open_store(folder, create=True) as store:
-        traces, before = mixed(store, now), stored(store)
+        traces, before = mixed(store, now), spans(store)
     act = {
         "compact": lambda store: store.compact(0),
         "prune": lambda store: store.prune(Retention(max_age_ms=DAY_MS // 2)),
@@ -168,16 +173,16 @@ def test_a_kill_at_any_moment_leaves_all_or_none_of_the_traces_taken(folder, tmp
     }[work]
     with open_store(shutil.copytree(folder, tmp_path / "whole")) as store:
         act(store)
-        after, finished = stored(store), content(store)
+        after, finished = spans(store), content(store, TABLES)
     assert (before == after) == (work == "compact")
     for moment in (0, 1, 2, 3, 5, 8, 11, 14, 17):
         with open_store(shutil.copytree(folder, tmp_path / str(moment))) as store:
             with contextlib.suppress(Killed), before_change(moment, kill):
                 act(store)
                 break
-            assert stored(store) in (before, after)
+            assert spans(store) in (before, after)
             act(store)
-            assert content(store) == finished
+            assert content(store, TABLES) == finished
     assert moment >= 3
 
 
@@ -416,3 +421,68 @@ def test_a_collector_whose_folder_is_no_longer_mounted_answers_503(folder, tmp_p
         assert (send(), http(running, "GET", "/healthz").status_code) == (503, 503)
         assert 'status="503"} 1' in http(running, "GET", "/metrics").text
         assert list(Path(folder).iterdir()) == []
+
+
+def test_a_damaged_entry_of_the_log_is_named(folder):
+    with open_store(folder, create=True) as store:
+        put(store, search())
+        store.compact()
+    (path,) = Path(folder, "log").iterdir()
+    path.write_text('["spans')
+    with open_store(folder) as store, pytest.raises(InputError, match=f"{path.name}.*damaged"):
+        stored(store)
+
+
+def test_sql_cannot_read_a_segment_past_the_log(folder):
+    with open_store(folder, create=True) as store:
+        put(store, secret := search(), search())
+        store.delete(Deletion((secret.id,)))
+        (path,) = segments(folder, "spans")
+        stem = f"segment://{path.stat().st_size}/{path.relative_to(folder).with_suffix('')}"
+        for name in (f"'{stem}.parquet'", f'"{stem}".parquet'):
+            with pytest.raises(InputError, match="file"):
+                rows(store, f"SELECT trace FROM {name}")
+
+
+def test_a_late_old_report_does_not_take_the_new_one_with_it(folder):
+    with open_store(folder, create=True) as store:
+        put(store, HealthReport("p", time.time_ns(), {"recorded": 2}))
+        put(store, HealthReport("p", 1, {"recorded": 1}))
+        store.prune(Retention(max_age_ms=DAY_MS))
+        assert [each.counts for each in store.health()] == [{"recorded": 2}]
+
+
+def test_the_queries_of_a_run_that_was_never_published_leave_the_disk(folder):
+    with open_store(folder, create=True) as store:
+        put(store, trace := search(1, run="r"))
+        with pytest.raises(Killed), before_change(1, kill):
+            store.add_run(RunRecord("r", "base", 1), [RunQuery("q", trace.id, {"secret": 1}, {})])
+        assert store.prune(Retention()).traces == 1
+        store.compact(0)
+    assert segments(folder, "run*") == []
+
+
+def test_a_compaction_that_slept_until_a_removal_left_the_log_gives_up(folder, monkeypatch):
+    with open_store(folder, create=True) as slow, open_store(folder) as quick:
+        put(slow, gone := search(1), search(2, service="other"))
+        put(slow, gone, kept := search(3))
+        stored(slow)
+
+        def sleep():
+            quick.delete(Deletion((gone.id,)))
+            quick.compact(0)
+            pass_time(monkeypatch, 2 * HOUR_NS)
+            quick.compact(0)
+
+        with contextlib.suppress(Unavailable), before_change(0, sleep):
+            slow.compact(0)
+        assert stored(quick, service="shop") == [kept]
+
+
+def test_long_lists_among_short_ones_are_cut_by_their_weight(folder, monkeypatch):
+    monkeypatch.setattr(layout, "TARGET", 100_000)
+    long = Ranking([f"document-{n}" for n in range(2_000)])
+    with open_store(folder, create=True) as store:
+        put(store, *(search(n, long if n < 20 else None) for n in range(200)))
+        store.compact(0)
+    assert max(int(path.name.split("-")[2]) for path in segments(folder)) < 2 * layout.TARGET

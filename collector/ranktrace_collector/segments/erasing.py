@@ -13,20 +13,20 @@ from ranktrace_collector import removal
 from ranktrace_collector.database import Cursor
 from ranktrace_collector.schema import TABLES
 from ranktrace_collector.segments import log
-from ranktrace_collector.segments.layout import END_MS, Segment, slug, time_holding
+from ranktrace_collector.segments.joining import join
+from ranktrace_collector.segments.layout import END_MS, KINDS, Segment, slug, time_holding
 from ranktrace_collector.segments.listing import Listing
 from ranktrace_collector.segments.objects import together
+from ranktrace_collector.segments.rewriting import Rewriting
 from ranktrace_collector.segments.shelf import Shelf
 from ranktrace_collector.segments.snapshot import removal_key
-from ranktrace_collector.store import Removed, Retention, Selection
+from ranktrace_collector.store import Deletion, Removed, Retention, Selection
 
 _PRODUCTION = ("spans", "staged", "joined")
 _GRACE_MS = 3_600_000
 """For segments that retention takes. They are few and large, so they can wait for the longest reads."""
 _ENTRY_NS = 600 * 10**9
 """An entry outlasts its work, for the listings that it came in the middle of."""
-_REMOVAL_NS = 3_600 * 10**9
-"""A removal outlasts its rows, for a compaction that read them before it."""
 
 
 @contextlib.contextmanager
@@ -36,6 +36,8 @@ def erasing(shelf: Shelf, tables: Collection[str] = TABLES) -> Iterator[tuple[Cu
     with shelf.snapshot(tables) as snapshot:
 
         def erase(table: str, condition: str, parameters: Any = None) -> None:
+            if table != "spans" and not any(KINDS[each.kind] == table for each in snapshot.listing.live):
+                return
             found = snapshot.cursor.sql(
                 f"""SELECT '{table}' AS source, {removal_key(table)} AS key, time_ms, max(written_ns) AS written_ns
                 FROM ({snapshot.rows[table]}) WHERE {condition} GROUP BY 2, 3""",
@@ -69,6 +71,19 @@ def used_bytes(listing: Listing) -> int:
     return round(sum(size for _, _, size in _shares(listing, listing.live)))
 
 
+def _keep_siblings(shelf: Shelf) -> None:
+    """A search takes the staged spans of its whole OpenTelemetry trace with it. The others there must be made first."""
+    with Rewriting(shelf) as rewriting:
+        join(rewriting)
+
+
+def delete(shelf: Shelf, deletion: Deletion) -> Removed:
+    _keep_siblings(shelf)
+    with erasing(shelf) as (cursor, erase):
+        traces, runs = removal.delete(cursor, erase, deletion)
+    return Removed(traces, runs, used_bytes(shelf.list(TABLES)))
+
+
 def prune(shelf: Shelf, retention: Retention) -> Removed:
     traces = _discard_abandoned(shelf)
     listing = shelf.list(TABLES)
@@ -79,6 +94,8 @@ def prune(shelf: Shelf, retention: Retention) -> Removed:
         newest = max(last for _, last, _ in shares)
         before = max(before, min(time_holding(used - 0.95 * retention.max_bytes, shares), newest + 1, END_MS - 1))
     if before:
+        if any(each.first_ms < before for each in listing.of("staged")):
+            _keep_siblings(shelf)
         with erasing(shelf, TABLES.keys() - {"results"}) as (cursor, erase):
             traces += removal.erase_about_older(cursor, erase, before)
         if any(first < before for first, _, _ in shares):
@@ -111,7 +128,7 @@ def sweep(shelf: Shelf) -> int:
     spent += [entry for entry, horizon in entries.horizons.items() if any(each.covers(horizon) for each in settled)]
     remaining = [*listing.live, *(each for each in listing.retired if each.name not in due)]
     for entry, keys in entries.removed.items():
-        if log.time_in(entry) + _REMOVAL_NS <= listing.taken_ns:
+        if log.time_in(entry) + log.REMOVAL_NS <= listing.taken_ns:
             with shelf.bare(listing) as snapshot:
                 if not snapshot.with_removed_rows(remaining, [keys]):
                     spent.append(entry)

@@ -82,13 +82,11 @@ class Files:
             together(self.whole, [segment.name for segment in small if not self.holds(segment.name)])
 
     def ids(self, segments: Sequence[Segment], column: str) -> list[pa.Array]:
-        """Each segment's distinct values of `trace`, or the `otel_trace_id`s of its staged spans."""
+        """Each segment's distinct values of a column."""
 
         def read(segment: Segment) -> pa.Array:
             with self.objects.failing(segment.name), self.open(segment.name, segment.size) as file:
-                rows = pq.ParquetFile(file, pre_buffer=True).read(columns=list({"trace", column}), use_threads=False)
-            if column != "trace" and segment.kind == "joined":
-                rows = rows.filter(pc.is_null(rows["trace"]))
+                rows = pq.ParquetFile(file, pre_buffer=True).read(columns=[column], use_threads=False)
             return pc.unique(rows[column]).drop_null()
 
         def get(segment: Segment) -> pa.Array:

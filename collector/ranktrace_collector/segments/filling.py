@@ -11,10 +11,11 @@ import pyarrow.compute as pc
 
 from ranktrace._errors import InputError
 from ranktrace_collector.database import DEFAULT_MEMORY
-from ranktrace_collector.segments.compaction import Merging
 from ranktrace_collector.segments.erasing import sweep
+from ranktrace_collector.segments.joining import join
 from ranktrace_collector.segments.layout import KINDS
 from ranktrace_collector.segments.objects import objects_at, together
+from ranktrace_collector.segments.rewriting import Rewriting
 from ranktrace_collector.segments.shelf import Shelf, contents, is_store, mark
 from ranktrace_collector.segments.writing import parts_of, write
 
@@ -49,8 +50,8 @@ def _fill(shelf: Shelf, tables: Iterable[tuple[str, pa.Table]]) -> None:
 
 def _joined(shelf: Shelf) -> pa.Array:
     """The traces that staged spans make. They are kept beside those, where a late span can still change them."""
-    with Merging(shelf, grace_ms=0) as merging:
-        merging.join()
+    with Rewriting(shelf, grace_ms=0) as rewriting:
+        join(rewriting)
     sweep(shelf)
     with shelf.snapshot(["spans"]) as snapshot:
         return snapshot.cursor.sql("SELECT trace FROM spans WHERE head").to_arrow_table()[0].combine_chunks()

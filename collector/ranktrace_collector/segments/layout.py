@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 import secrets
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -77,6 +78,13 @@ def hour_name(time_ms: int) -> str:
 
 def hour_start(name: str) -> int | None:
     return int(np.datetime64(name, "ms").astype(int)) if re.fullmatch(r"\d+-\d\d-\d\dT\d\d", name) else None
+
+
+def by_folder(segments: Iterable[Segment]) -> Iterable[list[Segment]]:
+    folders = defaultdict(list)
+    for segment in segments:
+        folders[segment.folder].append(segment)
+    return folders.values()
 
 
 def overlapping(segments: Iterable[Segment]) -> Iterator[list[Segment]]:

@@ -17,6 +17,9 @@ from ranktrace_collector.segments.objects import Missing, Objects, together
 
 _NAME = re.compile(r"log/(\d+)-([0-9a-f]+)\.(retired\.json|removed\.parquet|horizon)", re.ASCII)
 
+REMOVAL_NS = 3_600 * 10**9
+"""A removal outlasts its rows, for a compaction that read them before it."""
+
 
 class Horizon(NamedTuple):
     """Production spans from before `time_ms` are gone, if they were written by `written_ns`."""

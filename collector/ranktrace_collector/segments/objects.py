@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 import secrets
@@ -74,7 +75,7 @@ class Objects:
                     "give that a longer --grace"
                 ) from None
             raise Unavailable(f"the store {self.place} failed: {str(error).splitlines()[0]}") from None
-        except pa.ArrowInvalid as error:
+        except (pa.ArrowInvalid, json.JSONDecodeError, UnicodeDecodeError) as error:
             raise InputError(f"{name} in {self.place} is damaged; restore it or move it away. ({error})") from None
 
     def _entries(self, folder: str, *, deep: bool) -> dict[str, fs.FileInfo]:

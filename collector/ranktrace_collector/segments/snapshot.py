@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 
 import pyarrow as pa
@@ -14,7 +13,7 @@ from ranktrace_collector.database import Cursor
 from ranktrace_collector.schema import KEYS, TABLES, VIEWS
 from ranktrace_collector.segments.engine import address, scan
 from ranktrace_collector.segments.files import Files
-from ranktrace_collector.segments.layout import KINDS, SCHEMAS, Segment, overlapping
+from ranktrace_collector.segments.layout import KINDS, SCHEMAS, Segment, by_folder, overlapping
 from ranktrace_collector.segments.listing import Listing
 
 _LATEST = {"reports": "time_ns", "learned": "added_ns", "results": "added_ns"}
@@ -85,13 +84,13 @@ class Snapshot:
         )
         return name
 
-    def _removals(self, table: str, segments: Sequence[Segment], entries: Iterable[pa.Table]) -> pa.Table | None:
+    def _removals(self, table: str, segments: Sequence[Segment], entries: Collection[pa.Table]) -> pa.Table | None:
+        """Those of the table's rows from the time of these segments, if there are any."""
+        if not (segments and entries):
+            return None
         first, last = min(each.first_ms for each in segments), max(each.last_ms for each in segments)
-        found = [
-            keys.filter((pc.field("source") == table) & (pc.field("time_ms") >= first) & (pc.field("time_ms") <= last))
-            for keys in entries
-        ]
-        return pa.concat_tables(found) if any(keys.num_rows for keys in found) else None
+        wanted = (pc.field("source") == table) & (pc.field("time_ms") >= first) & (pc.field("time_ms") <= last)
+        return found if (found := pa.concat_tables(entries).filter(wanted)).num_rows else None
 
     def _is_removed(self, table: str, keys: pa.Table) -> str:
         keys = keys.select(["key", "written_ns"]).rename_columns(["_key", "_until_ns"])
@@ -125,7 +124,7 @@ class Snapshot:
         for kind, own in KINDS.items():
             for table in _HOLDS if kind == "joined" else [own]:
                 of_kind = [each for each in segments if each.kind == kind]
-                if not of_kind or (keys := self._removals(table, of_kind, entries)) is None:
+                if (keys := self._removals(table, of_kind, entries)) is None:
                     continue
                 times = pc.min_max(keys["time_ms"]).as_py()
                 near = {address(s): s for s in of_kind if s.first_ms <= times["max"] and s.last_ms >= times["min"]}
@@ -140,10 +139,7 @@ class Snapshot:
 
         A segment is so already. Only the few traces that are in several go through a window, which holds its rows.
         """
-        folders = defaultdict(list)
-        for segment in segments:
-            folders[segment.folder].append(segment)
-        near = [each for own in folders.values() for group in overlapping(own) if len(group) > 1 for each in group]
+        near = [each for own in by_folder(segments) for group in overlapping(own) if len(group) > 1 for each in group]
         split = repeated(ids := self.files.ids(near, "trace"))
         if not len(split):
             return self.visible("spans", segments)

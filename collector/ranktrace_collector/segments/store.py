@@ -20,9 +20,9 @@ from ranktrace_collector.decoding import Delivery
 from ranktrace_collector.owned import OwnedStore
 from ranktrace_collector.reading import EVERY, TRACES, following
 from ranktrace_collector.rows import span_table, table_of
-from ranktrace_collector.schema import TABLES
 from ranktrace_collector.segments import compaction, erasing, layout
 from ranktrace_collector.segments.objects import objects_at
+from ranktrace_collector.segments.rewriting import GRACE_MS
 from ranktrace_collector.segments.shelf import MARKER, Shelf, contents, is_store, mark
 from ranktrace_collector.segments.writing import parts_of, write
 from ranktrace_collector.store import Deletion, Removed, Retention, Selection, Unavailable
@@ -129,17 +129,12 @@ class SegmentStore(OwnedStore):
             removal.delete_results(erase, scope, kind)
 
     def delete(self, deletion: Deletion) -> Removed:
-        # A search takes its staged spans with it, so any other search made of them must be kept first.
-        with compaction.Merging(self._changed, compaction.GRACE_MS) as merging:
-            merging.join()
-        with erasing.erasing(self._changed) as (cursor, erase):
-            traces, runs = removal.delete(cursor, erase, deletion)
-        return Removed(traces, runs, erasing.used_bytes(self._shelf.list(TABLES)))
+        return erasing.delete(self._changed, deletion)
 
     def prune(self, retention: Retention) -> Removed:
         return erasing.prune(self._changed, retention)
 
-    def compact(self, grace_ms: int = compaction.GRACE_MS) -> compaction.Compacted:
+    def compact(self, grace_ms: int = GRACE_MS) -> compaction.Compacted:
         return compaction.compact(self._changed, grace_ms)
 
 
