@@ -23,10 +23,11 @@ from typing import Any, NamedTuple
 from tests.isolation import only_loopback, unshare
 
 SEARCHES = int(os.environ.get("RANKTRACE_BENCH_SEARCHES", "30000"))
-QUERIES = int(os.environ.get("RANKTRACE_BENCH_QUERIES", "150"))
+QUERIES = int(os.environ.get("RANKTRACE_BENCH_QUERIES", "100"))
 APP = '''
 import hashlib
 import random
+import time
 
 import ranktrace as rt
 
@@ -44,7 +45,19 @@ def model(query, hits):
     return [int.from_bytes(hashlib.pbkdf2_hmac("sha256", query.encode(), hit[0].encode(), 15_000)[:4]) for hit in hits]
 
 
-lexical, dense, fusion, rerank = lane("lexical"), lane("dense"), rt.ops.rrf(40), rt.ops.rescore(model, 10)
+def served(query, hits):
+    """Stands in for one on a GPU or behind an API: as long a wait, and no CPU."""
+    time.sleep(0.005 * len(hits))
+    return [random.Random(query + hit[0]).random() for hit in hits]
+
+
+lexical, dense, fusion = lane("lexical"), lane("dense"), rt.ops.rrf(40)
+rerank, rerank_elsewhere = rt.ops.rescore(model, 10), rt.ops.rescore(served, 10)
+
+
+@rt.pipeline
+def waiting(query):
+    return rerank_elsewhere(query, fusion(lexical(query), dense(query)))
 
 
 @rt.pipeline
@@ -54,7 +67,8 @@ def search(query):
 OFFLINE = ("replay", "--service", "search", "--without")
 JOBS = {
     "start-up: one search, offline": ("live.duckdb", "replay", "search", "--without", "dense", "--query", "q0"),
-    f"live, {QUERIES:,} queries": ("live.duckdb", "replay", "search", "--without", "dense", "--live"),
+    f"live, waiting, {QUERIES:,} queries": ("live.duckdb", "replay", "waiting", "--without", "dense", "--live"),
+    f"live, computing, {QUERIES:,} queries": ("live.duckdb", "replay", "search", "--without", "dense", "--live"),
     f"exact, {SEARCHES:,} in segments": ("segments/", *OFFLINE, "rerank"),
     f"bounded, {SEARCHES:,} in segments": ("segments/", *OFFLINE, "dense"),
     f"bounded, {SEARCHES:,} in a file": ("offline.duckdb", *OFFLINE, "dense"),
@@ -93,7 +107,8 @@ def _prepare() -> None:
     queries = ({"id": f"q{n}", "text": f"query {n}", "relevant_doc_ids": [f"d{n % 300}"]} for n in range(QUERIES))
     Path("app/queries.jsonl").write_text("".join(f"{json.dumps(query)}\n" for query in queries))
     with contextlib.chdir("app"):
-        _command("evaluate", "app:search", "--dataset", "queries.jsonl", "--db", "../live.duckdb")
+        for target in ("app:search", "app:waiting"):
+            _command("evaluate", target, "--dataset", "queries.jsonl", "--concurrency", "4", "--db", "../live.duckdb")
 
 
 @contextlib.contextmanager
@@ -115,8 +130,8 @@ def _measure() -> None:
     _prepare()
     alone = {name: _timed(*job) for name, job in JOBS.items()}
     for name, timed in alone.items():
-        print(f"{name}, single process: {timed.seconds:.1f} s, {timed.own_cpu:.1f} s of CPU", flush=True)
-    for nodes in (1, 2):
+        print(f"{name}, single process: {timed.seconds:.1f} s, {timed.own_cpu:.1f} s of CPU; {timed.result['labels']}")
+    for nodes in (2, 1):
         with _cluster(nodes) as address:
             for name, job in JOBS.items():
                 seconds, own_cpu, result = _timed(*job, "--ray", address)
