@@ -48,6 +48,12 @@ def test_a_lane_that_goes_takes_its_weight():
     assert planned([[["a", "b", "c"], "sum"]], ablations=["b"])["a + c > sum"].chain[1].stage.weights == (1, 3)
 
 
+def test_an_ablation_that_leaves_only_weights_of_zero_is_left_out():
+    stages = {**STAGES, "sum": {"type": "weighted", "weights": [1, 0, 0]}}
+    found = plan(config([[["a", "b", "c"], "sum"]], extra={"ablations": ["a"]}, **stages)).pipelines
+    assert [each.label for each in found] == ["a + b + c > sum"]
+
+
 def test_a_grid_varies_only_the_pipelines_that_have_its_stage():
     found = planned([["a", "re"], ["b"]], grid={"a.k": [1, 2], "re.options.x": [True]}, ablations=["re"])
     assert list(found) == [
@@ -73,6 +79,8 @@ def test_a_grid_varies_only_the_pipelines_that_have_its_stage():
         ([[["a", "fix"], "rrf"]], {}, "a lane has no retriever"),
         ([[["a", ["cut", "b"]], "rrf"]], {}, "cannot be in a lane"),
         ([[["a", "b"], "sum"]], {}, "3 weights for 2 lanes"),
+        ([[["a", "b"], "rrf"]], {"grid": {"rrf.weights": [[1, -1]]}}, "greater than or equal to 0"),
+        ([[["a", "b", "c"], "sum"]], {"grid": {"sum.weights": [[0, 0, 0]]}}, "every weight of sum is 0"),
         ([["re"]], {}, "needs candidates"),
         ([["a", "fix"]], {}, "before the retriever"),
         ([["a", "say", "re"]], {}, "put it last"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat
 
 import ranktrace as rt
 from ranktrace_experiments.stages.base import Count, Kind, Operator, Stage
@@ -14,7 +14,9 @@ from ranktrace_experiments.stages.context import Context
 class Fusion(Stage):
     kind: ClassVar[Kind] = "fuse"
     k: Count = Field(default=100, description="How many candidates it returns.")
-    weights: tuple[float, ...] | None = Field(default=None, description="One for each lane. By default they are equal.")
+    weights: tuple[NonNegativeFloat, ...] | None = Field(
+        default=None, description="One for each lane. By default they are equal."
+    )
 
 
 class RRF(Fusion):

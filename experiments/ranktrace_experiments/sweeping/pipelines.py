@@ -94,6 +94,8 @@ def flaw(chain: Chain, *, lane: bool = False) -> str | None:
             return f"{step.name} fuses lanes, so put a list of them before it: `[[bm25, dense], {step.name}]`."
         elif kind == "fuse" and (weights := getattr(step.stage, "weights", None)) is not None and len(weights) != lanes:
             return f"{step.name} has {len(weights)} weights for {lanes} lanes. Give one for each."
+        elif kind == "fuse" and weights and not any(weights):
+            return f"every weight of {step.name} is 0, so it would rank nothing. Give a lane more."
         elif kind in ("rerank", "select", "generate") and not has_candidates:
             return f"{step.name} needs candidates, so put a retriever before it."
         has_candidates |= kind in ("retrieve", "fuse")
