@@ -16,7 +16,7 @@ from ranktrace._redaction import Redactor
 from ranktrace_collector import open_store, removal
 from ranktrace_collector.store import Retention
 from ranktrace_evaluation import InputError, evaluate, publishing, report, score
-from ranktrace_evaluation.calling import dispatch
+from ranktrace_evaluation.calling import dispatch, threads
 from ranktrace_evaluation.runs import load_run
 
 
@@ -141,6 +141,21 @@ def test_a_function_object_is_interrupted_or_else_abandoned_with_a_warning():
     release.set()
     assert (stopped, result.failed, result.metrics["mrr@10"]) == (["spins", "awaits"], 3, 0.25)
     assert "timed out and could not be stopped" in result.warnings[1]
+
+
+@pytest.mark.parametrize("late", ["the thread", "the watcher"])
+def test_an_interruption_that_misses_its_call_goes_unheard(late, monkeypatch):
+    """On a busy machine the thread may not have begun when time is up, or may have finished since."""
+    heard, before, serve, wait = [], set(threading.enumerate()), threads.Watched._serve, threads.wait
+    monkeypatch.setattr(threading, "excepthook", heard.append)
+    if late == "the thread":
+        monkeypatch.setattr(threads.Watched, "_serve", lambda *given: time.sleep(0.1) or serve(*given))
+    else:
+        monkeypatch.setattr(threads, "wait", lambda futures, _: wait(futures) and (time.sleep(0.1) or wait([], 0)))
+    assert evaluate(lambda query: time.sleep(0.05) or [query], dataset=labelled("slow"), timeout=0.01).failed == 1
+    for thread in set(threading.enumerate()) - before:
+        thread.join(10)
+    assert heard == []
 
 
 def test_retries_are_bounded_and_their_time_is_kept_apart(monkeypatch):

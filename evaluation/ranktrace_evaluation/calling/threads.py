@@ -32,9 +32,10 @@ class Watched:
 
     def __call__(self, case: Case) -> Attempt:
         if self._running is None:
-            jobs = _Jobs()
-            thread = threading.Thread(target=contextvars.copy_context().run, args=(self._serve, jobs), daemon=True)
+            jobs, guarded, context = _Jobs(), threading.Event(), contextvars.copy_context()
+            thread = threading.Thread(target=context.run, args=(self._serve, jobs, guarded), daemon=True)
             thread.start()
+            guarded.wait()
             self._running = thread, jobs
         thread, jobs = self._running
         future: Future[Attempt] = Future()
@@ -59,12 +60,16 @@ class Watched:
             self._running[1].put(None)
             self._running = None
 
-    def _serve(self, jobs: _Jobs) -> None:
+    def _serve(self, jobs: _Jobs, guarded: threading.Event) -> None:
+        """An interruption may be sent only once `guarded` is set, and is sent before the jobs are ended."""
         try:
+            guarded.set()
             for case, future in iter(jobs.get, None):
                 try:
                     future.set_result(self._caller(case))
                 except (Exception, KeyboardInterrupt) as error:
                     future.set_exception(error)
+            # One that came just after its call had returned is raised at the next call of Python code, which is this.
+            guarded.is_set()
         except _Interrupt:
             pass
