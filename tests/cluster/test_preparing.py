@@ -10,6 +10,7 @@ import pytest
 import ranktrace as rt
 from ranktrace_evaluation import InputError, evaluate
 from ranktrace_evaluation.calling.portable import Portable
+from ranktrace_evaluation.calling.workers import adopted
 from ranktrace_evaluation.cluster import connecting, shipping
 from ranktrace_experiments import sweep
 from ranktrace_replay import replay
@@ -82,6 +83,17 @@ def test_what_cannot_be_named_is_not_sent(orchard):  # noqa: F811
     rt.configure(redact=rt.Redaction(function=lambda text: text))
     with pytest.raises(InputError, match="must redact as this process does"):
         evaluate("app:search", dataset="data", ray="local")
+
+
+def test_a_redaction_function_that_a_node_lacks_is_bad_input(monkeypatch):
+    write("masking.py", text="def mask(text):\n    return text\n")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(Path.cwd())
+        rt.configure(redact=rt.Redaction(function=__import__("masking").mask))
+        settings = Portable.of("app:search", Path.cwd()).settings
+    monkeypatch.setitem(sys.modules, "masking", None)
+    with pytest.raises(InputError, match=r"cannot import Redaction\(function=\.\.\.\).*masking"), adopted(settings):
+        pytest.fail("it went on unredacted")
 
 
 def test_a_path_within_the_project_is_found_wherever_the_project_is():

@@ -206,7 +206,13 @@ def _load(setup: Setup) -> Target:
 @contextlib.contextmanager
 def adopted(settings: bytes) -> Iterator[None]:
     """Take on another process's `portable_settings`. Code loaded within may replace its redaction, not end it."""
-    redaction, service, labels = pickle.loads(settings)
+    try:
+        redaction, service, labels = pickle.loads(settings)
+    except Exception as error:  # Reading a function imports its module, which may raise anything.
+        raise InputError(
+            f"a worker cannot import Redaction(function=...): {type(error).__name__}: {str(error).rstrip('.')}. Keep "
+            "it in a module of the project, or of an installed package."
+        ) from None
     _runtime.settings = _runtime.Settings(service=service, redactor=Redactor(redaction), labels=labels)
     yield
     if redaction != Redaction() and _runtime.settings.redactor.redaction == Redaction():
