@@ -80,7 +80,7 @@ def compare(predict, count):
 
     with tempfile.TemporaryDirectory() as folder:
         db = Path(folder) / "traces.duckdb"
-        run = evaluate(pipeline.search, dataset=dataset, limit=count, metrics=[METRIC], db=db).run
+        run = evaluate(pipeline.search, dataset=DATA / "hotpotqa-scores", limit=count, metrics=[METRIC], db=db).run
         result, *live = pipeline.measured(lambda: attribute(run, live=True, db=db))
     means, *separate = pipeline.measured(lambda: {removed: mean(removed) for removed in VARIANTS})
     deltas = {operator.name: operator.delta for operator in result.operators}

@@ -13,7 +13,6 @@ from ranktrace._errors import InputError
 from ranktrace._version import __version__
 from ranktrace_evaluation import provenance
 from ranktrace_evaluation.calling.crew import is_url
-from ranktrace_evaluation.calling.team import Team
 from ranktrace_evaluation.cases import Workload, approved, workload
 from ranktrace_evaluation.cluster.settings import Settings
 from ranktrace_evaluation.datasets import Dataset, Source, aliases_from_pattern, load_dataset
@@ -23,7 +22,7 @@ from ranktrace_evaluation.datasets.records import path_of
 from ranktrace_evaluation.identifiers import stored_query_id
 from ranktrace_evaluation.making import Job, from_target, from_trec_run
 from ranktrace_evaluation.manifest import REVISIONS, Execution, Manifest, Options
-from ranktrace_evaluation.metrics import DEFAULT_METRICS, Metric
+from ranktrace_evaluation.metrics import DEFAULT_METRICS
 from ranktrace_evaluation.publishing import RunWriter
 from ranktrace_evaluation.runs import listing
 from ranktrace_evaluation.sentences import counted
@@ -38,7 +37,7 @@ MAX_NOTES = 1_000
 def evaluate(
     target: str | Callable[..., Any] | None = None,
     *,
-    dataset: Source | Dataset | None = None,
+    dataset: Source | None = None,
     split: str = "test",
     queries: Source | None = None,
     qrels: Source | None = None,
@@ -46,7 +45,7 @@ def evaluate(
     limit: int | None = None,
     trec_run: str | os.PathLike[str] | None = None,
     store: bool = True,
-    metrics: Iterable[str | Metric] | None = None,
+    metrics: Iterable[str] | None = None,
     match_on: str | None = None,
     match_pattern: str | None = None,
     exclude_query_id: bool = False,
@@ -59,7 +58,7 @@ def evaluate(
     warmup: int = 0,
     seed: int | None = None,
     resume: bool = False,
-    ray: str | Team | None = None,
+    ray: str | None = None,
     headers: Mapping[str, str] | None = None,
     fields: Mapping[str, str] | None = None,
     name: str | None = None,
@@ -85,7 +84,7 @@ def evaluate(
     _check_numbers(execution, k, limit, cost_per_query)
     _check_words(name, tags, notes, revisions, options)
     measures = parse_metrics(metrics or DEFAULT_METRICS)
-    cluster = Settings.checked(ray) if isinstance(ray, str) else ray
+    cluster = None if ray is None else Settings.checked(ray)
 
     corpus = None if corpus is None else corpus_source(corpus)
     if include_unjudged and (metrics or approved_only or not store):
@@ -189,11 +188,9 @@ def _check_words(
 
 
 def _files(
-    dataset: Source | Dataset | None, queries: Source | None, qrels: Source | None, corpus: Source | None, split: str
+    dataset: Source | None, queries: Source | None, qrels: Source | None, corpus: Source | None, split: str
 ) -> dict[str, Path]:
     """Those parts of the dataset that are files."""
-    if isinstance(dataset, Dataset):
-        return {}
     parts = locate(dataset, queries, qrels, corpus, split)
     sources = {"queries": parts.queries, "qrels": parts.qrels, "corpus": parts.corpus}
     return {

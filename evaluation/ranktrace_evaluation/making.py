@@ -18,7 +18,7 @@ from ranktrace_evaluation.calling.crew import Crew, is_url, open_crew
 from ranktrace_evaluation.calling.dispatch import answers
 from ranktrace_evaluation.calling.journal import Journal, answered
 from ranktrace_evaluation.calling.portable import Portable
-from ranktrace_evaluation.calling.team import Calls, Team
+from ranktrace_evaluation.calling.team import Calls, Team, engaged
 from ranktrace_evaluation.cases import Case
 from ranktrace_evaluation.cautions import Cautions
 from ranktrace_evaluation.cluster.connecting import connected
@@ -92,7 +92,7 @@ def from_target(
     queries_file: Path | None,
     *,
     resume: bool,
-    ray: Settings | Team | None,
+    ray: Settings | None,
 ) -> Evaluation:
     # Before the target is loaded, as it may change the working folder.
     manifest, folder = _placed(job), Path.cwd()
@@ -101,16 +101,17 @@ def from_target(
     depth = max(DEFAULT_K, *(metric.k or 0 for metric in job.metrics))
     terms = Terms(manifest.options, k, depth, manifest.seed, execution.warmup)
     key = writer.place, job.name, target if isinstance(target, str) else name_of(target)
-    skipped = answered(key) if resume and ray else set()
+    team = engaged.get()
+    skipped = answered(key) if resume and (ray or team) else set()
     with contextlib.ExitStack() as stack:
-        if isinstance(ray, Settings):
+        if ray is not None:
             code = Portable.of(target, folder)
             cluster = stack.enter_context(connected(ray, None if is_url(target) else code.folder, writer.place))
-            ray = stack.enter_context(contextlib.closing(Team(cluster, code)))
-        if ray is None:
+            team = stack.enter_context(Team(cluster, code))
+        if team is None:
             crew = stack.enter_context(open_crew(target, terms, execution, headers, fields))
         else:
-            crew = ray.crew(target, Calls(terms, execution, headers, fields), cases, skipped)
+            crew = team.crew(target, Calls(terms, execution, headers, fields), cases, skipped)
         stack.enter_context(writer)
         profile = crew.profile
         name = job.name or profile.name
@@ -122,11 +123,11 @@ def from_target(
             "revisions": job.revisions,
             "code": (profile.source_hash, manifest.git and manifest.git.commit, edits),
             "dependencies": (manifest.ranktrace, manifest.dependencies),
-            "use of --ray": ray is not None,
+            "use of --ray": team is not None,
         }
         with contextlib.closing(Journal(key, conditions)) as journal:
             journal.open(writer.run, resume=resume)
-            if ray and journal.earlier.keys() != skipped:
+            if team and journal.earlier.keys() != skipped:
                 raise InputError("another process went on with this run meanwhile. Repeat the command.")
             if journal.interrupted:
                 writer.discard(journal.interrupted)
@@ -160,7 +161,7 @@ def from_target(
             with contextlib.closing(
                 answers(cases, crew.callers, execution.retries, journal.earlier, finished)
             ) as found:
-                result = _publish(job, name, manifest, found, closing_remarks(), ray.cluster if ray else None)
+                result = _publish(job, name, manifest, found, closing_remarks(), team.cluster if team else None)
             journal.remove()
             return result
 

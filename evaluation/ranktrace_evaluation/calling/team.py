@@ -7,10 +7,11 @@ import pickle
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ranktrace_evaluation.calling.answering import Attempt, Terms
 from ranktrace_evaluation.calling.crew import Crew, is_url, open_crew
@@ -28,6 +29,8 @@ _MOST_QUERIES = 64
 
 _Partition = Sequence[tuple[int, Case, bool]]
 """Each case with its place, and whether the first target has answered it already."""
+
+engaged: ContextVar[Team | None] = ContextVar("team", default=None)
 
 
 class _Share(NamedTuple):
@@ -55,6 +58,8 @@ class Team:
 
     One job serves them all, and a worker puts its queries to each target in turn. So it loads a model once, and runs
     once what the targets share. The answers of later targets wait in a temporary file.
+
+    Every evaluation that is made within its `with` block is answered by it.
     """
 
     def __init__(self, cluster: Cluster, code: Portable) -> None:
@@ -66,7 +71,11 @@ class Team:
         self._first: Iterator[_Share] = iter(())
         self._offsets: dict[int, list[int]] = defaultdict(list)
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        self._stack.callback(engaged.reset, engaged.set(self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
         self._stack.close()
 
     def crew(

@@ -37,7 +37,7 @@ class Parts:
 
 
 def load_dataset(
-    dataset: Source | Dataset | None = None,
+    dataset: Source | None = None,
     *,
     queries: Source | None = None,
     qrels: Source | None = None,
@@ -50,10 +50,6 @@ def load_dataset(
     `dataset` is a BEIR folder, a file or records with judgments inline, `beir/NAME` or `hf://OWNER/NAME`. A part that
     is named on its own replaces the dataset's. With `include_unjudged`, a query without judgments is kept, with none.
     """
-    if isinstance(dataset, Dataset):
-        if any(part is not None for part in (queries, qrels, corpus)):
-            raise InputError("a loaded Dataset cannot be combined with other parts. Pass them all to load_dataset.")
-        return dataset
     parts = locate(dataset, queries, qrels, corpus, split)
     if parts.queries is None and parts.qrels is None:
         raise InputError("no dataset was given. Pass --dataset, or --queries and --qrels.")

@@ -136,7 +136,7 @@ def _team(
         return contextlib.nullcontext()
     cached = context.cache.results
     code = pack(pipelines, context.corpus, context.folder, indexes=cached, results=cached)
-    return contextlib.closing(Team(cluster, code))
+    return Team(cluster, code)
 
 
 def _finished(name: str, bookmark: Bookmark, db: Db) -> tuple[Evaluation, int] | None:
@@ -172,7 +172,7 @@ def _run(
     with recipes.target(pipeline, context, subject.corpus_path, cached=context.cache.results) as target:
         # Queries that failed for want of a model or a key must not be resumed as failures.
         try:
-            run = evaluate(target, **options, resume=begun, ray=team, progress=progress)
+            run = evaluate(target, **options, resume=begun, progress=progress)
         except InputError:
             if context.fatal:
                 bookmark.forget(name)
