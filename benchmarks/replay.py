@@ -33,14 +33,18 @@ def _measure(path: Path, size: int, change: dict[str, Any] | None) -> Measured:
     from ranktrace_collector.database import Database
     from ranktrace_collector.file_store import FileStore
     from ranktrace_collector.store import Selection
-    from ranktrace_replay import Traffic, replay
+    from ranktrace_replay import Traffic
+    from ranktrace_replay.change import Change
+    from ranktrace_replay.counterfactual import replay_subject
+    from ranktrace_replay.single_pass import in_one_pass
 
     with contextlib.closing(Database(path, read_only=True)) as database:
         store, started = FileStore(database), time.process_time()
         if change is None:
             labels = {"read": sum(map(len, store.traces(Selection(production=True))))}
         else:
-            labels = replay(Traffic(), db=store, **change).labels
+            made = Change.of(change["without"])
+            labels = in_one_pass(Traffic(), store, lambda found: replay_subject(found, made, found.metrics[:1])).labels
         seconds = time.process_time() - started
     if sum(labels.values()) != size or "not_replayable" in labels:
         raise SystemExit(f"Of {size:,} searches, the answers were {labels}")

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from ranktrace._errors import InputError
 from ranktrace._lineage import TEXT_KINDS
 from ranktrace_collector import open_store
+from ranktrace_collector.store import RunRecord
 from ranktrace_collector.traffic import percentiles
 from ranktrace_evaluation.cautions import Cautions
 from ranktrace_evaluation.costs import cost, search_cost
@@ -119,12 +120,17 @@ def score(run: str, metrics: Iterable[str] | None = None, *, db: str | os.PathLi
 def scorable(run: Run, metrics: Iterable[str | Metric] | None) -> tuple[Metric, ...]:
     """The metrics asked for, or else the run's own. Refuses any that would take a lack of judgments for failure."""
     asked = parse_metrics(metrics or run.metrics)
-    if (unlabelled := run.manifest.get("unlabelled")) and (unknown := [m for m in asked if m.family != "judged"]):
+    if unknown := [metric for metric in asked if metric.family != "judged"]:
+        need_labels(run, str(unknown[0]))
+    return asked
+
+
+def need_labels(run: Run | RunRecord, what: str = "quality") -> None:
+    if unlabelled := run.manifest.get("unlabelled"):
         raise InputError(
-            f"{run.name} has no judgments for {counted(unlabelled, 'query', 'queries')}, so its {unknown[0]} is not "
+            f"{run.name} has no judgments for {counted(unlabelled, 'query', 'queries')}, so its {what} is not "
             f"known. Have a model label them with `ranktrace judge {run.id}`."
         )
-    return asked
 
 
 def stale_of(query: JudgedQuery) -> list[Stale]:

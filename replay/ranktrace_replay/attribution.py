@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ranktrace._errors import InputError
+from ranktrace_collector.opening import Location
 from ranktrace_collector.store import Result
 from ranktrace_evaluation.cluster.settings import Settings
 from ranktrace_evaluation.costs import cost
@@ -25,7 +26,7 @@ from ranktrace_replay.results import Attribution, Contribution, Effect, Slice
 from ranktrace_replay.rows import Row
 from ranktrace_replay.shapley import Design
 from ranktrace_replay.study import Progress, Study
-from ranktrace_replay.subject import Db, Subject, Traffic, held
+from ranktrace_replay.subject import Subject, Traffic, held
 from ranktrace_replay.tally import SAME, Score, Tally, effect_of, limits, scored
 from ranktrace_replay.validation import labelled_ids, operators_of
 
@@ -41,7 +42,7 @@ def attribute(
     live: bool = False,
     code: Code | None = None,
     ray: str | None = None,
-    db: Db = None,
+    db: Location = None,
     progress: Progress | None = None,
 ) -> Attribution:
     """Attribute the metric to the operators: the effect of removing each alone, and Shapley values.
@@ -112,6 +113,10 @@ def _attribute(
             assumes |= measured.assumes
             for operator, *amounts in measured.spent:
                 spent[operator] += amounts
+    # Retention may have taken traces since the survey.
+    if not (ids := next(iter(tallies.values())).ids):
+        raise InputError("every labelled trace was deleted while this ran. Choose newer ones, with --since.")
+    groups = {key: members for key, members in groups.items() if not members.isdisjoint(ids)}
     means = dict(zip([*(change.without for change in changes), frozenset()], sums / len(ids), strict=True))
     shapley = design.values(*np.array([means[gone] for gone in design.removals]).T) if design.players else {}
     effects = {name: tally.effect() for name, tally in tallies.items()}

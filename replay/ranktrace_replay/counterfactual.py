@@ -10,10 +10,11 @@ from functools import partial
 from typing import Any
 
 from ranktrace._errors import InputError
+from ranktrace_collector.opening import Location
 from ranktrace_collector.store import Result
 from ranktrace_evaluation.cluster.settings import Settings
 from ranktrace_evaluation.metrics import Metric
-from ranktrace_evaluation.summary import parse_metrics
+from ranktrace_evaluation.summary import need_labels, parse_metrics
 from ranktrace_replay import fitting, wording
 from ranktrace_replay.change import Change
 from ranktrace_replay.live import Code
@@ -22,7 +23,7 @@ from ranktrace_replay.rows import Row, known_ids
 from ranktrace_replay.similarity import Similarities, compare
 from ranktrace_replay.single_pass import in_one_pass
 from ranktrace_replay.study import Progress, Study
-from ranktrace_replay.subject import Db, Subject, Traffic, held
+from ranktrace_replay.subject import Subject, Traffic, held
 from ranktrace_replay.tally import Score, Tally, scored
 from ranktrace_replay.validation import validate
 
@@ -42,7 +43,7 @@ def replay(
     audit: int = 0,
     code: Code | None = None,
     ray: str | None = None,
-    db: Db = None,
+    db: Location = None,
     progress: Progress | None = None,
 ) -> Replay:
     """Replay a run, or production traffic, with a change.
@@ -66,6 +67,8 @@ def replay(
     cluster = None if ray is None else Settings.checked(ray)
 
     def answer(subject: Subject) -> Replay:
+        if chosen and subject.run is not None:
+            need_labels(subject.run, str(chosen[0]))
         measures = chosen or subject.metrics[:1]
         result = replay_subject(subject, change, measures, ids, live, audit, code, progress, cluster)
         if ids is None:
@@ -112,7 +115,7 @@ def replay_subject(
     labels = {str(label): count for label, count in tally.labels.most_common()}
     similarity = similarities.result()
     assumes = wording.assumptions(tally.assumes, subject.facts.values())
-    sentences = [] if subject.run else [wording.movement(change, similarity, tally.n)]
+    sentences = [] if subject.run and effects else [wording.movement(change, similarity, tally.n)]
     if effects:
         sentences.append(wording.verdict(change, effects[0], labels))
         assumes += wording.about_labels(subject.run)

@@ -59,9 +59,9 @@ class _Live(NamedTuple):
 class Distributor:
     def __init__(self, settings: Settings, subject: Subject) -> None:
         self._settings, self._subject = settings, subject
-        db = subject.db
-        self._place = located(db) if db is None or isinstance(db, str | os.PathLike) else None
-        self._shared = self._place if self._place and shared(self._place) else None
+        assert subject.db is None or isinstance(subject.db, str | os.PathLike)
+        self._place = located(subject.db)
+        self._shared = self._place if shared(self._place) else None
         self.workers = 0
 
     def offline(

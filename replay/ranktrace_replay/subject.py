@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from ranktrace._errors import InputError
 from ranktrace._lineage import Trace
 from ranktrace_collector import open_store
+from ranktrace_collector.opening import Location
 from ranktrace_collector.store import Learned, Result, RunQuery, RunRecord, Selection, Store
 from ranktrace_evaluation.judgments import Judgments
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, Metric
@@ -24,7 +25,7 @@ from ranktrace_evaluation.runs import find_run, judged_queries, run_metrics
 from ranktrace_replay.facts import Assumption, Facts
 from ranktrace_replay.survey import Survey
 
-Db = str | os.PathLike[str] | Store | None
+Db = Location | Store
 MAX_NEWEST = 100_000
 _BATCH = 500
 
@@ -146,12 +147,13 @@ class Subject:
             wanted = None if ids is None else set(ids)
             self._rows = self._rows or store.run_queries(self.run.id)
             rows = [row for row in self._rows if wanted is None or row.query_id in wanted]
-            queries = judged_queries(store, rows)
+            # Any mean would count the queries that lack judgments as failures.
+            queries, scored = judged_queries(store, rows), not self.run.manifest.get("unlabelled")
             while batch := list(islice(queries, _BATCH)):
                 learned = _learned(store, [query.trace for query in batch if query.trace])
                 for query in batch:
                     lessons = learned.get(query.trace.id, ()) if query.trace else ()
-                    yield Case(query.id, query.trace, query.judgments, query.metadata, lessons)
+                    yield Case(query.id, query.trace, query.judgments if scored else None, query.metadata, lessons)
 
     def withdraw(self, scope: str, broken: Mapping[Assumption, str]) -> None:
         facts = self.facts[scope]

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from itertools import compress, takewhile
 
 from ranktrace._errors import InputError
+from ranktrace_collector.opening import Location
 from ranktrace_collector.store import Result
 from ranktrace_evaluation.metrics import Metric
 from ranktrace_replay import wording
@@ -20,7 +21,7 @@ from ranktrace_replay.live import Code
 from ranktrace_replay.proposals import proposals
 from ranktrace_replay.results import Suggestion, Suggestions
 from ranktrace_replay.study import Progress, Study, lot
-from ranktrace_replay.subject import Db, Subject, Traffic, held
+from ranktrace_replay.subject import Subject, Traffic, held
 from ranktrace_replay.tally import Tally, deltas, scored
 from ranktrace_replay.validation import labelled_ids
 
@@ -40,7 +41,7 @@ def suggest(
     margin: float = 0.02,
     live: bool = False,
     code: Code | None = None,
-    db: Db = None,
+    db: Location = None,
     progress: Progress | None = None,
 ) -> Suggestions:
     """Search single removals and parameter changes for one that raises the metric, or cuts latency without harm.

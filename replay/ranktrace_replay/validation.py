@@ -9,6 +9,7 @@ from typing import Any
 from ranktrace import _rule_json
 from ranktrace._errors import InputError
 from ranktrace.rules import Rule
+from ranktrace_evaluation.summary import need_labels
 from ranktrace_replay.change import Change
 from ranktrace_replay.checks import load_rule
 from ranktrace_replay.offline import divide_settings
@@ -63,6 +64,8 @@ def _check_value(rule: Rule, record: OperatorRecord, parameter: str, value: Any)
 
 
 def labelled_ids(subject: Subject) -> list[str]:
+    if subject.run is not None:
+        need_labels(subject.run)
     if not subject.labelled:
         raise InputError(
             "none of these traces has feedback, so there is no metric. Attach some with rt.feedback(), "

@@ -8,12 +8,14 @@ import sys
 import httpx
 import pytest
 
+import ranktrace as rt
 from ranktrace._errors import InputError
 from ranktrace_collector import open_store
 from ranktrace_evaluation import evaluate
 from ranktrace_replay import attribute, replay
 from tests.dashboard.pipelines import MARKUP
 from tests.replay import recorded_scores
+from tests.replay.toy import lane, noise
 
 BROWSER = {"Accept": "text/html"}
 
@@ -81,6 +83,13 @@ def test_a_what_if_on_one_live_search_says_how_its_top_changes(demo):
         ("bm25.k=100", "what this search would return is unknown."),
     ]:
         assert f"With {change}, {sentence}" in text(demo.get("/what-if", params={"trace": trace, "set": change}))
+
+
+def test_a_what_if_on_a_run_without_labels_says_how_its_top_changes(serve, tmp_path):
+    server, first, top = serve(tmp_path / "raw.duckdb"), lane("first", noise), rt.ops.top_k(10, name="top")
+    run = evaluate(lambda q: top(first(q)), dataset=[{"id": "q", "text": "a"}], include_unjudged=True, db=server.db).run
+    shown = text(server.get("/what-if", params={"run": run, "set": "top.k=5"}).raise_for_status())
+    assert "50.0% of the top 10 stays" in shown and "0.0000" not in shown
 
 
 def test_the_search_box_knows_a_run_a_trace_and_a_document(demo):

@@ -6,8 +6,8 @@ import pytest
 
 import ranktrace as rt
 from ranktrace_collector import open_store
-from ranktrace_evaluation import InputError
-from ranktrace_replay import attribute
+from ranktrace_evaluation import InputError, evaluate
+from ranktrace_replay import attribute, replay, suggest
 from ranktrace_replay.shapley import Design
 from tests.replay.toy import lane, noise, record
 
@@ -107,3 +107,16 @@ def test_sampled_values_sum_to_the_whole_and_carry_their_error():
     assert sum(each.value for each in found.values()) == pytest.approx(1.0)
     assert (found["p0"].value, found["p0"].error) == (pytest.approx(0, abs=1e-12), pytest.approx(0, abs=1e-12))
     assert all(0 < each.error < 0.02 and abs(each.value - 0.1) < 4 * each.error for each in list(found.values())[1:])
+
+
+@pytest.mark.parametrize("labels", [{}, {"relevant_doc_ids": ["d0"]}])
+def test_a_run_that_lacks_labels_has_no_metric_to_move(labels):
+    first = lane("first", lambda query, number: -number)
+    queries = [{"id": "q1", "text": "socks", **labels}, {"id": "q2", "text": "tents"}]
+    evaluate(lambda query: top(first(query)), dataset=queries, include_unjudged=True, name="raw")
+    result = replay("raw", set={"top.k": 5})
+    assert result.summary == "With top.k=5, 50.0% of the top 10 stays, over 2 searches."
+    assert (result.effects, result.delta, result.queries[0].before) == ((), None, None)
+    for ask in (attribute, suggest, lambda run: replay(run, without="top", metrics="ndcg@10")):
+        with pytest.raises(InputError, match=r"raw has no judgments for .*`ranktrace judge"):
+            ask("raw")

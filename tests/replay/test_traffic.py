@@ -7,9 +7,11 @@ import pytest
 
 import ranktrace as rt
 from ranktrace_collector.reading import Reader
+from ranktrace_collector.store import Deletion
 from ranktrace_evaluation import InputError
 from ranktrace_replay import Code, Traffic, attribute, replay, single_pass
 from ranktrace_replay.similarity import compare
+from ranktrace_replay.subject import Subject, opened
 from tests.replay.toy import lane
 from tests.sdk.delivery_support import fresh_sdk  # noqa: F401
 
@@ -107,3 +109,19 @@ def test_rank_biased_overlap_follows_its_definition():
     agreement = [len({*old[:depth]} & {*new[:depth]}) / depth for depth in range(1, 6)]
     expected = (1 - p) / p * sum(a * p**depth for depth, a in enumerate(agreement, 1)) + agreement[-1] * p**5
     assert compare(old, Ranking(new), 5) == pytest.approx((0.8, expected) * 2)
+
+
+def test_traces_that_expire_after_the_survey_count_in_no_mean(monkeypatch):
+    survey = Subject.survey
+
+    def then_one_expires(subject):
+        survey(subject)
+        with opened(subject.db) as store:
+            assert store.delete(Deletion(traces=(subject.labelled[0],))).traces == 1
+
+    serve("click a", "click b")
+    monkeypatch.setattr(Subject, "survey", then_one_expires)
+    result = attribute(SHOP, metric="mrr@10")
+    assert (result.n, result.total) == (1, 1.0)
+    with pytest.raises(InputError, match="deleted while"):
+        attribute(SHOP)
