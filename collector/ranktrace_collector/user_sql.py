@@ -69,8 +69,8 @@ def _check(cursor: Cursor, query: str) -> None:
             if node.get("type") in _WRITES:
                 raise InputError(_ONE_SELECT)
             # A segment's address would pass for a table, and show the rows that were deleted from it.
-            if node.get("type") == "BASE_TABLE" and any("/" in str(part) for part in node.values()):
-                raise InputError(f"a query cannot read a file; the views are {', '.join(VIEWS)}")
+            if node.get("type") == "BASE_TABLE" and any("://" in str(part) for part in node.values()):
+                raise InputError(f"reading files is disabled; the views are {', '.join(VIEWS)}")
             if node.get("type") == "TABLE_FUNCTION":
                 name = node["function"].get("function_name", "")
                 if name.lower() not in _TABLE_FUNCTIONS:

@@ -10,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow.parquet as pq
 import pytest
@@ -22,6 +23,7 @@ from ranktrace_collector.access import Access
 from ranktrace_collector.copying import back_up
 from ranktrace_collector.schema import TABLES, VIEWS
 from ranktrace_collector.segments import layout, listing, objects
+from ranktrace_collector.segments.store import open_segments
 from ranktrace_collector.server import serving
 from ranktrace_collector.store import (
     Deletion,
@@ -382,6 +384,8 @@ def test_the_commands(folder, db):
         ("s3://key:opensesame@bucket/prefix", "and no more"),
         ("s3://bucket/prefix?secret_key=opensesame", "and no more"),
         ("s3://", "and no more"),
+        ("full/notes.txt/", "is a file, not a folder"),
+        ("\udcff/", "UTF-8"),
         ("gs://bucket/prefix", "takes a path, s3://"),
     ],
 )
@@ -421,6 +425,26 @@ def test_a_collector_whose_folder_is_no_longer_mounted_answers_503(folder, tmp_p
         assert (send(), http(running, "GET", "/healthz").status_code) == (503, 503)
         assert 'status="503"} 1' in http(running, "GET", "/metrics").text
         assert list(Path(folder).iterdir()) == []
+
+
+def test_a_read_whose_folder_has_gone_is_not_taken_for_finished(folder, tmp_path):
+    with open_store(folder, create=True) as store:
+        put(store, search())
+        pages = store.traces(Selection())
+        next(pages)
+        Path(folder).rename(tmp_path / "away")
+        with pytest.raises(Unavailable, match="is it mounted"):
+            next(pages)
+
+
+def test_retried_long_lists_need_not_fit_in_memory(folder):
+    long = Ranking([f"{n:0200}" for n in range(1_000)])
+    with open_segments(folder, create=True, memory=96 << 20) as store:
+        for _ in range(25):
+            traces = [search(lane=long) for _ in range(10)]
+            put(store, *traces)
+            put(store, *traces)
+        assert sum(len(batch) for _, batch in store.dump(["spans"])) == 250 * 5
 
 
 def test_a_damaged_entry_of_the_log_is_named(folder):
@@ -486,3 +510,19 @@ def test_long_lists_among_short_ones_are_cut_by_their_weight(folder, monkeypatch
         put(store, *(search(n, long if n < 20 else None) for n in range(200)))
         store.compact(0)
     assert max(int(path.name.split("-")[2]) for path in segments(folder)) < 2 * layout.TARGET
+
+
+def test_a_folder_may_be_made_while_it_is_listed(folder):
+    with open_store(folder, create=True) as store:
+        put(store, trace := search())
+        place = store._shelf.objects
+        system, failures = place._system, [FileNotFoundError()] * 2
+
+        def get_file_info(selector):
+            """As pyarrow's does when the folder is missing at its first look and there at its second."""
+            if failures:
+                raise failures.pop()
+            return system.get_file_info(selector)
+
+        place._system = SimpleNamespace(get_file_info=get_file_info, open_input_file=system.open_input_file)
+        assert (stored(store), failures) == ([trace], [])

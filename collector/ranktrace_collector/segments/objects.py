@@ -19,10 +19,12 @@ from pyarrow import fs
 from ranktrace._errors import InputError
 from ranktrace_collector.database import sync_folder
 from ranktrace_collector.opening import S3
+from ranktrace_collector.rows import storable
 from ranktrace_collector.store import Unavailable
 
 _DRAFT, _DRAFT_SECONDS = ".part", 3_600
 _AT_ONCE = 16
+_LISTINGS = 3
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -45,6 +47,9 @@ def together(work: Callable[[Item], Answer], items: Iterable[Item]) -> list[Answ
 
 def objects_at(place: str) -> Objects:
     if not place.startswith(S3):
+        storable(place)
+        if Path(place).is_file():
+            raise InputError(f"{Path(place)} is a file, not a folder; leave the / off its end")
         return _Folder(place, fs.LocalFileSystem(), Path(place).as_posix())
     if not re.fullmatch(r"[\w.-]+(/(?!\.\.?(/|$))[^/?#\x00-\x1f\ud800-\udfff]+)*/?", root := place.removeprefix(S3)):
         # The text is not repeated, since it may hold a key.
@@ -80,8 +85,11 @@ class Objects:
 
     def _entries(self, folder: str, *, deep: bool) -> dict[str, fs.FileInfo]:
         selector = fs.FileSelector(f"{self._root}/{folder}".rstrip("/"), allow_not_found=True, recursive=deep)
-        with self.failing(folder):
-            return {each.path[len(self._root) + 1 :]: each for each in self._system.get_file_info(selector)}
+        for _ in range(_LISTINGS):
+            # pyarrow fails on a folder that is made just after it was found missing.
+            with contextlib.suppress(Missing), self.failing(folder):
+                return {each.path[len(self._root) + 1 :]: each for each in self._system.get_file_info(selector)}
+        raise Unavailable(f"cannot list {folder or 'the top'} of {self.place}; try again")
 
     def under(self, folder: str) -> dict[str, int]:
         """The size of each object, at any depth, by name."""

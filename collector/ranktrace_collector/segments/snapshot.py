@@ -96,13 +96,13 @@ class Snapshot:
         keys = keys.select(["key", "written_ns"]).rename_columns(["_key", "_until_ns"])
         return f"EXISTS (FROM {self.named(keys)} WHERE _key = {removal_key(table)} AND written_ns <= _until_ns)"
 
-    def visible(self, table: str, segments: Sequence[Segment]) -> str:
+    def visible(self, table: str, segments: Sequence[Segment], also: str = "") -> str:
         """A query for the table's rows in these segments that the log leaves."""
         joined = [each for each in segments if each.kind == "joined"]
         plain = [each for each in segments if each.kind != "joined"]
-        scans = [f"SELECT {columns(table)} FROM {scan(plain)}"] if plain else []
+        scans = [f"SELECT {columns(table)}{also} FROM {scan(plain)}"] if plain else []
         if joined:
-            scans.append(f"SELECT {columns(table)} FROM {scan(joined)} WHERE {_HOLDS[table]}")
+            scans.append(f"SELECT {columns(table)}{also} FROM {scan(joined)} WHERE {_HOLDS[table]}")
         if not scans:
             return f"SELECT {_nothing(table)} WHERE false"
         return self.left(table, " UNION ALL ".join(scans), segments)
@@ -137,20 +137,24 @@ class Snapshot:
     def spans(self, segments: Sequence[Segment]) -> str:
         """A query for their spans, each once and with one head for each trace.
 
-        A segment is so already. Only the few traces that are in several go through a window, which holds its rows.
+        A segment is so already. For the traces that are in several, a window chooses the copies. It holds its rows in
+        memory, so it is given only their keys.
         """
         near = [each for own in by_folder(segments) for group in overlapping(own) if len(group) > 1 for each in group]
         split = repeated(ids := self.files.ids(near, "trace"))
         if not len(split):
             return self.visible("spans", segments)
         mixed, name = holding(near, ids, split), self.named(split)
-        rows = self.visible("spans", mixed)
+        rows = self.visible("spans", mixed, also=", filename")
+        copies = f"SELECT time_ms, trace, position, written_ns, filename FROM ({rows}) SEMI JOIN {name} ON trace = id"
+        chosen = f"""SELECT * EXCLUDE (written_ns),
+                row_number() OVER (PARTITION BY time_ms, trace ORDER BY position) = 1 AS heads
+            FROM ({distinct("spans", copies)})"""
+        once = f"""SELECT * EXCLUDE (filename, heads) REPLACE (coalesce(heads, head) AS head)
+            FROM ({rows}) LEFT JOIN ({chosen}) USING (time_ms, trace, position, filename)
+            WHERE heads IS NOT NULL OR trace NOT IN (FROM {name})"""
         others = sorted(set(segments).difference(mixed))
-        return f"""
-            {f"FROM ({self.visible('spans', others)}) UNION ALL" if others else ""}
-            FROM ({rows}) ANTI JOIN {name} ON trace = id
-            UNION ALL SELECT * REPLACE (row_number() OVER (PARTITION BY time_ms, trace ORDER BY position) = 1 AS head)
-            FROM ({distinct("spans", f"FROM ({rows}) SEMI JOIN {name} ON trace = id")})"""
+        return f"FROM ({self.visible('spans', others)}) UNION ALL {once}" if others else once
 
     def show(self, table: str, rows: str, once: str | None = None) -> None:
         """Make the table of the store from a query for its rows, and one for each of them `once`."""

@@ -60,6 +60,9 @@ class SegmentStore(OwnedStore):
     @contextlib.contextmanager
     def _cursor(self, tables: Collection[str], within: Selection = EVERY) -> Iterator[Cursor]:
         with self._shelf.snapshot(tables, within) as snapshot:
+            if not snapshot.listing.live:
+                # A replay must not take a lost mount for the end of its traces.
+                self.check()
             yield snapshot.cursor
 
     def page(self, selection: Selection, after: str) -> pa.RecordBatch:
