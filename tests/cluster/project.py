@@ -38,6 +38,10 @@ def crash_at(query):
         os._exit(1)
 
 
+def drifts(query):
+    return (NOTES / f"drift {{query}}").exists()
+
+
 def noise(*key):
     return random.Random(repr(key)).random()
 
@@ -50,9 +54,9 @@ SHOP = """
 import os
 
 import ranktrace as rt
-from ray_shelves import best, crash_at, noise, note, pause_at
+from ray_shelves import best, crash_at, drifts, noise, note, pause_at
 
-rt.configure("shop", redact=rt.Redaction(patterns=["order-[0-9]+"]))
+rt.configure("shop", redact=rt.Redaction(patterns=["order-[0-9]+"], id_key="the shop's key"))
 files = sorted(os.path.join(root, name)[2:] for root, _, names in os.walk(".") for name in names if "__" not in root)
 note("load", folder=os.getcwd(), files=files, keys=[name for name in os.environ if name.startswith("SHOP_")])
 print("The shop is open.")
@@ -70,7 +74,7 @@ def words(query, k=8):
 
 @rt.operator("retrieve")
 def meanings(query, k=8):
-    return best("meanings", query, k)
+    return best("other" if drifts(query.split()[0]) else "meanings", query, k)
 
 
 @rt.operator("filter", rule=rt.rules.Predicate())

@@ -123,6 +123,11 @@ def test_environments_secrets_and_the_store_are_left_out():
     assert packed(str(Path("app/traces").resolve())) == sent
 
 
+def test_a_module_that_is_named_like_a_folder_of_segments_is_sent():
+    write("app/search.py", "app/search/segment.parquet", "app/search.spool/one")
+    assert packed(f"{Path('app/search').resolve()}/") == ["search.py"]
+
+
 def test_a_folder_past_the_limit_is_refused_with_what_to_leave_out(monkeypatch):
     write("app/app.py", "app/models/weights.bin", "app/zoo.py")
     with open("app/models/weights.bin", "wb") as file:

@@ -9,8 +9,10 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 
@@ -79,6 +81,7 @@ def test_evaluate_gives_the_same_run_from_both_nodes(cluster, project, monkeypat
         assert load["keys"] == ["SHOP_KEY"]
     sent_back = pickle.dumps(replies)
     assert b"q7 [redacted]" in sent_back and b"order-" not in sent_back
+    assert b"hash:" in sent_back and b"shop's key" not in sent_back
 
     Path("policy.yaml").write_text("checks: [{metric: latency_p50, max_increase: 1000%}]")
     verdict = cli_json("compare", "alone", "spread", "--policy", "policy.yaml", code=4)
@@ -86,8 +89,12 @@ def test_evaluate_gives_the_same_run_from_both_nodes(cluster, project, monkeypat
     assert cli_json("replay", "spread", "--without", "rerank", "--live")["live"]["drifted"] == 0
 
 
-def test_offline_replay_of_a_file_store_is_the_same(cluster, project):
+def test_offline_replay_of_a_file_store_is_the_same_and_sends_no_folder(cluster, project, monkeypatch):
     cli(*EVALUATE)
+    # As under `uv run`, where Ray would of its own accord send the working folder, with .env and the store.
+    uv = "ray._private.runtime_env.uv_runtime_env_hook"
+    monkeypatch.setattr(f"{uv}._get_uv_run_cmdline", lambda: ["uv", "run", "ranktrace"])
+    monkeypatch.setattr(f"{uv}.hook", lambda given: pytest.fail("Ray was about to send the folder"))
     command = ("replay", "search", "--without", "words", "--metric", "ndcg@5", "--metric", "mrr")
     alone = cli_json(*command)
     assert {"bounded", "not_replayable"} <= alone["labels"].keys()
@@ -159,6 +166,7 @@ def test_killing_a_worker_in_a_live_replay_changes_nothing(cluster, project):
     # Its partition had begun, so a finished query was run again.
     assert len({search["pid"] for search in project("search") if search["query"] == "q12"}) == 2
     assert {search["node"] for search in project("search")} == cluster.nodes
+    assert len(project("load")) <= 3, "once for each worker, and for the one that took the dead one's place"
     learned = cli_json(*command)
     assert learned == cli_json(*command, "--db", other)
     assert learned["labels"]["exact"] == QUERIES - 1
@@ -166,9 +174,12 @@ def test_killing_a_worker_in_a_live_replay_changes_nothing(cluster, project):
 
 def test_live_attribution_is_the_same_when_a_rule_is_withdrawn_on_the_way(cluster, project):
     cli("evaluate", "ray_shop:careless", "--dataset", "queries.jsonl")
-    alone = cli_json("attribute", "careless", "--live", "--db", other := twin())
+    (project.folder / "drift q20").touch()
+    command = ("attribute", "careless", "--live", "--by", "parity")
+    alone = cli_json(*command, "--db", other := twin())
     assert "The rule of three is wrong" in alone["live"]["withdrawn"][0]
-    assert cli_json("attribute", "careless", "--live", "--ray", cluster.address) == {**alone, "workers": 2}
+    assert alone["live"]["drift_at"] == {"meanings": 1}
+    assert cli_json(*command, "--ray", cluster.address) == {**alone, "workers": 2}
     lessons = ("sql", "SELECT trace, call, received, output FROM learned ORDER BY ALL")
     assert cli_json(*lessons) == cli_json(*lessons, "--db", other)
 
@@ -185,6 +196,9 @@ def test_a_sweep_is_the_same_and_its_runs_replay_live(cluster, orchard, ray_home
     assert without(spread["runs"], "run", *TIMINGS) == without(alone["runs"], "run", *TIMINGS)
     assert spread["runs"][1]["cached_calls"] == 4
     assert not Path("calls.log").exists()
+    logs = ray_home.glob("ray/session_2*/runtime_resources/working_dir_files/*/calls.log")
+    calls = Counter(word for log in logs for word in log.read_text().split())
+    assert (calls["load"], calls["search"]) == (2, 4), "three pipelines share a stage, which each worker loads once"
     command = ("replay", spread["runs"][2]["run"], "--without", "bm25", "--live")
     other = twin(Path("twin.duckdb").resolve())
     assert cli_json(*command, "--ray", cluster.address) == {**cli_json(*command, "--db", other), "workers": 2}
@@ -216,7 +230,7 @@ def test_other_versions_and_workers_that_fit_nowhere_are_refused(cluster, projec
     assert 'pip install "ranktrace[ray]==0.0.1"' in cli(*command, code=2).stderr
 
 
-def test_ctrl_c_leaves_nothing_of_a_local_cluster_and_the_run_resumes(ray_home, project):
+def test_ctrl_c_leaves_nothing_of_a_local_cluster_and_the_run_resumes(cluster, project):
     def started():
         """By this test's commands, which alone have this variable."""
         found = []
@@ -225,10 +239,10 @@ def test_ctrl_c_leaves_nothing_of_a_local_cluster_and_the_run_resumes(ray_home, 
                 found += [folder.name] if mark.encode() in (folder / "environ").read_bytes() else []
         return found
 
-    mark, command = f"started by {os.getpid()}", [sys.executable, "-m", "ranktrace_cli", *EVALUATE, "--ray", "local"]
+    mark, command = f"started by {os.getpid()}", [sys.executable, "-m", "ranktrace_cli", *EVALUATE, "--ray"]
     env = os.environ | {"SHOP_MARK": mark, "RANKTRACE_RAY_CPUS": str(max(1, len(os.sched_getaffinity(0)) // 2))}
     (project.folder / "q31").touch()
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen([*command, "local"], env=env, stdout=PIPE, stderr=PIPE, text=True) as process:
         try:
             worker = until(lambda: process.poll() or project("paused"))[0]["pid"]
             journals = Path(os.environ["XDG_STATE_HOME"])
@@ -241,7 +255,9 @@ def test_ctrl_c_leaves_nothing_of_a_local_cluster_and_the_run_resumes(ray_home, 
     until(lambda: not started() and not alive(worker), 20)
 
     (project.folder / "q31").unlink()
-    done = subprocess.run([*command, "--resume", "--json"], env=env, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        [*command, cluster.address, "--resume", "--json"], capture_output=True, text=True, timeout=300
+    )
     assert done.returncode == 0, done.stderr
     assert "Dataset" not in done.stderr
     assert [search["query"] for search in project("search")].count("q0") == 1

@@ -20,6 +20,7 @@ from ranktrace_evaluation.cluster.mapping import Cluster, Site, gist
 from ranktrace_evaluation.cluster.settings import CPUS, GPUS, Settings
 
 _FREEING_SECONDS = 3.0
+_UV = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
 
 
 @contextlib.contextmanager
@@ -69,6 +70,7 @@ def _job_has_folder() -> bool:
 @contextlib.contextmanager
 def _initialised(address: str, archive: Path | None) -> Iterator[None]:
     import ray
+    from ray._private import ray_constants
 
     options: dict[str, Any] = {"include_dashboard": False} if address == "local" else {}
     if archive is not None:
@@ -79,6 +81,10 @@ def _initialised(address: str, archive: Path | None) -> Iterator[None]:
             and (own := signal.getsignal(signal.SIGTERM)) is not None
         ):
             stack.callback(signal.signal, signal.SIGTERM, own)
+        # Under `uv run`, Ray would send the whole working folder, with its secrets and the store, and start workers
+        # through uv. It reads the variable that turns this off only on import, which may be past.
+        stack.callback(setattr, ray_constants, _UV, getattr(ray_constants, _UV, False))
+        setattr(ray_constants, _UV, False)
         stack.callback(ray.shutdown, wait_for_processes=True)
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)

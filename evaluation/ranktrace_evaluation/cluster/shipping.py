@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import zipfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,6 +10,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from ranktrace._errors import InputError
+from ranktrace._spool import spool_folder
 
 MAX_BYTES = 100_000_000
 MAX_FILES = 20_000
@@ -27,7 +27,7 @@ def pack(folder: Path, store: str | None, archive: Path) -> None:
     own = [(folder, _listed(folder / ".rayignore")), (folder, GitIgnoreSpec.from_lines(_LEFT_OUT))]
     total = 0
     try:
-        for path in _files(folder, own, (), store and store.rstrip(os.sep)):
+        for path in _files(folder, own, (), store):
             paths.append(path)
             total += (size := path.stat().st_size)
             sizes[path.relative_to(folder).parts[0]] += size
@@ -50,13 +50,17 @@ def pack(folder: Path, store: str | None, archive: Path) -> None:
 def _files(folder: Path, own: _Rules, gits: _Rules, store: str | None) -> Iterator[Path]:
     gits = [(folder, _listed(folder / ".gitignore")), *gits]
     for path in sorted(folder.iterdir()):
-        # The store's spool, lock and owner's key are named after it.
-        if _ignored(path, [*own, *gits]) or (store and f"{path}.".startswith(f"{store}.")):
+        if _ignored(path, [*own, *gits]) or (store and _of_store(path, store)):
             continue
         if path.is_file():
             yield path
         elif path.is_dir() and not path.is_symlink() and not any((path / mark).exists() for mark in _ENVIRONMENTS):
             yield from _files(path, own, gits, store)
+
+
+def _of_store(path: Path, store: str) -> bool:
+    """A file's lock and owner's key are named after it. A folder, whose name ends in a separator, has only a spool."""
+    return path in (Path(store), spool_folder(Path(store))) or str(path).startswith(f"{store}.")
 
 
 def _ignored(path: Path, rules: _Rules) -> bool:
