@@ -33,7 +33,7 @@ def eventually(condition):
 def test_no_store_is_an_error_that_creates_nothing(tmp_path):
     with pytest.raises(InputError, match=r"no store at .*traces.duckdb.*ranktrace demo"):
         contents(None)
-    with pytest.raises(InputError, match="is a folder"):
+    with pytest.raises(InputError, match="there is no store"):
         contents(tmp_path)
     with pytest.raises(InputError, match="a file or a collector's URL"):
         contents("ftp://127.0.0.1")
