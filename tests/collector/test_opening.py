@@ -35,7 +35,7 @@ def test_no_store_is_an_error_that_creates_nothing(tmp_path):
         contents(None)
     with pytest.raises(InputError, match="there is no store"):
         contents(tmp_path)
-    with pytest.raises(InputError, match="a file or a collector's URL"):
+    with pytest.raises(InputError, match="takes a path, s3://"):
         contents("ftp://127.0.0.1")
     assert not list(tmp_path.iterdir())
 
