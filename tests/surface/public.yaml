@@ -77,16 +77,16 @@ http:
   GET /api/v1/production result: [summary<str>, period<object>, whole<object>, steps<list(object)>, sampled<int>,
     calls<list(object)>, health<object|None>]
   GET /api/v1/production result.calls: [start_ms<int|None>, name<str|None>, kind<str>, position<float>, calls<int>,
-    failed<int>, incomplete<int>, untraced<int>, empty<int>, received<int>, dropped<int>, latency_ms<list(float)>,
+    failed<int>, incomplete<int>, untraced<int>, empty<int>, received<int>, dropped<int>, latency_ms<map(float)>,
     delivered<int>, alone<int>]
   GET /api/v1/production result.health: [service<str>, processes<int>, last_report_ns<int|None>, counts<map(int)>,
     stored<int>]
   GET /api/v1/production result.period: [pipeline<object>, since_ms<int>, until_ms<int>, step_ms<int>]
   GET /api/v1/production result.period.pipeline: [service<str>, name<str>, searches<int>, first_ms<int>, last_ms<int>,
     span_bytes<float>]
-  GET /api/v1/production result.steps: [start_ms<int|None>, searches<int>, failed<int>, latency_ms<list(float)|None>,
+  GET /api/v1/production result.steps: [start_ms<int|None>, searches<int>, failed<int>, latency_ms<map(float)|None>,
     first_ms<int>, last_ms<int>]
-  GET /api/v1/production result.whole: [start_ms<int|None>, searches<int>, failed<int>, latency_ms<list(float)|None>,
+  GET /api/v1/production result.whole: [start_ms<int|None>, searches<int>, failed<int>, latency_ms<map(float)|None>,
     first_ms<int>, last_ms<int>]
   GET /api/v1/replay: [run, trace, 'without=[]', 'set=[]', metric, return<ranktrace_replay.Replay>]
   GET /api/v1/runs: [return<object>]
