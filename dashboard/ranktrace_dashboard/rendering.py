@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import Any
 from urllib.parse import urlencode
@@ -20,8 +21,9 @@ _IN_SCRIPT = str.maketrans({"<": "\\u003c", ">": "\\u003e", "&": "\\u0026"})
 
 
 def strict_json(value: Any) -> bytes:
-    """NaN and the infinities are strings, as in the commands' `--json`."""
-    return to_json(value, inf_nan_mode="strings")
+    """As in the commands' `--json`: NaN and the infinities are strings, and an optional field is absent when None."""
+    optional = [each.name for each in fields(value) if "optional" in each.metadata] if is_dataclass(value) else []
+    return to_json(value, exclude={name for name in optional if getattr(value, name) is None}, inf_nan_mode="strings")
 
 
 def _embedded(value: Any) -> Markup:

@@ -20,7 +20,8 @@ def serve(
         list[str] | None,
         typer.Option(
             metavar="PATH|URL",
-            help="The store: a file, a folder/ or s3://bucket/prefix. Repeat it to show more stores, or collectors' URLs, in the explorer.",
+            help="The store: a file, a folder/ or s3://bucket/prefix. "
+            "Repeat it to show more stores, or collectors' URLs, in the explorer.",
             show_default=".ranktrace/traces.duckdb",
         ),
     ] = None,
@@ -75,7 +76,9 @@ def serve(
         if not read_only:
             say(f'Send traces with rt.configure(endpoint="{running.url}"). Ctrl-C stops.')
             if is_segments(running.place):
-                say(f"Reads slow down unless one process runs: ranktrace compact --db {quote(running.place)} --every 1m")
+                say(
+                    f"Reads slow down unless one process runs: ranktrace compact --db {quote(running.place)} --every 1m"
+                )
         sys.stdout.flush()
         # Not `join`: interrupted by a signal, it takes the thread for finished, and requests in hand would be cut.
         while running.thread.is_alive():
