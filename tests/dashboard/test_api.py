@@ -1,7 +1,5 @@
 """The JSON API, against the functions behind the commands and against figures worked out here."""
 
-import dataclasses
-import json
 import re
 from collections import Counter
 
@@ -12,6 +10,7 @@ from hypothesis import HealthCheck, given, settings, strategies
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance, status_code_conformance
 
+from ranktrace_cli.output import plain
 from ranktrace_collector import open_store
 from ranktrace_collector.store import Selection
 from ranktrace_dashboard.api import router
@@ -19,10 +18,6 @@ from ranktrace_evaluation import compare, explain
 from ranktrace_replay import replay
 from tests.dashboard.pipelines import MARKUP
 from tests.support import ROOT
-
-
-def plain(result):
-    return json.loads(json.dumps(dataclasses.asdict(result)))
 
 
 def every_query(demo, **wanted):
