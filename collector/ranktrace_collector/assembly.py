@@ -41,13 +41,18 @@ def traces_by_page(page: Callable[[str], pa.RecordBatch]) -> Iterator[list[Trace
             yield traces
 
 
-def assemble(spans: pa.RecordBatch) -> Iterator[list[Trace]]:
-    """The traces, by id, whose spans are these rows in any order."""
+def span_order(spans: pa.RecordBatch | pa.Table) -> pa.Array:
+    """The indices of the rows, by trace and then by position."""
     # The pipeline's span goes last, as it finished.
     positions = pc.if_else(pc.equal(spans["position"], PIPELINE), MAX_CALLS, spans["position"])
-    order = pc.sort_indices(
+    return pc.sort_indices(
         pa.table({"trace": spans["trace"], "position": positions}), [("trace", "ascending"), ("position", "ascending")]
     )
+
+
+def assemble(spans: pa.RecordBatch) -> Iterator[list[Trace]]:
+    """The traces, by id, whose spans are these rows in any order."""
+    order = span_order(spans)
     if _values(order) != list(range(len(order))):
         spans = spans.take(order)
     ends = _values(pc.run_end_encode(spans["trace"]).run_ends)

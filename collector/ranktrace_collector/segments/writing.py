@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ranktrace._lineage import MAX_CALLS, PIPELINE
 from ranktrace._wire import TRACE_ID
+from ranktrace_collector.assembly import span_order
 from ranktrace_collector.rows import time_ms
 from ranktrace_collector.segments.files import parquet
 from ranktrace_collector.segments.layout import HOUR_MS, SCHEMAS, hour_name, segment_name, slug
@@ -38,9 +38,7 @@ def in_order(spans: pa.Table) -> pa.Table:
     """As replay reads them, with one head for each trace."""
     if not spans.num_rows:
         return spans
-    positions = pc.if_else(pc.equal(spans["position"], PIPELINE), MAX_CALLS, spans["position"])
-    keys = pa.table({"trace": spans["trace"], "position": positions})
-    spans = spans.take(pc.sort_indices(keys, [("trace", "ascending"), ("position", "ascending")]))
+    spans = spans.take(span_order(spans))
     traces = spans["trace"].combine_chunks()
     heads = pa.concat_arrays([pa.array([True]), pc.not_equal(traces[1:], traces[:-1])])
     return spans.set_column(spans.schema.get_field_index("head"), "head", heads)
