@@ -81,6 +81,8 @@ def _show_fix(result: Tour) -> None:
 
 
 def _show_next(result: Tour, db: str | None) -> None:
+    from ranktrace_collector.opening import is_collector
+
     run, store = result.before.name, ["--db", db] if db else []
     say()
     traffic = f", and {result.searches:,} unlabelled searches of {result.service}" if result.searches else ""
@@ -90,7 +92,7 @@ def _show_next(result: Tour, db: str | None) -> None:
         (["replay", run, "--without", "titles", "--live"], "what one lane is worth"),
         (["serve"], "explore it all in a browser"),
     ]
-    if db and db.startswith(("http://", "https://")):
+    if is_collector(db):
         commands.pop()
     lines = [(shlex.join(["ranktrace", *words, *store]), purpose) for words, purpose in commands]
     width = max(len(line) for line, _ in lines)
