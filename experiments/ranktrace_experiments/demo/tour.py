@@ -86,6 +86,8 @@ def _configure(db: Path) -> None:
 def _serve_traffic(spooled: Path, db: str | None) -> int:
     for text in questions.unlabelled(SEARCHES):
         pipeline.search(text)
+    rt.flush()
+    # The last health report is written now, not at exit into a folder that has gone.
     _lifecycle.close()
     with open_store(db) as store:
         for file in sorted(spool_folder(spooled).glob(f"*{SUFFIX}")):
