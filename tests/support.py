@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,13 @@ def require(present, reason):
     """Skip for want of data, a model or a server; in CI, fail."""
     if not present:
         (pytest.fail if os.environ.get("RANKTRACE_TEST_REQUIRE_ALL") == "1" else pytest.skip)(reason)
+
+
+def eventually(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def cli(*arguments, code=0, **options):

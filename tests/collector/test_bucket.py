@@ -15,16 +15,9 @@ from ranktrace_collector.copying import back_up
 from ranktrace_collector.store import Selection
 from tests.collector.samples import put, rows, search, served, stored
 from tests.collector.test_segments import content, mixed
-from tests.support import cli_json
+from tests.support import cli_json, eventually
 
 pytestmark = pytest.mark.isolated
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_killing_one_of_two_collectors_loses_nothing_acknowledged_and_duplicates_nothing(bucket):
@@ -50,9 +43,9 @@ def test_killing_one_of_two_collectors_loses_nothing_acknowledged_and_duplicates
     with served(bucket) as (first, to_first), served(bucket) as (second, to_second), ThreadPoolExecutor(8) as pool:
         senders = [pool.submit(balance, turn) for turn in range(8)]
         try:
-            until(lambda: len(acknowledged) >= 300 or any(each.done() for each in senders))
+            eventually(lambda: len(acknowledged) >= 300 or any(each.done() for each in senders), 120)
             first.kill()
-            until(lambda: len(retried) >= 16 or any(each.done() for each in senders))
+            eventually(lambda: len(retried) >= 16 or any(each.done() for each in senders), 120)
         finally:
             stop.set()
         for sender in senders:
@@ -92,7 +85,7 @@ def test_sigkill_during_compaction_changes_no_answer(bucket):
         command = [sys.executable, "-m", "ranktrace_cli", "compact", "--db", bucket, "--grace", "0s", "--every", "1s"]
         with subprocess.Popen(command) as process:
             try:
-                until(lambda: any("merged" in name for name in store._shelf.objects.under("spans")))
+                eventually(lambda: any("merged" in name for name in store._shelf.objects.under("spans")), 120)
             finally:
                 process.kill()
         assert stored(store) == traces

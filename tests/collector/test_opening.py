@@ -3,7 +3,6 @@
 import contextlib
 import json
 import threading
-import time
 
 import duckdb
 import pytest
@@ -16,18 +15,12 @@ from ranktrace_collector.access import Access
 from ranktrace_collector.server import serving
 from ranktrace_collector.store import Retention
 from tests.collector.samples import put, rows, search, spool, stored
+from tests.support import eventually
 
 
 def contents(db, **options):
     with open_store(db, **options) as store:
         return stored(store)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_no_store_is_an_error_that_creates_nothing(tmp_path):
@@ -109,7 +102,7 @@ def test_a_served_file_is_reached_through_its_collector_with_the_spool_taken_in(
     spool(db, first := search(1))
     assert contents(db) == [first]
     spool(db, second := search(2))
-    eventually(lambda: stored(running.collector.store) == [first, second])
+    eventually(lambda: stored(running.collector.store) == [first, second], 30)
     with pytest.raises(InputError, match="already serves"):
         serve()
 
@@ -141,7 +134,7 @@ def test_a_collector_applies_retention(db, serve):
     with open_store(db, create=True) as store:
         put(store, search(1), recent := search())
     running = serve(retention=Retention(max_age_ms=3_600_000))
-    eventually(lambda: running.collector.pruned == 1)
+    eventually(lambda: running.collector.pruned == 1, 30)
     assert contents(db) == [recent]
 
 

@@ -18,6 +18,7 @@ from ranktrace_collector.store import Retention
 from ranktrace_evaluation import InputError, evaluate, publishing, report, score
 from ranktrace_evaluation.calling import dispatch, threads
 from ranktrace_evaluation.runs import load_run
+from tests.support import eventually
 
 
 def labelled(*texts):
@@ -27,13 +28,6 @@ def labelled(*texts):
 def spans():
     with open_store(None) as store:
         return sum(batch.num_rows for _, batch in store.dump(["spans"]))
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def is_running(pid):
@@ -100,7 +94,7 @@ def test_a_named_callable_is_killed_with_its_children_and_the_run_goes_on(capfd)
         ("q2", "its process exited with code 3"),
     ]
     assert result.metrics["mrr@10"] == 0.5
-    eventually(lambda: not any(map(is_running, Path("pids").read_text().split())))
+    eventually(lambda: not any(map(is_running, Path("pids").read_text().split())), 60)
     assert "hangs" not in sys.modules
     printed = capfd.readouterr()
     assert (printed.out, "searching" in printed.err) == ("", True)
@@ -262,6 +256,6 @@ def test_a_hung_worker_does_not_outlive_a_killed_run():
     )
     script = f"from ranktrace_evaluation import evaluate; evaluate('stuck:search', dataset={labelled('a')}, timeout=2)"
     with subprocess.Popen([sys.executable, "-c", script]) as run:
-        eventually(lambda: Path("pid").exists() and Path("pid").read_text())
+        eventually(lambda: Path("pid").exists() and Path("pid").read_text(), 60)
         os.kill(run.pid, signal.SIGKILL)
-    eventually(lambda: not is_running(Path("pid").read_text()))
+    eventually(lambda: not is_running(Path("pid").read_text()), 60)
