@@ -39,16 +39,16 @@ def table_rows(path: Path, layout: Layout, report: Report) -> Iterator[tuple[int
     """Each row's line number, and its cells by column name."""
     # The default of 128 kB is less than a long document.
     csv.field_size_limit(_MAX_CELL)
-    with open_text(path) as text:
+    with open_text(path, layout.max_bytes) as text:
         head = list(islice(text, _HEAD_LINES))
         while not any(map(str.strip, head)):
             if not (more := text.readline()):
                 return
             head.append(more)
         shape = _with_header(path, head, layout) or _without_header(path, head, layout)
-        text.seek(0)
+    with open_text(path, layout.max_bytes) as text:
         quoted = shape.separator != "\t" or _quotes_are_balanced(text)
-        text.seek(0)
+    with open_text(path, layout.max_bytes) as text:
         width = len(shape.columns)
         unnamed = [at for at, name in enumerate(shape.columns) if not name]
         for line, cells in _rows(path, text, shape.separator, quoted):

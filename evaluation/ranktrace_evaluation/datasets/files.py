@@ -1,9 +1,11 @@
-"""Opening users' files, with errors that name the cause."""
+"""Opening users' files, within a size limit and with errors that name the cause."""
 
 from __future__ import annotations
 
 import contextlib
 import gzip
+import io
+import stat
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,10 +13,25 @@ from typing import TextIO
 
 from ranktrace._errors import InputError
 
+MIB, GIB = 1 << 20, 1 << 30
+MAX_SETTINGS = 16 * MIB
+"""The default limit, for files that people type."""
+MAX_LINE = 64 * MIB
+_MAX_INFLATION = 200
+"""Text compresses about tenfold."""
+
 
 def suffix(path: Path) -> str:
     """The format's suffix, under any compression."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def in_units(size: int) -> str:
+    return f"{size / GIB:.3g} GiB" if size >= GIB else f"{size / MIB:.4g} MiB"
+
+
+def too_large(path: Path, limit: int) -> InputError:
+    return InputError(f"{path} is larger than the limit of {in_units(limit)}. Check that it is the right file.")
 
 
 @contextlib.contextmanager
@@ -27,18 +44,73 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is a folder. Name a file in it.") from None
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} cannot be read: {error}. Check that it is whole and readable.") from None
+    except MemoryError:
+        raise InputError(f"{path} does not fit in the memory that is free. Use a smaller file.") from None
+
+
+def checked_size(path: Path, limit: int) -> int:
+    """The size of a regular file of at most `limit` bytes. Anything else is refused before it is opened."""
+    with reading(path):
+        status = path.stat()
+        if stat.S_ISDIR(status.st_mode):
+            raise IsADirectoryError
+    # A pipe may never end, and would be empty when it is read a second time.
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError(f"{path} is a pipe or a device. Save its content to a file, and name that.")
+    if status.st_size > limit:
+        raise too_large(path, limit)
+    return status.st_size
+
+
+class _Metered(io.BufferedIOBase):
+    """A file's bytes after decompression, counted as they are read."""
+
+    def __init__(self, path: Path, file: io.BufferedIOBase, size: int, limit: int, longest_line: int) -> None:
+        self.name, self._file, self._limit, self._longest_line = path, file, limit, longest_line
+        self._plausible = max(MAX_LINE, size * _MAX_INFLATION)
+        self._total = self._in_line = self._breaks = 0
+        self.line = 1
+        """The line on which the bytes that were read last begin."""
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is not None and size >= 0:
+            return self.read1(size)
+        line, content = self._breaks + 1, b"".join(iter(self.read1, b""))
+        self.line = line
+        return content
+
+    def read1(self, size: int = -1) -> bytes:
+        chunk = self._file.read(MIB if size < 0 else size)
+        self.line = self._breaks + 1
+        self._breaks += chunk.count(b"\n")
+        self._total += len(chunk)
+        last = max(chunk.rfind(b"\n"), chunk.rfind(b"\r"))
+        self._in_line = self._in_line + len(chunk) if last < 0 else len(chunk) - last - 1
+        if self._total > self._limit:
+            raise too_large(self.name, self._limit)
+        if self._in_line > self._longest_line:
+            cause = f"this line is longer than the limit of {in_units(self._longest_line)}"
+            raise InputError(f"{self.name}, line {self.line}: {cause}. Write one record a line.")
+        if self._total > self._plausible:
+            cause = f"unpacks to more than the limit of {_MAX_INFLATION} times its size"
+            raise InputError(f"{self.name} {cause}. If it is the right file, unpack it first.")
+        return chunk
 
 
 @contextlib.contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with reading(path):
+def open_text(path: Path, limit: int = MAX_SETTINGS, longest_line: int = MAX_LINE) -> Iterator[TextIO]:
+    """UTF-8 text, to be read once from its start. `limit` is in bytes, and holds after decompression too."""
+    size = checked_size(path, limit)
+    with reading(path), gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        metered = _Metered(path, file, size, limit, longest_line)
         try:
-            with opener(path, "rt", encoding="utf-8-sig") as text:
+            with io.TextIOWrapper(metered, encoding="utf-8-sig") as text:
                 yield text
-        except UnicodeDecodeError:
-            with opener(path, "rt", encoding="utf-8", errors="replace") as text:
-                line = next((at for at, line in enumerate(text, 1) if "\N{REPLACEMENT CHARACTER}" in line), 1)
+        except UnicodeDecodeError as error:
+            line = metered.line + error.object.count(b"\n", 0, error.start)
             raise InputError(
                 f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8 (in a spreadsheet, CSV UTF-8)."
             ) from None

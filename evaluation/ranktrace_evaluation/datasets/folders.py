@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ranktrace._errors import InputError
-from ranktrace_evaluation.datasets.files import open_text
+from ranktrace_evaluation.datasets.files import MAX_LINE, open_text
 from ranktrace_evaluation.datasets.model import Document, Source
 from ranktrace_evaluation.datasets.records import path_of
 
@@ -28,7 +28,7 @@ class _Folder:
             for path in (Path(folder, name) for name in sorted(files) if not name.startswith(".")):
                 if path.suffix.lower() in _TEXT_SUFFIXES:
                     found = True
-                    with open_text(path) as text:
+                    with open_text(path, MAX_LINE) as text:
                         content = text.read()
                     yield Document(path.relative_to(self.root).as_posix(), text=content)
         if not found:

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ranktrace_evaluation.datasets.files import GIB
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Layout:
@@ -21,6 +23,8 @@ class Layout:
     headerless: Mapping[int, tuple[str, ...]]
     """The columns of a table with no header, by their number."""
     hint: str
+    max_bytes: int
+    max_records: int
 
     def is_header(self, cells: list[str]) -> bool:
         found = fields_of(self, tuple(cells)).values()
@@ -64,6 +68,8 @@ QUERIES = Layout(
     required=(("id", "text"), ("text", "relevant")),
     headerless={2: ("id", "text")},
     hint="Name the columns id and text, or give just those two",
+    max_bytes=GIB,
+    max_records=2_000_000,
 )
 QRELS = Layout(
     name="judgments",
@@ -80,6 +86,8 @@ QRELS = Layout(
     required=(("query", "document"), ("query", "relevant")),
     headerless={2: ("query", "document"), 3: ("query", "document", "grade"), 4: ("query", "q0", "document", "grade")},
     hint="Name the columns query_id, doc_id and grade, or use TREC's `query 0 document grade`",
+    max_bytes=GIB,
+    max_records=10_000_000,
 )
 RUN = Layout(
     name="results",
@@ -96,6 +104,8 @@ RUN = Layout(
     required=(("query", "document", "score"),),
     headerless={6: ("query", "q0", "document", "rank", "score", "tag")},
     hint="Name the columns query_id, doc_id and score, or use TREC's `query Q0 document rank score tag`",
+    max_bytes=2 * GIB,
+    max_records=50_000_000,
 )
 CORPUS = Layout(
     name="documents",
@@ -109,4 +119,6 @@ CORPUS = Layout(
     required=(("id", "text"), ("id", "title")),
     headerless={2: ("id", "text"), 3: ("id", "title", "text")},
     hint="Name the columns id, title and text",
+    max_bytes=64 * GIB,
+    max_records=100_000_000,
 )

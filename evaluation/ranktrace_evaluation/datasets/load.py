@@ -131,7 +131,7 @@ def _single(dataset: Source, path: Path | None) -> Parts:
     tree: object = dataset
     if path is not None and suffix(path) in TREE_SUFFIXES:
         with contextlib.suppress(SeveralValues):
-            tree = read_tree(path)
+            tree = read_tree(path, QUERIES.max_bytes)
     keys = set(tree) if isinstance(tree, Mapping) and not set(tree).isdisjoint(QUERIES.sections) else set()
     return Parts(
         dataset, dataset if keys & set(QRELS.sections) else None, dataset if keys & set(CORPUS.sections) else None

@@ -101,16 +101,16 @@ def _in_file(path: Path, layout: Layout, report: Report) -> Iterator[_Item] | No
         raise InputError(f"{path} is a workbook. Save the sheet as CSV UTF-8.")
     if kind == ".parquet":
         return _parquet(path)
-    with open_text(path) as text:
+    with open_text(path, layout.max_bytes) as text:
         start = text.read(4096).lstrip()
         if layout is QUERIES and start.startswith("<") and kind not in TREE_SUFFIXES:
             return _topics(path, start + text.read())
     if kind in TREE_SUFFIXES or (kind in LINE_SUFFIXES and _LIST_OF_RECORDS.match(start)):
         try:
-            return _in_memory(str(path), read_tree(path), layout)
+            return _in_memory(str(path), read_tree(path, layout.max_bytes), layout)
         except SeveralValues:
-            return _json_lines(path, report)
-    return _json_lines(path, report) if kind in LINE_SUFFIXES or start.startswith('{"') else None
+            return _json_lines(path, layout, report)
+    return _json_lines(path, layout, report) if kind in LINE_SUFFIXES or start.startswith('{"') else None
 
 
 def _in_memory(name: str, data: Any, layout: Layout) -> Iterator[_Item]:
@@ -137,9 +137,9 @@ def _keyed(key: Any, value: Any, layout: Layout) -> dict[Any, Any]:
     return {**value, "_id": key} if isinstance(value, Mapping) else {"id": key, "text": value}
 
 
-def _json_lines(path: Path, report: Report) -> Iterator[_Item]:
+def _json_lines(path: Path, layout: Layout, report: Report) -> Iterator[_Item]:
     origin = f"{path}, line"
-    with open_text(path) as text:
+    with open_text(path, layout.max_bytes) as text:
         for number, line in enumerate(text, 1):
             if line.isspace():
                 continue

@@ -101,7 +101,7 @@ def _blocks(path: Path) -> Iterator[tuple[Any, Any]]:
     if suffix(path) in _RECORDS:
         yield from _table(path)
         return
-    with open_text(path) as text:
+    with open_text(path, RUN.max_bytes) as text:
         head = list(islice(text, _HEAD_LINES))
         first = next((at for at, line in enumerate(head) if _RESULT.match(line)), None)
         if has_header(path, head, RUN) or (first is None and any(map(_CELLS.match, head))):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ranktrace._errors import InputError
-from ranktrace_evaluation.datasets.files import open_text, suffix
+from ranktrace_evaluation.datasets.files import MAX_SETTINGS, open_text, suffix
 from ranktrace_evaluation.datasets.problems import shown
 from ranktrace_evaluation.datasets.values import Spelled
 
@@ -29,13 +29,16 @@ class SeveralValues(Exception):
     """A `.json` file that holds JSON Lines."""
 
 
-def read_tree(path: Path) -> Any:
-    with open_text(path) as file:
-        text = file.read()
-    try:
-        return _json(path, text) if suffix(path) in (".json", *LINE_SUFFIXES) else _yaml(path, text)
-    except RecursionError:
-        raise InputError(f"{path} is nested too deeply, or refers to itself. Flatten it.") from None
+def read_tree(path: Path, limit: int = MAX_SETTINGS) -> Any:
+    """The value of a file of at most `limit` bytes, or None if it is empty."""
+    is_json = suffix(path) in (".json", *LINE_SUFFIXES)
+    # Parsed YAML takes a hundred times the memory of its text.
+    limit = limit if is_json else min(limit, MAX_SETTINGS)
+    with open_text(path, limit, longest_line=limit) as file:
+        try:
+            return (_json if is_json else _yaml)(path, file.read())
+        except RecursionError:
+            raise InputError(f"{path} is nested too deeply, or refers to itself. Flatten it.") from None
 
 
 def _json(path: Path, text: str) -> Any:
@@ -62,7 +65,9 @@ def _yaml(path: Path, text: str) -> Any:
 
     def build(node: yaml.Node) -> Any:
         nonlocal budget
-        if (budget := budget - 1) < 0:
+        # A long text costs no more to repeat here, but does wherever it is written out.
+        budget -= 1 + (len(node.value) // 64 if isinstance(node, yaml.ScalarNode) else 0)
+        if budget < 0:
             raise InputError(f"{path}: its aliases expand to more than {_MAX_ALIASED_NODES:,} values. Use fewer.")
         if isinstance(node, yaml.SequenceNode):
             return [build(item) for item in node.value]
