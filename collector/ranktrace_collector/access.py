@@ -55,6 +55,16 @@ class Access:
             )
         if any(token and not (token.isascii() and token.isprintable()) for token in needed.values()):
             raise InputError("a token may hold only printable ASCII")
+        if self.read_token and self.read_token == self.ingest_token and not self.read_only:
+            raise InputError(
+                f"{rpc.READ_TOKEN} equals {rpc.INGEST_TOKEN}, so every reader could change the store; "
+                "choose two different tokens"
+            )
+
+    @property
+    def accepts_changes(self) -> bool:
+        """From the network. With a read token alone, a reader could not be told from a sender."""
+        return not self.read_only and bool(self.ingest_token or not self.read_token)
 
     def check(self, method: str, path: str, headers: Mapping[str, str]) -> None:
         """Raises a Refusal."""
@@ -70,6 +80,7 @@ class Access:
             raise Refusal(403, "this collector was started with --read-only")
 
     def check_ingest(self, headers: Mapping[str, str]) -> None:
+        self._check_accepts_changes()
         if self.ingest_token and not _equal(_token(headers), self.ingest_token):
             raise Refusal(401, "send the collector's ingest token as `Authorization: Bearer TOKEN`")
 
@@ -78,18 +89,24 @@ class Access:
             return self.check_ingest(headers)
         if self.read_token and not _equal(_token(headers), self.read_token):
             raise Refusal(401, f"reading needs the collector's read token; set {rpc.READ_TOKEN}")
-        given = headers.get(rpc.INGEST_HEADER, "")
-        if self.ingest_token and _changes(method, path) and not _equal(given, self.ingest_token):
-            raise Refusal(403, f"changing the store needs the ingest token too; set {rpc.INGEST_TOKEN}")
+        if _changes(method, path):
+            self._check_accepts_changes()
+            if self.ingest_token and not _equal(headers.get(rpc.INGEST_HEADER, ""), self.ingest_token):
+                raise Refusal(403, f"changing the store needs the ingest token too; set {rpc.INGEST_TOKEN}")
+
+    def _check_accepts_changes(self) -> None:
+        if not self.accepts_changes and not self.read_only:
+            raise Refusal(
+                403, f"this collector has only a read token, so it refuses changes; start it with {rpc.INGEST_TOKEN}"
+            )
 
     def _check_host(self, header: str) -> None:
-        """A page that points its own name at this address must not read it. With tokens it would gain nothing."""
+        """A page that points its own name at this address must not read it. With a read token it gains nothing."""
         header = header.lower()
         name = header[1:].partition("]")[0] if header.startswith("[") else header.partition(":")[0]
         if is_loopback(name) or name in map(str.lower, (self.host, *self.allowed_hosts)):
             return
-        guarded = self.read_token and (self.ingest_token or self.read_only)
-        if not is_loopback(self.host) and (_address(name) or (guarded and not self.allowed_hosts)):
+        if not is_loopback(self.host) and (_address(name) or (self.read_token and not self.allowed_hosts)):
             return
         raise Refusal(403, "the Host header is not a name of this collector; allow it with `serve --allow-host NAME`")
 

@@ -77,6 +77,15 @@ def test_one_token_sends_one_reads_and_both_change(serve, db, monkeypatch):
         assert store.delete(Deletion(documents=("a",))).traces == 2
 
 
+def test_with_a_read_token_alone_the_store_s_own_user_can_still_write(serve, db):
+    running = serve(Access(read_token="out"))
+    assert send(running) == send(running, authorization="Bearer out") == 403
+    spool(db, search())
+    with open_store(db) as store:
+        put(store, search())
+        assert len(stored(store)) == 2
+
+
 def test_read_only_changes_nothing(serve, db):
     with open_store(db, create=True) as store:
         put(store, trace := search())

@@ -244,6 +244,15 @@ def test_a_nearly_full_disk_refuses_and_shows_in_the_health_check(running, post,
     assert http(running, "GET", "/healthz").status_code == 503
 
 
+def test_grpc_takes_nothing_with_a_read_token_alone(serve):
+    running = serve(Access(read_token="out"), grpc_port=0)
+    for metadata in ([], [("authorization", "Bearer out")]):
+        with pytest.raises(grpc.RpcError) as refused:
+            export(running, request_of(search()), metadata=metadata)
+        assert refused.value.code() == grpc.StatusCode.PERMISSION_DENIED
+    assert stored(running.collector.store) == []
+
+
 def test_grpc_needs_the_ingest_token(serve):
     running, request = serve(Access(ingest_token="in", read_token="out"), grpc_port=0), request_of(search())
     for metadata in ([], [("authorization", "Bearer out")]):

@@ -73,12 +73,12 @@ def serve(
         say("Open that address in a browser to explore it.")
         if running.grpc_port is not None:
             say(f"OTLP/gRPC is on port {running.grpc_port}")
-        if not read_only:
+        if access.accepts_changes:
             say(f'Send traces with rt.configure(endpoint="{running.url}"). Ctrl-C stops.')
-            if is_segments(running.place):
-                say(
-                    f"Reads slow down unless one process runs: ranktrace compact --db {quote(running.place)} --every 1m"
-                )
+        elif not read_only:
+            say(f"Only {READ_TOKEN} is set, so traces and changes sent here are refused. Set {INGEST_TOKEN} too.")
+        if not read_only and is_segments(running.place):
+            say(f"Reads slow down unless one process runs: ranktrace compact --db {quote(running.place)} --every 1m")
         sys.stdout.flush()
         # Not `join`: interrupted by a signal, it takes the thread for finished, and requests in hand would be cut.
         while running.thread.is_alive():
