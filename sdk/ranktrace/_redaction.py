@@ -8,12 +8,12 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import Any
 
 from ranktrace import _health
 from ranktrace._errors import InputError
-from ranktrace._secrets import credential_detectors, find, secret_name, text_detectors
+from ranktrace._secrets import Detector, find, id_detectors, secret_name, text_detectors
 
 MAX_TEXT = 4096
 """Characters of a query, a rewrite, an answer or a snippet."""
@@ -26,19 +26,39 @@ MAX_ID = 2048
 PASSAGE_WORDS = 6
 PASSAGE_CHARACTERS = 20
 """In a script that is written without spaces."""
+SENTENCE_CHARACTERS = 8
+"""The same, where there is a full stop or a comma."""
 
 _OVERHANG = 512
 """How far past a cut to look, so that a secret which straddles the cut is still recognised."""
-_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_ALL_BUT_BREAKS = bytes(byte for byte in range(256) if byte not in b" \n")
-# In UTF-8 each of those characters begins with one of these bytes.
-_UNSPACED_BYTES = bytes(range(0xE0, 0xEA))
-_MARK_UNSPACED = (
-    bytes.maketrans(_UNSPACED_BYTES, b"u" * len(_UNSPACED_BYTES)),
-    bytes(byte for byte in range(256) if byte not in b"\n" + _UNSPACED_BYTES),
+_SPACE = r"\s\u200b\u1361"
+_UNSPACED = (
+    r"\u0e00-\u109f\u1780-\u17ff\u1950-\u19df\u1a20-\u1aaf\u1b00-\u1b7f\u3040-\u30ff\u3400-\u9fff\ua000-\ua48f"
+    r"\ua980-\ua9df\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff"
 )
-_UNSPACED_RUN = b"u" * PASSAGE_CHARACTERS
+_WORDS = re.compile(rf"(?:[^{_SPACE}]*+[{_SPACE}]){{{PASSAGE_WORDS - 1}}}")
+_UNSPACED_WORDS = re.compile(
+    rf"(?:[^{_UNSPACED}]*+[{_UNSPACED}]){{{PASSAGE_CHARACTERS}}}"
+    rf"|(?=[^\u3002\uff0c]*+.)(?:[^{_UNSPACED}]*+[{_UNSPACED}]){{{SENTENCE_CHARACTERS}}}"
+)
+_SEVERAL_WORDS = re.compile(rf"[^{_SPACE}]*+.|(?![^/]*+/)[^{_UNSPACED}]*+.", re.DOTALL)
+"""It has a space, or is in a script without spaces and is no path."""
+_VALUE_MARK = re.compile(r"[\d:=]")
+_RECORD = re.compile(
+    r"\n *+(?:"
+    r"""\{[^\n:=]*+[:=]|[\[(] *+(?:["'][^\n"']*+["'] *+[,\]]|[{\[]["'])"""  # JSON, or Python's dict, list or tuple
+    r"|<[A-Za-z?][^\n>]*+>[^\n<]*+<|[\w.]++\(\w++="  # XML, or an object's `repr`
+    r"|\w++[:=][^\n,;/]++[,;] ?\w++[:=]"  # name=value pairs
+    r"|[^\n,;/]*+(?=[,;]\S)[^\n/]*?(?<=[^\W\d]{2})[,;][^\s,;_][^\n,;/]*+[,;][^\s_]"  # a row of CSV
+    r")"
+)
+_HASH = re.compile("hash:[0-9a-f]{20}")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_ASCII_SPACES = b" \t\r\v\f\x1c\x1d\x1e\x1f"
+_BREAKS = (
+    bytes.maketrans(_ASCII_SPACES, b" " * len(_ASCII_SPACES)),
+    bytes(byte for byte in range(256) if byte not in b"\n" + _ASCII_SPACES),
+)
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
@@ -73,6 +93,24 @@ class Redaction:
             raise InputError("Redaction(id_key=...) takes a secret that is not empty, as text or bytes.")
         if type(self.snippets) is not int or not 0 <= self.snippets <= MAX_TEXT:
             raise InputError(f"Redaction(snippets=...) takes a number of characters from 0 to {MAX_TEXT}.")
+
+
+def is_passage(text: str) -> bool:
+    """Whether it reads as prose rather than as a name, in any script."""
+    return bool(_WORDS.match(text) or (not text.isascii() and _UNSPACED_WORDS.match(text)))
+
+
+def _has_record(lines: str) -> bool:
+    return "\t" in lines or (any(map(lines.__contains__, "{[(<,;")) and _RECORD.search(f"\n{lines}") is not None)
+
+
+def _is_short_text(id: str) -> bool:
+    """Words with a value among them, as opposed to a name, a number or a path."""
+    return bool(_VALUE_MARK.search(id) and _SEVERAL_WORDS.match(id))
+
+
+def _may_find(text: str, detectors: list[Detector]) -> bool:
+    return any(detector.pattern.search(text) for detector in detectors)
 
 
 class _Withheld(Exception):
@@ -131,7 +169,7 @@ class Redactor:
             return repr(value), True
         try:
             copy = _Copy(self, strict=True)
-            text = _to_json(copy.of(value))
+            text = _to_json(copy.of(value, name))
         except Exception:
             return None, False
         return (text, copy.faithful) if len(text) <= MAX_VALUE else (None, False)
@@ -155,16 +193,19 @@ class Redactor:
 
     def identifier(self, id: str) -> str:
         """A function of the string alone, so that judgments and feedback can be treated alike."""
-        return self._hash(id) if self._keyed or self._sensitive(id) else id
+        return self.hashed(id) if self._keyed or self._sensitive(id) else id
 
     def ids(self, ids: list[str]) -> list[str]:
         """`identifier` of each. The very same list if none changes."""
         if not ids or (not self._keyed and self._all_plain(ids)):
             return ids
-        safe = list(map(self._hash if self._keyed else self.identifier, ids))
+        safe = list(map(self.hashed if self._keyed else self.identifier, ids))
         return ids if safe == ids else safe
 
-    def _hash(self, id: str) -> str:
+    def hashed(self, id: str) -> str:
+        """An id that is hashed already stays, so that one read from the store can be given back."""
+        if id.startswith("hash:") and _HASH.fullmatch(id):
+            return id
         hasher = self._hasher.copy()
         hasher.update(id.encode("utf-8", "surrogatepass"))
         return "hash:" + hasher.hexdigest()
@@ -172,12 +213,12 @@ class Redactor:
     def _sensitive(self, id: str) -> bool:
         if "\n" in id or len(id) > MAX_ID or (not id.isascii() and _SURROGATE.search(id)):
             return True
-        if self._hash_passages and (
-            id.count(" ") >= PASSAGE_WORDS - 1
-            or (not id.isascii() and len(_UNSPACED.findall(id)) >= PASSAGE_CHARACTERS)
-        ):
+        if not self._detect:
+            return False
+        if (self._hash_passages and is_passage(id)) or _has_record(id):
             return True
-        return self._detect and bool((detectors := credential_detectors(id)) and find(id, detectors))
+        detectors = text_detectors(id) if _is_short_text(id) else id_detectors(id)
+        return bool(detectors and find(id, detectors))
 
     def _all_plain(self, ids: list[str]) -> bool:
         """True only if no id is `_sensitive`, at the price of a few passes over them all."""
@@ -185,21 +226,24 @@ class Redactor:
         if len(joined) > MAX_ID and max(map(len, ids)) > MAX_ID:
             return False
         try:
-            encoded = joined.encode()
+            breaks = joined.encode().translate(*_BREAKS)
         except UnicodeEncodeError:
             return False
-        breaks = encoded.translate(None, _ALL_BUT_BREAKS)
-        if breaks.count(b"\n") >= len(ids):
+        if breaks.count(b"\n") >= len(ids) or _has_record(joined):
             return False
         if self._hash_passages and (
             b" " * (PASSAGE_WORDS - 1) in breaks
-            or (not joined.isascii() and _UNSPACED_RUN in encoded.translate(*_MARK_UNSPACED))
+            or (not joined.isascii() and any(map(is_passage, filterfalse(str.isascii, ids))))
         ):
             return False
-        detectors = credential_detectors(joined)
-        return not detectors or not any(detector.pattern.search(joined) for detector in detectors)
+        if b" " in breaks or not joined.isascii():
+            suspects = set(ids) if b" " in breaks else filterfalse(str.isascii, ids)
+            texts = "\n".join(filter(_is_short_text, suspects))
+            if _may_find(texts, text_detectors(texts)):
+                return False
+        return not _may_find(joined, id_detectors(joined))
 
-    def _scrub(self, text: str, limit: int) -> str | None:
+    def _scrub(self, text: str, limit: int, name: str = "") -> str | None:
         try:
             # The user's own redaction sees the whole text: only they know how long their secrets are.
             if self.redaction.function is not None:
@@ -218,7 +262,7 @@ class Redactor:
             window = _SURROGATE.sub("\ufffd", window)
         kept = window[:limit]
         if self._detect and (detectors := text_detectors(window)):
-            kept = _replace(kept, find(window, detectors))
+            kept = _replace(kept, find(window, detectors, name))
         return kept if len(window) <= limit >= len(kept) else kept[: limit - 1] + "…"
 
 
@@ -245,16 +289,16 @@ class _Copy:
         self._room = MAX_ITEMS
         self.faithful = True
 
-    def of(self, value: Any) -> Any:
+    def of(self, value: Any, name: str) -> Any:
         self._room -= 1
         if value is None or isinstance(value, bool):
             return value
         if isinstance(value, str):
-            return self._string(value)
+            return self._string(value, name)
         if isinstance(value, int) and value.bit_length() <= 256:
             # A card or a phone number may be passed as a number.
             digits = str(int(value))
-            safe = digits if len(digits) < 10 else self._scrubbed(digits, MAX_VALUE)
+            safe = digits if len(digits) < 10 else self._scrubbed(digits, MAX_VALUE, name)
             return int(value) if safe == digits else safe
         if isinstance(value, float) and (self._strict or math.isfinite(value)):
             return float(value)
@@ -263,7 +307,8 @@ class _Copy:
         if isinstance(value, list | tuple):
             if len(value) == 2 and self._names_secret(value[0]):  # Headers come as pairs too.
                 value, self.faithful = (value[0], "[secret]"), False
-            return [self.of(item) for item in value if self._has_room()] if len(value) <= MAX_ITEMS else self._lost()
+            if len(value) <= MAX_ITEMS:
+                return [self.of(item, name) for item in value if self._has_room()]
         return self._lost()
 
     def mapping(self, mapping: Mapping[Any, Any]) -> dict[str, Any]:
@@ -280,19 +325,19 @@ class _Copy:
                 self._room -= 1
                 copy[name], self.faithful = "[secret]", False
             else:
-                copy[name] = self.of(value)
+                copy[name] = self.of(value, name)
         return copy
 
     def _names_secret(self, name: object) -> bool:
         return self._redactor._detect and isinstance(name, str) and len(name) <= MAX_NAME and secret_name(name)
 
-    def _string(self, text: str) -> str | None:
+    def _string(self, text: str, name: str) -> str | None:
         if self._strict and (len(text) > MAX_VALUE or self._redactor.redaction.drop_query):
             raise _Withheld
-        return self._scrubbed(text, MAX_VALUE)
+        return self._scrubbed(text, MAX_VALUE, name)
 
-    def _scrubbed(self, text: str, limit: int) -> str | None:
-        safe = self._redactor._scrub(text, limit)
+    def _scrubbed(self, text: str, limit: int, name: str = "") -> str | None:
+        safe = self._redactor._scrub(text, limit, name)
         if safe != text:
             self.faithful = False
         return self._lost() if safe is None else safe
