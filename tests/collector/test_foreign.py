@@ -275,6 +275,26 @@ def test_a_search_that_the_sdk_recorded_is_counted_once(anywhere, monkeypatch, o
         assert sorted((t.query, t.imported) for t in everything(store)) == [("both", False), ("theirs alone", True)]
 
 
+@pytest.mark.parametrize("form", ["retrieval.documents.0.document.content", "output.value"])
+def test_no_document_reaches_the_store_through_an_id_an_error_or_a_second_query(db, form):
+    app, text, kind = Application(), "the merger with Acme closes on Friday", "openinference.span.kind"
+    found = {form: json.dumps([{"id": "d", "text": text}]) if form == "output.value" else text}
+    with app.span("ask", {kind: "CHAIN", "output.value": f"It says that {text}"}):
+        app.retrieve('{"merger":1}', "Visa 4111111111111111", query="who bought the firm at 198.51.100.7")
+        with app.span("hop", {kind: "RETRIEVER", "input.value": f"who? {text}"} | found):
+            pass
+        for error in (ValueError(f"cannot parse {text}"), KeyError("merger")):
+            with pytest.raises(type(error)), app.span("other", {kind: "RETRIEVER"}):
+                raise error
+    with open_store(db, create=True) as store:
+        store.ingest(app.body())
+        (trace,) = everything(store)
+        written = repr([batch.to_pylist() for _, batch in store.dump(["spans", "staged"])])
+    assert trace.query == "who bought the firm at [ip]"
+    assert [call.error for call in trace.calls] == [None, None, "ValueError", "KeyError"]
+    assert "merger" not in written and "4111111111111111" not in written
+
+
 @pytest.mark.parametrize("ours_first", [True, False])
 def test_it_is_counted_once_though_the_instrumentor_passes_on_no_context(anywhere, monkeypatch, ours_first):
     app, ours = Application(), []

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ranktrace._candidate import UnreadableError, candidate
+from ranktrace._candidate import UnreadableError, candidate, contents
 from ranktrace._lineage import MAX_CANDIDATES, UNAVAILABLE, Ranking
 
 MAX_LISTS = 64
@@ -63,6 +63,14 @@ def lists_in(value: Value, *, expected: bool) -> list[Ranking]:
         if any(candidates) or (not whole and (named or expected)):
             found.append(ranking_of(candidates, cut=value.cut or len(whole) > MAX_CANDIDATES))
     return [ranking for ranking in found if ranking is not None]
+
+
+def texts_in(value: Value) -> Iterator[str]:
+    """The text of each document in its lists."""
+    for items, _ in _sequences(value.json):
+        for item in items[:MAX_CANDIDATES]:
+            if isinstance(item, dict) and (text := contents(item.get("kwargs") if "lc" in item else item)[0]):
+                yield text
 
 
 def _sequences(value: Any, named: bool = False, depth: int = 2) -> Iterator[tuple[list[Any], bool]]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Any, NamedTuple
 
 from opentelemetry.proto.trace.v1.trace_pb2 import SpanFlags, Status
 
 from ranktrace._arguments import names_query
 from ranktrace._lineage import Ranking
-from ranktrace._redaction import Redactor
+from ranktrace._redaction import MAX_TEXT, Redactor, is_passage
 from ranktrace_collector.foreign import lists
 from ranktrace_collector.foreign.lists import Value
 
@@ -23,6 +24,9 @@ _RESULT_EVENT = "db.query.result"
 _OPENINFERENCE = {"RETRIEVER": "retrieve", "RERANKER": "rerank", "CHAIN": CHAIN, "AGENT": BOUNDARY, "TOOL": BOUNDARY}
 _OPENLLMETRY = {"workflow": CHAIN, "task": CHAIN, "agent": BOUNDARY, "tool": BOUNDARY}
 _GEN_AI = {"retrieval": "retrieve", "invoke_workflow": CHAIN, "invoke_agent": BOUNDARY, "execute_tool": BOUNDARY}
+_ERROR_TYPE = re.compile(r"([\w.]*(?:Error|Exception|Timeout))\b", re.ASCII)
+_QUOTED = 100
+"""Characters of a document's start that are looked for in a query."""
 _REDACTOR = Redactor()
 
 
@@ -70,8 +74,8 @@ def read_piece(span: Any, *, ours: bool) -> Piece:
         role = "rerank" if "rank" in name.lower() else role
     error = None
     if span.status.code == Status.STATUS_CODE_ERROR:
-        error, output = _REDACTOR.text(span.status.message.partition("\n")[0]) or "Error", None
-    safe = query and _REDACTOR.text(query)
+        error, output = _error(span.status.message), None
+    safe = query and ("[document]" if _quotes_document(query, attributes, arguments) else _REDACTOR.text(query))
     inputs = tuple(map(_redacted, inputs))
     return Piece(role, remote, convention, name, safe, bool(query) and safe == query, inputs, _redacted(output), error)
 
@@ -107,11 +111,15 @@ def _lists(
         listed = lists.flattened(attributes, _TO_RERANK, cut=cut)
         if listed is not None or not inputs:
             inputs = [lists.fuller(listed, inputs[0] if len(inputs) == 1 else None)]
-    keys = ("gen_ai.retrieval.documents", "output.value", "traceloop.entity.output", "gen_ai.task.output")
-    returned = lists.parse(next((attributes[key] for key in keys if key in attributes), None))
+    returned = _returned(attributes)
     outputs = lists.lists_in(returned, expected=role != CHAIN or (bool(inputs) and returned.json == []))
     listed = lists.flattened(attributes, _RERANKED if role == "rerank" else _RETRIEVED, cut=cut)
     return tuple(inputs), lists.fuller(listed, outputs[0] if len(outputs) == 1 else None)
+
+
+def _returned(attributes: dict[str, Any]) -> Value:
+    keys = ("gen_ai.retrieval.documents", "output.value", "traceloop.entity.output", "gen_ai.task.output")
+    return lists.parse(next((attributes[key] for key in keys if key in attributes), None))
 
 
 def _from_events(span: Any) -> Ranking | None:
@@ -134,6 +142,24 @@ def _query(attributes: dict[str, Any], given: str | None, arguments: Value, role
     elif query is None and role == "retrieve" and not (given or "").startswith(("{", "[")):
         query = given  # What any other span was given may be a prompt or a document.
     return None if query == lists.MASKED else query
+
+
+def _quotes_document(query: str, attributes: dict[str, Any], arguments: Value) -> bool:
+    """A second hop's query may be made from a document, which that hop then finds again."""
+    if not is_passage(query := query[:MAX_TEXT]):
+        return False
+    texts = [text for key, text in attributes.items() if key.endswith(".document.content") and isinstance(text, str)]
+    texts += [*lists.texts_in(arguments), *lists.texts_in(_returned(attributes))]
+    return any(text != query and is_passage(start := text[:_QUOTED]) and start in query for text in texts)
+
+
+def _error(message: str) -> str:
+    """A message that is long, or quotes something, may hold a document or an answer. Only its type is kept."""
+    line = message[:MAX_TEXT].partition("\n")[0]
+    kind = _ERROR_TYPE.match(line)
+    if is_passage(line) or any(map(line.__contains__, "'\"{[")):
+        line = kind[1] if kind else ""
+    return _REDACTOR.text(line) or "Error"
 
 
 def _redacted(ranking: Ranking | None) -> Ranking | None:
