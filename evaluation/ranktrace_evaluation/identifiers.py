@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
 
 from ranktrace import _runtime
+from ranktrace._lineage import Call, Ranking, Trace
 from ranktrace._redaction import Redactor
 from ranktrace_evaluation.judgments import Judgments
 
@@ -27,9 +29,40 @@ def redacted(judgments: Judgments, redactor: Redactor) -> Judgments:
     )
 
 
+def originals(hashed: Iterable[str], ids: Iterable[str]) -> dict[str, str]:
+    """For those of `hashed` that are the hash of one of `ids`, that id. If none is a hash, `ids` is not read."""
+    if not (wanted := {id for id in hashed if id.startswith(_HASHED)}):
+        return {}
+    redactors = _KEYLESS, _runtime.settings.redactor
+    return {form: id for id in ids for redactor in redactors if (form := redactor.hashed(id)) in wanted and form != id}
+
+
+def named_as_recorded(live: Trace, recorded: Trace | None, judgments: Judgments | None) -> Trace:
+    """A search that was run again, with the plain ids of its record where today's redaction hashes more of them."""
+    judged = [*judgments.grades, *judgments.aliases, *judgments.ignored] if judgments else []
+    if not (plain := originals(_every_id(live), chain(judged, _every_id(recorded)))):
+        return live
+
+    def ranking(given: Ranking | None) -> Ranking | None:
+        return given and given._replace(ids=[plain.get(id, id) for id in given.ids])
+
+    def call(given: Call) -> Call:
+        received = tuple(map(ranking, given.received))
+        return given._replace(received=received, output=ranking(given.output), cut=ranking(given.cut))
+
+    return live._replace(root=live.root and call(live.root), calls=tuple(map(call, live.calls)))
+
+
+def _every_id(trace: Trace | None) -> Iterator[str]:
+    for call in filter(None, (trace.root, *trace.calls) if trace else ()):
+        for ranking in filter(None, (*call.received, call.output, call.cut)):
+            yield from ranking.ids
+
+
 def stored_id(document: str, known: Collection[str]) -> tuple[str, str | None]:
     """A document's id among the `known` ids of a trace; and, if there is no telling whether it is there, why."""
-    for form in (document, _KEYLESS.identifier(document), _runtime.settings.redactor.identifier(document)):
+    plain = originals([document], known).values()
+    for form in (document, _KEYLESS.hashed(document), _runtime.settings.redactor.hashed(document), *plain):
         if form in known:
             return form, None
     if known and not document.startswith(_HASHED) and all(id.startswith(_HASHED) for id in known):

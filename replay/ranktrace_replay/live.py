@@ -13,6 +13,7 @@ from ranktrace._lineage import Ranking, Trace
 from ranktrace._session import Session
 from ranktrace_collector.store import Learned
 from ranktrace_evaluation.datasets import Query, Source
+from ranktrace_evaluation.identifiers import named_as_recorded
 from ranktrace_evaluation.runs import load_run
 from ranktrace_evaluation.targets import Reference, Target, live_setup
 from ranktrace_replay import outlook
@@ -91,13 +92,13 @@ class Laboratory:
                 return _refused(changes, f"{call.name} has side effects, so it is not run again; give it a bypass=")
         answer = next((call.name for call in trace.calls if "answer" in call.wiring.flags), None)
         bench = Bench(facts, None if self.generate else answer)
-        baseline, refusal = self._run(query, bench, Change(), audit)
+        baseline, refusal = self._run(case, query, bench, Change(), audit)
         if refusal is not None:
             return _refused(changes, refusal)
         ranking = baseline.trace.ranking
         seen = Observation([], ranking.ids if ranking else [], drift(trace, baseline.trace), work=bench.work)
         if audit:
-            seen.unsteady = drift(baseline.trace, self._run(query, bench, Change(), audit)[0].trace)
+            seen.unsteady = drift(baseline.trace, self._run(case, query, bench, Change(), audit)[0].trace)
         steady = seen.drift is None and seen.unsteady is None and trace.whole and ranking is not None
         examiner = Examiner(trace, baseline, facts, list(case.learned)) if steady else None
         for place, change in enumerate(changes):
@@ -105,7 +106,7 @@ class Laboratory:
                 reason = f"{min(remote)} runs in another service, which a live replay cannot change; replay offline"
                 seen.answers.append(Answer("not_replayable", reason=reason))
                 continue
-            run, refusal = self._run(query, bench, change, audit)
+            run, refusal = self._run(case, query, bench, change, audit)
             seen.answers.append(_answer(run, baseline.trace, refusal))
             if examiner is None or refusal is not None:
                 continue
@@ -122,10 +123,11 @@ class Laboratory:
         seen.lessons = examiner.lessons if examiner else []
         return seen
 
-    def _run(self, query: Query, bench: Bench, change: Change, audit: bool) -> tuple[Run, str | None]:
+    def _run(self, case: Case, query: Query, bench: Bench, change: Change, audit: bool) -> tuple[Run, str | None]:
         steering = Steering(bench, change, reuse=not audit)
         self.session.strays.clear()
         trace = self.target.record(self.session, query, interceptor=steering)
+        trace = named_as_recorded(trace, case.trace, case.judgments)
         refusal = steering.refusal
         if steering.unfinished and refusal is None:
             refusal = f"{min(steering.unfinished)} is a block that ended before its output(); make it a function"
