@@ -21,10 +21,12 @@ from ranktrace_evaluation.datasets import (
     values,
 )
 from ranktrace_evaluation.datasets.corpus import key_from_field
+from ranktrace_evaluation.digests import digest
 from ranktrace_evaluation.identifiers import redacted, stored_query_id
 from ranktrace_evaluation.judgments import Judgments
 from ranktrace_evaluation.manifest import Options
 from ranktrace_evaluation.runs import JudgedQuery
+from ranktrace_evaluation.sentences import counted
 from ranktrace_evaluation.snapshots import CorpusHash
 
 
@@ -49,11 +51,13 @@ class Case:
         )
 
     def keyed(self, keys: Mapping[str, str], options: Options) -> Case:
-        """With those of the candidates' keys that bear on this query. What it knew already stands."""
-        own = self.query.id if options.exclude_query_id else None
+        """With those of the candidates' keys that bear on this query. What it knew already stands.
+
+        Every score leaves out `Judgments.ignored`, so the chunks of an excluded document are added to that.
+        """
         grades = self.judgments.grades
         aliases = {id: key for id, key in keys.items() if id != key and (key in grades or id in grades)}
-        ignored = self.judgments.ignored.union(id for id, key in keys.items() if key == own)
+        ignored = self.judgments.ignored.union(id for id, key in keys.items() if key in self.judgments.ignored)
         judgments = replace(self.judgments, aliases={**aliases, **self.judgments.aliases}, ignored=ignored)
         return replace(self, judgments=judgments)
 
@@ -99,24 +103,34 @@ def approved(dataset: Dataset) -> Dataset:
     )
 
 
+def exclusions(dataset: Dataset) -> str | None:
+    """For `Options.excluded_ids`. It is of the whole dataset, so a limit does not change it."""
+    ids = {query: sorted(ids) for query, ids in dataset.excluded.items()}
+    return f"{counted(sum(map(len, ids.values())), 'id')} #{digest(ids)[:12]}" if ids else None
+
+
 def workload(dataset: Dataset, options: Options, limit: int | None = None, *, temporal: bool = False) -> Workload:
     """The dataset's queries; where it has only judgments, as for a TREC run, one without text for each."""
     queries = (dataset.queries or tuple(Query(id, "") for id in dataset.judgments))[:limit]
     wanted = {key for query in queries for key in dataset.judgments[query.id]}
-    wanted.update(query.id for query in queries if options.exclude_query_id)
+    excluded = {
+        query.id: dataset.excluded.get(query.id, frozenset()).union([query.id] if options.exclude_query_id else ())
+        for query in queries
+    }
+    wanted.update(*excluded.values())
     survey = None if dataset.corpus_source is None else _Survey(dataset, wanted, options)
     ages = _ages(dataset, survey.keys if survey else {}, needed=temporal)
     cases, unverified = [], 0
     for query in queries:
         grades = dataset.judgments[query.id]
-        own = frozenset([query.id] if options.exclude_query_id else ())
-        case = Case(query, Judgments(grades, ignored=own, ages=ages.get(query.id, {})))
+        ignored = excluded[query.id]
+        case = Case(query, Judgments(grades, ignored=ignored, ages=ages.get(query.id, {})))
         pins = {id: each.hash for id, each in dataset.evidence.get(query.id, {}).items() if each.hash and id in grades}
         states = {id: survey.state(id, pin) if survey else "unverified" for id, pin in pins.items()}
         unverified += sum(state == "unverified" for state in states.values())
         if survey:
             case = replace(
-                case.keyed(survey.keys_about([*grades, *own]), options),
+                case.keyed(survey.keys_about([*grades, *ignored]), options),
                 not_in_corpus=tuple(id for id, grade in grades.items() if grade > 0 and id not in survey.contents),
                 stale={id: state for id, state in states.items() if state in ("deleted", "edited")},
             )

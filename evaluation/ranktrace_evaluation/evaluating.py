@@ -13,7 +13,7 @@ from ranktrace._errors import InputError
 from ranktrace._version import __version__
 from ranktrace_evaluation import provenance
 from ranktrace_evaluation.calling.crew import is_url
-from ranktrace_evaluation.cases import Workload, approved, workload
+from ranktrace_evaluation.cases import Workload, approved, exclusions, workload
 from ranktrace_evaluation.cluster.settings import Settings
 from ranktrace_evaluation.datasets import Dataset, Source, aliases_from_pattern, load_dataset
 from ranktrace_evaluation.datasets.folders import corpus_source
@@ -95,6 +95,7 @@ def evaluate(
     labelled = load_dataset(
         dataset, queries=queries, qrels=qrels, corpus=corpus, split=split, include_unjudged=include_unjudged
     )
+    options = replace(options, excluded_ids=exclusions(labelled))
     labelled = approved(labelled) if approved_only else labelled
     if target is not None and not labelled.queries:
         raise InputError("a callable needs the queries' texts. Pass --queries, or --dataset.")
@@ -127,7 +128,7 @@ def evaluate(
         unjudged=labelled.unjudged,
         unlabelled=unlabelled,
     )
-    manifest = replace(manifest, warnings=tuple(_label_warnings(manifest)))
+    manifest = replace(manifest, warnings=(*map(provenance.scrubbed, labelled.warnings), *_label_warnings(manifest)))
     report = progress or (lambda done, total: None)
     writer = RunWriter(db, overlap=target is None)
     job = Job(name, manifest, labelled, work.cases, measures, revisions, cost_per_query, writer, report)

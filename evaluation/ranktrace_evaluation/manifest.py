@@ -45,6 +45,8 @@ class Options:
     exclude_query_id: bool = False
     approved_only: bool = False
     """Judgments that await review were left out."""
+    excluded_ids: str | None = None
+    """How many ids the dataset's queries exclude, and a hash of them. None if they exclude none."""
 
 
 @dataclass(frozen=True)

@@ -5,25 +5,22 @@ from __future__ import annotations
 import contextlib
 import csv
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
+from typing import TextIO
 
 from ranktrace._errors import InputError
-from ranktrace_evaluation.datasets.files import open_text, suffix
+from ranktrace_evaluation.datasets.files import MAX_LINE, MIB, open_text, suffix
 from ranktrace_evaluation.datasets.layouts import QRELS, RUN, Layout, fields_of
-from ranktrace_evaluation.datasets.problems import Problem, Report, shown
+from ranktrace_evaluation.datasets.problems import Problem, Report, passed_over, shown
 
 _HEAD_LINES = 100
 _BLANKS = " "
 _TREC_QREL = re.compile(r"\s*\S+\s+[Qq]?[0-9.]+\s+\S+\s+\S+\s*")
-_FENCE = "```"
-"""Left at the end of a table that was pasted from Markdown."""
-_ALSO_VALUES = {"remark", "tag"}
-"""Fields whose names, such as Q0, occur in rows too."""
-_MAX_CELL = 2**31 - 1
+_DIGIT = re.compile("[0-9]")
+_NAME_OF_A_COLUMN = re.compile(r"(?i)[a-z]+[-_ ]id|(col|column|field)[-_ ]?[0-9]")
 
 Row = tuple[int, list[str]]
 
@@ -32,47 +29,97 @@ Row = tuple[int, list[str]]
 class _Shape:
     separator: str
     columns: list[str]
-    first_line: int
+    start: int
+    """The line of the header, or else of the first row."""
+    headed: bool
 
 
-def table_rows(path: Path, layout: Layout, report: Report) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row's line number, and its cells by column name."""
+def table_rows(path: Path, layout: Layout, report: Report) -> Iterator[tuple[int, dict[str, str], bool]]:
+    """Each row's line number, its cells by column name, and whether a header gave those names."""
     # The default of 128 kB is less than a long document.
-    csv.field_size_limit(_MAX_CELL)
+    csv.field_size_limit(MAX_LINE)
     with open_text(path, layout.max_bytes) as text:
-        head = list(islice(text, _HEAD_LINES))
-        while not any(map(str.strip, head)):
-            if not (more := text.readline()):
-                return
-            head.append(more)
-        shape = _with_header(path, head, layout) or _without_header(path, head, layout)
+        head = head_of(path, text)
+    if not any(line.strip() and not line.startswith("#") for line in head) and len(head) < _HEAD_LINES:
+        return
+    shape = _with_header(path, head, layout) or _without_header(path, head, layout)
     with open_text(path, layout.max_bytes) as text:
-        quoted = shape.separator != "\t" or _quotes_are_balanced(text)
+        quoted = shape.separator != "\t" or _is_quoted(text)
+    width, header = len(shape.columns), set(shape.columns) - {""} if shape.headed else set()
+    names = [name or f"column {at}" for at, name in enumerate(shape.columns, 1)]
+    unnamed = [name for name, given in zip(names, shape.columns, strict=True) if not given]
     with open_text(path, layout.max_bytes) as text:
-        width = len(shape.columns)
-        unnamed = [at for at, name in enumerate(shape.columns) if not name]
         for line, cells in _rows(path, text, shape.separator, quoted):
-            if line < shape.first_line or cells == shape.columns or cells == [_FENCE]:
+            if shape.separator == _BLANKS and cells[0].startswith("#"):
+                if cells[0] != "#" and len(cells) == width:
+                    report(passed_over(f"{path}, line {line}", "a row that starts with # is taken for a comment"))
+            elif line < shape.start:
+                report(passed_over(f"{path}, line {line}", "this is taken for a title, and is not read"))
+            elif shape.headed and cells == shape.columns:
                 continue
-            if len(cells) > width and any(cells[width:]):
+            elif cells[0] in header and header <= set(cells):
+                cause = "this header has its columns in another order. Keep one header, and one order"
+                raise InputError(f"{path}, line {line}: {cause}.")
+            elif len(cells) > width and any(cells[width:]):
                 cause = f"{len(cells)} fields where {width} are expected. Quote any field that holds the separator"
                 report(Problem("malformed", f"{path}, line {line}: {cause}."))
-                continue
-            if len(cells) < width:
-                cells += [""] * (width - len(cells))
-            row = dict(zip(shape.columns, cells, strict=False))
-            if unnamed:
-                del row[""]
-            yield line, row
+            else:
+                row = dict(zip(names, cells + [""] * (width - len(cells)), strict=False))
+                for name in unnamed:
+                    # A data frame numbers its rows in a first column that has no name.
+                    if not row[name] or (name == names[0] and row[name].isdigit()):
+                        del row[name]
+                yield line, row, shape.headed
+
+
+def head_of(path: Path, text: TextIO) -> list[str]:
+    """The first lines, of which the shape of a table is judged."""
+    head = text.readlines(MIB)
+    if not any(map(str.strip, head)) and text.read(1):
+        raise InputError(f"{path} starts with over a million blanks. Check that it is the right file.")
+    return head
 
 
 def has_header(path: Path, head: list[str], layout: Layout) -> bool:
-    return _with_header(path, head, layout) is not None
+    return _with_header(path, _sample(head), layout) is not None
+
+
+def check_title(path: Path, line: int, text: str, row: str, layout: Layout) -> None:
+    """Refuse a line above rows of blank-separated fields, such as `row`, unless it can only be a title."""
+    if len(cells := text.strip().split("\t")) == len(row.strip().split("\t")) > 1:
+        raise _unknown_header(path, line, cells, layout)
+    words = re.findall(r"[\w-]+", text)
+    names = sum(field != "tag" for field in fields_of(layout, tuple(words)).values())
+    names += sum(bool(_NAME_OF_A_COLUMN.fullmatch(word)) for word in words)
+    as_wide = len(text.split()) == len(row.split())
+    if (as_wide and (names or text.islower() or text.isupper())) or (names > 1 and names * 2 >= len(words)):
+        raise _unknown_header(path, line, words, layout)
+
+
+def is_unknown_header(first: list[str], rows: list[list[str]], layout: Layout) -> bool:
+    """Whether the first of the rows that would be read by position may name the columns, in any order."""
+    if all(map(_NAME_OF_A_COLUMN.fullmatch, first)):
+        return True
+    if first == list(map(str, range(len(first)))):
+        return any(not cell.isdigit() for row in rows for cell in row[:2])
+    if any(map(_DIGIT.search, first)):
+        return False
+    # Words above a column in which every value has a digit.
+    numbered = any(all(map(_DIGIT.search, column)) for column in zip(*rows, strict=False))
+    return numbered or bool(fields_of(layout, tuple(first))) or any(map(_NAME_OF_A_COLUMN.fullmatch, first))
+
+
+def _unknown_header(path: Path, line: int, cells: list[str], layout: Layout) -> InputError:
+    known = fields_of(layout, tuple(cells)).values()
+    lacking = " or ".join(name for name in layout.required[0] if name not in known)
+    cause = f"has no {lacking} column" if lacking else "does not fit the rows below it"
+    remedy = f"{layout.hint}. If this line is a title, remove it; if it is a row, put a header above it"
+    return InputError(f"{path}, line {line}: the header {shown(cells, 200)} {cause}. {remedy}.")
 
 
 def _rows(path: Path, lines: Iterable[str], separator: str, quoted: bool = True) -> Iterator[Row]:
     if separator == _BLANKS:
-        yield from ((at, cells) for at, cells in enumerate(map(str.split, lines), 1) if cells and cells[0][0] != "#")
+        yield from ((at, cells) for at, cells in enumerate(map(str.split, lines), 1) if cells)
         return
     # Strict parsing is what notices a quote that is never closed, but it also refuses padding after a closed one.
     padding = re.compile(rf'(?<=[^"{separator} ]") +(?=[{separator}]|$)')
@@ -92,64 +139,82 @@ def _rows(path: Path, lines: Iterable[str], separator: str, quoted: bool = True)
         ) from None
 
 
-def _quotes_are_balanced(lines: Iterable[str]) -> bool:
+def _is_quoted(lines: Iterable[str]) -> bool:
     """Spreadsheets quote tab-separated fields; MS MARCO and its kin do not, and their texts hold stray quotes."""
+    reader, line = csv.reader(lines, delimiter="\t", strict=True), 0
     try:
-        deque(csv.reader(lines, delimiter="\t", strict=True), maxlen=0)
+        for cells in reader:
+            # Two stray quotes can pair up, and would make one cell of the rows between them.
+            if reader.line_num > line + 1 and any(_holds_rows(cell) for cell in cells):
+                return False
+            line = reader.line_num
     except csv.Error:
         return False
     return True
 
 
+def _holds_rows(cell: str) -> bool:
+    return "\n" in cell and all("\t" in line.lstrip("\t") for line in cell.split("\n")[1:] if line) and "\t" in cell
+
+
+def _sample(head: list[str]) -> list[str]:
+    filled = (at for at, line in enumerate(head) if line.strip() and not line.startswith("#"))
+    return head[: next(filled, 0) + _HEAD_LINES]
+
+
 def _samples(path: Path, head: list[str], layout: Layout) -> Iterator[tuple[str, list[Row]]]:
-    for separator in ("\t", ";", ",", "|", *([_BLANKS] if layout in (QRELS, RUN) else [])):
+    for separator in ("\t", ";", ",", *([_BLANKS] if layout in (QRELS, RUN) else [])):
         rows: list[Row] = []
         # The head may end inside a quoted field.
         with contextlib.suppress(InputError):
-            rows.extend(_rows(path, head, separator, separator != "\t" or _quotes_are_balanced(head[:3])))
-        yield separator, rows
+            rows.extend(_rows(path, _sample(head), separator, separator != "\t" or _is_quoted(head[:3])))
+        yield separator, [row for row in rows if separator != _BLANKS or not row[1][0].startswith("#")]
 
 
 def _with_header(path: Path, head: list[str], layout: Layout) -> _Shape | None:
     headers = [
-        _Shape(separator, cells, line + 1)
+        (_Shape(separator, cells, line, True), rows[:at])
         for separator, rows in _samples(path, head, layout)
-        for line, cells in rows
+        for at, (line, cells) in enumerate(rows)
         # A title's words can pass for a header, but then they are not all names of fields.
         if layout.is_header(cells) and (separator != _BLANKS or len(fields_of(layout, tuple(cells))) == len(cells))
     ]
     if not headers:
         return None
-    shape = min(headers, key=lambda shape: shape.first_line)
-    for name, count in Counter(shape.columns).items():
-        if name and count > 1:
-            raise InputError(f"{path}, line {shape.first_line - 1}: two columns are named {shown(name)}. Rename one.")
+    shape, above = min(headers, key=lambda header: header[0].start)
+    named = Counter(filter(None, shape.columns))
+    for name, count in named.items():
+        if count > 1:
+            raise InputError(f"{path}, line {shape.start}: two columns are named {shown(name)}. Rename one.")
+    for line, cells in above:
+        filled = sum(map(bool, cells))
+        if filled == len(named) if shape.separator == _BLANKS else filled >= min(len(named), 3):
+            cause = f"{shown(cells)} may be a row, but the header is on line {shape.start}"
+            raise InputError(f"{path}, line {line}: {cause}. Put the header first.")
     return shape
 
 
 def _without_header(path: Path, head: list[str], layout: Layout) -> _Shape:
-    lines = [(at, line) for at, line in enumerate(head, 1) if line.strip() and not line.startswith("#")]
-    trec = sum(1 for _, line in lines if _TREC_QREL.fullmatch(line))
-    if layout is QRELS and trec * 2 > len(lines) and (suffix(path) != ".tsv" or trec == len(lines)):
-        # A title is skipped, but a first judgment that is broken is not.
-        first = next(at for at, line in lines if _TREC_QREL.fullmatch(line) or re.match(r"\s*\S+\s+Q?0\s", line))
-        return _Shape(_BLANKS, list(layout.headerless[4]), first)
-    best: tuple[int, _Shape, list[str]] | None = None
+    lines = [(at, line) for at, line in enumerate(_sample(head), 1) if line.strip() and not line.startswith("#")]
+    trec = [line for _, line in lines if _TREC_QREL.fullmatch(line)]
+    if layout is QRELS and len(trec) * 2 > len(lines) and (suffix(path) != ".tsv" or len(trec) == len(lines)):
+        for at, line in lines:
+            # A first judgment that is broken is no title.
+            if _TREC_QREL.fullmatch(line) or re.match(r"\s*\S+\s+Q?0\s", line):
+                return _Shape(_BLANKS, list(layout.headerless[4]), at, False)
+            check_title(path, at, line, trec[0], layout)
+    best: tuple[int, int, str, list[Row]] | None = None
     for separator, rows in _samples(path, head, layout):
-        widths = [max(at for at, cell in enumerate(cells, 1) if cell) for _, cells in rows]
-        if not (tally := Counter(width for width in widths if width > 1)):
-            continue
-        width, votes = tally.most_common(1)[0]
-        if width in layout.headerless and (best is None or votes > best[0]):
-            line, cells = next(row for row, size in zip(rows, widths, strict=True) if size > 1)
-            best = votes, _Shape(separator, list(layout.headerless[width]), line), cells
+        rows = [(line, cells[: max(at for at, cell in enumerate(cells, 1) if cell)]) for line, cells in rows]
+        if rows := [row for row in rows if len(row[1]) > 1]:
+            width, votes = Counter(len(cells) for _, cells in rows).most_common(1)[0]
+            if best is None or votes > best[0]:
+                best = votes, width, separator, rows
+    if best is not None:
+        _, width, separator, ((start, first), *rows) = best
+        if is_unknown_header(first, [cells for _, cells in rows], layout):
+            raise _unknown_header(path, start, first, layout)
+        if width in layout.headerless:
+            return _Shape(separator, list(layout.headerless[width]), start, False)
     at, found = lines[0] if lines else (1, head[0])
-    if best is None:
-        raise InputError(f"{path}, line {at}: {shown(found.strip())} is not a table of {layout.name}. {layout.hint}.")
-    _, shape, cells = best
-    # A header with only some of the expected names may have its columns in any order.
-    if known := set(fields_of(layout, tuple(cells)).values()) - _ALSO_VALUES:
-        lacking = " or ".join(name for name in layout.required[0] if name not in known)
-        cause = f"the header {shown(cells)} has no {lacking} column"
-        raise InputError(f"{path}, line {shape.first_line}: {cause}. {layout.hint}.")
-    return shape
+    raise InputError(f"{path}, line {at}: {shown(found.strip(), 200)} is not a table of {layout.name}. {layout.hint}.")

@@ -30,7 +30,7 @@ def in_units(size: int) -> str:
     return f"{size / GIB:.3g} GiB" if size >= GIB else f"{size / MIB:.4g} MiB"
 
 
-def too_large(path: Path, limit: int) -> InputError:
+def _too_large(path: Path, limit: int) -> InputError:
     return InputError(f"{path} is larger than the limit of {in_units(limit)}. Check that it is the right file.")
 
 
@@ -58,8 +58,17 @@ def checked_size(path: Path, limit: int) -> int:
     if not stat.S_ISREG(status.st_mode):
         raise InputError(f"{path} is a pipe or a device. Save its content to a file, and name that.")
     if status.st_size > limit:
-        raise too_large(path, limit)
+        raise _too_large(path, limit)
     return status.st_size
+
+
+def check_unpacked(path: Path, size: int, unpacked: int, limit: int) -> None:
+    """Refuse a file of `size` bytes that has given too many."""
+    if unpacked > limit:
+        raise _too_large(path, limit)
+    if unpacked > max(MAX_LINE, size * _MAX_INFLATION):
+        cause = f"unpacks to more than the limit of {_MAX_INFLATION} times its size"
+        raise InputError(f"{path} {cause}. If it is the right file, save it as plain text.")
 
 
 class _Metered(io.BufferedIOBase):
@@ -67,7 +76,7 @@ class _Metered(io.BufferedIOBase):
 
     def __init__(self, path: Path, file: io.BufferedIOBase, size: int, limit: int, longest_line: int) -> None:
         self.name, self._file, self._limit, self._longest_line = path, file, limit, longest_line
-        self._plausible = max(MAX_LINE, size * _MAX_INFLATION)
+        self._size = size
         self._total = self._in_line = self._breaks = 0
         self.line = 1
         """The line on which the bytes that were read last begin."""
@@ -89,14 +98,10 @@ class _Metered(io.BufferedIOBase):
         self._total += len(chunk)
         last = max(chunk.rfind(b"\n"), chunk.rfind(b"\r"))
         self._in_line = self._in_line + len(chunk) if last < 0 else len(chunk) - last - 1
-        if self._total > self._limit:
-            raise too_large(self.name, self._limit)
+        check_unpacked(self.name, self._size, self._total, self._limit)
         if self._in_line > self._longest_line:
             cause = f"this line is longer than the limit of {in_units(self._longest_line)}"
             raise InputError(f"{self.name}, line {self.line}: {cause}. Write one record a line.")
-        if self._total > self._plausible:
-            cause = f"unpacks to more than the limit of {_MAX_INFLATION} times its size"
-            raise InputError(f"{self.name} {cause}. If it is the right file, unpack it first.")
         return chunk
 
 

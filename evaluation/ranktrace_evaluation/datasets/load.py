@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ranktrace._errors import InputError
-from ranktrace_evaluation.datasets.files import reading, suffix
+from ranktrace_evaluation.datasets.files import checked_size, reading, suffix
 from ranktrace_evaluation.datasets.layouts import CORPUS, QRELS, QUERIES
-from ranktrace_evaluation.datasets.model import Dataset, Source
-from ranktrace_evaluation.datasets.problems import examples, refuse
+from ranktrace_evaluation.datasets.model import Dataset, Query, Source
+from ranktrace_evaluation.datasets.problems import Problem, Report, examples, passed_over, refuse
 from ranktrace_evaluation.datasets.qrels import Labels
 from ranktrace_evaluation.datasets.queries import gather_queries
 from ranktrace_evaluation.datasets.records import name_of, path_of, records
@@ -20,6 +20,7 @@ from ranktrace_evaluation.datasets.trees import TREE_SUFFIXES, SeveralValues, re
 
 _FORMATS = (".jsonl", ".tsv", ".parquet", ".csv", ".json", ".ndjson", ".yaml", ".yml", ".txt", ".trec", ".xml", "")
 _LAYOUTS = (QUERIES, QRELS, CORPUS)
+_MAX_WARNINGS = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,15 @@ class Parts:
     queries: Source | None
     qrels: Source | None
     corpus: Source | None
+    unread: tuple[Path, ...] = ()
+    """Files of a folder that have the name of its judgments or queries, in another format."""
+
+    def gather_queries(self, labels: Labels) -> dict[str, Query]:
+        for file in self.unread:
+            labels.report(passed_over(file.name, "this is not read, since another file has its name. Keep one"))
+        if self.queries is None:
+            return {}
+        return gather_queries(self.queries, labels.report, labels, inline=self.qrels is None)
 
     def no_judgments(self) -> str:
         if self.qrels is not None:
@@ -53,10 +63,9 @@ def load_dataset(
     parts = locate(dataset, queries, qrels, corpus, split)
     if parts.queries is None and parts.qrels is None:
         raise InputError("no dataset was given. Pass --dataset, or --queries and --qrels.")
-    labels = Labels(refuse)
-    found = (
-        {} if parts.queries is None else gather_queries(parts.queries, refuse, labels if parts.qrels is None else None)
-    )
+    warnings: list[str] = []
+    labels = Labels(_loading(parts, warnings))
+    found = parts.gather_queries(labels)
     if parts.qrels is not None:
         labels.read(parts.qrels)
     if include_unjudged:
@@ -65,7 +74,7 @@ def load_dataset(
             if query.text and query.id not in elsewhere:
                 labels.grades.setdefault(query.id, {})
     if not labels.grades:
-        raise InputError(parts.no_judgments())
+        raise InputError(" ".join([parts.no_judgments(), *warnings[:1]]))
     judged = tuple(query for query in found.values() if query.id in labels.grades and query.text)
     if parts.queries is not None and not judged:
         ids = f"Its ids look like {examples(found)}" if found else "It is empty"
@@ -76,6 +85,7 @@ def load_dataset(
     corpus_path = None if parts.corpus is None else path_of(parts.corpus)
     if corpus_path is not None:
         with reading(corpus_path):
+            checked_size(corpus_path, CORPUS.max_bytes)
             corpus_path.open("rb").close()
     unjudged = found.keys() - labels.grades.keys()
     if unjudged and qrels is None:
@@ -89,7 +99,27 @@ def load_dataset(
         # A corpus is read more than once, which a generator does not allow.
         corpus_source=corpus_path or (list(parts.corpus) if isinstance(parts.corpus, Iterator) else parts.corpus),
         evidence=labels.evidence,
+        excluded={query: frozenset(ids) for query, ids in labels.excluded.items() if ids and query in labels.grades},
+        warnings=tuple(warnings),
     )
+
+
+def _loading(parts: Parts, warnings: list[str]) -> Report:
+    """Stops at an error, and adds the first few things that are passed over to `warnings`."""
+    paths = [path for part in (parts.queries, parts.qrels) if part is not None and (path := path_of(part))]
+
+    def report(problem: Problem) -> None:
+        refuse(problem)
+        if problem.kind == "passed_over" and len(warnings) < _MAX_WARNINGS:
+            message = problem.message
+            # A run keeps its warnings, and holds no absolute path.
+            for path in paths:
+                message = message.replace(f"{path},", f"{path.name},", 1)
+            warnings.append(message)
+        elif problem.kind == "passed_over" and len(warnings) == _MAX_WARNINGS:
+            warnings.append("more was passed over in the dataset. `ranktrace validate` lists it.")
+
+    return report
 
 
 def _in_other_splits(qrels: Source | None) -> Iterator[str]:
@@ -106,9 +136,11 @@ def _in_other_splits(qrels: Source | None) -> Iterator[str]:
 def locate(
     dataset: Source | None, queries: Source | None, qrels: Source | None, corpus: Source | None, split: str
 ) -> Parts:
+    path = None if dataset is None else path_of(dataset)
+    if split != "test" and (path is None or os.path.isfile(path)):
+        raise InputError(f"there is no split {split!r}, as only a folder has splits. Leave out --split.")
     if dataset is None:
         return Parts(queries, qrels, corpus)
-    path = path_of(dataset)
     if path is not None and not os.path.exists(path):
         from ranktrace_evaluation.datasets.download import download
 
@@ -123,7 +155,15 @@ def locate(
         own.queries if queries is None else queries,
         own.qrels if qrels is None else qrels,
         own.corpus if corpus is None else corpus,
+        tuple(_namesakes(own, queries, qrels)) if path is not None and path.is_dir() else (),
     )
+
+
+def _namesakes(own: Parts, queries: Source | None, qrels: Source | None) -> Iterator[Path]:
+    for file, named in ((own.queries, queries), (own.qrels, qrels)):
+        if isinstance(file, Path) and named is None:
+            stem = file.name.removesuffix(".gz").removesuffix(suffix(file))
+            yield from (other for other in _files(file.parent, stem) if other != file)
 
 
 def _single(dataset: Source, path: Path | None) -> Parts:
@@ -155,5 +195,9 @@ def _folder(folder: Path, split: str, *, find_qrels: bool) -> Parts:
 
 
 def _file(folder: Path, *stems: str) -> Path | None:
+    return next(_files(folder, *stems), None)
+
+
+def _files(folder: Path, *stems: str) -> Iterator[Path]:
     names = (f"{stem}{kind}{packed}" for stem in stems for kind in _FORMATS for packed in ("", ".gz"))
-    return next((folder / name for name in names if os.path.isfile(folder / name)), None)
+    return (folder / name for name in names if os.path.isfile(folder / name))

@@ -19,6 +19,8 @@ class Query:
     text: str
     metadata: Mapping[str, Any] = field(default_factory=dict)
     filters: Mapping[str, Any] = field(default_factory=dict)
+    excluded_ids: tuple[str, ...] = ()
+    """Documents that leave its ranking before it is scored."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,3 +69,7 @@ class Dataset:
     """What `read_corpus` takes: the `corpus` path, or the records that were given in its place."""
     evidence: Mapping[str, Mapping[str, Evidence]] = field(default_factory=dict)
     """Query id, then document id, for the judgments that have a hash or a status."""
+    excluded: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """The excluded ids of each judged query that has any, whether its own record or its judgments gave them."""
+    warnings: tuple[str, ...] = ()
+    """What the files hold that was passed over."""

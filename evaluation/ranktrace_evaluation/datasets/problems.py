@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import islice
@@ -27,10 +28,24 @@ def refuse(problem: Problem) -> None:
         raise InputError(problem.message)
 
 
-def shown(value: object) -> str:
+def passed_over(where: str, cause: str) -> Problem:
+    """Something in a file that is not used. A run keeps the message, so it may quote a field's name, but no value."""
+    return Problem("passed_over", f"{where}: {cause}.", "warning")
+
+
+def check_columns(name: str, columns: Iterable[object]) -> None:
+    if (twice := repeated(columns)) is not None:
+        raise InputError(f"{name}: two columns are named {shown(twice)}. Rename one.")
+
+
+def repeated(names: Iterable[object]) -> object:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
+
+
+def shown(value: object, most: int = 80) -> str:
     """A user's value as it appears in a message."""
     text = repr(value)
-    return text if len(text) <= 80 else text[:77] + "..."
+    return text if len(text) <= most else text[: most - 3] + "..."
 
 
 def examples(values: Iterable[object], limit: int = 3) -> str:

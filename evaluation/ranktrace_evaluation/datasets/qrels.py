@@ -9,9 +9,9 @@ from typing import Any
 
 from ranktrace._errors import InputError
 from ranktrace_evaluation.datasets import values
-from ranktrace_evaluation.datasets.layouts import QRELS
+from ranktrace_evaluation.datasets.layouts import QRELS, bare, fields_of
 from ranktrace_evaluation.datasets.model import Evidence, Source
-from ranktrace_evaluation.datasets.problems import Report, examples, refuse, shown
+from ranktrace_evaluation.datasets.problems import Report, examples, passed_over, refuse, shown
 from ranktrace_evaluation.datasets.records import Record, name_of, record_of, records
 
 _STATUSES = {
@@ -21,6 +21,10 @@ _STATUSES = {
 }
 _SHA256 = re.compile(r"(?:sha256:)?([0-9a-f]{64})")
 _NOT_GRADES = {"query", "question", "text", "title", "metadata"}
+_ITERATION = re.compile(r"[Qq]?[0-9]{1,2}([.,][0-9]+)?")
+_GRADES = re.compile(r"(doc|relevance|relevant)?(grade|relevance|rel|label|judgment|rating|score|gain|weight)s?")
+_NO_ID = {"n/a", "none", "null", "nan", "-"}
+_OF_ONE_JUDGMENT = ("document", "grade", "hash", "status")
 
 
 @dataclass(slots=True)
@@ -32,54 +36,59 @@ class Labels:
     grades: dict[str, dict[str, float]] = field(default_factory=dict)
     evidence: dict[str, dict[str, Evidence]] = field(default_factory=dict)
     places: dict[tuple[str, str], str] = field(default_factory=dict)
+    excluded: dict[str, set[str]] = field(default_factory=dict)
+    records: int = 0
 
     def read(self, source: Source) -> None:
-        graded = None
+        first: Record | None = None
+        unread: set[Any] = set()
         for record in records(source, QRELS, self.report):
+            self.records += 1
+            fields = record.fields
             try:
-                query = values.identifier(record.fields.get("query"), "query id")
-                if "relevant" in record.fields:
-                    self.add_inline(query, record)
-                    continue
-                if graded is None:
-                    graded = "grade" in record.fields
-                if graded != ("grade" in record.fields):
-                    raise ValueError("some judgments have a grade and some have none. Give each one a grade")
-                self._add(query, record)
+                query = values.identifier(fields.get("query"), "query id")
+                if "excluded" in fields:
+                    self.excluded.setdefault(query, set()).update(excluded_ids(record))
+                if "relevant" not in fields:
+                    first = first or record
+                    _check_row(record, first)
+                    self._add(query, record)
+                elif not self.add_inline(query, record):
+                    self.report(passed_over(record.where, "a query has no judgments here"))
             except InputError:
                 raise
             except ValueError as error:
                 self.report(record.problem("malformed", error))
+                continue
+            if record.rest and (new := [key for key in record.rest if key not in unread and not _is_text(key)]):
+                unread.update(new)
+                cause = f"the fields {examples(record.names, 6)} are read, and not {examples(new, 6)}"
+                self.report(passed_over(record.where, cause))
 
-    def add_inline(self, query: str, record: Record) -> None:
-        """A query's judgments in one field: ids, ids with grades, or records."""
-        listed = record.fields["relevant"]
-        if values.is_blank(listed):
-            return
-        if isinstance(listed, str) and (record.in_cells or listed.lstrip().startswith(('["', '{"'))):
-            listed = _cell(listed)
+    def add_inline(self, query: str, record: Record) -> int:
+        """A query's judgments in one field: ids, ids with grades, or records. Returns how many there are."""
+        _check_inline(record)
+        listed = values.listed(record.fields["relevant"], "list of relevant documents", record.in_cells)
         if isinstance(listed, Mapping):
-            # Arrow gives every row the keys of all rows, as nulls.
             listed = [
-                {**value, "doc_id": key} if isinstance(value, Mapping) else (key, value)
+                {**value, "doc_id": key} if isinstance(value, Mapping) else {"doc_id": key, "grade": value}
                 for key, value in listed.items()
-                if value is not None
             ]
-        for item in [listed] if isinstance(listed, str) or not isinstance(listed, Iterable) else listed:
-            if isinstance(item, Mapping):
-                named = {"doc_id" if key in ("id", "_id") else key: value for key, value in item.items()}
-            elif isinstance(item, tuple | list) and len(item) == 2:
-                named = {"doc_id": item[0], "grade": item[1]}
-            else:
-                named = {"doc_id": item}
-            self._add(query, record_of(QRELS, record.origin, record.number, named))
+        judgments = [record_of(QRELS, record.origin, record.number, _named(item)) for item in listed]
+        for judgment in judgments:
+            _check_row(judgment, judgments[0])
+            self._add(query, judgment)
+        return len(judgments)
 
     def _add(self, query: str, record: Record) -> None:
         fields = record.fields
         document = values.identifier(fields.get("document"), "document id (doc_id)")
-        if "grade" not in fields and (others := [key for key in record.rest if str(key).lower() not in _NOT_GRADES]):
+        if "grade" not in fields and (others := [key for key in record.rest if not _is_text(key)]):
             raise ValueError(f"there is no grade, unless it is one of {examples(others)}. Name that field `grade`")
-        grade = values.grade(fields.get("grade", 1.0))
+        try:
+            grade = values.grade(fields.get("grade", 1.0))
+        except ValueError as error:
+            raise ValueError(f"{error}, for document {shown(document)}") from None
         if ("hash" in fields or "status" in fields) and (evidence := _evidence(fields)) != Evidence():
             if evidence.status == "rejected":
                 if document not in self.grades.get(query, ()):
@@ -107,11 +116,66 @@ def read_qrels(source: Source) -> dict[str, dict[str, float]]:
     return labels.grades
 
 
-def _cell(cell: str) -> Any:
-    if cell.lstrip().startswith(("[", "{")):
-        return values.nested(cell, "list of relevant documents")
-    separator = next((mark for mark in "\n|;" if mark in cell), ",")
-    return [part for part in cell.split(separator) if part.strip()]
+def excluded_ids(record: Record) -> list[str]:
+    """BRIGHT writes N/A for none."""
+    listed = values.listed(record.fields.get("excluded"), "list of excluded ids", record.in_cells)
+    if isinstance(listed, Mapping):
+        raise ValueError(f"the excluded ids {shown(listed)} are a mapping. Give a list")
+    return [id for item in listed if (id := values.identifier(item, "excluded id")) != "N/A"]
+
+
+def _is_text(key: object) -> bool:
+    return str(key).lower() in _NOT_GRADES
+
+
+def _named(item: Any) -> Mapping[Any, Any]:
+    """One of a query's inline judgments."""
+    if isinstance(item, Mapping):
+        if "document" in fields_of(QRELS, tuple(item)).values():
+            return item
+        return {"doc_id" if key in ("id", "_id") else key: value for key, value in item.items()}
+    if isinstance(item, tuple | list) and len(item) == 2 and not isinstance(values.plain(item[1]), str):
+        return {"doc_id": item[0], "grade": item[1]}
+    return {"doc_id": item}
+
+
+def _check_row(record: Record, first: Record) -> None:
+    fields = record.fields
+    if ("grade" in fields) != ("grade" in first.fields):
+        raise ValueError("some judgments have a grade and some have none. Give each one a grade")
+    if record.by_position and "iteration" in fields:
+        value = fields["iteration"]
+        if value != first.fields.get("iteration") and not _ITERATION.fullmatch(str(value)):
+            raise ValueError(f"the second of four columns is TREC's 0, which {shown(value)} is not. Add a header")
+    texts = [key for key in record.rest if bare(str(key)) == "query"]
+    if texts and any(bare(str(key)) == "id" for key in record.names):
+        raise ValueError(f"'id' and {shown(texts[0])} could each be the query's id. Name that one `query_id`")
+
+
+def _check_inline(record: Record) -> None:
+    """Refuse what would change the meaning of a list of ids, were it read."""
+    value = record.fields["relevant"]
+    if isinstance(value, str) and value.strip().lower() in _NO_ID:
+        raise ValueError(f"{shown(value)} may be an id, or mean none. Leave it empty, or write it in a JSON list")
+    name = next(key for key, field in record.names.items() if field == "relevant")
+    beside = [key for key, field in record.names.items() if field in _OF_ONE_JUDGMENT]
+    beside += [key for key, value in record.rest.items() if _are_grades(bare(str(key)), value)]
+    if bare(str(name)) == "relevant":
+        beside += [key for key, field in fields_of(QRELS, tuple(record.rest)).items() if field == "document"]
+    if beside:
+        remedy = 'Write grades with their ids, as {"doc": 2}, or one judgment a row in --qrels; or rename the field'
+        raise ValueError(f"{shown(beside[0])} cannot be applied to the ids in {shown(name)}. {remedy}")
+
+
+def _are_grades(name: str, value: Any) -> bool:
+    """A query may have a `score` or `labels` of its own, but a list of numbers under such a name is grades."""
+    if not _GRADES.fullmatch(name):
+        return False
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        value = f"[{','.join(map(str, value.values() if isinstance(value, Mapping) else value))}]"
+    if not (re.fullmatch(r"[-0-9.\s,;|\[\]]+", text := str(value)) and re.search("[0-9]", text)):
+        return False
+    return "rel" in name or bool(re.search(r"[;|\[]|,.*,", text)) or (name.endswith("s") and "," in text)
 
 
 def _evidence(fields: Mapping[str, Any]) -> Evidence:

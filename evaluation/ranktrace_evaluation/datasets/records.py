@@ -14,14 +14,16 @@ from typing import Any
 
 from ranktrace._errors import InputError
 from ranktrace_evaluation.datasets import values
-from ranktrace_evaluation.datasets.delimited import table_rows
-from ranktrace_evaluation.datasets.files import open_text, reading, suffix
-from ranktrace_evaluation.datasets.layouts import QRELS, QUERIES, Layout, fields_of
+from ranktrace_evaluation.datasets.delimited import is_unknown_header, table_rows
+from ranktrace_evaluation.datasets.files import checked_size, open_text, suffix
+from ranktrace_evaluation.datasets.layouts import CORPUS, QRELS, QUERIES, Layout, fields_of, rivals_of
 from ranktrace_evaluation.datasets.model import Source
-from ranktrace_evaluation.datasets.problems import Problem, Report, shown
-from ranktrace_evaluation.datasets.trees import LINE_SUFFIXES, TREE_SUFFIXES, SeveralValues, read_tree
+from ranktrace_evaluation.datasets.parquet import arrow_rows, parquet_rows
+from ranktrace_evaluation.datasets.problems import Problem, Report, check_columns, examples, shown
+from ranktrace_evaluation.datasets.trees import LINE_SUFFIXES, TREE_SUFFIXES, Located, SeveralValues, read_tree
 
 _TOPIC = re.compile(r"<(top|topic)\b(?:\s+number=[\"']([^\"']*)[\"'])?[^>]*>(.*?)</\1>", re.DOTALL | re.IGNORECASE)
+_TOPIC_TAG = re.compile(r"<(/?)top(?:ic)?[\s>]", re.IGNORECASE)
 _TOPIC_FIELD = re.compile(r"<(\w+)[^>]*>\s*(?:(?:Number|Topic|Description|Narrative):)?([^<]*)")
 _LIST_OF_RECORDS = re.compile(r"\[\s*\{")
 
@@ -35,6 +37,9 @@ class Record:
     fields: dict[str, Any]
     """The fields that the layout knows, under its names for them."""
     rest: dict[Any, Any]
+    names: Mapping[Any, str]
+    """Each key that it has for one of `fields`, to that field."""
+    by_position: bool = False
     in_cells: bool = False
     """Whether it is a row of a text table, where a list has to be written into one cell."""
 
@@ -59,28 +64,58 @@ def name_of(source: Source, layout: Layout) -> str:
     return str(path_of(source) or f"the {layout.name} given")
 
 
-def record_of(layout: Layout, origin: str, number: int, item: Mapping[Any, Any], in_cells: bool = False) -> Record:
-    names = fields_of(layout, tuple(item))
-    rest = {key: value for key, value in item.items() if key not in names} if len(names) < len(item) else {}
-    return Record(origin, number, {name: item[key] for key, name in names.items()}, rest, in_cells)
+def record_of(
+    layout: Layout, origin: str, number: int, item: Mapping[Any, Any], by_position: bool = False, in_cells: bool = False
+) -> Record:
+    """Raises ValueError if two keys could each be one field, and their values differ."""
+    keys, rest = tuple(item), {}
+    names = fields_of(layout, keys)
+    if len(names) < len(keys):
+        rest = {key: value for key, value in item.items() if key not in names}
+        for key, other in rivals_of(layout, keys):
+            if not values.is_blank(item[other]) and values.plain(item[key]) != values.plain(item[other]):
+                both = f"{shown(key)} ({shown(item[key], 40)}) and {shown(other)} ({shown(item[other], 40)})"
+                raise ValueError(f"{both} could each be the field `{names[key]}`. Rename or remove one")
+            del rest[other]
+    return Record(origin, number, {name: item[key] for key, name in names.items()}, rest, names, by_position, in_cells)
 
 
 def records(source: Source, layout: Layout, report: Report) -> Iterator[Record]:
     path = path_of(source)
     items = _in_memory(name_of(source, layout), source, layout) if path is None else _in_file(path, layout, report)
+    rows: Iterable[tuple[str, int, Mapping[Any, Any], bool]]
     if items is None:
         assert path is not None
-        origin = f"{path}, line"
-        yield from (record_of(layout, origin, line, row, True) for line, row in table_rows(path, layout, report))
-        return
-    for origin, number, item in items:
-        if (named := _named(item, layout)) is not None:
-            yield record_of(layout, origin, number, named)
+        place = f"{path}, line"
+        rows = ((place, line, row, not headed) for line, row, headed in table_rows(path, layout, report))
+    else:
+        rows = _with_names(items, layout, report)
+    for count, (origin, number, row, by_position) in enumerate(rows):
+        if count == layout.max_records:
+            raise layout.too_many(name_of(source, layout))
+        try:
+            record = record_of(layout, origin, number, row, by_position, items is None)
+        except ValueError as error:
+            report(Problem("malformed", f"{origin} {number}: {error}."))
         else:
+            yield record
+
+
+def _with_names(
+    items: Iterable[_Item], layout: Layout, report: Report
+) -> Iterator[tuple[str, int, Mapping[Any, Any], bool]]:
+    for origin, number, item in items:
+        if (named := _named(item)) is not None:
+            yield origin, number, named, False
+        elif not isinstance(item, tuple | list) or len(item) not in layout.headerless:
             report(Problem("malformed", f"{origin} {number}: {shown(item)} is not a record. Give it named fields."))
+        elif number == 1 and is_unknown_header(list(map(str, item)), [], layout):
+            raise InputError(f"{origin} 1: {shown(item)} looks like a header. Give each record named fields instead.")
+        else:
+            yield origin, number, dict(zip(layout.headerless[len(item)], item, strict=True)), True
 
 
-def _named(item: Any, layout: Layout) -> Mapping[Any, Any] | None:
+def _named(item: Any) -> Mapping[Any, Any] | None:
     if isinstance(item, Mapping):
         return item
     if dataclasses.is_dataclass(item):
@@ -89,22 +124,23 @@ def _named(item: Any, layout: Layout) -> Mapping[Any, Any] | None:
         return dict(zip(item._fields, item, strict=True))
     if hasattr(item, "model_dump"):
         return dict(item.model_dump())
-    if isinstance(item, tuple | list) and len(item) in layout.headerless:
-        return dict(zip(layout.headerless[len(item)], item, strict=True))
     return None
 
 
 def _in_file(path: Path, layout: Layout, report: Report) -> Iterator[_Item] | None:
     """None for a table in text."""
     kind = suffix(path)
+    if not checked_size(path, layout.max_bytes):
+        return iter(())
     if kind in (".xlsx", ".xls", ".ods"):
         raise InputError(f"{path} is a workbook. Save the sheet as CSV UTF-8.")
     if kind == ".parquet":
-        return _parquet(path)
+        place = f"{path}, row"
+        return ((place, number, row) for number, row in enumerate(parquet_rows(path, layout), 1))
     with open_text(path, layout.max_bytes) as text:
         start = text.read(4096).lstrip()
-        if layout is QUERIES and start.startswith("<") and kind not in TREE_SUFFIXES:
-            return _topics(path, start + text.read())
+    if layout is QUERIES and start.startswith("<") and kind not in TREE_SUFFIXES:
+        return _topics(path)
     if kind in TREE_SUFFIXES or (kind in LINE_SUFFIXES and _LIST_OF_RECORDS.match(start)):
         try:
             return _in_memory(str(path), read_tree(path, layout.max_bytes), layout)
@@ -115,19 +151,40 @@ def _in_file(path: Path, layout: Layout, report: Report) -> Iterator[_Item] | No
 
 def _in_memory(name: str, data: Any, layout: Layout) -> Iterator[_Item]:
     if isinstance(data, Mapping):
-        data = next((data[key] for key in layout.sections if isinstance(data.get(key), list | Mapping)), data)
+        data = _section(name, data, layout)
     if isinstance(data, Mapping):
         data = [data] if layout.is_header(list(data)) else [_keyed(*pair, layout) for pair in data.items()]
     elif hasattr(data, "to_pylist"):
-        data = data.to_pylist()
+        data = arrow_rows(name, data)
     elif hasattr(data, "iter_rows"):
         data = data.iter_rows(named=True)
     elif hasattr(data, "iloc"):
-        data = data.to_dict("records")
+        check_columns(name, data.columns)
+        # An index that has a name is a column, such as the id.
+        index = [level for level in data.index.names if level is not None and level not in data.columns]
+        data = (data.reset_index(index) if index else data).to_dict("records")
     if data is not None and (isinstance(data, str) or not isinstance(data, Iterable)):
         raise InputError(f"{name}: {shown(data)} is not a list of {layout.name}. Give a list of records.")
     for number, item in enumerate(() if data is None else data, 1):
-        yield (f"{name}, line", item.line, item) if hasattr(item, "line") else (f"{name}, record", number, item)
+        yield (f"{name}, line", item.line, item) if isinstance(item, Located) else (f"{name}, record", number, item)
+
+
+def _section(name: str, data: Mapping[Any, Any], layout: Layout) -> Any:
+    """The part of a mapping that holds the layout's records: one section, or the whole if it has none."""
+    filled = [key for key, value in data.items() if isinstance(value, list | Mapping)]
+    sections = {*QUERIES.sections, *QRELS.sections, *CORPUS.sections, *layout.sections}
+    if sections.isdisjoint(filled) or layout.is_header(list(data)):
+        return data
+    if unknown := [key for key in filled if key not in sections and key != "metadata"]:
+        remedy = "Name it `queries`, `qrels` or `corpus`, or move it under `metadata`"
+        raise InputError(f"{name}: the section {shown(unknown[0])} is unknown. {remedy}.")
+    own = [key for key in layout.sections if key in data]
+    # Judgments may be written beside their queries.
+    own = own or [key for key in QUERIES.sections if key in data and layout is QRELS]
+    if len(own) != 1:
+        cause = f"has the sections {examples(own or filled)}. Give it one named `{layout.sections[0]}`"
+        raise InputError(f"{name} {cause}.")
+    return data[own[0]]
 
 
 def _keyed(key: Any, value: Any, layout: Layout) -> dict[Any, Any]:
@@ -144,31 +201,30 @@ def _json_lines(path: Path, layout: Layout, report: Report) -> Iterator[_Item]:
             if line.isspace():
                 continue
             try:
-                item = json.loads(line)
+                item = values.from_json(line)
+            except json.JSONDecodeError as error:
+                cause = f"this is not JSON ({error.msg} at column {error.pos + 1}). Write one object a line"
+                report(Problem("malformed", f"{origin} {number}: {cause}."))
             except (ValueError, RecursionError) as error:
-                cause = f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-                report(Problem("malformed", f"{origin} {number}: this is not JSON ({cause}). Write one object a line."))
+                cause = str(error) if isinstance(error, ValueError) else "this is nested too deeply. Flatten it"
+                report(Problem("malformed", f"{origin} {number}: {cause}."))
             else:
                 yield origin, number, item
 
 
-def _parquet(path: Path) -> Iterator[_Item]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    with reading(path), path.open("rb") as file:
-        try:
-            batches = pq.ParquetFile(file).iter_batches(batch_size=1024)
-            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
-            yield from ((f"{path}, row", number, row) for number, row in enumerate(rows, 1))
-        except (pa.ArrowException, KeyError) as error:
-            raise InputError(f"{path} cannot be read as Parquet: {error}. Export it again.") from None
-
-
-def _topics(path: Path, text: str) -> Iterator[_Item]:
+def _topics(path: Path) -> Iterator[_Item]:
     """TREC topics: the classic kind leaves its tags open, so it is not XML."""
+    with open_text(path) as file:
+        text = file.read()
+    tags = list(_TOPIC_TAG.finditer(text))
+    for at, tag in enumerate(tags):
+        if bool(tag[1]) != at % 2 or (at == len(tags) - 1 and not tag[1]):
+            line = text.count("\n", 0, tag.start()) + 1
+            raise InputError(f"{path}, line {line}: a topic's tags do not pair up here. Open and close each topic.")
     for number, topic in enumerate(_TOPIC.finditer(text), 1):
         found = {tag.lower(): " ".join(html.unescape(body).split()) for tag, body in _TOPIC_FIELD.findall(topic[3])}
         # The early topic files pad numbers that their judgments do not.
         query_id = re.sub(r"^0+(?=[0-9]+$)", "", topic[2] or found.pop("num", ""))
-        yield f"{path}, topic", number, {**found, "id": query_id}
+        # Some give a query both in keywords and as a question.
+        beside = {"metadata": {"question": found.pop("question")}} if {"query", "question"} <= found.keys() else {}
+        yield f"{path}, topic", number, {**found, **beside, "id": query_id}

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from ranktrace._errors import InputError
 from ranktrace_evaluation.datasets import problems, values
-from ranktrace_evaluation.datasets.delimited import has_header
+from ranktrace_evaluation.datasets.delimited import check_title, has_header, head_of
 from ranktrace_evaluation.datasets.files import open_text, suffix
-from ranktrace_evaluation.datasets.layouts import RUN
+from ranktrace_evaluation.datasets.layouts import QUERIES, RUN
 from ranktrace_evaluation.datasets.problems import shown
 from ranktrace_evaluation.datasets.records import Record, records
 
@@ -75,13 +75,17 @@ def read_trec_run(path: str | os.PathLike[str]) -> TrecRun:
 
     path = Path(path).expanduser()
     codes: dict[str, int] = {}
-    blocks, owners = [], []
+    blocks, owners, results = [], [], 0
     for queries, batch in _blocks(path):
+        if (results := results + len(batch)) > RUN.max_records:
+            raise RUN.too_many(str(path))
         known = np.array([codes.setdefault(name, len(codes)) for name in queries.dictionary.to_pylist()], np.int32)
+        if len(codes) > QUERIES.max_records:
+            raise QUERIES.too_many(str(path))
         blocks.append(batch)
         owners.append(known[queries.indices.to_numpy()])
     if not codes:
-        raise InputError(f"{path} holds no results. {_FORM}.")
+        raise InputError(f"{path} is empty: it holds no results. {_FORM}.")
     if any((owner[1:] < owner[:-1]).any() for owner in owners):
         # Queries are interleaved, and a piece for every stretch of lines would be an object a line.
         owner = np.concatenate(owners)
@@ -102,13 +106,16 @@ def _blocks(path: Path) -> Iterator[tuple[Any, Any]]:
         yield from _table(path)
         return
     with open_text(path, RUN.max_bytes) as text:
-        head = list(islice(text, _HEAD_LINES))
-        first = next((at for at, line in enumerate(head) if _RESULT.match(line)), None)
-        if has_header(path, head, RUN) or (first is None and any(map(_CELLS.match, head))):
+        head = head_of(path, text)
+        first = next((at for at, line in enumerate(head[:_HEAD_LINES]) if _RESULT.match(line)), None)
+        if has_header(path, head, RUN) or (first is None and any(map(_CELLS.match, head[:_HEAD_LINES]))):
             yield from _table(path)
             return
         # A title is skipped, but a first result that is broken is not.
         titles = [at for at, line in enumerate(head[: first or 0]) if not _NEARLY.match(line)]
+        for at in titles:
+            if not head[at].startswith("#"):
+                check_title(path, at + 1, head[at], head[first or 0], RUN)
         block, first_line = "".join("\n" if at in titles else line for at, line in enumerate(head)), 1
         while block := block + text.read(_BLOCK) + text.readline():
             yield _parse(path, block, first_line)
@@ -130,6 +137,7 @@ def _row(record: Record) -> tuple[str, str, float]:
     try:
         query = values.identifier(fields.get("query"), "query id")
         document = values.identifier(fields.get("document"), "document id (doc_id)")
+        f"{query}{document}".encode()  # Raises for half of a JSON surrogate pair, which Arrow cannot hold.
         if not re.match(_NUMBER, score := str(fields.get("score", "")).strip()):
             cause = f"{shown(score)} is not a number" if score else "is missing"
             raise ValueError(f"the score {cause}. Give each result a `score`, higher for better")
@@ -177,5 +185,8 @@ def _parse(path: Path, block: str, first_line: int) -> tuple[Any, Any]:
         refuse(rows[not_numbers(written)], "the score is not a number")
         scores = pc.replace_substring(written, ",", ".").cast(pa.float64())
     refuse(rows[np.isnan(scores.to_numpy())], "the score is not a number")
+    if (scores.to_numpy() == scores.to_numpy().round()).all():
+        fractions = np.asarray(pc.match_substring_regex(column(3, rows), r"^[-+]?[0-9]*[.,][0-9]*[1-9]"))
+        refuse(rows[fractions], "the rank is a fraction, as if it had changed places with the score,")
     batch = pa.record_batch({"id": column(2, rows), "score": scores})
     return column(0, rows).dictionary_encode(), batch

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import json
 import re
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from ranktrace._errors import InputError
-from ranktrace_evaluation.datasets.files import MAX_SETTINGS, open_text, suffix
+from ranktrace_evaluation.datasets.files import MAX_SETTINGS, MIB, open_text, suffix
 from ranktrace_evaluation.datasets.problems import shown
-from ranktrace_evaluation.datasets.values import Spelled
+from ranktrace_evaluation.datasets.values import Spelled, from_json
 
 TREE_SUFFIXES = (".json", ".yaml", ".yml")
 LINE_SUFFIXES = (".jsonl", ".ndjson")
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_MAX_JSON = 256 * MIB
 _MAX_ALIASED_NODES = 1_000_000
 
 
@@ -32,29 +32,26 @@ class SeveralValues(Exception):
 def read_tree(path: Path, limit: int = MAX_SETTINGS) -> Any:
     """The value of a file of at most `limit` bytes, or None if it is empty."""
     is_json = suffix(path) in (".json", *LINE_SUFFIXES)
-    # Parsed YAML takes a hundred times the memory of its text.
-    limit = limit if is_json else min(limit, MAX_SETTINGS)
+    # Once parsed, JSON takes ten times the memory of its text, and YAML a hundred.
+    limit = min(limit, _MAX_JSON if is_json else MAX_SETTINGS)
     with open_text(path, limit, longest_line=limit) as file:
+        text = file.read()
         try:
-            return (_json if is_json else _yaml)(path, file.read())
+            return (_json if is_json else _yaml)(path, text)
         except RecursionError:
             raise InputError(f"{path} is nested too deeply, or refers to itself. Flatten it.") from None
 
 
 def _json(path: Path, text: str) -> Any:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
-            key = Counter(key for key, _ in pairs).most_common(1)[0][0]
-            raise InputError(f"{path}: the key {shown(key)} occurs twice in one object. Remove one.")
-        return found
-
     try:
-        return json.loads(text, object_pairs_hook=unique) if text.strip() else None
+        return from_json(text) if text.strip() else None
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":
             raise SeveralValues from None
         cause = f"this is not JSON ({error.msg} at column {error.colno})"
         raise InputError(f"{path}, line {error.lineno}: {cause}. Correct it.") from None
+    except ValueError as error:
+        raise InputError(f"{path}: {error}.") from None
 
 
 def _yaml(path: Path, text: str) -> Any:
@@ -82,7 +79,9 @@ def _yaml(path: Path, text: str) -> Any:
                 raise InputError(f"{path}, line {line}: the key {shown(name)} occurs twice. Remove one.")
             if name == "<<":
                 for base in reversed(value if isinstance(value, list) else [value]):
-                    merged.update(base if isinstance(base, dict) else {})
+                    if not isinstance(base, dict):
+                        raise InputError(f"{path}, line {key.start_mark.line + 1}: `<<` takes a mapping. Give it one.")
+                    merged.update(base)
             else:
                 found[name] = value
         found.update({name: value for name, value in merged.items() if name not in found})
@@ -104,7 +103,8 @@ def _yaml(path: Path, text: str) -> Any:
 def _scalar(text: str) -> str | None:
     if text in ("", "~", "null"):
         return None
-    if text.lower() not in ("true", "false") and not _JSON_NUMBER.fullmatch(text):
+    # Python refuses to read a whole number of thousands of digits.
+    if len(text) > 100 or (text.lower() not in ("true", "false") and not _JSON_NUMBER.fullmatch(text)):
         return text
     spelled = Spelled(text)
     spelled.meaning = json.loads(text.lower())

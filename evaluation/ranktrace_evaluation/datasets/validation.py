@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ranktrace._errors import InputError
 from ranktrace_evaluation.datasets.corpus import aliases_from_pattern, key_from_field, placed_documents
 from ranktrace_evaluation.datasets.folders import corpus_source
+from ranktrace_evaluation.datasets.layouts import CORPUS, QRELS, QUERIES, Layout
 from ranktrace_evaluation.datasets.load import locate
 from ranktrace_evaluation.datasets.model import Query, Source
-from ranktrace_evaluation.datasets.problems import Problem, Severity, examples, shown
+from ranktrace_evaluation.datasets.problems import Problem, Severity, examples, passed_over, shown
 from ranktrace_evaluation.datasets.qrels import Labels
-from ranktrace_evaluation.datasets.queries import gather_queries
+from ranktrace_evaluation.datasets.records import name_of, path_of
 
 LISTED_PER_KIND = 1000
 
@@ -53,12 +54,16 @@ class _Findings:
             self.problems.append(problem)
 
     @contextlib.contextmanager
-    def part(self) -> Iterator[None]:
+    def part(self, source: Source, layout: Layout, size: Callable[[], int | None]) -> Iterator[None]:
         """A file that cannot be read must not hide the problems of the others."""
+        errors = self.severities["error"]
         try:
             yield
         except InputError as error:
             self.add(Problem("unreadable", str(error)))
+        if not size() and errors == self.severities["error"]:
+            cause = f"is empty: it holds no {layout.name}. Fill it in, or name another file"
+            self.add(Problem("empty", f"{name_of(source, layout)} {cause}."))
 
 
 def validate_dataset(
@@ -82,18 +87,23 @@ def validate_dataset(
     findings = _Findings()
     labels = Labels(findings.add, keep_places=True)
     found: dict[str, Query] | None = None
-    documents = None
+    documents: int | None = None
     if parts.queries is not None:
-        with findings.part():
-            found = gather_queries(parts.queries, findings.add, labels if parts.qrels is None else None)
+        with findings.part(parts.queries, QUERIES, lambda: len(found or ())):
+            found = parts.gather_queries(labels)
     if parts.qrels is not None:
-        with findings.part():
+        with findings.part(parts.qrels, QRELS, lambda: labels.records):
             labels.read(parts.qrels)
     if not labels.grades and (parts.qrels is not None or found is not None) and not findings.severities["error"]:
-        findings.add(Problem("no_judgments", parts.no_judgments(), "warning" if parts.qrels is None else "error"))
+        if parts.qrels is None and dataset is not None and parts.queries is dataset and path_of(dataset):
+            # Almost any mapping or pair of columns reads as ids and texts.
+            cause = "is neither a dataset, which has judgments, nor a sweep's config, with `stages` and `pipelines`"
+            findings.add(Problem("no_judgments", f"{dataset} {cause}. Check queries alone with --queries."))
+        else:
+            findings.add(Problem("no_judgments", parts.no_judgments(), "warning" if parts.qrels is None else "error"))
     _check_queries(found, labels)
     if parts.corpus is not None:
-        with findings.part():
+        with findings.part(parts.corpus, CORPUS, lambda: documents):
             documents = _check_corpus(corpus_source(parts.corpus), labels, match_on, match_pattern)
     labelled = bool(labels.grades)
     return Validation(
@@ -118,6 +128,9 @@ def _check_queries(found: dict[str, Query] | None, labels: Labels) -> None:
         if max(grades.values()) <= 0:
             cause = f"query {shown(query)} has no relevant document, so it always scores 0. Judge one, or remove it"
             labels.report(Problem("nothing_relevant", f"{where}: {cause}.", "warning"))
+        for document in sorted(id for id in labels.excluded.get(query, ()) if grades.get(id, 0) > 0):
+            cause = f"document {shown(document)} is relevant to query {shown(query)}, and excluded, so always missed"
+            labels.report(Problem("excluded_relevant", f"{labels.places[query, document]}: {cause}.", "warning"))
         for document, evidence in labels.evidence.get(query, {}).items():
             if evidence.status == "pending":
                 cause = f"the judgment of {shown(document)} for query {shown(query)} is scored, but awaits review"
@@ -129,6 +142,7 @@ def _check_corpus(corpus: Source, labels: Labels, match_on: str | None, match_pa
     seen: set[str] = set()
     hashes: dict[str, set[str]] = {}
     samples: dict[str, None] = {}
+    remarked = False
     for record, document in placed_documents(corpus, labels.report):
         if document.id in seen:
             cause = f"the document id {shown(document.id)} is repeated. Rename or remove one"
@@ -137,6 +151,10 @@ def _check_corpus(corpus: Source, labels: Labels, match_on: str | None, match_pa
         if not (document.text.strip() or document.title.strip() or document.recorded_hash):
             cause = f"document {shown(document.id)} has no title and no text. Fill in `text`, or remove it"
             labels.report(record.problem("empty_document", cause, warning=True))
+        elif "text" not in record.fields and record.rest and not (document.recorded_hash or remarked):
+            remarked = True
+            cause = f"only the title is read as text. If {examples(record.rest, 6)} holds it, name that field `text`"
+            labels.report(passed_over(record.where, cause))
         key = document.id if match_on is None else key_from_field(document, match_on)
         if match_pattern is not None:
             key = aliases_from_pattern([key], match_pattern).get(key, key)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import UTC, date, datetime
 from typing import Any
 
-from ranktrace_evaluation.datasets.problems import shown
+from ranktrace_evaluation.datasets.problems import repeated, shown
 
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
+_MAX_DEPTH = 100
 
 
 class Spelled(str):
@@ -33,7 +35,7 @@ def identifier(value: Any, what: str) -> str:
         return str(stripped)
     if is_blank(value):
         raise ValueError(f"the {what} is missing. Add it, or remove the record")
-    value = plain(value)
+    value = value if isinstance(value, bytes) else plain(value)
     # A data frame turns a column of whole numbers into floats as soon as one cell is empty.
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return str(int(value))
@@ -54,7 +56,7 @@ def grade(value: Any) -> float:
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
-        spelled = str(value).strip().lower().replace("\N{MINUS SIGN}", "-")
+        spelled = str(value).strip().lower()
         if _THOUSANDS.fullmatch(spelled):
             raise ValueError(f"the grade {shown(value)} can be read two ways. Write it with a decimal point") from None
         try:
@@ -81,31 +83,57 @@ def moment(value: Any) -> datetime:
     return found if found.tzinfo else found.replace(tzinfo=UTC)
 
 
-def plain(value: Any) -> Any:
+def plain(value: Any, depth: int = 0) -> Any:
     """The value as JSON would hold it."""
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"a value is nested deeper than the limit of {_MAX_DEPTH} levels. Flatten it")
     if isinstance(value, Spelled):
         return value.meaning
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
-        return [plain(item) for item in value]
+        return [plain(item, depth + 1) for item in value]
     if isinstance(value, date):
         return value.isoformat()
     if hasattr(value, "tolist"):
-        return plain(value.tolist())
+        return plain(value.tolist(), depth + 1)
     return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
+def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key {shown(repeated(key for key, _ in pairs))} occurs twice in one object. Remove one")
+    return found
+
+
+from_json = json.JSONDecoder(object_pairs_hook=_unique).decode
+"""Unlike `json.loads`, it does not let the last of two equal keys win."""
+
+
 def nested(cell: str, what: str) -> Any:
-    """A list or mapping written into one cell, as JSON or as a data frame prints it."""
-    try:
-        return json.loads(cell)
-    except ValueError:
-        # Python would silently join the neighbouring strings of numpy's ['a' 'b'].
-        try:
-            return ast.literal_eval(re.sub(r"(?<=['\"])\s+(?=['\"])", ",", cell.strip()))
-        except (ValueError, SyntaxError, TypeError):
-            raise ValueError(f"the {what} {shown(cell)} cannot be read. Write it as JSON") from None
+    """A list or mapping written into one cell, as JSON or as pandas saves it."""
+    with contextlib.suppress(json.JSONDecodeError, RecursionError):
+        return from_json(cell)
+    # Python would join the neighbouring strings of ['a' 'b'].
+    if not re.search(r"['\"]\s+['\"]", cell):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            tree = ast.parse(cell.strip(), mode="eval")
+            mappings = (node for node in ast.walk(tree) if isinstance(node, ast.Dict))
+            if all(len(ast.literal_eval(node)) == len(node.keys) for node in mappings):
+                return ast.literal_eval(tree)
+    raise ValueError(f"the {what} {shown(cell)} cannot be read. Write it as JSON")
+
+
+def listed(value: Any, what: str, in_cell: bool) -> Any:
+    """The list or mapping that a field of ids holds. In a table's cell, separators split the ids."""
+    if is_blank(value):
+        return []
+    if not isinstance(value, str):
+        return value if isinstance(value, Iterable) and not isinstance(value, bytes) else [value]
+    if re.match(r"\s*[\[{(]\s*['\"]|\s*\[[\s0-9,]*]\s*$", value) or (in_cell and value.lstrip()[0] in "[{"):
+        return listed(nested(value, what), what, False)
+    separator = next((mark for mark in "\n|;" if mark in value), ",")
+    return [part for part in value.split(separator) if part.strip()] if in_cell else [value]
 
 
 def mapping(value: Any, what: str) -> dict[str, Any]:

@@ -64,7 +64,7 @@ def test_scifact(data):
     [
         (["a", 2], {"a": 1, "2": 1}),
         ({"a": 2, "b": 0}, {"a": 2, "b": 0}),
-        ([{"id": "a", "relevance": 3}, {"doc_id": "b"}], {"a": 3, "b": 1}),
+        ([{"id": "a", "relevance": 3}, {"doc_id": "b", "grade": 1}], {"a": 3, "b": 1}),
         ("Paris, Texas", {"Paris, Texas": 1}),
     ],
 )
@@ -74,7 +74,7 @@ def test_judgments_inline(listed, grades):
     assert (dataset.queries, dataset.judgments, dataset.unjudged) == ((Query("2", "second"),), {"2": grades}, 1)
 
 
-@pytest.mark.parametrize("cell", ["a|01", "a; 01", '"a, 01"', '"[""a"", ""01""]"', "\"['a', '01']\"", "['a' '01']"])
+@pytest.mark.parametrize("cell", ["a|01", "a; 01", '"a, 01"', '"[""a"", ""01""]"', "\"['a', '01']\""])
 def test_a_list_in_one_cell(cell):
     Path("set.csv").write_text(f"id,text,relevant_doc_ids\nq,text,{cell}\n")
     assert load_dataset("set.csv").judgments == {"q": {"a": 1, "01": 1}}

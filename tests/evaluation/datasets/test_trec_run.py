@@ -17,7 +17,6 @@ FORMS = {
     "blanks": "\n " + RUN.replace(" ", " \t").replace("\n", " \n\n"),
     "comments": "# a run\n" + RUN,
     "header": "qid Q0 docno rank score tag\n" + RUN,
-    "a header of its own": "number Q0 page rank score whose\n" + RUN,
     "decimal commas": RUN.replace(".", ","),
     "no tag": RUN.replace(" t", ""),
     "words after the tag": RUN.replace(" t", " my best run"),
@@ -92,6 +91,20 @@ def test_a_broken_table(table, says):
     Path("run.csv").write_text(table)
     with pytest.raises(InputError, match=says):
         read_trec_run("run.csv")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "number Q0 page rank score whose\n" + RUN,
+        "row\tquery_id\tproduct\tscore\tposition\tsystem\n0\t2\ta\t7\t1\tt\n",
+        "q Q0 a 0.9 1 t\nq Q0 b 0.2 2 t\n",
+    ],
+)
+def test_columns_that_may_not_be_trecs_are_refused(text):
+    Path("run").write_text(text)
+    with pytest.raises(InputError, match="run, line 1: "):
+        read_trec_run("run")
 
 
 def test_parquet():
