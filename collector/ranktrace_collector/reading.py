@@ -21,7 +21,7 @@ from ranktrace._wire import TRACE_ID
 from ranktrace_collector import user_sql
 from ranktrace_collector.assembly import COLUMNS, traces_by_page
 from ranktrace_collector.database import Cursor
-from ranktrace_collector.rows import storable, time_ms
+from ranktrace_collector.rows import future_ms, storable, time_ms
 from ranktrace_collector.schema import COMPLETE, LISTED, TABLES, VIEWS
 from ranktrace_collector.store import Learned, Result, RunQuery, RunRecord, Selection, ServiceHealth, TraceSummary
 
@@ -48,6 +48,16 @@ def among(traces: Iterable[str]) -> str:
     edges = sorted([times[0], times[-1], *(edge for _, *ends in gaps for edge in ends)])
     ranges = " OR ".join(f"time_ms BETWEEN {a} AND {b}" for a, b in zip(edges[::2], edges[1::2], strict=True))
     return f"({ranges}) AND trace IN (SELECT unnest(string_split('{','.join(ids)}', ',')))"
+
+
+def newest_first() -> str:
+    """An order of `spans`. Those dated in the future come last, or they would hide all that arrives until then."""
+    return f"time_ms > {future_ms()}, time_ms DESC, trace DESC"
+
+
+def feedback_order() -> str:
+    """An order of `notes` in which the last one stands. One dated in the future must not overrule its corrections."""
+    return f"kind = 'judgment', time_ns // 1000000 <= {future_ms()}, time_ns, id"
 
 
 def _where(selection: Selection, *, listing: bool) -> tuple[str, list[Any]]:
@@ -98,11 +108,12 @@ class Reader(ABC):
 
     def summaries(self, selection: Selection, limit: int) -> tuple[int, list[TraceSummary]]:
         where, parameters = _where(selection, listing=True)
+        order = newest_first() if selection.until_ms is None else "time_ms DESC, trace DESC"
         with self._cursor(TRACES, selection) as cursor:
             cursor.begin()
             (total,) = cursor.execute(f"SELECT count(*) FROM spans WHERE head AND {where}", parameters).fetchall()[0]
             newest = cursor.execute(
-                f"SELECT trace FROM spans WHERE head AND {where} ORDER BY time_ms DESC, trace DESC LIMIT ?",
+                f"SELECT trace FROM spans WHERE head AND {where} ORDER BY {order} LIMIT ?",
                 [*parameters, max(0, min(limit, total))],
             ).fetchall()
             rows = cursor.execute(f"""
@@ -110,8 +121,9 @@ class Reader(ABC):
                     {COMPLETE}, coalesce(min(start_ns) FILTER (position = -1), min(start_ns)),
                     min((end_ns - start_ns) / 1e6) FILTER (position = -1), min(error) FILTER (position = -1),
                     any_value(run), any_value(query_id)
-                FROM spans WHERE {among(trace for (trace,) in newest)} GROUP BY trace ORDER BY trace DESC""").fetchall()
-        return total, [TraceSummary(*row) for row in rows]
+                FROM spans WHERE {among(trace for (trace,) in newest)} GROUP BY trace""").fetchall()
+        found = {row[0]: TraceSummary(*row) for row in rows}
+        return total, [found[trace] for (trace,) in newest]
 
     def traces(self, selection: Selection) -> Iterator[list[Trace]]:
         return traces_by_page(lambda after: self.page(selection, after))
@@ -161,7 +173,7 @@ class Reader(ABC):
         grades: dict[str, dict[str, float]] = {}
         for trace, document, grade in self._rows(
             ["notes"],
-            f"SELECT trace, document, grade FROM notes WHERE trace IN {ANY_OF} ORDER BY kind = 'judgment', time_ns, id",
+            f"SELECT trace, document, grade FROM notes WHERE trace IN {ANY_OF} ORDER BY {feedback_order()}",
             json.dumps(list(traces)),
             within=Selection(ids=tuple(traces)),
         ):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any
@@ -17,6 +18,7 @@ from ranktrace_collector.decoding import Envelope
 from ranktrace_collector.schema import RANKING, SPANS, TABLES
 
 _NOT_UNICODE = "a name, an id or a query is not valid Unicode; give it in UTF-8"
+_CLOCK_TOLERANCE_MS = 60_000
 
 
 def storable(*values: Any) -> list[Any]:
@@ -30,6 +32,11 @@ def storable(*values: Any) -> list[Any]:
 
 def time_ms(trace: str) -> int:
     return int(trace[:12], 16)
+
+
+def future_ms() -> int:
+    """A later time came from a sender whose clock is fast, and does not say when the search was made."""
+    return time.time_ns() // 10**6 + _CLOCK_TOLERANCE_MS
 
 
 def table_of(name: str, rows: Iterable[Sequence[Any]]) -> pa.Table:

@@ -11,11 +11,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ranktrace_collector.rows import storable
+from ranktrace_collector.reading import newest_first
+from ranktrace_collector.rows import future_ms, storable
 from ranktrace_collector.store import Store
 
 SAMPLE = 2_000
 """Searches whose lists are read for one period. Reading those of a million would take minutes."""
+EMPTY_AMONG = 3_000
+"""The newest searches that are looked through for empty results, since every list must be read."""
 _SAMPLE_BYTES = 16 << 20
 _LEAST_SAMPLE = 100
 _MILLISECONDS = "(end_ns - start_ns) / 1e6"
@@ -41,8 +44,12 @@ class Pipeline:
     searches: int
     first_ms: int
     last_ms: int
+    """Of the newest search that is not dated in the future, if there is one."""
     span_bytes: float
     """The mean size of a search's first span, as a guide to the length of its lists."""
+    future: int
+    """Searches that a sender's fast clock dated in the future."""
+    first_future_ms: int | None
 
     @property
     def condition(self) -> str:
@@ -53,14 +60,18 @@ def pipelines(store: Store) -> list[Pipeline]:
     """Those with production searches, the busiest first."""
     rows = select(
         store,
-        """SELECT service, pipeline, count(*), min(time_ms), max(time_ms), avg(size)
-        FROM spans WHERE head AND run IS NULL GROUP BY ALL ORDER BY 3 DESC, 1, 2""",
+        f"""SELECT service, pipeline, count(*), min(time_ms), coalesce(max(time_ms) FILTER (NOT future), max(time_ms)),
+            avg(size), count(*) FILTER (future), min(time_ms) FILTER (future)
+        FROM (SELECT *, time_ms > {future_ms()} AS future FROM spans WHERE head AND run IS NULL)
+        GROUP BY ALL ORDER BY 3 DESC, 1, 2""",
     )
     return [Pipeline(*row) for row in rows]
 
 
 @dataclass(frozen=True)
 class Period:
+    """Searches that are dated in the future belong to every period. Those past its end make one more step."""
+
     pipeline: Pipeline
     since_ms: int
     until_ms: int
@@ -69,11 +80,14 @@ class Period:
 
     @property
     def condition(self) -> str:
-        return f"{self.pipeline.condition} AND time_ms >= {self.since_ms:d} AND time_ms < {self.until_ms:d}"
+        future = "" if (first := self.pipeline.first_future_ms) is None else f" OR time_ms >= {first:d}"
+        return f"{self.pipeline.condition} AND time_ms >= {self.since_ms:d} AND (time_ms < {self.until_ms:d}{future})"
 
     @property
     def step(self) -> str:
-        return f"time_ms // {self.step_ms:d} * {self.step_ms:d}"
+        start = f"time_ms // {self.step_ms:d} * {self.step_ms:d}"
+        first = self.pipeline.first_future_ms
+        return start if first is None else f"if(time_ms < {self.until_ms:d}, {start}, {first:d})"
 
 
 @dataclass(frozen=True)
@@ -213,17 +227,29 @@ def _stretch(step: Volume, share: float) -> str:
 
 
 def find_searches(store: Store, period: Period, show: Show, words: str, limit: int, offset: int = 0) -> list[str]:
-    """Trace ids. `empty` reads every list in the period, so give it a short one."""
-    conditions = {"failed": "error IS NOT NULL", "empty": "len(output.ids) = 0"}
-    where = f"position = -1 AND {period.condition} AND {conditions.get(show, 'true')}"
+    """Trace ids."""
+    where = f"position = -1 AND {period.condition}"
+    if show == "failed":
+        where += " AND error IS NOT NULL"
+    if show == "empty":
+        where += f" AND {newest(store, period.condition, EMPTY_AMONG) or 'true'} AND len(output.ids) = 0"
     if words:
         where += f" AND contains(lower(query), lower({text(words)}))"
-    order = "end_ns - start_ns DESC" if show == "slowest" else "time_ms DESC"
-    query = f"SELECT trace FROM spans WHERE {where} ORDER BY {order}, trace DESC LIMIT {limit:d} OFFSET {offset:d}"
+    order = "end_ns - start_ns DESC, trace DESC" if show == "slowest" else newest_first()
+    query = f"SELECT trace FROM spans WHERE {where} ORDER BY {order} LIMIT {limit:d} OFFSET {offset:d}"
     return [trace for (trace,) in select(store, query)]
 
 
-def newest_since(store: Store, condition: str, searches: int) -> int | None:
-    """The time from which there are about this many searches that meet a condition. None if there are no more."""
-    query = f"SELECT time_ms FROM spans WHERE head AND {condition} ORDER BY time_ms DESC LIMIT 1 OFFSET {searches:d}"
-    return next((time + 1 for (time,) in select(store, query)), None)
+def newest(store: Store, condition: str, searches: int) -> str | None:
+    """A condition on time that leaves about this many of the searches that meet another. None if there are no more.
+
+    As many again may be dated in the future.
+    """
+    now = future_ms()
+    sides = f"time_ms <= {now}", f"time_ms > {now}"
+    ranges = []
+    for side in sides:
+        query = f"SELECT time_ms FROM spans WHERE head AND {condition} AND {side} ORDER BY 1 DESC"
+        beyond = select(store, f"{query} LIMIT 1 OFFSET {searches:d}")
+        ranges.append(f"{side} AND time_ms > {beyond[0][0]}" if beyond else side)
+    return None if tuple(ranges) == sides else f"({' OR '.join(ranges)})"

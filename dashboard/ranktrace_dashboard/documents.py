@@ -80,8 +80,8 @@ def _in_production(store: Store, id: str, page: int) -> Document:
         raise NotFound(f"No production search{among} had a document {id!r} as a candidate.")
     shown = paged(ids, page)
     feedback = store.feedback(shown.items)
-    traces = [trace for batch in store.traces(Selection(ids=shown.items)) for trace in batch]
-    judged = [with_feedback(trace, feedback) for trace in reversed(traces)]
+    traces = {trace.id: trace for batch in store.traces(Selection(ids=shown.items)) for trace in batch}
+    judged = [with_feedback(traces[each], feedback) for each in shown.items if each in traces]
     delivered = sum(id in query.ids[:DEFAULT_K] for query in judged)
     these = "them" if shown.pages == 1 else f"the {len(judged)} below"
     summary = (

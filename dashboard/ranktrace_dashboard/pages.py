@@ -245,7 +245,7 @@ def searches(request: Request, wanted: Annotated[production.SearchFilter, Query(
         period=period,
         scope=wanted,
         known=known,
-        among=production.EMPTY_AMONG,
+        among=traffic.EMPTY_AMONG,
         page_size=PAGE,
     )
 

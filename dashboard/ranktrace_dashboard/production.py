@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 
 from ranktrace_collector import traffic
 from ranktrace_collector.store import Selection, ServiceHealth, Store, TraceSummary
-from ranktrace_collector.traffic import Calls, Period, Pipeline, Show, Volume
+from ranktrace_collector.traffic import EMPTY_AMONG, Calls, Period, Pipeline, Show, Volume
 from ranktrace_dashboard import charts
 from ranktrace_dashboard.figures import duration, moment, percent
 from ranktrace_dashboard.library import NotFound, Source, Visit
@@ -28,7 +28,6 @@ _STEPS = {
     **{n * _DAY: counted(n, "day") for n in (1, 7, 30, 365, 400_000)},
 }
 _MOST_STEPS = 31
-EMPTY_AMONG = 3_000
 _LOSSES = {
     "dropped": "searches dropped",
     "rejected_spans": "spans rejected",
@@ -81,7 +80,8 @@ def period_of(known: Sequence[Pipeline], scope: Scope) -> Period:
     for each in known:
         if scope.service in (None, each.service) and scope.pipeline in (None, each.name):
             until = each.last_ms + 1
-            since = max(each.first_ms, until - (WINDOWS[scope.window] or until))
+            length = WINDOWS[scope.window] if each.future < each.searches else None
+            since = max(each.first_ms, until - (length or until))
             return Period(each, since, until, next(s for s in _STEPS if (until - since) / s < _MOST_STEPS))
     names = listing([f"{each.service}/{each.name}" for each in known])
     raise NotFound("No production search matches. " + (f"The pipelines: {names}." if known else "None has arrived."))
@@ -120,8 +120,6 @@ def troubles(health: ServiceHealth | None) -> dict[str, int]:
 def searches(
     store: Store, period: Period, show: Show, words: str = "", page: int = 1, most: int = PAGE
 ) -> list[TraceSummary]:
-    if show == "empty" and (since := traffic.newest_since(store, period.condition, EMPTY_AMONG)):
-        period = replace(period, since_ms=since)
     ids = traffic.find_searches(store, period, show, words.strip(), most, (page - 1) * most)
     found = {each.id: each for each in store.summaries(Selection(production=True, ids=tuple(ids)), most)[1]}
     return [found[id] for id in ids if id in found]

@@ -188,7 +188,10 @@ def _around(search: Search) -> str | Traffic:
     if trace.run is not None:
         raise InputError("This trace's run is unfinished or was abandoned, so it cannot be replayed.")
     until = time_after(search.store, trace.service, trace.pipeline, time_ms(trace.id), NEIGHBOURS // 2)
-    ending = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(milliseconds=until)
+    try:
+        ending = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(milliseconds=until)
+    except OverflowError:
+        raise InputError("This trace is dated after the year 9999. Replay it with `ranktrace replay`.") from None
     return Traffic(service=trace.service, pipeline=trace.pipeline, until=ending, limit=NEIGHBOURS)
 
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from ranktrace._errors import InputError
 from ranktrace._lineage import Trace
 from ranktrace_collector import open_store
+from ranktrace_collector.lookups import traces_since
 from ranktrace_collector.opening import Location
 from ranktrace_collector.store import Learned, Result, RunQuery, RunRecord, Selection, Store
 from ranktrace_evaluation.judgments import Judgments
@@ -28,6 +29,7 @@ from ranktrace_replay.survey import Survey
 Db = Location | Store
 MAX_NEWEST = 100_000
 _BATCH = 500
+_NAMED = 5_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +78,7 @@ class Subject:
         self._rows: list[RunQuery] | None = None
         self.run: RunRecord | None = None
         self.selection = Selection()
+        self._parts: list[Selection] = []
         self.metrics: tuple[Metric, ...] = DEFAULT_METRICS
         self.size = 0
         self.labelled: list[str] = []
@@ -84,6 +87,7 @@ class Subject:
         with opened(db) as store:
             if isinstance(source, Traffic):
                 self.selection = _selection(store, source)
+                self._parts = _as_of_now(store, self.selection)
                 self.name = self.scope = f"traffic:{source.service or '*'}/{source.pipeline or '*'}"
             else:
                 self.run = find_run(store, source)
@@ -124,7 +128,7 @@ class Subject:
         """A copy with the facts as they stand, for another process, which reaches the store by `db`."""
         other = copy.copy(self)
         other.db, other.facts, other.selection = db, dict(self.facts), replace(self.selection, ids=None)
-        other.labelled, other._ids, other._rows = [], None, None
+        other.labelled, other._parts, other._ids, other._rows = [], [], None, None
         return other
 
     def scope_of(self, trace: Trace) -> str:
@@ -140,9 +144,9 @@ class Subject:
         """All of them, a batch in memory at a time; or those with the given ids."""
         with opened(self.db) as store:
             if self.run is None:
-                selection = self.selection if ids is None else replace(self.selection, ids=tuple(ids))
-                for traces in store.traces(selection):
-                    yield from _traffic_cases(store, traces)
+                for selection in self._parts if ids is None else [replace(self.selection, ids=tuple(ids))]:
+                    for traces in store.traces(selection):
+                        yield from _traffic_cases(store, traces)
                 return
             wanted = None if ids is None else set(ids)
             self._rows = self._rows or store.run_queries(self.run.id)
@@ -176,14 +180,24 @@ class Subject:
 
 def _selection(store: Store, traffic: Traffic) -> Selection:
     since, until = (round(moment.timestamp() * 1000) if moment else None for moment in (traffic.since, traffic.until))
-    # Both passes must see the same traces, though more keep arriving.
-    until = until or time.time_ns() // 10**6 + 1
     selection = Selection(None, True, traffic.service, traffic.pipeline, since, until)
     if traffic.limit is None:
         return selection
     if not 0 < traffic.limit <= MAX_NEWEST:
         raise InputError(f"a limit is from 1 to {MAX_NEWEST:,} traces. For more, choose them by time.")
     return replace(selection, ids=tuple(summary.id for summary in store.summaries(selection, traffic.limit)[1]))
+
+
+def _as_of_now(store: Store, selection: Selection) -> list[Selection]:
+    """Every pass must see the same traces, though more keep arriving. Those of a fast clock are named by id."""
+    if selection.ids is not None or selection.until_ms is not None:
+        return [selection]
+    now = time.time_ns() // 10**6 + 1
+    since, later = max(now, selection.since_ms or 0), []
+    if store.summaries(replace(selection, since_ms=since), 0)[0]:
+        later = traces_since(store, selection.service, selection.pipeline, since)
+    named = (replace(selection, ids=tuple(later[n : n + _NAMED])) for n in range(0, len(later), _NAMED))
+    return [replace(selection, until_ms=now), *named]
 
 
 def _learned(store: Store, traces: Sequence[Trace]) -> dict[str, list[Learned]]:

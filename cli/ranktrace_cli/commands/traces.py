@@ -20,15 +20,19 @@ def traces(
     as_json: Json = False,
 ) -> None:
     """List the newest traces."""
-    from ranktrace_cli.output import emit, say, table
+    from ranktrace_cli.output import emit, say, table, warn
     from ranktrace_cli.quantities import milliseconds
     from ranktrace_collector import open_store
+    from ranktrace_collector.rows import future_ms
     from ranktrace_collector.store import Selection
 
     since_ms = None if since is None else time.time_ns() // 10**6 - milliseconds(since, "--since")
     with open_store(db) as store:
         total, found = store.summaries(Selection(service=service, pipeline=pipeline, since_ms=since_ms), limit)
         everything = total or store.summaries(Selection(), 0)[0]
+        future, _ = store.summaries(Selection(service=service, pipeline=pipeline, since_ms=future_ms() + 1), 0)
+    if future:
+        warn(f"a sender's clock is fast: it dated {future:,} of the traces in the future, and those are listed last")
     if as_json:
         return emit({"total": total, "traces": found})
     if not total:
