@@ -7,16 +7,18 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from ranktrace._errors import InputError
 from ranktrace._lineage import Feedback
 from ranktrace._wire import FEEDBACK_KEY, HEALTH_KEY, LINEAGE_KEY, PARTS_SCOPE, SCOPE, TRACE_ID
 from ranktrace._wire_reading import Decoded, WireError, decode_lineage, decode_object, finite_field, typed_field
 from ranktrace_collector.foreign.pieces import PLAIN, Piece, read_piece
+from ranktrace_collector.request_size import parse_request
 
 MAX_BODY = 64 << 20
-"""Bytes of one request, before and after decompression."""
+"""Bytes of a request over the network, before and after decompression."""
+MAX_SAVED = 256 << 20
+"""Bytes of a request in a file, after decompression."""
 
 _LATEST_NS = 9 * 10**18  # In the year 2255, and within a signed 64-bit integer.
 _MAX_SERVICE = 1024
@@ -63,8 +65,8 @@ class Delivery:
 def decode_request(body: bytes) -> Delivery:
     """A bad span is rejected alone. What other instrumentation recorded is redacted here."""
     try:
-        request = ExportTraceServiceRequest.FromString(body)
-    except (DecodeError, UnicodeDecodeError):
+        request = parse_request(body)
+    except DecodeError:
         raise InputError("the body is not an OTLP ExportTraceServiceRequest in protobuf") from None
     delivery = Delivery()
     for resource in request.resource_spans:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import gzip
 import io
-import json
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 import pyarrow as pa
@@ -17,13 +17,17 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans
 
 from ranktrace._errors import InputError
-from ranktrace_collector.otlp_json import from_json
+from ranktrace_collector.decoding import MAX_SAVED
+from ranktrace_collector.otlp_json import from_json, is_json_object
+from ranktrace_collector.request_size import TooLargeError, parse_request
 from ranktrace_collector.store import Store
 
-MAX_REQUEST = 256 << 20
-"""Bytes of one request in a file, after decompression. A file may hold any number."""
-
 _BATCH = 4 << 20
+_NAMED = 1_000
+"""Unreadable lines of one file that are named. The rest are counted."""
+_IN_A_ROW = 10_000
+"""After so many lines without a request, a file is given up: it may have no end."""
+_STOPPED = "so the rest of the file was not read"
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _NOT_OTLP = "it is not an OTLP export request in protobuf or JSON, or it was cut short"
 
@@ -79,15 +83,26 @@ def _batches(requests: Iterator[ExportTraceServiceRequest], result: Imported) ->
 
 
 def _requests(path: Path, problems: list[str]) -> Iterator[ExportTraceServiceRequest]:
+    unreadable = in_a_row = 0
     try:
         with path.open("rb") as file:
             for place, body in _bodies(_unpacked(file)):
+                in_a_row += 1
                 try:
-                    yield _request(body)
+                    if body.strip() not in (b"", b"{}"):
+                        yield _request(body)
+                        in_a_row = 0
                 except InputError as error:
-                    problems.append(f"{path}{place}: {error}")
+                    if (unreadable := unreadable + 1) <= _NAMED:
+                        problems.append(f"{path}{place}: {error}")
+                if in_a_row == _IN_A_ROW:
+                    raise InputError(f"{_IN_A_ROW:,} lines or requests in a row are empty or not OTLP, {_STOPPED}")
+    except MemoryError:
+        problems.append(f"{path}: one request in it does not fit in memory, {_STOPPED}; export smaller batches")
     except (OSError, EOFError, zlib.error, InputError) as error:
         problems.append(f"{path}: {getattr(error, 'strerror', None) or error}")
+    if unreadable > _NAMED:
+        problems.append(f"{path}: {unreadable - _NAMED:,} more lines or requests could not be read")
 
 
 def _unpacked(stream: io.BufferedReader) -> io.BufferedReader:
@@ -101,47 +116,51 @@ def _bodies(stream: io.BufferedReader) -> Iterator[tuple[str, bytes]]:
     start = stream.peek(1)
     # Only a length can begin with so low a byte: protobuf begins with 0x0a, and JSON with a brace or white space.
     if start and start[0] < 0x09:
-        number = 0
-        while prefix := stream.read(4):
-            number += 1
-            if len(prefix) < 4 or len(body := stream.read(size := min(int.from_bytes(prefix), MAX_REQUEST))) < size:
+        for number, prefix in enumerate(iter(lambda: stream.read(4), b""), 1):
+            if len(prefix) < 4 or len(body := stream.read(size := _within(int.from_bytes(prefix)))) < size:
                 raise InputError(f"it ends in the middle of request {number:,}; import it again once it is whole")
-            yield (
-                f", request {number:,}",
-                _bounded(_unpacked(io.BufferedReader(io.BytesIO(body))).read(MAX_REQUEST + 1)),
-            )
+            yield f", request {number:,}", _rest(_unpacked(io.BufferedReader(io.BytesIO(body))))
         return
+    lines = iter(lambda: stream.readline(MAX_SAVED + 1), b"")
     # What `tail -c` or `split` leaves begins with the end of a line, so the second is looked at too.
-    head = [_bounded(stream.readline(MAX_REQUEST + 1)) for _ in range(2)]
-    if not any(map(_is_json, head)):
-        yield "", _bounded(b"".join(head) + stream.read(MAX_REQUEST + 1))
+    head: list[bytes] = []
+    for line in islice(lines, 2):
+        _within(len(line))
+        head.append(line)
+        if is_json_object(line):
+            break
+    else:
+        yield "", _rest(stream, head)
         return
-    for number, line in enumerate(chain(head, iter(lambda: stream.readline(MAX_REQUEST + 1), b"")), 1):
-        if line.strip():
-            yield f", line {number:,}", _bounded(line)
+    for number, line in enumerate(chain(head, lines), 1):
+        _within(len(line))
+        yield f", line {number:,}", line
 
 
-def _bounded(body: bytes) -> bytes:
-    if len(body) > MAX_REQUEST:
-        raise InputError(f"one request in it is over {MAX_REQUEST >> 20} MiB; export smaller batches, one a line")
-    return body
+def _rest(stream: io.BufferedReader, head: Sequence[bytes] = ()) -> bytes:
+    chunks, size = [], 0
+    for chunk in chain(head, iter(lambda: stream.read(1 << 20), b"")):
+        size = _within(size + len(chunk))
+        chunks.append(chunk)
+    return b"".join(chunks)
 
 
-def _is_json(line: bytes) -> bool:
-    try:
-        return isinstance(json.loads(line), dict)
-    except (ValueError, RecursionError):
-        return False
+def _within(size: int) -> int:
+    if size > MAX_SAVED:
+        raise InputError(
+            f"one request in it is over {MAX_SAVED >> 20} MiB, {_STOPPED}; export smaller batches, one a line"
+        )
+    return size
 
 
 def _request(body: bytes) -> ExportTraceServiceRequest:
     # A protobuf request of 123 bytes begins with a line feed and a brace, so protobuf is tried first.
-    if not body or body.startswith(b"\n"):
-        try:
-            return ExportTraceServiceRequest.FromString(body)
-        except (DecodeError, UnicodeDecodeError):
-            pass
+    if body.startswith(b"\n"):
+        with contextlib.suppress(DecodeError):
+            return parse_request(body)
     try:
         return ExportTraceServiceRequest.FromString(from_json(body))
-    except InputError:
+    except TooLargeError:
+        raise
+    except (InputError, DecodeError):
         raise InputError(_NOT_OTLP) from None

@@ -10,14 +10,26 @@ from google.protobuf import json_format
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from ranktrace._errors import InputError
+from ranktrace_collector.request_size import TooLargeError, check_json
+
+
+def is_json_object(line: bytes) -> bool:
+    try:
+        check_json(line)
+        return json.loads(line, object_pairs_hook=lambda pairs: ...) is ...
+    except (ValueError, RecursionError):
+        return False
 
 
 def from_json(body: bytes) -> bytes:
+    check_json(body)
     try:
         fields = json.loads(body, object_hook=_ids_as_base64)
         if not isinstance(fields, dict):
             raise ValueError("it is not an object")
         request = json_format.ParseDict(fields, ExportTraceServiceRequest(), ignore_unknown_fields=True)
+    except MemoryError:
+        raise TooLargeError from None
     except RecursionError:
         raise InputError("the body is nested too deeply") from None
     # Protobuf's C extension raises SystemError for a key that is not valid Unicode.

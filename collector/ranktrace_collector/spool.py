@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import logging
+import stat
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
 from ranktrace._errors import InputError
 from ranktrace._spool import SUFFIX
-from ranktrace_collector.decoding import Delivery, decode_request
+from ranktrace_collector.decoding import MAX_SAVED, Delivery, decode_request
 from ranktrace_collector.owned import OwnedStore
 from ranktrace_collector.store import Receipt
 
 SET_ASIDE = ".rejected"
 _COMMIT_BYTES = 16 << 20
+_PART_BYTES = 4 << 20
 
 log = logging.getLogger("ranktrace.collector")
 
@@ -35,18 +37,30 @@ class Intake:
             size = 0
             for path in sorted(self._store.spool.glob(f"*{SUFFIX}")):
                 try:
-                    body = path.read_bytes()
-                    group[path] = decode_request(body)
+                    length = _checked_size(path)
+                    group[path] = decode_request(path.read_bytes())
                 except FileNotFoundError:
                     continue
-                except (InputError, OSError) as error:
-                    _set_aside(path, str(error))
+                except (InputError, OSError, MemoryError) as error:
+                    _set_aside(path, str(error) or "it does not fit in memory")
                     continue
-                if (size := size + len(body)) >= _COMMIT_BYTES:
+                if length > _COMMIT_BYTES:
+                    self._commit_early(group[path])
+                if (size := size + length) >= _COMMIT_BYTES:
                     self._commit(group)
                     group, size = {}, 0
             if group:
                 self._commit(group)
+
+    def _commit_early(self, delivery: Delivery) -> None:
+        """Take the searches out of a large file in parts. As one commit it could fail, and hold up every later file."""
+        part, size = Delivery(), 0
+        for span in delivery.spans:
+            part.spans.append(span)
+            if (size := size + span[1].size) >= _PART_BYTES:
+                self._count(*self._store.commit([part]))
+                part, size = Delivery(), 0
+        delivery.spans = part.spans
 
     def _commit(self, group: dict[Path, Delivery]) -> None:
         for path, receipt in zip(group, self._store.commit(list(group.values())), strict=True):
@@ -58,6 +72,15 @@ class Intake:
                 path.unlink(missing_ok=True)
             except OSError as error:
                 log.warning("cannot delete %s, so it will be read again: %s", path, error.strerror)
+
+
+def _checked_size(path: Path) -> int:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError("it is not a regular file")
+    if status.st_size > MAX_SAVED:
+        raise InputError(f"a spool file may hold {MAX_SAVED >> 20} MiB")
+    return status.st_size
 
 
 def _set_aside(path: Path, reason: str) -> None:

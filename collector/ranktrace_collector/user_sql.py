@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -14,6 +15,9 @@ import pyarrow as pa
 from ranktrace._errors import InputError
 from ranktrace_collector.database import Cursor
 from ranktrace_collector.schema import VIEWS
+
+MAX_QUERY = 32_000_000
+_MAX_SYNTAX = 250_000
 
 # Other table functions read files or change settings, even from a SELECT in a read-only transaction.
 _TABLE_FUNCTIONS = ("generate_series", "json_each", "json_tree", "range", "unnest")
@@ -38,7 +42,10 @@ def run(cursor: Cursor, query: str, seconds: float | None) -> Iterator[pa.Record
     except (duckdb.Error, pa.ArrowException, OSError) as error:
         if seconds and time.monotonic() - started >= seconds:
             raise InputError(f"a collector gives a query {seconds:g} s; narrow it, or run it on a backup") from None
-        raise InputError(str(error)) from None
+        # DuckDB goes on to advise settings, which cannot be changed here.
+        raise InputError(str(error).partition("Possible solutions:")[0].strip()) from None
+    except MemoryError:
+        raise InputError("the query needs more memory than there is; narrow it") from None
     finally:
         timer.cancel()
 
@@ -51,6 +58,9 @@ def batches(result: duckdb.DuckDBPyRelation, rows: int) -> Iterator[pa.RecordBat
 
 
 def _check(cursor: Cursor, query: str) -> None:
+    # The syntax tree takes hundreds of times the memory of the text, but a string in it takes only its own.
+    if len(query) > MAX_QUERY or len(re.sub("'[^']*'", "''", query)) > _MAX_SYNTAX:
+        raise InputError(f"a query may have {MAX_QUERY:,} characters, {_MAX_SYNTAX:,} of them outside strings")
     try:
         tree = json.loads(cursor.execute("SELECT json_serialize_sql(?)", [query]).fetchall()[0][0])
     except RecursionError:

@@ -107,7 +107,7 @@ def test_what_cannot_be_read_is_named_and_the_rest_is_stored(run, damage, proble
 
 
 def test_a_request_past_the_limit_is_refused(run, monkeypatch):
-    monkeypatch.setattr(otlp_files, "MAX_REQUEST", 1 << 20)
+    monkeypatch.setattr(otlp_files, "MAX_SAVED", 1 << 20)
     assert "over 1 MiB" in run(gzip.compress(b" " * (2 << 20)), code=2)["problems"][0]
 
 

@@ -44,4 +44,4 @@ def import_(
         for problem in result.problems[1:_PROBLEMS]:
             warn(problem)
         more = f" ({len(result.problems):,} problems in all)" if len(result.problems) > 1 else ""
-        raise InputError(f"{result.problems[0]}{more}. " + "Everything else was imported." * bool(result.read))
+        raise InputError(f"{result.problems[0]}{more}. " + "What could be read was imported." * bool(result.read))

@@ -1,11 +1,17 @@
 """`ranktrace sql`."""
 
+import json
 import sys
+from collections.abc import Iterator
+from itertools import chain
 from typing import Annotated, Any
 
 import typer
 
 from ranktrace_cli.options import Db, Json
+
+_MAX_RESULT = 512 << 20
+_Pages = Iterator[list[tuple[Any, ...]]]
 
 
 def sql(
@@ -15,25 +21,52 @@ def sql(
     as_json: Json = False,
 ) -> None:
     """Query the views searches, operators, candidates and feedback."""
-    from ranktrace_cli.output import emit, table, warn
+    from ranktrace._errors import InputError
+    from ranktrace_cli.output import warn
     from ranktrace_collector import open_store
+    from ranktrace_collector.user_sql import MAX_QUERY
 
-    query = sys.stdin.read() if query == "-" else query
-    rows: list[tuple[Any, ...]] = []
+    query = sys.stdin.read(MAX_QUERY + 1) if query == "-" else query
+    batches, rows, size, truncated = [], 0, 0, False
+    # The result is held as Arrow, so that the store is free again before a slow reader of the output is waited for.
     with open_store(db) as store:
         for batch in store.sql(query):
-            columns = batch.schema.names
-            wanted = batch.slice(0, limit + 1 - len(rows)) if limit else batch
-            rows.extend(zip(*map(_values, wanted.columns), strict=True))
-            if limit and len(rows) > limit:
+            truncated = 0 < limit < rows + batch.num_rows
+            batches.append(batch.slice(0, limit - rows) if truncated else batch)
+            rows, size = rows + batch.num_rows, size + batches[-1].nbytes
+            if size > _MAX_RESULT:
+                raise InputError(f"the result is over {_MAX_RESULT >> 20} MiB; narrow it, or use `ranktrace export`")
+            if truncated:
                 break
-    if truncated := bool(limit) and len(rows) > limit:
-        rows.pop()
+    if truncated:
         warn(f"only the first {limit:,} rows are shown; --limit 0 shows all")
+    pages = (list(zip(*map(_values, batch.columns), strict=True)) for batch in batches if batch.num_rows)
     if as_json:
-        return emit({"columns": columns, "rows": rows, "truncated": truncated})
-    numbers = [i for i in range(len(columns)) if any(type(row[i]) in (int, float) for row in rows)]
-    table(columns, [["NULL" if value is None else str(value) for value in row] for row in rows], right=numbers)
+        _print_json(batches[0].schema.names, pages, truncated)
+    else:
+        _print_table(batches[0].schema.names, pages)
+
+
+def _print_json(columns: list[str], pages: _Pages, truncated: bool) -> None:
+    from ranktrace_cli.output import plain
+
+    texts = (json.dumps(plain(rows), allow_nan=False)[1:-1] for rows in pages)
+    print(f'{{"columns": {json.dumps(columns)}, "rows": [{next(texts, "")}', end="")
+    for text in texts:
+        print(f", {text}", end="")
+    print(f'], "truncated": {json.dumps(truncated)}}}')
+
+
+def _print_table(columns: list[str], pages: _Pages) -> None:
+    """Each page of some thousand rows is aligned by itself."""
+    from ranktrace_cli.output import table
+
+    header = [columns]
+    for rows in chain([next(pages, [])], pages):
+        numbers = [i for i in range(len(columns)) if any(type(row[i]) in (int, float) for row in rows)]
+        first, *rest = header + [["NULL" if value is None else str(value) for value in row] for row in rows]
+        table(first, rest, right=numbers)
+        header = []
 
 
 def _values(column: Any) -> list[Any]:
@@ -43,6 +76,8 @@ def _values(column: Any) -> list[Any]:
         return [_plain(value) for value in column.to_pylist()]
     except (OverflowError, ValueError) as error:
         raise InputError(f"a {column.type} value cannot be printed ({error}); cast it to VARCHAR") from None
+    except MemoryError:
+        raise InputError("the result's values are too large to print; narrow it") from None
 
 
 def _plain(value: Any) -> Any:
