@@ -20,7 +20,7 @@ def isolated(tmp_path, monkeypatch):
     """Every test gets its own folder, its own user state, and no inherited telemetry settings."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    for name in [name for name in os.environ if name.startswith("OTEL_")]:
+    for name in [name for name in os.environ if name.startswith(("OTEL_", "RANKTRACE_ENDPOINT", "RANKTRACE_OTLP_"))]:
         monkeypatch.delenv(name)
 
 

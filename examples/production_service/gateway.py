@@ -42,7 +42,6 @@ async def search(query):
 async def lifespan(app):
     yield
     await retrieval.aclose()
-    rt.flush()
 
 
 app = FastAPI(lifespan=lifespan)

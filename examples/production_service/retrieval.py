@@ -1,6 +1,5 @@
 """The inner service: two lanes over a small help centre, fused."""
 
-import contextlib
 import os
 
 from fastapi import FastAPI
@@ -48,13 +47,7 @@ def hybrid(query):
     return fusion(words(query), trigrams(query))
 
 
-@contextlib.asynccontextmanager
-async def lifespan(app):
-    yield
-    rt.flush()
-
-
-app = FastAPI(lifespan=lifespan)
+app = FastAPI()
 # Only the gateway can reach this service.
 app.add_middleware(Middleware, trust=True)
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from ranktrace._spool import MAX_FILE_BYTES
 from ranktrace._wire import FEEDBACK_KEY, LINEAGE_KEY
 
 
@@ -21,8 +24,11 @@ class Batch(NamedTuple):
 class Outcome(NamedTuple):
     """Of one attempt to deliver a batch."""
 
-    verdict: Literal["accepted", "retry", "too_large", "refused"]
+    verdict: Literal["accepted", "away", "refused", "invalid"]
+    """`away`: nothing can be delivered for now. `refused`: this was not taken, but it or others may be later.
+    `invalid`: the destination says that it will never take this data."""
     problem: str = ""
+    status: int = 0
     retry_after: float = 0.0
     rejected_spans: int = 0
 
@@ -33,6 +39,28 @@ def read_batch(body: bytes) -> Batch:
     searches = [spans for spans in records if spans[0].attributes[0].key == LINEAGE_KEY]
     feedback = sum(spans[0].attributes[0].key == FEEDBACK_KEY for spans in records)
     return Batch(body, len(searches), sum(map(len, searches)), feedback)
+
+
+def read_file(path: Path) -> Batch:
+    """Raises ValueError, having read a few bytes, if the file is too large or is not a run of whole resources."""
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if size > MAX_FILE_BYTES:
+            raise ValueError("too large")
+        # Each resource is the byte 10, its length in groups of seven bits, and that many bytes.
+        while file.read(1) == b"\n":
+            length = 0
+            for shift in range(0, 35, 7):
+                byte = int.from_bytes(file.read(1))
+                length |= (byte & 127) << shift
+                if byte < 128:
+                    break
+            if length and file.seek(length, os.SEEK_CUR) == size:
+                file.seek(0)
+                return read_batch(file.read(size))
+            if not length:
+                break
+    raise ValueError("damaged")
 
 
 def joined(parts: list[Batch]) -> list[Batch]:

@@ -56,7 +56,7 @@ def configure(
     """Start recording searches. A second call replaces the first as a whole. docs/production.md has each option.
 
     Traces go to the collector at `endpoint`, or to files beside the store `db`. With neither, they go where
-    OTEL_EXPORTER_OTLP_ENDPOINT says, or else beside `.ranktrace/traces.duckdb`.
+    RANKTRACE_ENDPOINT says, or else beside `.ranktrace/traces.duckdb`.
     """
     _require(db is None or endpoint is None, "takes db= or endpoint=, not both")
     _require(db is None or _is_path(db), "takes a file's path as db=; a collector's URL goes in endpoint=")

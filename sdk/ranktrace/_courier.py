@@ -1,19 +1,25 @@
-"""Getting batches to their destination: backoff, the outage spool, and counting what arrives and what does not."""
+"""Getting batches to their destination: backoff, the outbox, and counting what arrives and what does not."""
 
 from __future__ import annotations
 
+import contextlib
+import math
 import random
 import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from ranktrace._batch import Batch, Outcome, halves, read_batch
+from ranktrace._batch import Batch, Outcome, halves, read_file
 from ranktrace._health import count, warn_once
 from ranktrace._spool import Spool
 
 FIRST_BACKOFF = 0.1
 MAX_BACKOFF = 30.0
+MAX_HELD = 3
+"""Batches that wait in memory for a slow collector. Later ones go to the outbox."""
+MAX_REFUSALS = 5
+"""Of a batch for which the outbox has no room. It is then dropped, or it would hold up all the others."""
 
 _random = random.SystemRandom()
 """Leaves the application's seeded generator alone, and differs between forked workers."""
@@ -26,81 +32,81 @@ def into(spool: Spool) -> Callable[[bytes], Outcome]:
         try:
             spool.write(body)
         except OSError as error:
-            return Outcome("refused", f"{spool.folder} cannot be written: {error.strerror}")
+            return Outcome("invalid", f"{spool.folder} cannot be written: {error.strerror}")
         return Outcome("accepted")
 
     return send
 
 
 class Courier:
-    """Driven by the export thread, a step at a time."""
+    """Driven by the sending thread, a step at a time. The export thread only adds to `held` and to the outbox."""
 
     def __init__(self, send: Callable[[bytes], Outcome], outbox: Spool | None) -> None:
         self.held: deque[Batch] = deque()
         """Neither delivered nor on disk. The first may be on its way."""
-        self.backlog: list[Path] | None = None if outbox else []
-        """Files to resend. None when the outbox has to be listed again."""
         self.failures = 0
         """In a row."""
         self.losses = 0
         self._send = send
         self._outbox = outbox
+        self._backlog: deque[Path] = deque()
+        """Files to resend, from the last. One that fails goes to the other end."""
+        self._listed = outbox is None
+        self._away = False
+        self._refusals = 0
+        """Of the first held batch."""
+        self._stuck = False
+        """That batch can only wait for its next attempt, because the outbox did not take it."""
+        self._largest_accepted = 0
         self._backoff_until = 0.0
         self._asked_until = 0.0
         self._abandoned = False
 
     @property
     def idle(self) -> bool:
-        return not self.held and self.backlog == []
+        return self._listed and not self.held and not self._backlog
+
+    @property
+    def full(self) -> bool:
+        return len(self.held) > (MAX_HELD if self._outbox else 0)
 
     @property
     def ready_at(self) -> float:
+        """When what has failed may be tried again."""
         return max(self._backoff_until, self._asked_until)
+
+    @property
+    def due(self) -> float:
+        """When `step` next has something to do."""
+        if not self._listed or (self.held and not self._stuck):
+            return 0.0
+        return math.inf if self.idle else self.ready_at
 
     def hurry(self) -> None:
         """Someone is waiting: start the backoff afresh. The collector's Retry-After still stands."""
         self._backoff_until, self.failures = 0.0, 0
+
+    def look_again(self) -> None:
+        """A process that has since ended may have left files in the outbox."""
+        self._listed = self._outbox is None
 
     def abandon(self) -> list[Batch]:
         """Hand over what is held. Whatever answer is still to come will not be counted."""
         self._abandoned = True
         return list(self.held)
 
-    def deliver(self) -> None:
-        """Send what is held or, while the collector is away, put it on disk. What fits in neither stays held."""
-        while self.held and not self._abandoned:
-            batch = self.held[0]
-            outcome = self.attempt(batch.body) if time.monotonic() >= self.ready_at else Outcome("retry")
-            if self._abandoned or (outcome.verdict == "retry" and not self.shelve(batch)):
-                return
-            parts = [] if outcome.verdict == "retry" else self._settle(batch, outcome)
-            self.held.popleft()
-            self.held.extend(parts)
-
-    def resend(self) -> None:
-        """Send one file of the outbox, whichever process wrote it."""
-        if self.backlog is None and self._outbox:
-            self.backlog = self._outbox.files()
+    def step(self) -> None:
+        """Send the first held batch, and one file of the outbox, whichever process wrote it."""
+        if self.held:
+            self._deliver(self.held[0])
+        if self._outbox and not self._listed:
+            self._listed = True
+            found = list(set(self._outbox.files()).difference(self._backlog.copy()))
             # So that processes which share the outbox seldom send the same file. The collector ignores a copy.
-            _random.shuffle(self.backlog)
-        if self._abandoned or not self.backlog or time.monotonic() < self.ready_at:
-            return
-        path = self.backlog[-1]
-        try:
-            batch = read_batch(path.read_bytes())
-            outcome = self.attempt(batch.body)
-            if self._abandoned or outcome.verdict == "retry":
-                return
-            # Only the process that removes a file counts its searches.
-            path.unlink()
-            self.held.extend(self._settle(batch, outcome))
-        except FileNotFoundError:
-            pass
-        except Exception as error:
-            count("export_failures")
-            self.losses += 1
-            warn_once("outbox", f"ranktrace cannot resend {path} ({type(error).__name__}); delete it.")
-        self.backlog.pop()
+            _random.shuffle(found)
+            self._backlog.extend(found)
+        if self._backlog and not self._abandoned and time.monotonic() >= self.ready_at:
+            self._resend(self._backlog.pop())
 
     def attempt(self, body: bytes) -> Outcome:
         try:
@@ -109,46 +115,107 @@ class Courier:
             outcome = Outcome("refused", f"sending failed ({type(error).__name__})")
         if outcome.verdict != "accepted" or outcome.rejected_spans:
             count("export_failures")
-        if outcome.verdict == "retry":
+        self._away = outcome.verdict == "away"
+        if outcome.verdict in ("away", "refused"):
             warn_once(("retry", outcome.problem), f"ranktrace will try again later: {outcome.problem}.")
             backoff = min(FIRST_BACKOFF * 2 ** min(self.failures, 16), MAX_BACKOFF) * _random.uniform(0.5, 1)
             now = time.monotonic()
             self._backoff_until, self._asked_until = now + backoff, now + outcome.retry_after
             self.failures += 1
         else:
-            # The outage is over, and a process that has since ended may have left files.
-            if self.failures and self._outbox and not self.backlog:
-                self.backlog = None
-            self.failures = 0
+            if self.failures:
+                self.look_again()
+            self.hurry()
         return outcome
 
     def shelve(self, batch: Batch) -> bool:
         """Whether the batch is now in the outbox."""
-        if self._outbox is None:
-            return False
-        try:
-            path = self._outbox.write(batch.body)
-        except OSError as error:
-            warn_once("shelve", f"ranktrace cannot keep traces in {self._outbox.folder}: {error.strerror}.")
-            return False
-        count("spooled", batch.searches)
-        if self.backlog is not None:
-            self.backlog.append(path)
-        return True
+        if path := self._write(batch):
+            self._backlog.append(path)
+            count("spooled", batch.searches)
+        return bool(path)
 
     def lose(self, searches: int, feedback: int) -> None:
         count("dropped", searches)
         count("feedback_dropped", feedback)
         self.losses += searches + feedback
 
-    def _settle(self, batch: Batch, outcome: Outcome) -> list[Batch]:
-        """Count a final answer. Returns the parts to send instead of a batch that was too large."""
-        if outcome.verdict == "too_large" and (parts := halves(batch)):
-            return parts
+    def _deliver(self, batch: Batch) -> None:
+        # A refusal may have been of one batch alone, so it does not keep a new one waiting.
+        ready = time.monotonic() >= self.ready_at or not (self._away or self._stuck)
+        outcome = self.attempt(batch.body) if ready else Outcome("away")
+        if self._abandoned:
+            return
+        self._refusals += outcome.verdict == "refused"
+        # Any other 400 may be the answer to everything, so that batch is halved in the outbox, at the pace of retries.
+        parts = self._parts(batch, outcome) if outcome.status == 413 or outcome.verdict == "invalid" else []
+        if parts:
+            self.held.extend(parts)
+        elif self._final(batch, outcome):
+            self._settle(batch, outcome)
+        elif not self.shelve(batch):
+            if self._refusals < MAX_REFUSALS:
+                self._stuck = True
+                return
+            self._settle(batch, outcome)
+        self.held.popleft()
+        self._stuck, self._refusals = False, 0
+
+    def _resend(self, path: Path) -> None:
+        try:
+            batch = read_file(path)
+        except FileNotFoundError:
+            return
+        except Exception as error:
+            count("export_failures")
+            self.losses += 1
+            warn_once("outbox", f"ranktrace cannot resend {path} ({type(error).__name__}).")
+            if not isinstance(error, OSError | MemoryError):
+                with contextlib.suppress(OSError):
+                    path.rename(f"{path}.rejected")
+            return
+        outcome = self.attempt(batch.body)
+        if self._abandoned:
+            return
+        # The halves are on disk before the whole is removed.
+        parts = self._parts(batch, outcome)
+        written = [new for part in parts if (new := self._write(part, freeing=len(batch.body)))]
+        if parts and len(written) == len(parts) and _remove(path):
+            self._backlog.extend(written)
+        elif parts or not self._final(batch, outcome):
+            for new in written:
+                _remove(new)
+            self._backlog.appendleft(path)
+            self._backoff_until = max(self._backoff_until, time.monotonic() + FIRST_BACKOFF / 2)
+        elif _remove(path):  # Only the process that removes a file counts its searches.
+            self._settle(batch, outcome)
+
+    def _write(self, batch: Batch, freeing: int = 0) -> Path | None:
+        if self._outbox is None:
+            return None
+        try:
+            return self._outbox.write(batch.body, freeing=freeing)
+        except OSError as error:
+            warn_once("shelve", f"ranktrace cannot keep traces in {self._outbox.folder}: {error.strerror}.")
+            return None
+
+    def _parts(self, batch: Batch, outcome: Outcome) -> list[Batch]:
+        """What to send instead of a batch that is too large, or that may hold one bad search."""
+        return halves(batch) if outcome.status in (400, 413) else []
+
+    def _final(self, batch: Batch, outcome: Outcome) -> bool:
+        """A proxy's 413 is about this search, and not about all, if it is far larger than what has got through."""
+        too_large = outcome.status == 413 and 0 < 2 * self._largest_accepted < len(batch.body)
+        return too_large or outcome.verdict in ("accepted", "invalid")
+
+    def _settle(self, batch: Batch, outcome: Outcome) -> None:
+        """Count a final answer."""
         if outcome.verdict != "accepted":
             warn_once(("lost", outcome.problem), f"ranktrace is dropping traces: {outcome.problem}.")
             self.lose(batch.searches, batch.feedback)
-            return []
+            return
+        if batch.searches:
+            self._largest_accepted = max(self._largest_accepted, len(batch.body))
         # OTLP does not say which spans were rejected, so count as many whole searches as they make up.
         lost = min(batch.searches, batch.searches * outcome.rejected_spans // max(batch.spans, 1))
         if outcome.rejected_spans:
@@ -157,4 +224,11 @@ class Courier:
             self.lose(lost, 0)
             self.losses += 1
         count("delivered", batch.searches - lost)
-        return []
+
+
+def _remove(path: Path) -> bool:
+    try:
+        path.unlink()
+    except OSError:
+        return False
+    return True

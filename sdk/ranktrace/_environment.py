@@ -1,4 +1,4 @@
-"""OpenTelemetry's standard variables. A bad value is reported and ignored: a deployment must not crash its host."""
+"""Settings from environment variables. A bad value is reported and ignored: a deployment must not crash its host."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from ranktrace._errors import InputError
 from ranktrace._health import logger
 
 TOKEN_VARIABLE = "RANKTRACE_INGEST_TOKEN"
+ENDPOINT_VARIABLE = "RANKTRACE_ENDPOINT"
 _PATH = "/v1/traces"
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[\t -~]*", re.ASCII)
 
@@ -45,19 +46,29 @@ def is_loopback(url: str) -> bool:
 
 
 def endpoint(base: str | None, token: str | None) -> Endpoint | None:
-    """Where to send, given `configure`'s arguments. None if nothing names a place that takes OTLP over HTTP."""
-    ambient = _get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or _traces_url(_get("OTEL_EXPORTER_OTLP_ENDPOINT"))
-    url = ambient if base is None else _traces_url(base)
-    if base is not None and not _usable(url):
-        raise InputError(
-            "configure(endpoint=...) takes a URL such as http://127.0.0.1:4318, with no password in it; use token=."
-        )
-    if base is None and not _ambient_usable(url):
+    """Where to send, given `configure`'s arguments. None if the traces stay on this machine."""
+    url = _traces_url(_get(ENDPOINT_VARIABLE) if base is None else base)
+    if not _usable(url):
+        usage = "a URL such as http://127.0.0.1:4318, with no password in it"
+        if base is not None:
+            raise InputError(f"configure(endpoint=...) takes {usage}; use token=.")
+        if url or token or _get(TOKEN_VARIABLE):
+            logger.warning(
+                "ranktrace keeps traces on this machine. To send them, set %s to %s.", ENDPOINT_VARIABLE, usage
+            )
         return None
 
+    # OpenTelemetry's variables are often another back end's. They count only if the endpoint beside them is this one.
+    traces, general = _get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"), _get("OTEL_EXPORTER_OTLP_ENDPOINT")
+    servers = {
+        "RANKTRACE_OTLP_": url,
+        "OTEL_EXPORTER_OTLP_TRACES_": traces or general,
+        "OTEL_EXPORTER_OTLP_": general or traces,
+    }
+    prefixes = [prefix for prefix, server in servers.items() if _origin(server) == _origin(url)]
+
     def option(name: str) -> str:
-        # Headers and certificates meant for another back end are not shown to this one.
-        return _option(name) if not ambient or _origin(url) == _origin(ambient) else ""
+        return next(filter(None, (_get(prefix + name) for prefix in prefixes)), "")
 
     headers = {name.lower(): value for name, value in _pairs(option("HEADERS")).items()}
     if token := token or _get(TOKEN_VARIABLE):
@@ -77,26 +88,16 @@ def endpoint(base: str | None, token: str | None) -> Endpoint | None:
     )
 
 
-def _ambient_usable(url: str) -> bool:
-    if not url:
-        return False
-    if _option("PROTOCOL").lower() == "grpc":
-        problem = "OTEL_EXPORTER_OTLP_PROTOCOL is grpc, and ranktrace sends OTLP over HTTP only"
-    elif not _usable(url):
-        problem = "OTEL_EXPORTER_OTLP_ENDPOINT is not an http or https URL without a password"
-    else:
-        return True
-    logger.warning("%s. Traces are kept on this machine; pass configure(endpoint=...) to send them.", problem)
-    return False
-
-
 def _traces_url(base: str) -> str:
     path, mark, query = base.strip().partition("?")
     return path and path.rstrip("/").removesuffix(_PATH) + _PATH + mark + query
 
 
-def _origin(url: str) -> tuple[str, ...]:
-    return tuple(urlsplit(url)[:2]) if _usable(url) else ()
+def _origin(url: str) -> tuple[object, ...]:
+    if not _usable(url):
+        return ()
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
 
 
 def _usable(url: str) -> bool:
@@ -113,17 +114,14 @@ def _timeout(text: str) -> float:
     if re.fullmatch(r"\d{1,9}(\.\d+)?", text) and (number := float(text)):
         return number if number < 100 else number / 1000
     if text:
-        logger.warning("ranktrace ignores OTEL_EXPORTER_OTLP_TIMEOUT, which is not a positive number.")
+        logger.warning("ranktrace ignores an OTLP_TIMEOUT variable that is not a positive number.")
     return 10.0
 
 
 def _pairs(text: str) -> dict[str, str]:
+    """Not OpenTelemetry's `parse_env_headers`, which logs a malformed pair, key and all."""
     pairs = (pair.partition("=") for pair in text.split(","))
     return {name.strip(): unquote(value).strip() for name, equals, value in pairs if equals}
-
-
-def _option(name: str) -> str:
-    return _get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or _get(f"OTEL_EXPORTER_OTLP_{name}")
 
 
 def _get(name: str) -> str:

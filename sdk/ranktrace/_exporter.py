@@ -1,17 +1,19 @@
-"""The export thread. Callers only add to its queue; encoding and all I/O happen here."""
+"""Callers only add to a queue. One thread encodes it and another sends, so that a slow collector stalls neither."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 
+from ranktrace import _signals
 from ranktrace._batch import Batch, Outcome, joined
-from ranktrace._courier import Courier
+from ranktrace._courier import MAX_HELD, Courier
 from ranktrace._health import count, health, warn_once
 from ranktrace._lineage import Feedback, HealthReport, Trace
 from ranktrace._otlp import encode_request
@@ -61,7 +63,7 @@ class Exporter:
         share = max(queue_bytes // 8, 1)
         self._encode_from, self._encode_upto = min(ENCODE_FROM, share), min(ENCODE_UPTO, 4 * share)
         self._batch_bytes = min(BATCH_BYTES, share)
-        self._exit_timeout = exit_timeout
+        self.exit_timeout = exit_timeout
         self._closed = False
         self.reset()
 
@@ -69,14 +71,18 @@ class Exporter:
         """Start empty. A forked child does: what was queued is its parent's to deliver."""
         # Re-entrant, because a signal handler or a generator's finaliser may end a search at any moment.
         self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
+        self._to_encode = threading.Condition(self._lock)
+        self._to_send = threading.Condition(self._lock)
+        """Flushes wait for it too."""
         self._queue = Queue(self._queue_bytes, self._overflow)
         self._courier = Courier(self._send, self._outbox)
-        self._running = False
+        self._threads: set[str] = set()
         self._due = math.inf
         """When the oldest record that the courier does not yet have must leave."""
         self._encoding: list[Trace | Feedback] = []
         self._encoded: list[Batch] = []
+        self._handed = 0
+        """The place in the queue up to which the courier has had everything."""
         self._flushes: list[_Flush] = []
         self._losses_told = 0
         self._process = f"{os.getpid()}-{os.urandom(8).hex()}"
@@ -89,48 +95,68 @@ class Exporter:
             before = self._queue.size
             if dropped := self._queue.put(record, size):
                 self._lose(dropped)
-            if self._due == math.inf:
+            if self._closed and not threading.main_thread().is_alive():
+                self._leave_the_rest()  # From an exit handler that runs after ours: there is no later.
+            elif self._due == math.inf:
                 self._due = time.monotonic() + LINGER_SECONDS
                 self._wake()
-            elif before < self._encode_from <= self._queue.size or not self._running:
+            elif before < self._encode_from <= self._queue.size or len(self._threads) < 2:
                 self._wake()
 
     def flush(self, timeout: float, *, closing: bool = False) -> bool:
         with self._lock:
-            if not self._running and not self._queue.size and (self._closed or health() == self._reported):
+            if self._ended() or not (self._threads or self._queue or health() != self._reported):
                 return self._nothing_lost()
             flush = _Flush(self._queue.added, closing)
             self._flushes.append(flush)
             self._courier.hurry()
+            self._courier.look_again()
             try:
                 self._wake()
-                self._changed.wait_for(lambda: flush.done or not self._running, min(timeout, threading.TIMEOUT_MAX))
+                self._to_send.notify_all()
+                self._to_send.wait_for(
+                    lambda: flush.done or len(self._threads) < 2, min(timeout, threading.TIMEOUT_MAX)
+                )
             finally:
                 self._flushes.remove(flush)
             return self._nothing_lost() and flush.delivered
 
     def close(self) -> None:
         """Deliver what can be within the time allowed, and leave the rest on disk."""
-        with self._lock:
-            sampled_out = health()["sampled_out"] > self._baseline["sampled_out"]
-            if not (self._queue.size or self._running or (sampled_out and not self._closed)):
-                self._closed = True
-                return
         try:
-            self.flush(self._exit_timeout, closing=True)
+            self._last_flush()
         finally:  # Ctrl-C ends the wait and loses nothing.
             self._leave_the_rest()
 
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        """Close, and let no other thread's search return until the block, which ends the process, is left."""
+        try:
+            self._last_flush()
+        finally:
+            with self._lock:
+                self._leave_the_rest()
+                yield
+
+    def _last_flush(self) -> None:
+        with self._lock:
+            if not (self._queue or self._threads or health()["sampled_out"] > self._baseline["sampled_out"]):
+                self._closed = True
+        self.flush(self.exit_timeout, closing=True)
+
     def _leave_the_rest(self) -> None:
         with self._lock:
-            # The thread may be stuck in a request. If that does arrive, the collector ignores the copy.
+            # A thread may be stuck in a request. If that does arrive, the collector ignores the copy.
             stranded, chunks = self._courier.abandon() + joined(self._encoded), [self._encoding]
-            while self._queue.size:
+            while self._queue:
                 chunks.append(self._queue.take(ENCODE_UPTO))
             self._courier, self._losses_told = Courier(self._send, self._outbox), 0
-            self._encoding, self._encoded, self._due = [], [], math.inf
+            self._encoding, self._encoded, self._due, self._handed = [], [], math.inf, self._queue.added
             reporting, self._closed = not self._closed, True
-            self._changed.notify_all()
+            for flush in self._flushes:
+                flush.done = True
+            self._to_encode.notify_all()
+            self._to_send.notify_all()
         for batch in chain(stranded, map(self._encode, filter(None, chunks))):
             self._leave(batch)
         if reporting and (counts := health()) != self._reported:
@@ -140,7 +166,7 @@ class Exporter:
         courier = Courier(self._send, self._outbox)
         if self._local:
             courier.held.append(batch)
-            courier.deliver()
+            courier.step()
         elif not courier.shelve(batch) and (batch.searches or batch.feedback):
             warn_once("exit", "ranktrace is dropping traces that it could neither send in time nor keep on disk.")
             self._courier.lose(batch.searches, batch.feedback)
@@ -153,98 +179,107 @@ class Exporter:
         searches = sum(isinstance(record, Trace) for record in records)
         self._courier.lose(searches, len(records) - searches)
 
-    def _wake(self) -> None:
-        self._changed.notify_all()
-        if not self._running:
-            self._running = True
-            try:
-                threading.Thread(target=self._run, name="ranktrace-export", daemon=True).start()
-            except RuntimeError:
-                # Out of threads, or the interpreter is ending. The queue keeps its records until `close`.
-                self._running = False
-                count("export_failures")
+    def _ended(self) -> bool:
+        return self._closed and not (
+            self._queue or self._encoding or self._encoded or self._courier.held or self._flushes
+        )
 
-    def _run(self) -> None:
-        while self._wait():
+    def _wake(self) -> None:
+        self._to_encode.notify()
+        if len(self._threads) == 2:
+            return
+        for name, work in (
+            ("ranktrace-export", (self._to_encode, self._encoding_due, self._pack)),
+            ("ranktrace-send", (self._to_send, self._sending_due, self._step)),
+        ):
+            if name not in self._threads:
+                self._threads.add(name)
+                try:
+                    threading.Thread(target=self._run, args=(name, *work), name=name, daemon=True).start()
+                except RuntimeError:
+                    # Out of threads, or the interpreter is ending. The queue keeps its records until `close`.
+                    self._threads.remove(name)
+                    count("export_failures")
+                    return
+        _signals.watch()
+
+    def _run(self, name: str, changed: threading.Condition, due: Callable[[], float], step: Callable[[], None]) -> None:
+        while True:
+            with self._lock:
+                while not self._ended() and (seconds := due() - time.monotonic()) > 0:
+                    changed.wait(min(seconds, REPORT_SECONDS))
+                if self._ended():
+                    self._threads.remove(name)
+                    return
             try:
-                self._step()
+                step()
             except Exception as error:
                 count("export_failures")
                 warn_once(type(error), f"ranktrace's export thread met an error ({type(error).__name__}).")
                 time.sleep(LINGER_SECONDS)
 
-    def _wait(self) -> bool:
-        """Until there is something to do. False if there never will be."""
-        with self._lock:
-            while True:
-                courier, now = self._courier, time.monotonic()
-                if self._closed and not (self._queue.size or self._encoded or courier.held or self._flushes):
-                    self._running = False
-                    return False
-                times = [self._report_due]
-                if self._has_work(now) or self._finished_flushes():
-                    return True
-                if not courier.held:
-                    times.append(self._due)
-                if not courier.idle:
-                    times.append(courier.ready_at)
-                if min(times) <= now:
-                    return True
-                self._changed.wait(min(times) - now)
-
-    def _has_work(self, now: float) -> bool:
+    def _encoding_due(self) -> float:
         """While the courier can place nothing, records stay in the queue, whose policy settles what is dropped."""
-        return not self._courier.held and (self._queue.size >= self._encode_from or self._urgent(now))
+        if self._courier.full:
+            return math.inf
+        return 0.0 if self._queue.size >= self._encode_from or self._awaited() else self._due
 
-    def _urgent(self, now: float) -> bool:
-        awaited = (self._encoded or flush.upto > self._queue.removed for flush in self._flushes if not flush.done)
-        return now >= self._due or any(awaited)
+    def _sending_due(self) -> float:
+        return 0.0 if self._finished_flushes() else min(self._courier.due, self._report_due)
+
+    def _awaited(self) -> bool:
+        return any(flush.upto > self._handed for flush in self._flushes)
 
     def _finished_flushes(self) -> list[_Flush]:
         courier = self._courier
-        if self._encoded:
-            return []
         given_up = not courier.held and courier.failures >= PATIENCE_AT_EXIT
         return [
             flush
             for flush in self._flushes
-            if not flush.done and flush.upto <= self._queue.removed and (courier.idle or (flush.closing and given_up))
+            if not flush.done and flush.upto <= self._handed and (courier.idle or (flush.closing and given_up))
         ]
 
     def _pack(self) -> None:
         """Encode some of the queue, and give the courier a batch if one is full or awaited."""
         with self._lock:
-            now = time.monotonic()
-            if not self._has_work(now):
-                return
-            urgent = self._urgent(now)
+            courier, now = self._courier, time.monotonic()
+            urgent = now >= self._due or self._awaited()
             self._encoding = records = self._queue.take(self._encode_upto)
+            taken = self._queue.removed
         parts = [self._encode(records)] if records else []
         with self._lock:
-            if self._encoding is not records:  # `close` has taken them over meanwhile.
+            if courier is not self._courier:  # `close` has taken them over meanwhile.
                 return
             self._encoding = []
             self._encoded += parts
-            if urgent or sum(len(part.body) for part in self._encoded) >= self._batch_bytes:
-                self._courier.held.extend(joined(self._encoded))
-                self._encoded = []
-                self._due = now + LINGER_SECONDS if self._queue.size else math.inf
+            if not urgent and sum(len(part.body) for part in self._encoded) < self._batch_bytes:
+                return
+            batches = joined(self._encoded)
+        if len(courier.held) >= MAX_HELD:
+            batches = [batch for batch in batches if not courier.shelve(batch)]
+        with self._lock:
+            if courier is self._courier:
+                courier.held.extend(batches)
+                self._encoded, self._handed = [], taken
+                self._due = now + LINGER_SECONDS if self._queue else math.inf
+                self._to_send.notify_all()
 
     def _step(self) -> None:
-        self._pack()
         courier = self._courier
-        courier.deliver()
-        courier.resend()
+        courier.step()
         with self._lock:
+            self._to_encode.notify()
             finished = self._finished_flushes() if courier is self._courier else []
             for flush in finished:
                 flush.delivered = courier.idle
+        if not finished and time.monotonic() >= self._report_due:
+            courier.look_again()
         if finished or time.monotonic() >= self._report_due:
             self._report(courier)
             with self._lock:
                 for flush in finished:
                     flush.done = True
-                self._changed.notify_all()
+                self._to_send.notify_all()
 
     def _encode(self, records: list[Trace | Feedback]) -> Batch:
         try:
@@ -274,8 +309,8 @@ class Exporter:
             warn_once("dropped", "ranktrace has dropped searches; ranktrace.health() has the counts.")
         if self._closed or counts == self._reported or now < courier.ready_at:
             return
-        if courier.attempt(self._report_body(counts)).verdict != "retry":
-            # A refusal is itself counted, which alone is no reason to report again.
+        if courier.attempt(self._report_body(counts)).verdict in ("accepted", "invalid"):
+            # A failure is itself counted, which alone is no reason to report again.
             self._reported = {**counts, "export_failures": health()["export_failures"]}
 
     def _report_body(self, counts: dict[str, int]) -> bytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import stat
 from pathlib import Path
 
 PROJECT_FOLDER = ".ranktrace"
@@ -18,10 +19,37 @@ def make_folder(folder: Path) -> None:
         if each.name == PROJECT_FOLDER and not (ignore := each / ".gitignore").exists():
             # It may be read-only, or another user's.
             with contextlib.suppress(OSError):
-                each.chmod(FOLDER_MODE)
+                if not _shared_with(each.stat()):
+                    each.chmod(FOLDER_MODE)
                 ignore.write_text("*\n", encoding="utf-8")
 
 
 def private(path: str | os.PathLike[str], flags: int) -> int:
     """An `opener=` for `open`: a file that it creates is private from its first byte."""
     return os.open(path, flags, FILE_MODE)
+
+
+def share(descriptor: int, folder: Path) -> None:
+    """Open a new file or folder to those with whom the user shares the folder that it is in, if any."""
+    if os.name != "posix":
+        return
+    # Some file systems have no owners or modes.
+    with contextlib.suppress(OSError):
+        status = folder.stat()
+        if others := _shared_with(status):
+            is_folder = stat.S_ISDIR(os.fstat(descriptor).st_mode)
+            os.fchmod(descriptor, FOLDER_MODE | stat.S_ISGID | others if is_folder else FILE_MODE | others & 0o044)
+            os.fchown(descriptor, -1, status.st_gid)
+        if os.geteuid() == 0:
+            os.fchown(descriptor, status.st_uid, -1)
+
+
+def _shared_with(folder: os.stat_result) -> int:
+    """The permission bits of the group and of others, if they were given the right to write to a folder."""
+    mode = stat.S_IMODE(folder.st_mode)
+    # Neither /tmp nor what a umask of 002 makes is shared on purpose.
+    if os.name != "posix" or mode & stat.S_ISVTX:
+        return 0
+    if mode == 0o775 and (folder.st_uid, folder.st_gid) == (os.geteuid(), os.getegid()):
+        return 0
+    return (stat.S_IRWXG if mode & stat.S_IWGRP else 0) | (stat.S_IRWXO if mode & stat.S_IWOTH else 0)

@@ -16,7 +16,8 @@ COUNTS = (
 strict = False
 """While `ranktrace.testing` captures, internal errors are raised."""
 
-# Re-entrant, because a signal handler or a generator's finaliser may run a search at any moment.
+# Re-entrant, because a generator's finaliser may run a search at any moment. No call is made while it is held: Python
+# runs signal handlers at calls, and one that ends the process waits for threads that count.
 _lock = threading.RLock()
 _counts = dict.fromkeys(COUNTS, 0)
 _warned: set[object] = set()
@@ -24,7 +25,7 @@ _warned: set[object] = set()
 
 def count(name: str, n: int = 1) -> None:
     with _lock:
-        _counts[name] = _counts.get(name, 0) + n
+        _counts[name] += n
 
 
 def health() -> dict[str, int]:
@@ -34,7 +35,7 @@ def health() -> dict[str, int]:
     then it is in the queue, or on disk for a collector that is away.
     """
     with _lock:
-        return dict(_counts)
+        return {**_counts}
 
 
 def capture_failed(error: BaseException) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import encodings.idna  # noqa: F401  (or the export thread imports it, and a fork in mid-import deadlocks the child)
 import gzip
 import http.client
@@ -11,6 +12,7 @@ import urllib.request
 from email.utils import parsedate_to_datetime
 
 from google.protobuf.message import DecodeError
+from google.protobuf.wrappers_pb2 import Int32Value
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from ranktrace._batch import Outcome
@@ -21,6 +23,8 @@ MAX_RETRY_AFTER = 300.0
 _MAX_RESPONSE = 65536
 _PROTOBUF = "application/x-protobuf"
 _REMEDIES = {401: "; check the token", 403: "; check the token", 404: "; check the endpoint"}
+_INVALID = {(400, 3), (413, 3), (413, 8)}
+"""An HTTP status with the gRPC code INVALID_ARGUMENT or RESOURCE_EXHAUSTED: a collector's own verdict on the data."""
 
 
 class Client:
@@ -43,31 +47,32 @@ class Client:
                 status, headers, answer = response.status, response.headers, response.read(_MAX_RESPONSE)
         except (OSError, http.client.HTTPException) as error:
             cause = error if isinstance(error, OSError) else type(error).__name__
-            return Outcome("retry", f"{endpoint} cannot be reached: {cause}")
+            return Outcome("away", f"{endpoint} cannot be reached: {cause}")
         problem = f"{endpoint} answered {status}{_REMEDIES.get(status, '')}"
         if status in (429, 502, 503, 504):
-            return Outcome("retry", problem, retry_after=_retry_after(headers.get("retry-after", "")))
-        if status == 413:
-            return Outcome("too_large", problem)
-        if not 200 <= status < 300:
-            return Outcome("refused", problem)
-        if headers.get_content_type() == "text/html" and answer:
-            return Outcome("refused", f"{endpoint} answered with a web page; check the endpoint")
-        try:
-            partial = ExportTraceServiceResponse.FromString(answer).partial_success
-        except DecodeError:
-            return Outcome("accepted")
-        problem = f"{endpoint} rejected some spans ({partial.error_message[:200]!r})"
-        return Outcome("accepted", problem, rejected_spans=max(partial.rejected_spans, 0))
+            return Outcome("away", problem, status, retry_after=_retry_after(headers.get("retry-after", "")))
+        # A proxy, a login page or the wrong server can give any status, but does not answer in protobuf.
+        protobuf = "content-type" not in headers or headers.get_content_type() in (_PROTOBUF, "application/protobuf")
+        with contextlib.suppress(DecodeError):
+            if protobuf and 200 <= status < 300:
+                partial = ExportTraceServiceResponse.FromString(answer).partial_success
+                problem = f"{endpoint} rejected some spans ({partial.error_message[:200]!r})"
+                return Outcome("accepted", problem, status, rejected_spans=max(partial.rejected_spans, 0))
+            # The code is the first field of a google.rpc.Status, whose package the SDK does without.
+            if protobuf and (status, Int32Value.FromString(answer).value) in _INVALID:
+                return Outcome("invalid", problem, status)
+        if 200 <= status < 300:
+            problem += ", but not in OTLP; check the endpoint"
+        return Outcome("refused", problem, status)
 
     def _new_opener(self) -> urllib.request.OpenerDirector:
-        """Follows no redirect, which would take the token elsewhere."""
+        """Follows no redirect, and uses a proxy only as a tunnel for TLS: no one else may see the token or the data."""
         endpoint = self._endpoint
         opener = urllib.request.OpenerDirector()
         opener.add_handler(urllib.request.HTTPHandler())
-        if not is_loopback(endpoint.url):
-            opener.add_handler(urllib.request.ProxyHandler())
         if endpoint.url.lower().startswith("https:"):
+            if not is_loopback(endpoint.url):
+                opener.add_handler(urllib.request.ProxyHandler())
             context = ssl.create_default_context(cafile=endpoint.certificate)
             if endpoint.client_certificate:
                 context.load_cert_chain(endpoint.client_certificate, endpoint.client_key, password="")

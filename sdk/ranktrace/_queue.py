@@ -64,6 +64,9 @@ class Queue:
         self._overflow = overflow
         self._entries: deque[tuple[Trace | Feedback, int]] = deque()
 
+    def __len__(self) -> int:
+        return len(self._entries)
+
     @property
     def removed(self) -> int:
         return self.added - len(self._entries)

@@ -8,9 +8,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-DEFAULT_DB = Path(".ranktrace/traces.duckdb")
+from ranktrace._files import PROJECT_FOLDER, make_folder, private, share
+
+DEFAULT_DB = Path(PROJECT_FOLDER, "traces.duckdb")
 SUFFIX = ".otlp"
 """Of a finished file: one serialized ExportTraceServiceRequest, renamed into place. The store's owner deletes it."""
+MAX_FILE_BYTES = 64 << 20
+"""As much as a collector takes in one request."""
 
 _UNFINISHED = ".part"
 _ABANDONED_SECONDS = 3600
@@ -30,17 +34,23 @@ class Spool:
         self._used = 0
         self._next_measure = 0.0
 
-    def write(self, body: bytes) -> Path:
-        """Raises OSError if the folder is full or cannot be written. On return the file is durable."""
+    def write(self, body: bytes, *, freeing: int = 0) -> Path:
+        """Raises OSError if the folder is full or cannot be written. On return the file is durable.
+
+        `freeing` is the size of a file that the caller is about to remove.
+        """
+        size = max(len(body), _BLOCK)
+        if size > MAX_FILE_BYTES:
+            raise OSError(errno.EFBIG, f"a search is larger than {MAX_FILE_BYTES >> 20} MiB")
         if time.monotonic() >= self._next_measure:
             self._measure()
-        size = max(len(body), _BLOCK)
-        if self._used + size > self._capacity:
+        if self._used + size - freeing > self._capacity:
             raise OSError(errno.ENOSPC, f"it has reached spool_bytes={self._capacity}")
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self._make_folder()
         unfinished = self.folder / f"{time.time_ns():020d}-{os.urandom(6).hex()}{_UNFINISHED}"
         try:
-            with unfinished.open("wb") as file:
+            with open(unfinished, "xb", opener=private) as file:
+                share(file.fileno(), self.folder)
                 file.write(body)
                 file.flush()
                 os.fsync(file.fileno())
@@ -52,7 +62,15 @@ class Spool:
         return path
 
     def files(self) -> list[Path]:
-        return [Path(entry) for entry in self._entries() if entry.name.endswith(SUFFIX)]
+        return [Path(entry) for entry in self._entries() if entry.name.endswith(SUFFIX) and entry.is_file()]
+
+    def _make_folder(self) -> None:
+        new = not self.folder.is_dir()
+        make_folder(self.folder)
+        if new and os.name == "posix":
+            descriptor = os.open(self.folder, os.O_RDONLY | os.O_NOFOLLOW)
+            share(descriptor, self.folder.parent)
+            os.close(descriptor)
 
     def _entries(self) -> list[os.DirEntry[str]]:
         try:
@@ -61,13 +79,14 @@ class Spool:
             return []
 
     def _measure(self) -> None:
-        started, self._used = time.thread_time(), 0
+        started, used = time.thread_time(), 0
         for entry in self._entries():
             with suppress(OSError):
                 status = entry.stat()
                 if entry.name.endswith(_UNFINISHED) and status.st_mtime < time.time() - _ABANDONED_SECONDS:
                     os.unlink(entry)
-                else:
-                    self._used += max(status.st_size, _BLOCK)
+                elif status.st_size <= MAX_FILE_BYTES:  # A larger one is not ours, and must not use up the room.
+                    used += max(status.st_size, _BLOCK)
+        self._used = used
         # Other processes add and remove files. Look as often as is cheap, however many there are.
         self._next_measure = time.monotonic() + 20 * (time.thread_time() - started)

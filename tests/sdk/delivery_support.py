@@ -46,7 +46,7 @@ def fresh_sdk(monkeypatch):
     monkeypatch.setattr(_health, "_warned", set())
     yield
     for exporter in list(_lifecycle._exporters):
-        exporter._exit_timeout = 0
+        exporter.exit_timeout = 0
     _lifecycle.close()
     _lifecycle._exporters.clear()
 

@@ -5,7 +5,7 @@ import pytest
 from opentelemetry.semconv._incubating.attributes.gen_ai_attributes import GenAiOperationNameValues
 
 import ranktrace as rt
-from ranktrace import _environment, _health, _pools, _runtime
+from ranktrace import _environment, _health, _http, _pools, _runtime
 from ranktrace._conventions import standard_attributes
 from ranktrace._errors import InputError
 from ranktrace._lineage import KINDS
@@ -125,8 +125,9 @@ def first_request(collector, **options):
     return collector.requests[0]
 
 
-def test_the_standard_variables(collector, monkeypatch):
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"{collector.url}/base/")
+def test_the_standard_variables_apply_to_the_server_that_they_name(collector, monkeypatch):
+    monkeypatch.setenv("RANKTRACE_ENDPOINT", f"{collector.url}/base/")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "Authorization=Basic%20YQ==, x-team = search,x-bad=a%0D%0Ab: c")
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip")
     request = first_request(collector)
@@ -136,39 +137,59 @@ def test_the_standard_variables(collector, monkeypatch):
     assert not {"x-bad", "b"} & set(request.headers)
 
 
-def test_the_variables_for_traces_win_and_their_url_is_used_as_it_is(collector, monkeypatch):
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"{collector.url}/general")
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", f"{collector.url}/exact")
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-for=all")
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_HEADERS", "x-for=traces")
-    request = first_request(collector)
-    assert (request.path, request.headers["x-for"]) == ("/exact", "traces")
-
-
-def test_another_back_ends_key_is_not_sent_to_ours(collector, monkeypatch):
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url.replace("http:", "https:"))
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-vendor-key=abc")
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
+@pytest.mark.parametrize(
+    "general, traces, headers, sent",
+    [
+        ("ours", None, ["OTEL_EXPORTER_OTLP", "OTEL_EXPORTER_OTLP_TRACES"], "OTEL_EXPORTER_OTLP_TRACES"),
+        ("ours", "theirs", ["OTEL_EXPORTER_OTLP", "OTEL_EXPORTER_OTLP_TRACES"], "OTEL_EXPORTER_OTLP"),
+        ("ours", None, ["OTEL_EXPORTER_OTLP_TRACES", "RANKTRACE_OTLP"], "RANKTRACE_OTLP"),
+        ("theirs", None, ["OTEL_EXPORTER_OTLP", "OTEL_EXPORTER_OTLP_TRACES"], None),
+        ("theirs", "ours", ["OTEL_EXPORTER_OTLP"], None),
+        (None, None, ["OTEL_EXPORTER_OTLP", "OTEL_EXPORTER_OTLP_TRACES"], None),
+    ],
+)
+def test_another_back_ends_key_is_not_sent_to_ours(collector, monkeypatch, general, traces, headers, sent):
+    urls = {"ours": collector.url, "theirs": collector.url.replace("http:", "https:"), None: ""}
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", urls[general])
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", urls[traces])
+    for prefix in headers:
+        monkeypatch.setenv(f"{prefix}_HEADERS", f"x-key={prefix}")
     request = first_request(collector, endpoint=f"{collector.url}/v1/traces", token="ours\n")
     assert (request.path, request.headers["authorization"]) == ("/v1/traces", "Bearer ours")
-    assert "x-vendor-key" not in request.headers
+    assert request.headers.get("x-key") == sent
 
 
-@pytest.mark.parametrize("variable, value", [("PROTOCOL", "grpc"), ("ENDPOINT", "not a url")])
-def test_variables_that_cannot_be_followed_leave_traces_here_and_say_so(
-    collector, monkeypatch, caplog, variable, value
-):
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
-    monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{variable}", value)
+@pytest.mark.parametrize("variable", ["OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"])
+def test_another_back_end_gets_nothing(collector, monkeypatch, caplog, variable):
+    monkeypatch.setenv(variable, collector.url)
+    monkeypatch.setenv("RANKTRACE_INGEST_TOKEN", "ours")
     rt.configure()
     search("q")
     assert rt.flush()
     assert (queries(spooled()), collector.requests) == (["q"], [])
-    assert f"OTEL_EXPORTER_OTLP_{variable}" in caplog.text
+    assert "RANKTRACE_ENDPOINT" in caplog.text
+
+
+def test_a_proxy_gets_no_plain_request(collector, monkeypatch):
+    monkeypatch.setattr(_http, "is_loopback", lambda url: False)
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", collector.url)
+    # A request to a proxy names the whole URL.
+    assert first_request(collector, endpoint=collector.url).path == "/v1/traces"
+
+
+def test_an_endpoint_variable_that_is_no_url_leaves_traces_here_and_says_so(monkeypatch, caplog):
+    monkeypatch.setenv("RANKTRACE_ENDPOINT", "not a url")
+    rt.configure()
+    search("q")
+    assert rt.flush()
+    assert queries(spooled()) == ["q"]
+    assert "RANKTRACE_ENDPOINT" in caplog.text
 
 
 def test_a_db_wins_over_the_environment(collector, monkeypatch):
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
+    monkeypatch.setenv("RANKTRACE_ENDPOINT", collector.url)
     rt.configure(db="t.duckdb")
     search("q")
     assert rt.flush()

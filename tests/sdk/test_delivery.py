@@ -1,4 +1,5 @@
 import gc
+import os
 import random
 import shutil
 import socket
@@ -11,10 +12,11 @@ from email.utils import formatdate
 from pathlib import Path
 
 import pytest
+from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 import ranktrace as rt
-from ranktrace import _courier, _exporter, _http, _runtime
+from ranktrace import _courier, _exporter, _http, _lifecycle, _runtime
 from ranktrace._queue import weigh
 from ranktrace_collector import open_store
 from ranktrace_collector.access import Access
@@ -93,7 +95,7 @@ def test_the_caller_neither_encodes_nor_writes(monkeypatch):
     rt.configure(queue_bytes=100_000)
     run(200)
     rt.flush()
-    assert [thread.name for thread in threads] == ["ranktrace-export"]
+    assert {thread.name for thread in threads} == {"ranktrace-export", "ranktrace-send"}
 
 
 @pytest.mark.parametrize("spool_bytes", [0, 1 << 20])
@@ -108,21 +110,81 @@ def test_a_passing_failure_is_retried(collector, one_batch, answer, spool_bytes)
     assert spooled() == []
 
 
-@pytest.mark.parametrize(
-    "answer",
-    [400, 401, 403, 404, 500, (307, {"Location": "/elsewhere"}, b""), (200, {"Content-Type": "text/html"}, b"<p>")],
-)
-def test_a_refusal_is_counted_and_not_retried(collector, one_batch, answer, caplog):
-    collector.answer_with(answer)
+INVALID = (400, {"Content-Type": "application/x-protobuf"}, Status(code=3, message="bad").SerializeToString())
+NOT_ABOUT_THE_DATA = [
+    *(400, 401, 403, 404, 413, 500),
+    (307, {"Location": "/elsewhere"}, b""),
+    (200, {"Content-Type": "text/html"}, b"<p>"),
+    (200, {"Content-Type": "application/json"}, b'{"ok": true}'),
+    (200, {"Content-Type": "text/plain"}, b""),
+]
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(_courier, "FIRST_BACKOFF", 0.001)
+
+
+@pytest.mark.parametrize("answer", NOT_ABOUT_THE_DATA)
+def test_an_answer_that_is_not_about_the_data_loses_nothing(collector, quick_retries, answer, caplog):
+    collector.answer = lambda request: answer
     rt.configure(endpoint=collector.url)
-    made = run(3)
-    assert not rt.flush()
-    assert queries(request.body for request in collector.requests) == made
-    assert {request.path for request in collector.requests} == {"/v1/traces"}
-    assert counts("delivered", "dropped", "export_failures") == (0, 3, 1)
-    assert f"{collector.url} answered" in caplog.text
-    run(1)
+    made = run(5)
+    assert not rt.flush(0.05)
+    eventually(lambda: counts("spooled") == (5,) and len(collector.requests) > 5)
+    collector.answer = lambda request: 200
     assert rt.flush()
+    assert counts("delivered", "dropped") == (5, 0)
+    assert set(queries(collector.accepted)) == set(made)
+    assert {request.path for request in collector.requests} == {"/v1/traces"}
+    assert f"{collector.url} answered" in caplog.text
+    assert spooled() == []
+
+
+@pytest.mark.parametrize("answer, kept", [(INVALID, []), (400, ["poison"])])
+def test_a_bad_search_does_not_cost_its_neighbours(collector, one_batch, quick_retries, answer, kept):
+    collector.answer = lambda request: answer if b"poison" in request.body else 200
+    rt.configure(endpoint=collector.url)
+    made = run(4)
+    search("poison")
+    made += run(4, start=4)
+    rt.flush(0.05)
+    eventually(lambda: counts("delivered", "dropped") == (8, 1 - len(kept)))
+    assert sorted(queries(collector.accepted)) == made
+    assert queries(spooled()) == kept
+
+
+@pytest.mark.parametrize("spool_bytes", [0, 1 << 20])
+def test_a_batch_that_always_fails_holds_up_no_other(collector, quick_retries, spool_bytes):
+    collector.answer = lambda request: 500 if b"poison" in request.body else 200
+    rt.configure(endpoint=collector.url, spool_bytes=spool_bytes)
+    search("poison")
+    rt.flush(0.05)
+    eventually(lambda: collector.requests)
+    made = run(3)
+    eventually(lambda: counts("delivered") == (3,))
+    assert queries(collector.accepted) == made
+    assert (queries(spooled()), counts("dropped")) == ((["poison"], (0,)) if spool_bytes else ([], (1,)))
+
+
+@pytest.mark.parametrize("stage", ["answer", "name lookup"])
+def test_nothing_is_dropped_for_a_hung_collector_while_the_outbox_has_room(collector, monkeypatch, stage):
+    monkeypatch.setenv("RANKTRACE_OTLP_TIMEOUT", "600000")
+    if stage == "answer":
+        collector.answer = collector.stall
+    else:
+        look_up = socket.getaddrinfo
+        monkeypatch.setattr(socket, "getaddrinfo", lambda *a: collector.released.wait(60) and look_up(*a))
+    rt.configure(endpoint=collector.url, queue_bytes=20 * weigh(recorded("query 10")))
+    made = []
+    for burst in range(10):
+        made += run(10, start=10 * burst)
+        assert not rt.flush(0.01)
+        eventually(lambda: not any(exporter._queue for exporter in _lifecycle._exporters))
+    eventually(lambda: counts("spooled") >= (60,))
+    collector.released.set()
+    assert rt.flush()
+    assert sorted(queries(collector.accepted)) == sorted(made)
 
 
 def test_retry_after_is_honoured_even_by_flush(collector):
@@ -192,11 +254,12 @@ def test_an_outage_is_bridged_on_disk(dead):
 
 def test_a_real_collector_with_a_token_gets_everything_across_a_restart(monkeypatch):
     access = Access(ingest_token="write", read_token="read")
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip")
+    monkeypatch.setenv("RANKTRACE_OTLP_COMPRESSION", "gzip")
     with serving("t.duckdb", access, port=0) as server:
-        rt.configure("wrong", endpoint=server.url, token="read")
+        rt.configure("wrong", endpoint=server.url, token="read", exit_timeout=0)
         run(1)
-        assert not rt.flush()
+        assert not rt.flush(0.1)
+        eventually(lambda: counts("spooled") == (1,))
         rt.configure("shop", endpoint=server.url, token="write")
         run(20)
         assert rt.flush()
@@ -206,7 +269,7 @@ def test_a_real_collector_with_a_token_gets_everything_across_a_restart(monkeypa
         keeper.bind(("127.0.0.1", port))
         run(20)
         assert not rt.flush(0.1)
-        eventually(lambda: counts("spooled") == (20,))
+        eventually(lambda: counts("spooled") == (21,))
     with serving("t.duckdb", access, port=port):
         assert rt.flush()
         (service,) = cli_json("health", "--db", "t.duckdb")["services"]
@@ -219,7 +282,7 @@ def test_a_real_collector_with_a_token_gets_everything_across_a_restart(monkeypa
 def test_the_counts_add_up_whatever_the_collector_answers(collector, monkeypatch, overflow, spool_bytes):
     monkeypatch.setattr(_courier, "FIRST_BACKOFF", 0.001)
     rng = random.Random(0)
-    collector.answer_with(*rng.choices([200, 200, 503, 413, 400, None], k=60))
+    collector.answer_with(*rng.choices([200, 200, 503, 413, 400, 401, INVALID, None], k=60))
     rt.configure(endpoint=collector.url, queue_bytes=150_000, spool_bytes=spool_bytes, overflow=overflow)
     for burst in range(30):
         run(10, start=10 * burst)
@@ -229,12 +292,25 @@ def test_the_counts_add_up_whatever_the_collector_answers(collector, monkeypatch
     assert len(set(stored)) == len(stored) == rt.health()["delivered"] == 300 - rt.health()["dropped"]
 
 
-def test_a_damaged_outbox_file_holds_nothing_up(dead, caplog):
+@pytest.mark.parametrize(
+    "start, size", [(b"\xff\xff", 2), (b"\n\x02\xff\xff", 4), (b"\n\x7f", 60 << 20), (b"", 2 << 30)]
+)
+def test_a_damaged_outbox_file_is_set_aside_unread_and_holds_nothing_up(dead, caplog, start, size):
     rt.configure(endpoint=dead.url)
     run(1)
     rt.flush(0)
     eventually(lambda: counts("spooled") == (1,))
-    next(Path().rglob("*.otlp")).write_bytes(b"\xff\xff")
+    file = next(Path().rglob("*.otlp"))
+    tracemalloc.start()
+    try:
+        Path("damaged").write_bytes(start)
+        os.truncate("damaged", size)
+        Path("damaged").replace(file)
+        eventually(lambda: not file.exists())
+        assert tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()
+    assert Path(f"{file}.rejected").stat().st_size == size
     made = run(1, start=1)
     dead.start()
     assert not rt.flush()
@@ -243,7 +319,7 @@ def test_a_damaged_outbox_file_holds_nothing_up(dead, caplog):
 
 
 def test_a_request_that_times_out_is_sent_again(collector, monkeypatch):
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "300")
+    monkeypatch.setenv("RANKTRACE_OTLP_TIMEOUT", "300")
     collector.answer = lambda request: collector.stall(request) if len(collector.requests) == 1 else 200
     rt.configure(endpoint=collector.url)
     made = run(2)
@@ -284,7 +360,7 @@ def test_a_troubled_collector_costs_bounded_memory_and_disk_and_all_is_counted(d
 def test_overflow_policy(collector, overflow):
     size = weigh(recorded("query 10"))
     collector.answer = collector.stall
-    rt.configure(endpoint=collector.url, queue_bytes=5 * size, overflow=overflow)
+    rt.configure(endpoint=collector.url, queue_bytes=5 * size, overflow=overflow, spool_bytes=0)
     first = run(1, start=10)
     rt.flush(0)
     eventually(lambda: collector.requests)
@@ -344,6 +420,50 @@ def test_a_full_local_spool_drops_until_it_is_taken_in(caplog):
     eventually(lambda: run(1) and rt.flush())
 
 
+def modes(folder):
+    return {
+        path.stat().st_mode & 0o777 for path in (Path(folder), *Path(folder).rglob("*")) if path.name != ".gitignore"
+    }
+
+
+@pytest.fixture
+def no_umask():
+    before = os.umask(0)
+    yield
+    os.umask(before)
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_the_spool_and_the_outbox_are_private_and_ignored_by_git(dead, no_umask, remote):
+    rt.configure(endpoint=dead.url if remote else None, exit_timeout=0)
+    made = run(1)
+    _lifecycle.close()
+    assert set(queries(spooled())) == set(made)
+    assert modes(".ranktrace") == {0o700, 0o600}
+    assert Path(".ranktrace/.gitignore").read_text() == "*\n"
+
+
+@pytest.mark.parametrize(
+    "name, mode, inside",
+    [
+        ("data", 0o755, {0o700, 0o600}),
+        ("data", 0o775, {0o700, 0o600}),
+        ("data", 0o1777, {0o700, 0o600}),
+        ("data", 0o2770, {0o770, 0o640}),
+        ("data", 0o777, {0o777, 0o644}),
+        (".ranktrace", 0o770, {0o770, 0o640}),
+    ],
+)
+def test_only_a_folder_shared_on_purpose_opens_the_spool_to_others(name, mode, inside):
+    Path(name).mkdir()
+    Path(name).chmod(mode)
+    rt.configure(db=f"{name}/t.duckdb")
+    run(1)
+    assert rt.flush()
+    assert modes(f"{name}/t.duckdb.spool") == inside
+    assert Path(name).stat().st_mode & 0o7777 == mode
+
+
 def test_a_folder_that_cannot_be_made_is_counted(caplog):
     Path("file").touch()
     rt.configure(db="file/t.duckdb")
@@ -394,14 +514,14 @@ def test_tls_is_verified_against_the_named_certificate(dead, monkeypatch):
     context.verify_mode = ssl.CERT_REQUIRED
     dead.socket = context.wrap_socket(dead.socket, server_side=True)
     url = dead.start().url.replace("http:", "https:")
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE", "c.pem")
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_CLIENT_KEY", "k.pem")
+    monkeypatch.setenv("RANKTRACE_OTLP_CLIENT_CERTIFICATE", "c.pem")
+    monkeypatch.setenv("RANKTRACE_OTLP_CLIENT_KEY", "k.pem")
     rt.configure(endpoint=url, exit_timeout=0)
     made = run(1)
     rt.flush(0)
     eventually(lambda: counts("spooled") == (1,))
     assert dead.requests == []
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_CERTIFICATE", "c.pem")
+    monkeypatch.setenv("RANKTRACE_OTLP_CERTIFICATE", "c.pem")
     rt.configure(endpoint=url)
     made += run(1, start=1)
     assert rt.flush()

@@ -65,6 +65,12 @@ def test_searches_made_while_the_process_ends_are_stored():
     assert sorted(queries(spooled())) == ["in a thread", "in atexit"]
 
 
+def test_an_exit_handler_that_runs_after_ours_may_search():
+    early = "import atexit; atexit.register(lambda: search('last'))\n"
+    subprocess.run([sys.executable, "-c", early + APPLICATION + "rt.configure()"], check=True, timeout=50)
+    assert queries(spooled()) == ["last"]
+
+
 def test_a_process_that_can_start_no_thread_still_stores_its_searches():
     script("""
         import threading
@@ -128,7 +134,7 @@ def test_forking_while_other_threads_search_and_export(collector):
 
 @pytest.mark.parametrize("trouble", ["dead", "stalled"])
 def test_exit_does_not_wait_for_a_collector_and_the_next_process_resends(dead, trouble, monkeypatch):
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "600000")
+    monkeypatch.setenv("RANKTRACE_OTLP_TIMEOUT", "600000")
     if trouble == "stalled":
         dead.answer = lambda request: dead.released.wait(60) and None
         dead.start()
