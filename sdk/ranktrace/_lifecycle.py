@@ -50,7 +50,8 @@ def _end(ending: Callable[[], Any]) -> Any:
         for exporter in list(_exporters) if os.getpid() == _pid else ():
             with contextlib.suppress(BaseException):
                 stack.enter_context(exporter.stopped())
-        _signals.release()
+        with contextlib.suppress(Exception):  # gevent forbids even a poll in a signal handler.
+            _signals.release()
         return ending()
 
 
