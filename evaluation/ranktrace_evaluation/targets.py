@@ -21,7 +21,7 @@ from ranktrace._errors import InputError
 from ranktrace._lineage import Trace
 from ranktrace._search import Interceptor
 from ranktrace._session import Session
-from ranktrace._spec import name_of
+from ranktrace._spec import name_of, signature_of
 from ranktrace_evaluation.datasets import Query, Source, read_queries
 from ranktrace_evaluation.identifiers import stored_query_id
 from ranktrace_evaluation.importing import import_callable
@@ -59,7 +59,7 @@ class Target:
         else:
             raise InputError(f"a {type(target).__name__} cannot be evaluated. Give a callable, or 'MODULE:CALLABLE'.")
         try:
-            signature = inspect.signature(function)
+            signature = signature_of(function)
         except (TypeError, ValueError):
             signature = _TEXT_ONLY
         if k is None and "k" in signature.parameters and signature.parameters["k"].default is _Parameter.empty:

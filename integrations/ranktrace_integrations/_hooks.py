@@ -18,6 +18,7 @@ from typing import Any
 
 from ranktrace import _health, _runtime, _scope
 from ranktrace._search import OpenCall
+from ranktrace._spec import signature_of
 
 Hook = Callable[["Intercepted"], Awaitable[Any]]
 _MISSING: Any = object()
@@ -102,7 +103,7 @@ class Intercepted:
 
 @functools.lru_cache(maxsize=512)
 def _parameters(function: Any) -> tuple[str, ...]:
-    return tuple(p.name for p in inspect.signature(function).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD)
+    return tuple(p.name for p in signature_of(function).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD)
 
 
 def _bound(original: Any, component: Any) -> Any:
@@ -216,7 +217,7 @@ class Hooks:
 
         def intercepted(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Intercepted | None:
             frame, running = _scope.current.get(), _running.get()
-            if not self.installed or frame is _scope.UNSAMPLED or (frame is None and _runtime.settings.submit is None):
+            if not self.installed or _scope.is_unsampled(frame) or (frame is None and _runtime.settings.submit is None):
                 return None
             if plain:
                 return Intercepted(hook, original, None, args, kwargs)

@@ -52,7 +52,10 @@ def drift(recorded: Trace, live: Trace) -> str | None:
     old, new = _up_to_answer(recorded), _up_to_answer(live)
     for name in {**old, **new}:
         a, b = old.get(name), new.get(name)
-        if a is None or b is None or not alike(a.output, b.output) or a.text != b.text:
+        if a is None or b is None or not alike(a.output, b.output):
+            return name
+        # A text that may quote a document is not recorded.
+        if a.text != b.text and a.text is not None:
             return name
     return None if alike(recorded.ranking, live.ranking) else recorded.pipeline
 

@@ -6,6 +6,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from inspect import isasyncgen
 from typing import Any
 
 from ranktrace import _arithmetic, _objects, _rule_json, _shapes
@@ -14,7 +15,7 @@ from ranktrace._scope import Stop
 from ranktrace._sealing import given_query
 from ranktrace._search import OpenCall
 from ranktrace._spec import Spec
-from ranktrace._streams import AsyncTap
+from ranktrace._streams import is_lazy
 from ranktrace.rules import RRF, Dedupe, Threshold, TopK, Weighted
 from ranktrace_replay.change import Change
 from ranktrace_replay.checks import resolved
@@ -92,7 +93,7 @@ class Steering:
         arguments, fixed = self._settings(spec, call.name, call.arguments)
         if function is None:
             if removed or arguments or fixed:
-                if any(received.stream is not None for received in call.lists):
+                if any(is_lazy(received.value) for received in call.lists):
                     raise self._refuse(f"{call.name} is a block that uses up an iterator; give it a list")
                 self.unfinished.add(call.name)
                 self._undo[call.name] = Undo([received.value for received in call.lists])
@@ -103,7 +104,7 @@ class Steering:
             if spec.bypass is not None and (removed or "side_effects" in spec.flags):
                 return flavoured(spec.bypass(*args, **kwargs), flavour)
             if removed or fixed:
-                if any(isinstance(received.value, AsyncTap) for received in call.lists):
+                if any(isasyncgen(received.value) for received in call.lists):
                     return flavoured(self._stand_in_later(call, fixed), flavour)
                 return flavoured(self._stand_in(call, call.lists, fixed), flavour)
             if self._may_reuse(call):
@@ -136,10 +137,10 @@ class Steering:
 
         async def stop_later() -> None:
             for tap in taps:
-                _ = [item async for item in tap] if isinstance(tap, AsyncTap) else list(tap)
+                _ = [item async for item in tap] if isasyncgen(tap) else list(tap)
             raise Stop
 
-        if function is not None and any(isinstance(tap, AsyncTap) for tap in taps):
+        if function is not None and any(isasyncgen(tap) for tap in taps):
             return lambda *args, **kwargs: flavoured(stop_later(), declared_flavour(function))
         for tap in taps:
             list(tap)
@@ -165,7 +166,7 @@ class Steering:
     async def _stand_in_later(self, call: OpenCall, fixed: dict[str, Any]) -> Any:
         lists = []
         for received in call.lists:
-            items = [item async for item in received.value] if isinstance(received.value, AsyncTap) else received.value
+            items = [item async for item in received.value] if isasyncgen(received.value) else received.value
             lists.append(Received(received.name, items, None, received.reader))
         return self._stand_in(call, lists, fixed)
 

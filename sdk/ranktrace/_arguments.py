@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Mapping
 from enum import Enum
 from itertools import chain, islice
 from pathlib import PurePath
-from types import AsyncGeneratorType, NoneType
+from types import NoneType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ranktrace import _shapes
-from ranktrace._candidate import contents, stored
-from ranktrace._redaction import MAX_ITEMS, PASSAGE_WORDS, Redactor
+from ranktrace._attributes import Lazy, is_a, stored
+from ranktrace._candidate import contents
+from ranktrace._redaction import MAX_ITEMS, Redactor, is_passage
 from ranktrace._shapes import Reader, Snapshot, Stream
-from ranktrace._streams import AsyncTap, SyncTap, is_lazy
+from ranktrace._streams import Tap, can_follow, follow, is_lazy, is_relay
 
 if TYPE_CHECKING:
     from ranktrace._search import OpenCall, Search
@@ -25,16 +25,20 @@ _CONSUMERS = frozenset({"fuse", "filter", "rerank", "select", "expand"})
 _QUERY_NAMES = ("query", "q", "question", "query_text", "query_str")
 MAX_SHOWN = 200
 """Characters of an argument's value. Anything longer is a prompt or a passage, not a parameter."""
+MAX_UNTRACED = 2_000
+"""Candidates in an argument, besides those that the search has output. A list of more is a corpus, and is not read."""
 
 
 class Received:
     """A candidate list that a call was given."""
 
-    __slots__ = ("name", "reader", "snapshot", "source", "stream", "value")
+    __slots__ = ("name", "reader", "relayed", "snapshot", "source", "stream", "value")
 
     def __init__(self, name: str, value: Any, snapshot: Snapshot | None, reader: Reader | None = None) -> None:
         self.name, self.value, self.snapshot, self.reader = name, value, snapshot, reader
         self.stream: Stream | None = None
+        self.relayed = False
+        """The stream comes straight from an operator."""
         self.source: OpenCall | None = None
         """The one call that returned this very list, if it is as it was then."""
 
@@ -49,43 +53,38 @@ class Held(NamedTuple):
 
 def hold(search: Search, name: str, value: Any) -> Any:
     """A scalar, or a `Held`."""
-    if isinstance(value, Enum):
-        value = value.value if type(value.value) in SCALARS else value.name
-    elif isinstance(value, str | PurePath):
-        value = "".join(value) if isinstance(value, str) else str(value)
-    elif getattr(type(value), "__module__", "") == "numpy" and getattr(value, "ndim", None) == 0:
+    if is_a(value, Enum):
+        value = value._value_ if type(value._value_) in SCALARS else value._name_
+    elif is_a(value, str | PurePath):
+        value = str.__str__(value) if is_a(value, str) else PurePath.__str__(value)
+    elif type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
         value = value.item()
     if type(value) in SCALARS:
         return value
-    if isinstance(value, list | tuple | dict) and len(value) < MAX_SHOWN and not _holds_text(value):
+    if _is_parameter(value):
         text, faithful = search.settings.redactor.value(name, value)
         if text is not None and len(text) <= MAX_SHOWN:
             return Held(value, text, faithful)
-    return Held(value, None, False)
+    # A generator that was held would not run its `finally` when the application lets go of it.
+    return Held(object() if is_lazy(value) else value, None, False)
 
 
-def _holds_text(value: Any) -> bool:
-    """Documents' text is recorded only on request, even where a document is passed as a parameter."""
+def _is_parameter(value: Any) -> bool:
+    """Whether it is a few values in plain containers, with no document's text among them."""
     waiting = [value]
     for _ in range(MAX_ITEMS + 1):
         item = waiting.pop()
-        if isinstance(item, Mapping):
-            if contents(item)[0] is not None:
-                return True
-            waiting += islice(item.values(), MAX_ITEMS + 1)
-        elif isinstance(item, list | tuple):
-            if hasattr(item, "_fields") and contents(item)[0] is not None:
-                return True
-            waiting += islice(item, MAX_ITEMS + 1)
-        elif isinstance(item, str) and is_prose(item):
-            return True
-        if not waiting:
+        if is_a(item, dict | list | tuple):
+            if _shapes.holder(type(item)) is None:
+                return False
+            if (is_a(item, dict) or hasattr(type(item), "_fields")) and contents(item)[0] is not None:
+                return False
+            waiting += islice(item.values() if is_a(item, dict) else item, MAX_ITEMS + 1)
+        elif not is_a(item, str | int | float | NoneType) or (is_a(item, str) and is_passage(item[:MAX_SHOWN])):
             return False
-    return True
-
-
-def is_prose(text: str) -> bool:
-    return text.count(" ") >= PASSAGE_WORDS - 1
+        if not waiting:
+            return True
+    return False
 
 
 def names_query(name: str) -> bool:
@@ -95,16 +94,16 @@ def names_query(name: str) -> bool:
 def query_in(bound: Mapping[str, Any], redactor: Redactor) -> str | None:
     """An argument named like a query, else such a field of a request, else the first text."""
     for name in chain(_QUERY_NAMES, filter(names_query, bound), ["text"]):
-        if isinstance(value := bound.get(name), str):
-            return value
+        if is_a(bound.get(name), str):
+            return str.__str__(bound[name])
     for name, request in bound.items():
         if name not in ("self", "cls") and type(request) not in SCALARS:
-            with contextlib.suppress(Exception):  # Any object may be passed; this one is no request.
+            with contextlib.suppress(Lazy):  # Any object may be passed; this one is no request.
                 for field in _QUERY_NAMES:
-                    if isinstance(value := stored(request, field), str):
-                        return value
+                    if is_a(value := stored(request, field), str):
+                        return str.__str__(value)
     # A lone secret must not be mistaken for the query, and so escape being withheld for its name.
-    return next((text for name, text in bound.items() if isinstance(text, str) and redactor.value(name, 0)[1]), None)
+    return next((text for name, text in bound.items() if is_a(text, str) and redactor.value(name, 0)[1]), None)
 
 
 def sort_arguments(call: OpenCall, bound: dict[str, Any]) -> dict[str, Any]:
@@ -130,8 +129,9 @@ def sort_arguments(call: OpenCall, bound: dict[str, Any]) -> dict[str, Any]:
             pass
         elif is_lazy(value):
             if spec.kind in _CONSUMERS or spec.kind == "generate":
-                lists[name] = [_tapped(call, name, value)]
-                taps[name] = lists[name][0].value
+                lists[name] = [_iterator(call, name, value)]
+                if lists[name][0].stream is not None:
+                    taps[name] = lists[name][0].value
         elif found := _lists_in(call, name, value, bool(lists)):
             lists[name] = found
             if spec.inputs is None and not _surely_input(call, name, found):
@@ -172,11 +172,14 @@ def _sort_plain(call: OpenCall, bound: dict[str, Any]) -> bool:
     return True
 
 
-def _tapped(call: OpenCall, name: str, value: Any) -> Received:
-    stream = Stream(call.spec.reader if call.spec.kind != "generate" else None)
-    tap = AsyncTap if isinstance(value, AsyncGeneratorType) else SyncTap
-    received = Received(name, tap(value, call.parent or call, stream.note), None)
-    received.stream = stream
+def _iterator(call: OpenCall, name: str, value: Any) -> Received:
+    reader = call.spec.reader if call.spec.kind != "generate" else None
+    if not can_follow(value):
+        readable = _shapes.size(value) <= call.search.outputs() + MAX_UNTRACED
+        return receive(call.search, name, value, reader) if readable else Received(name, value, None)
+    stream = Stream(reader)
+    received = Received(name, follow(Tap(call.parent or call, stream), value), None)
+    received.stream, received.relayed = stream, is_relay(value)
     return received
 
 
@@ -189,7 +192,7 @@ def receive(search: Search, name: str, value: Any, own: Reader | None = None) ->
         return Received(name, value, _shapes.read(value))
     readings = []
     for reader in (own, None, *reversed(search.readers)):
-        if reader is None or isinstance(value, list | tuple) or search.readers.get(reader) is type(value):
+        if reader is None or _shapes.holder(type(value)) == "sequence" or search.readers.get(reader) is type(value):
             with contextlib.suppress(Exception):  # A reader may have been written for another shape.
                 readings.append(Received(name, value, _shapes.read(value, reader), reader))
     readable = [reading for reading in readings if reading.snapshot]
@@ -198,33 +201,41 @@ def receive(search: Search, name: str, value: Any, own: Reader | None = None) ->
 
 def _lists_in(call: OpenCall, name: str, value: Any, lists_found: bool) -> list[Received]:
     search, spec = call.search, call.spec
-    sized = isinstance(value, list | tuple | Mapping)
-    if sized and spec.inputs is None and len(value) > _most_candidates(call, lists_found):
-        return []
-    if sized and value:
-        lanes = value.items() if isinstance(value, Mapping) else enumerate(value)
-        first = next(iter(value.values() if isinstance(value, Mapping) else value))
-        if id(first) in search.producers or is_lazy(first) or (isinstance(first, list) and not _is_pair(first)):
-            found = [receive(search, f"{name}[{place}]", lane, spec.reader) for place, (_, lane) in enumerate(lanes)]
-            return found if spec.kind == "fuse" or any(lane.snapshot for lane in found) else []
+    lanes = _lanes(search, value)
+    new = [each for each in lanes or [value] if id(each) not in search.producers]
+    if spec.inputs is None and sum(map(_shapes.size, new)) > _most_candidates(call, lists_found):
+        wanted = spec.kind == "fuse" or (spec.kind in _CONSUMERS and not lists_found)
+        return [Received(name, value, None)] if wanted else []
+    if lanes:
+        found = [receive(search, f"{name}[{place}]", lane, spec.reader) for place, lane in enumerate(lanes)]
+        return found if spec.kind == "fuse" or any(lane.snapshot for lane in found) else []
     received = receive(search, name, value, spec.reader)
     if received.snapshot is None and spec.inputs is None:
         # A list of objects that we cannot read is still an input, and must show as a gap.
-        opaque = isinstance(value, list) and not isinstance(value[0], float | int | str | list)
+        opaque = type(value) is list and not is_a(value[0], float | int | str | list)
         return [received] if opaque and spec.kind in _CONSUMERS else []
     return [received]
 
 
-def _most_candidates(call: OpenCall, lists_found: bool) -> float:
+def _lanes(search: Search, value: Any) -> list[Any]:
+    """The lists in a list or a dict of lists."""
+    if not is_a(value, list | tuple | dict) or not 0 < _shapes.size(value) <= MAX_UNTRACED:
+        return []
+    lanes = value.values() if is_a(value, dict) else value
+    first = next(iter(lanes))
+    are_lanes = id(first) in search.producers or is_lazy(first) or (type(first) is list and not _is_pair(first))
+    return list(lanes) if are_lanes else []
+
+
+def _most_candidates(call: OpenCall, lists_found: bool) -> int:
     """An operator that is handed its whole corpus must not pay for reading it."""
-    search = call.search
     if call.spec.kind not in _CONSUMERS and call.spec.kind != "generate":
-        return search.outputs()
-    return search.outputs() + 100 if call.spec.kind != "fuse" and lists_found else math.inf
+        return call.search.outputs()
+    return call.search.outputs() + (100 if call.spec.kind != "fuse" and lists_found else MAX_UNTRACED)
 
 
 def _is_pair(item: list[Any]) -> bool:
-    return len(item) == 2 and (isinstance(item[1], float) or item[1] is None or type(item[0]) is not type(item[1]))
+    return len(item) == 2 and (is_a(item[1], float | NoneType) or type(item[0]) is not type(item[1]))
 
 
 def _surely_input(call: OpenCall, name: str, found: list[Received]) -> bool:
@@ -246,7 +257,7 @@ def _surely_input(call: OpenCall, name: str, found: list[Received]) -> bool:
 def _likelihood(search: Search, received: Received) -> tuple[float, bool]:
     """The share of a list's ids that this search has output, and whether its items are more than bare ids."""
     if received.snapshot is None:
-        return 0.0, True
+        return 0.0, _shapes.size(received.value) <= MAX_UNTRACED
     ranking, shape = received.snapshot
     if not ranking.ids:
         return float(search.has_output([])), False

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import math
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import Callable, Iterable, Mapping, Sequence, ValuesView
 from typing import Any, TypeVar
 
 from ranktrace import _health, _scope, _shapes
 from ranktrace._arguments import receive
+from ranktrace._attributes import is_a
 from ranktrace._lineage import Kind
 from ranktrace._scope import Frame
 from ranktrace._search import OpenCall, Search, open_call, open_search
@@ -21,15 +21,31 @@ T = TypeVar("T")
 
 
 class Block:
-    """What `with trace(...)` and `with step(...)` give."""
+    """What `with trace(...)` and `with step(...)` give.
 
-    def __init__(self, frame: Frame, speaks_for: Search | None = None, reader: Reader | None = None) -> None:
-        self._call = frame if isinstance(frame, OpenCall) else None
-        self._speaks_for, self._reader = speaks_for, reader
+    It is no `contextlib.contextmanager`, which writes to the exception that passes through and fails on a frozen one.
+    """
+
+    def __init__(self, begin: Callable[[], tuple[Frame, Search | None]], reader: Reader | None = None) -> None:
+        """`begin` gives the block's frame, and the search around it whose ranking it reports."""
+        self._begin, self._reader = begin, reader
+
+    def __enter__(self) -> Block:
+        self._frame, self._speaks_for = self._begin()
+        self._token = self._frame.enter()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self._frame.ended() if error is None else self._frame.failed(error)
+        finally:
+            # A block inside a generator may be left from another context than it was entered in.
+            with contextlib.suppress(ValueError):
+                self._frame.leave(self._token)
 
     def output(self, value: T) -> T:
         """Record the block's result, and return it. Go on with what this returns: a live replay may replace it."""
-        if (call := self._call) is not None:
+        if isinstance(call := self._frame, OpenCall):
             if call.search.interceptor is not None and call.parent is not None:
                 value = call.search.interceptor.block_output(call, value)
             call.output(value)
@@ -41,25 +57,6 @@ class Block:
         return value
 
 
-@contextlib.contextmanager
-def _running(frame: Frame) -> Iterator[None]:
-    token = frame.enter()
-    try:
-        yield
-    except BaseException as error:
-        frame.failed(error)
-        raise
-    else:
-        if isinstance(frame, OpenCall):
-            frame.end_ns = time.perf_counter_ns()
-            frame.finish()
-    finally:
-        # A block inside a generator may be left from another context than it was entered in.
-        with contextlib.suppress(ValueError):
-            frame.leave(token)
-
-
-@contextlib.contextmanager
 def trace(
     name: str,
     *,
@@ -67,7 +64,7 @@ def trace(
     arguments: Mapping[str, Any] | None = None,
     metadata: Mapping[str, Any] | None = None,
     candidates: Reader | None = None,
-) -> Iterator[Block]:
+) -> Block:
     """Record the block as one search. `output(...)` gives its final ranking.
 
     Args:
@@ -75,16 +72,18 @@ def trace(
         metadata: Anything to know the search by, such as a tenant. It is redacted.
         candidates: Turns the output into candidates, if it is not a list of them.
     """
-    outer = _current_search()
-    adopting = outer is not None and outer.adopting and not outer.calls
-    frame = open_search(Spec("pipeline", _usable(name), candidates), (), {"query": query, **(arguments or {})})
-    with _running(frame):
-        if metadata:
-            annotate(metadata=metadata)
-        yield Block(frame, outer if adopting else None, candidates)
+
+    def begin() -> tuple[Frame, Search | None]:
+        outer = _current_search()
+        adopting = outer is not None and outer.adopting and not outer.calls
+        frame = open_search(Spec("pipeline", _usable(name), candidates), (), {"query": query, **(arguments or {})})
+        if metadata and (search := frame.search or outer) is not None:
+            _add_metadata(search, metadata)
+        return frame, outer if adopting else None
+
+    return Block(begin, candidates)
 
 
-@contextlib.contextmanager
 def step(
     kind: Kind,
     *,
@@ -98,24 +97,31 @@ def step(
     side_effects: bool = False,
     cost: float = 0.0,
     cost_per_candidate: float = 0.0,
-) -> Iterator[Block]:
+) -> Block:
     """Record the block as one operator. `output(...)` gives its result.
 
     `inputs` are the candidate lists that the block reads, and `query` and `arguments` whatever else it does. A block
     that declares none of them is taken to depend on everything before it. The rest is as for `operator`.
     """
     check_kind(kind)
-    bound = {f"inputs[{place}]": value for place, value in enumerate(_lists(inputs))}
-    bound |= {**({} if query is None else {"query": query}), **(arguments or {})}
-    flags = flags_of(required=required, side_effects=side_effects, step=True, undeclared=not bound)
-    costs = _finite(cost), _finite(cost_per_candidate)
-    spec = Spec(kind, _usable(name or kind), candidates, rule, None, flags, *costs, ["inputs"])
-    spec.previous = _previous
-    call, _ = open_call(_scope.current.get(), spec, bound)
-    with _running(call or _scope.TRANSPARENT):
+
+    def begin() -> tuple[Frame, None]:
+        bound = {f"inputs[{place}]": value for place, value in enumerate(_lists(inputs))}
+        bound |= {**({} if query is None else {"query": query}), **(arguments or {})}
+        flags = flags_of(required=required, side_effects=side_effects, step=True, undeclared=not bound)
+        costs = _finite(cost), _finite(cost_per_candidate)
+        spec = Spec(kind, _usable(name or kind), candidates, rule, None, flags, *costs, ["inputs"])
+        spec.previous = _previous
+        call, _ = open_call(_scope.current.get(), spec, bound)
         if call is not None and call.search.interceptor is not None:
-            call.search.interceptor.function(call, None)
-        yield Block(call or _scope.TRANSPARENT)
+            try:
+                call.search.interceptor.function(call, None)
+            except BaseException as error:
+                call.failed(error)
+                raise
+        return call or _scope.TRANSPARENT, None
+
+    return Block(begin)
 
 
 _previous: dict[tuple[str, str], Any] = {}
@@ -137,14 +143,14 @@ def _finite(cost: float) -> float:
 
 def _lists(inputs: Iterable[Any]) -> Sequence[Any]:
     """Both `inputs=[hits]` and `inputs=hits` mean one list."""
-    if not isinstance(inputs, list | tuple):
-        return list(inputs) if isinstance(inputs, ValuesView) else [inputs]
+    if type(inputs) is not list and type(inputs) is not tuple:
+        return list(inputs) if is_a(inputs, ValuesView) else [inputs]
     search = _current_search()
     if search is None or (isinstance(inputs, tuple) and not inputs):
         return inputs
     if id(inputs) in search.producers:
         return [inputs]
-    if inputs and id(inputs[0]) not in search.producers and not isinstance(inputs[0], list):
+    if inputs and id(inputs[0]) not in search.producers and not is_a(inputs[0], list):
         with contextlib.suppress(Exception):
             return [inputs] if _shapes.read([inputs[0]]) else inputs
     return inputs
@@ -164,7 +170,11 @@ def annotate(
         revisions = {"version": version, "corpus": corpus, "index": index, "model": model}
         search.labels |= redactor.metadata({key: str(value) for key, value in revisions.items() if value is not None})
         if metadata:
-            search.labels["metadata"] = search.labels.get("metadata", {}) | redactor.metadata(metadata)
+            _add_metadata(search, metadata)
+
+
+def _add_metadata(search: Search, metadata: Mapping[str, Any]) -> None:
+    search.labels["metadata"] = search.labels.get("metadata", {}) | search.settings.redactor.metadata(metadata)
 
 
 def trace_id() -> str | None:

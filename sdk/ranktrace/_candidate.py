@@ -4,52 +4,51 @@ from __future__ import annotations
 
 import copy
 import hashlib
-from collections import namedtuple
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Mapping, Sequence
 from numbers import Integral
-from types import MemberDescriptorType, NoneType
 from typing import Any
 from uuid import UUID
+
+from ranktrace import _health
+from ranktrace._attributes import Getter, Lazy, computed, is_a, per_class, stored
 
 ID_FIELDS = ("id", "_id", "chunk_id", "doc_id", "document_id", "docid", "docno", "corpus_id", "node_id", "id_", "pid")
 SCORE_FIELDS = ("score", "_score", "relevance_score", "similarity", "distance", "@search.score")
 TEXT_FIELDS = ("text", "page_content", "content", "body")
 INNER_FIELDS = ("document", "doc", "node", "meta", "metadata", "_source")
-PLAIN_FIELDS = (NoneType, MemberDescriptorType, type(namedtuple("Row", "field").field))  # type: ignore[attr-defined]
 
 
 class UnreadableError(Exception):
     """Not a candidate of any shape that we know."""
 
 
-def candidate(item: Any) -> tuple[str, float | None]:
+def candidate(item: Any, get: Getter = stored) -> tuple[str, float | None]:
     """One candidate's id and score. A document with no id is named by a hash of its text."""
     if is_id(item):
         return as_id(item), None
     if pair := _as_pair(item):
-        return candidate(pair[0])[0], None if pair[1] is None else float(pair[1])
-    found = _field(item, ID_FIELDS)
+        return candidate(pair[0], get)[0], None if pair[1] is None else float(pair[1])
+    found = _field(item, ID_FIELDS, get)
     if found is None:
-        text = _field(item, TEXT_FIELDS)
-        if not isinstance(text, str):
+        text = _field(item, TEXT_FIELDS, get)
+        if not is_a(text, str):
             raise UnreadableError
         found = id_from_text(text)
-    score = _field(item, SCORE_FIELDS)
+    score = _field(item, SCORE_FIELDS, get)
     try:
         return as_id(found), None if score is None else float(score)
     except (TypeError, ValueError):
         return as_id(found), None
 
 
-def contents(item: Any) -> tuple[str | None, Mapping[str, Any] | None]:
+def contents(item: Any, get: Getter = stored) -> tuple[str | None, Mapping[str, Any] | None]:
     """A candidate's text and metadata, where it has them."""
     if pair := _as_pair(item):
         item = pair[0]
     if is_id(item):
         return None, None
-    text, metadata = _field(item, TEXT_FIELDS), _field(item, ("metadata", "meta", "payload"))
-    return text if isinstance(text, str) else None, metadata if isinstance(metadata, Mapping) else None
+    text, metadata = _field(item, TEXT_FIELDS, get), _field(item, ("metadata", "meta", "payload"), get)
+    return text if is_a(text, str) else None, metadata if is_a(metadata, Mapping) else None
 
 
 def field_of(item: Any, name: str) -> Any:
@@ -58,8 +57,8 @@ def field_of(item: Any, name: str) -> Any:
     if is_id(value):
         return None
     for part in name.split("."):
-        value = _field(value, (part,))
-    return (contents(item)[1] or {}).get(name) if value is None else value
+        value = _field(value, (part,), computed)
+    return (contents(item, computed)[1] or {}).get(name) if value is None else value
 
 
 def item_shape(item: Any) -> str:
@@ -92,10 +91,10 @@ def with_score(item: Any, score: float) -> Any:
 
 
 def is_id(value: Any) -> bool:
-    return is_id_type(type(value))  # type: ignore[arg-type]
+    return is_id_type(type(value))
 
 
-@lru_cache(maxsize=256)
+@per_class
 def is_id_type(kind: type) -> bool:
     return kind is not bool and issubclass(kind, str | bytes | UUID | Integral)
 
@@ -118,9 +117,9 @@ def id_from_text(text: Any) -> str:
 
 def _as_pair(item: Any) -> tuple[Any, Any] | None:
     """`(document, score)`, from that or from `(score, document)` or `(id, score, anything...)`."""
-    if not isinstance(item, tuple | list) or len(item) < 2:
+    if not is_a(item, tuple | list) or len(item) < 2:
         return None
-    if any(name in ID_FIELDS for name in getattr(item, "_fields", ())):
+    if any(name in ID_FIELDS for name in getattr(type(item), "_fields", ())):
         return None
     first, second = item[0], item[1]
     if is_score(first) and not is_id(first):
@@ -128,24 +127,26 @@ def _as_pair(item: Any) -> tuple[Any, Any] | None:
     return (first, second) if is_score(second) and (len(item) == 2 or not is_id(second)) else None
 
 
-def stored(item: Any, name: str) -> Any:
-    """A key or an attribute, unless reading it would run a property."""
-    if isinstance(item, Mapping):
-        return item.get(name)
-    if isinstance(getattr(type(item), name, None), PLAIN_FIELDS):
-        return getattr(item, name, None)
-    return getattr(item, "__dict__", {}).get(name)
-
-
-def _field(item: Any, names: Sequence[str], depth: int = 2) -> Any:
+def _field(item: Any, names: Sequence[str], get: Getter, depth: int = 2) -> Any:
     """The first of the named keys or attributes that is set, on the item or on the document that it wraps."""
-    get: Callable[[str], Any] = item.get if isinstance(item, Mapping) else lambda name: getattr(item, name, None)
-    for name in names:
-        if (value := get(name)) is not None and not callable(value):
-            return value
-    for name in INNER_FIELDS if depth else ():
-        # The wrapped document may be a related row that a property would load: worth that only for the id.
-        inner = get(name) if names is ID_FIELDS else stored(item, name)
-        if inner is not None and (value := _field(inner, names, depth - 1)) is not None:
+    for name in (*names, *(INNER_FIELDS if depth else ())):
+        try:
+            value = get(item, name)
+        except Lazy:
+            # The next field that can be read would be another id, or an older score.
+            if name in names and (names is ID_FIELDS or names is SCORE_FIELDS):
+                _warn_lazy(type(item).__name__, name)
+                if names is ID_FIELDS:
+                    raise UnreadableError from None
+                return None
+            continue
+        if name not in names and value is not None:
+            value = _field(value, names, get, depth - 1)
+        if value is not None and not callable(value):
             return value
     return None
+
+
+def _warn_lazy(kind: str, name: str) -> None:
+    problem = f"ranktrace does not record {kind}.{name}, as reading it would run code that may have effects."
+    _health.warn_once(("lazy", kind, name), f"{problem} If that is safe, read it in a candidates= function.")

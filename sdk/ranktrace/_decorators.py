@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast, overload
+from types import FunctionType
+from typing import Any, NamedTuple, TypeVar, cast, overload
 
 from ranktrace._lineage import Kind
-from ranktrace._scope import TRANSPARENT, UNSAMPLED, Frame, current, stray
+from ranktrace._proxy import proxy
+from ranktrace._scope import TRANSPARENT, Frame, current, is_unsampled, stray
 from ranktrace._search import open_call, open_search
 from ranktrace._shapes import Reader
 from ranktrace._spec import Spec, check_kind, flags_of, name_of
-from ranktrace._stand_in import StandIn, needs_stand_in
 from ranktrace._streams import async_relay, settle, sync_relay
 from ranktrace.rules import Rule
 
@@ -49,46 +50,48 @@ def operator(
         cost_per_candidate: The price of each candidate it receives.
     """
     check_kind(kind)
-
-    def decorate(function: F) -> F:
-        if isinstance(function, staticmethod | classmethod):
-            return type(function)(decorate(function.__func__))
-        if isinstance(function, type):
-            raise TypeError(f"decorate an instance of {function.__name__}, or its __call__ method, not the class")
-        # A function defined during a search can read that search's results without being passed them.
-        closure = current.get() is not None and getattr(function, "__closure__", None)
-        flags = flags_of(required=required, side_effects=side_effects, bypass=bypass, undeclared=closure)
-        named = [inputs] if isinstance(inputs, str) else inputs
-        spec = Spec(
-            kind,
-            name or name_of(function),
-            candidates,
-            rule,
-            bypass,
-            flags,
-            float(cost),
-            float(cost_per_candidate),
-            named,
-        )
-        traced = traced_operator(spec, function)
-        if not needs_stand_in(function):
-            return traced
-        options = {"name": name, "rule": rule, "candidates": candidates, "inputs": inputs, "bypass": bypass}
-        prices = {"cost": cost, "cost_per_candidate": cost_per_candidate}
-        again = functools.partial(_again, kind, function, required=required, side_effects=side_effects)
-        return cast(F, StandIn(traced, function, functools.partial(again, **options, **prices)))
-
-    return decorate
+    named = [inputs] if isinstance(inputs, str) else inputs
+    flags = flags_of(required=required, side_effects=side_effects, bypass=bypass)
+    settings = (candidates, rule, bypass, flags, float(cost), float(cost_per_candidate), named)
+    return functools.partial(_decorate, kind, name, settings)
 
 
-def _again(kind: Kind, function: Callable[..., Any], **options: Any) -> Any:
-    return operator(kind, **options)(function)
+def _decorate(kind: str, name: str | None, settings: tuple[Any, ...], function: Any) -> Any:
+    """`settings` are those of `Spec` that follow its name."""
+    if type(function) in (staticmethod, classmethod):
+        return type(function)(_decorate(kind, name, settings, function.__func__))
+    if isinstance(function, type) and kind != "pipeline":
+        raise TypeError(f"decorate an instance of {function.__name__}, or its __call__ method, not the class")
+    spec = Spec(kind, name or name_of(function), *settings)
+    # A function defined during a search can read that search's results without being passed them.
+    if kind != "pipeline" and current.get() is not None and getattr(function, "__closure__", None):
+        spec.flags += ("undeclared",)
+    traced = _like(function, (_Pipeline if kind == "pipeline" else _Operator)(spec.sign(function), function))
+    if type(function) is FunctionType:
+        return traced
+    return proxy(function, traced, functools.partial(_decorate, kind, spec.name, settings))
 
 
 def traced_operator(spec: Spec, function: F) -> F:
-    spec.sign(function)
+    return cast(F, _like(function, _Operator(spec.sign(function), function)))
 
-    def begin(args: Arguments, kwargs: Keywords) -> tuple[Frame, Any]:
+
+class _Operator(NamedTuple):
+    """A wrapper refers to nothing but this, so that cloudpickle can copy a traced function to another process."""
+
+    spec: Spec
+    function: Callable[..., Any]
+
+    def call(self, args: Arguments, kwargs: Keywords) -> Any:
+        frame = current.get()
+        if frame is None:
+            stray(self.spec.name)
+        elif not is_unsampled(frame):
+            return settle(*self.begin(args, kwargs))
+        return self.function(*args, **kwargs)
+
+    def begin(self, args: Arguments, kwargs: Keywords) -> tuple[Frame, Any]:
+        spec, function = self
         call, changes = open_call(current.get(), spec, spec.bind(args, kwargs))
         if changes:
             args, kwargs = spec.rebind(args, kwargs, changes)
@@ -105,17 +108,6 @@ def traced_operator(spec: Spec, function: F) -> F:
         finally:
             call.leave(token)
 
-    def call_operator(*args: Any, **kwargs: Any) -> Any:
-        frame = current.get()
-        if frame is UNSAMPLED:
-            return function(*args, **kwargs)
-        if frame is None:
-            stray(spec.name)
-            return function(*args, **kwargs)
-        return settle(*begin(args, kwargs))
-
-    return _like(function, call_operator, begin)
-
 
 @overload
 def pipeline(function: F, /) -> F: ...
@@ -130,20 +122,21 @@ def pipeline(function: Any = None, /, *, name: str | None = None, candidates: Re
     """
     if function is None or isinstance(function, str):
         return functools.partial(pipeline, name=name or function, candidates=candidates)
-    if isinstance(function, staticmethod | classmethod):
-        return type(function)(pipeline(name=name, candidates=candidates)(function.__func__))
-    spec = Spec("pipeline", name or name_of(function), candidates).sign(function)
+    return _decorate("pipeline", name, (candidates,), function)
 
-    def begin(args: Arguments, kwargs: Keywords) -> tuple[Frame, Any]:
-        return run_in(open_search(spec, args, kwargs), function, args, kwargs)
 
-    def call_pipeline(*args: Any, **kwargs: Any) -> Any:
-        frame = open_search(spec, args, kwargs)
+class _Pipeline(NamedTuple):
+    spec: Spec
+    function: Callable[..., Any]
+
+    def call(self, args: Arguments, kwargs: Keywords) -> Any:
+        frame = open_search(self.spec, args, kwargs)
         if frame is TRANSPARENT:
-            return function(*args, **kwargs)
-        return settle(*run_in(frame, function, args, kwargs))
+            return self.function(*args, **kwargs)
+        return settle(*run_in(frame, self.function, args, kwargs))
 
-    return _like(function, call_pipeline, begin)
+    def begin(self, args: Arguments, kwargs: Keywords) -> tuple[Frame, Any]:
+        return run_in(open_search(self.spec, args, kwargs), self.function, args, kwargs)
 
 
 def run_in(frame: Frame, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> tuple[Frame, Any]:
@@ -157,19 +150,25 @@ def run_in(frame: Frame, function: Callable[..., Any], args: Arguments, kwargs: 
         frame.leave(token)
 
 
-def _like(function: F, call: Callable[..., Any], begin: Callable[[Arguments, Keywords], tuple[Frame, Any]]) -> F:
-    """A wrapper of the same flavour as the function, since frameworks look at that to decide how to call it."""
-    wrapper: Any = call
+def _like(function: Any, traced: _Operator | _Pipeline) -> Any:
+    """A wrapper that is a coroutine or a generator if the function is, since frameworks call it by what it is."""
+    wrapper: Any
     if inspect.isasyncgenfunction(function):
-        wrapper = async_relay(begin)
+        wrapper = async_relay(traced.begin)
     elif inspect.isgeneratorfunction(function):
-        wrapper = sync_relay(begin)
-    elif inspect.iscoroutinefunction(function):
+        wrapper = sync_relay(traced.begin)
+    elif inspect.iscoroutinefunction(function) and not _is_marked(function):
 
         async def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return await call(*args, **kwargs)
+            return await traced.call(args, kwargs)
+    else:
 
-    for name in ("cache_clear", "cache_info"):
-        if hasattr(function, name):
-            setattr(wrapper, name, getattr(function, name))
-    return functools.wraps(function, updated=("__dict__",) if inspect.isfunction(function) else ())(wrapper)  # type: ignore[return-value]
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return traced.call(args, kwargs)
+
+    return functools.wraps(function)(wrapper) if type(function) is FunctionType else wrapper
+
+
+def _is_marked(function: Any) -> bool:
+    """As by `inspect.markcoroutinefunction`: its body runs when it is called, and not when it is awaited."""
+    return type(function) is FunctionType and not function.__code__.co_flags & inspect.CO_COROUTINE

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ranktrace import _arithmetic, _shapes
+from ranktrace._attributes import computed
 from ranktrace._candidate import with_score
 from ranktrace._lineage import MAX_CANDIDATES, Ranking
 from ranktrace._shapes import Reader
@@ -18,9 +19,9 @@ if TYPE_CHECKING:
 
 def listed(lane: Any, reader: Reader | None = None) -> tuple[list[Any], Ranking]:
     """A lane's candidates, and their ids and scores."""
-    known = _shapes.members(lane)[0]
+    known = None if isinstance(lane, Iterator) else _shapes.members(lane)[0]
     items = list(lane if known is None else known)
-    snapshot = _shapes.read(items, reader)
+    snapshot = _shapes.read(items, reader, computed)
     if snapshot is None:
         raise TypeError(f"cannot find an id in a {type(items[0]).__name__}; give it an `id` key or attribute")
     if len(snapshot[0].ids) != len(items):

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from ranktrace._arguments import MAX_SHOWN, SCALARS, Held, Received, hold, is_prose, names_query
+from ranktrace._arguments import MAX_SHOWN, SCALARS, Held, Received, hold, names_query
+from ranktrace._document_text import follows_candidates, may_quote
 from ranktrace._lineage import PIPELINE, Argument, Input, Ranking
-from ranktrace._redaction import Redactor
-from ranktrace._streams import is_relay
+from ranktrace._redaction import Redactor, is_passage
 
 if TYPE_CHECKING:
     from ranktrace._search import OpenCall
@@ -44,7 +44,7 @@ def match(received: Received, others: Sequence[OpenCall]) -> Input:
     if not alike:
         return Input(received.name, "untraced", (), shape)
     equal = [call for call, seen in alike if seen.scores == scores or _equal_but_for_nan(seen, scores)]
-    if received.stream is not None and is_relay(value):
+    if received.relayed:
         same = [call for call in equal if call.stream is not None]
     else:
         same = [call for call in equal if call.value is value is not None]
@@ -100,6 +100,8 @@ def _default(redactor: Redactor, name: str, value: object) -> Argument:
 def _own(root: OpenCall, name: str, value: Any) -> Argument:
     is_query = type(value) is str and value == root.search.query
     text, faithful = (None, True) if is_query else _shown(root, name, value)
+    if text is not None and type(value) is str and is_passage(value) and not names_query(name):
+        text, faithful = None, False  # It may be a document's.
     return Argument(name, "pipeline", text, (), faithful)
 
 
@@ -108,6 +110,8 @@ def _passed(call: OpenCall, name: str, value: Any, texts: Sequence[OpenCall]) ->
     sources: tuple[int, ...] = (PIPELINE,) if _among(value, search.values) else ()
     if texts and (produced := tuple(other.position for other in texts if _gave(other, value))):
         text, faithful = (None, True) if type(value) is str else _shown(call, name, value)
+        if text is not None and _may_be_a_documents(call, name, value, text):
+            text, faithful = None, False
         return Argument(name, "output", text, sources + produced, faithful)
     # Text from the pipeline is recorded there, under the name that tells whether it is a secret.
     if sources and type(value) is str and name not in call.spec.rule_arguments:
@@ -115,9 +119,17 @@ def _passed(call: OpenCall, name: str, value: Any, texts: Sequence[OpenCall]) ->
     text, faithful = _shown(call, name, value)
     if sources:
         return Argument(name, "pipeline", text, sources, faithful)
-    if type(value) is str and is_prose(value) and not names_query(name):
-        text, faithful = None, False  # It may be a document's.
+    if text is not None and type(value) not in _NUMBERS and _may_be_a_documents(call, name, value, text):
+        text, faithful = None, False
     return Argument(name, "elsewhere", text, (), faithful, False if faithful else _fresh(call, name, value))
+
+
+def _may_be_a_documents(call: OpenCall, name: str, value: Any, text: str) -> bool:
+    if type(value) is str and is_passage(value) and not names_query(name):
+        return True
+    # JSON has white space, and letters that are not ASCII, only within its strings.
+    wordy = " " in text or "\\" in text or not text.isascii()
+    return wordy and follows_candidates(call, call.ready) and may_quote(call.search, text)
 
 
 def _among(value: Any, values: Sequence[Any]) -> bool:
@@ -130,7 +142,7 @@ def _among(value: Any, values: Sequence[Any]) -> bool:
 
 def _gave(call: OpenCall, value: Any) -> bool:
     output = call.text
-    if type(value) is str and type(output) is Held and isinstance(output.value, list | tuple):
+    if type(value) is str and type(output) is Held and type(output.value) in (list, tuple):
         return _among(value, output.value)
     return value is not None and _among(value, [output])
 
@@ -139,9 +151,13 @@ def _shown(call: OpenCall, name: str, value: Any) -> tuple[str | None, bool]:
     if type(value) is Held:
         return value.json, value.faithful
     # A generator's text arguments are prompts, which quote documents.
-    if type(value) is str and (len(value) > MAX_SHOWN or (call.spec.kind == "generate" and " " in value)):
+    if type(value) is str and (len(value) > MAX_SHOWN or (call.spec.kind == "generate" and not _is_word(value))):
         return None, False
     return call.search.settings.redactor.value(name, value)
+
+
+def _is_word(text: str) -> bool:
+    return text.isascii() and len(text.split(maxsplit=1)) < 2
 
 
 def _fresh(call: OpenCall, name: str, value: Any) -> bool | None:

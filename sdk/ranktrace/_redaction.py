@@ -78,6 +78,10 @@ class Redaction:
     """Characters of each document's text to record."""
     metadata: bool = False
     """Record each document's metadata."""
+    answers: bool = False
+    """Record answers, and the rewrites and arguments that may quote documents."""
+    errors: bool = False
+    """Record exceptions' messages in full."""
     hash_passages: bool = True
     """Hash an id that looks like a passage. Turn it off if your ids are long titles."""
 
@@ -142,18 +146,13 @@ class Redactor:
             return _replace(name[:MAX_NAME], find(name, detectors))
         return name[:MAX_NAME]
 
-    def error(self, error: BaseException, arguments: Iterable[tuple[str, object]] = ()) -> str:
+    def error(self, kind: str, message: str, arguments: Iterable[tuple[str, object]] = ()) -> str:
         """Where the message quotes one of the `arguments` that is named as a secret, that goes too."""
-        name = type(error).__name__
-        try:
-            text = str(error)
-            secrets = {v for key, v in arguments if type(v) is str and len(v) > 3 and secret_name(str(key))}
-            for secret in sorted(secrets, key=len, reverse=True) if self._detect else ():
-                text = text.replace(secret, "[secret]").replace(repr(secret)[1:-1], "[secret]")
-            message = None if self.redaction.drop_query else self._scrub(text, MAX_VALUE)
-        except Exception:
-            return name
-        return f"{name}: {message}" if message else name
+        secrets = {v for key, v in arguments if type(v) is str and len(v) > 3 and secret_name(str(key))}
+        for secret in sorted(secrets, key=len, reverse=True) if self._detect else ():
+            message = message.replace(secret, "[secret]").replace(repr(secret)[1:-1], "[secret]")
+        shown = None if self.redaction.drop_query else self._scrub(message, MAX_VALUE)
+        return f"{kind}: {shown}" if shown else kind
 
     def value(self, name: str, value: object) -> tuple[str | None, bool]:
         """An argument as JSON (None if withheld), and whether that tells its real value."""

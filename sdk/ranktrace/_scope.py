@@ -41,8 +41,8 @@ class Frame:
     def failed(self, error: BaseException) -> None:
         pass
 
-    def dropped(self) -> None:
-        """Nothing refers to the call's stream any more. It may never have been started."""
+    def ended(self) -> None:
+        """The call's block was left."""
 
 
 class _Transparent(Frame):
@@ -55,8 +55,28 @@ class _Transparent(Frame):
         pass
 
 
-UNSAMPLED = Frame()
-"""The frame of a search that is not recorded, so that its operators are not counted as strays."""
+class Unsampled(Frame):
+    """A search that is not recorded, so that its operators are not counted as strays."""
+
+    __slots__ = ("closed",)
+
+    def __init__(self) -> None:
+        self.closed = False
+
+    def returned(self, value: Any) -> Any:
+        self.closed = True
+        return value
+
+    def ended(self, *how: object, **more: object) -> None:
+        self.closed = True
+
+    stopped = failed = ended
+
+
+def is_unsampled(frame: Frame | None) -> bool:
+    """A task keeps the frame that it was started in, also after that search has ended."""
+    return type(frame) is Unsampled and not frame.closed
+
 
 TRANSPARENT = _Transparent()
 """Leaves the current frame as it is."""

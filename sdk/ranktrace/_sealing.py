@@ -6,10 +6,11 @@ from bisect import bisect_left
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from ranktrace import _provenance, _spans
+from ranktrace import _final_ranking, _provenance, _spans
 from ranktrace._arguments import Held, Received
 from ranktrace._arithmetic import first_occurrences, joined, picked
-from ranktrace._lineage import PIPELINE, Call, Flag, Input, Ranking, Trace, Wiring, build
+from ranktrace._document_text import follows_candidates, may_quote
+from ranktrace._lineage import PIPELINE, Argument, Call, Flag, Input, Ranking, Trace, Wiring, build
 from ranktrace._redaction import Redactor
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ class _Sealer:
         search, calls, sealed = self._search, self._open, self._sealed
         root, epoch, bits = search.root, search.epoch_ns, search.random.getrandbits
         times = list(map(_DONE, calls))
-        answer = _answer(calls, root) if calls and calls[-1].spec.kind == "generate" else None
+        answer = _final_ranking.choose(search, calls)
         span_ids = [(call.span and _spans.ids(call.span)[1]) or bits(64) or 1 for call in (*calls, root)]
         enclosing = {call.parent for call in calls}
         texts = [call for call in calls if not call.lists_out]
@@ -73,7 +74,7 @@ class _Sealer:
                     inputs.append(edge)
                     received.append(ranking)
             result, output = None, call.seen
-            if call is root and answer is not None and call.error is None:
+            if call is root and answer is not None:
                 result, output = _before_answer(sealed[answer.position])
             elif output is not None and (call is root or call in enclosing):
                 returned = Received("return", call.value, (output, call.shape))
@@ -84,6 +85,7 @@ class _Sealer:
                 output = output._replace(scores=call.scores)
             visible_texts = texts and _provenance.visible(call, [text for text in texts if text.position < after])
             arguments = _provenance.arguments(call, visible_texts)
+            text = None if call.text is None else _text(call, arguments, self._redactor)
             if spec.any_keywords:
                 arguments = tuple([each._replace(name=self._redactor.name(each.name)) for each in arguments])
                 inputs = [each._replace(argument=self._redactor.name(each.argument)) for each in inputs]
@@ -107,7 +109,7 @@ class _Sealer:
                 tuple(received),
                 output,
                 call.cut and self._redacted(call.cut),
-                None if call.text is None else _text(call, self._redactor),
+                text,
                 call.error,
                 epoch + call.start_ns,
                 epoch + (call.end_ns or root.end_ns),
@@ -135,7 +137,7 @@ def _in_order(search: Search) -> list[OpenCall]:
     for call in calls:
         for received in call.lists:
             if received.stream is not None:
-                received.snapshot = received.stream.snapshot(received.value.exhausted)
+                received.snapshot = received.stream.snapshot()
                 call.ready = call.done
     calls.sort(key=_DONE)
     for position, call in enumerate(calls):
@@ -152,17 +154,6 @@ def _abandoned(call: OpenCall) -> OpenCall:
         call.settle_stream(exhausted=False)
     call.done = call.done or next(call.search.clock)
     return call
-
-
-def _answer(calls: list[OpenCall], root: OpenCall) -> OpenCall | None:
-    """Of the `generate` calls that end the pipeline, the last one that was given candidates."""
-    for call in reversed(calls):
-        if call.parent is root:
-            if call.spec.kind != "generate":
-                break
-            if call.lists:
-                return call
-    return None
 
 
 def _before_answer(answer: Call) -> tuple[Input | None, Ranking | None]:
@@ -192,9 +183,25 @@ def given_query(call: OpenCall) -> str | None:
     return texts.get("query", next(iter(texts.values()), None))
 
 
-def _text(call: OpenCall, redactor: Redactor) -> str | None:
-    text = call.text
+def _text(call: OpenCall, arguments: tuple[Argument, ...], redactor: Redactor) -> str | None:
+    text, search = call.text, call.search
+    if call.spec.kind == "generate" and not (search.evaluating or redactor.redaction.answers):
+        return None
     if type(text) is Held:
-        listed = isinstance(text.value, list | tuple) and all(type(item) is str for item in text.value)
-        return redactor.text("\n".join(text.value)) if listed else text.json
-    return redactor.text(str(text))
+        listed = type(text.value) in (list, tuple) and all(type(item) is str for item in text.value)
+        shown = redactor.text("\n".join(text.value)) if listed else text.json
+    else:
+        shown = redactor.text(str(text))
+    # A live replay compares these texts, and stores none.
+    if shown is None or call.spec.kind == "generate" or search.interceptor is not None:
+        return shown
+    return None if _could_read_documents(call, arguments) and may_quote(search, shown) else shown
+
+
+def _could_read_documents(call: OpenCall, arguments: tuple[Argument, ...]) -> bool:
+    if call.lists or any(other.parent is call for other in call.search.calls):
+        return True
+    others = [each for each in arguments if each.origin in ("elsewhere", "output") and each.name not in ("self", "cls")]
+    if not follows_candidates(call, call.done):
+        return any(not (each.value or each.faithful) and type(call.arguments[each.name]) is str for each in others)
+    return "undeclared" in call.spec.flags or any(each.value is None for each in others)

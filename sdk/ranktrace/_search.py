@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import random
@@ -11,13 +12,16 @@ from typing import Any, Protocol
 
 from ranktrace import _health, _runtime, _scope, _shapes, _spans
 from ranktrace._arguments import SCALARS, Received, hold, query_in, receive, sort_arguments
+from ranktrace._attributes import computed, is_a
 from ranktrace._candidate import contents
+from ranktrace._document_text import error_message
 from ranktrace._lineage import MAX_CALLS, MAX_CANDIDATES, TEXT_KINDS, Ranking, Trace
 from ranktrace._runtime import Settings
 from ranktrace._scope import Frame
 from ranktrace._sealing import seal
-from ranktrace._shapes import Reader, Snapshot, Stream
+from ranktrace._shapes import Reader, Stream
 from ranktrace._spec import Spec
+from ranktrace._streams import is_lazy
 
 MAX_DOCUMENTS = 2_000
 
@@ -47,7 +51,7 @@ class Search:
     __slots__ = (
         *("adopting", "calls", "clock", "closed", "counters", "deliver", "documents", "epoch_ns", "id", "interceptor"),
         *("labels", "lost_calls", "name", "outer_span", "producers", "query", "random", "readers", "reported", "root"),
-        *("otel_trace_id", "sampled", "settings", "tracer", "values"),
+        *("otel_trace_id", "sampled", "settings", "tracer", "values", "evaluating"),
     )
 
     def __init__(self, spec: Spec, bound: Mapping[str, Any], settings: Settings, sampled: bool = True) -> None:
@@ -69,6 +73,8 @@ class Search:
         self.closed = False
         self.deliver: Callable[[Trace], None] | None = None
         self.interceptor: Interceptor | None = None
+        self.evaluating = False
+        """ranktrace itself ran the search, for `evaluate` or a live replay."""
         self.adopting = False
         """This search was opened round a callable that may open its own, whose name it then takes."""
         self.reported: Received | None = None
@@ -149,13 +155,6 @@ def lose_search(error: Exception) -> None:
     _health.capture_failed(error)
 
 
-def _agrees(returned: Snapshot | None, reported: Snapshot | None) -> bool:
-    """Whether a callable returned the ranking of the `with trace` block in it, and not, say, an answer or texts."""
-    if returned is None or reported is None:
-        return reported is None
-    return not (returned[0].ids and reported[0].ids and set(returned[0].ids).isdisjoint(reported[0].ids))
-
-
 class OpenCall(Frame):
     """One call, with raw references to the application's objects. They go no further than `seal`."""
 
@@ -218,14 +217,15 @@ class OpenCall(Frame):
         try:
             if not self.lists_out:
                 self.text = value if type(value) in SCALARS else hold(search, "", value)
-                self.shape = "text" if isinstance(value, str) else type(value).__name__
+                self.shape = "text" if is_a(value, str) else type(value).__name__
                 snapshot = None
             elif self.parent is None and (reader is None or id(value) in search.producers):
                 snapshot = receive(search, "return", value).snapshot
             else:
                 snapshot = _shapes.read(value, reader)
-            if self.parent is None and search.reported is not None and not _agrees(snapshot, search.reported.snapshot):
-                self.value, snapshot = search.reported.value, search.reported.snapshot
+            if snapshot is None and self.parent is None and search.evaluating:
+                # Here ranktrace is the pipeline's caller, and may use the result as any caller does.
+                snapshot = _shapes.read(value, reader, computed)
             if snapshot is not None:
                 self.seen, self.shape = snapshot
                 if reader is not None:
@@ -236,15 +236,19 @@ class OpenCall(Frame):
                 self._warn_unreadable(type(value).__name__)
         except Exception as error:
             _health.capture_failed(error)
-        if type(value) not in SCALARS:
+        if type(value) is not list and is_lazy(value):
+            self.value = None
+        elif type(value) not in SCALARS:
             self.shared = id(value) in search.producers
             search.producers[id(value)] = self
 
     def _warn_unreadable(self, shape: str) -> None:
-        if self.parent is None and any(call.spec.kind == "generate" for call in self.search.calls):
+        search = self.search
+        if self.parent is None and (search.reported or any(call.spec.kind == "generate" for call in search.calls)):
             return
         problem = f"ranktrace finds no candidates in the {shape} that {self.name} returned."
-        _health.warn_once(("unreadable", self.spec.kind, shape), f"{problem} Give it a candidates= function.")
+        remedy = "Give it a candidates= function" if self.spec.reader is None else "Let it return them as a list"
+        _health.warn_once(("unreadable", self.spec.kind, shape), f"{problem} {remedy}.")
 
     def _keep_documents(self, items: Any, ids: list[str]) -> None:
         documents = self.search.documents
@@ -261,7 +265,7 @@ class OpenCall(Frame):
                     self._keep_documents([item], [identifier])
                 except Exception as error:
                     _health.capture_failed(error)
-        elif isinstance(item, str) and len(self.text or ()) < MAX_CANDIDATES:
+        elif is_a(item, str) and len(self.text or ()) < MAX_CANDIDATES:
             self.text = self.text or []
             self.text.append(item)
         self.done = next(self.search.clock)
@@ -274,7 +278,8 @@ class OpenCall(Frame):
     def settle_stream(self, exhausted: bool) -> None:
         if self.lists_out:
             self.stream = self.stream or Stream(None)
-            self.seen, self.shape = self.stream.snapshot(exhausted) or (None, "")
+            self.stream.exhausted = exhausted
+            self.seen, self.shape = self.stream.snapshot() or (None, "")
         elif isinstance(self.text, list):
             self.text, self.shape = "".join(self.text), "stream"
 
@@ -283,17 +288,23 @@ class OpenCall(Frame):
         if not isinstance(error, _scope.Stop):
             calls = (self, getattr(self.search, "root", self), *self.search.calls)
             arguments = (argument for call in calls for argument in call.arguments.items())
-            self.error, self.text = self.search.settings.redactor.error(error, arguments), None
+            self.error, self.text = type(error).__name__, None
+            with contextlib.suppress(Exception):  # An exception may fail to say what it is.
+                self.error = self.search.settings.redactor.error(self.error, error_message(self, error), arguments)
         self.finish()
 
-    def dropped(self) -> None:
-        if self.parent is None and not self.search.closed:
-            self.stopped(exhausted=False)
+    def ended(self) -> None:
+        self.end_ns = time.perf_counter_ns()
+        self.finish()
 
     def finish(self, advance: bool = True) -> None:
         search = self.search
         if advance or not self.done:
             self.done = next(search.clock)
+        for received in self.lists:
+            # A generator must end when the application lets go of it, so none is kept.
+            if received.source is None and is_lazy(received.value):
+                received.value = None
         if self.span is not None:
             _spans.end(self.span, self.error)
         if self.parent is None and not search.closed:
@@ -303,7 +314,7 @@ class OpenCall(Frame):
 def open_search(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame:
     """The frame for a call of a pipeline."""
     outer = _scope.current.get()
-    if outer is _scope.UNSAMPLED:
+    if _scope.is_unsampled(outer):
         return _scope.TRANSPARENT
     if outer is not None and outer.search is not None and not outer.search.closed:
         outer.search.join(spec, spec.bind(args, kwargs))
@@ -314,18 +325,18 @@ def open_search(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fr
     sampled = settings.sample_rate >= 1 or _random.random() < settings.sample_rate
     if not (sampled or settings.keep_errors or settings.keep_slower_than_ms is not None):
         _health.count("sampled_out")
-        return _scope.UNSAMPLED
+        return _scope.Unsampled()
     try:
         return Search(spec, spec.bind(args, kwargs), settings, sampled).root
     except Exception as error:
         lose_search(error)
-        return _scope.UNSAMPLED
+        return _scope.Unsampled()
 
 
 def open_call(parent: Frame | None, spec: Spec, bound: dict[str, Any]) -> tuple[OpenCall | None, Mapping[str, Any]]:
     """The frame for a call of an operator, if it is recorded, and any arguments to pass in place of the caller's."""
     if not isinstance(parent, OpenCall) or parent.search.closed:
-        if parent is not _scope.UNSAMPLED:
+        if not _scope.is_unsampled(parent):
             _scope.stray(spec.name)
         return None, {}
     search = parent.search

@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from ranktrace import _pools, _runtime, _scope, _shapes
+from ranktrace._attributes import computed
 from ranktrace._candidate import candidate
 from ranktrace._decorators import run_in
 from ranktrace._lineage import Trace
@@ -77,7 +78,7 @@ class Session:
         spec = last[1]
         traces: list[Trace] = []
         search = _open(spec, spec.bind(args, kwargs), query, traces)
-        search.interceptor, search.adopting = interceptor, True
+        search.interceptor, search.adopting, search.evaluating = interceptor, True, True
         if candidates is not None:
 
             def deliver(trace: Trace) -> None:
@@ -158,7 +159,7 @@ def _candidates(search: Search) -> Iterator[tuple[str, Any]]:
 
 def _identified(items: Sequence[Any]) -> Iterator[tuple[str, Any]]:
     with contextlib.suppress(Exception):
-        yield from ((candidate(item)[0], item) for item in items)
+        yield from ((candidate(item, computed)[0], item) for item in items)
 
 
 async def _drained(value: Any, items: list[Any]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,11 @@ from ranktrace._shapes import Reader
 from ranktrace.rules import Rule
 
 MAX_NAME = 200
+
+
+class _Previous(dict[tuple[str, str], Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Previous, ()  # Its marks mean nothing in another process.
 
 
 @dataclass(eq=False, slots=True)
@@ -36,7 +42,7 @@ class Spec:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     rule_json: str | None = None
     rule_arguments: frozenset[str] = frozenset()
-    previous: dict[tuple[str, str], Any] = field(default_factory=dict)
+    previous: dict[tuple[str, str], Any] = field(default_factory=_Previous)
     """By call and argument, a mark of the last object that could not be recorded by value."""
 
     def __post_init__(self) -> None:
@@ -52,7 +58,7 @@ class Spec:
     def sign(self, function: Callable[..., Any]) -> Spec:
         """Learn the function's arguments, so that calls can be bound without `inspect`."""
         try:
-            parameters = list(inspect.signature(function).parameters.values())
+            parameters = list(signature_of(function).parameters.values())
         except ValueError:  # Compiled functions have no signature; their arguments go by position.
             return self
         self.positional = tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
@@ -85,6 +91,15 @@ class Spec:
         names = list(self.bind(args, {}))
         args = tuple(changes.get(name, value) for name, value in zip(names, args, strict=True))
         return args, kwargs | {name: value for name, value in changes.items() if name not in names}
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Its annotations are not evaluated: they may name what is imported only under TYPE_CHECKING."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.STRING)
+    return inspect.signature(function)
 
 
 def name_of(function: Callable[..., Any]) -> str:

@@ -34,7 +34,7 @@ def headers() -> dict[str, str]:
     The search is incomplete until that service's part of it is in the store.
     """
     frame = _scope.current.get()
-    if frame is _scope.UNSAMPLED:
+    if _scope.is_unsampled(frame):
         return {_HEADER: _NOT_RECORDED}
     if not isinstance(frame, OpenCall) or (search := frame.search).closed:
         return {}
@@ -93,20 +93,6 @@ def _send(send: Callable[..., Any], request: Any, **options: Any) -> Any:
     return send(request, **options)
 
 
-def _outside(call: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
-    """In `receive` and `send` a server may resume reading, and later requests on the connection get that context."""
-    outer = _scope.current.get()
-
-    async def called(*arguments: Any) -> Any:
-        token = _scope.current.set(outer)
-        try:
-            return await call(*arguments)
-        finally:
-            _scope.current.reset(token)
-
-    return called
-
-
 class Middleware:
     """Makes the operators that serve a request part of the caller's search, and follows the caller's sampling.
 
@@ -124,9 +110,8 @@ class Middleware:
         frame = self._frame(scope) if scope["type"] == "http" else _scope.TRANSPARENT
 
         def end() -> None:
-            if isinstance(frame, OpenCall) and not frame.search.closed:
-                frame.end_ns = time.perf_counter_ns()
-                frame.finish()
+            if frame.search is None or not frame.search.closed:
+                frame.ended()
 
         async def send_and_end(message: _Message) -> None:
             # What runs after the answer, such as a background task, is no part of the caller's search.
@@ -134,11 +119,9 @@ class Middleware:
                 end()
             await send(message)
 
-        if frame is _scope.UNSAMPLED:
-            receive, send = _outside(receive), _outside(send)
         token = frame.enter()
         try:
-            await self.app(scope, receive, send_and_end if isinstance(frame, OpenCall) else send)
+            await self.app(scope, receive, send if frame is _scope.TRANSPARENT else send_and_end)
         except BaseException as error:
             if isinstance(frame, OpenCall) and not frame.search.closed:
                 frame.failed(error)
@@ -154,14 +137,14 @@ class Middleware:
             return _scope.TRANSPARENT
         if values[0] == _NOT_RECORDED.encode():
             _health.count("sampled_out")
-            return _scope.UNSAMPLED
+            return _scope.Unsampled()
         if not (found := _RECORDED.fullmatch(values[0])):
             return _scope.TRANSPARENT
         try:
             search = Search(_REQUEST, {}, settings)
         except Exception as error:
             lose_search(error)
-            return _scope.UNSAMPLED
+            return _scope.Unsampled()
         search.otel_trace_id, search.labels[ANSWERS], search.adopting = int(found[1], 16), found[2].decode(), True
         return search.root
 

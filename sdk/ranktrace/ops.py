@@ -16,7 +16,6 @@ from ranktrace._decorators import traced_operator
 from ranktrace._rule_json import arg
 from ranktrace._search import OpenCall
 from ranktrace._spec import Spec, flags_of
-from ranktrace._stand_in import StandIn
 
 __all__ = ["dedupe", "keep", "rescore", "rrf", "threshold", "top_k", "weighted"]
 
@@ -26,12 +25,24 @@ _P = ParamSpec("_P")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
-def _ready(make: Callable[_P, _F]) -> Callable[_P, _F]:
-    """What it makes can be kept in a class, and pickled."""
+class _Ready(functools.partial[Any]):
+    """Kept in a class it takes no `self`, and it is pickled as the call that made it."""
 
+    remake: Callable[[], Any]
+
+    def __get__(self, instance: object, owner: type | None = None) -> _Ready:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.remake, ()
+
+
+def _ready(make: Callable[_P, _F]) -> Callable[_P, _F]:
     @functools.wraps(make)
     def ready(*args: _P.args, **kwargs: _P.kwargs) -> _F:
-        return cast(_F, StandIn(make(*args, **kwargs), None, functools.partial(ready, *args, **kwargs)))
+        made = _Ready(traced := make(*args, **kwargs))
+        made.remake = functools.partial(ready, *args, **kwargs)
+        return cast(_F, functools.update_wrapper(made, traced))
 
     return ready
 

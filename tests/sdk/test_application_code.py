@@ -18,9 +18,10 @@ import pytest
 import ranktrace as rt
 from ranktrace import _blocks, _health, _provenance
 from ranktrace._otlp import encode_request
+from ranktrace._redaction import Redactor
 from ranktrace._wire import encode_call
 from ranktrace._wire_reading import decode_lineage, decode_wiring
-from tests.sdk.capture_support import arguments, calls, edges, hits, lane, traces  # noqa: F401
+from tests.sdk.capture_support import arguments, calls, edges, hits, lane, settings, traces  # noqa: F401
 
 # ruff: noqa: F811
 
@@ -138,6 +139,7 @@ def test_an_argument_named_like_a_query_is_preferred(traces):
 
 
 def test_an_exception_cannot_quote_a_secret_argument(traces):
+    settings(redactor=Redactor(rt.Redaction(errors=True)))
     inner = rt.operator("retrieve", name="inner")(lambda query, password: int(password))
     with pytest.raises(ValueError, match="opensesame"):
         run(lambda query: inner(query, "opensesame"))

@@ -208,6 +208,7 @@ def test_a_secret_argument_stays_secret_under_another_name(traces):
 
 
 def test_a_pipeline_that_ends_in_a_generator_is_ranked_by_its_input(traces):
+    settings(redactor=Redactor(rt.Redaction(answers=True)))
     answer = rt.operator("generate", name="answer")(lambda query, found, history: "Write to ann@example.com")
     run(lambda query: answer(query, top(left(query)), [{"role": "user", "content": "hello"}]))
     assert (traces[0].ranking.ids, edges(traces[0]), traces[0].complete) == (["a", "b"], [("same", "top")], True)
@@ -236,6 +237,7 @@ def test_a_block_with_no_output_is_incomplete(traces):
 
 
 def test_an_error_is_recorded_and_raised_untouched(traces):
+    settings(redactor=Redactor(rt.Redaction(errors=True)))
     error = KeyError("ann@example.com")
 
     @rt.operator("retrieve")

@@ -10,6 +10,7 @@ from itertools import islice
 import pytest
 
 import ranktrace as rt
+from ranktrace._redaction import Redactor
 from tests.sdk.capture_support import calls, edges, hits, settings, traces  # noqa: F401
 
 # ruff: noqa: F811
@@ -138,6 +139,8 @@ def test_gathered_lanes_of_gathered_searches(traces):
 
 
 def test_a_streamed_answer_is_text_and_its_input_the_ranking(traces):
+    settings(redactor=Redactor(rt.Redaction(answers=True)))
+
     @rt.operator("generate")
     async def answer(found):
         for token in ("Ask ann@exa", "mple.com"):
@@ -223,3 +226,29 @@ def test_a_bare_thread_needs_its_context(traces):
     before = rt.health()["outside_trace"]
     search("q")
     assert (len(traces[0].calls), rt.health()["outside_trace"] - before) == (1, 1)
+
+
+def test_a_task_that_outlives_a_sampled_out_search_is_sampled_anew(traces):
+    find = rt.operator("retrieve", name="find")(lambda query: hits("a"))
+
+    async def worker():
+        find("stray")
+        return await search("later")
+
+    @rt.pipeline
+    async def search(query):
+        if query == "first":
+            tasks.append(asyncio.create_task(worker()))
+        return find(query)
+
+    async def serve():
+        settings(sample_rate=0.0)
+        await search("first")
+        settings(sample_rate=1.0)
+        await tasks[0]
+
+    tasks, before = [], rt.health()
+    asyncio.run(serve())
+    moved = {name: count - before[name] for name, count in rt.health().items() if count != before[name]}
+    assert [trace.query for trace in traces] == ["later"]
+    assert moved == {"sampled_out": 1, "recorded": 1, "outside_trace": 1}

@@ -9,6 +9,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, PrivateAttr
 
 from ranktrace import _shapes
+from ranktrace._attributes import stored
 
 
 class Document(BaseModel):
@@ -62,7 +63,7 @@ def test_columns_are_the_candidates_read_one_by_one(monkeypatch):
         [False, True],
     )
     one_by_one, asked = _shapes.candidate, []
-    monkeypatch.setattr(_shapes, "candidate", lambda item: asked.append(item) or one_by_one(item))
+    monkeypatch.setattr(_shapes, "candidate", lambda item, get: asked.append(item) or one_by_one(item))
     for _ in range(3000):
         plans = [[generator.choice(each) for each in choices]] * 3
         if generator.random() < 0.5:
@@ -79,9 +80,9 @@ def test_columns_are_the_candidates_read_one_by_one(monkeypatch):
             ids, scores = map(list, zip(*map(one_by_one, items), strict=True))
         except _shapes.UnreadableError:
             with pytest.raises(_shapes.UnreadableError):
-                _shapes._columns(items)
+                _shapes._columns(items, stored)
             continue
         asked.clear()
-        assert _shapes._columns(items) == (ids, None if scores == [None] * 3 else scores), items
+        assert _shapes._columns(items, stored) == (ids, None if scores == [None] * 3 else scores), items
         quick += not asked
     assert quick > 500

@@ -174,24 +174,20 @@ def test_a_redactor_that_fails_drops_the_field(function):
     redactor = Redactor(Redaction(function=function, snippets=10, metadata=True))
     assert redactor.text("raw") is None
     assert redactor.value("name", "raw") == (None, False)
-    assert redactor.error(KeyError("raw")) == "KeyError"
+    assert redactor.error("KeyError", "raw") == "KeyError"
     assert redactor.document("raw", {"a": "raw"}) is None
 
 
 def test_dropping_the_query_drops_all_free_text():
     redactor = Redactor(Redaction(drop_query=True))
-    assert (redactor.text("q"), redactor.error(ValueError("q"))) == (None, "ValueError")
+    assert (redactor.text("q"), redactor.error("ValueError", "q")) == (None, "ValueError")
     assert redactor.value("terms", ["q"]) == (None, False)
     assert redactor.value("k", 10) == ("10", True)
 
 
 def test_errors():
-    class Unprintable(Exception):
-        def __str__(self):
-            raise RuntimeError
-
-    assert default.error(ValueError(f"bad key {KEY}")) == "ValueError: bad key [secret]"
-    assert [default.error(error) for error in (Unprintable(), TimeoutError())] == ["Unprintable", "TimeoutError"]
+    assert default.error("ValueError", f"bad key {KEY}") == "ValueError: bad key [secret]"
+    assert default.error("TimeoutError", "") == "TimeoutError"
 
 
 def test_names_are_judged_by_whole_words():
@@ -312,13 +308,13 @@ def test_a_secret_is_in_no_exported_logged_or_stored_byte(redact, caplog):
 
     @rt.operator("rerank")
     def rerank(hits):
-        raise RuntimeError(f"401 for {KEY}")
+        raise RuntimeError("401 for error@example.com")
 
     @rt.pipeline
     def search(query):
         return rerank(lane(expand(query), "in-argument", {"owner": "filter@example.com"}))
 
-    with pytest.raises(RuntimeError, match=KEY):
+    with pytest.raises(RuntimeError, match="error@"):
         search("refund 4111 1111 1111 1111")
     rt.feedback("0" * 32, PASSAGE)
     assert rt.flush()
@@ -326,7 +322,7 @@ def test_a_secret_is_in_no_exported_logged_or_stored_byte(redact, caplog):
     with open_store("t.duckdb") as store:
         stored = repr(list(store.traces(Selection()))).encode()
     stored += b"".join(path.read_bytes() for path in Path().rglob("*") if path.is_file()) + caplog.text.encode()
-    secrets = ["4111 1111", "rewrite@", "in-argument", "filter@", RANDOM, "powerhouse"]
+    secrets = ["4111 1111", "rewrite@", "in-argument", "filter@", "error@", "powerhouse"]
     for content in (exported, stored):
         assert b"session-guide" in content
         # With redaction off they all show, so this test does see every place.

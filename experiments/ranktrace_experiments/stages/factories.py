@@ -17,7 +17,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from ranktrace._errors import InputError
 from ranktrace._objects import listed
-from ranktrace._spec import name_of
+from ranktrace._spec import name_of, signature_of
 from ranktrace_evaluation.importing import import_callable
 from ranktrace_experiments.stages.base import Generator, Hit, Keeps, Reranker, Retriever, Rewriter, Search, Stage
 from ranktrace_experiments.stages.context import Context
@@ -60,7 +60,7 @@ class _Factory(Stage):
     def made(self, context: Context) -> Any:
         make = _imported(self.factory, context.folder, self.cache) if isinstance(self.factory, str) else self.factory
         options: dict[str, Any] = dict(self.options)
-        if "corpus" in inspect.signature(make).parameters:
+        if "corpus" in signature_of(make).parameters:
             options["corpus"] = list(context.corpus.documents.values())
         return make(**options)
 

@@ -1,0 +1,276 @@
+"""Reading an object's attributes and keys without running the application's lazy code.
+
+A property may query a database or fill a cache. Most only work on what the object holds, and their values are needed.
+So a copy of the getter runs on read-only views of the object and of its globals, and ends at its first step that is no
+plain read.
+"""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import hashlib
+import math
+from collections import namedtuple
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from functools import cached_property, lru_cache, partial
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+    MethodType,
+    NoneType,
+)
+from typing import Any, NoReturn, TypeVar, cast
+from uuid import UUID
+
+F = TypeVar("F", bound=Callable[..., Any])
+Getter = Callable[[Any, str], Any]
+"""`stored` or `computed`."""
+
+_MISSING = object()
+_COMPILED = (MemberDescriptorType, GetSetDescriptorType, type(namedtuple("Row", "field").field))  # type: ignore[attr-defined]
+_METHODS = (FunctionType, MethodDescriptorType, classmethod, staticmethod)
+_VALUES = frozenset({str, bytes, int, float, bool, NoneType, Decimal, UUID})
+_HARMLESS = {id(each) for each in (abs, bool, float, getattr, hasattr, int, len, max, min, round, str, hashlib, math)}
+_PYDANTIC_FIELDS = ("__pydantic_extra__", "__pydantic_private__")
+
+
+class Lazy(BaseException):
+    """Only the application's own code can give this value. A getter's `except Exception` must not catch it."""
+
+
+def per_class(function: F) -> F:
+    """Remember what a function finds out about a class."""
+    return cast(F, lru_cache(maxsize=4096)(function))
+
+
+def is_a(value: Any, kinds: Any) -> bool:
+    """`isinstance`, which would make a lazy proxy load its object to tell its `__class__`."""
+    return issubclass(type(value), kinds)
+
+
+def computed(item: Any, name: str) -> Any:
+    """A key or an attribute, as the application would get it; None if there is none."""
+    return item.get(name) if isinstance(item, Mapping) else getattr(item, name, None)
+
+
+def stored(item: Any, name: str) -> Any:
+    """What `computed` would give, with no effect on anything. Raises `Lazy` if that cannot be done."""
+    if type(item) is dict:
+        return item.get(name)
+    try:
+        return _key(item, name) if is_a(item, Mapping) else _attribute(item, name)
+    except (AttributeError, LookupError):
+        return None
+    except Exception:
+        raise Lazy from None
+
+
+def own_attributes(item: Any) -> Mapping[str, Any]:
+    """Its `vars`, or its slots."""
+    kind = type(item)
+    if type(found := defined(kind, "__dict__")) in _COMPILED:
+        return found.__get__(item, kind)  # type: ignore[no-any-return]
+    return {name: stored(item, name) for name in _slots(kind)}
+
+
+@per_class
+def _slots(kind: Any) -> list[str]:
+    classes = [each for each in kind.__mro__ if "__slots__" in vars(each)]
+    return [name for each in classes for name, value in vars(each).items() if type(value) is MemberDescriptorType]
+
+
+@per_class
+def defined(kind: Any, name: str) -> Any:
+    """What a class or its bases define under a name, without the binding that `getattr` would do."""
+    return next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), _MISSING)
+
+
+def defines(kind: Any, name: str) -> bool:
+    return defined(kind, name) is not _MISSING
+
+
+def is_pydantic(kind: Any) -> bool:
+    return defines(kind, _PYDANTIC_FIELDS[0])
+
+
+@per_class
+def is_plain(kind: Any, name: str) -> bool:
+    """Whether `getattr` runs no Python for this name, on an instance that has it."""
+    found = defined(kind, name)
+    plain = type(found) in _COMPILED or not defines(type(found), "__get__")
+    return plain and type(defined(kind, "__getattribute__")) is not FunctionType and not has_fallback(kind)
+
+
+def has_fallback(kind: Any) -> bool:
+    """Whether it has a `__getattr__` of the application's."""
+    fallback = defined(kind, "__getattr__")
+    return type(fallback) is FunctionType and fallback.__module__ != "pydantic.main"
+
+
+def _attribute(item: Any, name: str) -> Any:
+    kind: Any = type(item)
+    found = defined(kind, name)
+    if type(found) is property:
+        return _run(found.fget, item)
+    if type(found) in _COMPILED:
+        return found.__get__(item, kind)
+    # An ORM keeps the columns that it has loaded there, and a cached property its value.
+    if defines(kind, "__dict__") and name in (own := own_attributes(item)):
+        return own[name]
+    if found is _MISSING:
+        return _undeclared(item, name)
+    if not defines(type(found), "__get__"):
+        return found
+    if type(found) in _METHODS:
+        return found.__get__(item, kind)
+    if is_a(found, property | cached_property):
+        return _run(found.fget if is_a(found, property) else found.func, item)
+    return _run(_python(found, "__get__"), found, item, kind)
+
+
+def _undeclared(item: Any, name: str) -> Any:
+    kind: Any = type(item)
+    for holder in _PYDANTIC_FIELDS if is_pydantic(kind) else ():
+        if name in (fields := _attribute(item, holder) or ()):
+            return fields[name]  # type: ignore[call-overload]
+    if is_plain(kind, name) and not is_pydantic(kind):
+        return getattr(item, name)
+    try:
+        return _run(_python(item, "__getattr__"), item, name) if has_fallback(kind) else _absent(name)
+    except Lazy:  # Asked for every name that we know, it cannot be taken to have them all.
+        return _absent(name)
+
+
+def _absent(name: str) -> NoReturn:
+    raise AttributeError(name)
+
+
+def _key(item: Any, key: Any) -> Any:
+    if is_a(item, dict):
+        if not dict.__contains__(item, key):
+            raise KeyError(key)
+        return dict.__getitem__(item, key)
+    method = defined(type(item), "__getitem__")
+    if type(method) is not FunctionType:
+        return item[key] if type(item) in (list, tuple) or is_a(item, Mapping | tuple) else _refuse()
+    try:
+        return _run(method, item, key)
+    except Lazy:
+        raise KeyError(key) from None
+
+
+def _python(item: Any, name: str) -> FunctionType:
+    return method if type(method := defined(type(item), name)) is FunctionType else _refuse()
+
+
+def _run(function: Any, *args: Any, **kwargs: Any) -> Any:
+    if type(function) is BuiltinFunctionType:  # A getter of a compiled class.
+        return function(*args, **kwargs)
+    if type(function) is not FunctionType:
+        raise Lazy
+    if (path := _path(function.__code__)) is not None:
+        value = args[0]
+        for name in path:
+            value = _attribute(value, name)
+        return value
+    cells = function.__closure__ and tuple(CellType(_view(cell.cell_contents)) for cell in function.__closure__)
+    defaults = function.__defaults__ and tuple(map(_view, function.__defaults__))
+    copy = FunctionType(function.__code__, _Globals(function.__globals__), None, defaults, cells)
+    return unwrapped(copy(*map(_view, args), **{name: _view(value) for name, value in kwargs.items()}))
+
+
+@lru_cache(maxsize=1024)
+def _path(code: CodeType) -> list[str] | None:
+    """The names in a getter that is just `return self.a.b`, as most are. Following them is much quicker."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("RESUME", "NOP")]
+    first, names, last = steps[0], steps[1:-1], steps[-1]
+    simple = code.co_argcount == 1 and first.opname.startswith("LOAD_FAST") and last.opname == "RETURN_VALUE"
+    return [step.argval for step in names] if simple and all(step.opname == "LOAD_ATTR" for step in names) else None
+
+
+class _Globals(dict[str, Any]):
+    def __init__(self, real: dict[str, Any]) -> None:
+        super().__init__(__builtins__={"__import__": _refuse})
+        self._real = real
+
+    def __missing__(self, name: str) -> Any:
+        return _view(self._real[name] if name in self._real else getattr(builtins, name))
+
+
+def _view(value: Any) -> Any:
+    kind = type(value)
+    if kind in _VALUES or kind is View or id(value) in _HARMLESS:
+        return value
+    if kind.__module__ == "numpy" and not defines(kind, "__len__"):
+        return value
+    if kind is type and issubclass(value, BaseException) and value.__module__ == "builtins":
+        return value
+    return _is_instance if value is isinstance else View(value, _view)
+
+
+def _is_instance(value: Any, kinds: Any) -> bool:
+    return is_a(unwrapped(value), tuple(map(unwrapped, kinds)) if type(kinds) is tuple else unwrapped(kinds))
+
+
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise Lazy
+
+
+def unwrapped(value: Any) -> Any:
+    return _parts(value)[0] if type(value) is View else value
+
+
+class View:
+    """An object that can only be read. What is read from it goes through `wrap`."""
+
+    __slots__ = ("parts",)
+
+    def __init__(self, value: Any, wrap: Callable[[Any], Any]) -> None:
+        object.__setattr__(self, "parts", (value, wrap))
+
+    def __getattribute__(self, name: str) -> Any:
+        value, wrap = _parts(self)
+        if name == "__class__":
+            return View
+        if name == "get" and is_a(value, dict):
+            return lambda key, default=None: self[key] if key in self else default  # noqa: SIM401
+        found = _attribute(value, name)
+        return View(found, wrap) if callable(found) else wrap(found)
+
+    def __getitem__(self, key: Any) -> Any:
+        value, wrap = _parts(self)
+        return wrap(_key(value, key))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        function, wrap = _parts(self)
+        run: Callable[..., Any] = partial(_run, function)
+        if type(function) is MethodType:
+            run, function = partial(_run, function.__func__, function.__self__), function.__func__
+        return wrap(run(*map(unwrapped, args), **kwargs)) if type(function) is FunctionType else _refuse()
+
+    def __contains__(self, key: Any) -> bool:
+        return key in _container(self)
+
+    def __len__(self) -> int:
+        return len(_container(self))
+
+    def __bool__(self) -> bool:
+        kind = type(_parts(self)[0])
+        return not (defines(kind, "__bool__") or defines(kind, "__len__")) or len(self) > 0
+
+    __setattr__ = __delattr__ = __setitem__ = __iter__ = __next__ = __eq__ = __hash__ = __repr__ = _refuse
+
+
+_parts = vars(View)["parts"].__get__
+
+
+def _container(view: View) -> Any:
+    value = _parts(view)[0]
+    return value if type(value) in (dict, list, tuple, set, frozenset) else _refuse()
