@@ -40,8 +40,8 @@ def table_rows(path: Path, layout: Layout, report: Report) -> Iterator[tuple[int
     csv.field_size_limit(MAX_LINE)
     with open_text(path, layout.max_bytes) as text:
         head = head_of(path, text)
-    if not any(line.strip() and not line.startswith("#") for line in head) and len(head) < _HEAD_LINES:
-        return
+        if all(not line.strip() or line.startswith("# ") for line in head) and not text.read(1):
+            return
     shape = _with_header(path, head, layout) or _without_header(path, head, layout)
     with open_text(path, layout.max_bytes) as text:
         quoted = shape.separator != "\t" or _is_quoted(text)

@@ -189,7 +189,8 @@ def _folder(folder: Path, split: str, *, find_qrels: bool) -> Parts:
         return found or _file(folder, *stems)
 
     parts = Parts(part(QUERIES.sections), part(QRELS.sections) if find_qrels else None, part(CORPUS.sections))
-    if find_qrels and split != "test" and parts == Parts(*(_file(folder, *each.sections) for each in _LAYOUTS)):
+    unsplit = [_file(folder, *each.sections) for each in _LAYOUTS]
+    if find_qrels and split != "test" and [parts.queries, parts.qrels, parts.corpus] == unsplit:
         raise InputError(f"{folder} has no split {split!r}. Add qrels/{split}.tsv, or leave out --split.")
     return parts
 

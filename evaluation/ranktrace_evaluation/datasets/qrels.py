@@ -38,10 +38,11 @@ class Labels:
     places: dict[tuple[str, str], str] = field(default_factory=dict)
     excluded: dict[str, set[str]] = field(default_factory=dict)
     records: int = 0
+    unread: set[Any] = field(default_factory=set)
+    """The names of the fields that have been reported as passed over."""
 
     def read(self, source: Source) -> None:
         first: Record | None = None
-        unread: set[Any] = set()
         for record in records(source, QRELS, self.report):
             self.records += 1
             fields = record.fields
@@ -59,11 +60,14 @@ class Labels:
                 raise
             except ValueError as error:
                 self.report(record.problem("malformed", error))
-                continue
-            if record.rest and (new := [key for key in record.rest if key not in unread and not _is_text(key)]):
-                unread.update(new)
-                cause = f"the fields {examples(record.names, 6)} are read, and not {examples(new, 6)}"
-                self.report(passed_over(record.where, cause))
+            else:
+                self._report_unread(record)
+
+    def _report_unread(self, record: Record) -> None:
+        if record.rest and (new := [key for key in record.rest if key not in self.unread and not _is_text(key)]):
+            self.unread.update(new)
+            cause = f"the fields {examples(record.names, 6)} are read, and not {examples(new, 6)}"
+            self.report(passed_over(record.where, cause))
 
     def add_inline(self, query: str, record: Record) -> int:
         """A query's judgments in one field: ids, ids with grades, or records. Returns how many there are."""
@@ -78,6 +82,7 @@ class Labels:
         for judgment in judgments:
             _check_row(judgment, judgments[0])
             self._add(query, judgment)
+            self._report_unread(judgment)
         return len(judgments)
 
     def _add(self, query: str, record: Record) -> None:

@@ -108,6 +108,7 @@ def test_a_split_of_a_single_file_is_refused():
         ({"queries.jsonl": QUERY | {"hard_negatives": ["c"]}}, "'hard_negatives'"),
         ({"queries.jsonl": QUERY | {"metadata": {"excluded_ids": ["c"]}}}, "'excluded_ids'"),
         ({"queries.jsonl": {"uid": 7, "text": "t", "relevant_doc_ids": ["a"]}}, "'uid'"),
+        ({"queries.jsonl": QUERY | {"relevant_doc_ids": {"a": {"grade": 1, "weight": 3}}}}, "'weight'"),
         ({"queries.jsonl": QUERY, "qrels.txt": "q1 0 a 1\n"}, "queries.jsonl, line 1"),
         ({"queries.jsonl": QUERY, "queries.csv": "id,text\n"}, "queries.csv"),
         ({"queries.csv": "q1,t\n", "qrels.csv": "query_id,doc_id,grade,split\nq1,a,1,train\n"}, "'split'"),
