@@ -14,16 +14,21 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ranktrace._errors import InputError
+from ranktrace._files import FILE_MODE, make_folder
 from ranktrace_collector import database
 from ranktrace_collector.opening import Location, is_collector, is_segments, located, need_segments, store_path
 from ranktrace_collector.schema import TABLES, VIEWS
-from ranktrace_collector.store import Store
+from ranktrace_collector.store import Store, retried
 
 _COMMIT_BYTES = 32 << 20
 
 
 def back_up(store: Store, target: Location) -> dict[str, int]:
     """Copy everything, as of one moment, to a new file or new segments. Gives the copy's numbers of traces and runs."""
+    return retried(lambda: _back_up(store, target))
+
+
+def _back_up(store: Store, target: Location) -> dict[str, int]:
     counts = {"traces": 0, "runs": 0}
 
     def tables() -> Generator[tuple[str, pa.Table]]:
@@ -74,10 +79,15 @@ def _gathered(parts: Iterator[tuple[str, pa.RecordBatch]]) -> Iterator[tuple[str
 
 def export(store: Store, folder: Path) -> dict[str, int]:
     """Write each documented view, as of one moment, to `VIEW.parquet` in a new folder. Gives their numbers of rows."""
+    return retried(lambda: _export(store, folder))
+
+
+def _export(store: Store, folder: Path) -> dict[str, int]:
     counts = dict.fromkeys(VIEWS, 0)
     with _drafted(folder) as draft:
-        draft.mkdir()
+        make_folder(draft)
         for name, group in groupby(store.dump(list(VIEWS)), itemgetter(0)):
+            (draft / f"{name}.parquet").touch(FILE_MODE)
             with contextlib.ExitStack() as stack:
                 writer = None
                 for _, batch in group:
@@ -96,7 +106,7 @@ def _drafted(target: Path) -> Iterator[Path]:
         if target.exists() and not (target.is_dir() and not any(target.iterdir())):
             raise InputError(f"{target} exists, and nothing is overwritten; choose another name or remove it")
         target = target.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(target.parent)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
             yield (draft := Path(scratch) / target.name)
             draft.replace(target)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import shutil
+import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +15,10 @@ import duckdb
 import pyarrow as pa
 
 from ranktrace._errors import InputError
+from ranktrace._files import FILE_MODE, make_folder
+from ranktrace_collector.permissions import Permissions
 from ranktrace_collector.schema import FORMAT, TABLES, VIEWS
+from ranktrace_collector.spill import RESERVE, SETTING, Spill
 from ranktrace_collector.store import Unavailable
 
 Cursor = duckdb.DuckDBPyConnection
@@ -25,6 +30,8 @@ ROW_GROUP = 16_384
 _BULKY_SPAN = 8_192
 _MERGES = 4
 """Row groups that one checkpoint may rewrite while ingest waits. DuckDB's own 100 can take half a minute."""
+READERS_SECONDS = 30.0
+"""How long a rewrite waits for the reads of the old file to end."""
 _INVALIDATED = re.compile("has been invalidated|failed to create checkpoint", re.IGNORECASE)
 
 
@@ -40,12 +47,12 @@ def insert(cursor: Cursor, table: str, rows: pa.Table) -> None:
     cursor.from_arrow(rows).insert_into(table)
 
 
-def instance(memory: int, scratch: str) -> Cursor:
+def instance(memory: int, spill: Spill) -> Cursor:
     """A DuckDB with nothing attached, which downloads no extension."""
     return duckdb.connect(
         config={
             "memory_limit": f"{memory}B",
-            "temp_directory": scratch,
+            "temp_directory": str(spill.folder),
             "checkpoint_threshold": "64MiB",
             "autoinstall_known_extensions": False,
             "autoload_known_extensions": False,
@@ -56,26 +63,44 @@ def instance(memory: int, scratch: str) -> Cursor:
 
 def confine(connection: Cursor) -> None:
     """Users' SQL runs in the instance, so it may reach no file and change no setting."""
-    connection.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_external_access = false; SET lock_configuration = true")
+    connection.execute(f"""
+        SET GLOBAL TimeZone = 'UTC'; SET allowed_configs = ['max_vacuum_tasks', '{SETTING}'];
+        SET enable_external_access = false; SET lock_configuration = true""")
+
+
+@contextlib.contextmanager
+def _scratch(path: Path) -> Iterator[Path]:
+    """An empty private folder for the store's owner. DuckDB cannot be told to make a file private."""
+    folder = Path(f"{path}.tmp")
+    shutil.rmtree(folder, ignore_errors=True)
+    make_folder(folder)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def create(path: Path) -> None:
     """Make an empty store, whole or not at all."""
-    draft = path.with_name(f"{path.name}.new")
-    for leftover in (draft, draft.with_name(f"{draft.name}.wal")):
-        leftover.unlink(missing_ok=True)
-    try:
-        with duckdb.connect() as connection:
-            connection.execute(f"ATTACH {literal(draft)} AS store (TYPE duckdb); USE store; BEGIN")
-            for name, schema in TABLES.items():
-                connection.from_arrow(schema.empty_table()).create(name)
-            for name, query in VIEWS.items():
-                connection.execute(f"CREATE VIEW {name} AS {query}")
-            connection.execute(f"CREATE TABLE ranktrace AS SELECT {FORMAT} AS format; COMMIT; CHECKPOINT")
-    except (duckdb.OperationalError, duckdb.FatalException) as error:
-        raise InputError(f"cannot create {path}: {error}") from None
-    # The log of a deleted store must not be played into its successor.
-    path.with_name(f"{path.name}.wal").unlink(missing_ok=True)
+    with _scratch(path) as folder:
+        draft = folder / "draft"
+        try:
+            with duckdb.connect() as connection:
+                connection.execute(f"ATTACH {literal(draft)} AS store (TYPE duckdb); USE store; BEGIN")
+                for name, schema in TABLES.items():
+                    connection.from_arrow(schema.empty_table()).create(name)
+                for name, query in VIEWS.items():
+                    connection.execute(f"CREATE VIEW {name} AS {query}")
+                connection.execute(f"CREATE TABLE ranktrace AS SELECT {FORMAT} AS format; COMMIT; CHECKPOINT")
+        except (duckdb.OperationalError, duckdb.FatalException) as error:
+            raise InputError(f"cannot create {path}: {error}") from None
+        Permissions.inside(path.parent)._replace(mode=FILE_MODE).apply(draft)
+        _install(draft, path)
+
+
+def _install(draft: Path, path: Path) -> None:
+    # The log of one file must not be played into its successor.
+    Path(f"{path}.wal").unlink(missing_ok=True)
     draft.replace(path)
     sync_folder(path.parent)
 
@@ -96,10 +121,17 @@ class Database:
     def __init__(self, path: Path, *, read_only: bool = False, memory: int = DEFAULT_MEMORY) -> None:
         self.path, self.read_only, self._memory = path, read_only, memory
         self.write_lock = threading.RLock()
-        self._connect()
+        self._wal = Path(f"{path}.wal")
+        self._gate, self._cursors, self._replacing = threading.Condition(), 0, False
+        with contextlib.ExitStack() as stack:
+            scratch = tempfile.TemporaryDirectory(prefix="ranktrace-") if read_only else _scratch(path)
+            self._scratch = Path(stack.enter_context(scratch))
+            self.spill = Spill(self._scratch, memory)
+            self._connect()
+            self._cleanup = stack.pop_all()
 
     def _connect(self) -> None:
-        connection = instance(self._memory, f"{self.path}.tmp")
+        connection = instance(self._memory, self.spill)
         try:
             self._attach(connection)
         except BaseException:
@@ -118,6 +150,8 @@ class Database:
         except duckdb.Error as error:
             if "not a valid DuckDB database" in str(error):
                 raise InputError(foreign) from None
+            if not os.access(self.path, os.R_OK):
+                raise InputError(f"{self.path} is private to its owner; give --db the URL of a collector") from None
             if "Could not set lock" in str(error):
                 raise Locked(f"{self.path} is open in another program; close it there. ({error})") from None
             raise InputError(f"cannot read {self.path}; if it is damaged, restore a backup. ({error})") from None
@@ -126,11 +160,20 @@ class Database:
         if not self.read_only:
             # A table that is added to the format starts empty.
             for name in TABLES.keys() - {name for (name,) in connection.execute("SHOW TABLES").fetchall()}:
+                self._make_wal()
                 connection.from_arrow(TABLES[name].empty_table()).create(name)
-        connection.execute(f"SET max_vacuum_tasks = {_MERGES}; SET allowed_configs = ['max_vacuum_tasks']")
+        connection.execute(f"SET max_vacuum_tasks = {_MERGES}")
+        connection.execute(f"SET allowed_directories = [{literal(self._scratch / 'copy')}]")
         confine(connection)
         self._merging = True
         self._weight: tuple[int, int] | None = None
+
+    def _make_wal(self) -> None:
+        """DuckDB deletes its log at each checkpoint, and would make the next readable by all."""
+        with contextlib.suppress(FileExistsError):
+            self._wal.touch(FILE_MODE, exist_ok=False)
+            Permissions.of_file(self.path).apply(self._wal)
+            sync_folder(self.path.parent)
 
     def _choose_merging(self, cursor: Cursor) -> None:
         """A checkpoint merges small row groups by their number of rows, whatever their bytes. With lists of 10,000
@@ -149,13 +192,30 @@ class Database:
     def size(self) -> int:
         size = self.path.stat().st_size
         with contextlib.suppress(FileNotFoundError):
-            size += Path(f"{self.path}.wal").stat().st_size
+            size += self._wal.stat().st_size
         return size
 
     def close(self) -> None:
-        with self.write_lock:
+        with self.write_lock, self._cleanup:
             self._broken = False
             self._connection.close()
+            with contextlib.suppress(FileNotFoundError):
+                if not self.read_only and not self._wal.stat().st_size:
+                    self._wal.unlink()
+
+    @contextlib.contextmanager
+    def _admitted(self) -> Iterator[Cursor]:
+        with self._gate:
+            # Not for long: the read that a rewrite is waiting for may be waiting for this one.
+            self._gate.wait_for(lambda: not self._replacing, 1)
+            self._cursors += 1
+            connection = self._connection
+        try:
+            yield connection
+        finally:
+            with self._gate:
+                self._cursors -= 1
+                self._gate.notify_all()
 
     @contextlib.contextmanager
     def cursor(self) -> Iterator[Cursor]:
@@ -163,7 +223,7 @@ class Database:
             self._reconnect()
         connection = self._connection
         try:
-            with connection.cursor() as cursor:
+            with self._admitted() as connection, connection.cursor() as cursor, self.spill.bounded(cursor):
                 yield cursor.execute("USE store")
         except (duckdb.OperationalError, duckdb.FatalException, duckdb.InternalException) as error:
             # A failed checkpoint invalidates the database. What was committed is in the log, so opening it again heals.
@@ -188,5 +248,59 @@ class Database:
             raise InputError(f"the store {self.path.name} is read-only here")
         with self.write_lock, self.cursor() as cursor:
             self._choose_merging(cursor)
+            with self._writing():
+                self._make_wal()
             yield cursor.begin()
             cursor.commit()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise Unavailable(f"cannot write beside {self.path}: {error.strerror}") from None
+
+    def rewrite(self) -> None:
+        """Put a copy in the file's place, since DuckDB leaves deleted rows in its blocks. Writers wait meanwhile."""
+        draft = self._scratch / "copy" / "draft"
+        with self.write_lock, self._writing():
+            make_folder(draft.parent)
+            try:
+                self._copy_to(draft)
+                Permissions.of_file(self.path).apply(draft)
+                self._replace_with(draft)
+            finally:
+                shutil.rmtree(draft.parent, ignore_errors=True)
+
+    def _copy_to(self, draft: Path) -> None:
+        with self.cursor() as cursor:
+            # The log is then empty, so the old file is whole without it.
+            cursor.execute("CHECKPOINT")
+            if shutil.disk_usage(draft.parent).free < (needed := used_bytes(cursor) + RESERVE // 2):
+                raise InputError(f"rewriting {self.path} needs {needed >> 20:,} MiB of free disk")
+            cursor.execute(f"ATTACH {literal(draft)} AS copy (TYPE duckdb, ROW_GROUP_SIZE {ROW_GROUP})")
+            try:
+                cursor.execute("COPY FROM DATABASE store TO copy; CHECKPOINT copy")
+            finally:
+                cursor.execute("DETACH copy")
+
+    def _replace_with(self, draft: Path) -> None:
+        with self._gate:
+            self._replacing = True
+            try:
+                if not self._gate.wait_for(lambda: not self._cursors, READERS_SECONDS):
+                    raise InputError(f"a backup or a query has been reading {self.path.name} for too long")
+                self._broken = True
+                self._connection.close()
+                if self._wal.exists() and self._wal.stat().st_size:
+                    raise Unavailable(f"the log of {self.path.name} could not be emptied")
+                _install(draft, self.path)
+                self._connect()
+            finally:
+                self._replacing = False
+                self._gate.notify_all()
+
+
+def used_bytes(cursor: Cursor) -> int:
+    query = "SELECT used_blocks * block_size FROM pragma_database_size() WHERE database_name = 'store'"
+    return int(cursor.execute(query).fetchall()[0][0])

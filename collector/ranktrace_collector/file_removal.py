@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import duckdb
 
+from ranktrace._errors import InputError
+from ranktrace._files import FILE_MODE
 from ranktrace_collector import removal
-from ranktrace_collector.database import Cursor, Database
-from ranktrace_collector.store import Removed, Retention
+from ranktrace_collector.database import Cursor, Database, used_bytes
+from ranktrace_collector.store import Deletion, Removed, Retention
 
 _SIZES = "(SELECT time_ms, size, run FROM spans UNION ALL SELECT start_ns // 1000000, size, NULL FROM staged)"
 
@@ -26,12 +29,31 @@ def erasing(database: Database) -> Iterator[tuple[Cursor, removal.Erase]]:
         yield cursor, erase
 
 
+def delete(database: Database, spool: Path | None, deletion: Deletion) -> Removed:
+    unfinished = Path(f"{database.path}.deleting")
+    with database.write_lock:
+        resumed = unfinished.exists()
+        with erasing(database) as (cursor, erase):
+            traces, runs = removal.delete(cursor, erase, spool, deletion)
+            unfinished.touch(FILE_MODE)
+        try:
+            database.rewrite()
+        except InputError as error:
+            raise InputError(f"{error}. {removal.UNFINISHED}") from None
+        unfinished.unlink()
+        return Removed(traces, runs, reclaim(database), resumed)
+
+
 def prune(database: Database, retention: Retention) -> Removed:
     with erasing(database) as (cursor, erase):
         traces = removal.discard_abandoned(cursor, erase)
     if retention.max_age_ms is not None:
         traces += _delete_before(database, removal.ago(retention.max_age_ms))
+        traces += _delete_after(database, removal.ahead(retention.max_age_ms))
     used = reclaim(database)
+    if retention.max_bytes is not None and used > retention.max_bytes:
+        traces += _delete_after(database, removal.ahead(0))
+        used = reclaim(database)
     if retention.max_bytes is not None and used > retention.max_bytes:
         traces += _delete_excess(database, used, retention.max_bytes)
         used = reclaim(database)
@@ -62,11 +84,15 @@ def _delete_before(database: Database, time_ms: int) -> int:
     return traces
 
 
+def _delete_after(database: Database, time_ms: int) -> int:
+    with erasing(database) as (cursor, erase):
+        return removal.erase_later(cursor, erase, time_ms)
+
+
 def reclaim(database: Database) -> int:
     """Free the blocks of deleted rows, and give the bytes still in use."""
     with database.write_lock, database.cursor() as cursor:
         # A reader that can still see deleted rows puts this off until the next checkpoint.
         with contextlib.suppress(duckdb.TransactionException):
             cursor.execute("CHECKPOINT")
-        query = "SELECT used_blocks * block_size FROM pragma_database_size() WHERE database_name = 'store'"
-        return int(cursor.execute(query).fetchall()[0][0])
+        return used_bytes(cursor)

@@ -17,15 +17,15 @@ from ranktrace_collector.owned import OwnedStore
 from ranktrace_collector.reading import ANY_OF, EVERY, among
 from ranktrace_collector.rows import span_table, table_of
 from ranktrace_collector.schema import KEYS
+from ranktrace_collector.spill import RESERVE
 from ranktrace_collector.store import Deletion, Removed, Retention, Selection, Unavailable
-
-RESERVE = 128 << 20
-"""Bytes of disk that ingest leaves free, so that a checkpoint and a deletion still fit."""
 
 
 class FileStore(OwnedStore):
     def __init__(self, database: Database) -> None:
-        super().__init__(database.write_lock, read_only=database.read_only, spool=spool_folder(database.path))
+        super().__init__(
+            database.write_lock, database.spill, read_only=database.read_only, spool=spool_folder(database.path)
+        )
         self.database = database
         self._foreign: bool | None = None
         """Whether other instrumentation's spans may be here. If not, our own need no look at them."""
@@ -84,9 +84,7 @@ class FileStore(OwnedStore):
             removal.delete_results(erase, scope, kind)
 
     def delete(self, deletion: Deletion) -> Removed:
-        with file_removal.erasing(self.database) as (cursor, erase):
-            traces, runs = removal.delete(cursor, erase, deletion)
-        return Removed(traces, runs, file_removal.reclaim(self.database))
+        return file_removal.delete(self.database, self.spool, deletion)
 
     def prune(self, retention: Retention) -> Removed:
         return file_removal.prune(self.database, retention)

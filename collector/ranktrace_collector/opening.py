@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ranktrace._errors import InputError
+from ranktrace._files import FILE_MODE, make_folder
 from ranktrace._spool import DEFAULT_DB, SUFFIX, spool_folder
 from ranktrace_collector.store import Store, Unavailable
 
@@ -25,6 +27,8 @@ S3 = "s3://"
 
 Location = str | os.PathLike[str] | None
 
+log = logging.getLogger("ranktrace.collector")
+
 
 @contextlib.contextmanager
 def open_store(db: Location, *, create: bool = False) -> Iterator[Store]:
@@ -34,9 +38,13 @@ def open_store(db: Location, *, create: bool = False) -> Iterator[Store]:
 
         with contextlib.closing(connect(str(db))) as remote:
             yield remote
+            # The collector warns only in its own log.
+            with contextlib.suppress(InputError):
+                for each in remote.damage():
+                    log.warning("%s", each.description)
         return
     from ranktrace_collector.owned import OwnedStore
-    from ranktrace_collector.spool import Intake, log
+    from ranktrace_collector.spool import Intake
 
     with reach(db, create=create) as store:
         if isinstance(store, OwnedStore):
@@ -76,7 +84,7 @@ def located(db: Location) -> str:
     if isinstance(db, str) and "://" in db:
         return db
     path = store_path(db)
-    folder = path.is_dir() or (isinstance(db, str) and db.endswith(("/", os.sep)))
+    folder = os.path.isdir(path) or (isinstance(db, str) and db.endswith(("/", os.sep)))
     return os.path.join(path, "") if folder else str(path)
 
 
@@ -100,6 +108,8 @@ def reach(
             yield segments
         return
     path = store_path(db)
+    if os.path.isdir(path.parent) and not os.access(path.parent, os.X_OK):
+        raise InputError(f"{path.parent} is private to its owner; give --db the URL of a collector")
     if not path.exists() and (read_only or not (create or any(spool_folder(path).glob(f"*{SUFFIX}")))):
         raise InputError(
             f"there is no store at {path}; record a search or run `ranktrace demo` first, or name another with --db"
@@ -129,9 +139,10 @@ def _reach_now(path: Path, read_only: bool, settings: dict[str, Any]) -> Iterato
         frozen = path.exists() and not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK))
         try:
             if not frozen:
-                path.parent.mkdir(parents=True, exist_ok=True)
+                make_folder(path.parent)
+                mode = path.stat().st_mode & 0o666 if path.exists() else FILE_MODE
                 # DuckDB's own lock does not keep out this process's other threads, nor cover creating the file.
-                stack.enter_context(FileLock(f"{path}.lock", timeout=0, thread_local=False))
+                stack.enter_context(FileLock(f"{path}.lock", timeout=0, mode=mode, thread_local=False))
                 owner_file(path).unlink(missing_ok=True)
                 if not path.exists():
                     database.create(path)

@@ -6,7 +6,7 @@ import json
 import time
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -18,7 +18,18 @@ from ranktrace._errors import InputError
 from ranktrace_collector.decoding import Delivery, decode_request
 from ranktrace_collector.reading import Reader
 from ranktrace_collector.rows import storable, table_of
-from ranktrace_collector.store import Deletion, Learned, Receipt, Removed, Result, Retention, RunQuery, RunRecord
+from ranktrace_collector.spill import Spill
+from ranktrace_collector.store import (
+    Damage,
+    Deletion,
+    Learned,
+    Receipt,
+    Removed,
+    Result,
+    Retention,
+    RunQuery,
+    RunRecord,
+)
 
 _CROWD = 32
 """Requests that are not kept waiting for others. A collector has 40 threads to wait on."""
@@ -29,8 +40,10 @@ def _json(value: Any) -> str:
 
 
 class OwnedStore(Reader):
-    def __init__(self, write_lock: AbstractContextManager[Any], *, read_only: bool, spool: Path | None) -> None:
-        self.read_only, self.spool = read_only, spool
+    def __init__(
+        self, write_lock: AbstractContextManager[Any], spill: Spill, *, read_only: bool, spool: Path | None
+    ) -> None:
+        self.read_only, self.spool, self._spill = read_only, spool, spill
         self.commit_gap = 0.0
         """Seconds from one commit to the next, for a store in which many small ones are dear."""
         self._write_lock, self._next_commit = write_lock, 0.0
@@ -60,6 +73,13 @@ class OwnedStore(Reader):
             Receipt(new, each.offered - new, each.rejected, each.reason)
             for each, new in zip(deliveries, self._keep(deliveries), strict=True)
         ]
+
+    def sql(self, query: str, *, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
+        with self._spill.users_query():
+            yield from super().sql(query, seconds=seconds)
+
+    def damage(self) -> list[Damage]:
+        return []
 
     def add_run(self, run: RunRecord, queries: Sequence[RunQuery]) -> None:
         rows = [

@@ -17,6 +17,7 @@ from ranktrace._lineage import Trace
 from ranktrace_collector import rpc
 from ranktrace_collector.assembly import traces_by_page
 from ranktrace_collector.store import (
+    Damage,
     Deletion,
     Learned,
     Receipt,
@@ -55,7 +56,6 @@ def connect(url: str, key: str | None = None) -> RemoteStore:
     client = httpx.Client(
         base_url=address,
         headers=headers,
-        timeout=httpx.Timeout(600, connect=5),
         # A proxy cannot reach this machine's collector, and must not see its key.
         trust_env=not key and address.host not in ("127.0.0.1", "localhost", "::1"),
         # Loading certificates takes longer than the rest of opening a store.
@@ -80,9 +80,11 @@ class RemoteStore:
     @contextlib.contextmanager
     def _post(self, method: str, body: bytes) -> Iterator[httpx.Response]:
         deadline = time.monotonic() + BUSY_SECONDS
+        # A deletion takes as long as copying the store does.
+        timeout = httpx.Timeout(None if method == "delete" else 600, connect=5)
         try:
             while True:
-                with self._client.stream("POST", rpc.PREFIX + method, content=body) as response:
+                with self._client.stream("POST", rpc.PREFIX + method, content=body, timeout=timeout) as response:
                     if response.status_code == 200:
                         yield response
                         return
@@ -157,6 +159,9 @@ class RemoteStore:
 
     def health(self) -> list[ServiceHealth]:
         return list(self._call("health"))
+
+    def damage(self) -> list[Damage]:
+        return list(self._call("damage"))
 
     def sql(self, query: str) -> Iterator[pa.RecordBatch]:
         return (batch for _, batch in self._stream("sql", query))

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import json
 import time
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Protocol
 
 from ranktrace._errors import InputError
+from ranktrace_collector import spool_removal
 from ranktrace_collector.database import Cursor
 from ranktrace_collector.foreign.pieces import Piece
 from ranktrace_collector.reading import ANY_OF, among
@@ -15,6 +18,9 @@ from ranktrace_collector.store import Deletion
 
 _UNPUBLISHED = "(run IS NULL OR run NOT IN (SELECT id FROM runs))"
 _ABANDONED_MS = 7 * 86_400_000
+_CLOCKS_DIFFER_MS = 3_600_000
+
+UNFINISHED = "No read shows what was deleted, but its bytes remain; run the same command again"
 
 _HOLDS_DOCUMENT = """
     list_has_any(output.ids, $ids) OR list_has_any(cut.ids, $ids)
@@ -35,6 +41,11 @@ _NAMES_DOOMED = """
             FROM results
         ) WHERE trace IN (FROM doomed))"""
 
+_LABELS = ["$.model_grades", "$.aliases", "$.ignored", "$.ages", "$.not_in_corpus", "$.stale"]
+_JUDGES_DOCUMENT = f"""
+    list_has_any(try(json_keys(judgments)), $ids) OR list_bool_or(list_transform(
+        $quoted, lambda quoted: contains(array_to_string(try(json_extract_string(details, {_LABELS})), ''), quoted)))"""
+
 
 class Erase(Protocol):
     def __call__(self, table: str, condition: str, parameters: Any = None) -> None:
@@ -45,9 +56,14 @@ def ago(milliseconds: int) -> int:
     return max(0, time.time_ns() // 1_000_000 - milliseconds)
 
 
-def abandoned_before() -> int:
-    """A run that is still unpublished, with its last trace before this time, was interrupted."""
-    return ago(_ABANDONED_MS)
+def ahead(milliseconds: int) -> int:
+    """A trace dated after this came from a wrong clock. Its age is unknown, so retention cannot wait for its date."""
+    return min(time.time_ns() // 1_000_000 + max(milliseconds, _CLOCKS_DIFFER_MS), (1 << 48) - 1)
+
+
+def in_progress() -> tuple[int, int]:
+    """A run that is still unpublished, with no trace between these times, was interrupted."""
+    return ago(_ABANDONED_MS), ahead(_ABANDONED_MS)
 
 
 def discard_run(cursor: Cursor, erase: Erase, run: str) -> None:
@@ -58,10 +74,11 @@ def discard_run(cursor: Cursor, erase: Erase, run: str) -> None:
 
 
 def discard_abandoned(cursor: Cursor, erase: Erase) -> int:
+    since, until = in_progress()
     cursor.execute(f"""
         CREATE TEMP TABLE doomed AS SELECT trace FROM spans WHERE head AND run IN (
             SELECT run FROM spans WHERE run IS NOT NULL AND {_UNPUBLISHED}
-            GROUP BY run HAVING max(time_ms) < {abandoned_before()}
+            GROUP BY run HAVING NOT bool_or(time_ms BETWEEN {since} AND {until})
         )""")
     return _erase_unpublished(cursor, erase)
 
@@ -76,9 +93,11 @@ def delete_results(erase: Erase, scope: str, kind: str) -> None:
     erase("results", "scope = ? AND kind = ?", storable(scope, kind))
 
 
-def delete(cursor: Cursor, erase: Erase, deletion: Deletion) -> tuple[int, tuple[str, ...]]:
+def delete(cursor: Cursor, erase: Erase, spool: Path | None, deletion: Deletion) -> tuple[int, tuple[str, ...]]:
     """How many traces went, and the names of the runs that did."""
+    spooled = spool_removal.traces_named(spool, deletion)
     cursor.execute(f"CREATE TEMP TABLE doomed AS SELECT trace FROM spans WHERE {among(deletion.traces)}")
+    cursor.execute(f"INSERT INTO doomed FROM {ANY_OF}", [json.dumps(list(spooled))])
     judged = _doom_documents(cursor, erase, storable(*deletion.documents)) if deletion.documents else []
     runs = dict(
         cursor.execute(
@@ -97,6 +116,9 @@ def delete(cursor: Cursor, erase: Erase, deletion: Deletion) -> tuple[int, tuple
     cursor.execute(f"INSERT INTO doomed SELECT trace FROM spans WHERE head AND run IN {ANY_OF}", doomed_runs)
     for table, column in (("runs", "id"), ("run_queries", "run"), ("results", "scope")):
         erase(table, f"{column} IN {ANY_OF}", doomed_runs)
+    traces = {trace for (trace,) in cursor.execute("FROM doomed").fetchall()}
+    # The spool goes first: once the rows are gone, nothing says which traces held a document.
+    spool_removal.erase(spool, replace(deletion, runs=(*runs, *deletion.runs)), traces.union(deletion.traces))
     return _erase_doomed(cursor, erase), tuple(runs.values())
 
 
@@ -109,11 +131,8 @@ def _doom_documents(cursor: Cursor, erase: Erase, documents: list[str]) -> list[
     for document in documents:
         erase("staged", "contains(piece, ?)", [json.dumps(document)])
         erase("results", "contains(body, ?)", [json.dumps(document)])
-    runs = cursor.execute(
-        """SELECT DISTINCT run FROM run_queries WHERE list_has_any(try(json_keys(judgments)), $ids)
-            OR list_has_any(try(json_keys(details, '$.model_grades')), $ids)""",
-        ids,
-    )
+    judged = ids | {"quoted": [json.dumps(document, ensure_ascii=False) for document in documents]}
+    runs = cursor.execute(f"SELECT DISTINCT run FROM run_queries WHERE {_JUDGES_DOCUMENT}", judged)
     return [run for (run,) in runs.fetchall()]
 
 
@@ -133,15 +152,29 @@ def older(time_ms: int) -> str:
     return f"run IS NULL AND time_ms < {time_ms:d}"
 
 
+def erase_later(cursor: Cursor, erase: Erase, time_ms: int) -> int:
+    """Erase the production traces dated after this time, and count them."""
+    later = f"run IS NULL AND time_ms > {time_ms:d}"
+    (traces,) = cursor.execute(f"SELECT count(*) FROM spans WHERE head AND {later}").fetchall()[0]
+    erase("spans", later)
+    _erase_about(erase, ">", time_ms, f"{time_ms:012x}{'f' * 20}")
+    return int(traces)
+
+
 def erase_about_older(cursor: Cursor, erase: Erase, time_ms: int) -> int:
     """Erase what is kept about the `older` spans, and count their traces. The spans are left to the caller."""
     (traces,) = cursor.execute(f"SELECT count(*) FROM spans WHERE head AND {older(time_ms)}").fetchall()[0]
-    # With one of its spans goes the rest of an OpenTelemetry trace, which would otherwise keep half a search.
-    erase("staged", f"otel_trace_id IN (SELECT otel_trace_id FROM staged WHERE start_ns // 1000000 < {time_ms})")
-    # An id starts with its time, so this also finds what is kept about traces that were sampled out or never came.
-    about_old = f"trace < '{time_ms:012x}' AND trace NOT IN (SELECT trace FROM run_queries WHERE trace IS NOT NULL)"
-    erase("notes", about_old)
-    erase("learned", about_old)
-    silent = f"SELECT (service, process) FROM reports WHERE time_ns // 1000000 < {time_ms}"
-    erase("reports", f"(service, process) IN ({silent})")
+    _erase_about(erase, "<", time_ms, f"{time_ms:012x}")
     return int(traces)
+
+
+def _erase_about(erase: Erase, beyond: str, time_ms: int, trace: str) -> None:
+    # With one of its spans goes the rest of an OpenTelemetry trace, which would otherwise keep half a search.
+    staged = f"SELECT otel_trace_id FROM staged WHERE start_ns // 1000000 {beyond} {time_ms}"
+    erase("staged", f"otel_trace_id IN ({staged})")
+    # An id starts with its time, so this also finds what is kept about traces that were sampled out or never came.
+    about = f"trace {beyond} '{trace}' AND trace NOT IN (SELECT trace FROM run_queries WHERE trace IS NOT NULL)"
+    erase("notes", about)
+    erase("learned", about)
+    silent = f"SELECT (service, process) FROM reports WHERE time_ns // 1000000 {beyond} {time_ms}"
+    erase("reports", f"(service, process) IN ({silent})")

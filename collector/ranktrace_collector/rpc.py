@@ -15,14 +15,14 @@ from pydantic import TypeAdapter
 
 from ranktrace._environment import TOKEN_VARIABLE
 from ranktrace._errors import InputError
-from ranktrace_collector.store import Store, Unavailable
+from ranktrace_collector.store import Outdated, Store, Unavailable
 
 PREFIX = "/store/v1/"
 OWNER_HEADER = "ranktrace-owner-key"
 INGEST_HEADER = "ranktrace-ingest-token"
 READ_TOKEN, INGEST_TOKEN = "RANKTRACE_READ_TOKEN", TOKEN_VARIABLE
 
-READS = frozenset({"summaries", "runs", "run_queries", "feedback", "learned", "results", "health"})
+READS = frozenset({"summaries", "runs", "run_queries", "feedback", "learned", "results", "health", "damage"})
 STREAMS = frozenset({"page", "sql", "dump"})
 WRITES = frozenset({"add_run", "discard_run", "add_learned", "put_result", "delete_results", "delete", "prune"})
 
@@ -57,7 +57,7 @@ def to_frames(parts: Iterable[tuple[str, pa.RecordBatch]]) -> Iterator[bytes]:
                 writer.write(batch)
             yield _frame({"name": name}, sink.getvalue().to_pybytes())
     except InputError as error:
-        yield _frame({"error": str(error), "retry": isinstance(error, Unavailable)})
+        yield _frame({"error": str(error), "retry": isinstance(error, Unavailable), "now": isinstance(error, Outdated)})
     else:
         yield _frame({})
 
@@ -78,7 +78,9 @@ def from_frames(chunks: Iterable[bytes]) -> Iterator[tuple[str, pa.RecordBatch]]
                 break
             header = json.loads(buffer[_FRAME.size : start])
             if "error" in header:
-                raise (Unavailable if header["retry"] else InputError)(header["error"])
+                raise (Outdated if header.get("now") else Unavailable if header["retry"] else InputError)(
+                    header["error"]
+                )
             if not header:
                 return
             yield header["name"], pa.ipc.open_stream(bytes(buffer[start : start + payload_size])).read_next_batch()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from ranktrace._errors import InputError
 from ranktrace._lineage import Trace
@@ -12,9 +13,24 @@ from ranktrace._lineage import Trace
 if TYPE_CHECKING:
     import pyarrow as pa
 
+_ATTEMPTS = 50
+
+Answer = TypeVar("Answer")
+
 
 class Unavailable(InputError):
     """The store cannot do this now, but may later: it is busy, unreachable or out of disk."""
+
+
+class Outdated(Unavailable):
+    """A segment that a read had listed is gone or damaged. The same read can be made again at once."""
+
+
+def retried(read: Callable[[], Answer]) -> Answer:
+    for _ in range(_ATTEMPTS):
+        with contextlib.suppress(Outdated):
+            return read()
+    return read()
 
 
 @dataclass(frozen=True)
@@ -143,6 +159,17 @@ class Removed:
     """Their names."""
     used_bytes: int = 0
     """What the store holds afterwards."""
+    resumed: bool = False
+    """This also finished a deletion that had been interrupted."""
+
+
+@dataclass(frozen=True)
+class Damage:
+    """A segment that reads go without."""
+
+    table: str
+    written_ns: int
+    description: str
 
 
 class Store(Protocol):
@@ -192,7 +219,10 @@ class Store(Protocol):
         """Whole tables or views, all as of one moment. Gives at least one batch of each."""
 
     def delete(self, deletion: Deletion) -> Removed:
-        """Delete traces with everything kept about them, all or nothing."""
+        """Delete traces with everything kept about them, all or nothing, and then the bytes of all deleted rows."""
+
+    def damage(self) -> list[Damage]:
+        """What recent reads had to go without."""
 
     def prune(self, retention: Retention) -> Removed:
         """Delete the oldest production traces until the limits hold."""

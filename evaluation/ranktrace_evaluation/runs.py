@@ -77,6 +77,12 @@ def load_run(store: Store, name_or_id: str) -> Run:
 def find_run(store: Store, name_or_id: str) -> RunRecord:
     runs = store.runs()
     for record in (*(run for run in runs if run.id == name_or_id), *(run for run in runs if run.name == name_or_id)):
+        lost = [each for each in store.damage() if each.table == "runs" and each.written_ns > record.created_ns]
+        if lost and record.id != name_or_id:
+            raise InputError(
+                f"the newest run named {name_or_id!r} may be lost; to use an older one, give its id, {record.id}. "
+                f"The cause: {lost[0].description}."
+            )
         return record
     if not runs:
         raise InputError(

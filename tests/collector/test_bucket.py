@@ -7,12 +7,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from ranktrace._errors import InputError
+from ranktrace._lineage import Ranking
 from ranktrace_collector import open_store
 from ranktrace_collector.copying import back_up
-from ranktrace_collector.store import Selection
+from ranktrace_collector.store import Deletion, Selection
 from tests.collector.samples import put, rows, search, served, stored
 from tests.collector.test_segments import content, mixed
 from tests.support import cli_json, eventually
@@ -107,6 +110,21 @@ def test_data_moves_both_ways_and_commands_read_it(bucket, db, tmp_path):
         assert rows(store, "SELECT count(*) FROM ranktrace") == [(1,)]
         with store._shelf.engine.cursor() as cursor:
             assert not cursor.execute("FROM duckdb_functions() WHERE function_name ILIKE '%s3%'").fetchall()
+
+
+def test_deletion_takes_the_bytes_and_damage_is_set_aside(bucket):
+    with open_store(bucket, create=True) as store:
+        put(store, search(1, Ranking(["secret"])), kept := search(2), search(3, service="news"))
+        store.compact()
+        store.delete(Deletion(documents=("secret",)))
+        objects = store._shelf.objects
+        news, shop = sorted(objects.under("spans"))
+        assert "secret" not in repr(pq.read_table(pa.BufferReader(objects.get(shop))).to_pylist())
+        objects.put(news, cut := objects.get(news)[:500])
+    with open_store(bucket) as store:
+        assert stored(store) == [kept]
+    assert sorted(objects.under("spans")) == [f"{news}.damaged", shop]
+    assert objects.get(f"{news}.damaged") == cut
 
 
 def test_mistakes_are_named(bucket, monkeypatch):

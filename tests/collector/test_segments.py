@@ -302,7 +302,7 @@ def test_what_is_deleted_leaves_the_disk_and_then_the_log_empties(folder, monkey
             store.prune(Retention(max_age_ms=DAY_MS // 2))
         expected = content(store)
         assert store.compact().waiting > 0
-        assert "secret" in physical(folder)
+        assert ("secret" in physical(folder), "ancient" in physical(folder)) == (False, True)
         Path(folder, ".killed.part").touch()
         pass_time(monkeypatch, 2 * HOUR_NS)
         monkeypatch.setattr(time, "time", lambda: time.time_ns() / 1e9)
@@ -317,7 +317,7 @@ def test_what_is_deleted_leaves_the_disk_and_then_the_log_empties(folder, monkey
 def test_a_read_opens_only_the_segments_of_its_time_service_or_run(folder, monkeypatch):
     hour = 3_600_000
     with open_store(folder, create=True) as store:
-        put(store, *(traces := [search(n * hour, service=name) for n in range(3) for name in ("a", "b")]))
+        put(store, *(traces := [search(n * hour + (name == "b"), service=name) for n in range(3) for name in "ab"]))
         put(store, search(hour, run="r"))
     assert [path.parent.relative_to(folder).as_posix() for path in segments(folder, "*spans")] == [
         "run_spans/r",
@@ -326,7 +326,7 @@ def test_a_read_opens_only_the_segments_of_its_time_service_or_run(folder, monke
     opened, real = set(), objects.Objects.open
     monkeypatch.setattr(objects.Objects, "open", lambda self, name: (opened.add(name), real(self, name))[1])
     for selection, files in [
-        ({"ids": (traces[0].id,)}, 2),
+        ({"ids": (traces[0].id,)}, 1),
         ({"service": "a", "production": True}, 3),
         ({"run": "r"}, 1),
     ]:
@@ -400,17 +400,17 @@ def test_a_place_that_is_no_store_is_refused_and_left_alone(place, message):
     assert sorted(path.as_posix() for path in Path().glob("*/*")) == sorted(files)
 
 
-def test_a_damaged_segment_is_named(folder):
+def test_a_search_sent_again_under_another_service_counts_once(folder):
     with open_store(folder, create=True) as store:
-        put(store, search())
-    (path,) = segments(folder)
-    path.write_bytes(path.read_bytes()[:-100])
-    (path.parent / ".DS_Store").touch()
-    with open_store(folder) as store:
-        for work in (stored, type(store).compact):
-            with pytest.raises(InputError, match=path.name):
-                work(store)
-    assert path.exists()
+        put(store, trace := search(1), search(2))
+        put(store, renamed := trace._replace(service="renamed"))
+        for _ in range(2):
+            assert stored(store, ids=(trace.id,)) == stored(store, service="renamed") == [renamed]
+            assert (len(stored(store, service="shop")), store.summaries(Selection(), 0)[0]) == (1, 2)
+            assert rows(store, "SELECT count(*) FROM operators") == [(8,)]
+            store.compact(0)
+        store.delete(Deletion((trace.id,)))
+    assert [pq.ParquetFile(path).metadata.num_rows for path in segments(folder, "spans")] == [5]
 
 
 def test_a_collector_whose_folder_is_no_longer_mounted_answers_503(folder, tmp_path):
@@ -445,16 +445,6 @@ def test_retried_long_lists_need_not_fit_in_memory(folder):
             put(store, *traces)
             put(store, *traces)
         assert sum(len(batch) for _, batch in store.dump(["spans"])) == 250 * 5
-
-
-def test_a_damaged_entry_of_the_log_is_named(folder):
-    with open_store(folder, create=True) as store:
-        put(store, search())
-        store.compact()
-    (path,) = Path(folder, "log").iterdir()
-    path.write_text('["spans')
-    with open_store(folder) as store, pytest.raises(InputError, match=f"{path.name}.*damaged"):
-        stored(store)
 
 
 def test_sql_cannot_read_a_segment_past_the_log(folder):

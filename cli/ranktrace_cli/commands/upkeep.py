@@ -9,7 +9,7 @@ import typer
 from ranktrace_cli.options import Db, Json
 
 if TYPE_CHECKING:
-    from ranktrace_collector.store import Removed, Retention, Store
+    from ranktrace_collector.store import Removed, Retention, RunRecord
 
 ID_KEY = "RANKTRACE_ID_KEY"
 
@@ -52,11 +52,13 @@ def delete(
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Delete traces by id, by document or by run, with all that is kept about them."""
+    """Delete traces by id, by document or by run, with all that is kept about them.
+
+    When it ends, their bytes are gone. If it was interrupted, run it again.
+    """
     from ranktrace._errors import InputError
-    from ranktrace_cli.output import say, warn
+    from ranktrace_cli.output import warn
     from ranktrace_collector import open_store
-    from ranktrace_collector.opening import is_segments
     from ranktrace_collector.store import Deletion, Selection
 
     if not (trace or doc or run):
@@ -64,15 +66,28 @@ def delete(
     traces = tuple(trace or ())
     with open_store(db) as store:
         found = {each.id for batch in store.traces(Selection(ids=traces)) for each in batch}
-        if missing := [each for each in traces if each not in found]:
-            raise InputError(f"no trace has the id {missing[0]!r}, so nothing was deleted; see `ranktrace traces`")
-        runs = tuple(_run_id(store, name) for name in run or ())
-        removed = store.delete(Deletion(traces, _stored_forms(doc or []), runs, with_runs))
-    if doc and not removed.traces:
+        records = store.runs()
+        named = {name: _run_id(records, name) for name in run or ()}
+        runs, missing = tuple(filter(None, named.values())), tuple(each for each in traces if each not in found)
+        known = ", ".join(list(dict.fromkeys(each.name for each in records))[:10]) or "none"
+        unknown = [f"no trace has the id {each!r}, so nothing was deleted; see `ranktrace traces`" for each in missing]
+        unknown += [f"no run has the name or id {n!r}; the newest are: {known}" for n in named if not named[n]]
+        if unknown and (found or runs):
+            raise InputError(unknown[0])
+        # What no read shows may still be in the spool, or have left its bytes.
+        earlier = store.delete(Deletion(missing)) if unknown else None
+        if earlier and not (earlier.resumed or earlier.traces):
+            raise InputError(unknown[0])
+        removed = (
+            earlier
+            if earlier and not doc
+            else store.delete(Deletion(traces, _stored_forms(doc or []), runs, with_runs))
+        )
+    if (earlier or removed).resumed:
+        warn("this finished a deletion that had been interrupted")
+    elif doc and not removed.traces:
         warn(f"no trace holds that document; if ids are hashed with a key, set {ID_KEY} to it")
     _report(removed, as_json)
-    if is_segments(db) and not as_json:
-        say("No read shows them now. `ranktrace compact` takes their bytes out of the segments.")
 
 
 def _stored_forms(documents: list[str]) -> tuple[str, ...]:
@@ -83,18 +98,14 @@ def _stored_forms(documents: list[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*documents, *Redactor().ids(documents), *keyed.ids(documents)]))
 
 
-def _run_id(store: "Store", name: str) -> str:
+def _run_id(runs: "list[RunRecord]", name: str) -> str | None:
     """Unlike the commands that only read, this does not take a repeated name to mean its newest run."""
     from ranktrace._errors import InputError
 
-    runs = store.runs()
     ids = [run.id for run in runs if run.id == name] or [run.id for run in runs if run.name == name]
-    if not ids:
-        known = ", ".join(list(dict.fromkeys(run.name for run in runs))[:10]) or "none"
-        raise InputError(f"no run has the name or id {name!r}; the newest are: {known}")
     if len(ids) > 1:
         raise InputError(f"{len(ids)} runs are named {name!r}; give an id (newest first): {', '.join(ids)}")
-    return ids[0]
+    return ids[0] if ids else None
 
 
 def _report(removed: "Removed", as_json: bool) -> None:

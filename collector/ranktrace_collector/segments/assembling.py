@@ -25,9 +25,10 @@ from ranktrace_collector.foreign.pieces import PLAIN
 from ranktrace_collector.reading import among
 from ranktrace_collector.rows import span_table
 from ranktrace_collector.schema import TABLES
+from ranktrace_collector.segments.files import holding, repeated
 from ranktrace_collector.segments.layout import SCHEMAS, Segment, overlapping
 from ranktrace_collector.segments.listing import Listing, Times
-from ranktrace_collector.segments.snapshot import Snapshot, distinct, holding, repeated
+from ranktrace_collector.segments.snapshot import Snapshot, distinct
 from ranktrace_collector.segments.writing import in_order, shaped
 
 _TELLS = f"coalesce(piece ->> 0, '') != '{PLAIN}'"

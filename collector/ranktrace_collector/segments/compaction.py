@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ranktrace_collector.schema import TABLES
-from ranktrace_collector.segments import layout
+from ranktrace_collector.segments import layout, log
 from ranktrace_collector.segments.erasing import behind_horizon, sweep, used_bytes
 from ranktrace_collector.segments.joining import join
 from ranktrace_collector.segments.layout import END_MS, KINDS, Segment, by_folder, overlapping
@@ -17,6 +17,7 @@ from ranktrace_collector.segments.rewriting import Rewriting, packed, stretches
 from ranktrace_collector.segments.shelf import Shelf
 from ranktrace_collector.segments.snapshot import distinct
 from ranktrace_collector.segments.writing import Part, in_order, shaped
+from ranktrace_collector.store import retried
 
 
 @dataclass(frozen=True)
@@ -33,19 +34,47 @@ class Compacted:
 
 
 def compact(shelf: Shelf, grace_ms: int) -> Compacted:
+    known = set(log.read_log(shelf.files).removed)
     with Rewriting(shelf, grace_ms) as rewriting:
-        # Listed before staged spans are joined, so that no search stops being new before its double is known.
-        listing = shelf.list(TABLES)
-        stale = _stale(shelf, listing)
-        join(rewriting, stale)
-        for own in by_folder(listing.without(listing.of("staged", "joined")).live):
-            for group in packed(overlapping(own), layout.TARGET):
-                if len(group) > 1 or group[0] in stale or (group[0].new and KINDS[group[0].kind] == "spans"):
-                    _merge(rewriting, listing, group)
-    deleted = sweep(shelf)
+        retried(lambda: _rewrite(rewriting))
+    # A deletion that came meanwhile may have ended without seeing what was written since.
+    if retried(lambda: _overtaken(shelf, known)):
+        purge(shelf)
+    deleted = retried(lambda: sweep(shelf))
     after = shelf.list(TABLES)
     counts = rewriting.retired, rewriting.written, deleted, len(after.retired), len(after.live)
     return Compacted(*counts, used_bytes(after))
+
+
+def purge(shelf: Shelf) -> None:
+    """Leave no byte of a row that reads do not show. Reads that had listed a segment which goes are made again."""
+    with Rewriting(shelf, 0) as rewriting:
+        retried(lambda: _rewrite(rewriting))
+    # An entry that is due at once tells a listing in progress that these may be gone.
+    log.retire(shelf.objects, [each.original for each in shelf.list(TABLES).retired], 0)
+    retried(lambda: sweep(shelf))
+    shelf.objects.tidy(0)
+
+
+def _overtaken(shelf: Shelf, known: set[str]) -> bool:
+    listing = shelf.list(TABLES)
+    if not (late := [keys for name, keys in listing.log.removed.items() if name not in known]):
+        return False
+    with shelf.bare(listing) as snapshot:
+        return bool(snapshot.with_removed_rows([each for each in listing.live if not each.new], late))
+
+
+def _rewrite(rewriting: Rewriting) -> None:
+    rewriting.retire()
+    # Listed before staged spans are joined, so that no search stops being new before its double is known.
+    listing = (shelf := rewriting.shelf).list(TABLES)
+    shelf.files.fetch(listing.live)
+    stale = _stale(shelf, listing)
+    join(rewriting, stale)
+    for own in by_folder(listing.without(listing.of("staged", "joined")).live):
+        for group in packed(overlapping(own), layout.TARGET):
+            if len(group) > 1 or group[0] in stale or (group[0].new and KINDS[group[0].kind] == "spans"):
+                _merge(rewriting, listing, group)
 
 
 def _stale(shelf: Shelf, listing: Listing) -> set[Segment]:

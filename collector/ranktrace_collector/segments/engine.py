@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-import os
 import re
 import secrets
+import shutil
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import duckdb
 import fsspec
 
 from ranktrace._errors import InputError
+from ranktrace._files import make_folder
 from ranktrace_collector.database import Cursor, confine, instance, literal
 from ranktrace_collector.schema import FORMAT
 from ranktrace_collector.segments.files import Files
 from ranktrace_collector.segments.layout import Segment
-from ranktrace_collector.store import Unavailable
+from ranktrace_collector.spill import Spill
+from ranktrace_collector.store import Outdated, Unavailable
 
 _SCHEME = "segment://"
-_FAILED_FETCH = re.compile(r"^(?:[\w.]+\.)?(?:Missing|Unavailable): (.*)", re.MULTILINE)
+_FAILED_FETCH = re.compile(r"^(?:[\w.]+\.)?(Missing|Outdated|Unavailable): (.*)", re.MULTILINE)
 
 
 def address(segment: Segment) -> str:
@@ -88,13 +91,14 @@ class Engine:
     def __init__(self, files: Files, memory: int) -> None:
         self._files, self._memory = files, memory
         self._lock = threading.Lock()
+        self.spill = Spill(Path(tempfile.gettempdir(), f"ranktrace-{secrets.token_hex(8)}"), memory)
         self._connection: Cursor | None = None
 
     def _connected(self) -> Cursor:
         with self._lock:
             if self._connection is None:
-                scratch = os.path.join(tempfile.gettempdir(), f"ranktrace-{secrets.token_hex(8)}")
-                connection = instance(self._memory, scratch)
+                make_folder(self.spill.folder.parent)
+                connection = instance(self._memory, self.spill)
                 connection.register_filesystem(_System(self._files))
                 connection.execute(f"""
                     CREATE TABLE ranktrace AS SELECT {FORMAT} AS format;
@@ -110,18 +114,19 @@ class Engine:
             if self._connection is not None:
                 self._connection.close()
                 self._connection = None
+            shutil.rmtree(self.spill.folder.parent, ignore_errors=True)
 
     @contextlib.contextmanager
     def cursor(self) -> Iterator[Cursor]:
         connection = self._connected()
         try:
-            with connection.cursor() as cursor:
+            with connection.cursor() as cursor, self.spill.bounded(cursor):
                 yield cursor
         # An error met while streaming arrives through Arrow.
         except (duckdb.Error, OSError, InputError) as error:
             # DuckDB passes on a failure to fetch only as the text of its traceback.
             if fetching := _FAILED_FETCH.search(str(error)):
-                raise Unavailable(fetching[1]) from None
+                raise (Unavailable if fetching[1] == "Unavailable" else Outdated)(fetching[2]) from None
             if isinstance(error, InputError):
                 raise
             if isinstance(error, duckdb.FatalException | duckdb.InternalException) and connection is self._connection:

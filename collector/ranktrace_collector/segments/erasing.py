@@ -1,10 +1,11 @@
-"""Deletion and retention. Each takes effect with one entry in the log, and the bytes follow when no read needs them."""
+"""Deletion and retention. Each takes effect with one entry in the log; compaction then takes the bytes."""
 
 from __future__ import annotations
 
 import contextlib
 import time
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -14,17 +15,21 @@ from ranktrace_collector.database import Cursor
 from ranktrace_collector.schema import TABLES
 from ranktrace_collector.segments import log
 from ranktrace_collector.segments.joining import join
-from ranktrace_collector.segments.layout import END_MS, KINDS, Segment, slug, time_holding
+from ranktrace_collector.segments.layout import KINDS, Segment, slug, time_holding
 from ranktrace_collector.segments.listing import Listing
 from ranktrace_collector.segments.objects import together
 from ranktrace_collector.segments.rewriting import Rewriting
 from ranktrace_collector.segments.shelf import Shelf
 from ranktrace_collector.segments.snapshot import removal_key
-from ranktrace_collector.store import Deletion, Removed, Retention, Selection
+from ranktrace_collector.store import Deletion, Removed, Retention
+
+UNFINISHED = "log/deleting"
+"""There from a deletion's entry until its bytes are gone."""
 
 _PRODUCTION = ("spans", "staged", "joined")
 _GRACE_MS = 3_600_000
 """For segments that retention takes. They are few and large, so they can wait for the longest reads."""
+_DRAFT_SECONDS = 3_600
 _ENTRY_NS = 600 * 10**9
 """An entry outlasts its work, for the listings that it came in the middle of."""
 
@@ -77,22 +82,27 @@ def _keep_siblings(shelf: Shelf) -> None:
         join(rewriting)
 
 
-def delete(shelf: Shelf, deletion: Deletion) -> Removed:
+def delete(shelf: Shelf, spool: Path | None, deletion: Deletion) -> tuple[int, tuple[str, ...]]:
     _keep_siblings(shelf)
     with erasing(shelf) as (cursor, erase):
-        traces, runs = removal.delete(cursor, erase, deletion)
-    return Removed(traces, runs, used_bytes(shelf.list(TABLES)))
+        removed = removal.delete(cursor, erase, spool, deletion)
+        shelf.objects.put(UNFINISHED, b"")
+    return removed
 
 
 def prune(shelf: Shelf, retention: Retention) -> Removed:
     traces = _discard_abandoned(shelf)
     listing = shelf.list(TABLES)
+    too_large = retention.max_bytes is not None and used_bytes(listing) > retention.max_bytes
+    if (age_ms := 0 if too_large else retention.max_age_ms) is not None:
+        traces += _delete_after(shelf, listing, removal.ahead(age_ms))
+        listing = shelf.list(TABLES)
     before = 0 if retention.max_age_ms is None else removal.ago(retention.max_age_ms)
     shares = _shares(listing, listing.of(*_PRODUCTION))
     if shares and retention.max_bytes is not None and (used := used_bytes(listing)) > retention.max_bytes:
         # Runs may exceed the limit alone. A horizon in the future would then take feedback yet to come.
         newest = max(last for _, last, _ in shares)
-        before = max(before, min(time_holding(used - 0.95 * retention.max_bytes, shares), newest + 1, END_MS - 1))
+        before = max(before, min(time_holding(used - 0.95 * retention.max_bytes, shares), newest + 1, removal.ahead(0)))
     if before:
         if any(each.first_ms < before for each in listing.of("staged")):
             _keep_siblings(shelf)
@@ -107,11 +117,24 @@ def prune(shelf: Shelf, retention: Retention) -> Removed:
     return Removed(traces, (), used_bytes(listing))
 
 
+def _delete_after(shelf: Shelf, listing: Listing, time_ms: int) -> int:
+    if not any(each.last_ms > time_ms for each in listing.of(*_PRODUCTION, "notes", "learned")):
+        return 0
+    if any(each.last_ms > time_ms for each in listing.of("staged")):
+        _keep_siblings(shelf)
+    with erasing(shelf, TABLES.keys() - {"results"}) as (cursor, erase):
+        traces = removal.erase_later(cursor, erase, time_ms)
+    log.retire(shelf.objects, [each.name for each in listing.of("spans") if each.first_ms > time_ms], _GRACE_MS)
+    return traces
+
+
 def _discard_abandoned(shelf: Shelf) -> int:
     with shelf.snapshot(["runs"]) as snapshot:
         published = {f"run_spans/{slug(run)}" for (run,) in snapshot.cursor.execute("SELECT id FROM runs").fetchall()}
-    old = shelf.list(["spans"], Selection(until_ms=removal.abandoned_before())).of("run_spans")
-    if all(each.folder in published for each in old):
+    since, until = removal.in_progress()
+    old = [each for each in shelf.list(["spans"]).of("run_spans") if each.first_ms < since or each.last_ms > until]
+    # A run whose record is set aside was not abandoned.
+    if snapshot.listing.damaged or all(each.folder in published for each in old):
         return 0
     with erasing(shelf) as (cursor, erase):
         return removal.discard_abandoned(cursor, erase)
@@ -122,16 +145,27 @@ def sweep(shelf: Shelf) -> int:
     listing, now = shelf.list(TABLES), time.time_ns()
     entries = listing.log
     due = {name for entry, names in entries.retired.items() if log.time_in(entry) <= now for name in names}
-    deleted = together(shelf.objects.delete, [each.name for each in listing.retired if each.name in due])
+    deleted = together(shelf.objects.delete, [each.name for each in listing.retired if each.original in due])
     spent = [entry for entry in entries.retired if log.time_in(entry) + _ENTRY_NS <= listing.taken_ns]
     settled = [each for each in entries.horizons.values() if each.written_ns + _ENTRY_NS <= now]
     spent += [entry for entry, horizon in entries.horizons.items() if any(each.covers(horizon) for each in settled)]
-    remaining = [*listing.live, *(each for each in listing.retired if each.name not in due)]
+    waiting = [each for each in listing.retired if each.original not in due and each.name == each.original]
     for entry, keys in entries.removed.items():
-        if log.time_in(entry) + log.REMOVAL_NS <= listing.taken_ns:
+        old = log.time_in(entry) + log.REMOVAL_NS <= listing.taken_ns
+        if old or entry not in entries.applied:
             with shelf.bare(listing) as snapshot:
-                if not snapshot.with_removed_rows(remaining, [keys]):
-                    spent.append(entry)
+                if snapshot.with_removed_rows([*listing.live, *waiting], [keys]):
+                    continue
+                # A sound copy of a damaged segment may be put back.
+                held = any(snapshot.removals(t, [each], [keys]) for each in listing.damaged for t in _tables(each))
+            if old and not held:
+                spent += [entry, log.applied_mark(entry)]
+            elif entry not in entries.applied:
+                shelf.objects.put(log.applied_mark(entry), b"")
     together(shelf.objects.delete, spent)
-    shelf.objects.tidy()
+    shelf.objects.tidy(_DRAFT_SECONDS)
     return len(deleted)
+
+
+def _tables(segment: Segment) -> tuple[str, ...]:
+    return ("spans", "staged") if segment.kind == "joined" else (KINDS[segment.kind],)

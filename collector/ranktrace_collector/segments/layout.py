@@ -28,7 +28,12 @@ _KEPT = pa.schema({"time_ms": pa.int64(), "written_ns": pa.int64()})
 SCHEMAS = {kind: pa.unify_schemas([TABLES[table], _KEPT]) for kind, table in KINDS.items()}
 SCHEMAS["joined"] = pa.unify_schemas([SPANS, SCHEMAS["staged"]])
 
-_NAME = re.compile(r"(\w+)(?:/[\w-]+)*/(\d+)-(\d+)-(\d+)-(\d+)-[0-9a-f]+\.(new|merged)\.parquet", re.ASCII)
+DAMAGED = ".damaged"
+"""Added to the name of an object that is set aside."""
+
+_NAME = re.compile(
+    r"(\w+)(?:/[\w-]+)*/(\d+)-(\d+)-(\d+)-(\d+)-[0-9a-f]+\.(new|merged)\.parquet(?:\.damaged)?", re.ASCII
+)
 
 
 class Segment(NamedTuple):
@@ -46,6 +51,11 @@ class Segment(NamedTuple):
     @property
     def kind(self) -> str:
         return self.name.partition("/")[0]
+
+    @property
+    def original(self) -> str:
+        """Its name before it was set aside."""
+        return self.name.removesuffix(DAMAGED)
 
     @property
     def folder(self) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from ranktrace_collector.reading import EVERY
 from ranktrace_collector.rows import storable
 from ranktrace_collector.segments.files import Files
-from ranktrace_collector.segments.layout import END_MS, HOUR_MS, Segment, hour_start, segments_of, slug
+from ranktrace_collector.segments.layout import END_MS, HOUR_MS, Segment, hour_start, overlapping, segments_of, slug
 from ranktrace_collector.segments.log import Log, read_log, time_in
 from ranktrace_collector.segments.objects import Objects, together
 from ranktrace_collector.segments.writing import time_of
@@ -51,6 +51,8 @@ class Listing:
     log: Log
     taken_ns: int
     within: Selection
+    damaged: tuple[Segment, ...]
+    """They would be live."""
 
     def of(self, *kinds: str) -> list[Segment]:
         return [segment for segment in self.live if segment.kind in kinds]
@@ -71,9 +73,31 @@ def list_store(files: Files, tables: Collection[str], within: Selection = EVERY)
         # Segments retired meanwhile still count, as their successors may have been missed. But they may be gone too.
         if all(time_in(name) > time.time_ns() + _CLOCKS_DIFFER_NS for name in after.retired.keys() - before.retired):
             gone = {name for names in before.retired.values() for name in names}
-            live, retired = (tuple(each for each in found if (each.name in gone) is wanted) for wanted in (False, True))
-            return Listing(live, retired, replace(after, retired=before.retired), taken_ns, within)
+            retired = tuple(each for each in found if each.original in gone)
+            live = tuple(
+                each for each in found if each.name == each.original not in gone and each.name not in files.damages
+            )
+            accounted = gone.union(each.name for each in live)
+            damaged = tuple(each for each in found if each.original not in accounted)
+            files.damages.note((each for each in damaged if _of_service(each, within)), live)
+            return Listing(live, retired, replace(after, retired=before.retired), taken_ns, within, damaged)
     raise Unavailable(f"{files.objects.place} changes faster than it can be listed; give `compact` a longer --grace")
+
+
+def _of_service(segment: Segment, within: Selection) -> bool:
+    return within.service is None or segment.kind != "spans" or segment.folder.endswith(f"/{slug(within.service)}")
+
+
+def narrowed(files: Files, listing: Listing) -> Listing:
+    """Without other services' segments, but for those that a search was also sent to."""
+    others = {each for each in listing.live if not _of_service(each, listing.within)}
+    # Any of the SDK's searches nearby may show an imported one to be its double.
+    if not others or listing.of("staged", "joined"):
+        return listing
+    for group in overlapping(listing.of("spans")):
+        if len(group) > 1 and not others.issuperset(group):
+            others.difference_update(files.shared(group)[1])
+    return listing.without(others)
 
 
 def _find(objects: Objects, tables: Collection[str], within: Selection) -> list[Segment]:
@@ -92,9 +116,7 @@ def _find(objects: Objects, tables: Collection[str], within: Selection) -> list[
             # Any of the SDK's searches nearby may show an imported one to be its double.
             within, times = EVERY, near
         folders = [] if run else _hours(objects, times)
-        spans = listed(folders + [f"run_spans{run}"] * (not within.production), times)
-        service = "" if within.service is None else f"/{slug(within.service)}"
-        found += [each for each in spans if each.kind == "run_spans" or each.folder.endswith(service)]
+        found += listed(folders + [f"run_spans{run}"] * (not within.production), times)
     return sorted({*found, *staged})
 
 

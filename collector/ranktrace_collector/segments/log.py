@@ -12,10 +12,16 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ranktrace._errors import InputError
+from ranktrace_collector.segments.damage import Unreadable, decoding
 from ranktrace_collector.segments.files import Files, parquet
+from ranktrace_collector.segments.layout import DAMAGED
 from ranktrace_collector.segments.objects import Missing, Objects, together
+from ranktrace_collector.store import Outdated
 
 _NAME = re.compile(r"log/(\d+)-([0-9a-f]+)\.(retired\.json|removed\.parquet|horizon)", re.ASCII)
+_REMOVED, _APPLIED = ".removed.parquet", ".applied"
+_KEYS = pa.schema({"source": pa.string(), "key": pa.string(), "time_ms": pa.int64(), "written_ns": pa.int64()})
 
 REMOVAL_NS = 3_600 * 10**9
 """A removal outlasts its rows, for a compaction that read them before it."""
@@ -40,6 +46,8 @@ class Log:
     removed: dict[str, pa.Table] = field(default_factory=dict)
     """`source`, `key`, `time_ms`, `written_ns`: that table's rows with the key, if written by then, are gone."""
     horizons: dict[str, Horizon] = field(default_factory=dict)
+    applied: set[str] = field(default_factory=set)
+    """Removals whose rows have left every segment."""
 
     @property
     def standing(self) -> list[Horizon]:
@@ -51,29 +59,62 @@ def time_in(name: str) -> int:
 
 
 def read_log(files: Files) -> Log:
-    log = Log()
+    log, sizes = Log(), files.objects.under("log")
+    log.applied = {name.removesuffix(_APPLIED) + _REMOVED for name in sizes if name.endswith(_APPLIED)}
+    damaged = [name.removesuffix(DAMAGED) for name in sizes if name.endswith(DAMAGED)]
 
     def read(found: re.Match[str]) -> None:
+        name = found[0]
         if found[3] == "horizon":
-            log.horizons[found[0]] = Horizon(int(found[2], 16), int(found[1]))
-            return
-        try:
-            content = files.whole(found[0])
-        except Missing:
-            # An entry is deleted only after the segments that it is about.
-            return
-        with files.objects.failing(found[0]):
-            if found[3] == "retired.json":
-                log.retired[found[0]] = json.loads(content.to_pybytes())
-            else:
-                log.removed[found[0]] = pq.ParquetFile(pa.BufferReader(content)).read()
+            log.horizons[name] = Horizon(int(found[2], 16), int(found[1]))
+        elif name in files.damages:
+            damaged.append(name)
+        else:
+            try:
+                if found[3] == "retired.json":
+                    log.retired[name] = _names(files.whole(name, sizes[name], _names))
+                else:
+                    log.removed[name] = _keys(files.whole(name, sizes[name], _keys))
+            except Missing:
+                # An entry is deleted only after the segments that it is about, but another reader may set it aside.
+                if any(each == name + DAMAGED for each in files.objects.under("log")):
+                    damaged.append(name)
+            except Outdated:
+                damaged.append(name)
 
-    entries = [found for name in files.objects.under("log") if (found := _NAME.fullmatch(name))]
-    together(read, [found for found in entries if not files.holds(found[0]) and found[3] != "horizon"])
-    for found in entries:
-        if found[0] not in log.retired and found[0] not in log.removed:
-            read(found)
+    entries = [found for name in sizes if (found := _NAME.fullmatch(name))]
+    unread = [found for found in entries if not files.holds(found[0]) and found[3] != "horizon"]
+    together(read, unread)
+    for found in set(entries).difference(unread):
+        read(found)
+    # Without a list of retired segments, their rows are met twice and shown once, as after a killed compaction.
+    for name in damaged:
+        if name.endswith(_REMOVED) and name not in log.applied and name not in log.removed:
+            raise InputError(
+                f"{name} in {files.objects.place} is damaged, and without it deleted rows would show again. Put a "
+                f"sound copy back; or move it (or its {DAMAGED} file) away, and repeat the last `delete` and `prune`"
+            )
     return log
+
+
+def _names(content: pa.Buffer) -> list[str]:
+    with decoding():
+        names = json.loads(content.to_pybytes())
+    if type(names) is not list or not all(type(name) is str for name in names):
+        raise Unreadable("it is not a list of names")
+    return names
+
+
+def _keys(content: pa.Buffer) -> pa.Table:
+    with decoding():
+        keys = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True).read(use_threads=False)
+    if not (keys.num_rows and keys.schema.equals(_KEYS)):
+        raise Unreadable("it is not a table of removed rows")
+    return keys
+
+
+def applied_mark(removal: str) -> str:
+    return removal.removesuffix(_REMOVED) + _APPLIED
 
 
 def retire(objects: Objects, names: list[str], grace_ms: int) -> None:

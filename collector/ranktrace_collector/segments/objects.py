@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 import secrets
@@ -17,20 +16,22 @@ import pyarrow as pa
 from pyarrow import fs
 
 from ranktrace._errors import InputError
+from ranktrace._files import FOLDER_MODE, make_folder, private
 from ranktrace_collector.database import sync_folder
 from ranktrace_collector.opening import S3
+from ranktrace_collector.permissions import Permissions
 from ranktrace_collector.rows import storable
-from ranktrace_collector.store import Unavailable
+from ranktrace_collector.store import Outdated, Unavailable
 
-_DRAFT, _DRAFT_SECONDS = ".part", 3_600
+_DRAFT = ".part"
 _AT_ONCE = 16
-_LISTINGS = 3
+_LISTINGS = _WRITES = 3
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
 
-class Missing(Unavailable):
+class Missing(Outdated):
     """There is no such object, or no longer."""
 
 
@@ -76,12 +77,10 @@ class Objects:
         except OSError as error:
             if isinstance(error, FileNotFoundError) or "NO_SUCH_KEY" in str(error):
                 raise Missing(
-                    f"{name} has gone from {self.place}; try again, and if `compact` took it during a long read, "
-                    "give that a longer --grace"
+                    f"{name} has gone from {self.place}; try again. `delete` may have taken it, or `compact` "
+                    "during a long read; give that a longer --grace"
                 ) from None
             raise Unavailable(f"the store {self.place} failed: {str(error).splitlines()[0]}") from None
-        except (pa.ArrowInvalid, json.JSONDecodeError, UnicodeDecodeError) as error:
-            raise InputError(f"{name} in {self.place} is damaged; restore it or move it away. ({error})") from None
 
     def _entries(self, folder: str, *, deep: bool) -> dict[str, fs.FileInfo]:
         selector = fs.FileSelector(f"{self._root}/{folder}".rstrip("/"), allow_not_found=True, recursive=deep)
@@ -101,8 +100,8 @@ class Objects:
     def make(self) -> None:
         """A prefix needs no making, and a bucket is its owner's to make."""
 
-    def tidy(self) -> None:
-        """Delete what killed writers left. In a bucket that is for a lifecycle rule."""
+    def tidy(self, seconds: float) -> None:
+        """Delete what killed writers left that long ago. In a bucket that is for a lifecycle rule."""
 
     def open(self, name: str) -> pa.NativeFile:
         with self.failing(name):
@@ -117,6 +116,10 @@ class Objects:
         with self.failing(name), self._system.open_output_stream(f"{self._root}/{name}", compression=None) as file:
             file.write(content)
 
+    def rename(self, name: str, to: str) -> None:
+        with self.failing(name):
+            self._system.move(f"{self._root}/{name}", f"{self._root}/{to}")
+
     def delete(self, name: str) -> None:
         with contextlib.suppress(Missing), self.failing(name):
             self._system.delete_file(f"{self._root}/{name}")
@@ -129,16 +132,16 @@ class _Folder(Objects):
 
     def make(self) -> None:
         try:
-            Path(self._root).mkdir(parents=True, exist_ok=True)
+            make_folder(Path(self._root))
             sync_folder(Path(self._root).parent)
         except OSError as error:
             raise InputError(f"cannot make a store at {self.place}: {error.strerror}; choose another place") from None
 
-    def tidy(self) -> None:
+    def tidy(self, seconds: float) -> None:
         for draft in Path(self._root).glob(f".*{_DRAFT}"):
             with contextlib.suppress(OSError):
-                if draft.stat().st_mtime < time.time() - _DRAFT_SECONDS:
-                    draft.unlink()
+                if draft.stat().st_mtime <= time.time() - seconds:
+                    (draft.rmdir if draft.is_dir() else draft.unlink)()
 
     def delete(self, name: str) -> None:
         super().delete(name)
@@ -147,20 +150,49 @@ class _Folder(Objects):
                 Path(self._root, folder).rmdir()
 
     def put(self, name: str, content: bytes | pa.Buffer) -> None:
-        root = Path(self._root)
-        # Beside the marker, where a draft that a killed process left is cheap to find.
-        draft = root / f".{secrets.token_hex(8)}{_DRAFT}"
-        folders = [root / folder for folder in reversed(Path(name).parents)]
         try:
-            with draft.open("xb") as file:
+            for _ in range(_WRITES - 1):
+                # A deletion takes all drafts, and the folders that it empties.
+                with contextlib.suppress(FileNotFoundError):
+                    return self._put(name, content)
+            self._put(name, content)
+        except OSError as error:
+            raise Unavailable(f"cannot write to {self.place}: {error.strerror}") from None
+
+    def _put(self, name: str, content: bytes | pa.Buffer) -> None:
+        root = Path(self._root)
+        permissions = Permissions.inside(root)
+        folders = [root / folder for folder in reversed(Path(name).parents)]
+        with self._draft() as draft:
+            with open(draft, "xb", opener=private) as file:
                 file.write(content)
                 file.flush()
+                permissions.apply(draft)
                 os.fsync(file.fileno())
-            folders[-1].mkdir(parents=True, exist_ok=True)
-            draft.replace(root / name)
             for folder in folders:
-                sync_folder(folder)
-        except OSError as error:
+                if not folder.is_dir():
+                    self._make_inside(folder, permissions)
+            draft.replace(root / name)
+        for folder in folders:
+            sync_folder(folder)
+
+    def _make_inside(self, folder: Path, permissions: Permissions) -> None:
+        """It appears with its permissions, or a killed writer could leave one that other users cannot list."""
+        with self._draft() as draft:
+            draft.mkdir(FOLDER_MODE)
+            permissions.apply(draft)
+            try:
+                draft.rename(folder)
+            except OSError:
+                if not folder.is_dir():
+                    raise
+
+    @contextlib.contextmanager
+    def _draft(self) -> Iterator[Path]:
+        """Beside the marker, where a draft that a killed process left is cheap to find."""
+        draft = Path(self._root, f".{secrets.token_hex(8)}{_DRAFT}")
+        try:
+            yield draft
+        finally:
             with contextlib.suppress(OSError):
-                draft.unlink()
-            raise Unavailable(f"cannot write to {self.place}: {error.strerror}") from None
+                (draft.rmdir if draft.is_dir() else draft.unlink)()

@@ -19,6 +19,7 @@ import pyarrow as pa
 from ranktrace_collector.segments import layout, log
 from ranktrace_collector.segments.layout import END_MS, Segment
 from ranktrace_collector.segments.listing import Listing
+from ranktrace_collector.segments.objects import together
 from ranktrace_collector.segments.shelf import Shelf
 from ranktrace_collector.segments.snapshot import Snapshot
 from ranktrace_collector.segments.writing import Part, write
@@ -62,7 +63,8 @@ class Rewriting(contextlib.AbstractContextManager["Rewriting"]):
         try:
             self._follow_log()
         except Unavailable:
-            log.retire(self.shelf.objects, names, self._grace_ms)
+            log.retire(self.shelf.objects, names, 0)
+            together(self.shelf.objects.delete, names)
             raise
         self.written += len(names)
 

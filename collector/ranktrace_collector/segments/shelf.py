@@ -12,7 +12,7 @@ from ranktrace_collector.schema import FORMAT
 from ranktrace_collector.segments.assembling import Assembler, telling
 from ranktrace_collector.segments.engine import Engine
 from ranktrace_collector.segments.files import Files
-from ranktrace_collector.segments.listing import Listing, list_store
+from ranktrace_collector.segments.listing import Listing, list_store, narrowed
 from ranktrace_collector.segments.objects import Missing, Objects
 from ranktrace_collector.segments.snapshot import Snapshot, distinct
 from ranktrace_collector.store import Selection
@@ -26,7 +26,10 @@ def is_store(objects: Objects) -> bool:
     except Missing:
         return False
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
-        raise InputError(f"{objects.place} is not a ranktrace store; give --db another place") from None
+        raise InputError(
+            f"{objects.place} is not a ranktrace store; give --db another place, "
+            f'or if only its {MARKER} is damaged, write {{"format": {FORMAT}}} to that'
+        ) from None
     if version != FORMAT:
         raise InputError(f"{objects.place} has format {version}, and this version reads {FORMAT}; upgrade ranktrace")
     return True
@@ -42,12 +45,12 @@ def mark(objects: Objects) -> None:
 
 
 class Shelf:
-    def __init__(self, objects: Objects, memory: int) -> None:
-        self.objects, self.files = objects, Files(objects)
+    def __init__(self, objects: Objects, memory: int, *, read_only: bool = False) -> None:
+        self.objects, self.files = objects, Files(objects, read_only=read_only)
         self.engine, self.assembler = Engine(self.files, memory), Assembler()
 
     def list(self, tables: Collection[str], within: Selection = EVERY) -> Listing:
-        return list_store(self.files, tables, within)
+        return narrowed(self.files, list_store(self.files, tables, within))
 
     @contextlib.contextmanager
     def bare(self, listing: Listing) -> Iterator[Snapshot]:

@@ -53,20 +53,11 @@ def distinct(table: str, rows: str) -> str:
         PARTITION BY time_ms, {", ".join(KEYS[table])} ORDER BY {_LATEST.get(table, "written_ns")} DESC) = 1"""
 
 
-def repeated(ids: Sequence[pa.Array]) -> pa.Array:
-    counts = pc.value_counts(pa.chunked_array(ids, pa.string()))
-    return counts.field("values").filter(pc.greater(counts.field("counts"), 1))
-
-
-def holding(segments: Sequence[Segment], ids: Sequence[pa.Array], wanted: pa.Array) -> list[Segment]:
-    """Those whose ids include a wanted one."""
-    found, start = pc.is_in(pa.chunked_array(ids, pa.string()), wanted), 0
-    chosen = []
-    for segment, own in zip(segments, ids, strict=True):
-        if pc.any(found.slice(start, len(own))).as_py():
-            chosen.append(segment)
-        start += len(own)
-    return chosen
+def may_share(segments: Sequence[Segment]) -> list[list[Segment]]:
+    """Groups that may hold a trace more than once. It may have been sent again under another service's name."""
+    production = [each for each in segments if each.kind == "spans"]
+    others = by_folder(each for each in segments if each.kind != "spans")
+    return [group for own in (production, *others) for group in overlapping(own) if len(group) > 1]
 
 
 class Snapshot:
@@ -84,7 +75,7 @@ class Snapshot:
         )
         return name
 
-    def _removals(self, table: str, segments: Sequence[Segment], entries: Collection[pa.Table]) -> pa.Table | None:
+    def removals(self, table: str, segments: Sequence[Segment], entries: Collection[pa.Table]) -> pa.Table | None:
         """Those of the table's rows from the time of these segments, if there are any."""
         if not (segments and entries):
             return None
@@ -114,7 +105,7 @@ class Snapshot:
             for horizon in self.listing.log.standing
             if table == "spans" and any(each.first_ms < horizon.time_ms for each in segments)
         ]
-        if (keys := self._removals(table, segments, self.listing.log.removed.values())) is not None:
+        if (keys := self.removals(table, segments, self.listing.log.removed.values())) is not None:
             gone.append(self._is_removed(table, keys))
         return f"FROM ({rows}) WHERE {' AND '.join(f'NOT ({each})' for each in gone) or 'true'}"
 
@@ -124,7 +115,7 @@ class Snapshot:
         for kind, own in KINDS.items():
             for table in _HOLDS if kind == "joined" else [own]:
                 of_kind = [each for each in segments if each.kind == kind]
-                if (keys := self._removals(table, of_kind, entries)) is None:
+                if (keys := self.removals(table, of_kind, entries)) is None:
                     continue
                 times = pc.min_max(keys["time_ms"]).as_py()
                 near = {address(s): s for s in of_kind if s.first_ms <= times["max"] and s.last_ms >= times["min"]}
@@ -140,11 +131,10 @@ class Snapshot:
         A segment is so already. For the traces that are in several, a window chooses the copies. It holds its rows in
         memory, so it is given only their keys.
         """
-        near = [each for own in by_folder(segments) for group in overlapping(own) if len(group) > 1 for each in group]
-        split = repeated(ids := self.files.ids(near, "trace"))
-        if not len(split):
+        found = [self.files.shared(group) for group in may_share(segments)]
+        if not (mixed := [each for _, holders in found for each in holders]):
             return self.visible("spans", segments)
-        mixed, name = holding(near, ids, split), self.named(split)
+        name = self.named(pa.concat_arrays([split for split, _ in found]).unique())
         rows = self.visible("spans", mixed, also=", filename")
         copies = f"SELECT time_ms, trace, position, written_ns, filename FROM ({rows}) SEMI JOIN {name} ON trace = id"
         chosen = f"""SELECT * EXCLUDE (written_ns),

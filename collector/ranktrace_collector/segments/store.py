@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
 import time
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ranktrace._errors import InputError
 from ranktrace._spool import spool_folder
@@ -20,14 +24,31 @@ from ranktrace_collector.decoding import Delivery
 from ranktrace_collector.owned import OwnedStore
 from ranktrace_collector.reading import EVERY, TRACES, following
 from ranktrace_collector.rows import span_table, table_of
+from ranktrace_collector.schema import COMPLETE, TABLES
 from ranktrace_collector.segments import compaction, erasing, layout
 from ranktrace_collector.segments.objects import objects_at
 from ranktrace_collector.segments.rewriting import GRACE_MS
 from ranktrace_collector.segments.shelf import MARKER, Shelf, contents, is_store, mark
-from ranktrace_collector.segments.writing import parts_of, write
-from ranktrace_collector.store import Deletion, Removed, Retention, Selection, Unavailable
+from ranktrace_collector.segments.writing import parts_of, time_of, write
+from ranktrace_collector.store import (
+    Damage,
+    Deletion,
+    Removed,
+    Retention,
+    RunQuery,
+    Selection,
+    TraceSummary,
+    Unavailable,
+    retried,
+)
 
 _RECENT = 200_000
+
+_OF_RUNS = ("run_spans", "run_queries", "staged", "joined")
+
+Part = TypeVar("Part")
+
+log = logging.getLogger("ranktrace.collector")
 
 
 @contextlib.contextmanager
@@ -45,14 +66,14 @@ def open_segments(
             raise InputError(f"there is no store at {place}; `ranktrace serve --db` makes one there")
         objects.make()
         mark(objects)
-    shelf = Shelf(objects, memory)
+    shelf = Shelf(objects, memory, read_only=read_only)
     with contextlib.closing(shelf.engine):
         yield SegmentStore(shelf, read_only=read_only, spool=spool)
 
 
 class SegmentStore(OwnedStore):
     def __init__(self, shelf: Shelf, *, read_only: bool, spool: Path | None) -> None:
-        super().__init__(threading.Lock(), read_only=read_only, spool=spool)
+        super().__init__(threading.Lock(), shelf.engine.spill, read_only=read_only, spool=spool)
         self._shelf = shelf
         self._recent: tuple[set[int], set[int]] = set(), set()
         """Hashes of what this process wrote lately. They count retries, but spare no write: it may be deleted since."""
@@ -65,7 +86,61 @@ class SegmentStore(OwnedStore):
                 self.check()
             yield snapshot.cursor
 
+    def _rows(
+        self, tables: Collection[str], query: str, *parameters: Any, within: Selection = EVERY
+    ) -> list[tuple[Any, ...]]:
+        return retried(partial(super()._rows, tables, query, *parameters, within=within))
+
+    def summaries(self, selection: Selection, limit: int) -> tuple[int, list[TraceSummary]]:
+        return retried(partial(super().summaries, selection, limit))
+
+    def sql(self, query: str, *, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
+        return _begun(partial(super().sql, query, seconds=seconds))
+
+    def dump(self, names: Sequence[str]) -> Iterator[tuple[str, pa.RecordBatch]]:
+        """A run that lacks a piece is left out, since nothing in the copy would show that it does."""
+        lacking: list[str] = []
+        if "runs" in names:
+            runs = self.runs()
+            retried(lambda: self._shelf.files.check(self._shelf.list(["run_queries", "spans"]).of(*_OF_RUNS)))
+            if self._shelf.list(["run_queries", "spans"]).damaged:
+                lacking = [run.id for run in runs if retried(partial(self._lacking, run.id))]
+        for run in lacking:
+            log.warning("the run %s lacks a damaged segment, and is left out", run)
+        for name, batch in _begun(partial(super().dump, names)):
+            column = {"runs": "id", "run_queries": "run", "spans": "run"}.get(name) if lacking else None
+            yield name, batch.filter(pc.invert(pc.is_in(batch[column], pa.array(lacking)))) if column else batch
+
+    def run_queries(self, run: str) -> list[RunQuery]:
+        """All that scores a run starts here, and a part of one would give wrong figures."""
+        if lacking := retried(partial(self._lacking, run)):
+            raise InputError(f"the run {run} cannot be used, as {self._shelf.files.damages.describe(lacking[0])}")
+        return super().run_queries(run)
+
+    def _lacking(self, run: str) -> list[layout.Segment]:
+        within = Selection(run=run)
+        listing = self._shelf.list(["run_queries", "spans"], within)
+        self._shelf.files.check(listing.of("run_spans", "run_queries"))
+        if own := [each for each in listing.damaged if each.kind in ("run_spans", "run_queries")]:
+            return own
+        if not (listing.of("staged", "joined") or listing.damaged):
+            return []
+        # Searches across services lie among production's.
+        rows = self._rows(["run_queries"], "SELECT trace FROM run_queries WHERE run = ?", run, within=within)
+        near = self._shelf.list(["staged"], replace(within, ids=tuple(trace for (trace,) in rows if trace)))
+        self._shelf.files.check(near.live)
+        whole = f"SELECT trace FROM spans WHERE run = ? GROUP BY trace HAVING {COMPLETE}"
+        if near.damaged and set(rows).difference([(None,)], self._rows(["spans"], whole, run, within=within)):
+            return list(near.damaged)
+        return []
+
+    def damage(self) -> list[Damage]:
+        return self._shelf.files.damages.recent()
+
     def page(self, selection: Selection, after: str) -> pa.RecordBatch:
+        return retried(partial(self._page, selection, after))
+
+    def _page(self, selection: Selection, after: str) -> pa.RecordBatch:
         """A page opens only the next few segments."""
         selection = following(selection, after)
         ahead = [] if selection.ids else self._shelf.list(TRACES, selection).of("spans", "run_spans", "joined")
@@ -123,22 +198,68 @@ class SegmentStore(OwnedStore):
         self._write({table: rows})
 
     def discard_run(self, run: str) -> None:
-        if self._rows(["spans"], "SELECT 1 FROM spans WHERE run = ? LIMIT 1", run, within=Selection(run=run)):
+        def discard() -> None:
             with erasing.erasing(self._changed) as (cursor, erase):
                 removal.discard_run(cursor, erase, run)
 
+        if self._rows(["spans"], "SELECT 1 FROM spans WHERE run = ? LIMIT 1", run, within=Selection(run=run)):
+            retried(discard)
+
     def delete_results(self, scope: str, kind: str) -> None:
-        with erasing.erasing(self._changed, ["results"]) as (_, erase):
-            removal.delete_results(erase, scope, kind)
+        def delete() -> None:
+            with erasing.erasing(self._changed, ["results"]) as (_, erase):
+                removal.delete_results(erase, scope, kind)
+
+        retried(delete)
 
     def delete(self, deletion: Deletion) -> Removed:
-        return erasing.delete(self._changed, deletion)
+        shelf = self._changed
+        resumed = erasing.UNFINISHED in shelf.objects.under("log")
+        traces, runs = retried(lambda: erasing.delete(shelf, self.spool, deletion))
+        try:
+            compaction.purge(shelf)
+        except InputError as error:
+            raise InputError(f"{error}. {removal.UNFINISHED}") from None
+        listing = shelf.list(TABLES)
+        if unsearched := [each.name for each in listing.damaged if _may_hold(each, deletion)]:
+            raise InputError(
+                f"the rest is deleted, but {unsearched[0]} in {shelf.objects.place} is damaged and may hold some of "
+                "it; put a sound copy back or destroy that file, and run the same command again"
+            )
+        shelf.objects.delete(erasing.UNFINISHED)
+        return Removed(traces, runs, erasing.used_bytes(listing), resumed)
 
     def prune(self, retention: Retention) -> Removed:
-        return erasing.prune(self._changed, retention)
+        return retried(lambda: erasing.prune(self._changed, retention))
 
     def compact(self, grace_ms: int = GRACE_MS) -> compaction.Compacted:
         return compaction.compact(self._changed, grace_ms)
+
+
+def _begun(read: Callable[[], Iterator[Part]]) -> Iterator[Part]:
+    """A read can be made again only until its first part is given out."""
+
+    def begin() -> tuple[list[Part], Iterator[Part]]:
+        parts = read()
+        return list(islice(parts, 1)), parts
+
+    first, rest = retried(begin)
+    yield from first
+    yield from rest
+
+
+def _may_hold(segment: layout.Segment, deletion: Deletion) -> bool:
+    if segment.kind == "reports" or not (deletion.documents or deletion.traces or deletion.runs):
+        return False
+    if deletion.documents or segment.kind == "results":
+        return True
+    if segment.kind in ("run_spans", "run_queries") and segment.folder.partition("/")[2] in map(
+        layout.slug, deletion.runs
+    ):
+        return True
+    if deletion.runs and segment.kind in ("runs", "notes", "learned", "staged", "joined"):
+        return True
+    return any(segment.first_ms <= time_of(trace) <= segment.last_ms for trace in deletion.traces)
 
 
 def _arrivals(delivery: Delivery) -> Iterator[tuple[str, Hashable, Any, bool]]:
