@@ -124,8 +124,10 @@ class Database:
         self._wal = Path(f"{path}.wal")
         self._gate, self._cursors, self._replacing = threading.Condition(), 0, False
         with contextlib.ExitStack() as stack:
-            scratch = tempfile.TemporaryDirectory(prefix="ranktrace-") if read_only else _scratch(path)
-            self._scratch = Path(stack.enter_context(scratch))
+            if read_only:
+                self._scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ranktrace-")))
+            else:
+                self._scratch = stack.enter_context(_scratch(path))
             self.spill = Spill(self._scratch, memory)
             self._connect()
             self._cleanup = stack.pop_all()
