@@ -26,6 +26,7 @@ from ranktrace_evaluation.cluster.mapping import Cluster
 from ranktrace_evaluation.cluster.settings import Settings
 from ranktrace_evaluation.datasets import Dataset, aliases_from_pattern, read_trec_run
 from ranktrace_evaluation.explanation import DEFAULT_K
+from ranktrace_evaluation.fingerprint import fingerprinted
 from ranktrace_evaluation.identifiers import stored_query_id
 from ranktrace_evaluation.manifest import Manifest
 from ranktrace_evaluation.metrics import Metric
@@ -96,7 +97,6 @@ def from_target(
 ) -> Evaluation:
     # Before the target is loaded, as it may change the working folder.
     manifest, folder = _placed(job), Path.cwd()
-    edits = provenance.uncommitted_code() if manifest.git and manifest.git.dirty else None
     execution, cases, writer = manifest.execution, job.cases, job.writer
     depth = max(DEFAULT_K, *(metric.k or 0 for metric in job.metrics))
     terms = Terms(manifest.options, k, depth, manifest.seed, execution.warmup)
@@ -104,6 +104,7 @@ def from_target(
     team = engaged.get()
     skipped = answered(key) if resume and (ray or team) else set()
     with contextlib.ExitStack() as stack:
+        fingerprint = stack.enter_context(fingerprinted(folder, writer.place))
         if ray is not None:
             code = Portable.of(target, folder)
             cluster = stack.enter_context(connected(ray, None if is_url(target) else code.folder, writer.place))
@@ -121,11 +122,12 @@ def from_target(
             "corpus": (manifest.corpus_hash, [(case.judgments.aliases, case.judgments.ages) for case in cases]),
             "options": (profile.k, dataclasses.asdict(manifest.options), manifest.seed, dict(fields)),
             "revisions": job.revisions,
-            "code": (profile.source_hash, manifest.git and manifest.git.commit, edits),
+            "working folder": folder,
+            "code": profile.code_hash,
             "dependencies": (manifest.ranktrace, manifest.dependencies),
             "use of --ray": team is not None,
         }
-        with contextlib.closing(Journal(key, conditions)) as journal:
+        with contextlib.closing(Journal(key, conditions, fingerprint)) as journal:
             journal.open(writer.run, resume=resume)
             if team and journal.earlier.keys() != skipped:
                 raise InputError("another process went on with this run meanwhile. Repeat the command.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import platform
@@ -102,10 +101,6 @@ def git_state() -> Git | None:
         None if branch == "(detached)" else scrubbed(branch),
         dirty=len(headers) < len(lines),
     )
-
-
-def uncommitted_code() -> str:
-    return hashlib.sha256(_git("diff", "--no-ext-diff", "HEAD", "--", ":/*.py") or b"").hexdigest()
 
 
 def _git(*arguments: str) -> bytes | None:

@@ -11,10 +11,10 @@ import copy
 import hashlib
 import inspect
 import json
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from ranktrace._errors import InputError
@@ -22,11 +22,15 @@ from ranktrace._lineage import Trace
 from ranktrace._search import Interceptor
 from ranktrace._session import Session
 from ranktrace._spec import name_of, signature_of
+from ranktrace_evaluation import fingerprint
 from ranktrace_evaluation.datasets import Query, Source, read_queries
+from ranktrace_evaluation.digests import digest
 from ranktrace_evaluation.identifiers import stored_query_id
 from ranktrace_evaluation.importing import import_callable
 from ranktrace_evaluation.manifest import read_manifest
 from ranktrace_evaluation.runs import Run
+from ranktrace_evaluation.saving import save_bytes
+from ranktrace_evaluation.user_cache import state_folder
 
 _OFFERED = ("k", "filters", "query_id")
 _Parameter = inspect.Parameter
@@ -113,7 +117,7 @@ class Target:
         args, kwargs = self.arguments(query)
         query_id = stored_query_id(query.id)
         with _within(self.folder):
-            return session.record(
+            trace = session.record(
                 self.function,
                 args,
                 kwargs,
@@ -123,6 +127,8 @@ class Target:
                 interceptor=interceptor,
                 candidates=candidates,
             )
+        fingerprint.sync()
+        return trace
 
     @contextlib.contextmanager
     def settled(self) -> Iterator[Target]:
@@ -139,10 +145,6 @@ _in_process: dict[str, tuple[Target | None, Mapping[str, Query] | None]] = {}
 """By run: its target if this process has loaded it, and its queries unless they are in a file."""
 
 
-def state_folder() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "ranktrace"
-
-
 def _note_path(run: str) -> Path:
     # The id comes from the store, so it must not be able to name a path.
     return state_folder() / "runs" / f"{hashlib.sha256(run.encode()).hexdigest()[:32]}.json"
@@ -157,17 +159,19 @@ class Profile:
     takes_filters: bool
     spec: str | None
     folder: Path | None
-    source_hash: str | None
-    """Of the file that defines it."""
+    code_hash: str
+    """Of the function itself, which in a notebook has no file."""
 
     @classmethod
     def of(cls, target: Target) -> Profile:
-        try:
-            source = Path(getattr(inspect.getmodule(target.function), "__file__", None) or "").read_bytes()
-        except OSError:
-            source = b""
-        digest = hashlib.sha256(source).hexdigest() if source else None
-        return cls(target.name, target.k, target.takes("filters"), target.spec, target.folder, digest)
+        code = _compiled(getattr(inspect.unwrap(target.function), "__code__", None))
+        return cls(target.name, target.k, target.takes("filters"), target.spec, target.folder, digest(code))
+
+
+def _compiled(value: object) -> object:
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_names, *map(_compiled, value.co_consts)]
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
 
 
 def remember(
@@ -181,9 +185,7 @@ def remember(
         "k": profile.k,
         "queries": queries_file and str(queries_file.resolve()),
     }
-    path = _note_path(run)
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path.write_text(json.dumps(note), encoding="utf-8")
+    save_bytes(_note_path(run), json.dumps(note).encode())
 
 
 @dataclass(frozen=True)

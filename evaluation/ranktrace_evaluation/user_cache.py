@@ -1,10 +1,15 @@
-"""Where things that can be fetched or made again are kept."""
+"""The user's own folders: state, and things that can be fetched or made again."""
 
 import os
-import tempfile
 from pathlib import Path
 
+from ranktrace._files import FOLDER_MODE, make_folder
 from ranktrace_evaluation.digests import digest
+from ranktrace_evaluation.saving import save_bytes
+
+
+def state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "ranktrace"
 
 
 def cache_folder(name: str) -> Path:
@@ -13,8 +18,8 @@ def cache_folder(name: str) -> Path:
 
 def private_folder(path: Path) -> Path:
     """Make it, and close it to other users even if it was there: what is kept in it has not been redacted."""
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path.chmod(0o700)
+    make_folder(path)
+    path.chmod(FOLDER_MODE)
     return path
 
 
@@ -36,13 +41,5 @@ class Entries:
 
     def put(self, key: object, content: bytes) -> None:
         """Raises OSError."""
-        path = self._path(key)
-        descriptor, draft = tempfile.mkstemp(suffix=".partial", dir=private_folder(self.folder))
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(content)
-            path.parent.mkdir(exist_ok=True)
-            os.replace(draft, path)
-        except BaseException:
-            Path(draft).unlink(missing_ok=True)
-            raise
+        private_folder(self.folder)
+        save_bytes(self._path(key), content)

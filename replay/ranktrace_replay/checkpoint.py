@@ -5,8 +5,10 @@ from __future__ import annotations
 import time
 from typing import Any
 
+from ranktrace._errors import InputError
 from ranktrace._lineage import Ranking
 from ranktrace_collector.store import Result
+from ranktrace_evaluation.fingerprint import Fingerprint, is_on_record
 from ranktrace_replay.facts import Assumption
 from ranktrace_replay.live import Observation
 from ranktrace_replay.offline import Answer
@@ -18,16 +20,23 @@ _SAVE_EVERY_SEARCHES = 200
 
 
 class Checkpoint:
-    def __init__(self, subject: Subject, kind: str, restart: bool) -> None:
-        self._subject, self.kind = subject, kind
+    def __init__(self, subject: Subject, kind: str, fingerprint: Fingerprint, restart: bool) -> None:
+        self._subject, self.kind, self._fingerprint = subject, kind, fingerprint
         self._pending: dict[str, Observation] = {}
         self._saved_at = time.monotonic()
         with opened(subject.db) as store:
             if restart:
                 store.delete_results(subject.scope, kind)
-            self._earlier = {
-                key: seen for part in store.results(subject.scope, kind) for key, seen in part.body.items()
-            }
+            parts = store.results(subject.scope, kind)
+        # Of answers from another machine, nothing says what code gave them.
+        parts = [part for part in parts if is_on_record(part.key.partition(":")[0])]
+        self.resumed = [part.key.partition(":")[0] for part in parts]
+        """The fingerprints that the earlier answers were made under."""
+        if cause := fingerprint.changes_since(self.resumed):
+            raise InputError(
+                f"an interrupted replay of this cannot be resumed, as {cause}. Put that back, or pass --restart."
+            )
+        self._earlier = {key: seen for part in parts for key, seen in part.body.items()}
 
     def earlier(self, case: str) -> Observation | None:
         if (saved := self._earlier.get(case)) is None:
@@ -47,7 +56,8 @@ class Checkpoint:
         if self._pending:
             body = {case: _plain(seen) for case, seen in self._pending.items()}
             lessons = [lesson for seen in self._pending.values() for lesson in seen.lessons]
-            self._subject.keep([Result(self._subject.scope, self.kind, next(iter(body)), body)], lessons)
+            key = f"{self._fingerprint.id}:{next(iter(body))}"
+            self._subject.keep([Result(self._subject.scope, self.kind, key, body)], lessons)
         self._pending, self._saved_at = {}, time.monotonic()
 
 

@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import heapq
-import json
+import os
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TypeVar
 
 from ranktrace._errors import InputError
 from ranktrace._session import Session
+from ranktrace_collector.opening import located
 from ranktrace_evaluation.cluster.settings import Settings
+from ranktrace_evaluation.digests import digest
+from ranktrace_evaluation.fingerprint import Fingerprint
 from ranktrace_replay import wording
 from ranktrace_replay.change import Change
 from ranktrace_replay.checkpoint import Checkpoint
@@ -49,12 +52,17 @@ class Study:
         self._options = code or Code()
         self._progress = progress or (lambda done, total: None)
         self._setup = setup(subject, self._options) if live or audit else None
-        self._target = self._setup[0].load() if self._setup and (audit or not ray) else None
+        self._fingerprint = None
+        if self._setup and live:
+            store = located(subject.db) if subject.db is None or isinstance(subject.db, str | os.PathLike) else None
+            self._fingerprint = Fingerprint(self._setup[0].folder, store)
+        with self._fingerprint.watching() if self._fingerprint else contextlib.nullcontext():
+            self._target = self._setup[0].load() if self._setup and (audit or not ray) else None
         self._ray = ray and Distributor(ray, subject)
         self._work: Counter[str] = Counter()
         self._drift: Counter[str] = Counter()
         self._withdrawn: dict[Assumption, str] = {}
-        self._jobs: list[str] = []
+        self._checkpoints: list[Checkpoint] = []
 
     @property
     def workers(self) -> int | None:
@@ -87,15 +95,17 @@ class Study:
     def _live(
         self, changes: Sequence[Change], measure: Callable[[Row], T], ids: Sequence[str]
     ) -> Generator[T, None, None]:
-        assert self._setup is not None
-        job = lot(json.dumps([self._setup[0].name, self._options.generate, [c.flags for c in changes]]), "job").hex()
-        checkpoint = Checkpoint(self.subject, f"progress:{job[:32]}", self._options.restart)
-        self._jobs.append(checkpoint.kind)
+        assert self._setup is not None and self._fingerprint is not None
+        target, queries = self._setup
+        code = target.given if isinstance(target.given, str) else target.name
+        job = digest([code, target.folder, target.k, queries, self._options.generate, [c.flags for c in changes]])
+        checkpoint = Checkpoint(self.subject, f"progress:{job[:32]}", self._fingerprint, self._options.restart)
+        self._checkpoints.append(checkpoint)
         if self._ray:
             trials = self._ray.live(changes, measure, ids, *self._setup, self._options.generate, checkpoint.earlier)
         else:
             trials = self._tried(changes, measure, ids, checkpoint)
-        with contextlib.closing(trials), contextlib.closing(checkpoint):
+        with self._fingerprint.watching(), contextlib.closing(trials), contextlib.closing(checkpoint):
             for case, scope, seen, resumed, result in trials:
                 if seen.broken:
                     self._withdrawn |= seen.broken
@@ -116,11 +126,12 @@ class Study:
 
     def finish(self) -> LiveReport | None:
         """What the live runs cost and showed. From here on there is nothing to resume."""
-        if not self.is_live:
+        if self._fingerprint is None:
             return None
         with contextlib.suppress(InputError), opened(self.subject.db) as store:
-            for kind in self._jobs:
-                store.delete_results(self.subject.scope, kind)
+            for checkpoint in self._checkpoints:
+                store.delete_results(self.subject.scope, checkpoint.kind)
+        self._fingerprint.remove(id for checkpoint in self._checkpoints for id in checkpoint.resumed)
         work = self._work
         return LiveReport(
             searches=work["searches"],

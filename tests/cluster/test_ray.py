@@ -241,7 +241,7 @@ def test_ctrl_c_leaves_nothing_of_a_local_cluster_and_the_run_resumes(cluster, p
 
     mark, command = f"started by {os.getpid()}", [sys.executable, "-m", "ranktrace_cli", *EVALUATE, "--ray"]
     env = os.environ | {"SHOP_MARK": mark, "RANKTRACE_RAY_CPUS": str(max(1, len(os.sched_getaffinity(0)) // 2))}
-    (project.folder / "q31").touch()
+    (project.folder / "q31").mkdir()  # Removing a file would be a change to the project.
     with subprocess.Popen([*command, "local"], env=env, stdout=PIPE, stderr=PIPE, text=True) as process:
         try:
             worker = until(lambda: process.poll() or project("paused"))[0]["pid"]
@@ -254,7 +254,7 @@ def test_ctrl_c_leaves_nothing_of_a_local_cluster_and_the_run_resumes(cluster, p
     assert (process.returncode, out, "Traceback" in err) == (130, "", False)
     until(lambda: not started() and not alive(worker), 20)
 
-    (project.folder / "q31").unlink()
+    (project.folder / "q31").rmdir()
     done = subprocess.run(
         [*command, cluster.address, "--resume", "--json"], capture_output=True, text=True, timeout=300
     )

@@ -200,7 +200,7 @@ import os, signal
 def search(query):
     with open("asked", "a") as file:
         file.write(query)
-    if query == "d" and not os.path.exists("spare"):
+    if query == "d" and "SPARE" not in os.environ:
         os.kill(os.getpid(), signal.SIGKILL)
     return [query]
 """
@@ -220,7 +220,7 @@ def test_a_killed_run_resumes_even_after_the_store_swept_its_traces(monkeypatch)
         assert (store.runs(), store.prune(Retention()).traces) == ([], 2)
     [journal] = Path("state").rglob("*.journal")
     journal.write_bytes(journal.read_bytes()[:-5])
-    Path("spare").touch()
+    monkeypatch.setenv("SPARE", "1")
 
     with pytest.raises(InputError, match="queries and judgments"):
         evaluate("killed.py:search", dataset=labelled(*"abcdx"), resume=True)

@@ -24,6 +24,7 @@ QUERIES = {
     "q4": ("fermenting juice of apples", "cider"),
 }
 FACTORIES = """
+import os
 import time
 from pathlib import Path
 
@@ -38,7 +39,7 @@ def retriever(corpus, pause=0.0, loading=0.0):
     time.sleep(loading)
 
     def search(query, k):
-        if Path(__file__).with_name("stop").exists() and "blossom" in query:
+        if "ORCHARD_STOP" in os.environ and "blossom" in query:
             raise KeyboardInterrupt
         log("search")
         time.sleep(pause)

@@ -134,14 +134,20 @@ def test_a_damaged_cache_is_made_again_and_one_that_cannot_be_written_is_an_erro
         sweep(plain)
 
 
-def test_an_interrupted_sweep_goes_on_from_the_query_that_it_stopped_at():
+def test_an_interrupted_sweep_goes_on_from_the_query_that_it_stopped_at(monkeypatch):
     two = config([["a"], ["own"]], a={"type": "bm25"}, own=mine("retriever"))
-    Path("stop").touch()
+    monkeypatch.setenv("ORCHARD_STOP", "1")
     with pytest.raises(KeyboardInterrupt):
         sweep(two)
     [finished] = list_runs()["run"].to_pylist()
     assert calls()["search"] == 2
-    Path("stop").unlink()
+    monkeypatch.delenv("ORCHARD_STOP")
+    Path("synonyms.txt").write_text("pear apple")
+    with pytest.raises(InputError, match=r"synonyms\.txt"):
+        sweep(two, resume=True)
+    Path("synonyms.txt").unlink()
+    with pytest.raises(InputError, match="config"):
+        sweep(two | {"metrics": ["recall@3"]}, resume=True)
     result = sweep(two, resume=True)
     assert calls()["search"] == 2
     assert (result.runs[0].run, result.runs[1].n, result.runs[1].failed, result.warnings) == (finished, 4, 0, ())

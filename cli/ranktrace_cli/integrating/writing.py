@@ -11,10 +11,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ranktrace._errors import InputError
+from ranktrace._files import make_folder, private
 
 
 def replace_all(contents: Mapping[Path, bytes | None]) -> None:
-    """Give each file its content, in order; None deletes it. Modes and owners stay.
+    """Give each file its content, in order; None deletes it. Modes and owners stay, and a new file is private.
 
     Both the new and the old contents are on disk before anything is renamed, so undoing needs no space.
     """
@@ -57,9 +58,9 @@ def _put(draft: Path | None, path: Path) -> None:
 
 
 def _draft(path: Path, content: bytes, drafts: list[Path]) -> Path:
-    path.parent.mkdir(exist_ok=True)
+    make_folder(path.parent)
     drafts.append(draft := path.with_name(f".ranktrace-{secrets.token_hex(6)}.tmp"))
-    with draft.open("xb") as file:
+    with open(draft, "xb", opener=private) as file:
         if path.exists():
             status = path.stat()
             if sys.platform != "win32":

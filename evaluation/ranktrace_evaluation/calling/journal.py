@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-import time
 from collections.abc import Generator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -18,18 +17,21 @@ from typing import IO, Any
 from filelock import FileLock, Timeout
 
 from ranktrace._errors import InputError
+from ranktrace._files import make_folder
 from ranktrace_evaluation.digests import digest
+from ranktrace_evaluation.fingerprint import Fingerprint, unfinished_folder
 from ranktrace_evaluation.runs import JudgedQuery
-from ranktrace_evaluation.targets import state_folder
-
-_KEPT_SECONDS = 7 * 86_400
+from ranktrace_evaluation.saving import writing
 
 
 class Journal:
-    def __init__(self, key: object, conditions: Mapping[str, object]) -> None:
-        """`key` says which run this is. It may be resumed only if the `conditions` are the same."""
+    def __init__(self, key: object, conditions: Mapping[str, object], fingerprint: Fingerprint) -> None:
+        """`key` says which run this is. It may be resumed only if the `conditions` and the files are the same."""
         self._path = _path(key)
         self._conditions = {name: digest(value) for name, value in conditions.items()}
+        self._fingerprint = fingerprint
+        self._resumed: list[str] = []
+        """The fingerprints that the earlier answers were made under."""
         self._lock = FileLock(self._path.with_suffix(".lock"), timeout=0)
         self._file: IO[bytes] | None = None
         self.interrupted: str | None = None
@@ -38,15 +40,14 @@ class Journal:
 
     def open(self, run: str, *, resume: bool) -> None:
         try:
-            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_folder(self._path.parent)
             self._lock.acquire()
-            _sweep(self._path)
             self._read(resume)
-            fresh = self._path.with_suffix(".new")
-            with fresh.open("wb") as file:
-                for entry in ((run, self._conditions), *self.earlier.items()):
+            header = run, self._conditions, *self._resumed, self._fingerprint.id
+            with writing(self._path) as file:
+                for entry in (header, *self.earlier.items()):
                     pickle.dump(entry, file)
-            self._file = fresh.replace(self._path).open("ab", buffering=0)
+            self._file = self._path.open("ab", buffering=0)
         except Timeout:
             if resume:
                 raise InputError("this run is still going in another process. Wait for it, or stop it.") from None
@@ -55,15 +56,17 @@ class Journal:
 
     def _read(self, resume: bool) -> None:
         with contextlib.closing(_entries(self._path)) as entries:
-            self.interrupted, conditions = next(entries, (None, self._conditions))
+            self.interrupted, conditions, *fingerprints = next(entries, (None, self._conditions))
             if not resume:
                 return
-            if changed := [name for name, value in self._conditions.items() if conditions.get(name) != value]:
+            changed = [name for name, value in self._conditions.items() if conditions.get(name) != value]
+            causes = [f"its {' and '.join(changed)} changed since"] if changed else []
+            if cause := "; ".join(filter(None, [*causes, self._fingerprint.changes_since(fingerprints)])):
                 raise InputError(
-                    f"the interrupted run cannot be resumed, as its {' and '.join(changed)} changed since. Put that "
-                    "back, or leave out --resume to start again."
+                    f"the interrupted run cannot be resumed, as {cause}. Put that back, or leave out --resume to "
+                    "start again."
                 )
-            self.earlier = dict(entries)
+            self.earlier, self._resumed = dict(entries), fingerprints
 
     def add(self, place: int, answer: JudgedQuery) -> None:
         if self._file is not None:
@@ -76,6 +79,7 @@ class Journal:
     def remove(self) -> None:
         if self._lock.is_locked:
             self.close()
+            self._fingerprint.remove(self._resumed)
             for path in (self._path, self._path.with_suffix(".lock")):
                 with contextlib.suppress(OSError):
                     path.unlink()
@@ -92,7 +96,7 @@ def answered(key: object) -> set[int]:
 
 
 def _path(key: object) -> Path:
-    return state_folder() / "unfinished" / f"{digest(key)[:32]}.journal"
+    return unfinished_folder() / f"{digest(key)[:32]}.journal"
 
 
 def _entries(path: Path) -> Generator[Any, None, None]:
@@ -100,10 +104,3 @@ def _entries(path: Path) -> Generator[Any, None, None]:
     with contextlib.suppress(Exception), path.open("rb") as file:
         while True:
             yield pickle.load(file)
-
-
-def _sweep(own: Path) -> None:
-    for path in own.parent.iterdir():
-        with contextlib.suppress(OSError):
-            if path.stem != own.stem and path.stat().st_mtime < time.time() - _KEPT_SECONDS:
-                path.unlink()

@@ -25,6 +25,7 @@ from ranktrace import _runtime
 from ranktrace._errors import InputError
 from ranktrace._redaction import Redaction, Redactor
 from ranktrace._session import Session
+from ranktrace_evaluation import fingerprint
 from ranktrace_evaluation.calling.answering import Answerer, Attempt, Terms, seed_generators, timed_out
 from ranktrace_evaluation.cases import Case
 from ranktrace_evaluation.targets import Profile, Target
@@ -48,13 +49,13 @@ class Setup:
 
 
 def portable_settings() -> bytes | None:
-    """This process's redaction and labels, which a worker must keep to. None if they cannot be sent."""
+    """This process's redaction, labels and fingerprints, which a worker must keep to. None if they cannot be sent."""
     settings = _runtime.settings
     redaction = settings.redactor.redaction
     if getattr(redaction.function, "__module__", None) == "__main__":
         return None
     try:
-        return pickle.dumps((redaction, settings.service, dict(settings.labels)))
+        return pickle.dumps((redaction, settings.service, dict(settings.labels), fingerprint.watches()))
     except (pickle.PicklingError, AttributeError, TypeError):
         return None
 
@@ -207,12 +208,13 @@ def _load(setup: Setup) -> Target:
 def adopted(settings: bytes) -> Iterator[None]:
     """Take on another process's `portable_settings`. Code loaded within may replace its redaction, not end it."""
     try:
-        redaction, service, labels = pickle.loads(settings)
+        redaction, service, labels, watches = pickle.loads(settings)
     except Exception as error:  # Reading a function imports its module, which may raise anything.
         raise InputError(
             f"a worker cannot import Redaction(function=...): {type(error).__name__}: {str(error).rstrip('.')}. Keep "
             "it in a module of the project, or of an installed package."
         ) from None
+    fingerprint.join(watches)
     _runtime.settings = _runtime.Settings(service=service, redactor=Redactor(redaction), labels=labels)
     yield
     if redaction != Redaction() and _runtime.settings.redactor.redaction == Redaction():

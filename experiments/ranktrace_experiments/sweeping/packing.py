@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from filelock import FileLock
 
 from ranktrace._errors import InputError
+from ranktrace._files import make_folder
 from ranktrace_evaluation.calling.portable import Loaded, Portable
 from ranktrace_evaluation.datasets import Document
 from ranktrace_evaluation.digests import digest
@@ -78,6 +79,6 @@ class _NodeCache(Cache):
         with contextlib.ExitStack() as stack:
             # One worker builds it while the others wait. Without a lock each does, which is only slower.
             with contextlib.suppress(OSError):
-                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                make_folder(self._folder)
                 stack.enter_context(FileLock(self._folder / "locks" / digest(key)))
             return super().index(key, write, read)

@@ -17,7 +17,8 @@ from ranktrace._errors import InputError
 from ranktrace_evaluation.calling.portable import Portable
 from ranktrace_evaluation.datasets.folders import corpus_source
 from ranktrace_evaluation.digests import digest
-from ranktrace_evaluation.targets import state_folder
+from ranktrace_evaluation.saving import save_bytes
+from ranktrace_evaluation.user_cache import state_folder
 from ranktrace_experiments.stages.cache import Cache, default_folder
 from ranktrace_experiments.stages.context import Context, Corpus
 from ranktrace_experiments.sweeping.config import stage_from
@@ -46,8 +47,7 @@ def target(pipeline: Pipeline, context: Context, corpus: Path | None, *, cached:
     name = f"pipeline_{digest(recipe)[:24]}"
     # Where the home folder is read-only the sweep still runs, and `evaluate` warns about live replays.
     with contextlib.suppress(OSError):
-        _path(name).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _path(name).write_text(json.dumps(recipe), encoding="utf-8")
+        save_bytes(_path(name), json.dumps(recipe).encode())
     _running[name] = search
     try:
         yield f"{__name__}:{name}"

@@ -20,6 +20,7 @@ from ranktrace_evaluation.cluster.connecting import connected
 from ranktrace_evaluation.cluster.mapping import Cluster
 from ranktrace_evaluation.cluster.settings import Settings
 from ranktrace_evaluation.datasets import Document
+from ranktrace_evaluation.fingerprint import fingerprinted
 from ranktrace_experiments.stages.cache import Cache, default_folder
 from ranktrace_experiments.stages.chunking import PARENT
 from ranktrace_experiments.stages.context import Context, Progress
@@ -85,14 +86,16 @@ def sweep(
     settings = None if ray is None else Settings.checked(ray)
     planned = plan(config, dataset)
     shared = Cache(default_folder() if cache else None, results=cache)
-    bookmark = Bookmark([_conditions(planned, db, cache), ray is None], resume=resume)
     warnings = []
-    if resume and not bookmark.runs:
-        warnings.append("no sweep of this config and data was interrupted, so every pipeline was run.")
     records: list[SweepRun] = []
     results: list[RunResult] = []
     total = len(planned.subjects) * len(planned.pipelines)
     with contextlib.ExitStack() as stack:
+        fingerprint = stack.enter_context(fingerprinted(planned.folder, located(db)))
+        key = located(db), planned.name, [subject.name for subject in planned.subjects]
+        bookmark = Bookmark(key, [_conditions(planned, cache), ray is None], fingerprint, resume=resume)
+        if resume and not bookmark.runs:
+            warnings.append("no sweep of this config and data was interrupted, so every pipeline was run.")
         # This process may go on to a live replay, which must run the real code.
         stack.callback(setattr, shared, "results", False)
         cluster = None
@@ -120,11 +123,11 @@ def sweep(
                     results.append(_result(records[-1], run))
                     warnings += [f"{name}: {warning}" for warning in run.warnings if "ranktrace judge" not in warning]
             context.loaded.clear()
-    record = Sweep(secrets.token_hex(6), planned.name, time.time_ns(), planned.metrics, tuple(records))
-    with open_store(db) as store:
-        save_sweep(store, record)
-        waiting = unlabelled(store, record)
-    bookmark.remove()
+        record = Sweep(secrets.token_hex(6), planned.name, time.time_ns(), planned.metrics, tuple(records))
+        with open_store(db) as store:
+            save_sweep(store, record)
+            waiting = unlabelled(store, record)
+        bookmark.remove()
     workers = cluster.workers if cluster else None
     return SweepResult(record.id, record.name, tuple(results), tuple(warnings), waiting, workers)
 
@@ -196,7 +199,7 @@ def _by_parent(subject: Subject, pipelines: Sequence[Pipeline]) -> dict[str, Any
     return {"match_pattern": PARENT, "corpus": [*documents.values(), *map(Document, sorted(ids - documents.keys()))]}
 
 
-def _conditions(planned: Plan, db: Db, cache: bool) -> object:
+def _conditions(planned: Plan, cache: bool) -> object:
     def of(subject: Subject) -> Iterator[object]:
         context = Context(subject.corpus, folder=planned.folder)
         settings = {name: value for name, value in subject.options.items() if not isinstance(value, Path | list)}
@@ -205,7 +208,7 @@ def _conditions(planned: Plan, db: Db, cache: bool) -> object:
             stages = [node.stage for _, node in nodes(pipeline.chain)]
             yield pipeline.label, [(stage.parameters(), stage.identity(context)) for stage in stages]
 
-    return [located(db), planned.name, planned.metrics, cache, [list(of(subject)) for subject in planned.subjects]]
+    return [planned.folder, planned.metrics, cache, [list(of(subject)) for subject in planned.subjects]]
 
 
 def _record(pipeline: Pipeline, subject: Subject, run: Evaluation, cached: int) -> SweepRun:
