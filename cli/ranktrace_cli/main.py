@@ -1,16 +1,20 @@
-"""The command table, and the one place where bad input becomes exit code 2.
+"""The command table, and the one place where errors become exit codes.
 
 A command's module, and Typer, are imported only once the command is chosen.
 """
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import typer
+
+_BAD_INPUT, _CRASHED, _INTERRUPTED, _BROKEN_PIPE = 2, 70, 130, 141
+"""None is a verdict of the gate, as Python's and Typer's own 1 is."""
 
 # Under each task, `MODULE:FUNCTION` in `ranktrace_cli.commands`, and its line in `ranktrace --help`.
 _TASKS = {
@@ -130,12 +134,33 @@ def _run(name: str = "", *arguments: str) -> None:
 def main() -> None:
     try:
         _run(*sys.argv[1:])
-    except ValueError as error:
-        from ranktrace._errors import InputError
-
-        if not isinstance(error, InputError):
+    except SystemExit as ending:
+        # Typer ends a command while it handles an exception that has the code. Any other failure was not chosen.
+        if ending.code in (None, 0, _BAD_INPUT) or hasattr(ending.__context__, "exit_code"):
             raise
+        sys.exit(_BROKEN_PIPE if isinstance(ending.__context__, BrokenPipeError) else _reported(ending))
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    except BaseException as error:
+        sys.exit(_reported(error))
+
+
+def _reported(error: BaseException) -> int:
+    """The exit code, even if there is no memory or no stderr to report with."""
+    code = _CRASHED
+    with contextlib.suppress(Exception):
+        if isinstance(error, MemoryError):
+            code, error.__traceback__ = _BAD_INPUT, None  # Its frames hold what filled the memory.
+            print("error: the input does not fit in the memory that is free. Use a smaller one.", file=sys.stderr)
+            return code
+        import traceback
+
+        from ranktrace._errors import InputError
         from ranktrace_cli.output import printable
 
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
+        if isinstance(error, InputError):
+            code = _BAD_INPUT
+            print(f"error: {printable(str(error))}", file=sys.stderr)
+        else:
+            traceback.print_exception(error)
+    return code

@@ -16,8 +16,10 @@ from ranktrace._errors import InputError
 from ranktrace._lineage import KINDS, Kind
 from ranktrace._spec import Spec
 from ranktrace_evaluation.datasets.files import open_text
+from ranktrace_evaluation.datasets.trees import read_tree
 
 FILE = "ranktrace-plan.yaml"
+_MAX_BYTES = 1 << 20
 _STAMP = "# As written: "
 _GUIDE = f"""\
 # What `ranktrace integrate PATH apply` will decorate. Change, add or delete entries; the `diff` phase shows the edits.
@@ -172,7 +174,7 @@ def to_text(plan: Plan) -> str:
 
 
 def was_edited(path: Path) -> bool:
-    with open_text(path) as file:
+    with open_text(path, _MAX_BYTES) as file:
         body, mark, stamp = file.read().rpartition(_STAMP)
     return mark + stamp != _stamp(body)
 
@@ -181,8 +183,10 @@ def read(path: Path) -> Plan:
     if not path.exists():
         raise InputError(f"there is no plan at {path}. Run the `plan` phase first.")
     try:
-        with open_text(path) as file:
-            return Plan.model_validate(yaml.safe_load(file))
+        with open_text(path, _MAX_BYTES) as file:
+            text = file.read()
+        read_tree(path, _MAX_BYTES)  # It refuses aliases that expand without bound, which `safe_load` would follow.
+        return Plan.model_validate(yaml.safe_load(text))
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not YAML: {' '.join(str(error).split())}. Quote any value with a colon.") from None
     except ValidationError as error:

@@ -18,8 +18,8 @@ from ranktrace_collector.assembly import assemble
 from ranktrace_collector.decoding import decode_request
 from ranktrace_collector.rows import span_table
 from ranktrace_collector.store import RunQuery, RunRecord, Selection, Store
-from ranktrace_evaluation.datasets.files import reading
-from ranktrace_evaluation.gate.baselines import FORMAT, INDEX, MAX_UNPACKED, VERSION
+from ranktrace_evaluation.datasets.files import checked_size, reading
+from ranktrace_evaluation.gate.baselines import FORMAT, INDEX, MAX_UNPACKED, VERSION, excess
 from ranktrace_evaluation.runs import Run, judged_queries, run_metrics
 
 
@@ -44,6 +44,7 @@ class _Index(BaseModel):
 
 
 def read_baseline(path: Path) -> Run:
+    checked_size(path, MAX_UNPACKED)
     with reading(path), path.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
@@ -61,9 +62,9 @@ def read_baseline(path: Path) -> Run:
 
 
 def _read(path: Path, archive: zipfile.ZipFile) -> Run:
-    if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED:
-        raise InputError(f"{path} unpacks to over {MAX_UNPACKED >> 30} GiB, the limit for a baseline.")
-    fields = json.loads(archive.read(INDEX))
+    if cause := excess(archive):
+        raise InputError(f"{path} {cause}.")
+    fields = json.loads(_member(archive, INDEX))
     if fields["format"] != FORMAT:
         raise ValueError("its format is another")
     if fields["version"] != VERSION:
@@ -75,10 +76,19 @@ def _read(path: Path, archive: zipfile.ZipFile) -> Run:
     rows = [RunQuery(**vars(query)) for query in index.queries]
     if len({row.query_id for row in rows}) < len(rows):
         raise ValueError("a query occurs twice")
-    traces = _Traces({trace.id: trace for name in set(index.traces) for trace in _decoded(archive.read(name))})
+    traces = _Traces({trace.id: trace for name in set(index.traces) for trace in _decoded(_member(archive, name))})
     record = RunRecord(index.id, index.name, index.created_ns, index.manifest)
     queries = tuple(judged_queries(cast(Store, traces), rows))
     return Run(record.id, record.name, record.manifest, run_metrics(record), queries)
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> bytes:
+    """No more than its declared size is unpacked, which zipfile can ensure only for these two methods."""
+    member = archive.getinfo(name)
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError(f"{name} is compressed by another method than Deflate")
+    with archive.open(member) as file:
+        return file.read(member.file_size)
 
 
 def _decoded(body: bytes) -> list[Trace]:

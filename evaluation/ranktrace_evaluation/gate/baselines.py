@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-import tempfile
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from ranktrace._errors import InputError
 from ranktrace._otlp import encode_request
@@ -16,7 +16,9 @@ from ranktrace._version import __version__
 from ranktrace_collector import open_store
 from ranktrace_collector.opening import Location
 from ranktrace_collector.store import RunQuery, RunRecord, Selection, Store
+from ranktrace_evaluation.datasets.files import checked_size
 from ranktrace_evaluation.runs import find_run
+from ranktrace_evaluation.saving import exporting
 
 FORMAT = "ranktrace-baseline"
 VERSION = 1
@@ -24,6 +26,9 @@ SUFFIX = ".baseline"
 MAX_UNPACKED = 2 << 30
 INDEX = "baseline.json"
 _TRACES_PER_MEMBER = 100
+_MAX_INFLATION = 200
+_SMALL = 64 << 20
+"""Up to this size, any compression is let through."""
 
 
 @dataclass(frozen=True)
@@ -41,25 +46,20 @@ def save_baseline(run: str, path: str | os.PathLike[str], *, db: Location = None
 
     An earlier baseline at that path is replaced; no other file is.
     """
-    path = Path(path)
+    path = Path(path).expanduser()
     if path.exists() and not is_baseline(path):
         raise InputError(f"{path} exists and is not a baseline, so it is left alone. Choose another name.")
     with open_store(db) as store:
         record = find_run(store, run)
         rows = store.run_queries(record.id)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".baseline.", dir=path.parent) as scratch:
-                _write(draft := Path(scratch) / "draft", store, record, rows)
-                draft.replace(path)
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror or error}. Choose another place.") from None
+        with exporting(path, parents=True) as file:
+            _write(file, store, record, rows)
     failed = sum(row.error is not None for row in rows)
     return SavedBaseline(record.id, record.name, len(rows), failed, str(path), path.stat().st_size)
 
 
-def _write(path: Path, store: Store, record: RunRecord, rows: Sequence[RunQuery]) -> None:
-    with zipfile.ZipFile(path, "w") as archive:
+def _write(file: IO[bytes], store: Store, record: RunRecord, rows: Sequence[RunQuery]) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
 
         def add(name: str, content: str | bytes) -> None:
             # Undated, so that saving a run again leaves version control nothing to commit.
@@ -73,12 +73,23 @@ def _write(path: Path, store: Store, record: RunRecord, rows: Sequence[RunQuery]
             add(members[-1], encode_request(trace for batch in store.traces(part) for trace in batch))
         index = {"format": FORMAT, "version": VERSION, "ranktrace": __version__, **vars(record), "traces": members}
         add(INDEX, json.dumps(index | {"queries": [row._asdict() for row in rows]}))
-        if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED:
-            raise InputError(f"this run unpacks to over {MAX_UNPACKED >> 30} GiB. Compare it in its store instead.")
+        if cause := excess(archive):
+            raise InputError(f"this run {cause}. Compare it in its store instead.")
+
+
+def excess(archive: zipfile.ZipFile) -> str | None:
+    """The limit that it would pass if it were unpacked."""
+    unpacked = sum(member.file_size for member in archive.infolist())
+    if unpacked > MAX_UNPACKED:
+        return f"unpacks to over {MAX_UNPACKED >> 30} GiB, the limit for a baseline"
+    if unpacked > max(_SMALL, _MAX_INFLATION * sum(member.compress_size for member in archive.infolist())):
+        return f"unpacks to over {_MAX_INFLATION} times its size, the limit for a baseline"
+    return None
 
 
 def is_baseline(path: Path) -> bool:
     try:
+        checked_size(path, MAX_UNPACKED)
         with zipfile.ZipFile(path) as archive:
             return INDEX in archive.namelist()
     except (OSError, ValueError, zipfile.BadZipFile):

@@ -75,7 +75,12 @@ def _query_sets(old: Side, new: Side, pairs: Sequence[Pair], policy: Policy) -> 
         first = f"both runs were made with --limit {len(pairs)}. A file's first queries may not be like the rest."
         yield Objection(first, blocks=False)
     if unrun := sorted(set(old.manifest.missing) & set(new.manifest.missing)):
-        yield Objection(f"{some_queries(unrun)} had judgments but no text, and neither run has them.", blocks=False)
+        untested = f"{some_queries(unrun)} had judgments but no text, and neither run has them."
+        if "queries" in policy.expect_changed:
+            yield Objection(untested, blocks=False)
+        else:
+            option = "put `expect_changed: [queries]` in the policy to compare the rest"
+            yield Objection(f"{untested} Add their texts, remove their judgments, or {option}.")
 
 
 def _failures(side: Side, pairs: Sequence[Pair], rate: float) -> Iterator[Objection]:
@@ -167,7 +172,10 @@ def _evidence(side: Side, pairs: Sequence[Pair]) -> Iterator[Objection]:
     if manifest.pending and side.role == "candidate":
         yield Objection(f"the scores rest on {counted(manifest.pending, 'judgment')} awaiting review.", blocks=False)
     for name, values in manifest.revisions.items():
-        if len(values) > 1:
+        if len(values) > 1 and name == "version":
+            mixed = f"The {side.role} was answered by several versions of the pipeline: {listing(values, 3)}."
+            yield Objection(f"{mixed} Evaluate it again on one.")
+        elif len(values) > 1:
             yield Objection(f"the {side.role} mixes several {name} revisions: {listing(values, 3)}.", blocks=False)
 
 

@@ -23,6 +23,7 @@ PolicySource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | None
 
 COST = "cost_per_1000"
 DEFAULT_POLICY: Mapping[str, Any] = {"checks": [{"metric": "ndcg@10", "max_regression": 0.02}]}
+_MAX_BYTES = 1 << 20
 _SMALLEST = "checks: [{metric: ndcg@10, max_regression: 0.02}]"
 _CHANGEABLE = ("corpus", "index", "model", "queries")
 _LATENCY = re.compile(r"latency_p([1-9][0-9]?(?:\.[0-9]+)?)")
@@ -89,7 +90,7 @@ def load_policy(source: PolicySource) -> Policy:
     if source is None or isinstance(source, Mapping):
         return _policy(DEFAULT_POLICY if source is None else source, "the policy")
     try:
-        return _policy(read_tree(Path(source)), str(source))
+        return _policy(read_tree(Path(source), _MAX_BYTES), str(source))
     except SeveralValues:
         raise InputError(f"{source} holds several JSON values. A policy is one object.") from None
 

@@ -25,6 +25,7 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 Steps = Annotated[list[str | list[str | list[str]]], Field(min_length=1, max_length=50)]
 """Stage names in order. A list among them is parallel lanes, each a name or a list of names."""
 _Part = str | SkipJsonSchema[Path | list[Any]]
+_MAX_BYTES = 4 << 20
 _NAME = r"^[^\W\d][\w-]{0,59}$"
 _SMALLEST = "`dataset: FOLDER`, `stages: {bm25: {type: bm25}}` and `pipelines: [[bm25]]`"
 _SHAPES = {
@@ -94,7 +95,7 @@ def is_config(path: str) -> bool:
 def read_config(source: ConfigSource, shown: str) -> Config:
     """Its `stages` are `Stage`s."""
     try:
-        tree = source if isinstance(source, Mapping) else read_tree(Path(source))
+        tree = source if isinstance(source, Mapping) else read_tree(Path(source), _MAX_BYTES)
     except SeveralValues:
         tree = None
     if not isinstance(tree, Mapping):

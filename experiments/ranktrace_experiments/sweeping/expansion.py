@@ -16,6 +16,8 @@ from ranktrace_experiments.sweeping.pipelines import Chain, Node, Pipeline, chai
 
 MAX_PIPELINES = 1_000
 MAX_ABLATED = 10
+_MAX_VARIANTS = 5 * MAX_PIPELINES
+"""Counting those that come up twice."""
 _TOO_MANY = f"this makes more than {MAX_PIPELINES:,} pipelines. Narrow the grid or the ablations."
 
 
@@ -44,7 +46,7 @@ def expand(config: Config, shown: str) -> list[Pipeline]:
         labels.add(label)
         found[key] = Pipeline(label, chain, grid)
 
-    variants = []
+    variants: list[tuple[Chain, dict[str, Any]]] = []
     try:
         for name, steps in listed:
             if name is not None and not (name.strip() and name.isprintable()):
@@ -52,6 +54,8 @@ def expand(config: Config, shown: str) -> list[Pipeline]:
             for chain, values in _on_grid(config, steps):
                 if cause := flaw(chain):
                     problems.append(f"pipeline `{name or describe(chain)}`: {cause}")
+                if len(variants) == _MAX_VARIANTS:
+                    raise InputError(_TOO_MANY)
                 variants.append((chain, values))
                 add(name, chain, values)
         for chain, values in () if problems or not config.ablations else variants:

@@ -397,3 +397,21 @@ def test_an_open_store_gives_the_same_and_reads_no_file(db, made):
         assert compare_stored(store, old, new) == expected
         with pytest.raises(InputError, match="no run"):
             compare_stored(store, "main.baseline", new)
+
+
+def test_judged_queries_that_neither_run_had_text_for_block():
+    given = {"queries": [{"id": "q1", "text": "a"}], "qrels": {"q1": {"a": 1}, "q2": {"b": 1}}}
+    old, new = (evaluate(lambda query: [query], **given).run for _ in range(2))
+    blocked = compare(old, new, policy=FIXED)
+    assert (blocked.verdict, "q2" in blocked.blocks[0]) == ("BLOCK", True)
+    assert compare(old, new, policy=FIXED | {"expect_changed": ["queries"]}).verdict == "PASS"
+
+
+def test_a_run_that_several_versions_answered_blocks():
+    def deployed(query):
+        rt.annotate(version=query)
+        return [query]
+
+    dataset = [{"id": text, "text": text, "relevant_doc_ids": [text]} for text in "ab"]
+    old, new = (evaluate(search, dataset=dataset).run for search in (lambda query: [query], deployed))
+    assert compare(old, new, policy=FIXED).verdict == "BLOCK"
