@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -11,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import Field
 
 from ranktrace._errors import InputError
-from ranktrace_evaluation.digests import digest
+from ranktrace_evaluation.model_weights import folder_hash, hub_commit
 from ranktrace_experiments.stages.base import Count, Keeps, Stage, version_of
 from ranktrace_experiments.stages.context import Context
 
@@ -43,11 +42,11 @@ class ModelStage(Stage):
         return [super().identity(context), self.weights(context)]
 
     def weights(self, context: Context) -> object:
-        """A folder goes by its contents, as a model that is trained again keeps its path."""
+        """A folder goes by its contents and a hub's model by its commit, as retraining keeps its name."""
         folder = self._folder(context)
         if folder is None:
-            return [self.model, self.revision]
-        return context.once(["weights", str(folder)], lambda: _contents(folder))
+            return [self.model, self._commit(context)]
+        return context.once(["weights", str(folder)], lambda: folder_hash(folder))
 
     def loaded(self, context: Context, class_name: str) -> Any:
         def load() -> Any:
@@ -83,14 +82,12 @@ class ModelStage(Stage):
             block = texts[start : start + _BLOCK]
             yield context.cache.index([made_by, block], functools.partial(write, block), read)
 
+    def _commit(self, context: Context) -> str | None:
+        # sentence-transformers looks for a bare name among its own models too.
+        owners = [""] if "/" in self.model else ["sentence-transformers/", "cross-encoder/", ""]
+        commits = (hub_commit(owner + self.model, self.revision) for owner in owners)
+        return context.once(["commit", self.model, self.revision], lambda: next(filter(None, commits), self.revision))
+
     def _folder(self, context: Context) -> Path | None:
         folder = context.folder / Path(self.model).expanduser()
         return folder if folder.is_dir() else None
-
-
-def _contents(folder: Path) -> str:
-    hashes = {}
-    for path in filter(Path.is_file, folder.rglob("*")):
-        with path.open("rb") as file:
-            hashes[path.relative_to(folder).as_posix()] = hashlib.file_digest(file, "sha256").hexdigest()
-    return digest(hashes)

@@ -22,6 +22,7 @@ from ranktrace_integrations._services import from_environment, key_in, plain_url
 
 _KEY = "The environment variable that holds the key."
 _EMBED_BATCH = 64
+_SAMPLED = 4
 
 
 class _VectorDatabase(Retriever):
@@ -47,20 +48,39 @@ class _VectorDatabase(Retriever):
     def own_name(self, context: Context, *settings: object) -> str:
         """Another corpus or model gets another name, so nothing stale is searched."""
         code = self.embed and hashlib.sha256(_source(self.embed, context.folder).read_bytes()).hexdigest()
-        return f"ranktrace_{digest([self.encoder.identity(context), self.embed, code, settings])[:20]}"
+        made_by = [self.embed, code and [code, self._sample(context)]]
+        return f"ranktrace_{digest([self.encoder.identity(context), *made_by, settings])[:20]}"
+
+    def _sample(self, context: Context) -> object:
+        """What `embed` makes of a few documents, as its model may change while its file does not.
+
+        It is coarse, since a service's vectors differ in their last digits from call to call.
+        """
+        assert self.embed is not None
+        texts = [context.corpus.text(id, self.encoder.fields) for id in context.corpus.ids[:_SAMPLED]]
+        vectors = self._embedded(texts, context)
+        directions = np.cos(np.outer(np.arange(vectors.shape[1]), np.arange(1, 5)))
+        lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+        figures = np.hstack([vectors @ directions / np.where(lengths, lengths, 1), np.log1p(lengths)])
+        return vectors.shape[1], (figures.round(2) + 0.0).tolist()
+
+    def _embedded(self, texts: list[str], context: Context) -> Any:
+        assert self.embed is not None
+        vectors = np.asarray(import_callable(self.embed, context.folder)(texts), np.float32)
+        if vectors.ndim != 2 or len(vectors) != len(texts):
+            raise InputError(f"{self.embed} must return one vector for each text of the list that it is given.")
+        return vectors
 
     def document_vectors(self, context: Context) -> Any:
         if self.embed is None:
             index: Any = self.encoder.opened(context)
             return index.faiss.reconstruct_n(0, index.faiss.ntotal)
-        embed, texts = import_callable(self.embed, context.folder), context.corpus.texts(self.encoder.fields)
+        texts = context.corpus.texts(self.encoder.fields)
         blocks = []
         for start in range(0, len(texts), _EMBED_BATCH):
             context.progress(f"indexing with {self.embed}", start, len(texts))
-            blocks.append(np.asarray(embed(texts[start : start + _EMBED_BATCH]), np.float32))
-        if (vectors := np.concatenate(blocks)).ndim != 2 or len(vectors) != len(texts):
-            raise InputError(f"{self.embed} must return one vector for each text of the list that it is given.")
-        return vectors
+            blocks.append(self._embedded(texts[start : start + _EMBED_BATCH], context))
+        return np.concatenate(blocks)
 
     def searcher(self, context: Context, nearest: Callable[[Any, int], Iterable[Hit]]) -> Search:
         if self.embed is not None:

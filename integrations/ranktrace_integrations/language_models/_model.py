@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from ranktrace._errors import InputError
+from ranktrace_evaluation.model_weights import folder_hash, hub_commit
 from ranktrace_integrations import _metering
 from ranktrace_integrations._services import key_in, plain_url
 from ranktrace_integrations.language_models._replies import Reply, ReplyCache
@@ -99,7 +102,7 @@ class LanguageModel:
         Raises `CallError` if this call failed, and `InputError` if every call would, as with a refused key.
         """
         messages = self._messages(prompt, system)
-        request = self._request(messages)
+        request = self._request(messages) if self._cache else None
         if self._cache and (kept := self._cache.get(request)):
             return self._counted(replace(kept, cached=True))
         reply = self._backend()(messages)
@@ -114,7 +117,12 @@ class LanguageModel:
 
     def _request(self, messages: Messages) -> object:
         """All that a reply depends on."""
-        return [self.name, self._url, self._max_tokens, self._temperature, messages]
+        return [self.name, self._url or self._weights, self._max_tokens, self._temperature, messages]
+
+    @functools.cached_property
+    def _weights(self) -> str | None:
+        """Of a local model, which keeps its name when it is trained again."""
+        return folder_hash(Path(self._model)) if Path(self._model).is_dir() else hub_commit(self._model)
 
     def _backend(self) -> Callable[[Messages], Reply]:
         with self._loading:
