@@ -69,6 +69,7 @@ class _Chosen(Subject):
     def __init__(self, store: Store, ids: Sequence[str]) -> None:
         self.db, self.run, self.selection, self.facts = store, None, Selection(ids=tuple(ids)), {}
         self.size, self.labelled, self._ids, self._rows = 0, [], None, None
+        self._parts = [self.selection]
         self.survey()
 
 
