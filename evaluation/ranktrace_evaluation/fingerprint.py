@@ -68,7 +68,7 @@ class Fingerprint:
         self.id = secrets.token_hex(16)
         roots = (each for each in (folder, *folder.parents) if os.path.exists(each / ".git"))
         root = next((str(each) for each in roots if str(each) != os.path.expanduser("~")), str(folder))
-        own = (state_folder(), cache_folder(""), *filter(None, [store]))
+        own = [str(place) for place in (state_folder(), cache_folder(""), store) if place]
         self._watch = Watch(str(_path(self.id)), root, tuple(map(os.path.abspath, own)))
         files: dict[str, _State] = {}
         # Where the home folder is read-only a run still works, and cannot be resumed.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -133,11 +132,6 @@ def revert(project: Project) -> Changed:
     paths = {file: source_path(project, file) for file in journal.files}
     restored = {file: edit.original for file, edit in journal.files.items() if _bytes(paths[file]) != edit.original}
     replace_all({**{paths[file]: content for file, content in restored.items()}, project.path(JOURNAL): None})
-    folder = project.path(JOURNAL).parent
-    with contextlib.suppress(OSError):  # It may hold a store.
-        if [path.name for path in folder.iterdir()] == [".gitignore"]:
-            (folder / ".gitignore").unlink()
-        folder.rmdir()
     return Changed(f"Restored {_files(len(restored))}.", tuple(restored))
 
 

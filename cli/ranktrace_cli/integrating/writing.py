@@ -5,19 +5,21 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import shutil
 import stat
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 from ranktrace._errors import InputError
-from ranktrace._files import make_folder, private
+from ranktrace._files import PROJECT_FOLDER, make_folder, private
 
 
 def replace_all(contents: Mapping[Path, bytes | None]) -> None:
     """Give each file its content, in order; None deletes it. Modes and owners stay, and a new file is private.
 
-    Both the new and the old contents are on disk before anything is renamed, so undoing needs no space.
+    Both the new and the old contents are on disk before anything is renamed, so undoing needs no space. Ranktrace's
+    own folder goes if nothing is left in it.
     """
     drafts: list[Path] = []
     moves: list[tuple[Path, Path | None, Path | None]] = []
@@ -48,6 +50,10 @@ def replace_all(contents: Mapping[Path, bytes | None]) -> None:
         for draft in drafts:
             with contextlib.suppress(OSError):
                 draft.unlink()
+        for folder in {path.parent for path in contents if path.parent.name == PROJECT_FOLDER}:
+            with contextlib.suppress(OSError):
+                if os.listdir(folder) == [".gitignore"]:
+                    shutil.rmtree(folder)
 
 
 def _put(draft: Path | None, path: Path) -> None:

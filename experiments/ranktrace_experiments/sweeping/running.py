@@ -195,6 +195,7 @@ def _by_parent(subject: Subject, pipelines: Sequence[Pipeline]) -> dict[str, Any
     documents = subject.corpus.documents
     judged = {id for grades in subject.labelled.judgments.values() for id in grades}
     judged.update(subject.labelled.judgments if subject.options["exclude_query_id"] else ())
+    judged.update(*subject.labelled.excluded.values())
     ids = {each.id for id in judged & documents.keys() for chunk in chunkings for each in chunk.chunks(documents[id])}
     return {"match_pattern": PARENT, "corpus": [*documents.values(), *map(Document, sorted(ids - documents.keys()))]}
 
@@ -204,6 +205,7 @@ def _conditions(planned: Plan, cache: bool) -> object:
         context = Context(subject.corpus, folder=planned.folder)
         settings = {name: value for name, value in subject.options.items() if not isinstance(value, Path | list)}
         yield subject.name, settings, repr(subject.labelled.queries), repr(subject.labelled.judgments)
+        yield {query: sorted(ids) for query, ids in subject.labelled.excluded.items()}
         for pipeline in planned.pipelines:
             stages = [node.stage for _, node in nodes(pipeline.chain)]
             yield pipeline.label, [(stage.parameters(), stage.identity(context)) for stage in stages]

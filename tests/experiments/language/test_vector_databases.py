@@ -108,7 +108,8 @@ def test_a_sweep_indexes_a_corpus_in_pgvector_once_or_reads_a_table_that_exists(
     stage = {"type": "pgvector", "dsn_env": "TEST_DSN", "embed": "vectors.py:embed"}
     assert ranked(stage) == ranked(stage) == ["b", "c", "a"]
     assert ranked(stage, CORPUS[:2]) == ["b", "a"]
-    assert Path("embedded").read_text().split() == ["3", "1", "1", "2", "1"]
+    # Each sweep embeds a sample, the corpus unless it is indexed, and the query.
+    assert Path("embedded").read_text().split() == [*"331", *"31", *"221"]
     with psycopg.connect(postgres) as connection:
         connection.execute("CREATE TABLE shop (sku int, v halfvec(3))")
         connection.execute("INSERT INTO shop VALUES (7, '[1,0,0]'), (8, '[0,1,0]'), (9, NULL)")
@@ -127,10 +128,17 @@ def test_qdrant_ranks_and_scores_as_numpy_does():
         collection.search([1, 2], 5)
 
 
+def test_a_corpus_is_indexed_again_when_what_embed_reads_has_changed():
+    Path("vectors.py").write_text(EMBED.replace('("socks", "kettle", "tent")', 'open("words").read().split()'))
+    for words in ("socks kettle tent", "kettle socks tent"):
+        Path("words").write_text(words)
+        assert ranked({"type": "qdrant", "path": "qdrant", "embed": "vectors.py:embed"}) == ["b", "c", "a"]
+
+
 def test_a_sweep_indexes_a_corpus_in_qdrant_once_or_reads_a_collection_that_exists():
     stage = {"type": "qdrant", "path": "qdrant", "embed": "vectors.py:embed"}
     assert ranked(stage) == ranked(stage) == ["b", "c", "a"]
-    assert Path("embedded").read_text().split() == ["3", "1", "1"]
+    assert Path("embedded").read_text().split() == [*"331", *"31"]
     with contextlib.closing(QdrantClient(path="theirs")) as client:
         client.create_collection("shop", {"text": models.VectorParams(size=3, distance=models.Distance.EUCLID)})
         points = [(1, [3, 0, 0], "far"), (2, [0, 1, 0], "near")]
