@@ -1,5 +1,6 @@
 """The JSON API, against the functions behind the commands and against figures worked out here."""
 
+import json
 import re
 from collections import Counter
 
@@ -10,12 +11,14 @@ from hypothesis import HealthCheck, given, settings, strategies
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance, status_code_conformance
 
+from ranktrace._errors import InputError
 from ranktrace_cli.output import plain
 from ranktrace_collector import open_store
 from ranktrace_collector.store import Selection
 from ranktrace_dashboard.api import router
-from ranktrace_evaluation import compare, explain
+from ranktrace_evaluation import compare, evaluate, explain
 from ranktrace_replay import replay
+from tests.collector.samples import put, search
 from tests.dashboard.pipelines import MARKUP
 from tests.support import ROOT
 
@@ -111,3 +114,17 @@ def test_schemathesis_finds_no_server_error_and_every_answer_fits_the_document(o
         case.call_and_validate(checks=checks)
 
     ask()
+
+
+def test_a_judged_query_that_was_redacted_is_not_evaluated_as_it_is(serve, tmp_path):
+    server = serve(tmp_path / "live.duckdb")
+    with open_store(server.db) as store:
+        put(store, trace := search(query="orders of [EMAIL]", query_intact=False))
+    server.post(f"/api/v1/traces/{trace.id}/judgments", json={"document": "b", "grade": 1}).raise_for_status()
+    exported, path = server.api("/judgments"), tmp_path / "judgments.json"
+    path.write_text(json.dumps(exported))
+    with pytest.raises(InputError, match="redacted"):
+        evaluate(lambda query: ["b"], dataset=path, db=server.db)
+    exported["queries"][0] |= {"text": "orders of Ann", "redacted": False}
+    path.write_text(json.dumps(exported))
+    assert evaluate(lambda query: ["b"], dataset=path, metrics=["mrr@10"], db=server.db).metrics["mrr@10"] == 1

@@ -80,6 +80,12 @@ def _query(record: Record, position: int | None) -> Query:
     # A query that carries its own judgments has nothing to be joined with.
     numbered = "id" not in fields and "relevant" in fields and position is not None
     query_id = str(position) if numbered else values.identifier(fields.get("id"), "query id")
+    # The explorer's export marks these. Run as they are, they would score a search that nobody made.
+    if record.rest.get("redacted") is True:
+        raise ValueError(
+            f"redaction changed the text of query {shown(query_id)}. "
+            "Restore the text and set `redacted` to false, or remove the query"
+        )
     metadata = record.metadata()
     if not values.is_blank(fields.get("time_anchor")):
         metadata["time_anchor"] = values.plain(fields["time_anchor"])
