@@ -10,11 +10,17 @@ from __future__ import annotations
 import builtins
 import dis
 import hashlib
+import json
 import math
+import os.path
+import re
+import uuid
 from collections import namedtuple
 from collections.abc import Callable, Mapping
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from functools import cached_property, lru_cache, partial
+from pathlib import PurePath
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -27,7 +33,6 @@ from types import (
     NoneType,
 )
 from typing import Any, NoReturn, TypeVar, cast
-from uuid import UUID
 
 F = TypeVar("F", bound=Callable[..., Any])
 Getter = Callable[[Any, str], Any]
@@ -36,8 +41,15 @@ Getter = Callable[[Any, str], Any]
 _MISSING = object()
 _COMPILED = (MemberDescriptorType, GetSetDescriptorType, type(namedtuple("Row", "field").field))  # type: ignore[attr-defined]
 _METHODS = (FunctionType, MethodDescriptorType, classmethod, staticmethod)
-_VALUES = frozenset({str, bytes, int, float, bool, NoneType, Decimal, UUID})
-_HARMLESS = {id(each) for each in (abs, bool, float, getattr, hasattr, int, len, max, min, round, str, hashlib, math)}
+_VALUES = frozenset({str, bytes, int, float, bool, NoneType, Decimal, uuid.UUID, date, datetime, timedelta, re.Pattern})
+_PURE = (
+    *(abs, all, any, bool, dict, enumerate, float, getattr, hasattr, int, len, list, max, min, round, sorted, str, sum),
+    *(tuple, zip, hashlib, math, re, json.dumps, json.loads, uuid.UUID, uuid.uuid3, uuid.uuid5),
+    *(os.path.basename, os.path.dirname, os.path.join, os.path.splitext),
+)
+_PURE_IDS = frozenset(map(id, _PURE))
+_COPIED = 64
+"""A getter gets its own copy of a list or a dict of up to this many items."""
 _PYDANTIC_FIELDS = ("__pydantic_extra__", "__pydantic_private__")
 
 
@@ -111,7 +123,7 @@ def is_plain(kind: Any, name: str) -> bool:
 def has_fallback(kind: Any) -> bool:
     """Whether it has a `__getattr__` of the application's."""
     fallback = defined(kind, "__getattr__")
-    return type(fallback) is FunctionType and fallback.__module__ != "pydantic.main"
+    return type(fallback) is FunctionType and fallback.__module__ not in ("pydantic.main", "pandas.core.generic")
 
 
 def _attribute(item: Any, name: str) -> Any:
@@ -176,7 +188,7 @@ def _run(function: Any, *args: Any, **kwargs: Any) -> Any:
     if type(function) is not FunctionType:
         raise Lazy
     if (path := _path(function.__code__)) is not None:
-        value = args[0]
+        value = unwrapped(args[0])
         for name in path:
             value = _attribute(value, name)
         return value
@@ -206,13 +218,23 @@ class _Globals(dict[str, Any]):
 
 def _view(value: Any) -> Any:
     kind = type(value)
-    if kind in _VALUES or kind is View or id(value) in _HARMLESS:
+    if kind in _VALUES or kind is View or id(value) in _PURE_IDS:
         return value
-    if kind.__module__ == "numpy" and not defines(kind, "__len__"):
+    if kind in (list, tuple, dict) and len(value) <= _COPIED:
+        return _mapped(_view, value)
+    if kind.__module__ == "numpy":
+        if defines(kind, "__len__"):
+            (value := value.view()).flags.writeable = False
         return value
     if kind is type and issubclass(value, BaseException) and value.__module__ == "builtins":
         return value
     return _is_instance if value is isinstance else View(value, _view)
+
+
+def _mapped(change: Callable[[Any], Any], container: Any) -> Any:
+    if type(container) is dict:
+        return {key: change(part) for key, part in container.items()}
+    return type(container)(map(change, container))
 
 
 def _is_instance(value: Any, kinds: Any) -> bool:
@@ -224,6 +246,8 @@ def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 def unwrapped(value: Any) -> Any:
+    if type(value) in (list, tuple, dict):
+        return _mapped(unwrapped, value)
     return _parts(value)[0] if type(value) is View else value
 
 
@@ -242,7 +266,7 @@ class View:
         if name == "get" and is_a(value, dict):
             return lambda key, default=None: self[key] if key in self else default  # noqa: SIM401
         found = _attribute(value, name)
-        return View(found, wrap) if callable(found) else wrap(found)
+        return View(found, wrap) if type(found) is MethodType else wrap(found)
 
     def __getitem__(self, key: Any) -> Any:
         value, wrap = _parts(self)
@@ -253,7 +277,7 @@ class View:
         run: Callable[..., Any] = partial(_run, function)
         if type(function) is MethodType:
             run, function = partial(_run, function.__func__, function.__self__), function.__func__
-        return wrap(run(*map(unwrapped, args), **kwargs)) if type(function) is FunctionType else _refuse()
+        return wrap(run(*args, **kwargs)) if type(function) is FunctionType else _refuse()
 
     def __contains__(self, key: Any) -> bool:
         return key in _container(self)
@@ -264,6 +288,10 @@ class View:
     def __bool__(self) -> bool:
         kind = type(_parts(self)[0])
         return not (defines(kind, "__bool__") or defines(kind, "__len__")) or len(self) > 0
+
+    def __str__(self) -> str:
+        value = _parts(self)[0]
+        return str(value) if is_a(value, PurePath) or type(value).__module__ == "pydantic.networks" else _refuse()
 
     __setattr__ = __delattr__ = __setitem__ = __iter__ = __next__ = __eq__ = __hash__ = __repr__ = _refuse
 

@@ -6,22 +6,30 @@ another list: what its closing `generate` call was given, or the output of the `
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from ranktrace import _health, _shapes
 from ranktrace._arguments import MAX_UNTRACED, SCALARS, Held, Received, receive
-from ranktrace._attributes import is_a, own_attributes
-from ranktrace._candidate import candidate, contents
-from ranktrace._lineage import Ranking
+from ranktrace._arithmetic import joined, picked
+from ranktrace._attributes import Lazy, defined, defines, is_a, own_attributes, stored
+from ranktrace._candidate import contents
 
 if TYPE_CHECKING:
     from ranktrace._search import OpenCall, Search
 
 _HITS = ("hits", "results")
+"""Fields of a response that are its ranking, whatever else it holds."""
+_SOURCES = frozenset({"", "candidates", "chunks", "docs", "documents", "matches", "passages", "sources"})
+"""Fields that probably are. The parts of a tuple have no name."""
 _NO_HITS = frozenset({"citations", "errors", "history", "chat_history", "messages", "tags", "tool_calls", "warnings"})
-_MAX_FIELDS = 64
+_DEPTH, _WIDTH = 4, 32
+"""How far into a response, and at how many parts of each object, to look."""
+_UNKNOWN = Received("return", None, None)
 
 
 def choose(search: Search, calls: Sequence[OpenCall]) -> OpenCall | None:
@@ -38,17 +46,16 @@ def choose(search: Search, calls: Sequence[OpenCall]) -> OpenCall | None:
     returned = Received("return", root.value, root.seen and (root.seen, root.shape))
     # Whatever `candidates=` names is meant to be the ranking.
     named = root.spec.reader is not None and any(each is not None for each in (root.seen, root.value, root.stream))
-    found = [returned] if named and (root.seen or not search.reported) else _returned(search, returned, given, calls)
-    if len(found) > 1:
+    chosen = returned if named and (root.seen or not search.reported) else _Response(search, given, calls).ranking()
+    if chosen is _UNKNOWN:
         problem = f"ranktrace cannot tell which list in what {root.name} returns is its ranking."
         _health.warn_once(("ranking", root.name), f"{problem} Give it a candidates= function.")
-        found = [Received("return", root.value, None)]
-    chosen = found[0] if found else given[0]
-    root.value = chosen.value
-    root.seen, root.shape = chosen.snapshot or (None, root.shape)
-    if search.reported is None and (not found or (len(given) == 1 and _same(chosen, given[0]))):
+    if search.reported is None and (chosen is None or (len(given) == 1 and _same(chosen, given[0]))):
         root.seen = None
         return answer
+    chosen = chosen or given[0]
+    root.value = chosen.value
+    root.seen, root.shape = chosen.snapshot or (None, root.shape)
     return None
 
 
@@ -67,58 +74,6 @@ def _same(a: Received, b: Received) -> bool:
     return a.value is b.value is not None and a.snapshot is not None and a.snapshot == b.snapshot
 
 
-def _returned(search: Search, returned: Received, given: list[Received], calls: Sequence[OpenCall]) -> list[Received]:
-    """The lists of candidates that the pipeline returned. More than one if it is not clear which is the ranking."""
-    root, value = search.root, returned.value
-    answers = [call.text for call in calls if call.spec.kind == "generate"]
-    if any(type(text) is Held and text.value is value for text in answers) or _is_text(root, calls):
-        return []
-    rankings = [each for each in (*[call.seen for call in calls], *map(_ranking, given)) if each is not None]
-    known = {identifier for ranking in rankings for identifier in ranking.ids}
-    if root.stream is not None:
-        seen = root.seen
-        hits = seen is not None and (known.issuperset(seen.ids) or seen.scores is not None)
-        return [returned] if hits and seen is not None and (seen.ids or (any(answers) and not seen.unfinished)) else []
-    holds_lists = is_a(value, tuple) and any(is_a(part, list) for part in value)
-    if root.seen is None or holds_lists or (root.shape.startswith("map:") and _is_foreign(root.seen, known)):
-        return _in_response(search, value, given, known)
-    return [_by_text(returned, given) or returned] if _is_foreign(root.seen, known) else [returned]
-
-
-def _in_response(search: Search, response: Any, given: list[Received], known: set[str]) -> list[Received]:
-    fields = {name: value for name, value in _fields(response) if name not in _NO_HITS}
-    if named := [receive(search, "return", fields[name]) for name in _HITS if is_a(fields.get(name), list | tuple)]:
-        return [_by_text(named[0], given) or named[0]]
-    lists = [value for value in fields.values() if is_a(value, list) and len(value) <= len(known) + MAX_UNTRACED]
-    read = [receive(search, "return", value) for value in lists]
-    read = [_by_text(each, given) or each for each in read if each.snapshot]
-    ids = [ranking.ids for ranking in map(_ranking, given) if ranking is not None]
-    if equal := [each for each in read if (ranking := _ranking(each)) and ranking.ids in ids]:
-        return equal[:1] if len(given) == 1 else []
-    if traced := [each for each in read if (ranking := _ranking(each)) and not known.isdisjoint(ranking.ids)]:
-        return traced
-    # An empty list, or one of strangers that look like the candidates, may be the hits gone wrong.
-    shapes = {"list:", *[each.snapshot[1] for each in given if each.snapshot]}
-    doubtful = [each for each in read if each.snapshot and each.snapshot[1] in shapes]
-    return doubtful and [*doubtful, *given]
-
-
-def _fields(response: Any) -> list[tuple[Any, Any]]:
-    if type(response) in SCALARS:
-        return []
-    if is_a(response, tuple):
-        return list(zip(getattr(type(response), "_fields", range(_MAX_FIELDS)), response, strict=False))
-    return list(islice(dict.items(response) if is_a(response, dict) else own_attributes(response).items(), _MAX_FIELDS))
-
-
-def _ranking(received: Received) -> Ranking | None:
-    return received.snapshot[0] if received.snapshot else None
-
-
-def _is_foreign(ranking: Ranking, known: set[str]) -> bool:
-    return bool(ranking.ids) and known.isdisjoint(ranking.ids)
-
-
 def _is_text(root: OpenCall, calls: Sequence[OpenCall]) -> bool:
     """Whether the pipeline's strings are the pieces of an answer, and so no ids."""
     if root.seen is None or not root.seen.ids or root.shape != "list:id":
@@ -132,16 +87,149 @@ def _is_text(root: OpenCall, calls: Sequence[OpenCall]) -> bool:
     return any(text in pieces or all(piece in text for piece in pieces) for text in answers)
 
 
-def _by_text(returned: Received, given: list[Received]) -> Received | None:
-    """Where the pipeline returned the texts of candidates, those candidates."""
-    if returned.snapshot is None or returned.snapshot[1] != "list:id":
-        return None
-    items = [item for each in given if each.snapshot for item in _shapes.members(each.value, each.reader)[0] or ()]
-    by_text = {text: item for item in reversed(items) if (text := contents(item)[0])}
-    pairs = []
-    for piece in returned.snapshot[0].ids:
-        text = piece if piece in by_text else max((text for text in by_text if text in piece), key=len, default=None)
-        if text is None:
+class _Response:
+    """What a pipeline returned, where another list is at hand in case that holds no hits."""
+
+    def __init__(self, search: Search, given: list[Received], calls: Sequence[OpenCall]) -> None:
+        self._search, self._given, self._calls = search, given, calls
+        texts = [call.text for call in calls if call.spec.kind == "generate"]
+        self._answers = [text for text in texts if type(text) is str and text]
+        self._answer_objects = {id(text.value) for text in texts if type(text) is Held}
+        self._rankings = [each.snapshot[0] for each in given if each.snapshot]
+        rankings = (*self._rankings, *[call.seen for call in calls if call.seen])
+        self._known = {identifier for ranking in rankings for identifier in ranking.ids}
+
+    def ranking(self) -> Received | None:
+        """None if it holds no hits, and `_UNKNOWN` if it may."""
+        root, seen = self._search.root, self._search.root.seen
+        if _is_text(root, self._calls):
             return None
-        pairs.append(candidate(by_text[text]))
-    return Received("return", returned.value, _shapes.read(pairs))
+        if root.stream is not None:
+            hits = seen is not None and (self._known.issuperset(seen.ids) or seen.scores is not None)
+            hits = hits and seen is not None and bool(seen.ids or (self._answers and not seen.unfinished))
+            return Received("return", None, seen and (seen, root.shape)) if hits else None
+        if seen is not None and (not seen.ids or seen.ids[0] in self._known):
+            return Received("return", root.value, (seen, root.shape))
+        return self._choice(list(self._lists(root.value, _HITS[0], _DEPTH, True)))
+
+    def _choice(self, found: list[tuple[str, Received]]) -> Received | None:
+        if named := [each for name, each in found if name in _HITS]:
+            return named[0] if named[0].snapshot else _UNKNOWN
+        traced = [(each.snapshot[0].ids, each) for _, each in found if each.snapshot and self._is_traced(each)]
+        given = [ranking.ids for ranking in self._rankings]
+        if equal := [each for ids, each in traced if ids in given]:
+            # A longer list beside it is an earlier stage's.
+            traced = [(ids, each) for ids, each in traced if not set(ids) >= set(given[0]) and ids not in given]
+        doubtful = [name for name, each in found if not self._is_traced(each) and (name in _SOURCES or not equal)]
+        if doubtful or len(traced) + bool(equal) > 1:
+            return _UNKNOWN
+        return traced[0][1] if traced else equal[0] if equal and len(given) == 1 else None
+
+    def _is_traced(self, received: Received) -> bool:
+        return received.snapshot is not None and not self._known.isdisjoint(received.snapshot[0].ids)
+
+    def _lists(self, value: Any, name: str, depth: int, by_answer: bool) -> Iterator[tuple[str, Received]]:
+        """Each list within a value that could be hits, with the name of its field."""
+        if type(value) in (str, bytes) and value[:1] in ("{", "[", b"{", b"[") and value not in self._answers:
+            with contextlib.suppress(ValueError, RecursionError):
+                value = json.loads(value)
+        if name in _NO_HITS or id(value) in self._answer_objects or type(value) is bytes:
+            return
+        if type(value) in SCALARS or defines(type(value), "__next__"):
+            if name in _HITS and depth < _DEPTH and type(value) is not str:
+                yield name, _UNKNOWN
+        elif self._is_list(value):
+            found = self._read(value, name)
+            shapes = [each.snapshot[1] for each in self._given if each.snapshot]
+            if found and (
+                name in (*_HITS, *_SOURCES)
+                or self._is_traced(found)
+                or (by_answer and found.snapshot and found.snapshot[1] in ("list:", *shapes))
+            ):
+                yield name, found
+        elif depth and not any(value is item for item in self._items):
+            fields = _fields(value)
+            # A model's message has lists of its own, such as its tool calls.
+            beside = (depth == _DEPTH or any(self._is_answer(part) for _, part in fields)) and not self._is_answer(
+                value
+            )
+            for field, part in fields:
+                yield from self._lists(part, field, depth - 1, beside)
+
+    def _is_list(self, value: Any) -> bool:
+        """As opposed to a response that has the form of one, such as `(answer, hits)`."""
+        sort = "sequence" if type(value) in (set, frozenset) else _shapes.holder(type(value))
+        if sort == "map":
+            return not self._known.isdisjoint(key for key in islice(value, _WIDTH) if type(key) is str)
+        parts = islice(value, _WIDTH) if sort == "sequence" else ()
+        return sort is not None and not any(
+            self._is_answer(part) or (type(value) is tuple and type(part) is list) for part in parts
+        )
+
+    def _is_answer(self, value: Any) -> bool:
+        text = value if type(value) is str else contents(value)[0]
+        return id(value) in self._answer_objects or any(text == answer for answer in self._answers)
+
+    def _read(self, value: Any, name: str) -> Received | None:
+        """None for a list that is about the hits, such as their titles or further questions."""
+        if _shapes.size(value) > len(self._known) + MAX_UNTRACED:
+            return None
+        if type(value) in (set, frozenset):
+            ids = self._known.intersection(each for each in value if type(each) is str)
+            return _UNKNOWN if not value or (ids and all(ids != set(each.ids) for each in self._rankings)) else None
+        received = receive(self._search, "return", value)
+        items = _shapes.members(value)[0]
+        if not items or self._is_traced(received):
+            return received
+        texts = [_texts(item) for item in items]
+        if None not in (places := list(map(self._place, texts))):
+            whole = joined(self._rankings)
+            return Received("return", value, (picked(whole, places), "list:id"))  # type: ignore[arg-type]
+        if name in _HITS:
+            return received
+        described = {text for item in self._items for text in _texts(item) if text}
+        return None if all(any(text in described or " " in text for text in each) for each in texts) else received
+
+    def _place(self, texts: list[str]) -> int | None:
+        """Of the candidate whose id or text an item holds."""
+        places = self._places
+        if (key := next((text for text in texts if text in places), None)) is None:
+            quoted = [key for key in places if " " in key and any(key in text for text in texts)]
+            key = max(quoted, key=len, default=None)
+        return None if key is None else places[key]
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        places: dict[str, int] = {}
+        for place, identifier in enumerate(joined(self._rankings).ids):
+            places.setdefault(identifier, place)
+            if place < len(self._items) and (text := contents(self._items[place])[0]):
+                places.setdefault(text, place)
+        return places
+
+    @cached_property
+    def _items(self) -> list[Any]:
+        lists = [
+            _shapes.members(each.value, each.reader)[0] for each in self._given if each.snapshot and not each.stream
+        ]
+        return [item for items in lists for item in items or ()]
+
+
+def _fields(value: Any) -> list[tuple[str, Any]]:
+    if _shapes.holder(type(value)) == "sequence":
+        return list(zip(getattr(type(value), "_fields", [""] * _WIDTH), value, strict=False))
+    fields = dict(islice(dict.items(value) if is_a(value, dict) else own_attributes(value).items(), _WIDTH))
+    for name in _HITS:
+        if type(defined(type(value), name)) in (property, cached_property):
+            try:
+                fields[name] = stored(value, name)
+            except Lazy:
+                fields[name] = None
+    return [(name, part) for name, part in fields.items() if type(name) is str and not name.startswith("_")]
+
+
+def _texts(item: Any, depth: int = 2) -> list[str]:
+    """The strings that an item is made of."""
+    if type(item) in SCALARS or not depth:
+        return [item] if type(item) is str else []
+    return [text for _, part in _fields(item) for text in _texts(part, depth - 1)]

@@ -1,9 +1,11 @@
-"""Keeping a `candidates=` function from using up a cursor or a generator, which the application has yet to read."""
+"""Keeping a `candidates=` function from using up the application's iterators or filling its cached properties."""
 
 from __future__ import annotations
 
+import copy
 import io
 import itertools
+import operator
 from collections.abc import Iterable, Iterator
 from types import FunctionType, GeneratorType, ModuleType, NoneType
 from typing import Any
@@ -34,7 +36,28 @@ def shielded(value: Any, *, made_here: bool = False) -> Any:
     # What can be iterated and has no length, such as an ORM's query, does its work when it is iterated.
     if is_read_once(kind) or (defines(kind, "__iter__") and not (defines(kind, "__len__") or is_pydantic(kind))):
         raise Lazy
-    return _shield(value)
+    return _shield(_uncached(value, _DEPTH))
+
+
+def _uncached(value: Any, depth: int) -> Any:
+    """The value, with a copy in place of each object in its lists and dicts that has a cached property."""
+    kind = type(value)
+    if kind in _LEAVES or not depth:
+        return value
+    if kind is dict:
+        parts = {key: _uncached(part, depth - 1) for key, part in itertools.islice(value.items(), _WIDTH)}
+        return value if all(map(operator.is_, parts.values(), value.values())) else value | parts
+    if kind in (list, tuple):
+        alike = all(_uncached(part, depth - 1) is part for part in _parts(value))
+        return value if alike else kind(_uncached(part, depth - 1) for part in value)
+    return copy.copy(value) if _caches(kind) else value
+
+
+@per_class
+def _caches(kind: Any) -> bool:
+    members = [member for each in kind.__mro__ for member in vars(each).values()]
+    # A copy that is collected would close what the original still uses.
+    return any(type(member).__name__ == "cached_property" for member in members) and not defines(kind, "__del__")
 
 
 def _shield(value: Any) -> Any:

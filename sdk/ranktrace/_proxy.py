@@ -87,6 +87,9 @@ def _class_for(kind: Any) -> type:
     """Python looks special methods up in the class, so that must have just those of the original's."""
     names = [f"__{name}__" for name in _SPECIAL if defines(kind, f"__{name}__")]
     methods: dict[str, Any] = {name: defined(kind, name) and _special(name) for name in names}
+    methods |= {
+        name: defined(kind, name) for name in ("__attrs_attrs__", "__dataclass_fields__") if defines(kind, name)
+    }
     if defines(kind, "__get__") and kind not in (MethodType, functools.partial):
         methods["__get__"] = _bind
     methods["__call__"] = _call_later if inspect.iscoroutinefunction(kind.__call__) else _call

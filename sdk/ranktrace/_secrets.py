@@ -103,7 +103,8 @@ def _preceded(*names: str) -> str:
     return f"(?i:{'|'.join(f'(?<={name})' for name in names)})"
 
 
-_EMAIL = Detector("email", re.compile(r"(?<![\w.+%-])([\w.+%-]+(?:@|%40)[\w.-]+\.[^\W\d_]{2,})"))
+# `icon@2x.png` is a picture.
+_EMAIL = Detector("email", re.compile(r"(?<![\w.+%-])([\w.+%-]+(?:@|%40)(?!\dx\.)[\w.-]+\.[^\W\d_]{2,})"))
 # A password may hold a slash, but `https://host:8080/@ann` has a port and a path.
 _URL_PASSWORD = Detector(
     "secret",
@@ -155,6 +156,9 @@ _MENTION = Detector(
     "secret",
     re.compile(rf"(?:{_PASSWORD}|{_AMBIGUOUS})(?::| is:?) ?(\S{{6,}})", re.IGNORECASE),
     re.compile(r"\d").search,
+)
+_FLAG = Detector(
+    "secret", re.compile(r"(?:--(?:password|passwd|token|secret|api-key) |(?:-u|--user) [\w.@-]{1,64}:)(\S+)")
 )
 _PIN = Detector("secret", re.compile(r"\b(?:cv[vc]2?|pin(?: code| number)?)(?: is| ?[:=]) ?(\d{3,8})\b", re.IGNORECASE))
 _LONG_RUN = re.compile(r"(?<![A-Za-z0-9])([A-Za-z0-9]{32,})")
@@ -314,6 +318,8 @@ def text_detectors(text: str) -> list[Detector]:
         found += _key_detectors(text)
         if b"k" * 32 in runs:
             found += _MIXED_KEY, _HEX_KEY, _BASE64_KEY
+    if " -" in text:
+        found.append(_FLAG)
     if "bearer" in lowered:
         found.append(_BEARER)
     if ":" in text or "=" in text or " is" in lowered:

@@ -199,6 +199,9 @@ class _Steps:
         self._ended = False
         return item
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return iter, (self._inner,)
+
     def __del__(self) -> None:
         if not self._ended:
             self._frame.stopped(exhausted=False)

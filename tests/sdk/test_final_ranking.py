@@ -1,13 +1,17 @@
 """What a pipeline returns is its ranking. Only an answer leaves the ranking to another list."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
+from fastapi.responses import JSONResponse
 
 import ranktrace as rt
 from ranktrace._session import Session
 
-A, B, C = ({"id": key, "score": 1 / rank, "text": f"All about {key}."} for rank, key in enumerate("abc", 1))
+A, B, C = (
+    {"id": key, "score": 1 / rank, "text": f"All about {key}.", "title": "Title"} for rank, key in enumerate("abc", 1)
+)
 STRANGER = {"id": "z", "score": 1.0}
 find = rt.operator("retrieve", name="find")(lambda query: [A, B, C])
 generate = rt.operator("generate", name="generate")(lambda query, hits: "It is so. Truly.")
@@ -57,6 +61,18 @@ RETURNED = {
     "other hits in a response": (lambda hits, answer: {"results": [STRANGER]}, "z"),
     "perhaps no hits": (lambda hits, answer: (answer, []), None),
     "perhaps other hits": (lambda hits, answer: {"sources": [STRANGER]}, None),
+    "nested hits": (lambda hits, answer: {"data": {"answer": answer, "hits": {"total": 0, "hits": []}}}, ""),
+    "hits in JSON": (lambda hits, answer: json.dumps({"answer": answer, "hits": hits[2:]}), "c"),
+    "hits in an HTTP response": (lambda hits, answer: JSONResponse({"answer": answer, "sources": hits[1:]}), "bc"),
+    "an answer in an HTTP response": (lambda hits, answer: JSONResponse({"answer": answer}), "abc"),
+    "hits in another form": (lambda hits, answer: {"sources": [{"from": hit["id"]} for hit in hits[1:]]}, "bc"),
+    "hits by id": (lambda hits, answer: {"answer": answer, "sources": {"c": 0.9}}, "c"),
+    "their titles": (lambda hits, answer: {"answer": answer, "sources": ["Title"], "next": ["And why?"]}, "abc"),
+    "an earlier list too": (lambda hits, answer: {"context": hits, "all": [*hits, STRANGER], "flags": []}, "abc"),
+    "null hits": (lambda hits, answer: {"answer": answer, "hits": None}, None),
+    "unread hits": (lambda hits, answer: {"answer": answer, "hits": map(dict, hits)}, None),
+    "strangers beside the context": (lambda hits, answer: {"sources": [STRANGER], "context": hits}, None),
+    "fewer beside the context": (lambda hits, answer: {"shown": hits[:1], "context": hits}, None),
     "two lists": (lambda hits, answer: {"top": hits[:1], "rest": hits[1:]}, None),
 }
 
@@ -73,8 +89,17 @@ def test_what_candidates_names_is_the_ranking(shown, expected):
     assert ranking(rt.pipeline(candidates=lambda response: response["shown"] or shown)(search)) == expected
 
 
-def test_the_sentences_of_an_answer_are_no_ids():
-    assert ranking(with_generator(lambda hits, answer: answer.split(". "))) == "abc"
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda answer: answer.split(". "),
+        lambda answer: [{"role": "assistant", "content": answer}],
+        lambda answer: SimpleNamespace(id="run-1", content=answer, invalid_tool_calls=[]),
+        lambda answer: {"id": "msg-1", "content": [{"type": "text", "text": answer}]},
+    ],
+)
+def test_an_answer_in_parts_or_in_a_message_is_no_ranking(wrap):
+    assert ranking(with_generator(lambda hits, answer: wrap(answer))) == "abc"
 
 
 def test_an_evaluation_reads_the_result_as_any_caller_would():

@@ -232,6 +232,7 @@ def test_documents_only_on_request():
 
 
 PLAIN_IDS = [
+    "docs/logo@2x.png",
     *("session-guide", "0001", "4111111111111111", "", "Albert Einstein", "Müller (band)", "東京", "api_key_rotation"),
     *("https://example.com/a?page=2#token", "123e4567-e89b-12d3-a456-426614174000", RANDOM * 2, "left-pad@1.3.0"),
     *(DIGEST, f"docs/{DIGEST}.pdf", f"文書/{DIGEST}", "4155550132", "1.22.3.4", "My Files/Q3 report.pdf", "[REC] 2"),
@@ -329,3 +330,8 @@ def test_a_secret_is_in_no_exported_logged_or_stored_byte(redact, caplog):
         assert [secret for secret in secrets if secret.encode() in content] == ([] if redact else secrets)
         assert b"text@" not in content and b"in-metadata" not in content
         assert (b"by [email]" in content) == bool(redact)
+
+
+@pytest.mark.parametrize("command", ["curl -u admin:hunter2 host", "mysql --password hunter2"])
+def test_a_password_on_a_command_line(command):
+    assert default.text(command) == command.replace("hunter2", "[secret]")

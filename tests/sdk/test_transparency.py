@@ -8,8 +8,11 @@ import functools
 import importlib.util
 import inspect
 import itertools
+import os
+import pathlib
 import pickle
 import random
+import re
 import sqlite3
 import subprocess
 import sys
@@ -52,7 +55,7 @@ class Cached:
 @dataclasses.dataclass
 class Loading:
     id: str
-    score = property(lambda self: noted("score", 1.0))
+    score = property(lambda self: noted("score", sqlite3.connect(":memory:").execute("select 1.0").fetchone()[0]))
     document = property(lambda self: noted("document"))
 
 
@@ -270,12 +273,23 @@ class Derived:
         return float(self.inner["points"]) * WEIGHT
 
 
+@dataclasses.dataclass
+class Located:
+    path: pathlib.Path
+    parts: dict
+    id = property(lambda self: re.sub(r"\.txt$", "", os.path.basename(str(self.path))))
+    score = property(lambda self: np.abs(sum(part for part in self.parts.values())))
+
+
 @pytest.mark.parametrize(
     "item",
     [
         Cached("a", 0.5),
         Derived({"name": "a", "points": "0.5"}),
         Wrapped(id="a", score=1.0),
+        Located(pathlib.Path("docs/a.txt"), {"title": 0.25, "body": 0.75}),
+        pd.Series({"id": "a", "score": 1.0}),
+        collections.ChainMap({"score": 1.0}, {"id": "a"}),
         collections.UserDict(id="a", score=1.0),
         types.MappingProxyType({"id": "a", "score": 1.0}),
     ],
@@ -293,6 +307,12 @@ def test_a_getter_with_effects_is_unknown_and_no_other_field_takes_its_place(tra
     assert recorded(traces, [counting]) is None
     assert "Loading.score" in caplog.text and "Counting.id" in caplog.text
     assert recorded(traces, [counting], candidates=lambda hit: hit.id).ids == ["a"]
+
+
+def test_a_candidates_function_fills_no_cache(traces):
+    found = [Cached("a", 0.5)]
+    assert recorded(traces, {"hits": found}, candidates=lambda r: [(h.id, h.score) for h in r["hits"]]).scores == [1.0]
+    assert vars(found[0]) == {"id": "a", "base": 0.5}
 
 
 def test_ready_operators_use_candidates_as_the_application_would():
@@ -416,9 +436,10 @@ def test_an_input_too_long_to_read_is_unknown_unless_it_is_named(traces):
     assert [trace.complete for trace in traces] == [False, True]
 
 
+@dataclasses.dataclass
 class Engine:
-    def __init__(self):
-        self.depth, self.ids = 2, ["a", "b", "c"]
+    depth: int = 2
+    ids: list = dataclasses.field(default_factory=lambda: ["a", "b", "c"])
 
     def __call__(self, query):
         return self.ids[: self.depth]
@@ -445,7 +466,7 @@ def test_a_traced_object_is_still_that_object(traces, clone):
     engine = Engine()
     search = rt.pipeline(engine)
     assert isinstance(search, Engine)
-    assert (len(search), search.depth, search, vars(search)) == (3, 2, engine, vars(engine))
+    assert (len(search), search.depth, search, dataclasses.asdict(search)) == (3, 2, engine, vars(engine))
     with clone(search).tuned(1) as other:
         assert (other("q"), search("q")) == (["a"], ["a", "b"])
     search.depth = 3
