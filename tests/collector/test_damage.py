@@ -93,6 +93,17 @@ def test_any_work_may_be_the_first_to_meet_it(folder, two, db, monkeypatch, work
             assert rows(store, "SELECT count(DISTINCT trace), max(score) FROM candidates") == [(1, 3.0)]
 
 
+def test_a_footer_that_only_duckdb_refuses(folder, two):
+    """It miscounts a column's values, which pyarrow passes over."""
+    _, path, kept = two
+    data = bytearray(path.read_bytes())
+    # In Thrift: the column's name, its codec, and its 5 values.
+    data[data.index(b"\x05trace\x15\x0c\x16\x0a") + 9] = 0x0C
+    path.write_bytes(data)
+    with open_store(folder) as store:
+        assert (stored(store), len(store.damage())) == ([kept], 1)
+
+
 def test_every_table_s_segments(folder, tmp_path):
     with open_store(folder, create=True) as store:
         mixed(store, time.time_ns() // 10**6)

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 from collections.abc import Collection, Iterator
 
 from ranktrace._errors import InputError
 from ranktrace_collector.reading import EVERY
 from ranktrace_collector.schema import FORMAT
 from ranktrace_collector.segments.assembling import Assembler, telling
-from ranktrace_collector.segments.engine import Engine
+from ranktrace_collector.segments.damage import Unreadable
+from ranktrace_collector.segments.engine import Engine, scan
 from ranktrace_collector.segments.files import Files
 from ranktrace_collector.segments.listing import Listing, list_store, narrowed
 from ranktrace_collector.segments.objects import Missing, Objects
 from ranktrace_collector.segments.snapshot import Snapshot, distinct
-from ranktrace_collector.store import Selection
+from ranktrace_collector.store import Outdated, Selection
 
 MARKER = "ranktrace.json"
+_BAD_FOOTER = re.compile("TProtocolException|don't know what type|metadata is corrupt|Failed to read file")
 
 
 def is_store(objects: Objects) -> bool:
@@ -55,8 +58,25 @@ class Shelf:
     @contextlib.contextmanager
     def bare(self, listing: Listing) -> Iterator[Snapshot]:
         """With no table shown yet."""
-        with self.engine.cursor() as cursor:
-            yield Snapshot(self.files, cursor, listing)
+        try:
+            with self.engine.cursor() as cursor:
+                yield Snapshot(self.files, cursor, listing)
+        except InputError as error:
+            if _BAD_FOOTER.search(str(error)):
+                self._find_bad_footer(listing)
+            raise
+
+    def _find_bad_footer(self, listing: Listing) -> None:
+        """DuckDB refuses some that pyarrow takes, and seldom says whose it was."""
+        for segment in listing.live:
+            try:
+                with self.engine.cursor() as cursor:
+                    cursor.execute(f"SELECT max(hash(rows)) FROM {scan([segment])} rows").fetchall()
+            except InputError as error:
+                if not _BAD_FOOTER.search(str(error)):
+                    raise
+                self.files.damages.set_aside(segment.name, Unreadable("its footer cannot be decoded"))
+                raise Outdated(f"{segment.name} is damaged and was set aside; try again to go on without it") from None
 
     @contextlib.contextmanager
     def snapshot(self, tables: Collection[str], within: Selection = EVERY) -> Iterator[Snapshot]:
