@@ -18,8 +18,9 @@ from ranktrace._files import private
 from ranktrace._wire import SEPARATOR
 from ranktrace._wire_reading import decode_lineage
 from ranktrace_collector.database import sync_folder
-from ranktrace_collector.decoding import MAX_BODY, decode_request
+from ranktrace_collector.decoding import MAX_SAVED, decode_request
 from ranktrace_collector.permissions import Permissions
+from ranktrace_collector.request_size import TooLargeError, parse_request
 from ranktrace_collector.store import Deletion
 
 _TRACE_ID = re.compile(rb"[0-9a-f]{32}")
@@ -92,9 +93,9 @@ def _changing(path: Path) -> Iterator[None]:
 
 
 def _request(path: Path) -> ExportTraceServiceRequest | None:
-    with contextlib.suppress(DecodeError, UnicodeDecodeError):
-        if path.stat().st_size <= MAX_BODY:
-            return ExportTraceServiceRequest.FromString(path.read_bytes())
+    with contextlib.suppress(DecodeError, TooLargeError):
+        if path.stat().st_size <= MAX_SAVED:
+            return parse_request(path.read_bytes())
     return None
 
 
