@@ -13,6 +13,7 @@ from ranktrace._errors import InputError
 from ranktrace._lineage import Trace
 from ranktrace_evaluation.datasets import (
     Dataset,
+    Document,
     Query,
     aliases_from_field,
     aliases_from_pattern,
@@ -22,7 +23,7 @@ from ranktrace_evaluation.datasets import (
 )
 from ranktrace_evaluation.datasets.corpus import key_from_field
 from ranktrace_evaluation.digests import digest
-from ranktrace_evaluation.identifiers import redacted, stored_query_id
+from ranktrace_evaluation.identifiers import originals, redacted, stored_query_id
 from ranktrace_evaluation.judgments import Judgments
 from ranktrace_evaluation.manifest import Options
 from ranktrace_evaluation.runs import JudgedQuery
@@ -55,7 +56,8 @@ class Case:
 
         Every score leaves out `Judgments.ignored`, so the chunks of an excluded document are added to that.
         """
-        grades = self.judgments.grades
+        plain = originals(self.judgments.grades, (*keys, *keys.values()))
+        grades = {plain.get(id, id) for id in self.judgments.grades}
         aliases = {id: key for id, key in keys.items() if id != key and (key in grades or id in grades)}
         ignored = self.judgments.ignored.union(id for id, key in keys.items() if key in self.judgments.ignored)
         judgments = replace(self.judgments, aliases={**aliases, **self.judgments.aliases}, ignored=ignored)
@@ -111,6 +113,7 @@ def exclusions(dataset: Dataset) -> str | None:
 
 def workload(dataset: Dataset, options: Options, limit: int | None = None, *, temporal: bool = False) -> Workload:
     """The dataset's queries; where it has only judgments, as for a TREC run, one without text for each."""
+    dataset = _with_corpus_ids(dataset, options)
     queries = (dataset.queries or tuple(Query(id, "") for id in dataset.judgments))[:limit]
     wanted = {key for query in queries for key in dataset.judgments[query.id]}
     excluded = {
@@ -138,6 +141,27 @@ def workload(dataset: Dataset, options: Options, limit: int | None = None, *, te
     return Workload(cases, survey.hash if survey else None, unverified)
 
 
+def _with_corpus_ids(dataset: Dataset, options: Options) -> Dataset:
+    """Judgments that came from a store may have hashed ids. The corpus has the plain ones."""
+    if dataset.corpus_source is None:
+        return dataset
+    ids = (id for document in read_corpus(dataset.corpus_source) for id in (document.id, _key(document, options)))
+    if not (plain := originals((id for grades in dataset.judgments.values() for id in grades), ids)):
+        return dataset
+
+    def renamed(by_query: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+        return {query: {plain.get(id, id): value for id, value in each.items()} for query, each in by_query.items()}
+
+    return replace(dataset, judgments=renamed(dataset.judgments), evidence=renamed(dataset.evidence))
+
+
+def _key(document: Document, options: Options) -> str:
+    if options.match_on:
+        return key_from_field(document, options.match_on)
+    pattern = options.match_pattern
+    return aliases_from_pattern([document.id], pattern).get(document.id, document.id) if pattern else document.id
+
+
 def _ages(dataset: Dataset, keys: Mapping[str, str], *, needed: bool) -> dict[str, dict[str, float]]:
     """Kept whenever they can be read, so that temporal recall can be asked for later."""
     if not needed and not any("time_anchor" in query.metadata for query in dataset.queries):
@@ -157,11 +181,7 @@ class _Survey:
         """By key, the id and content hash of each document that is judged under it."""
         total, matched = CorpusHash(), False
         for document in read_corpus(dataset.corpus_source):
-            id = key = document.id
-            if options.match_on:
-                key = key_from_field(document, options.match_on)
-            elif options.match_pattern:
-                key = aliases_from_pattern([id], options.match_pattern).get(id, id)
+            id, key = document.id, _key(document, options)
             matched |= key != id
             content = document.content_hash
             total.add(id, content)

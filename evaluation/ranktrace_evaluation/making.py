@@ -98,7 +98,9 @@ def from_target(
     # Before the target is loaded, as it may change the working folder.
     manifest, folder = _placed(job), Path.cwd()
     execution, cases, writer = manifest.execution, job.cases, job.writer
+    # Excluded documents leave the ranking, and others must move up in their place.
     depth = max(DEFAULT_K, *(metric.k or 0 for metric in job.metrics))
+    depth += max((len(case.judgments.ignored) for case in cases), default=0)
     terms = Terms(manifest.options, k, depth, manifest.seed, execution.warmup)
     key = writer.place, job.name, target if isinstance(target, str) else name_of(target)
     team = engaged.get()

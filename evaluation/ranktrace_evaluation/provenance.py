@@ -39,16 +39,16 @@ def query_hash(cases: Sequence[Case]) -> str | None:
     return digest(queries) if any(case.query.text for case in cases) else None
 
 
-def scrubbed(text: str) -> str:
+def scrubbed(text: str, name: str = "text") -> str:
     """Without secrets, even if the application has turned their detection off."""
     for redactor in (_runtime.settings.redactor, Redactor()):
-        text = redactor.metadata({"text": text}).get("text") or ""
+        text = redactor.metadata({name: text}).get(name) or ""
     return text
 
 
 def revision(text: str) -> str:
     """Two that differ only in what redaction removes must still differ. Four digits tell nothing of a secret."""
-    safe = _short(scrubbed(text), Path.cwd())
+    safe = _short(scrubbed(text, "revision"), Path.cwd())
     return text if safe == text or not text else f"{safe} #{digest(text)[:4]}"
 
 

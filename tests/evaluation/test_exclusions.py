@@ -108,3 +108,8 @@ def test_in_a_table(cell, ids):
 
 def test_validate_tells_of_a_relevant_document_that_is_excluded():
     assert validate_dataset([QUERY | {"excluded_ids": ["gold"]}]).counts == {"excluded_relevant": 1}
+
+
+def test_a_callable_is_asked_for_enough_to_fill_the_cut_off():
+    ranking = ["twin", *"abcdefghi", "gold"]
+    assert evaluate(lambda query, k: ranking[:k], dataset=[QUERY], metrics=["recall@10"]).metrics["recall@10"] == 1

@@ -3,7 +3,9 @@
 import pytest
 
 import ranktrace as rt
+from ranktrace_collector import open_store
 from ranktrace_evaluation import evaluate, explain
+from ranktrace_evaluation.runs import find_run
 from ranktrace_replay import replay
 from tests.sdk.delivery_support import fresh_sdk  # noqa: F401
 
@@ -50,3 +52,21 @@ def test_a_run_with_plain_ids_is_followed_and_replayed_once_they_are_hashed(reda
     assert after.effects == before.effects and after.delta == pytest.approx(0.6309 - 1, abs=1e-4)
     stored = explain(judged(PRIVATE).run, "q").ranking[0].id
     assert explain(run, "q", doc=stored).documents[0].cause == "delivered"
+
+
+@pytest.mark.parametrize("corpus", [None, [{"id": PRIVATE, "text": "t"}]])
+def test_a_hashed_judgment_is_matched_to_chunks_and_to_the_corpus(corpus):
+    rt.configure(redact=rt.Redaction(id_key="key"))
+    options = {"match_pattern": "(.+) ", "corpus": corpus}
+    stored = explain(judged("Visa", **options).run, "q").documents[0].id
+    assert stored.startswith("hash:")
+    again = judged(stored, **options)
+    assert (again.metrics["ndcg@10"], list(again.warnings)) == (1.0, [])
+
+
+def test_a_revision_that_is_a_digest_is_kept():
+    commit = "3cb7c2c9a1f04e5d8b6a7c2c9a1f04e5d8b6a7c2"
+    rt.configure(index=commit)
+    run = judged(PRIVATE).run
+    with open_store(None) as store:
+        assert list(find_run(store, run).manifest["revisions"]["index"]) == [commit]
