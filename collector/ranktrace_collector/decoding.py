@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -81,6 +82,9 @@ def decode_request(body: bytes) -> Delivery:
                 except WireError as error:
                     delivery.rejected += 1
                     delivery.reason = delivery.reason or str(error)
+    # The latest judgment stands, so one from a fast clock is dated by its arrival, and keeps its order.
+    now, notes = time.time_ns(), sorted(delivery.feedback, key=lambda note: note.time_ns)
+    delivery.feedback = [note._replace(time_ns=min(note.time_ns, now + n)) for n, note in enumerate(notes)]
     return delivery
 
 

@@ -49,10 +49,10 @@ def prune(database: Database, retention: Retention) -> Removed:
         traces = removal.discard_abandoned(cursor, erase)
     if retention.max_age_ms is not None:
         traces += _delete_before(database, removal.ago(retention.max_age_ms))
-        traces += _delete_after(database, removal.ahead(retention.max_age_ms))
+        traces += _delete_after(database, retention.max_age_ms)
     used = reclaim(database)
     if retention.max_bytes is not None and used > retention.max_bytes:
-        traces += _delete_after(database, removal.ahead(0))
+        traces += _delete_after(database, 0)
         used = reclaim(database)
     if retention.max_bytes is not None and used > retention.max_bytes:
         traces += _delete_excess(database, used, retention.max_bytes)
@@ -84,9 +84,9 @@ def _delete_before(database: Database, time_ms: int) -> int:
     return traces
 
 
-def _delete_after(database: Database, time_ms: int) -> int:
+def _delete_after(database: Database, age_ms: int) -> int:
     with erasing(database) as (cursor, erase):
-        return removal.erase_later(cursor, erase, time_ms)
+        return removal.erase_later(cursor, erase, age_ms)
 
 
 def reclaim(database: Database) -> int:

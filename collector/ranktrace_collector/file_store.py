@@ -115,8 +115,8 @@ def _add_feedback(cursor: Cursor, deliveries: Sequence[Delivery]) -> list[int]:
     if not (notes := [note for delivery in deliveries for note in delivery.feedback]):
         return counts
     stored = cursor.execute(
-        f"SELECT id FROM notes WHERE time_ns >= ? AND id IN {ANY_OF}",
-        [min(note.time_ns for note in notes), json.dumps([note.id for note in notes])],
+        f"SELECT id FROM notes WHERE trace >= ? AND id IN {ANY_OF}",
+        [min(note.trace for note in notes), json.dumps([note.id for note in notes])],
     )
     seen = {note for (note,) in stored.fetchall()}
     rows = []

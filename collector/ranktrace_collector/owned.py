@@ -15,6 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from ranktrace._errors import InputError
+from ranktrace_collector import arrivals
 from ranktrace_collector.decoding import Delivery, decode_request
 from ranktrace_collector.reading import Reader
 from ranktrace_collector.rows import storable, table_of
@@ -69,6 +70,9 @@ class OwnedStore(Reader):
 
     def commit(self, deliveries: Sequence[Delivery]) -> list[Receipt]:
         """Store what several requests brought."""
+        # First, or retention could find a future date with no arrival, and take it for an old one.
+        if (arrived := arrivals.rows(deliveries)).num_rows:
+            self._replace("results", arrived)
         return [
             Receipt(new, each.offered - new, each.rejected, each.reason)
             for each, new in zip(deliveries, self._keep(deliveries), strict=True)

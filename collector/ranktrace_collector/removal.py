@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from ranktrace._errors import InputError
-from ranktrace_collector import spool_removal
+from ranktrace_collector import arrivals, spool_removal
 from ranktrace_collector.database import Cursor
 from ranktrace_collector.foreign.pieces import Piece
 from ranktrace_collector.reading import ANY_OF, among
@@ -57,7 +58,7 @@ def ago(milliseconds: int) -> int:
 
 
 def ahead(milliseconds: int) -> int:
-    """A trace dated after this came from a wrong clock. Its age is unknown, so retention cannot wait for its date."""
+    """A trace dated after this came from a wrong clock, so retention goes by its arrival and not by its date."""
     return min(time.time_ns() // 1_000_000 + max(milliseconds, _CLOCKS_DIFFER_MS), (1 << 48) - 1)
 
 
@@ -152,29 +153,35 @@ def older(time_ms: int) -> str:
     return f"run IS NULL AND time_ms < {time_ms:d}"
 
 
-def erase_later(cursor: Cursor, erase: Erase, time_ms: int) -> int:
-    """Erase the production traces dated after this time, and count them."""
-    later = f"run IS NULL AND time_ms > {time_ms:d}"
+def erase_later(cursor: Cursor, erase: Erase, age_ms: int) -> int:
+    """Erase and count the production traces that are dated `ahead`, unless they arrived within this age."""
+    latest, oldest = ahead(age_ms), ago(age_ms)
+
+    def misdated(date: str) -> str:
+        return f"{date} > {latest} AND {date} // {arrivals.MINUTE_MS} NOT IN ({arrivals.recent(oldest)})"
+
+    later = f"run IS NULL AND {misdated('time_ms')}"
     (traces,) = cursor.execute(f"SELECT count(*) FROM spans WHERE head AND {later}").fetchall()[0]
     erase("spans", later)
-    _erase_about(erase, ">", time_ms, f"{time_ms:012x}{'f' * 20}")
+    _erase_about(erase, misdated, misdated("try_cast('0x' || trace[:12] AS BIGINT)"))
+    erase("results", arrivals.before(oldest))
     return int(traces)
 
 
 def erase_about_older(cursor: Cursor, erase: Erase, time_ms: int) -> int:
     """Erase what is kept about the `older` spans, and count their traces. The spans are left to the caller."""
     (traces,) = cursor.execute(f"SELECT count(*) FROM spans WHERE head AND {older(time_ms)}").fetchall()[0]
-    _erase_about(erase, "<", time_ms, f"{time_ms:012x}")
+    _erase_about(erase, lambda date: f"{date} < {time_ms}", f"trace < '{time_ms:012x}'")
     return int(traces)
 
 
-def _erase_about(erase: Erase, beyond: str, time_ms: int, trace: str) -> None:
+def _erase_about(erase: Erase, dated: Callable[[str], str], named: str) -> None:
+    """`dated` makes a condition on a time in milliseconds, and `named` is the same one on a trace's id."""
     # With one of its spans goes the rest of an OpenTelemetry trace, which would otherwise keep half a search.
-    staged = f"SELECT otel_trace_id FROM staged WHERE start_ns // 1000000 {beyond} {time_ms}"
-    erase("staged", f"otel_trace_id IN ({staged})")
+    erase("staged", f"otel_trace_id IN (SELECT otel_trace_id FROM staged WHERE {dated('start_ns // 1000000')})")
     # An id starts with its time, so this also finds what is kept about traces that were sampled out or never came.
-    about = f"trace {beyond} '{trace}' AND trace NOT IN (SELECT trace FROM run_queries WHERE trace IS NOT NULL)"
+    about = f"{named} AND trace NOT IN (SELECT trace FROM run_queries WHERE trace IS NOT NULL)"
     erase("notes", about)
     erase("learned", about)
-    silent = f"SELECT (service, process) FROM reports WHERE time_ns // 1000000 {beyond} {time_ms}"
+    silent = f"SELECT (service, process) FROM reports WHERE {dated('time_ns // 1000000')}"
     erase("reports", f"(service, process) IN ({silent})")

@@ -8,10 +8,10 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 import ranktrace as rt
 from ranktrace._lineage import Feedback
 from ranktrace_collector import lookups, open_store, traffic
-from ranktrace_collector.store import Selection
+from ranktrace_collector.store import Retention, Selection
 from ranktrace_replay import Traffic, replay
 from ranktrace_replay.subject import Subject
-from tests.collector.samples import DAY_MS, put, search, trace_id
+from tests.collector.samples import DAY_MS, put, search, stored, trace_id
 from tests.collector.test_foreign import payload, spans_of
 from tests.dashboard.conftest import explorer
 from tests.dashboard.pipelines import recording
@@ -73,12 +73,41 @@ def test_the_listing_names_the_clock(db):
     assert fast.id in listed.stdout and "clock" in listed.stderr
 
 
-def test_a_judgment_can_be_corrected(store):
+def test_a_judgment_that_was_stored_with_a_future_date_can_be_corrected(store, monkeypatch):
     put(store, trace := search())
-    put(store, Feedback("1", trace.id, "a", "judgment", 1.0, (now_ms() + YEAR_MS) * 10**6))
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time_ns", lambda real=time.time_ns: real() + YEAR_MS * 10**6)
+        put(store, Feedback("1", trace.id, "a", "judgment", 1.0, time.time_ns()))
     put(store, Feedback("2", trace.id, "a", "judgment", 0.0, time.time_ns()))
     assert store.feedback([trace.id]) == {trace.id: {"a": 0.0}}
     assert lookups.judgments(store, None, None)[-1].grade == 0.0
+
+
+def test_a_fast_clock_s_judgment_counts_from_its_first_arrival(store):
+    put(store, trace := search())
+
+    def judged(name, grade, ahead_ms):
+        return Feedback(name, trace.id, "a", "judgment", grade, (now_ms() + ahead_ms) * 10**6)
+
+    fast = judged("c", 1.0, YEAR_MS), judged("b", 2.0, YEAR_MS + 1_000)
+    put(store, judged("d", 0.0, -1_000), *fast)
+    assert store.feedback([trace.id]) == {trace.id: {"a": 2.0}}
+    put(store, judged("a", 3.0, 1_000))
+    put(store, *fast)
+    assert store.feedback([trace.id]) == {trace.id: {"a": 3.0}}
+    assert traffic.select(store, "SELECT count(*) FROM feedback") == [(4,)]
+
+
+def test_retention_counts_its_age_from_its_arrival(anywhere, monkeypatch):
+    with open_store(anywhere, create=True) as store:
+        put(store, old := search(now_ms() + YEAR_MS), Feedback("1", old.id, "a", "click", 1.0, 1))
+        store.ingest(imported(YEAR_MS))
+        assert store.prune(Retention(DAY_MS)).traces == 0
+        assert len(stored(store)) == 2 and store.feedback([old.id])
+        monkeypatch.setattr(time, "time_ns", lambda real=time.time_ns: real() + 2 * DAY_MS * 10**6)
+        put(store, fresh := search(now_ms() + YEAR_MS))
+        assert store.prune(Retention(DAY_MS)).traces == 2
+        assert (stored(store), store.feedback([old.id])) == ([fresh], {})
 
 
 def imported(ahead_ms):

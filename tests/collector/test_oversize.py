@@ -142,3 +142,16 @@ def test_sql_prints_a_long_result_whole(db, limit, shown):
     expected = {"columns": ["n"], "rows": [[n] for n in range(shown)], "truncated": shown < 20_000}
     assert json.loads(cli(*command, "--json").stdout) == expected
     assert cli(*command).stdout.split() == ["n", *map(str, range(shown))]
+
+
+@pytest.mark.parametrize("place", ["file", "collector", "folder"])
+def test_sql_cannot_fill_the_disk(place, db, folder, serve, tmp_path):
+    """The rows that are sorted here would take 50 GB."""
+    place = serve(memory=256 << 20).url if place == "collector" else db if place == "file" else folder
+    with open_store(place, create=True) as store:
+        put(store, trace := search())
+    query = "SELECT repeat('x', 5000) || range AS text FROM range(10000000) ORDER BY hash(text)"
+    assert "temporary files" in cli("sql", query, "--db", place, code=2).stderr
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < 50 << 20
+    with open_store(place) as store:
+        assert stored(store) == [trace]

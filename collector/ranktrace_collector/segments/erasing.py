@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ranktrace_collector import removal
+from ranktrace_collector import arrivals, removal
 from ranktrace_collector.database import Cursor
 from ranktrace_collector.schema import TABLES
 from ranktrace_collector.segments import log
@@ -95,7 +95,7 @@ def prune(shelf: Shelf, retention: Retention) -> Removed:
     listing = shelf.list(TABLES)
     too_large = retention.max_bytes is not None and used_bytes(listing) > retention.max_bytes
     if (age_ms := 0 if too_large else retention.max_age_ms) is not None:
-        traces += _delete_after(shelf, listing, removal.ahead(age_ms))
+        traces += _delete_after(shelf, listing, age_ms)
         listing = shelf.list(TABLES)
     before = 0 if retention.max_age_ms is None else removal.ago(retention.max_age_ms)
     shares = _shares(listing, listing.of(*_PRODUCTION))
@@ -117,14 +117,23 @@ def prune(shelf: Shelf, retention: Retention) -> Removed:
     return Removed(traces, (), used_bytes(listing))
 
 
-def _delete_after(shelf: Shelf, listing: Listing, time_ms: int) -> int:
+def _delete_after(shelf: Shelf, listing: Listing, age_ms: int) -> int:
+    time_ms = removal.ahead(age_ms)
     if not any(each.last_ms > time_ms for each in listing.of(*_PRODUCTION, "notes", "learned")):
         return 0
     if any(each.last_ms > time_ms for each in listing.of("staged")):
         _keep_siblings(shelf)
-    with erasing(shelf, TABLES.keys() - {"results"}) as (cursor, erase):
-        traces = removal.erase_later(cursor, erase, time_ms)
-    log.retire(shelf.objects, [each.name for each in listing.of("spans") if each.first_ms > time_ms], _GRACE_MS)
+    with erasing(shelf) as (cursor, erase):
+        kept = [
+            minute * arrivals.MINUTE_MS for (minute,) in cursor.execute(arrivals.recent(removal.ago(age_ms))).fetchall()
+        ]
+        traces = removal.erase_later(cursor, erase, age_ms)
+    taken = [
+        each.name
+        for each in listing.of("spans")
+        if each.first_ms > time_ms and not any(each.first_ms - arrivals.MINUTE_MS < ms <= each.last_ms for ms in kept)
+    ]
+    log.retire(shelf.objects, taken, _GRACE_MS)
     return traces
 
 

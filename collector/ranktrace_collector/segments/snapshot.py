@@ -16,7 +16,8 @@ from ranktrace_collector.segments.files import Files
 from ranktrace_collector.segments.layout import KINDS, SCHEMAS, Segment, by_folder, overlapping
 from ranktrace_collector.segments.listing import Listing
 
-_LATEST = {"reports": "time_ns", "learned": "added_ns", "results": "added_ns"}
+# Feedback from a fast clock is dated anew each time that it is sent, and the first copy stands.
+_LATEST = {"notes": "-time_ns", "reports": "time_ns", "learned": "added_ns", "results": "added_ns"}
 _HOLDS = {"spans": "trace IS NOT NULL", "staged": "trace IS NULL"}
 """Each table's rows in a `joined` segment."""
 
