@@ -83,7 +83,7 @@ http:
     stored<int>]
   GET /api/v1/production result.period: [pipeline<object>, since_ms<int>, until_ms<int>, step_ms<int>]
   GET /api/v1/production result.period.pipeline: [service<str>, name<str>, searches<int>, first_ms<int>, last_ms<int>,
-    span_bytes<float>]
+    span_bytes<float>, future<int>, first_future_ms<int|None>]
   GET /api/v1/production result.steps: [start_ms<int|None>, searches<int>, failed<int>, latency_ms<map(float)|None>,
     first_ms<int>, last_ms<int>]
   GET /api/v1/production result.whole: [start_ms<int|None>, searches<int>, failed<int>, latency_ms<map(float)|None>,
@@ -108,7 +108,8 @@ http:
     complete<bool>, start_ns<int>, milliseconds<float|None>, error<str|None>, run<str|None>, query_id<str|None>]
   GET /api/v1/services: [db, return<object>]
   GET /api/v1/services result: [services<list(object)>, pipelines<list(object)>]
-  GET /api/v1/services result.pipelines: [service<str>, name<str>, searches<int>, first_ms<int>, last_ms<int>, span_bytes<float>]
+  GET /api/v1/services result.pipelines: [service<str>, name<str>, searches<int>, first_ms<int>, last_ms<int>, span_bytes<float>,
+    future<int>, first_future_ms<int|None>]
   GET /api/v1/services result.services: [service<str>, processes<int>, last_report_ns<int|None>, counts<map(int)>,
     stored<int>]
   GET /api/v1/sweeps: [return<object>]
@@ -149,7 +150,7 @@ json:
   compact --json: [merged<int>, written<int>, deleted<int>, waiting<int>, segments<int>, used_bytes<int>]
   compare --json: [verdict, summary, reasons, blocks, baseline, candidate, n, confidence, fixed_suite, checks, metric,
     k, queries, lost, gained, operators, changes, warnings]
-  delete --json: [traces, runs, used_bytes]
+  delete --json: [traces, runs, used_bytes, resumed]
   difficulty predict --json: [trained_on<str>, better<bool>, predictions<list(object)>, warnings<list(str)>]
   difficulty predict --json.predictions: [query_id<str|None>, query<str>, probability<float>, bucket<str>, out_of_fold<bool>]
   difficulty predict --json.predictions.bucket is one of: [easy, medium, hard]
@@ -171,7 +172,7 @@ json:
   integrate verify --json.operators: [name<str>, kind<str>, connected<int>, offline<map(int)>, offline_reason<str|None>,
     live<bool>, live_reason<str|None>]
   judge --json: [ranktrace_experiments.Judging]
-  prune --json: [traces, runs, used_bytes]
+  prune --json: [traces, runs, used_bytes, resumed]
   replay --json: [run, without, set, summary, n, labels, metric, delta, effects, similarity, latency_delta_ms, cost_delta_per_1000,
     reasons, assumes, hints, live, audit, queries]
   report --json: [run, name, n, failed, unjudged, metrics, intervals, operators, latency_ms, k, relevant, misses,
@@ -211,8 +212,8 @@ mcp:
   suggest: [run, metric, service]
   suggest_live: [callable!, run, metric, service, timeout=1800]
 other:
-  environment: [RANKTRACE_BEIR_URL, RANKTRACE_ID_KEY, RANKTRACE_INGEST_TOKEN, RANKTRACE_RAY_CPUS, RANKTRACE_RAY_ENV,
-    RANKTRACE_RAY_GPUS, RANKTRACE_READ_TOKEN]
+  environment: [RANKTRACE_BEIR_URL, RANKTRACE_ENDPOINT, RANKTRACE_ID_KEY, RANKTRACE_INGEST_TOKEN, RANKTRACE_OTLP_,
+    RANKTRACE_RAY_CPUS, RANKTRACE_RAY_ENV, RANKTRACE_RAY_GPUS, RANKTRACE_READ_TOKEN]
   extras: [cohere, dense, difficulty, dspy, grpc, haystack, integrate, langchain, llama-index, llm, local-llm, mcp,
     openai-agents, pgvector, qdrant, ray, segments]
   ranktrace.health() keys: [recorded, sampled_out, delivered, dropped, spooled, rejected_spans, feedback_dropped,
@@ -220,7 +221,7 @@ other:
   the fixture ranktrace_gate(): [1.baseline!, 2.candidate!, policy=None, db=None, fail_on=None]
 python:
   ranktrace.Redaction(): [patterns=(), function=None, id_key=None, drop_query=False, snippets=0, metadata=False,
-    hash_passages=True]
+    answers=False, errors=False, hash_passages=True]
   ranktrace.__version__: []
   ranktrace.annotate(): [version=None, corpus=None, index=None, model=None, metadata=None, return<None>]
   ranktrace.arg(): [1.name!, return<any>]
@@ -269,7 +270,7 @@ python:
   ranktrace.rules.Weighted(normalize) is one of: [minmax, max, zscore]
   ranktrace.rules.Weighted(ties) is one of: [first_seen, id, id_descending, numeric_id]
   ranktrace.step(): [1.kind!, name=None, inputs=(), query=None, arguments=None, rule=None, candidates=None, required=False,
-    side_effects=False, cost=0.0, cost_per_candidate=0.0, return<yields(object)>]
+    side_effects=False, cost=0.0, cost_per_candidate=0.0, return<object>]
   ranktrace.step() result: []
   ranktrace.step() result.output(): [1.value!, return<any>]
   ranktrace.step(kind) is one of: [rewrite, retrieve, fuse, filter, rerank, expand, route, select, generate]
@@ -278,7 +279,7 @@ python:
   ranktrace.testing.Search: [id<str>, pipeline<str>, query<str|None>, ranking<list(str)|None>, operators<map(ranktrace.testing.Operator)>,
     complete<bool>, error<str|None>, feedback<map(float)>]
   ranktrace.testing.capture(): [return<yields(list(ranktrace.testing.Search))>]
-  ranktrace.trace(): [1.name!, query=None, arguments=None, metadata=None, candidates=None, return<yields(object)>]
+  ranktrace.trace(): [1.name!, query=None, arguments=None, metadata=None, candidates=None, return<object>]
   ranktrace.trace() result: []
   ranktrace.trace() result.output(): [1.value!, return<any>]
   ranktrace.trace_id(): [return<str|None>]
@@ -350,7 +351,7 @@ python:
   ranktrace_evaluation.Report.manifest.model_labels: [model<str>, copy_of<str>, pooled<list(str)>, depth<int>, only_unjudged<bool>,
     prompt_hash<str>, caution<str>]
   ranktrace_evaluation.Report.manifest.options: [match_on<str|None>, match_pattern<str|None>, exclude_query_id<bool>,
-    approved_only<bool>]
+    approved_only<bool>, excluded_ids<str|None>]
   ranktrace_evaluation.Report.manifest.pipeline: [name<str>, kind<str>, inputs<list(str)>, parameters<map(any)>,
     varying<list(str)>, rule<map(any)|None>, cost<float>, cost_per_candidate<float>]
   ranktrace_evaluation.Report.manifest.source is one of: [callable, http, trec_run]
