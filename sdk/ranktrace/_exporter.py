@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 
-from ranktrace import _signals
+from ranktrace import _signals, _threads
 from ranktrace._batch import Batch, Outcome, joined
 from ranktrace._courier import MAX_HELD, Courier
 from ranktrace._health import count, health, warn_once
@@ -131,12 +131,11 @@ class Exporter:
     @contextlib.contextmanager
     def stopped(self) -> Iterator[None]:
         """Close, and let no other thread's search return until the block, which ends the process, is left."""
-        try:
+        with contextlib.suppress(BaseException):  # Ctrl-C only ends the wait: the process is ending anyway.
             self._last_flush()
-        finally:
-            with self._lock:
-                self._leave_the_rest()
-                yield
+        with self._lock:
+            self._leave_the_rest()
+            yield
 
     def _last_flush(self) -> None:
         with self._lock:
@@ -195,7 +194,7 @@ class Exporter:
             if name not in self._threads:
                 self._threads.add(name)
                 try:
-                    threading.Thread(target=self._run, args=(name, *work), name=name, daemon=True).start()
+                    _threads.start(name, self._run, name, *work)
                 except RuntimeError:
                     # Out of threads, or the interpreter is ending. The queue keeps its records until `close`.
                     self._threads.remove(name)

@@ -53,8 +53,10 @@ class Client:
             return Outcome("away", problem, status, retry_after=_retry_after(headers.get("retry-after", "")))
         # A proxy, a login page or the wrong server can give any status, but does not answer in protobuf.
         protobuf = "content-type" not in headers or headers.get_content_type() in (_PROTOBUF, "application/protobuf")
+        # `http.client` takes a connection that closes early for the end of the answer.
+        cut_off = not headers or (response.length and len(answer) < _MAX_RESPONSE)
         with contextlib.suppress(DecodeError):
-            if protobuf and 200 <= status < 300:
+            if protobuf and status == 200 and not cut_off:
                 partial = ExportTraceServiceResponse.FromString(answer).partial_success
                 problem = f"{endpoint} rejected some spans ({partial.error_message[:200]!r})"
                 return Outcome("accepted", problem, status, rejected_spans=max(partial.rejected_spans, 0))

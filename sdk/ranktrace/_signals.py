@@ -21,8 +21,12 @@ import os
 import select
 import signal
 import threading
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+
+from ranktrace import _threads
 
 if TYPE_CHECKING:
     from ranktrace._watchdog import Watchdog
@@ -72,6 +76,17 @@ def release() -> None:
             stop.kill()
 
 
+@dataclass
+class _File:
+    descriptor: int
+
+    def fileno(self) -> int:
+        return self.descriptor
+
+    def flush(self) -> None:
+        """Nothing is buffered."""
+
+
 class _Stop:
     """One signal."""
 
@@ -84,6 +99,8 @@ class _Stop:
         """The address of the C function through which Python calls its handlers, while ours is the one for this."""
         self._caught = 0
         """The address of the handler that we gave the kernel."""
+        self._registered: Callable[[], _File | None] = lambda: None
+        """Only `faulthandler` holds the file, so it is gone once the application has registered its own."""
         self._sockets: list[int] = []
         self._watchdog: Watchdog | None = None
         self._made: tuple[int, int] | None = None
@@ -107,11 +124,12 @@ class _Stop:
         chain = _plain_getsignal(self._number) is _on_signal
         faulthandler.unregister(self._number)
         self._native.set_handler(self._number, self._python_handler if chain else 0)
-        faulthandler.register(self._number, self._sockets[1], all_threads=False, chain=chain)
+        faulthandler.register(self._number, file := _File(self._sockets[1]), all_threads=False, chain=chain)
+        self._registered = weakref.ref(file)
         self._caught = self._native.handler(self._number)
 
     def restore(self) -> None:
-        if caught := self._caught:
+        if (caught := self._caught) and self._registered():
             self._caught = 0
             ours = self._native.handler(self._number) == caught
             with self._native.handler_kept(self._number):  # C code may have set its own since.
@@ -151,7 +169,7 @@ class _Stop:
         writer.setblocking(False)
         self._made, self._sockets = _identity(reader.fileno()), [reader.detach(), writer.detach()]
         try:
-            threading.Thread(target=self._wait, name="ranktrace-signal", daemon=True).start()
+            _threads.start("ranktrace-signal", self._wait)
         except RuntimeError:
             self.forget()
             raise

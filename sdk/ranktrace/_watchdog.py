@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import signal
 import socket
 from collections.abc import Iterator
 from ctypes import c_int, c_long, c_size_t, c_void_p
+
+from ranktrace._threads import signals_blocked
 
 GRACE_SECONDS = 1
 _STACK_BYTES = 64 << 10
@@ -70,8 +71,7 @@ class Watchdog:
             (_libc.pause,),
         ]
         # The contexts and the thread take this mask, so that no signal cuts a call short.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
+        with signals_blocked():
             following = None
             for function, *arguments in reversed(calls):
                 context = _Context.from_address(_allocate(_STRUCT_BYTES))
@@ -81,8 +81,6 @@ class Watchdog:
                 _libc.makecontext(ctypes.byref(context), function, len(arguments), *map(c_long, arguments))
                 following = ctypes.addressof(context)
             _libc.pthread_create(ctypes.byref(c_void_p()), None, _libc.setcontext, c_void_p(following))
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def allow(self, seconds: float) -> None:
         """Python is running, and needs this much longer."""

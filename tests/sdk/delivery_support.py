@@ -102,7 +102,7 @@ class Collector(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests, self.accepted = [], []
         self.answer = lambda request: 200
-        """Gives a status, or a status, headers and a body; or None, to hang up."""
+        """Gives a status, or a status, headers and a body; or None or raw bytes, and then hangs up."""
         self.released = threading.Event()
         self.started = False
 
@@ -129,7 +129,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = gzip.decompress(body) if headers.get("content-encoding") == "gzip" else body
         request = Request(self.path, headers, body, time.monotonic())
         self.server.requests.append(request)
-        if (answer := self.server.answer(request)) is None:
+        if isinstance(answer := self.server.answer(request), bytes | None):
+            self.wfile.write(answer or b"")
             return
         status, headers, content = (answer, {}, b"") if isinstance(answer, int) else answer
         if status == 200:

@@ -112,7 +112,9 @@ def test_a_passing_failure_is_retried(collector, one_batch, answer, spool_bytes)
 
 INVALID = (400, {"Content-Type": "application/x-protobuf"}, Status(code=3, message="bad").SerializeToString())
 NOT_ABOUT_THE_DATA = [
-    *(400, 401, 403, 404, 413, 500),
+    *(202, 204, 400, 401, 403, 404, 413, 500),
+    b"HTTP/1.1 200 OK\r\n",
+    b"HTTP/1.1 200 OK\r\nContent-Type: application/x-protobuf\r\nContent-Length: 50\r\n\r\n",
     (307, {"Location": "/elsewhere"}, b""),
     (200, {"Content-Type": "text/html"}, b"<p>"),
     (200, {"Content-Type": "application/json"}, b'{"ok": true}'),

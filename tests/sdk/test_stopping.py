@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.sdk.delivery_support import collector, dead, queries, spooled  # noqa: F401
+from tests.sdk.delivery_support import collector, dead, eventually, queries, spooled  # noqa: F401
 
 # ruff: noqa: F811
 
 APPLICATION = """
-import asyncio, ctypes, multiprocessing, os, signal, sys, threading, time
+import asyncio, ctypes, faulthandler, multiprocessing, os, signal, sys, threading, time
 import ranktrace as rt, ranktrace._exporter
 
 ranktrace._exporter.LINGER_SECONDS = 600  # So that only the stop can save a search.
@@ -102,6 +102,35 @@ def ending(process):
             TERM,
             ["handled"],
         ),
+        (
+            """
+            rt.configure(); work()
+            signal.pthread_sigmask(signal.SIG_BLOCK, {15})
+            os.kill(os.getpid(), 15)
+            rt.flush()  # Any of its threads that could take the signal has now run.
+            say(15 in signal.sigpending())
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {15})
+            """,
+            TERM,
+            ["True"],
+        ),
+        (
+            """
+            rt.configure(); work()
+            faulthandler.register(signal.SIGHUP, open("stack", "w"))
+            if not os.fork():
+                signal.raise_signal(signal.SIGHUP)
+                os._exit(0)
+            say(os.wait()[1]); say("app.py" in open("stack").read())
+            """,
+            0,
+            ["0", "True"],
+        ),
+        (
+            "rt.configure(); work(); faulthandler.register(15, open('tb', 'w'), chain=True); signal.raise_signal(15)",
+            TERM,
+            [],
+        ),
     ],
 )
 def test_a_stop_loses_nothing_and_changes_nothing(start, code, status, said):
@@ -120,6 +149,26 @@ def test_a_pool_that_terminates_its_workers(start, collector, method):
     """)
     assert ending(process) == (0, [])
     assert sorted(queries(collector.accepted)) == MADE
+
+
+@pytest.mark.parametrize(
+    "child, said",
+    [
+        ("work()", ["0"]),
+        ("work(); threading.Timer(0.3, say, ['late']).start()", ["late", "0"]),
+        ("work(); os._exit(3)", ["3"]),
+    ],
+)
+def test_a_child_forked_from_a_thread_ends_with_its_last_thread(start, child, said):
+    process = start(f"""
+        def fork():
+            if os.fork():
+                return say(os.waitstatus_to_exitcode(os.wait()[1]))
+            {child}
+        rt.configure(); in_a_thread(fork)
+    """)
+    assert ending(process) == (0, said)
+    assert sorted(queries(spooled())) == MADE
 
 
 def test_a_child_that_is_terminated_at_once_dies_alone(start):
@@ -170,6 +219,18 @@ def test_sigterm_with_a_hung_collector_leaves_the_searches_in_the_outbox(start, 
     collector.answer = collector.stall
     process = start(f"rt.configure(endpoint={collector.url!r}, exit_timeout=1.5); work(); signal.raise_signal(15)")
     assert ending(process) == (TERM, [])
+    assert sorted(queries(spooled(".ranktrace/outbox"))) == MADE
+
+
+def test_ctrl_c_quietly_ends_the_wait_at_exit(start, collector):
+    collector.answer = collector.stall
+    process = start(f"""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        rt.configure(endpoint={collector.url!r}, exit_timeout=600); work()
+    """)
+    eventually(lambda: collector.requests)
+    process.send_signal(signal.SIGINT)
+    assert ending(process) == (0, [])
     assert sorted(queries(spooled(".ranktrace/outbox"))) == MADE
 
 
