@@ -182,7 +182,7 @@ def test_the_sdk_wheel_works_alone_on_the_lowest_versions_it_declares(tmp_path):
         import ranktrace._http, ranktrace.testing
 
         assert "venv" in rt.__file__ and not any(map(find_spec, ["duckdb", "numpy", "ranktrace_collector"]))
-        rt.configure()
+        rt.configure(redact=False)
         search("alone")
         trace.set_tracer_provider(TracerProvider())
         with trace.get_tracer("app").start_as_current_span("request") as span:
