@@ -56,10 +56,11 @@ class Case:
 
         Every score leaves out `Judgments.ignored`, so the chunks of an excluded document are added to that.
         """
-        plain = originals(self.judgments.grades, (*keys, *keys.values()))
+        plain = originals((*self.judgments.grades, *self.judgments.ignored), (*keys, *keys.values()))
         grades = {plain.get(id, id) for id in self.judgments.grades}
         aliases = {id: key for id, key in keys.items() if id != key and (key in grades or id in grades)}
-        ignored = self.judgments.ignored.union(id for id, key in keys.items() if key in self.judgments.ignored)
+        excluded = {plain.get(id, id) for id in self.judgments.ignored}
+        ignored = self.judgments.ignored.union(id for id, key in keys.items() if key in excluded)
         judgments = replace(self.judgments, aliases={**aliases, **self.judgments.aliases}, ignored=ignored)
         return replace(self, judgments=judgments)
 
@@ -146,13 +147,15 @@ def _with_corpus_ids(dataset: Dataset, options: Options) -> Dataset:
     if dataset.corpus_source is None:
         return dataset
     ids = (id for document in read_corpus(dataset.corpus_source) for id in (document.id, _key(document, options)))
-    if not (plain := originals((id for grades in dataset.judgments.values() for id in grades), ids)):
+    labelled = (id for each in (*dataset.judgments.values(), *dataset.excluded.values()) for id in each)
+    if not (plain := originals(labelled, ids)):
         return dataset
 
     def renamed(by_query: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
         return {query: {plain.get(id, id): value for id, value in each.items()} for query, each in by_query.items()}
 
-    return replace(dataset, judgments=renamed(dataset.judgments), evidence=renamed(dataset.evidence))
+    excluded = {query: frozenset(plain.get(id, id) for id in each) for query, each in dataset.excluded.items()}
+    return replace(dataset, judgments=renamed(dataset.judgments), evidence=renamed(dataset.evidence), excluded=excluded)
 
 
 def _key(document: Document, options: Options) -> str:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
+from ranktrace_evaluation.identifiers import stored_query_id
+from ranktrace_evaluation.judgments import Judgments
 from ranktrace_evaluation.runs import JudgedQuery, listing
 from ranktrace_evaluation.sentences import counted
 
 _SAMPLE = 3
+_SEPARATOR = re.compile(r"[\s,;|:=]")
 
 
 class Cautions:
@@ -25,6 +29,8 @@ class Cautions:
         self._matched = False
         self._stale: list[str] = []
         self._index_incomplete = False
+        self._joined: list[tuple[str, set[str]]] = []
+        self._separators: set[str] = set()
 
     def add(self, query: JudgedQuery) -> None:
         self._queries += 1
@@ -39,6 +45,7 @@ class Cautions:
         if query.stale:
             self._stale.append(query.id)
         self._index_incomplete |= query.index_incomplete
+        self.compare(query.id, query.judgments, query.ids)
         if not self._matched:
             self._returned.update(dict.fromkeys(map(query.judgments.key, query.ids)))
             self._judged.update(dict.fromkeys(query.judgments.grades))
@@ -48,6 +55,16 @@ class Cautions:
                 key in self._returned for key in query.judgments.grades
             )
 
+    def compare(self, query: str, judgments: Judgments, returned: Sequence[str]) -> None:
+        """Look for a label such as `d1 d9` or `d1:2`, which is read as one id, where `d1` was returned."""
+        if labels := list(filter(_SEPARATOR.search, (*judgments.grades, *judgments.ignored))):
+            keys = {*returned, *map(judgments.key, returned)}
+            self._separators.update(_SEPARATOR.findall("".join(keys)))
+            for label in labels:
+                # What follows a colon is a grade, or an id after its prefix.
+                if not keys.isdisjoint(_SEPARATOR.split(re.sub(r"[:=][^\s,;|:=]*(?=[\s,;|]|$)", "", label))):
+                    self._joined.append((query, set(_SEPARATOR.findall(label))))
+
     def __iter__(self) -> Iterator[str]:
         if self._failed:
             yield self._failures()
@@ -56,6 +73,11 @@ class Cautions:
             yield (
                 f"no returned id occurs in the judgments. Returned ids look like {returned}; judged ids look like "
                 f"{judged}. Check that both use the same kind of id, or see --match-on and --match-pattern."
+            )
+        if joined := dict.fromkeys(stored_query_id(id) for id, marks in self._joined if marks - self._separators):
+            yield (
+                f"in {_some(list(joined))} a judged or excluded id matches nothing, though a part of it was returned. "
+                'Write several ids as a|b or as a list, and grades as {"a": 2}.'
             )
         if not self._returned and len(self._failed) < self._queries:
             yield "no query returned any document."

@@ -161,6 +161,8 @@ def explanation(query: JudgedQuery, *, doc: str | None = None, k: int = DEFAULT_
     if query.model_labelled:
         share = f"{len(query.model_labelled):,} of this query's {len(grades):,}"
         notes.append(f"Model-labelled: a language model made {share} judgments.")
+    if excluded := [f"{id} (#{rank})" for rank, id in enumerate(query.ids, 1) if id in query.judgments.ignored]:
+        notes.append(f"Excluded before scoring, so the results below move up: {listing(excluded)}.")
     documents, unmatched = query.relevant, None
     if doc is not None:
         key, unmatched = stored_id(doc, _every_id(query))

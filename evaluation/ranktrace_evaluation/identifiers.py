@@ -11,7 +11,7 @@ from ranktrace._redaction import Redactor
 from ranktrace_evaluation.judgments import Judgments
 
 _KEYLESS = Redactor()
-_HASHED, _BY_TEXT = "hash:", "text:"
+HASHED, _BY_TEXT = "hash:", "text:"
 
 
 def stored_query_id(query_id: str) -> str:
@@ -29,12 +29,20 @@ def redacted(judgments: Judgments, redactor: Redactor) -> Judgments:
     )
 
 
+def any_hashed(ids: Iterable[str]) -> bool:
+    return any(id.startswith(HASHED) for id in ids)
+
+
+def hashes_of(id: str) -> set[str]:
+    """What a store may have in its place."""
+    return {_KEYLESS.hashed(id), _runtime.settings.redactor.hashed(id)} - {id}
+
+
 def originals(hashed: Iterable[str], ids: Iterable[str]) -> dict[str, str]:
     """For those of `hashed` that are the hash of one of `ids`, that id. If none is a hash, `ids` is not read."""
-    if not (wanted := {id for id in hashed if id.startswith(_HASHED)}):
+    if not (wanted := {id for id in hashed if id.startswith(HASHED)}):
         return {}
-    redactors = _KEYLESS, _runtime.settings.redactor
-    return {form: id for id in ids for redactor in redactors if (form := redactor.hashed(id)) in wanted and form != id}
+    return {form: id for id in ids for form in hashes_of(id) & wanted}
 
 
 def named_as_recorded(live: Trace, recorded: Trace | None, judgments: Judgments | None) -> Trace:
@@ -65,7 +73,7 @@ def stored_id(document: str, known: Collection[str]) -> tuple[str, str | None]:
     for form in (document, _KEYLESS.hashed(document), _runtime.settings.redactor.hashed(document), *plain):
         if form in known:
             return form, None
-    if known and not document.startswith(_HASHED) and all(id.startswith(_HASHED) for id in known):
+    if known and not document.startswith(HASHED) and all(id.startswith(HASHED) for id in known):
         return document, (
             f"Document {document} cannot be followed by that id: this trace's ids are hashed, and none matches it "
             "without a key. Give its `hash:` id, or call explain() from Python with the same Redaction configured."

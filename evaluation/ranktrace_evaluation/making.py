@@ -54,7 +54,7 @@ class Job:
 
 def from_trec_run(job: Job, path: str | os.PathLike[str], *, store: bool) -> Evaluation:
     rankings, name, cases = read_trec_run(path), job.name or Path(path).stem, job.cases
-    options, warnings = job.manifest.options, list(job.manifest.warnings)
+    options, warnings = job.manifest.options, [*job.manifest.warnings, *map(provenance.scrubbed, rankings.warnings)]
     unjudged = sum(query not in job.dataset.judgments for query in rankings)
     if unjudged == len(rankings):
         theirs, ours = (listing(list(map(stored_query_id, ids)), 3) for ids in (rankings, job.dataset.judgments))

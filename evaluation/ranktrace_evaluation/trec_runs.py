@@ -14,7 +14,7 @@ from ranktrace_evaluation.cautions import Cautions
 from ranktrace_evaluation.datasets import Ranking
 from ranktrace_evaluation.datasets.trec_run import TrecRun
 from ranktrace_evaluation.explanation import cutoff
-from ranktrace_evaluation.identifiers import stored_query_id
+from ranktrace_evaluation.identifiers import HASHED, any_hashed, redacted, stored_query_id
 from ranktrace_evaluation.metrics import Metric, score_all
 from ranktrace_evaluation.runs import JudgedQuery
 from ranktrace_evaluation.statistics import interval
@@ -47,17 +47,20 @@ def score_unstored(
 ) -> Evaluation:
     """The metrics alone, without the traces that take most of a stored run's time. The result's `run` is empty."""
     rows, failures, cautions = [], [], Cautions()
-    matched = False
+    matched, hashed, redactor = False, rankings.has_prefix(HASHED), _runtime.settings.redactor
     for case in cases:
         query, judgments = case.query, case.judgments
         present = query.id in rankings
         ids = rankings.ids(query.id) if present else []
+        if hashed or any_hashed((*judgments.grades, *judgments.ignored)):
+            ids, judgments = redactor.ids(ids), redacted(judgments, redactor)
         rows.append(score_all(metrics, ids, judgments))
         if not present:
             failures.append(Failure(stored_query_id(query.id), _ABSENT))
         if present and matched:
             unremarkable = not case.not_in_corpus and max(judgments.grades.values()) > 0
             cautions.add(JudgedQuery(query.id, None, judgments) if unremarkable else case.answered(None))
+            cautions.compare(query.id, judgments, ids)
         else:
             # Until one id has matched, a warning may have to show returned ids, redacted as a trace's are.
             cautions.add(next(trec_answers(rankings, [case], name, "")))

@@ -65,11 +65,14 @@ def table_rows(path: Path, layout: Layout, report: Report) -> Iterator[tuple[int
                 report(Problem("malformed", f"{path}, line {line}: {cause}."))
             else:
                 row = dict(zip(names, cells + [""] * (width - len(cells)), strict=False))
-                for name in unnamed:
-                    # A data frame numbers its rows in a first column that has no name.
-                    if not row[name] or (name == names[0] and row[name].isdigit()):
-                        del row[name]
-                yield line, row, shape.headed
+                stray = [(name, cell) for name in unnamed if (cell := row.pop(name))]
+                # A data frame numbers its rows in a first column that has no name.
+                if stray := [(name, cell) for name, cell in stray if name != names[0] or not cell.isdigit()]:
+                    cause = f"{shown(stray[0][1])} is in {stray[0][0]}, which has no name"
+                    remedy = "Name the column, or quote the field that holds the separator"
+                    report(Problem("malformed", f"{path}, line {line}: {cause}. {remedy}."))
+                else:
+                    yield line, row, shape.headed
 
 
 def head_of(path: Path, text: TextIO) -> list[str]:
@@ -77,6 +80,9 @@ def head_of(path: Path, text: TextIO) -> list[str]:
     head = text.readlines(MIB)
     if not any(map(str.strip, head)) and text.read(1):
         raise InputError(f"{path} starts with over a million blanks. Check that it is the right file.")
+    # Only the last can be this long. Prose has far fewer separators.
+    if head and sum(map(head[-1].count, ",;\t")) > max(MIB, len(head[-1]) // 20):
+        raise InputError(f"{path}, line {len(head)}: this has over a million fields. Write one record a line.")
     return head
 
 

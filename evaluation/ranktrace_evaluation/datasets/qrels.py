@@ -23,6 +23,7 @@ _SHA256 = re.compile(r"(?:sha256:)?([0-9a-f]{64})")
 _NOT_GRADES = {"query", "question", "text", "title", "metadata"}
 _ITERATION = re.compile(r"[Qq]?[0-9]{1,2}([.,][0-9]+)?")
 _GRADES = re.compile(r"(doc|relevance|relevant)?(grade|relevance|rel|label|judgment|rating|score|gain|weight)s?")
+_GRADE = re.compile(r"(grade|relevance|relevant|^rel|label|judge?ment|rating|score|gain|weight|star|vote)s?$")
 _NO_ID = {"n/a", "none", "null", "nan", "-"}
 _OF_ONE_JUDGMENT = ("document", "grade", "hash", "status")
 
@@ -165,11 +166,24 @@ def _check_inline(record: Record) -> None:
     name = next(key for key, field in record.names.items() if field == "relevant")
     beside = [key for key, field in record.names.items() if field in _OF_ONE_JUDGMENT]
     beside += [key for key, value in record.rest.items() if _are_grades(bare(str(key)), value)]
+    if bare(str(name)).endswith("id"):
+        beside += [key for key, value in record.rest.items() if _is_verdict(bare(str(key)), value)]
     if bare(str(name)) == "relevant":
         beside += [key for key, field in fields_of(QRELS, tuple(record.rest)).items() if field == "document"]
     if beside:
         remedy = 'Write grades with their ids, as {"doc": 2}, or one judgment a row in --qrels; or rename the field'
         raise ValueError(f"{shown(beside[0])} cannot be applied to the ids in {shown(name)}. {remedy}")
+
+
+def _is_verdict(name: str, value: Any) -> bool:
+    """Whether this would be a grade or a review status in a row of judgments."""
+    if name.endswith("status"):
+        return _STATUSES.get(bare(str(value)).replace("needs", "needs_"), "approved") != "approved"
+    try:
+        values.grade(value)
+    except ValueError:
+        return not values.is_blank(value) and bool(re.search("relevan|judge?ment|grade", name))
+    return bool(_GRADE.search(name))
 
 
 def _are_grades(name: str, value: Any) -> bool:

@@ -15,6 +15,7 @@ from ranktrace_evaluation.datasets.records import Record, records
 
 _LIKE_A_LABEL = re.compile(
     r"relevan|^gold|qrel|judge?ment|^(exclu|ignor)|^(hard)?(positive|negative)|^(pos|neg|filter|grades?|reviewstatus)$"
+    r"|^(ratings?|stars)$"
     r"|(doc|document|passage|chunk|context|corpus)ids?$|pids$|^(expected|groundtruth|reference).*(ids?|docs?)$"
 )
 _LIKE_AN_ID = re.compile(r"id$|^(no|nr|num|number|key|idx|index|column1)$")
@@ -59,6 +60,9 @@ def _asked(query: Query) -> object:
 
 def _unused(record: Record, query: Query, remarked: set[str | None], inline: bool) -> Iterator[str]:
     """What looks like a label or an id, and is not read as one. Each name is remarked on once."""
+    if str(query.metadata.get("status")).lower() == "rejected" and "status=rejected" not in remarked:
+        remarked.add("status=rejected")
+        yield "a query's 'status' is kept as metadata, so a rejected query is scored. Remove it to leave it out"
     for name in query.metadata:
         if name not in remarked:
             remarked.add(name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,8 +16,8 @@ from ranktrace._errors import InputError
 from ranktrace_evaluation.datasets import problems, values
 from ranktrace_evaluation.datasets.delimited import check_title, has_header, head_of
 from ranktrace_evaluation.datasets.files import open_text, suffix
-from ranktrace_evaluation.datasets.layouts import QUERIES, RUN
-from ranktrace_evaluation.datasets.problems import shown
+from ranktrace_evaluation.datasets.layouts import QUERIES, RUN, bare
+from ranktrace_evaluation.datasets.problems import Problem, examples, passed_over, shown
 from ranktrace_evaluation.datasets.records import Record, records
 
 _BLOCK = 1 << 20
@@ -27,6 +27,7 @@ _RESULT = re.compile(r"\s*\S+\s+\S+\s+\S+\s+[0-9]+\s+[-+.]?[0-9]")
 _NEARLY = re.compile(r"\s*\S+\s+Q?0\s+(?!\S+\s+rank\s+score)|\s*(\S+\s+){3}[0-9]+\s+\S+\s+\S+\s*$", re.IGNORECASE)
 _CELLS = re.compile(r'[^\s,;]+[,;]\s*\S|\s*"')
 _FORM = "Each line is `query Q0 document rank score tag`, and ids hold no spaces"
+_BESIDE = {"query", "question", "text", "title", "metadata", "docid"}
 _NUMBER = r"(?i)^[-+]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]+)?|inf(inity)?)$"
 
 
@@ -38,8 +39,10 @@ class Ranking(NamedTuple):
 class TrecRun(Mapping[str, Ranking]):
     """Query id, in order of first appearance, to its ranking in trec_eval's order: score, then id, both descending."""
 
-    def __init__(self, pieces: dict[str, list[Any]]) -> None:
+    def __init__(self, pieces: dict[str, list[Any]], warnings: Sequence[str] = ()) -> None:
         self._pieces = pieces
+        self.warnings = warnings
+        """What the file holds that was passed over."""
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._pieces)
@@ -58,6 +61,14 @@ class TrecRun(Mapping[str, Ranking]):
         """A ranking without its scores."""
         return list(self._sorted(query)["id"].to_pylist())
 
+    def has_prefix(self, prefix: str) -> bool:
+        """Whether any document's id starts so."""
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        ids = pa.chunked_array([piece["id"] for pieces in self._pieces.values() for piece in pieces])
+        return bool(pc.any(pc.starts_with(ids, prefix)).as_py())
+
     def _sorted(self, query: str) -> Any:
         import pyarrow as pa
 
@@ -69,6 +80,53 @@ class TrecRun(Mapping[str, Ranking]):
         return batch.sort_by([("score", "descending"), ("id", "descending")])
 
 
+class _Unused:
+    """Watches what has no effect on a ranking (ranks, tags, titles, other columns) for signs that it should have."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._said: list[str] = []
+        self._rising = False
+        self.falling = False
+        """Whether a score has been seen to fall as the rank grows."""
+        self.tags: set[str] = set()
+        self.columns: dict[Any, None] = {}
+
+    def report(self, problem: Problem) -> None:
+        problems.refuse(problem)
+        if len(self._said) < _HEAD_LINES:
+            # A run keeps its warnings, and holds no absolute path.
+            self._said.append(problem.message.replace(str(self._path), self._path.name, 1))
+
+    def compare(self, queries: Any, ranks: Any, scores: Any) -> None:
+        """Ranks, as text, with their scores."""
+        import pyarrow.compute as pc
+
+        whole = pc.match_substring_regex(ranks, r"^[0-9]{1,15}(\.0*)?$")
+        owner, score = queries.indices.filter(whole).to_numpy(), scores.filter(whole).to_numpy()
+        rank = ranks.filter(whole).cast("float64").to_numpy()
+        order = np.lexsort((rank, owner))
+        owner, rank, score = owner[order], rank[order], score[order]
+        steps = (owner[1:] == owner[:-1]) & (rank[1:] > rank[:-1])
+        self._rising |= bool((steps & (score[1:] > score[:-1])).any())
+        self.falling |= bool((steps & (score[1:] < score[:-1])).any())
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self._said
+        if self._rising and not self.falling:
+            yield (
+                f"{self._path.name}: the ranks are in the reverse order of the scores. Results are ordered by score, "
+                "highest first. If the scores are distances, negate them."
+            )
+        if len(self.tags) > 1:
+            yield (
+                f"{self._path.name}: the results have more than one tag or system name, and are scored as one run. "
+                "If they come from several systems, give each its own file."
+            )
+        if self.columns:
+            yield f"{self._path.name}: results are ordered by their score alone. Not read: {examples(self.columns, 6)}."
+
+
 def read_trec_run(path: str | os.PathLike[str]) -> TrecRun:
     """Read `query Q0 document rank score tag` lines, or a table of them. As in trec_eval, rank has no effect."""
     import pyarrow as pa
@@ -76,7 +134,8 @@ def read_trec_run(path: str | os.PathLike[str]) -> TrecRun:
     path = Path(path).expanduser()
     codes: dict[str, int] = {}
     blocks, owners, results = [], [], 0
-    for queries, batch in _blocks(path):
+    unused = _Unused(path)
+    for queries, batch in _blocks(path, unused):
         if (results := results + len(batch)) > RUN.max_records:
             raise RUN.too_many(str(path))
         known = np.array([codes.setdefault(name, len(codes)) for name in queries.dictionary.to_pylist()], np.int32)
@@ -97,43 +156,51 @@ def read_trec_run(path: str | os.PathLike[str]) -> TrecRun:
         starts = np.flatnonzero(np.diff(owner, prepend=-1)).tolist()
         for start, end in zip(starts, [*starts[1:], len(owner)], strict=False):
             pieces[names[owner[start]]].append(batch.slice(start, end - start))
-    return TrecRun(pieces)
+    return TrecRun(pieces, tuple(unused))
 
 
-def _blocks(path: Path) -> Iterator[tuple[Any, Any]]:
+def _blocks(path: Path, unused: _Unused) -> Iterator[tuple[Any, Any]]:
     """Each block's query ids, dictionary-encoded, and its documents and scores."""
     if suffix(path) in _RECORDS:
-        yield from _table(path)
+        yield from _table(path, unused)
         return
     with open_text(path, RUN.max_bytes) as text:
         head = head_of(path, text)
         first = next((at for at, line in enumerate(head[:_HEAD_LINES]) if _RESULT.match(line)), None)
         if has_header(path, head, RUN) or (first is None and any(map(_CELLS.match, head[:_HEAD_LINES]))):
-            yield from _table(path)
+            yield from _table(path, unused)
             return
         # A title is skipped, but a first result that is broken is not.
         titles = [at for at, line in enumerate(head[: first or 0]) if not _NEARLY.match(line)]
         for at in titles:
             if not head[at].startswith("#"):
                 check_title(path, at + 1, head[at], head[first or 0], RUN)
+                if head[at].strip():
+                    unused.report(passed_over(f"{path}, line {at + 1}", "this is taken for a title, and is not read"))
         block, first_line = "".join("\n" if at in titles else line for at, line in enumerate(head)), 1
         while block := block + text.read(_BLOCK) + text.readline():
-            yield _parse(path, block, first_line)
+            yield _parse(path, block, first_line, unused)
             block, first_line = "", first_line + block.count("\n")
 
 
-def _table(path: Path) -> Iterator[tuple[Any, Any]]:
+def _table(path: Path, unused: _Unused) -> Iterator[tuple[Any, Any]]:
     import pyarrow as pa
 
-    rows = map(_row, records(path, RUN, problems.refuse))
+    rows = (_row(record, unused) for record in records(path, RUN, unused.report))
     while block := list(islice(rows, _BLOCK // 32)):
-        queries, ids, scores = zip(*block, strict=True)
+        names, ids, scores, ranks = zip(*block, strict=True)
         columns = {"id": pa.array(ids, pa.large_string()), "score": pa.array(scores, pa.float64())}
-        yield pa.array(queries).dictionary_encode(), pa.record_batch(columns)
+        queries = pa.array(names).dictionary_encode()
+        if not unused.falling:
+            unused.compare(queries, pa.array(ranks), columns["score"])
+        yield queries, pa.record_batch(columns)
 
 
-def _row(record: Record) -> tuple[str, str, float]:
+def _row(record: Record, unused: _Unused) -> tuple[str, str, float, str]:
     fields = record.fields
+    unused.columns.update((key, None) for key in record.rest if bare(str(key)) not in _BESIDE)
+    if len(unused.tags) < 2 and not values.is_blank(fields.get("tag")):
+        unused.tags.add(str(fields["tag"]))
     try:
         query = values.identifier(fields.get("query"), "query id")
         document = values.identifier(fields.get("document"), "document id (doc_id)")
@@ -143,10 +210,10 @@ def _row(record: Record) -> tuple[str, str, float]:
             raise ValueError(f"the score {cause}. Give each result a `score`, higher for better")
     except ValueError as error:
         raise InputError(f"{record.where}: {error}.") from None
-    return query, document, float(score.replace(",", "."))
+    return query, document, float(score.replace(",", ".")), ascii(fields.get("rank")).strip("'")
 
 
-def _parse(path: Path, block: str, first_line: int) -> tuple[Any, Any]:
+def _parse(path: Path, block: str, first_line: int, unused: _Unused) -> tuple[Any, Any]:
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -188,5 +255,8 @@ def _parse(path: Path, block: str, first_line: int) -> tuple[Any, Any]:
     if (scores.to_numpy() == scores.to_numpy().round()).all():
         fractions = np.asarray(pc.match_substring_regex(column(3, rows), r"^[-+]?[0-9]*[.,][0-9]*[1-9]"))
         refuse(rows[fractions], "the rank is a fraction, as if it had changed places with the score,")
-    batch = pa.record_batch({"id": column(2, rows), "score": scores})
-    return column(0, rows).dictionary_encode(), batch
+    queries = column(0, rows).dictionary_encode()
+    if not unused.falling:
+        unused.compare(queries, column(3, rows), scores)
+    unused.tags.update(column(5, rows[widths[rows] > 5]).unique()[:2].to_pylist())
+    return queries, pa.record_batch({"id": column(2, rows), "score": scores})

@@ -43,6 +43,9 @@ def read_tree(path: Path, limit: int = MAX_SETTINGS) -> Any:
 
 
 def _json(path: Path, text: str) -> Any:
+    # Each takes some 70 bytes once parsed, and no record can be written in so few characters.
+    if text.count("{") + text.count("[") > max(MIB, len(text) // 6):
+        raise InputError(f"{path} is mostly brackets: over a million of them. Check that it is the right file.")
     try:
         return from_json(text) if text.strip() else None
     except json.JSONDecodeError as error:

@@ -17,6 +17,7 @@ from ranktrace_evaluation.datasets.model import Query, Source
 from ranktrace_evaluation.datasets.problems import Problem, Severity, examples, passed_over, shown
 from ranktrace_evaluation.datasets.qrels import Labels
 from ranktrace_evaluation.datasets.records import name_of, path_of
+from ranktrace_evaluation.identifiers import any_hashed, hashes_of
 
 LISTED_PER_KIND = 1000
 
@@ -140,9 +141,10 @@ def _check_queries(found: dict[str, Query] | None, labels: Labels) -> None:
 def _check_corpus(corpus: Source, labels: Labels, match_on: str | None, match_pattern: str | None) -> int:
     judged = {document for _, document in labels.places}
     seen: set[str] = set()
+    whole: set[str] = set()
     hashes: dict[str, set[str]] = {}
     samples: dict[str, None] = {}
-    remarked = False
+    remarked, hashed = False, any_hashed(judged)
     for record, document in placed_documents(corpus, labels.report):
         if document.id in seen:
             cause = f"the document id {shown(document.id)} is repeated. Rename or remove one"
@@ -158,9 +160,12 @@ def _check_corpus(corpus: Source, labels: Labels, match_on: str | None, match_pa
         key = document.id if match_on is None else key_from_field(document, match_on)
         if match_pattern is not None:
             key = aliases_from_pattern([key], match_pattern).get(key, key)
-        if key in judged:
-            hashes.setdefault(key, set()).add(document.content_hash)
-        elif len(samples) < 3:
+        forms = judged & {key, *(hashes_of(key) if hashed else ())}
+        for form in forms:
+            hashes.setdefault(form, set()).add(document.content_hash)
+        if key == document.id:
+            whole.update(forms)
+        if not forms and len(samples) < 3:
             samples[key] = None
     if judged and samples and not hashes:
         cause = (
@@ -177,6 +182,6 @@ def _check_corpus(corpus: Source, labels: Labels, match_on: str | None, match_pa
             severity: Severity = "error" if labels.grades[query][key] > 0 else "warning"
             labels.report(Problem("unknown_document", f"{subject} is not in the corpus. {remedy}.", severity))
         # The hash of a whole document cannot be told from its chunks.
-        elif evidence and evidence.hash and evidence.hash not in hashes[key] and key in seen:
+        elif evidence and evidence.hash and evidence.hash not in hashes[key] and (key in seen or key in whole):
             labels.report(Problem("edited_evidence", f"{subject} has been edited since. Judge it again."))
     return len(seen)
