@@ -66,6 +66,8 @@ class Fingerprint:
     def __init__(self, folder: Path, store: str | None) -> None:
         """Of the git repository that `folder` is in, or else of that folder. Take it before the pipeline is loaded."""
         self.id = secrets.token_hex(16)
+        self._cited = False
+        self._made = [each for each in _path(self.id).parents if not each.exists()]
         roots = (each for each in (folder, *folder.parents) if os.path.exists(each / ".git"))
         root = next((str(each) for each in roots if str(each) != os.path.expanduser("~")), str(folder))
         own = [str(place) for place in (state_folder(), cache_folder(""), store) if place]
@@ -94,6 +96,19 @@ class Fingerprint:
         finally:
             self._recorder.sync()
             _recorders.remove(self._recorder)
+
+    def cite(self) -> str:
+        """Its id, for a checkpoint to keep."""
+        self._cited = True
+        return self.id
+
+    def abandon(self) -> None:
+        """After an error, leave nothing behind unless a checkpoint needs it."""
+        if not self._cited:
+            with contextlib.suppress(OSError):
+                _path(self.id).unlink()
+                for folder in self._made:
+                    folder.rmdir()
 
     def changes_since(self, earlier: Iterable[str]) -> str:
         """What differs from a run's fingerprints, given by id and oldest first, in words. Empty if nothing does."""
@@ -127,6 +142,9 @@ def fingerprinted(folder: Path, store: str | None) -> Iterator[Fingerprint]:
     try:
         with fingerprint.watching():
             yield fingerprint
+    except BaseException:
+        fingerprint.abandon()
+        raise
     finally:
         _current.reset(token)
     fingerprint.remove()

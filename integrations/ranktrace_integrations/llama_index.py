@@ -89,6 +89,10 @@ async def _engine(call: Intercepted) -> Any:
         result = await call.proceed()
         scope.output = result if isinstance(result, list) else getattr(result, "source_nodes", None)
         scope.returned = [] if scope.output is result else [result]
+        # A response has a copy of the nodes that its synthesizer was given.
+        for each in scope.search.calls if scope.frame and scope.returned and scope.output else ():
+            if each.spec.kind == "generate" and each.lists and same_items(each.lists[0].value, scope.output):
+                scope.output = each.lists[0].value
         return result
 
 

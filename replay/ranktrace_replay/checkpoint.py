@@ -56,7 +56,7 @@ class Checkpoint:
         if self._pending:
             body = {case: _plain(seen) for case, seen in self._pending.items()}
             lessons = [lesson for seen in self._pending.values() for lesson in seen.lessons]
-            key = f"{self._fingerprint.id}:{next(iter(body))}"
+            key = f"{self._fingerprint.cite()}:{next(iter(body))}"
             self._subject.keep([Result(self._subject.scope, self.kind, key, body)], lessons)
         self._pending, self._saved_at = {}, time.monotonic()
 

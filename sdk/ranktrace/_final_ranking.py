@@ -18,6 +18,7 @@ from ranktrace._arguments import MAX_UNTRACED, SCALARS, Held, Received, receive
 from ranktrace._arithmetic import joined, picked
 from ranktrace._attributes import Lazy, defined, defines, is_a, own_attributes, stored
 from ranktrace._candidate import contents
+from ranktrace._iterators import shielded
 
 if TYPE_CHECKING:
     from ranktrace._search import OpenCall, Search
@@ -50,7 +51,7 @@ def choose(search: Search, calls: Sequence[OpenCall]) -> OpenCall | None:
     if chosen is _UNKNOWN:
         problem = f"ranktrace cannot tell which list in what {root.name} returns is its ranking."
         _health.warn_once(("ranking", root.name), f"{problem} Give it a candidates= function.")
-    if search.reported is None and (chosen is None or (len(given) == 1 and _same(chosen, given[0]))):
+    if search.reported is None and (chosen is None or (len(given) == 1 and _same(search, chosen, given[0]))):
         root.seen = None
         return answer
     chosen = chosen or given[0]
@@ -70,8 +71,15 @@ def _closing_generate(calls: Sequence[OpenCall], root: OpenCall) -> OpenCall | N
     return None
 
 
-def _same(a: Received, b: Received) -> bool:
-    return a.value is b.value is not None and a.snapshot is not None and a.snapshot == b.snapshot
+def _same(search: Search, returned: Received, given: Received) -> bool:
+    """Whether it is the very list that the generator was given, by itself or as a reader finds it in a response."""
+    if returned.snapshot is None or given.snapshot is None or returned.snapshot[0] != given.snapshot[0]:
+        return False
+    for reader, kind in search.readers.items():
+        with contextlib.suppress(Exception, Lazy):
+            if kind is type(returned.value) and reader(shielded(returned.value)) is given.value:
+                return True
+    return returned.value is given.value is not None
 
 
 def _is_text(root: OpenCall, calls: Sequence[OpenCall]) -> bool:

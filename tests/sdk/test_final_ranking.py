@@ -89,6 +89,13 @@ def test_what_candidates_names_is_the_ranking(shown, expected):
     assert ranking(rt.pipeline(candidates=lambda response: response["shown"] or shown)(search)) == expected
 
 
+@pytest.mark.parametrize(("glue", "skipped"), [(lambda hits: hits, True), (lambda hits: hits[:5], False)])
+def test_a_replay_may_skip_the_generator_only_if_its_very_input_is_returned(glue, skipped):
+    search = rt.pipeline(candidates=lambda response: response["shown"])(with_generator(lambda h, a: {"shown": glue(h)}))
+    with Session() as session:
+        assert ("answer" in session.record(search, ["q"], {}, query="q").calls[-1].wiring.flags) is skipped
+
+
 @pytest.mark.parametrize(
     "wrap",
     [

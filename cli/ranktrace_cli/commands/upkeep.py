@@ -128,10 +128,12 @@ def backup(
     from ranktrace_cli.output import emit, say
     from ranktrace_collector import open_store
     from ranktrace_collector.copying import back_up
+    from ranktrace_evaluation.fingerprint import note_output
     from ranktrace_evaluation.sentences import counted
 
     with open_store(db) as store:
         counts = back_up(store, to)
+    note_output(Path(to))
     if as_json:
         return emit({"path": to, **counts})
     say(f"Copied {counted(counts['traces'], 'trace')} and {counted(counts['runs'], 'run')} to {to}.")

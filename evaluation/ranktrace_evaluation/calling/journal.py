@@ -43,7 +43,7 @@ class Journal:
             make_folder(self._path.parent)
             self._lock.acquire()
             self._read(resume)
-            header = run, self._conditions, *self._resumed, self._fingerprint.id
+            header = run, self._conditions, *self._resumed, self._fingerprint.cite()
             with writing(self._path) as file:
                 for entry in (header, *self.earlier.items()):
                     pickle.dump(entry, file)

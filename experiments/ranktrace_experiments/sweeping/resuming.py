@@ -43,7 +43,7 @@ class Bookmark:
     def _write(self) -> None:
         # Where the home folder is read-only, a sweep still works, and a later --resume says it found nothing.
         with contextlib.suppress(OSError):
-            fingerprints = [*self._resumed, self._fingerprint.id]
+            fingerprints = [*self._resumed, self._fingerprint.cite()]
             state = {"conditions": self._conditions, "fingerprints": fingerprints, "runs": self.runs}
             save_bytes(self._path, json.dumps(state).encode())
 
