@@ -93,6 +93,8 @@ def names_query(name: str) -> bool:
 
 def query_in(bound: Mapping[str, Any], redactor: Redactor) -> str | None:
     """An argument named like a query, else such a field of a request, else the first text."""
+    if type(query := bound.get("query")) is str:
+        return query
     for name in chain(_QUERY_NAMES, filter(names_query, bound), ["text"]):
         if is_a(bound.get(name), str):
             return str.__str__(bound[name])
@@ -154,22 +156,29 @@ def sort_arguments(call: OpenCall, bound: dict[str, Any]) -> dict[str, Any]:
 
 def _sort_plain(call: OpenCall, bound: dict[str, Any]) -> bool:
     """The usual call, quickly: nothing but scalars, and lists straight from the operators beside it."""
-    producers, named = call.search.producers, call.spec.inputs
+    named = call.spec.inputs
     arguments, lists = {}, []
     for name, value in bound.items():
         if type(value) in SCALARS:
             arguments[name] = value
-            continue
-        source = producers.get(id(value))
-        if source is None or source.seen is None or source.parent is not call.parent or source.shared:
+        elif (named is None or name.partition("[")[0] in named) and (received := as_returned(call.parent, name, value)):
+            lists.append(received)
+        else:
             return False
-        if (named is not None and name.partition("[")[0] not in named) or not _shapes.unchanged(value, source.seen):
-            return False
-        received = Received(name, value, (source.seen, source.shape), source.spec.reader)
-        received.source = source
-        lists.append(received)
     call.arguments, call.lists = arguments, lists
     return True
+
+
+def as_returned(within: Any, name: str, value: Any) -> Received | None:
+    """A list that just one call directly `within` another has returned, if it is as it was then."""
+    source = within.search.producers.get(id(value))
+    if source is None or source.seen is None or source.parent is not within or source.shared:
+        return None
+    if not _shapes.unchanged(value, source.seen):
+        return None
+    received = Received(name, value, (source.seen, source.shape), source.spec.reader)
+    received.source = source
+    return received
 
 
 def _iterator(call: OpenCall, name: str, value: Any) -> Received:

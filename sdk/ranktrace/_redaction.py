@@ -6,6 +6,7 @@ import hashlib
 import json
 import math
 import re
+import string
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import filterfalse, islice
@@ -29,6 +30,9 @@ PASSAGE_CHARACTERS = 20
 SENTENCE_CHARACTERS = 8
 """The same, where there is a full stop or a comma."""
 
+_SHORTEST_SECRET = 15
+"""Of those that are only letters, digits, underscores and one dash, as most ids are."""
+_WORD_BYTES = (string.ascii_letters + string.digits + "_").encode()
 _OVERHANG = 512
 """How far past a cut to look, so that a secret which straddles the cut is still recognised."""
 _SPACE = r"\s\u200b\u1361"
@@ -221,13 +225,18 @@ class Redactor:
 
     def _all_plain(self, ids: list[str]) -> bool:
         """True only if no id is `_sensitive`, at the price of a few passes over them all."""
-        joined = "\n".join(ids)
-        if len(joined) > MAX_ID and max(map(len, ids)) > MAX_ID:
-            return False
+        joined, longest = "\n".join(ids), max(map(len, ids))
         try:
-            breaks = joined.encode().translate(*_BREAKS)
+            encoded = joined.encode()
         except UnicodeEncodeError:
             return False
+        if longest < _SHORTEST_SECRET:
+            marks = encoded.translate(None, _WORD_BYTES)
+            if b"--" not in marks and len(marks) - marks.count(b"-") < len(ids):
+                return True
+        if longest > MAX_ID:
+            return False
+        breaks = encoded.translate(*_BREAKS)
         if breaks.count(b"\n") >= len(ids) or _has_record(joined):
             return False
         if self._hash_passages and (

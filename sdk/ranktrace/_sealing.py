@@ -76,6 +76,9 @@ class _Sealer:
             result, output = None, call.seen
             if call is root and answer is not None:
                 result, output = _before_answer(sealed[answer.position])
+            elif call.result and (source := call.result.source) and source.seen is output:
+                result = build(Input, ("return", "same", (source.position,), source.shape))
+                output = sealed[source.position].output
             elif output is not None and (call is root or call in enclosing):
                 returned = Received("return", call.value, (output, call.shape))
                 result, output = self._edge(returned, [child for child in calls if child.parent is call])

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 from ranktrace import _health, _runtime, _scope, _shapes, _spans
-from ranktrace._arguments import SCALARS, Received, hold, query_in, receive, sort_arguments
+from ranktrace._arguments import SCALARS, Received, as_returned, hold, query_in, receive, sort_arguments
 from ranktrace._attributes import computed, is_a
 from ranktrace._candidate import contents
 from ranktrace._document_text import error_message
@@ -160,7 +160,8 @@ class OpenCall(Frame):
 
     __slots__ = (
         *("arguments", "cut", "done", "end_ns", "error", "lists", "lists_out", "name", "parent", "position", "ready"),
-        *("scores", "search", "seen", "shape", "shared", "span", "spec", "start_ns", "stream", "text", "value"),
+        *("result", "scores", "search", "seen", "shape", "shared", "span", "spec", "start_ns", "stream", "text"),
+        "value",
     )
     search: Search
 
@@ -175,6 +176,8 @@ class OpenCall(Frame):
         self.scores: list[float | None] | None = None
         """The output's scores, where the operator reports them because its candidates cannot carry them."""
         self.cut: Ranking | None = None
+        self.result: Received | None = None
+        """For the pipeline, the list that it returned."""
         self.shape = ""
         self.shared = False
         """An earlier call returned the same object."""
@@ -220,7 +223,8 @@ class OpenCall(Frame):
                 self.shape = "text" if is_a(value, str) else type(value).__name__
                 snapshot = None
             elif self.parent is None and (reader is None or id(value) in search.producers):
-                snapshot = receive(search, "return", value).snapshot
+                self.result = as_returned(self, "return", value) or receive(search, "return", value)
+                snapshot = self.result.snapshot
             else:
                 snapshot = _shapes.read(value, reader)
             if snapshot is None and self.parent is None and search.evaluating:

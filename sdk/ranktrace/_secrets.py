@@ -142,7 +142,7 @@ _URL_KEY = Detector(
     ),
     _random_looking,
 )
-_UNSPACED_PASSWORD = Detector("secret", re.compile(rf":{_preceded('password:', 'passwd:', 'ssn:')}([^\s/]+)"))
+_UNSPACED_PASSWORD = Detector("secret", re.compile(rf":{_preceded('password:', 'passwd:', 'pwd:', 'ssn:')}([^\s/]+)"))
 # "The Secret: Dare to Dream" is a title, so an everyday word needs quotes or an equals sign, or a scheme to follow.
 _ASSIGNMENT = Detector(
     "secret",

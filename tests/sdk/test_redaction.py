@@ -285,6 +285,13 @@ def test_the_check_of_a_whole_list_agrees_with_each_id(ids, redactor):
     assert redactor.ids(ids) == [redactor.identifier(id) for id in ids]
 
 
+@pytest.mark.parametrize(
+    "id", ["536-90-4399", "NO9386011117947", "a@b.co", "pwd:hunter2", "a b c d e f", "a\nb", "a\tb", '{"a":1}']
+)
+def test_the_shortest_sensitive_ids_are_found_among_short_plain_ones(id):
+    assert default.ids(["doc-1", id, "d_2"]) == ["doc-1", default.hashed(id), "d_2"]
+
+
 @pytest.mark.parametrize("options", [{"patterns": ["("]}, {"function": 1}, {"id_key": ""}, {"snippets": True}])
 def test_bad_options(options):
     with pytest.raises(InputError, match=next(iter(options))):
