@@ -22,7 +22,7 @@ import httpx
 from benchmarks import standard_search, stores
 from benchmarks.servers import PROTOBUF, collector, cpu_seconds, peak_bytes
 from ranktrace_collector import open_store
-from ranktrace_collector.store import Selection
+from ranktrace_collector.store.interface import Selection
 from ranktrace_evaluation import evaluate
 
 MILLION = 1_000_000

@@ -8,8 +8,15 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from ranktrace_evaluation.gate.decision import Sampled, decide, gravest
-from ranktrace_evaluation.gate.evidence import cost_evidence, increase_evidence, mean_evidence, percentile_evidence
+from ranktrace_evaluation.gate.significance import (
+    Sampled,
+    cost_evidence,
+    decide,
+    gravest,
+    increase_evidence,
+    mean_evidence,
+    percentile_evidence,
+)
 
 MARGIN = 0.02
 CONFIDENCE = 0.95

@@ -17,9 +17,9 @@ import httpx
 
 from benchmarks import phoenix, stores
 from benchmarks.servers import PROTOBUF, collector, cpu_seconds, peak_bytes
-from ranktrace._otlp import encode_request
+from ranktrace._export.wire import encode_request
 from ranktrace_collector import open_store
-from ranktrace_collector.store import Selection
+from ranktrace_collector.store.interface import Selection
 
 EACH = 100
 """Searches in a request. A stock OpenTelemetry batch of 512 spans holds 85; a full batch of the SDK's, over 400."""

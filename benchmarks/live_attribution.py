@@ -16,8 +16,7 @@ from pathlib import Path
 import ranktrace as rt
 from ranktrace_evaluation import evaluate
 from ranktrace_evaluation.datasets import load_dataset
-from ranktrace_evaluation.judgments import Judgments
-from ranktrace_evaluation.metrics import Metric
+from ranktrace_evaluation.metrics import Judgments, Metric
 from ranktrace_replay import attribute
 
 DATA = Path(os.environ.get("RANKTRACE_BENCH_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))

@@ -19,7 +19,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, Spa
 import ranktrace as rt
 from benchmarks.peers import peer_python
 from benchmarks.standard_search import DATA, QUERIES, Lists, search
-from ranktrace import _runtime
+from ranktrace import _settings
 from ranktrace._redaction import MAX_TEXT, Redactor
 from ranktrace._secrets import find, text_detectors
 
@@ -90,7 +90,7 @@ def searches(folder: Path) -> None:
         for name, (run, options, _) in cases.items():
             rt.configure("benchmark", db=folder / "traces.duckdb", **options or {})
             if options is None:
-                _runtime.settings = replace(_runtime.settings, submit=None)
+                _settings.settings = replace(_settings.settings, submit=None)
             costs[name].append(measure(run, provider))
     if rt.health()["capture_failures"]:
         raise RuntimeError(f"capture failed, so the figures would flatter: {rt.health()}")

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ranktrace_evaluation.user_cache import cache_folder
+from ranktrace_evaluation.files import cache_folder
 
 
 def peer_python(name: str, *requirements: str) -> Path:

@@ -30,13 +30,13 @@ class Measured(NamedTuple):
 
 def _measure(path: Path, size: int, change: dict[str, Any] | None) -> Measured:
     """With no change, the traces are only read."""
-    from ranktrace_collector.database import Database
-    from ranktrace_collector.file_store import FileStore
-    from ranktrace_collector.store import Selection
+    from ranktrace_collector.store.database import Database
+    from ranktrace_collector.store.file import FileStore
+    from ranktrace_collector.store.interface import Selection
     from ranktrace_replay import Traffic
     from ranktrace_replay.change import Change
     from ranktrace_replay.counterfactual import replay_subject
-    from ranktrace_replay.single_pass import in_one_pass
+    from ranktrace_replay.source import in_one_pass
 
     with contextlib.closing(Database(path, read_only=True)) as database:
         store, started = FileStore(database), time.process_time()

@@ -18,10 +18,10 @@ from pathlib import Path
 from benchmarks import stores
 from benchmarks.ingest import DROPS, FULL, send, show
 from benchmarks.servers import collector, peak_bytes
+from ranktrace._export.wire import encode_request
 from ranktrace._lineage import ANSWERS, REQUESTS
-from ranktrace._otlp import encode_request
 from ranktrace_collector import open_store
-from ranktrace_collector.store import Retention, Selection
+from ranktrace_collector.store.interface import Retention, Selection
 from tests import isolation, seaweed
 
 SEARCHES = 96_000

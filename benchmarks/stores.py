@@ -17,14 +17,14 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks import standard_search
-from ranktrace import _runtime
+from ranktrace import _settings
+from ranktrace._export.wire import encode_request
 from ranktrace._lineage import Trace
-from ranktrace._otlp import encode_request
-from ranktrace_collector import database
-from ranktrace_collector.decoding import decode_request
-from ranktrace_collector.rows import span_table
-from ranktrace_collector.schema import FORMAT, SPANS
-from ranktrace_evaluation.user_cache import cache_folder
+from ranktrace_collector.ingest.request import decode_request
+from ranktrace_collector.store import database
+from ranktrace_collector.store.arrow import span_table
+from ranktrace_collector.store.schema import FORMAT, SPANS
+from ranktrace_evaluation.files import cache_folder
 
 DISTINCT = 6_000
 """More than twice what a row group holds, so that repeating them does not help compression."""
@@ -36,7 +36,7 @@ GAP_MS = 50
 def recorded() -> list[Trace]:
     queries = [f"{standard_search.QUERIES[seed % 200]} {seed}" for seed in range(DISTINCT)]
     traces: list[Trace] = []
-    with mock.patch.object(_runtime, "settings", _runtime.Settings("search", traces.append)):
+    with mock.patch.object(_settings, "settings", _settings.Settings("search", traces.append)):
         for seed, query in enumerate(queries):
             standard_search.DATA[query] = standard_search.lists(seed)
             standard_search.search(query)

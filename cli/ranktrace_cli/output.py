@@ -7,9 +7,15 @@ import dataclasses
 import json
 import math
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ranktrace_evaluation.gate.report import Section
+    from ranktrace_evaluation.reports.summary import Evaluation
+
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -71,3 +77,21 @@ def working(description: str) -> Iterator[Callable[[int, int], None]]:
     with contextlib.redirect_stdout(sys.stderr), bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def show(result: Evaluation, db: str | None, *, every_metric: bool = False, more: Iterable[Section] = ()) -> None:
+    from ranktrace_evaluation.reports.text import figures, headline
+
+    say(headline(result))
+    for section in (*figures(result, every_metric=every_metric), *more):
+        say()
+        if section.title:
+            say(f"{section.title}:")
+        for item in section.items:
+            say("  " + item.replace("\n", " "))
+        if section.rows:
+            table(section.header, section.rows, section.right)
+    if miss := next((miss for miss in result.misses if miss.cause == "dropped"), next(iter(result.misses), None)):
+        command = ["ranktrace", "explain", result.run, "--query", miss.example, *(["--db", db] if db else [])]
+        say()
+        say(f"See one: {shlex.join(command)}")

@@ -30,10 +30,10 @@ def _gate(
     db: str | os.PathLike[str] | None = None,
     fail_on: str | Iterable[str] | None = None,
 ) -> Comparison:
-    from ranktrace_cli.comparison_output import show
+    from ranktrace_cli.commands.compare import show
     from ranktrace_cli.output import printable
     from ranktrace_evaluation import Evaluation, compare
-    from ranktrace_evaluation.gate.outcome import build_verdict, parse_fail_on
+    from ranktrace_evaluation.gate.report import build_verdict, parse_fail_on
 
     failing = parse_fail_on(fail_on)
     old, new = (side.run if isinstance(side, Evaluation) else side for side in (baseline, candidate))

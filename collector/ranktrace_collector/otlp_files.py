@@ -17,10 +17,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans
 
 from ranktrace._errors import InputError
-from ranktrace_collector.decoding import MAX_SAVED
-from ranktrace_collector.otlp_json import from_json, is_json_object
-from ranktrace_collector.request_size import TooLargeError, parse_request
-from ranktrace_collector.store import Store
+from ranktrace_collector.ingest.request import MAX_SAVED, TooLargeError, from_json, is_json_object, parse_request
+from ranktrace_collector.store.interface import Store
 
 _BATCH = 4 << 20
 _NAMED = 1_000

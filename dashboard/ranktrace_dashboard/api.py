@@ -9,21 +9,20 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from ranktrace_collector import traffic
-from ranktrace_collector.store import ServiceHealth, TraceSummary
-from ranktrace_dashboard import documents, judging, production, run_view
-from ranktrace_dashboard.comparing import Pairing, comparison
-from ranktrace_dashboard.digest import QueryRow
-from ranktrace_dashboard.journey import Journey, journey
-from ranktrace_dashboard.library import ListedRun, NotFound
-from ranktrace_dashboard.queries import Page, QueryFilter, paged, select
-from ranktrace_dashboard.rendering import strict_json
+from ranktrace_collector import queries as _queries
+from ranktrace_collector.store.interface import ServiceHealth, TraceSummary
+from ranktrace_dashboard import documents, production_page, run_page
+from ranktrace_dashboard.render import strict_json
 from ranktrace_dashboard.routing import API, Route, visiting
-from ranktrace_dashboard.tradeoff_view import Limits, ListedSweep, listed_sweeps, weighed
-from ranktrace_dashboard.what_if import Question, WhatIf, stored_results
-from ranktrace_evaluation.explanation import Explanation, explanation
-from ranktrace_evaluation.gate import Comparison
-from ranktrace_evaluation.summary import Evaluation
+from ranktrace_dashboard.run_page import Pairing, comparison
+from ranktrace_dashboard.run_summary import QueryFilter, QueryPage, QueryRow, paged, select
+from ranktrace_dashboard.stores import ListedRun, NotFound
+from ranktrace_dashboard.sweep_page import Limits, ListedSweep, listed_sweeps, weighed
+from ranktrace_dashboard.trace_page import Journey, journey
+from ranktrace_dashboard.what_if_page import Question, WhatIf, stored_results
+from ranktrace_evaluation.diagnosis.explain import Explanation, explanation
+from ranktrace_evaluation.gate.results import Comparison
+from ranktrace_evaluation.reports.summary import Evaluation
 from ranktrace_experiments.difficulty import Difficulty
 from ranktrace_experiments.tradeoffs import Tradeoffs
 from ranktrace_replay.results import Attribution, Replay, Suggestions
@@ -77,7 +76,7 @@ def run(request: Request, run: str) -> Response:
         return _json(visit.digest(visit.run(run)).evaluation)
 
 
-@router.get("/runs/{run}/queries", response_model=Page[QueryRow])
+@router.get("/runs/{run}/queries", response_model=QueryPage[QueryRow])
 def queries(request: Request, run: str, wanted: Annotated[QueryFilter, Query()]) -> Response:
     """A run's queries, 50 to a page."""
     with visiting(request) as visit:
@@ -110,7 +109,7 @@ def difficulty(request: Request, run: str) -> Response:
     """A run's recall by predicted difficulty, as `ranktrace difficulty report --json` gives it."""
     with visiting(request) as visit:
         found = visit.run(run)
-        if (result := run_view.difficulty(found.store, visit.digest(found))) is None:
+        if (result := run_page.difficulty(found.store, visit.digest(found))) is None:
             raise NotFound(f"This run's dataset has no model. Run `ranktrace difficulty train {found.record.id}`.")
     return _json(result)
 
@@ -160,21 +159,21 @@ class NewJudgment(BaseModel):
 def judge(request: Request, trace: str, judgment: NewJudgment) -> Response:
     """Judge a document for a production search. The latest judgment stands."""
     with visiting(request) as visit:
-        judging.judge(visit.search(trace), judgment.document, judgment.grade)
+        documents.judge(visit.search(trace), judgment.document, judgment.grade)
     return Response(status_code=204)
 
 
-@router.get("/judgments", response_model=judging.JudgedSearches)
+@router.get("/judgments", response_model=documents.JudgedSearches)
 def judgments(
     request: Request, db: str | None = None, service: str | None = None, pipeline: str | None = None
 ) -> Response:
     """The judgments of production searches, as a file for `ranktrace evaluate --dataset`."""
     with visiting(request) as visit:
-        found, _ = judging.dataset(visit.store(visit.source(db)), service, pipeline)
+        found, _ = documents.dataset(visit.store(visit.source(db)), service, pipeline)
     return _json(found, {"Content-Disposition": 'attachment; filename="judgments.json"'})
 
 
-@router.get("/document", response_model=documents.Document)
+@router.get("/document", response_model=documents.DocumentHistory)
 def document(request: Request, wanted: Annotated[documents.Lookup, Query()]) -> Response:
     """One document across a run's queries, or across the newest production searches."""
     with visiting(request) as visit:
@@ -198,7 +197,7 @@ def compare(request: Request, pairing: Annotated[Pairing, Query()]) -> Response:
 @dataclass(frozen=True)
 class Services:
     services: list[ServiceHealth]
-    pipelines: list[traffic.Pipeline]
+    pipelines: list[_queries.PipelineTraffic]
 
 
 @router.get("/services", response_model=Services)
@@ -206,16 +205,16 @@ def services(request: Request, db: str | None = None) -> Response:
     """The services that have sent to a store, with their health and their pipelines."""
     with visiting(request) as visit:
         store = visit.store(visit.source(db))
-        return _json(Services(store.health(), traffic.pipelines(store)))
+        return _json(Services(store.health(), _queries.pipelines(store)))
 
 
-@router.get("/production", response_model=production.Production)
-def traffic_over_time(request: Request, scope: Annotated[production.Scope, Query()]) -> Response:
+@router.get("/production", response_model=production_page.Production)
+def traffic_over_time(request: Request, scope: Annotated[production_page.TrafficFilter, Query()]) -> Response:
     """A pipeline's volume and latency over every search, and its operators' figures over a sample."""
     with visiting(request) as visit:
         source = visit.source(scope.db)
-        period = production.period_of(traffic.pipelines(visit.store(source)), scope)
-        return _json(production.production(visit, source, period))
+        period = production_page.period_of(_queries.pipelines(visit.store(source)), scope)
+        return _json(production_page.production(visit, source, period))
 
 
 @dataclass(frozen=True)
@@ -224,9 +223,9 @@ class Searches:
 
 
 @router.get("/searches", response_model=Searches)
-def searches(request: Request, wanted: Annotated[production.SearchFilter, Query()]) -> Response:
+def searches(request: Request, wanted: Annotated[production_page.SearchFilter, Query()]) -> Response:
     """A pipeline's production searches, 50 to a page."""
     with visiting(request) as visit:
         store = visit.store(visit.source(wanted.db))
-        period = production.period_of(traffic.pipelines(store), wanted)
-        return _json(Searches(production.searches(store, period, wanted.show, wanted.q, wanted.page)))
+        period = production_page.period_of(_queries.pipelines(store), wanted)
+        return _json(Searches(production_page.searches(store, period, wanted.show, wanted.q, wanted.page)))

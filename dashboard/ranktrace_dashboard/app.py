@@ -13,12 +13,12 @@ from fastapi.staticfiles import StaticFiles
 
 from ranktrace._errors import InputError
 from ranktrace_collector import open_store
-from ranktrace_collector.opening import is_collector, located, reach
-from ranktrace_collector.refusals import refuse
-from ranktrace_collector.store import Store
+from ranktrace_collector.connection import is_collector, located, reach
+from ranktrace_collector.server.auth import refuse
+from ranktrace_collector.store.interface import Store
 from ranktrace_dashboard import api, pages
-from ranktrace_dashboard.library import Library, NotFound, Source
 from ranktrace_dashboard.routing import refusal
+from ranktrace_dashboard.stores import NamedStore, NotFound, Stores
 
 
 def mount(app: FastAPI, db: str | None = None, others: Sequence[str] = (), *, read_only: bool = False) -> None:
@@ -27,13 +27,13 @@ def mount(app: FastAPI, db: str | None = None, others: Sequence[str] = (), *, re
     if len(set(places)) < len(places):
         raise InputError("the same store is given twice; give each --db once")
     own, *names = _names(places)
-    sources = [Source(own, lambda: contextlib.nullcontext(app.state.store), db)]
+    sources = [NamedStore(own, lambda: contextlib.nullcontext(app.state.store), db)]
     for name, place, given in zip(names, places[1:], others, strict=True):
-        sources.append(Source(name, partial(_opened, place, read_only), _without_password(given)))
+        sources.append(NamedStore(name, partial(_opened, place, read_only), _without_password(given)))
         # A mistyped path should stop the command, not each page.
         with sources[-1].open():
             pass
-    app.state.library = Library(sources, read_only=read_only)
+    app.state.library = Stores(sources, read_only=read_only)
     app.include_router(api.router)
     app.include_router(pages.router)
     app.openapi = cache(partial(api.described, app.openapi))  # type: ignore[method-assign]

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import secrets
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pydantic import BaseModel, Field
 
-from ranktrace_collector.lookups import traces_with
-from ranktrace_collector.store import Selection, Store
-from ranktrace_dashboard.journey import Journey, journey
-from ranktrace_dashboard.library import FoundRun, NotFound, Visit, with_feedback
-from ranktrace_dashboard.queries import Page, paged
-from ranktrace_evaluation.explanation import DEFAULT_K, cutoff
+from ranktrace._errors import InputError
+from ranktrace._export.wire import encode_request
+from ranktrace._lineage import Feedback
+from ranktrace_collector.queries import judgments, traces_with
+from ranktrace_collector.store.interface import Selection, Store
+from ranktrace_dashboard.run_summary import QueryPage, paged
+from ranktrace_dashboard.stores import FoundRun, JudgedTrace, NotFound, RequestStores, with_feedback
+from ranktrace_dashboard.trace_page import Journey, journey
+from ranktrace_evaluation.diagnosis.explain import DEFAULT_K, counted, cutoff
 from ranktrace_evaluation.runs import JudgedQuery, judged_queries, run_metrics
-from ranktrace_evaluation.sentences import counted
 
 NEWEST = 5_000
 """Searches that are looked through."""
@@ -30,13 +34,13 @@ class Appearance:
 
 
 @dataclass(frozen=True)
-class Document:
+class DocumentHistory:
     id: str
     summary: str
     text: str | None
     exhaustive: bool
     """False if only the newest searches were looked through."""
-    appearances: Page[Appearance]
+    appearances: QueryPage[Appearance]
     """Those where it is relevant come first."""
 
 
@@ -47,13 +51,13 @@ class Lookup(BaseModel):
     page: int = Field(1, ge=1)
 
 
-def document(visit: Visit, wanted: Lookup) -> Document:
+def document(visit: RequestStores, wanted: Lookup) -> DocumentHistory:
     if wanted.run is None:
         return _in_production(visit.store(visit.source(wanted.db)), wanted.id, wanted.page)
     return _in_run(visit, visit.run(wanted.run), wanted.id, wanted.page)
 
 
-def _in_run(visit: Visit, run: FoundRun, id: str, page: int) -> Document:
+def _in_run(visit: RequestStores, run: FoundRun, id: str, page: int) -> DocumentHistory:
     rows, queries = visit.rows(run), visit.digest(run).queries
     traces, exhaustive = traces_with(run.store, id, run.record.id, NEWEST)
     misses = {row.query_id: each.reason for row in queries for each in row.missed if each.id == id}
@@ -73,7 +77,7 @@ def _in_run(visit: Visit, run: FoundRun, id: str, page: int) -> Document:
     return _document(id, summary, exhaustive, shown, judged, k)
 
 
-def _in_production(store: Store, id: str, page: int) -> Document:
+def _in_production(store: Store, id: str, page: int) -> DocumentHistory:
     ids, exhaustive = traces_with(store, id, None, NEWEST)
     among = "" if exhaustive else f" of the newest {NEWEST:,}"
     if not ids:
@@ -92,11 +96,52 @@ def _in_production(store: Store, id: str, page: int) -> Document:
 
 
 def _document(
-    id: str, summary: str, exhaustive: bool, shown: Page[str], queries: Sequence[JudgedQuery], k: int
-) -> Document:
+    id: str, summary: str, exhaustive: bool, shown: QueryPage[str], queries: Sequence[JudgedQuery], k: int
+) -> DocumentHistory:
     appearances = tuple(
         Appearance(q.trace.id if q.trace else None, q.id or None, q.trace.query if q.trace else None, journey(q, id, k))
         for q in queries
     )
     text = next(filter(None, (each.journey.text for each in appearances)), None)
-    return Document(id, summary, text, exhaustive, Page(shown.total, shown.page, shown.pages, appearances))
+    return DocumentHistory(id, summary, text, exhaustive, QueryPage(shown.total, shown.page, shown.pages, appearances))
+
+
+def judge(search: JudgedTrace, document: str, grade: float) -> None:
+    """As `rt.feedback` does, so that both are one record."""
+    if search.trace.run is not None:
+        raise InputError(
+            "This trace belongs to a run, whose judgments are fixed. Change its dataset, and evaluate again."
+        )
+    note = Feedback(secrets.token_hex(16), search.trace.id, document, "judgment", grade, time.time_ns())
+    if (receipt := search.store.ingest(encode_request([note], search.trace.service))).rejected:
+        raise InputError(f"The store refused the judgment: {receipt.reason}.")
+
+
+@dataclass(frozen=True)
+class JudgedSearch:
+    id: str
+    """The first trace that was judged with this text."""
+    text: str
+    relevant_doc_ids: dict[str, float]
+    redacted: bool
+    """Whether redaction changed the text. The query would then need mending before it is run again."""
+
+
+@dataclass(frozen=True)
+class JudgedSearches:
+    queries: list[JudgedSearch]
+
+
+def dataset(store: Store, service: str | None, pipeline: str | None) -> tuple[JudgedSearches, int]:
+    """One query for each text, on which the latest judgment stands; and how many searches had no text."""
+    found: dict[tuple[str, str], JudgedSearch] = {}
+    textless = set()
+    for each in judgments(store, service, pipeline):
+        if not each.query:
+            textless.add(each.trace)
+            continue
+        # Two redacted queries that read alike may have been different ones.
+        key = each.query, "" if each.query_intact else each.trace
+        query = found.setdefault(key, JudgedSearch(each.trace, each.query, {}, not each.query_intact))
+        query.relevant_doc_ids[each.document] = each.grade
+    return JudgedSearches(list(found.values())), len(textless)

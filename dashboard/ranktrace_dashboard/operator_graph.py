@@ -3,12 +3,28 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from ranktrace_dashboard.digest import RESULT, Digest, Link
-from ranktrace_dashboard.layout import columns
+from ranktrace_dashboard.run_summary import RESULT, Link, RunSummary
+
+
+def columns(names: Sequence[str], links: Iterable[tuple[str, str]]) -> dict[str, int]:
+    """Each node goes just before the first that it feeds, so that parallel lanes share a column.
+
+    `names` are in the order they finish. A link against that order, which a graph that varies can have, is passed over.
+    """
+    order = {name: place for place, name in enumerate(names)}
+    forward = [(a, b) for a, b in links if a in order and b in order and order[a] < order[b]]
+    column = dict.fromkeys(names, 0)
+    for source, target in sorted(forward, key=lambda link: order[link[1]]):
+        column[target] = max(column[target], column[source] + 1)
+    for name in reversed(names):
+        if fed := [column[target] for source, target in forward if source == name]:
+            column[name] = min(fed) - 1
+    return column
+
 
 WIDTH, HEIGHT = 124, 76
 _GAP, _ROW_GAP, _PASSING, _MARGIN, _WIDEST = 52, 22, 18, 6, 26
@@ -44,7 +60,7 @@ class Drawing:
     ribbons: tuple[Ribbon, ...]
 
 
-def operator_graph(run: Digest) -> Drawing:
+def operator_graph(run: RunSummary) -> Drawing:
     operators = {operator.name: operator for operator in run.evaluation.operators}
     names = [*operators, RESULT]
     column = columns(names, [(link.source, link.target) for link in run.links])

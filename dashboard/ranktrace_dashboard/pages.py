@@ -11,21 +11,18 @@ from fastapi.responses import RedirectResponse
 from pydantic import Field
 
 from ranktrace._errors import InputError
-from ranktrace._wire import TRACE_ID
-from ranktrace_collector import traffic
-from ranktrace_dashboard import documents, judging, production, trace_view
-from ranktrace_dashboard.comparing import Pairing, comparison, predecessors
-from ranktrace_dashboard.flow import flow, texts
-from ranktrace_dashboard.journey import journey
-from ranktrace_dashboard.library import NotFound, Search
-from ranktrace_dashboard.queries import PAGE, QueryFilter, paged, select
-from ranktrace_dashboard.rendering import url
-from ranktrace_dashboard.reports import comparison_view
+from ranktrace._export.wire import TRACE_ID
+from ranktrace_collector import queries as _queries
+from ranktrace_dashboard import documents, production_page, trace_page
+from ranktrace_dashboard.render import url
 from ranktrace_dashboard.routing import Route, page, visiting
-from ranktrace_dashboard.run_view import run_view
-from ranktrace_dashboard.tradeoff_view import Limits, listed_sweeps, tradeoff_view, weighed
-from ranktrace_dashboard.what_if import NEIGHBOURS, Question, WhatIf, as_parameters, moved
-from ranktrace_evaluation.explanation import explanation
+from ranktrace_dashboard.run_page import Pairing, comparison, comparison_view, predecessors, run_view
+from ranktrace_dashboard.run_summary import PAGE, QueryFilter, paged, select
+from ranktrace_dashboard.stores import JudgedTrace, NotFound
+from ranktrace_dashboard.sweep_page import Limits, listed_sweeps, tradeoff_view, weighed
+from ranktrace_dashboard.trace_page import flow, journey, texts
+from ranktrace_dashboard.what_if_page import NEIGHBOURS, Question, WhatIf, as_parameters, moved
+from ranktrace_evaluation.diagnosis.explain import explanation
 
 router = APIRouter(route_class=Route, include_in_schema=False)
 _DELIVERED_ROWS = 100
@@ -35,7 +32,7 @@ _DELIVERED_ROWS = 100
 def home(request: Request, number: Annotated[int, Query(alias="page", ge=1)] = 1) -> Response:
     with visiting(request) as visit:
         stores = [(source.name, visit.store(source)) for source in visit.library.sources]
-        services = [(name, store.health(), traffic.pipelines(store)) for name, store in stores]
+        services = [(name, store.health(), _queries.pipelines(store)) for name, store in stores]
         try:
             sweeps, unreadable = listed_sweeps(visit), []
         except InputError as error:
@@ -48,7 +45,7 @@ def home(request: Request, number: Annotated[int, Query(alias="page", ge=1)] = 1
             unreadable=unreadable,
             stores=services,
             searches=sum(each.searches for _, _, pipelines in services for each in pipelines),
-            troubles=production.troubles,
+            troubles=production_page.troubles,
             endpoint=str(request.base_url).rstrip("/"),
             flags=visit.library.sources[0].flags,
         )
@@ -103,8 +100,8 @@ def trace(request: Request, trace: str, doc: str = "") -> Response:
         told=told,
         asked=bool(doc),
         flow=chart,
-        delivered=trace_view.delivered(chart, _DELIVERED_ROWS),
-        spans=trace_view.waterfall(search.trace),
+        delivered=trace_page.delivered(chart, _DELIVERED_ROWS),
+        spans=trace_page.waterfall(search.trace),
         **_candidate(request, search, followed),
     )
 
@@ -116,7 +113,7 @@ def candidate(request: Request, trace: str, doc: str) -> Response:
         return page("candidate", **_candidate(request, visit.search(trace), doc))
 
 
-def _candidate(request: Request, search: Search, doc: str | None) -> dict[str, Any]:
+def _candidate(request: Request, search: JudgedTrace, doc: str | None) -> dict[str, Any]:
     return {
         "search": search,
         "journey": None if doc is None else journey(search.query, doc, search.k),
@@ -205,28 +202,28 @@ def sweep(request: Request, sweep: str, wanted: Annotated[_SweepPage, Query()]) 
 
 
 @router.get("/production")
-def live_traffic(request: Request, scope: Annotated[production.Scope, Query()]) -> Response:
+def live_traffic(request: Request, scope: Annotated[production_page.TrafficFilter, Query()]) -> Response:
     with visiting(request) as visit:
         source = visit.source(scope.db)
-        known = traffic.pipelines(store := visit.store(source))
+        known = _queries.pipelines(store := visit.store(source))
         if not known and scope.service is None:
             others = visit.library.sources[1:] if scope.db is None else ()
-            if other := next((each for each in others if traffic.pipelines(visit.store(each))), None):
+            if other := next((each for each in others if _queries.pipelines(visit.store(each))), None):
                 return RedirectResponse(url("/production", db=other.name), 303)
             return page("no_traffic", endpoint=str(request.base_url).rstrip("/"))
-        period = production.period_of(known, scope)
-        result = production.production(visit, source, period)
-        judged, textless = judging.dataset(store, period.pipeline.service, period.pipeline.name)
-        newest = production.searches(store, period, "newest", most=8)
+        period = production_page.period_of(known, scope)
+        result = production_page.production(visit, source, period)
+        judged, textless = documents.dataset(store, period.pipeline.service, period.pipeline.name)
+        newest = production_page.searches(store, period, "newest", most=8)
     return page(
         "production",
         result=result,
         period=period,
         scope=scope,
         known=known,
-        charts=production.production_charts(result),
-        drop_rate=production.drop_rate,
-        troubles=production.troubles(result.health),
+        charts=production_page.production_charts(result),
+        drop_rate=production_page.drop_rate,
+        troubles=production_page.troubles(result.health),
         searches=newest,
         judged=judged.queries,
         textless=textless,
@@ -234,18 +231,18 @@ def live_traffic(request: Request, scope: Annotated[production.Scope, Query()]) 
 
 
 @router.get("/searches")
-def searches(request: Request, wanted: Annotated[production.SearchFilter, Query()]) -> Response:
+def searches(request: Request, wanted: Annotated[production_page.SearchFilter, Query()]) -> Response:
     with visiting(request) as visit:
-        known = traffic.pipelines(store := visit.store(visit.source(wanted.db)))
-        period = production.period_of(known, wanted)
-        found = production.searches(store, period, wanted.show, wanted.q, wanted.page)
+        known = _queries.pipelines(store := visit.store(visit.source(wanted.db)))
+        period = production_page.period_of(known, wanted)
+        found = production_page.searches(store, period, wanted.show, wanted.q, wanted.page)
     return page(
         "searches",
         searches=found,
         period=period,
         scope=wanted,
         known=known,
-        among=traffic.EMPTY_AMONG,
+        among=_queries.EMPTY_AMONG,
         page_size=PAGE,
     )
 

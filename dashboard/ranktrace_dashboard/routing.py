@@ -13,9 +13,9 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from ranktrace._errors import InputError
-from ranktrace_collector.refusals import Refusal, refuse, status_of
-from ranktrace_dashboard.library import Library, Visit
-from ranktrace_dashboard.rendering import render
+from ranktrace_collector.server.auth import Refusal, refuse, status_of
+from ranktrace_dashboard.render import render
+from ranktrace_dashboard.stores import RequestStores, Stores
 
 API = "/api/v1"
 MAX_BODY = 64 << 10
@@ -30,8 +30,8 @@ HEADERS = {
 }
 
 
-def visiting(request: Request) -> AbstractContextManager[Visit]:
-    library: Library = request.app.state.library
+def visiting(request: Request) -> AbstractContextManager[RequestStores]:
+    library: Stores = request.app.state.library
     return library.visit()
 
 

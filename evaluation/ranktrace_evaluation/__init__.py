@@ -1,12 +1,14 @@
 """Labelled runs, metrics and diagnosis."""
 
 from ranktrace._errors import InputError
-from ranktrace_evaluation.evaluating import evaluate
-from ranktrace_evaluation.explanation import Explanation, explain
-from ranktrace_evaluation.gate import Comparison, compare, save_baseline
-from ranktrace_evaluation.reporting import Report, list_runs, report
+from ranktrace_evaluation.diagnosis.explain import Explanation, explain
+from ranktrace_evaluation.evaluator import evaluate
+from ranktrace_evaluation.gate.baseline import save_baseline
+from ranktrace_evaluation.gate.comparison import compare
+from ranktrace_evaluation.gate.results import Comparison
+from ranktrace_evaluation.reports.summary import Evaluation, score
+from ranktrace_evaluation.reports.tables import Report, list_runs, report
 from ranktrace_evaluation.snapshots import Snapshot, snapshot
-from ranktrace_evaluation.summary import Evaluation, score
 
 __all__ = [
     "Comparison",

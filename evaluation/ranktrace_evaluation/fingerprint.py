@@ -24,8 +24,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ranktrace._files import PROJECT_FOLDER, make_folder, private
-from ranktrace_evaluation.digests import digest
-from ranktrace_evaluation.user_cache import cache_folder, state_folder
+from ranktrace_evaluation.files import cache_folder, digest, state_folder
 
 _KEPT_SECONDS = 7 * 86_400
 _MAX_LISTED = 10_000
@@ -252,7 +251,7 @@ def _same(before: _State, now: _State) -> bool:
     return not before and not now
 
 
-class _Record(NamedTuple):
+class _FileUse(NamedTuple):
     root: str
     began: int
     complete: bool
@@ -277,14 +276,14 @@ class _Record(NamedTuple):
                 yield path
 
 
-def _load(ids: Sequence[str]) -> _Record | None:
+def _load(ids: Sequence[str]) -> _FileUse | None:
     """A file has the state in which it was first seen, or else in which the pipeline last left it."""
     record = None
     try:
         for id in ids:
             header, *events = map(json.loads, _path(id).read_bytes().splitlines())
             root, began, complete, files = header
-            record = record or _Record(root, began, complete, files, set(), set(), set())
+            record = record or _FileUse(root, began, complete, files, set(), set(), set())
             for event, path, state in events:
                 if event == "read":
                     record.read.add(path)

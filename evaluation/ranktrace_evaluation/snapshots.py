@@ -15,11 +15,11 @@ from pathlib import Path
 
 from ranktrace._errors import InputError
 from ranktrace_evaluation.datasets import Evidence, Source, load_dataset, read_corpus
-from ranktrace_evaluation.datasets.folders import corpus_source
-from ranktrace_evaluation.datasets.problems import shown
+from ranktrace_evaluation.datasets.corpus import corpus_source
+from ranktrace_evaluation.datasets.model import shown
 from ranktrace_evaluation.datasets.records import path_of
-from ranktrace_evaluation.manifest import Stale
-from ranktrace_evaluation.saving import save
+from ranktrace_evaluation.files import save
+from ranktrace_evaluation.runs import Stale
 
 
 class CorpusHash:

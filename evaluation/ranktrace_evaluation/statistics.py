@@ -1,17 +1,156 @@
-"""Intervals and tests over queries."""
+"""Intervals and tests over queries.
+
+The sample is joined by one more value, the worst possible, and the p-value against "the mean is at most m" is the
+chance that a uniformly random (Dirichlet) weighting of those values averages m or less. That is the chance that
+sum(E_i * (x_i - m)) <= 0 for independent exponential E_i. Its Chernoff bound is one over the wealth of the best
+constant bet against m, prod(1 + bet * (x_i - m)), so the test rejects whenever any mixture of such bets would.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from ranktrace._errors import InputError
-from ranktrace_evaluation.bounded_mean import Sample
+
+_GRID = 512
+_ROUNDING = 1e-9
+_STEP = 0.4
+_STEPS = 16
+_probit = NormalDist().inv_cdf
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Sample:
+    """Distinct values in [low, high] and how often each occurred. Their order is forgotten."""
+
+    values: NDArray[np.float64]
+    counts: NDArray[np.float64]
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: ArrayLike, low: float, high: float) -> Sample:
+        distinct, repeats = np.unique(np.asarray(values, dtype=np.float64), return_counts=True)
+        slack = _ROUNDING * (high - low)
+        if not -math.inf < low <= high < math.inf or not ((distinct >= low - slack) & (distinct <= high + slack)).all():
+            raise ValueError(f"values must be numbers in the finite range [{low}, {high}]")
+        distinct, counts = distinct.clip(low, high), repeats.astype(np.float64)
+        if len(distinct) > _GRID and distinct[-1] > distinct[0]:
+            # Sharing a value between its two neighbours on a grid keeps the mean and can only add spread.
+            position = (distinct - distinct[0]) / (distinct[-1] - distinct[0]) * (_GRID - 1)
+            below = np.minimum(position.astype(np.int64), _GRID - 2)
+            upper = counts * (position - below)
+            shared = np.bincount(np.append(below, below + 1), np.append(counts - upper, upper)).astype(np.float64)
+            distinct, counts = np.linspace(distinct[0], distinct[-1], _GRID)[shared > 0], shared[shared > 0]
+        return cls(distinct, counts, low, high)
+
+    @property
+    def n(self) -> float:
+        return float(self.counts.sum())
+
+    @property
+    def mean(self) -> float:
+        return float(np.clip(self.values @ self.counts / self.n, self.values[0], self.values[-1]))
+
+    def negated(self) -> Sample:
+        return Sample(-self.values[::-1], self.counts[::-1], -self.high, -self.low)
+
+    def resized(self, n: int) -> Sample:
+        return Sample(self.values, self.counts * (n / self.n), self.low, self.high)
+
+    def lower_limit(self, alpha: float) -> float:
+        """The largest mean that `p_above` rules out at level `alpha`."""
+        if not self.n or self.mean <= self.low:
+            return float(self.low)
+        mean = self.mean
+        spread = math.sqrt(float(self.counts @ (self.values - mean) ** 2) + (mean - self.low) ** 2) / (self.n + 1)
+
+        # On the normal scale the p-value is nearly a straight line, so few evaluations find the root.
+        @functools.cache
+        def excess(candidate: float) -> float:
+            return _probit(min(max(self.p_above(candidate), 1e-300), 1 - 1e-9)) - _probit(alpha)
+
+        above, below = mean, max(mean + spread * _probit(alpha), (mean + self.low) / 2)
+        while excess(below) > 0:
+            above, below = below, max(2 * below - mean - math.ulp(mean), self.low)
+        return _root(excess, below, above, 1e-6)
+
+    def p_above(self, mean: float) -> float:
+        """The p-value for a true mean above `mean`; 1 where the sample's own mean is not above it."""
+        if mean < self.low:
+            return 0.0
+        if not self.n or self.mean <= mean:
+            return 1.0
+        if mean - self.low <= (self.high - self.low) * 1e-30:
+            return 0.0
+        # Scaled so that the worst value is -1, and a bet lies between 0 and 1.
+        payoffs = (np.append(self.values, self.low) - mean) / (mean - self.low)
+        return min(_chance_of_no_gain(payoffs, np.append(self.counts, 1.0)), 1.0)
+
+
+def _chance_of_no_gain(payoffs: NDArray[np.float64], counts: NDArray[np.float64]) -> float:
+    """P(sum(E_i * payoff_i) <= 0), each payoff occurring `counts` times, to four digits or more.
+
+    It is the integral of 1 / (bet * wealth(bet)) / (2 pi i) up the complex plane. Along the path of steepest descent
+    from the saddle point the integrand is a Gaussian in `u` times a smooth factor, for which a few even steps suffice.
+    """
+    weighted = payoffs * counts
+    # The factor 1 - bet takes out the pole at the worst value.
+    bet = _root(lambda bet: (bet - 1) * (1 + bet * float(weighted @ (1 / (1 + bet * payoffs)))), 0.0, 1 - 1e-15, 1e-13)
+    peak = math.exp(-float(counts @ np.log1p(bet * payoffs))) / bet
+    if not peak:
+        return 0.0
+    slopes, counts = np.append(payoffs / (1 + bet * payoffs), 1 / bet), np.append(counts, 1.0)
+    weighted = slopes * counts
+    offset, direction = 0j, 1j / math.sqrt(float(weighted @ slopes))
+    total, previous = direction.imag / 2, direction
+    for step in range(1, _STEPS + 1):
+        u = step * _STEP
+        change = (1.5 * direction - 0.5 * previous) * _STEP
+        for _ in range(50):
+            # The path stays above the real axis, where the logarithms have their cuts.
+            while (offset + change).imag <= 0:
+                change /= 2
+            offset += change
+            factors = 1 + offset * slopes
+            derivative = complex(weighted @ (1 / factors))
+            error = u * u / 2 - complex(counts @ np.log(np.abs(factors)), counts @ np.angle(factors))
+            change = error / derivative
+            if abs(error) < 1e-7 * math.exp(u * u / 6):
+                break
+        else:
+            raise ArithmeticError("the path of steepest descent was lost")
+        previous, direction = direction, u / derivative
+        total += math.exp(-u * u / 2) * direction.imag
+    return float(peak * total * _STEP / math.pi)
+
+
+def _root(function: Callable[[float], float], low: float, high: float, tolerance: float) -> float:
+    """Where a function that is negative at `low` and positive at `high` is zero, by Ridders' method.
+
+    SciPy has this, but importing it would add about a second to every command that prints an interval.
+    """
+    at_low, at_high = function(low), function(high)
+    while high - low > 1e-13 * max(abs(low), abs(high)) and low < (middle := (low + high) / 2) < high:
+        at_middle = function(middle)
+        guess = middle - (middle - low) * at_middle / (math.sqrt(at_middle**2 - at_low * at_high) or 1.0)
+        guess = min(max(guess, low), high)
+        if abs(at_guess := function(guess)) <= tolerance:
+            return guess
+        for point, value in ((middle, at_middle), (guess, at_guess)):
+            if value < 0 and point > low:
+                low, at_low = point, value
+            elif value >= 0 and point < high:
+                high, at_high = point, value
+    return low
+
 
 _ENUMERATED = 14
 _FLIPS = 20_000

@@ -6,23 +6,22 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ranktrace_experiments.answers import Answer, AnswerScores, score_answers
     from ranktrace_experiments.difficulty import Difficulty, difficulty_report, predict_difficulty, train_difficulty
-    from ranktrace_experiments.judging import Judging, judge
-    from ranktrace_experiments.stages.chunking import Chunk
+    from ranktrace_experiments.labels.judge import Judging, judge
+    from ranktrace_experiments.stages.basic import RRF, Chunk, TopK, Weighted
+    from ranktrace_experiments.stages.bm25 import BM25
     from ranktrace_experiments.stages.factories import (
         GeneratorFactory,
         RerankerFactory,
         RetrieverFactory,
         RewriterFactory,
     )
-    from ranktrace_experiments.stages.fusing import RRF, TopK, Weighted
-    from ranktrace_experiments.stages.language import Answering, HyDE, Intent, Spelling
-    from ranktrace_experiments.stages.lexical import BM25
+    from ranktrace_experiments.stages.llm import Answering, HyDE, Intent, Spelling
     from ranktrace_experiments.stages.neural import CrossEncoder, Dense, Sparse
+    from ranktrace_experiments.stages.registry import Rescore
     from ranktrace_experiments.stages.remote import Cohere, Endpoint, LangChain, LlamaIndex
-    from ranktrace_experiments.stages.rescoring import Rescore
     from ranktrace_experiments.stages.vector_databases import PgVector, Qdrant
-    from ranktrace_experiments.sweeping.running import SweepResult, sweep
-    from ranktrace_experiments.sweeping.standalone import build_pipeline
+    from ranktrace_experiments.sweeps.plan import build_pipeline
+    from ranktrace_experiments.sweeps.run import SweepResult, sweep
     from ranktrace_experiments.tradeoffs import Tradeoffs, weigh
 
 __all__ = [
@@ -68,9 +67,9 @@ __all__ = [
 _HOMES = {
     "answers": ("Answer", "AnswerScores", "score_answers"),
     "difficulty": ("Difficulty", "difficulty_report", "predict_difficulty", "train_difficulty"),
-    "judging": ("Judging", "judge"),
-    "sweeping.running": ("SweepResult", "sweep"),
-    "sweeping.standalone": ("build_pipeline",),
+    "labels.judge": ("Judging", "judge"),
+    "sweeps.run": ("SweepResult", "sweep"),
+    "sweeps.plan": ("build_pipeline",),
     "tradeoffs": ("Tradeoffs", "weigh"),
 }
 """Every other name is a stage."""

@@ -8,10 +8,10 @@ from typing import Any
 
 import httpx
 
-from ranktrace._environment import is_loopback
 from ranktrace._errors import InputError
-from ranktrace_integrations import _metering
-from ranktrace_integrations._services import CallError, key_in, needed, plain_url, quoted
+from ranktrace._export.client import is_loopback
+from ranktrace_integrations import _clients
+from ranktrace_integrations._clients import CallError, key_in, needed, plain_url, quoted
 
 BASE_URL = "https://api.cohere.com"
 KEY_VARIABLE = "CO_API_KEY"
@@ -55,7 +55,7 @@ class CohereReranker:
     def score(self, query: str, texts: Sequence[str]) -> list[float]:
         """One for each text, in their order. Inside a traced operator, the cost is recorded there."""
         scores, units = self._billed(query, texts)
-        _metering.charge(units * self._price / 1000)
+        _clients.charge(units * self._price / 1000)
         return scores
 
     def _billed(self, query: str, texts: Sequence[str]) -> tuple[list[float], float]:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ranktrace import _runtime
-from ranktrace._arguments import query_in
-from ranktrace_integrations import _scopes
-from ranktrace_integrations._hooks import Intercepted, listening
-from ranktrace_integrations._scopes import class_name
-from ranktrace_integrations._steps import Changes
-from ranktrace_integrations._tools import Agents
+from ranktrace import _settings
+from ranktrace._capture.arguments import query_in
+from ranktrace_integrations import _framework
+from ranktrace_integrations._agents import Agents
+from ranktrace_integrations._framework import Changes, class_name
+from ranktrace_integrations._patching import Intercepted, listening
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -38,9 +37,9 @@ def uninstrument() -> None:
 
 
 async def _program(call: Intercepted) -> Any:
-    if _scopes.current() is not None:
+    if _framework.current() is not None:
         return await call.proceed()
-    query = query_in({"input": call[0], **call.keywords}, _runtime.settings.redactor)
+    query = query_in({"input": call[0], **call.keywords}, _settings.settings.redactor)
 
     def answers(prediction: Any) -> list[Any]:
         return [value for value in getattr(prediction, "_store", {}).values() if isinstance(value, str)]

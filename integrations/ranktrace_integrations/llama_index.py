@@ -7,12 +7,25 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from ranktrace import _arithmetic, arg
-from ranktrace.rules import RRF, Pointwise, Predicate, Rule, Threshold, Weighted
-from ranktrace_integrations import _scopes
-from ranktrace_integrations._hooks import Hook, Intercepted, recording, stock
-from ranktrace_integrations._scopes import Scope, class_name, components_in, distinct_names, entered, same_items
-from ranktrace_integrations._steps import Changes, Integration, Step, altered, kind_of, merges_by_id, settings_of
+from ranktrace import arg
+from ranktrace.rules import RRF, Pointwise, Predicate, Rule, Threshold, Weighted, by_score
+from ranktrace_integrations import _framework
+from ranktrace_integrations._framework import (
+    Changes,
+    ComponentCall,
+    ComponentStep,
+    Integration,
+    altered,
+    class_name,
+    components_in,
+    distinct_names,
+    entered,
+    kind_of,
+    merges_by_id,
+    same_items,
+    settings_of,
+)
+from ranktrace_integrations._patching import Hook, Intercepted, recording, stock
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -117,7 +130,7 @@ async def _retrieve(call: Intercepted) -> Any:
             passed = {0: _with_text(query, changes.pop("query"))} if "query" in changes else {}
             return await call.proceed(passed, altered(component, changes))
 
-        step = Step("retrieve", scope.name, run, (), arguments, settings_of(component))
+        step = ComponentStep("retrieve", scope.name, run, (), arguments, settings_of(component))
         scope.output = await _INTEGRATION.operate(scope, step, alone=True)
         return scope.output
 
@@ -126,7 +139,7 @@ def _is_fusion(component: Any) -> bool:
     return stock(component, _PACKAGE, "_retrieve", "_aretrieve", "retrieve", "aretrieve") == "QueryFusionRetriever"
 
 
-async def _cut(scope: Scope, fused: list[Any], result: list[Any], limit: int) -> Any:
+async def _cut(scope: ComponentCall, fused: list[Any], result: list[Any], limit: int) -> Any:
     """The retriever has cut the fused list itself. Unless it has also swapped index nodes, the cut is made again."""
     scope.output = result
     if same_items(fused[:limit], result):
@@ -143,7 +156,7 @@ async def _fuse_scores(call: Intercepted) -> Any:
 
 
 async def _fuse(call: Intercepted, method: str = "_simple_fusion") -> Any:
-    component, scope = call.component, _scopes.current()
+    component, scope = call.component, _framework.current()
     if scope is None or scope.component is not component:
         return await call.proceed()
     lanes = list(call[0].values())
@@ -157,12 +170,12 @@ async def _fuse(call: Intercepted, method: str = "_simple_fusion") -> Any:
     rule = _fusion_rule(scope, call, method, lanes) if known else None
     # A subclass's own code runs as a retriever, under the fusion's name.
     name = scope.name if scope.frame is recording() else f"{scope.name}_fusion"
-    step = Step("fuse", name, run, lanes, {}, settings, rule if rule and _merges_by_id(scope, lanes) else None)
+    step = ComponentStep("fuse", name, run, lanes, {}, settings, rule if rule and _merges_by_id(scope, lanes) else None)
     scope.output = await _INTEGRATION.operate(scope, step)
     return scope.output
 
 
-def _fusion_rule(scope: Scope, call: Intercepted, method: str, lanes: Sequence[Any]) -> Rule | None:
+def _fusion_rule(scope: ComponentCall, call: Intercepted, method: str, lanes: Sequence[Any]) -> Rule | None:
     scored = all(hit.score is not None for lane in lanes for hit in lane)
     if method == "_simple_fusion":
         return Weighted(combine="max") if scored else None
@@ -178,7 +191,7 @@ def _fusion_rule(scope: Scope, call: Intercepted, method: str, lanes: Sequence[A
     return None
 
 
-def _merges_by_id(scope: Scope, lanes: Sequence[Any]) -> bool:
+def _merges_by_id(scope: ComponentCall, lanes: Sequence[Any]) -> bool:
     """The fusion tells nodes apart by their content."""
     from llama_index.core.schema import NodeWithScore
 
@@ -188,14 +201,14 @@ def _merges_by_id(scope: Scope, lanes: Sequence[Any]) -> bool:
 async def _rewrite(call: Intercepted) -> Any:
     from llama_index.core.schema import QueryBundle
 
-    scope = _scopes.current()
+    scope = _framework.current()
     if scope is None or scope.component is not call.component or not _is_fusion(call.component):
         return await call.proceed()
 
     async def run(changes: Changes) -> Any:
         return [each.query_str for each in await call.proceed({0: changes.get("query", call[0])})]
 
-    step = Step("rewrite", f"{scope.name}_queries", run, (), {"query": call[0]}, bypass=lambda **_: [])
+    step = ComponentStep("rewrite", f"{scope.name}_queries", run, (), {"query": call[0]}, bypass=lambda **_: [])
     texts = await _INTEGRATION.operate(scope, step)
     return call.result if call.ran else [QueryBundle(text) for text in texts]
 
@@ -219,11 +232,11 @@ async def _postprocess(call: Intercepted) -> Any:
             if limit is None:
                 return result
             # It wrote a score on every node, also on those that it then cut.
-            whole = [nodes[at] for at in _arithmetic.by_score([node.score for node in nodes], ascending=False)]
+            whole = [nodes[at] for at in by_score([node.score for node in nodes], ascending=False)]
             return whole if same_items(whole[:limit], result) else result
 
         kind = "expand" if "PrevNext" in type(component).__name__ else kind_of(component)
-        step = Step(kind, scope.name, run, [nodes], arguments, settings, _RULES.get(known))
+        step = ComponentStep(kind, scope.name, run, [nodes], arguments, settings, _RULES.get(known))
         scope.output = await _INTEGRATION.operate(scope, step, alone=True)
         if limit is not None and not (call.ran and len(scope.output) < len(nodes)):
             scope.output = await _INTEGRATION.cut(scope, scope.output, "top_n", limit)
@@ -239,4 +252,4 @@ async def _synthesize(call: Intercepted) -> Any:
         return await call.proceed()
 
     with entered(call.component, _survey, {}) as scope:
-        return await _INTEGRATION.operate(scope, Step("generate", scope.name, run, [call[1]]))
+        return await _INTEGRATION.operate(scope, ComponentStep("generate", scope.name, run, [call[1]]))

@@ -6,9 +6,9 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ranktrace_integrations._hooks import Intercepted
-from ranktrace_integrations._steps import Changes
-from ranktrace_integrations._tools import Agents
+from ranktrace_integrations._agents import Agents
+from ranktrace_integrations._framework import Changes
+from ranktrace_integrations._patching import Intercepted
 
 __all__ = ["instrument", "uninstrument"]
 

@@ -2,9 +2,9 @@
 
 from ranktrace_replay.attribution import attribute
 from ranktrace_replay.counterfactual import replay
-from ranktrace_replay.live import Code
+from ranktrace_replay.live.engine import Code
 from ranktrace_replay.results import Attribution, Replay, Suggestions
-from ranktrace_replay.subject import Traffic
+from ranktrace_replay.source import Traffic
 from ranktrace_replay.suggestion import suggest
 
 __all__ = ["Attribution", "Code", "Replay", "Suggestions", "Traffic", "attribute", "replay", "suggest"]

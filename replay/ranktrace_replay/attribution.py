@@ -5,30 +5,88 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import math
+import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ranktrace._errors import InputError
-from ranktrace_collector.opening import Location
-from ranktrace_collector.store import Result
-from ranktrace_evaluation.cluster.settings import Settings
-from ranktrace_evaluation.costs import cost
+from ranktrace_collector.connection import Location
+from ranktrace_collector.store.interface import Result
 from ranktrace_evaluation.metrics import Metric
-from ranktrace_replay import fitting, wording
+from ranktrace_evaluation.ray.cluster import RaySettings
+from ranktrace_evaluation.runs import cost
+from ranktrace_replay import rule_fitting
+from ranktrace_replay.cases import Row
 from ranktrace_replay.change import Change
-from ranktrace_replay.facts import Assumption
-from ranktrace_replay.live import Code
-from ranktrace_replay.results import Attribution, Contribution, Effect, Slice
-from ranktrace_replay.rows import Row
-from ranktrace_replay.shapley import Design
-from ranktrace_replay.study import Progress, Study
-from ranktrace_replay.subject import Subject, Traffic, held
-from ranktrace_replay.tally import SAME, Score, Tally, effect_of, limits, scored
-from ranktrace_replay.validation import labelled_ids, operators_of
+from ranktrace_replay.effects import SAME, ChangeTotals, Score, effect_of, limits, scored
+from ranktrace_replay.live.engine import Code
+from ranktrace_replay.pipeline_profile import Assumption
+from ranktrace_replay.results import Attribution, Contribution, Effect, Shapley, Slice, about_labels, assumptions, down
+from ranktrace_replay.runner import Progress, ReplayRunner
+from ranktrace_replay.source import TraceSource, Traffic, held, labelled_ids, operators_of
+
+MOST_EXACT = 8
+ORDERS = 32
+"""Sampled above that, each with its reverse."""
+
+
+class Design:
+    """Which sets of operators to remove, and how to combine the results."""
+
+    def __init__(self, players: Sequence[str]) -> None:
+        self.players = players
+        self.sampled = len(players) > MOST_EXACT
+        draws = self._sampled() if self.sampled else [self._exact()]
+        self.removals = sorted(
+            {gone for draw in draws for _, gone, _ in draw}, key=lambda gone: (len(gone), sorted(gone))
+        )
+        column = {gone: place for place, gone in enumerate(self.removals)}
+        self._weights = np.zeros((len(draws), len(players), len(self.removals)))
+        for number, draw in enumerate(draws):
+            for player, gone, weight in draw:
+                self._weights[number, players.index(player), column[gone]] += weight
+
+    def _exact(self) -> list[tuple[str, frozenset[str], float]]:
+        count, terms = len(self.players), []
+        for player in self.players:
+            for size in range(count):
+                weight = 1 / (count * math.comb(count - 1, size))
+                for others in combinations([other for other in self.players if other != player], size):
+                    terms += [(player, frozenset(others), weight), (player, frozenset((player, *others)), -weight)]
+        return terms
+
+    def _sampled(self) -> list[list[tuple[str, frozenset[str], float]]]:
+        shuffler, draws = random.Random(0), []
+        for _ in range(ORDERS):
+            order, terms = shuffler.sample(self.players, len(self.players)), []
+            for removing in (order, order[::-1]):
+                for place, player in enumerate(removing):
+                    terms += [
+                        (player, frozenset(removing[:place]), 0.5),
+                        (player, frozenset(removing[: place + 1]), -0.5),
+                    ]
+            draws.append(terms)
+        return draws
+
+    def values(self, lows: np.ndarray, highs: np.ndarray) -> dict[str, Shapley]:
+        """From the limits of the mean metric under each of `removals`."""
+        weights = self._weights.mean(axis=0)
+        plus, minus = np.maximum(weights, 0), np.minimum(weights, 0)
+        least, most = plus @ lows + minus @ highs, plus @ highs + minus @ lows
+        errors = np.zeros(len(self.players))
+        if self.sampled:
+            errors = (self._weights @ ((lows + highs) / 2)).std(axis=0, ddof=1) / math.sqrt(ORDERS)
+        return {
+            player: Shapley(float(low) if high - low < SAME else None, float(low), float(high), float(error))
+            for player, low, high, error in zip(self.players, least, most, errors, strict=True)
+        }
+
 
 ALPHA = 0.05
 MAX_SLICES = 30
@@ -54,13 +112,13 @@ def attribute(
     """
     chosen = None if metric is None else Metric.parse(metric)
     keys = [by] if isinstance(by, str) else list(by)
-    cluster = None if ray is None else Settings.checked(ray)
+    cluster = None if ray is None else RaySettings.checked(ray)
     with held(db, runs_code=bool(live or cluster)) as store:
-        subject = Subject(source, store)
+        subject = TraceSource(source, store)
         return _attribute(subject, chosen or subject.metrics[0], keys, live, code, progress, cluster)
 
 
-class _Measured(NamedTuple):
+class _SearchValues(NamedTuple):
     """Of one labelled search."""
 
     scores: list[Score]
@@ -72,7 +130,7 @@ class _Measured(NamedTuple):
     """Each call's operator, milliseconds, and cost for 1,000."""
 
 
-def _measure(singles: Sequence[Change], metric: Metric, row: Row) -> _Measured:
+def _measure(singles: Sequence[Change], metric: Metric, row: Row) -> _SearchValues:
     judgments, calls = row.case.judgments, row.case.trace.calls if row.case.trace else ()
     assert judgments is not None
     scores = [scored(row, answer, change, [metric]) for change, answer in zip(singles, row.answers, strict=False)]
@@ -81,17 +139,17 @@ def _measure(singles: Sequence[Change], metric: Metric, row: Row) -> _Measured:
     before = metric.score(row.before, judgments)
     assumes = set[Assumption]().union(*(answer.assumes for answer in row.answers))
     spent = [(call.operator, call.milliseconds, 1000 * cost(call)) for call in calls]
-    return _Measured(scores, [*ends, (before, before)], assumes, spent)
+    return _SearchValues(scores, [*ends, (before, before)], assumes, spent)
 
 
 def _attribute(
-    subject: Subject,
+    subject: TraceSource,
     chosen: Metric,
     keys: list[str],
     live: bool,
     code: Code | None,
     progress: Progress | None,
-    ray: Settings | None,
+    ray: RaySettings | None,
 ) -> Attribution:
     from ranktrace_evaluation.statistics import benjamini_hochberg
 
@@ -99,10 +157,10 @@ def _attribute(
     groups = _groups(subject, ids, keys)
     fixed = {name: why for f in subject.facts.values() for name, why in f.removals.items() if isinstance(why, str)}
     design = Design([name for name in operators if name not in fixed])
-    tallies = {name: Tally(Change.of(name), [chosen]) for name in operators}
+    tallies = {name: ChangeTotals(Change.of(name), [chosen]) for name in operators}
     singles = [tally.change for tally in tallies.values()]
     changes = singles + [Change(gone) for gone in design.removals if len(gone) > 1]
-    study = Study(subject, live, code, progress, ray=ray)
+    study = ReplayRunner(subject, live, code, progress, ray=ray)
     sums, spent = np.zeros((len(changes) + 1, 2)), defaultdict[str, np.ndarray](lambda: np.zeros(2))
     assumes: set[Assumption] = set()
     with contextlib.closing(study.measured(changes, partial(_measure, singles, chosen), ids)) as results:
@@ -151,8 +209,8 @@ def _attribute(
         base=float(low) if high - low < SAME else None,
         sampled=design.sampled,
         operators=contributions,
-        assumes=wording.assumptions(assumes, subject.facts.values()) + wording.about_labels(subject.run),
-        hints=fitting.hints(subject) if wants_rules else (),
+        assumes=assumptions(assumes, subject.facts.values()) + about_labels(subject.run),
+        hints=rule_fitting.hints(subject) if wants_rules else (),
         live=study.finish(),
         workers=study.workers,
     )
@@ -161,7 +219,7 @@ def _attribute(
     return result
 
 
-def _groups(subject: Subject, ids: Sequence[str], keys: Sequence[str]) -> dict[tuple[str, str], set[str]]:
+def _groups(subject: TraceSource, ids: Sequence[str], keys: Sequence[str]) -> dict[tuple[str, str], set[str]]:
     groups: dict[tuple[str, str], set[str]] = defaultdict(set)
     known: Counter[str] = Counter()
     for case in subject.cases(ids) if keys else ():
@@ -182,7 +240,7 @@ def _text(value: Any) -> str:
 
 
 def _slices(
-    tallies: Mapping[str, Tally], groups: Mapping[tuple[str, str], set[str]], metric: Metric
+    tallies: Mapping[str, ChangeTotals], groups: Mapping[tuple[str, str], set[str]], metric: Metric
 ) -> dict[str, list[Slice]]:
     from ranktrace_evaluation.statistics import benjamini_hochberg
 
@@ -199,7 +257,7 @@ def _slices(
 
 def _summary(contributions: Sequence[Contribution], metric: str) -> str:
     def amount(contribution: Contribution, value: float) -> str:
-        return f"{value:.4f}" if contribution.delta is not None else f"at least {wording.down(value)}"
+        return f"{value:.4f}" if contribution.delta is not None else f"at least {down(value)}"
 
     shown = [contribution for contribution in contributions if contribution.significant]
     earner = min((c for c in shown if c.effect.delta_high < 0), key=lambda c: c.effect.delta_high, default=None)

@@ -12,14 +12,16 @@ from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-from ranktrace import _environment, _health, _lifecycle, _pools, _runtime
+from ranktrace import _health, _settings
+from ranktrace._capture import context
 from ranktrace._errors import InputError
-from ranktrace._lifecycle import flush
+from ranktrace._export import client, lifecycle
+from ranktrace._export.exporter import Overflow
+from ranktrace._export.lifecycle import flush
+from ranktrace._export.spool import DEFAULT_DB, Spool, spool_folder
 from ranktrace._lineage import Feedback
-from ranktrace._queue import Overflow
 from ranktrace._redaction import Redaction, Redactor
-from ranktrace._runtime import Settings
-from ranktrace._spool import DEFAULT_DB, Spool, spool_folder
+from ranktrace._settings import Settings
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
@@ -70,21 +72,21 @@ def configure(
     _require(overflow in get_args(Overflow), "takes 'drop_newest' or 'drop_oldest' as overflow=")
     _require(_within(spool_bytes, 0), "takes a spool_bytes of 0 or more")
     _require(_within(exit_timeout, 0), "takes an exit_timeout of 0 seconds or more")
-    remote = _environment.endpoint(endpoint, token) if db is None else None
+    remote = client.endpoint(endpoint, token) if db is None else None
 
-    service = _encodable(service or _environment.service_name() or "unknown_service")
+    service = _encodable(service or client.service_name() or "unknown_service")
     revisions = {"version": version, "corpus": corpus, "index": index, "model": model}
     exporter = None
-    _lifecycle.close()
-    if intercept is None and not _environment.disabled():
+    lifecycle.close()
+    if intercept is None and not client.disabled():
         # Imported now, not by the export thread: a fork in the middle of an import would deadlock the child.
-        from ranktrace._courier import into
-        from ranktrace._exporter import Exporter
+        from ranktrace._export.exporter import Exporter
+        from ranktrace._export.sender import into
 
         if remote is None:
             send, outbox = into(Spool(spool_folder(_absolute(db or DEFAULT_DB)), int(spool_bytes))), None
         else:
-            from ranktrace._http import Client
+            from ranktrace._export.client import Client
 
             # A folder for each destination, so that no process resends another's traces to the wrong place.
             name = hashlib.sha256(f"{remote.url} {service}".encode()).hexdigest()[:16]
@@ -99,7 +101,7 @@ def configure(
             overflow=overflow,
             exit_timeout=exit_timeout,
         )
-        _lifecycle.adopt(exporter)
+        lifecycle.adopt(exporter)
     settings = Settings(
         service=service,
         submit=exporter.submit if exporter else None,
@@ -111,11 +113,11 @@ def configure(
         tracer_provider=tracer_provider,
         operator_spans=bool(operator_spans),
     )
-    _runtime.settings = intercept(settings) if intercept else settings
+    _settings.settings = intercept(settings) if intercept else settings
     if thread_pools:
-        _pools.install()
+        context.follow_thread_pools()
     else:
-        _pools.uninstall()
+        context.leave_thread_pools()
 
 
 def feedback(trace_id: str | None, document: str | int, *, grade: float | None = None) -> None:
@@ -124,7 +126,7 @@ def feedback(trace_id: str | None, document: str | int, *, grade: float | None =
     A `trace_id` of None (the search was not recorded) does nothing. These values often come from a browser, so bad
     ones are counted in `feedback_dropped`, not raised.
     """
-    settings = _runtime.settings
+    settings = _settings.settings
     if trace_id is None or settings.submit is None:
         return
     known = isinstance(trace_id, str) and re.fullmatch("[0-9a-f]{32}", trace_id)

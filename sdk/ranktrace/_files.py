@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 PROJECT_FOLDER = ".ranktrace"
+DRAFT = ".part"
+"""Ends the name of what is not yet whole. A process that is killed leaves one behind."""
 FILE_MODE, FOLDER_MODE = 0o600, 0o700
 
 
@@ -27,6 +31,34 @@ def make_folder(folder: Path) -> None:
 def private(path: str | os.PathLike[str], flags: int) -> int:
     """An `opener=` for `open`: a file that it creates is private from its first byte."""
     return os.open(path, flags, FILE_MODE)
+
+
+@contextlib.contextmanager
+def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
+    """Where to make a file or a folder that then takes the name `path` whole. After an error nothing is left.
+
+    A `durable` file is on the disk, under its name, when the block ends.
+    """
+    draft = path.with_name(f".ranktrace-{os.urandom(8).hex()}{DRAFT}")
+    try:
+        yield draft
+        if durable:
+            sync(draft)
+        draft.replace(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True) if draft.is_dir() else draft.unlink(missing_ok=True)
+    if durable:
+        sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Write a file, or a folder's names, to the disk. Windows cannot open a folder, and has no need to."""
+    if os.name == "posix" or not path.is_dir():
+        descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def share(descriptor: int, folder: Path) -> None:

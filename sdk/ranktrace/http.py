@@ -10,10 +10,11 @@ import time
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, TypeVar
 
-from ranktrace import _health, _runtime, _scope, _spans
+from ranktrace import _health, _settings
+from ranktrace._capture import context, spans
+from ranktrace._capture.search import ActiveCall, ActiveSearch, lose_search
+from ranktrace._capture.spec import Spec
 from ranktrace._lineage import ANSWERS, MAX_CALLS, REQUESTS
-from ranktrace._search import OpenCall, Search, lose_search
-from ranktrace._spec import Spec
 
 __all__ = ["Middleware", "headers", "instrument"]
 
@@ -33,10 +34,10 @@ def headers() -> dict[str, str]:
 
     The search is incomplete until that service's part of it is in the store.
     """
-    frame = _scope.current.get()
-    if _scope.is_unsampled(frame):
+    frame = context.current.get()
+    if context.is_unsampled(frame):
         return {_HEADER: _NOT_RECORDED}
-    if not isinstance(frame, OpenCall) or (search := frame.search).closed:
+    if not isinstance(frame, ActiveCall) or (search := frame.search).closed:
         return {}
     # An evaluation or a live replay is not traffic, and has another store than the service writes to.
     if search.deliver is not None:
@@ -54,10 +55,10 @@ def headers() -> dict[str, str]:
         return {}
 
 
-def _otel_trace_id(search: Search) -> int:
+def _otel_trace_id(search: ActiveSearch) -> int:
     """The one that the search will be stored under, by which the collector finds its parts."""
     if search.otel_trace_id is None:
-        known = search.outer_span[0] if search.root.span is None else _spans.ids(search.root.span)[0]
+        known = search.outer_span[0] if search.root.span is None else spans.ids(search.root.span)[0]
         search.otel_trace_id = known or int(search.id, 16)
     return search.otel_trace_id
 
@@ -107,7 +108,7 @@ class Middleware:
         self.app, self._trust = app, trust
 
     async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
-        frame = self._frame(scope) if scope["type"] == "http" else _scope.TRANSPARENT
+        frame = self._frame(scope) if scope["type"] == "http" else context.TRANSPARENT
 
         def end() -> None:
             if frame.search is None or not frame.search.closed:
@@ -121,30 +122,30 @@ class Middleware:
 
         token = frame.enter()
         try:
-            await self.app(scope, receive, send if frame is _scope.TRANSPARENT else send_and_end)
+            await self.app(scope, receive, send if frame is context.TRANSPARENT else send_and_end)
         except BaseException as error:
-            if isinstance(frame, OpenCall) and not frame.search.closed:
+            if isinstance(frame, ActiveCall) and not frame.search.closed:
                 frame.failed(error)
             raise
         finally:
             end()
             frame.leave(token)
 
-    def _frame(self, scope: _Message) -> _scope.Frame:
-        settings = _runtime.settings
+    def _frame(self, scope: _Message) -> context.Frame:
+        settings = _settings.settings
         values = [value for name, value in scope.get("headers", ()) if name == _HEADER.encode()]
         if len(values) != 1 or settings.submit is None or not self._trusts(scope):
-            return _scope.TRANSPARENT
+            return context.TRANSPARENT
         if values[0] == _NOT_RECORDED.encode():
             _health.count("sampled_out")
-            return _scope.Unsampled()
+            return context.Unsampled()
         if not (found := _RECORDED.fullmatch(values[0])):
-            return _scope.TRANSPARENT
+            return context.TRANSPARENT
         try:
-            search = Search(_REQUEST, {}, settings)
+            search = ActiveSearch(_REQUEST, {}, settings)
         except Exception as error:
             lose_search(error)
-            return _scope.Unsampled()
+            return context.Unsampled()
         search.otel_trace_id, search.labels[ANSWERS], search.adopting = int(found[1], 16), found[2].decode(), True
         return search.root
 

@@ -8,14 +8,83 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+import math
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
-from ranktrace import _objects, _scope, rules
-from ranktrace._decorators import traced_operator
-from ranktrace._rule_json import arg
-from ranktrace._search import OpenCall
-from ranktrace._spec import Spec, flags_of
+from ranktrace import rules
+from ranktrace._candidates import shapes
+from ranktrace._candidates.attributes import computed
+from ranktrace._candidates.fields import with_score
+from ranktrace._candidates.shapes import Reader
+from ranktrace._capture.context import current
+from ranktrace._capture.decorators import traced_operator
+from ranktrace._capture.search import ActiveCall
+from ranktrace._capture.spec import Spec, flags_of
+from ranktrace._lineage import MAX_CANDIDATES, Ranking
+from ranktrace.rules import RRF, Dedupe, Weighted, arg
+
+
+def listed(lane: Any, reader: Reader | None = None) -> tuple[list[Any], Ranking]:
+    """A lane's candidates, and their ids and scores."""
+    known = None if isinstance(lane, Iterator) else shapes.members(lane)[0]
+    items = list(lane if known is None else known)
+    snapshot = shapes.read(items, reader, computed)
+    if snapshot is None:
+        raise TypeError(f"cannot find an id in a {type(items[0]).__name__}; give it an `id` key or attribute")
+    if len(snapshot[0].ids) != len(items):
+        raise ValueError(f"a list may hold up to {MAX_CANDIDATES:,} candidates, with one id each")
+    return items, snapshot[0]
+
+
+def apply(rule: Any, lanes: Sequence[Any], call: ActiveCall | None) -> list[Any]:
+    """The output of an operator that follows a fusion, `TopK`, `Threshold` or `Dedupe` rule."""
+    read = [listed(lane) for lane in lanes]
+    items, rankings = [item for lane, _ in read for item in lane], [ranking for _, ranking in read]
+    whole, limit = rules.joined(rankings), getattr(rule, "limit", None)
+    if isinstance(rule, RRF | Weighted):
+        first = dict(zip(reversed(whole.ids), reversed(items), strict=True))
+        fused = [(identifier, first[identifier], score) for identifier, score in rules.fuse(rule, rankings)]
+        return _scored(fused, limit, call)
+    if isinstance(rule, Dedupe):
+        return [items[place] for place in rules.first_occurrences(whole.ids)][:limit]
+    return [items[place] for place in rules.kept(rule, whole)]
+
+
+def _scored(ranked: Sequence[tuple[str, Any, float]], limit: Any, call: ActiveCall | None) -> list[Any]:
+    kept = ranked[:limit]
+    if call is not None:
+        call.scores = [score for _, _, score in kept] or None
+        if cut := ranked[len(kept) :]:
+            call.cut = Ranking([identifier for identifier, _, _ in cut], [score for _, _, score in cut])
+    return [with_score(item, score) for _, item, score in kept]
+
+
+class Scoring:
+    """One call of a pointwise scorer. In a live replay, `wanted` leaves out the candidates already scored."""
+
+    def __init__(self, hits: Any, call: ActiveCall | None) -> None:
+        self._call = call
+        self._items, ranking = listed(hits)
+        self._ids = ranking.ids
+        interceptor = call and call.search.interceptor
+        self._known = interceptor.known_scores(call) if call and interceptor else None
+        self._places: Sequence[int] = range(len(self._ids))
+        if self._known is not None:
+            self._places = [p for p in rules.first_occurrences(self._ids) if self._ids[p] not in self._known]
+        self.wanted = [self._items[place] for place in self._places]
+
+    def ranked(self, given: Any, rule: Any) -> list[Any]:
+        scores = list(map(float, given))
+        if len(scores) != len(self._places):
+            raise ValueError(f"the scorer gave {len(scores)} scores for {len(self._places)} candidates")
+        if self._known is not None:
+            self._known.update(zip((self._ids[place] for place in self._places), scores, strict=True))
+            scores = [self._known[identifier] for identifier in self._ids]
+        last = math.inf if rule.ascending else -math.inf
+        order: Iterable[int] = rules.by_score([last if math.isnan(s) else s for s in scores], rule.ascending)
+        return _scored([(self._ids[p], self._items[p], scores[p]) for p in order], rule.limit, self._call)
+
 
 __all__ = ["dedupe", "keep", "rescore", "rrf", "threshold", "top_k", "weighted"]
 
@@ -62,7 +131,7 @@ def rrf(
     rule(constant=constant, limit=k, weights=weights)
 
     def fuse(*lanes: Iterable[Any], k: Any = k, constant: Any = constant, weights: Any = weights) -> list[Any]:
-        return _objects.apply(rule(constant=constant, limit=k, weights=weights), lanes, _call(spec))
+        return apply(rule(constant=constant, limit=k, weights=weights), lanes, _call(spec))
 
     spec = Spec("fuse", name, rule=rule(constant=arg("constant"), limit=arg("k"), weights=arg("weights")))
     return traced_operator(spec, fuse)
@@ -82,7 +151,7 @@ def weighted(
     rule(weights=weights, limit=k, normalize=normalize)
 
     def fuse(*lanes: Iterable[Any], k: Any = k, weights: Any = weights, normalize: Any = normalize) -> list[Any]:
-        return _objects.apply(rule(weights=weights, limit=k, normalize=normalize), lanes, _call(spec))
+        return apply(rule(weights=weights, limit=k, normalize=normalize), lanes, _call(spec))
 
     spec = Spec("fuse", name, rule=rule(weights=arg("weights"), limit=arg("k"), normalize=arg("normalize")))
     return traced_operator(spec, fuse)
@@ -105,7 +174,7 @@ def threshold(minimum: float | None = None, maximum: float | None = None, *, nam
     rules.Threshold(minimum, maximum)
 
     def within(hits: Iterable[Any], minimum: Any = minimum, maximum: Any = maximum) -> list[Any]:
-        return _objects.apply(rules.Threshold(minimum, maximum), [hits], None)
+        return apply(rules.Threshold(minimum, maximum), [hits], None)
 
     rule = rules.Threshold(arg("minimum"), arg("maximum"))
     return traced_operator(Spec("filter", name, rule=rule, inputs=["hits"]), within)
@@ -116,7 +185,7 @@ def dedupe(*, name: str = "dedupe") -> _Operator:
     """The first occurrence of each id, called as `distinct(*lists)`."""
 
     def distinct(*lists: Iterable[Any]) -> list[Any]:
-        return _objects.apply(rules.Dedupe(), lists, None)
+        return apply(rules.Dedupe(), lists, None)
 
     return traced_operator(Spec("filter", name, rule=rules.Dedupe(), inputs=["lists"]), distinct)
 
@@ -149,11 +218,11 @@ def rescore(
     rules.Pointwise(k, ascending=ascending)
 
     def rerank(query: Any, hits: Iterable[Any], k: int | None = k) -> list[Any]:
-        job = _objects.Scoring(hits, _call(spec))
+        job = Scoring(hits, _call(spec))
         return job.ranked(scorer(query, job.wanted) if job.wanted else (), rules.Pointwise(k, ascending=ascending))
 
     async def rerank_async(query: Any, hits: Iterable[Any], k: int | None = k) -> list[Any]:
-        job = _objects.Scoring(hits, _call(spec))
+        job = Scoring(hits, _call(spec))
         scores = await scorer(query, job.wanted) if job.wanted else ()  # type: ignore[misc]
         return job.ranked(scores, rules.Pointwise(k, ascending=ascending))
 
@@ -163,6 +232,6 @@ def rescore(
     return traced_operator(spec, rerank_async if is_async else rerank)
 
 
-def _call(spec: Spec) -> OpenCall | None:
-    frame = _scope.current.get()
-    return frame if isinstance(frame, OpenCall) and frame.spec is spec else None
+def _call(spec: Spec) -> ActiveCall | None:
+    frame = current.get()
+    return frame if isinstance(frame, ActiveCall) and frame.spec is spec else None

@@ -2,13 +2,21 @@
 
 A rule is checked against every recorded call before it is trusted. Any parameter may be a value, or `arg("name")`
 for an argument of the operator. `limit` keeps that many candidates; None keeps all.
+
+Rules arrive here resolved, with no `arg` left in them; hence `Any`. What a rule cannot do raises ValueError.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Literal, get_args
+from functools import lru_cache
+from operator import itemgetter
+from typing import Any, Literal, get_args
+
+from ranktrace._lineage import Ranking
 
 __all__ = ["RRF", "Boost", "Dedupe", "Pointwise", "Predicate", "Prefix", "Rule", "Threshold", "TopK", "Weighted"]
 
@@ -137,3 +145,154 @@ class Prefix(Rule):
     """A retriever whose result at a smaller `limit` is the start of its result at a larger one."""
 
     limit: int | _Arg | None = _Arg("k")
+
+
+_TYPES: dict[str, type[Rule]] = {kind.__name__: kind for kind in Rule.__subclasses__()}
+
+
+def arg(name: str) -> _Arg:
+    """Stands, in a rule, for the value of the operator's argument `name` in each call."""
+    return _Arg(name)
+
+
+def parameters(rule: Rule) -> dict[str, Any]:
+    return {field.name: getattr(rule, field.name) for field in fields(rule)}
+
+
+def arguments_of(rule: Rule) -> dict[str, str]:
+    """The argument behind each parameter that names one."""
+    return {name: value.name for name, value in parameters(rule).items() if isinstance(value, _Arg)}
+
+
+def resolve(rule: Rule, arguments: Mapping[str, Any]) -> Rule:
+    """The rule of one call. Raises KeyError for a missing argument, ValueError for an unfit one."""
+    return type(rule)(**parameters(rule) | {name: arguments[source] for name, source in arguments_of(rule).items()})
+
+
+def to_json(rule: Rule) -> str:
+    if type(rule) not in _TYPES.values():
+        raise TypeError(f"rule must be one of ranktrace.rules, such as rules.Predicate(), not {rule!r}")
+
+    def plain(value: Any) -> Any:
+        return {"arg": value.name} if isinstance(value, _Arg) else value.item()  # The latter is a numpy number.
+
+    return json.dumps({"type": type(rule).__name__, **parameters(rule)}, default=plain, separators=(",", ":"))
+
+
+def from_json(text: str) -> Rule:
+    """Raises ValueError for anything but a rule that this release knows."""
+    try:
+        values = json.loads(text)
+        kind = _TYPES[values.pop("type")]
+        return kind(**{name: _Arg(str(v["arg"])) if isinstance(v, dict) else v for name, v in values.items()})
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError(f"unknown rule {text}") from error
+
+
+def fuse(rule: Any, lanes: Sequence[Ranking]) -> list[tuple[str, float]]:
+    """Every candidate of the lanes with its `RRF` or `Weighted` score, best first and not yet cut."""
+    totals: dict[str, float] = {}
+    # Rounding decides between sums that are equal on paper, so scaling takes the very steps that Haystack takes.
+    scaled = isinstance(rule, RRF) and rule.scaled
+    weights = [weight * len(lanes) if scaled else weight for weight in _given_weights(rule, len(lanes))]
+    greatest = not isinstance(rule, RRF) and rule.combine == "max"
+    for lane, weight in zip(lanes, weights, strict=True):
+        if isinstance(rule, RRF):
+            shares: Iterable[float] = reciprocal_ranks(weight, rule.constant, rule.first_rank, len(lane.ids))
+        else:
+            shares = [weight * score for score in _normalized(known_scores(lane), rule.normalize)]
+        for identifier, share in zip(lane.ids, shares, strict=True):
+            if identifier not in totals:
+                totals[identifier] = share
+            elif not greatest:
+                totals[identifier] += share
+            elif share > totals[identifier]:
+                totals[identifier] = share
+    fused = list(totals.items())
+    if scaled:
+        fused = [(key, total / (len(lanes) / (rule.constant + rule.first_rank))) for key, total in fused]
+    if rule.ties == "numeric_id":
+        fused.sort(key=lambda pair: int(pair[0]))
+    elif rule.ties != "first_seen":
+        fused.sort(reverse=rule.ties == "id_descending")
+    fused.sort(key=itemgetter(1), reverse=True)
+    return fused
+
+
+def lane_weights(rule: Any, lanes: int) -> Sequence[float]:
+    """What each lane's reciprocal ranks or scores are multiplied by, in effect."""
+    scale = rule.constant + rule.first_rank if getattr(rule, "scaled", False) else 1
+    return [weight * scale for weight in _given_weights(rule, lanes)]
+
+
+def _given_weights(rule: Any, lanes: int) -> Sequence[float]:
+    if rule.weights is not None and len(rule.weights) != lanes:
+        raise ValueError(f"{len(rule.weights)} weights for {lanes} lanes")
+    return [1.0] * lanes if rule.weights is None else rule.weights
+
+
+@lru_cache(maxsize=256)
+def reciprocal_ranks(weight: float, constant: float, first_rank: float, length: int) -> tuple[float, ...]:
+    if constant + first_rank <= 0:
+        raise ValueError("constant plus first_rank must be above 0")
+    return tuple(weight / (constant + (first_rank + place)) for place in range(length))
+
+
+def _normalized(scores: list[float], how: str | None) -> list[float]:
+    if how is None or not scores:
+        return scores
+    if how == "zscore":
+        mean = sum(scores) / len(scores)
+        spread = math.sqrt(sum((score - mean) ** 2 for score in scores) / len(scores))
+        return [(score - mean) / spread if spread else 0.0 for score in scores]
+    low, high = min(scores) if how == "minmax" else 0.0, max(scores)
+    return [(score - low) / (high - low) if high != low else 1.0 for score in scores]
+
+
+def known_scores(ranking: Ranking) -> list[float]:
+    scores: list[Any] = ranking.scores or []
+    if len(scores) != len(ranking.ids) or None in scores or any(map(math.isnan, scores)):
+        raise ValueError("a candidate has no score")
+    return scores
+
+
+def passes(rule: Any, score: float) -> bool:
+    low = -math.inf if rule.minimum is None else rule.minimum
+    high = math.inf if rule.maximum is None else rule.maximum
+    return bool(low <= score <= high and (rule.inclusive or score not in (rule.minimum, rule.maximum)))
+
+
+def kept(rule: Any, ranking: Ranking) -> Sequence[int]:
+    """The places that a `TopK` or a `Threshold` keeps."""
+    if isinstance(rule, Threshold):
+        return [place for place, score in enumerate(known_scores(ranking)) if passes(rule, score)]
+    return range(len(ranking.ids))[: rule.limit]
+
+
+def first_occurrences(ids: Sequence[str]) -> list[int]:
+    places: dict[str, int] = {}
+    for place, identifier in enumerate(ids):
+        places.setdefault(identifier, place)
+    return list(places.values())
+
+
+def by_score(scores: Sequence[float], ascending: bool) -> list[int]:
+    """Places in sorted order; equal scores keep their order."""
+    return sorted(range(len(scores)), key=scores.__getitem__, reverse=not ascending)
+
+
+def joined(rankings: Sequence[Ranking]) -> Ranking:
+    if len(rankings) == 1:
+        return rankings[0]
+    ids = [identifier for ranking in rankings for identifier in ranking.ids]
+    scores = [score for ranking in rankings for score in ranking.scores or [None] * len(ranking.ids)]
+    return Ranking(
+        ids,
+        scores if any(ranking.scores for ranking in rankings) else None,
+        unfinished=not all(ranking.complete for ranking in rankings),
+    )
+
+
+def picked(ranking: Ranking, places: Sequence[int]) -> Ranking:
+    ids, scores = ranking.ids, ranking.scores
+    return Ranking([ids[place] for place in places], [scores[place] for place in places] if scores and places else None)

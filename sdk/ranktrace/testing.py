@@ -11,9 +11,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from ranktrace import _config, _health, _pools, _runtime
+from ranktrace import _config, _health, _settings
+from ranktrace._capture import context
 from ranktrace._lineage import Call, Feedback, Trace
-from ranktrace._runtime import Settings
+from ranktrace._settings import Settings
 
 __all__ = ["Operator", "Search", "capture"]
 
@@ -55,7 +56,7 @@ def capture() -> Iterator[list[Search]]:
     The application's redaction applies and its sampling does not. An error inside ranktrace is raised, not logged.
     """
     searches: list[Search] = []
-    restored = _runtime.settings
+    restored = _settings.settings
 
     def submit(record: Trace | Feedback) -> None:
         if isinstance(record, Trace):
@@ -74,13 +75,13 @@ def capture() -> Iterator[list[Search]]:
 
     outer, was_strict = _config.intercept, _health.strict
     if restored.submit is None:
-        _pools.install()
+        context.follow_thread_pools()
     _config.intercept, _health.strict = intercept, True
-    _runtime.settings = replace(restored, submit=submit, sample_rate=1.0)
+    _settings.settings = replace(restored, submit=submit, sample_rate=1.0)
     try:
         yield searches
     finally:
-        _config.intercept, _health.strict, _runtime.settings = outer, was_strict, restored
+        _config.intercept, _health.strict, _settings.settings = outer, was_strict, restored
 
 
 def _search(trace: Trace) -> Search:

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from ranktrace_collector import open_store
-from ranktrace_collector.store import Selection
+from ranktrace_collector.store.interface import Selection
 from ranktrace_evaluation import score
 from tests.support import cli, cli_json
 

@@ -87,5 +87,5 @@ def test_no_crash_exits_with_a_verdict(error, code, monkeypatch):
     def crash(*_, **__):
         raise error
 
-    monkeypatch.setattr("ranktrace_evaluation.gate.compare", crash)
+    monkeypatch.setattr("ranktrace_evaluation.gate.comparison.compare", crash)
     assert cli("compare", "a", "b", code=code).stdout == ""

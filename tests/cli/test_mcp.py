@@ -12,9 +12,8 @@ import pytest
 from mcp import Client, StdioServerParameters
 
 from ranktrace._errors import InputError
-from ranktrace_cli.agent.paging import HELD, Pages
-from ranktrace_cli.agent.server import build
-from ranktrace_cli.agent.tools import Tools
+from ranktrace_cli.mcp.server import build
+from ranktrace_cli.mcp.tools import HELD, Pages, Tools
 from ranktrace_cli.project import Project
 from ranktrace_collector import open_store
 from ranktrace_replay import replay

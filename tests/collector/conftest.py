@@ -2,16 +2,17 @@ import contextlib
 
 import pytest
 
-from ranktrace_collector import open_store, rpc
-from ranktrace_collector.access import Access
+from ranktrace_collector import open_store
 from ranktrace_collector.segments.store import SegmentStore
-from ranktrace_collector.server import serving
+from ranktrace_collector.server.app import serving
+from ranktrace_collector.server.auth import Access
+from ranktrace_collector.store import remote
 from tests.seaweed import bucket, gateway  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
 def no_inherited_tokens(monkeypatch):
-    for name in (rpc.READ_TOKEN, rpc.INGEST_TOKEN):
+    for name in (remote.READ_TOKEN, remote.INGEST_TOKEN):
         monkeypatch.delenv(name, raising=False)
 
 

@@ -9,14 +9,14 @@ from pathlib import Path
 
 
 def check(packed):
-    from ranktrace import _wire, _wire_reading
-    from ranktrace_collector.assembly import assemble
-    from ranktrace_collector.decoding import Envelope
-    from ranktrace_collector.rows import span_table
+    from ranktrace._export import wire
+    from ranktrace_collector.ingest import lineage
+    from ranktrace_collector.ingest.request import Envelope
+    from ranktrace_collector.store.arrow import assemble, span_table
 
     try:
-        decoded = _wire_reading.decode_lineage(packed)
-    except _wire_reading.WireError:
+        decoded = lineage.decode_lineage(packed)
+    except lineage.WireError:
         return False
     table = span_table([(decoded, Envelope("service", "0" * 32, 1, 0, 0, 0, len(packed)))], [True])
     table.validate(full=True)
@@ -30,16 +30,16 @@ def check(packed):
         assert (ranking is None) == (sent is None)
         if ranking is not None:
             assert len(ranking.ids) == sent.length
-            assert _wire.SEPARATOR.join(ranking.ids) == sent.ids
+            assert wire.SEPARATOR.join(ranking.ids) == sent.ids
             assert ranking.scores is None or len(ranking.scores) == sent.length
-    again = _wire_reading.decode_lineage(_wire.encode_call(trace, call))
-    assert _wire_reading.decode_wiring(again.wiring) == call.wiring
+    again = lineage.decode_lineage(wire.encode_call(trace, call))
+    assert lineage.decode_wiring(again.wiring) == call.wiring
     return True
 
 
 def seeds():
+    from ranktrace._export.wire import encode_call
     from ranktrace._lineage import Ranking
-    from ranktrace._wire import encode_call
     from tests.collector.samples import search
 
     lane = Ranking(["a", ""], [None, 1.0], 3, True)

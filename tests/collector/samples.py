@@ -9,10 +9,10 @@ import time
 
 import httpx
 
+from ranktrace._export.spool import Spool, spool_folder
+from ranktrace._export.wire import encode_request
 from ranktrace._lineage import PIPELINE, Argument, Call, Input, Ranking, Trace, Wiring
-from ranktrace._otlp import encode_request
-from ranktrace._spool import Spool, spool_folder
-from ranktrace_collector.store import Selection
+from ranktrace_collector.store.interface import Selection
 
 DAY_MS = 86_400_000
 

@@ -11,9 +11,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from ranktrace._lineage import Feedback, HealthReport, Ranking
 from ranktrace._redaction import Redaction, Redactor
 from ranktrace_cli.main import main
-from ranktrace_collector import copying, open_store
-from ranktrace_collector.schema import TABLES
-from ranktrace_collector.store import Learned, Result, RunQuery, RunRecord, Unavailable
+from ranktrace_collector import backup, open_store
+from ranktrace_collector.store.interface import Learned, Result, RunQuery, RunRecord, Unavailable
+from ranktrace_collector.store.schema import TABLES
 from tests.collector.samples import put, rows, search, stored
 from tests.support import cli_json
 
@@ -143,7 +143,7 @@ def test_backup_and_export(run, traces, db, serve, served, tmp_path):
     }
 
 
-@pytest.mark.parametrize("write", [copying.back_up, copying.export])
+@pytest.mark.parametrize("write", [backup.back_up, backup.export])
 def test_an_interrupted_copy_leaves_nothing(db, traces, tmp_path, monkeypatch, write):
     with open_store(db) as store:
         dump = store.dump

@@ -2,10 +2,10 @@
 
 import re
 
+from ranktrace._export.wire import Lineage
 from ranktrace._lineage import Feedback, Ranking
-from ranktrace._wire import Lineage
 from ranktrace_collector import open_store
-from ranktrace_collector.schema import VIEWS
+from ranktrace_collector.store.schema import VIEWS
 from tests.collector.samples import put, rows, search
 from tests.support import ROOT
 

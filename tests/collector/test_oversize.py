@@ -10,15 +10,16 @@ from pathlib import Path
 import pytest
 
 from ranktrace._errors import InputError
+from ranktrace._export.spool import spool_folder
+from ranktrace._export.wire import encode_request
 from ranktrace._lineage import Ranking
-from ranktrace._otlp import encode_request
-from ranktrace._spool import spool_folder
-from ranktrace_collector import open_store, otlp_files, request_size
-from ranktrace_collector import spool as intake
-from ranktrace_collector.decoding import MAX_SAVED, decode_request
+from ranktrace_collector import open_store, otlp_files
+from ranktrace_collector.ingest import request
+from ranktrace_collector.ingest.request import MAX_SAVED, decode_request
+from ranktrace_collector.store import spool as intake
+from tests.collector.ingest.test_imported_traces import payload
 from tests.collector.samples import http, put, rows, search, spool, stored
-from tests.collector.test_foreign import payload
-from tests.collector.test_import import as_json, framed
+from tests.collector.test_otlp_files import as_json, framed
 from tests.support import cli
 
 
@@ -116,7 +117,7 @@ def test_a_small_body_that_would_parse_to_gigabytes_is_refused(serve):
 def test_counting_a_request_s_messages_accepts_what_protobuf_does(monkeypatch):
     body = payload("haystack_k5") + encode_request([search(lane=Ranking(list("abc")))])
     expected = decode_request(body)
-    monkeypatch.setattr(request_size, "_SMALL", 0)
+    monkeypatch.setattr(request, "_SMALL", 0)
     assert decode_request(body) == expected
     for cut in (body[:-1], body[:100], body + b"\x0f"):
         with pytest.raises(InputError, match="not an OTLP"):

@@ -8,10 +8,10 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from ranktrace._otlp import encode_request
+from ranktrace._export.wire import encode_request
 from ranktrace_collector import open_store
-from ranktrace_collector.access import Access
-from ranktrace_collector.server import serving
+from ranktrace_collector.server.app import serving
+from ranktrace_collector.server.auth import Access
 from ranktrace_dashboard.app import mount
 from ranktrace_evaluation import evaluate
 from tests.dashboard import pipelines

@@ -5,7 +5,7 @@ import random
 from unittest import mock
 
 import ranktrace as rt
-from ranktrace import _runtime
+from ranktrace import _settings
 from ranktrace._redaction import Redactor
 
 MARKUP = '</script></title><img src=x onerror="window.injected=1"><b id="injected">&amp;'
@@ -15,8 +15,8 @@ MARKUP = '</script></title><img src=x onerror="window.injected=1"><b id="injecte
 def recording(service):
     """The traces of the searches made inside, with their documents' text."""
     traces = []
-    settings = _runtime.Settings(service, traces.append, redactor=Redactor(rt.Redaction(snippets=200)))
-    with mock.patch.object(_runtime, "settings", settings):
+    settings = _settings.Settings(service, traces.append, redactor=Redactor(rt.Redaction(snippets=200)))
+    with mock.patch.object(_settings, "settings", settings):
         yield traces
 
 

@@ -14,7 +14,7 @@ from schemathesis.specs.openapi.checks import response_schema_conformance, statu
 from ranktrace._errors import InputError
 from ranktrace_cli.output import plain
 from ranktrace_collector import open_store
-from ranktrace_collector.store import Selection
+from ranktrace_collector.store.interface import Selection
 from ranktrace_dashboard.api import router
 from ranktrace_evaluation import compare, evaluate, explain
 from ranktrace_replay import replay

@@ -8,11 +8,11 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 
-from ranktrace._otlp import encode_request
+from ranktrace._export.wire import encode_request
 from ranktrace_collector import open_store
-from ranktrace_dashboard.reports import run_html
+from ranktrace_dashboard.run_page import run_html
 from ranktrace_evaluation import evaluate
-from ranktrace_experiments.demo import pipeline, questions
+from ranktrace_experiments.demo import data, pipeline
 from tests.dashboard import pipelines
 from tests.dashboard.pipelines import MARKUP
 from tests.support import cli
@@ -146,7 +146,7 @@ def test_a_thousand_candidates_and_fifteen_operators_fit_a_screen_and_any_can_be
 def test_judgments_become_a_dataset_that_evaluate_reads(page, serve, tmp_path):
     server = serve(tmp_path / "live.duckdb", ingest_token="for writing")
     with pipelines.recording("wiki") as traces:
-        pipeline.search(query := questions.unlabelled(1)[0])
+        pipeline.search(query := data.unlabelled(1)[0])
     with open_store(server.db) as store:
         store.ingest(encode_request(traces))
     first, second = traces[0].ranking.ids[:2]

@@ -7,8 +7,8 @@ import pytest
 from playwright.sync_api import expect
 
 from ranktrace_collector import open_store
-from ranktrace_collector.store import Result
-from ranktrace_dashboard.reports import run_html
+from ranktrace_collector.store.interface import Result
+from ranktrace_dashboard.run_page import run_html
 from ranktrace_evaluation import evaluate
 from ranktrace_experiments.difficulty import difficulty_report, train_difficulty
 from ranktrace_experiments.tradeoffs import weigh

@@ -4,15 +4,15 @@ import re
 
 import pytest
 
-from ranktrace._otlp import encode_request
-from ranktrace_collector import open_store, traffic
+from ranktrace._export.wire import encode_request
+from ranktrace_collector import open_store, queries
 from tests.dashboard import pipelines
 
 START_MS = 1_700_000_040_000
 
 
 def test_a_sample_follows_each_step_and_is_read_again_only_where_searches_arrived(serve, tmp_path, monkeypatch):
-    monkeypatch.setattr(traffic, "SAMPLE", 200)
+    monkeypatch.setattr(queries, "SAMPLE", 200)
     server = serve(tmp_path / "busy.duckdb")
     with pipelines.recording("shop") as traces:
         pipelines.patchy("holes")
@@ -35,8 +35,8 @@ def test_a_sample_follows_each_step_and_is_read_again_only_where_searches_arrive
     assert empty_shares(first) == [0] * 15 + [1] * 5
     assert float(re.search(r"([\d.]+)% of a sample came back empty", first["summary"])[1]) == pytest.approx(25, abs=2)
 
-    reads, read = [], traffic._read_calls
-    monkeypatch.setattr(traffic, "_read_calls", lambda *given: reads.append(len(given[2])) or read(*given))
+    reads, read = [], queries._read_calls
+    monkeypatch.setattr(queries, "_read_calls", lambda *given: reads.append(len(given[2])) or read(*given))
     assert server.api("/production")["calls"] == first["calls"]
     # Late arrivals, in the third minute.
     send(traces[1], [second + 0.5 for second in range(120, 180)])

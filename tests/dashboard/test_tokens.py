@@ -9,18 +9,17 @@ import pytest
 from fastapi.routing import iter_route_contexts
 
 from ranktrace._errors import InputError
-from ranktrace._otlp import encode_request
-from ranktrace_collector import rpc
-from ranktrace_collector.access import Access
-from ranktrace_collector.refusals import Refusal
-from ranktrace_collector.schema import TABLES
-from ranktrace_collector.server import serving
-from ranktrace_collector.store import Deletion, Learned, Result, Retention, RunRecord, Selection
+from ranktrace._export.wire import encode_request
+from ranktrace_collector.server.app import serving
+from ranktrace_collector.server.auth import Access, Refusal
+from ranktrace_collector.store import remote
+from ranktrace_collector.store.interface import Deletion, Learned, Result, Retention, RunRecord, Selection
+from ranktrace_collector.store.schema import TABLES
 from ranktrace_dashboard.app import mount
 from tests.collector.samples import http, rows, search
 
-AS_READER = {"authorization": "Bearer out", rpc.INGEST_HEADER: "out"}
-METHODS = sorted({"open", "ingest", *rpc.READS, *rpc.STREAMS, *rpc.WRITES})
+AS_READER = {"authorization": "Bearer out", remote.INGEST_HEADER: "out"}
+METHODS = sorted({"open", "ingest", *remote.READS, *remote.STREAMS, *remote.WRITES})
 
 
 def routes(app):
@@ -65,7 +64,7 @@ def test_no_route_lets_a_reader_change_the_store(start, ingest_token):
             "prune": [Retention(max_age_ms=0)],
             "sql": ["DELETE FROM spans"],
         }
-        bodies = {name: ("application/json", rpc.to_json(given)) for name, given in arguments.items()}
+        bodies = {name: ("application/json", remote.to_json(given)) for name, given in arguments.items()}
         bodies["judgments"] = "application/json", b'{"document": "a", "grade": 1}'
         bodies["traces"] = bodies["ingest"] = "application/x-protobuf", encode_request([search()])
         before, refused, answered = contents(store), set(), set()
@@ -79,7 +78,7 @@ def test_no_route_lets_a_reader_change_the_store(start, ingest_token):
             status = ask(headers=headers | AS_READER).status_code
             (refused if status in (401, 403) else answered if status == 200 else set()).add(name)
         assert contents(store) == before
-    assert refused == {"traces", "ingest", "judgments", *rpc.WRITES}
+    assert refused == {"traces", "ingest", "judgments", *remote.WRITES}
     assert {"what-if", "replay", "compare", "production", "sql", "metrics"} <= answered
 
 
@@ -87,9 +86,9 @@ def test_no_combination_of_settings_lets_a_reader_change_the_store(start):
     """Other addresses than loopback are tested unbound."""
     served, apps = start
     with served(Access()):
-        reads = {rpc.PREFIX + name for name in ("open", *rpc.READS, *rpc.STREAMS)}
+        reads = {remote.PREFIX + name for name in ("open", *remote.READS, *remote.STREAMS)}
         changes = [each for each in routes(apps[0]) if each[0] not in ("GET", "HEAD") and each[1] not in reads]
-    assert len(changes) == len(rpc.WRITES) + 3
+    assert len(changes) == len(remote.WRITES) + 3
     either = (False, True)
     for host, ingest, read, no_auth, read_only in product(
         ("127.0.0.1", "0.0.0.0"), (None, "in", "out"), (None, "out"), either, either

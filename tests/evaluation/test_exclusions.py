@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import ranktrace as rt
-from ranktrace import _runtime
+from ranktrace import _settings
 from ranktrace._redaction import Redactor
 from ranktrace_evaluation import evaluate, explain, score
 from ranktrace_evaluation.datasets import load_dataset, validate_dataset
@@ -63,7 +63,7 @@ def test_the_results_below_move_up(search, options):
 
 
 def test_with_every_id_hashed(monkeypatch):
-    monkeypatch.setattr(_runtime, "settings", _runtime.Settings(redactor=Redactor(rt.Redaction(id_key="key"))))
+    monkeypatch.setattr(_settings, "settings", _settings.Settings(redactor=Redactor(rt.Redaction(id_key="key"))))
     result = evaluate(lambda q: ["twin", "gold"], dataset=[QUERY])
     assert score(result.run).metrics["ndcg@10"] == 1
     assert explain(result.run, "q1", doc="twin").documents[0].cause == "ignored"

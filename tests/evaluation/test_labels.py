@@ -7,9 +7,8 @@ import pytest
 
 from ranktrace_collector import open_store
 from ranktrace_evaluation import InputError, evaluate, explain, report, score, snapshot
-from ranktrace_evaluation.manifest import Stale
-from ranktrace_evaluation.runs import load_run
-from ranktrace_evaluation.targets import live_setup
+from ranktrace_evaluation.runner.target import live_setup
+from ranktrace_evaluation.runs import Stale, load_run
 from tests.evaluation.commands import cli, cli_json
 
 GOLD = [{"id": "q1", "text": "socks", "relevant_doc_ids": ["a"]}]

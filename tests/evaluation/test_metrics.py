@@ -8,8 +8,7 @@ import pytrec_eval
 
 from ranktrace._errors import InputError
 from ranktrace_evaluation.datasets import read_qrels, read_trec_run
-from ranktrace_evaluation.judgments import Judgments
-from ranktrace_evaluation.metrics import DEFAULT_METRICS, FAMILIES, Metric, score_all
+from ranktrace_evaluation.metrics import DEFAULT_METRICS, FAMILIES, Judgments, Metric, score_all
 
 TREC_FAMILIES = ("P", "recall", "ndcg", "ndcg_cut", "map", "map_cut", "recip_rank", "success")
 

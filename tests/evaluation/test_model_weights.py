@@ -4,7 +4,7 @@ import importlib.util
 from pathlib import Path
 
 from ranktrace_experiments import Dense
-from ranktrace_experiments.stages.context import Context, Corpus
+from ranktrace_experiments.stages.base import Corpus, StageContext
 from tests.support import require
 
 
@@ -18,4 +18,4 @@ def test_a_hub_model_that_was_updated_is_another(monkeypatch):
         (model / "snapshots" / commit).mkdir(parents=True)
         (model / "snapshots" / commit / "config.json").write_text("{}")
         (model / "refs/main").write_text(commit)
-        assert Dense(model="shop/encoder").weights(Context(Corpus(list))) == ["shop/encoder", commit]
+        assert Dense(model="shop/encoder").weights(StageContext(Corpus(list))) == ["shop/encoder", commit]

@@ -8,8 +8,7 @@ from scipy import stats
 from benchmarks.gate_simulation import MARGIN, SHAPES, bootstrap_pass_rate, verdict_rates
 from ranktrace._errors import InputError
 from ranktrace_evaluation.datasets import read_qrels, read_trec_run
-from ranktrace_evaluation.judgments import Judgments
-from ranktrace_evaluation.metrics import Metric
+from ranktrace_evaluation.metrics import Judgments, Metric
 from ranktrace_evaluation.statistics import (
     benjamini_hochberg,
     holm,

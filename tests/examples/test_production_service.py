@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 
 from ranktrace_collector import open_store
-from ranktrace_collector.access import Access
-from ranktrace_collector.server import serving
-from ranktrace_collector.store import Selection
-from ranktrace_evaluation.explanation import explain_trace
+from ranktrace_collector.server.app import serving
+from ranktrace_collector.server.auth import Access
+from ranktrace_collector.store.interface import Selection
+from ranktrace_evaluation.diagnosis.explain import explain_trace
 from tests.support import ROOT
 
 SEARCHES = 60

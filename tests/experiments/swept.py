@@ -6,14 +6,14 @@ import time
 import ranktrace as rt
 from ranktrace_collector import open_store
 from ranktrace_evaluation import evaluate
-from ranktrace_experiments.stages import clock
-from ranktrace_experiments.sweeping.record import Step, Sweep, SweepRun, save_sweep
+from ranktrace_experiments.stages import cache
+from ranktrace_experiments.sweeps.record import Sweep, SweepRun, SweptStage, save_sweep
 
 N = 40
 QUERIES = [{"id": f"q{n}", "text": f"query {n}", "relevant_doc_ids": ["gold"]} for n in range(N)]
-BM25, DENSE = Step("bm25", "bm25", "retrieve", {"k": 10}), Step("dense", "dense", "retrieve")
-RRF, RERANK = Step("rrf", "rrf", "fuse"), Step("rerank", "cross_encoder", "rerank")
-LANES = Step("bm25", "bm25", "retrieve", {"k": 10}, 0), Step("dense", "dense", "retrieve", {}, 1)
+BM25, DENSE = SweptStage("bm25", "bm25", "retrieve", {"k": 10}), SweptStage("dense", "dense", "retrieve")
+RRF, RERANK = SweptStage("rrf", "rrf", "fuse"), SweptStage("rerank", "cross_encoder", "rerank")
+LANES = SweptStage("bm25", "bm25", "retrieve", {"k": 10}, 0), SweptStage("dense", "dense", "retrieve", {}, 1)
 
 # Steps, the rank of the relevant document in query n (0 to fail), milliseconds, and the price of a search.
 PIPELINES = {
@@ -34,9 +34,9 @@ def swept_run(db, dataset, label, steps, rank, milliseconds, price, **recorded):
         return ids
 
     def search(query):
-        since = clock.now()
+        since = cache.now()
         hits = retrieve(query)
-        clock.count_as(since, int(milliseconds * 1e6))
+        cache.count_as(since, int(milliseconds * 1e6))
         return hits
 
     run = evaluate(search, dataset=QUERIES, metrics=["mrr@10", "hit_rate@1"], name=ascii(label)[1:-1], db=db).run

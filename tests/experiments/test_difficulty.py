@@ -14,7 +14,7 @@ from sklearn.metrics import accuracy_score, brier_score_loss
 from ranktrace_collector import open_store
 from ranktrace_evaluation import InputError, evaluate, report
 from ranktrace_experiments.difficulty import difficulty_report, predict_difficulty, train_difficulty
-from ranktrace_experiments.difficulty.fitting import Example, fit
+from ranktrace_experiments.difficulty.train import Example, fit
 from tests.evaluation.commands import cli, cli_json
 from tests.experiments.asked import literal, planted
 
@@ -67,7 +67,7 @@ def test_a_planted_signal_is_found_and_the_figures_are_those_of_the_predictions_
 
 def test_new_queries_are_predicted_without_scikit_learn(trained, monkeypatch):
     db, _ = trained
-    for name in ("sklearn", "ranktrace_experiments.difficulty.fitting"):
+    for name in ("sklearn", "ranktrace_experiments.difficulty.train"):
         monkeypatch.setitem(sys.modules, name, None)
     texts = ["mittens without wool 900", "mittens having wool 900", f"  {QUERIES[0]['text'].upper()}!"]
     hard, easy, seen = cli_json("difficulty", "predict", "base", *texts, "--db", db)["predictions"]

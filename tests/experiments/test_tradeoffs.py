@@ -13,14 +13,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ranktrace_dashboard.frontier_chart import document
-from ranktrace_experiments.sweeping.record import Step, Sweep, SweepRun
+from ranktrace_dashboard.charts import document
+from ranktrace_experiments.sweeps.record import Sweep, SweepRun, SweptStage
 from ranktrace_experiments.tradeoffs import weigh
-from ranktrace_experiments.tradeoffs.evidence import evidence
-from ranktrace_experiments.tradeoffs.measuring import Measured
-from ranktrace_experiments.tradeoffs.pairs import Pair, pairs
+from ranktrace_experiments.tradeoffs.decision import Analysis
+from ranktrace_experiments.tradeoffs.effects import PipelinePair, RunFigures, evidence, pairs
 from ranktrace_experiments.tradeoffs.results import SweptPipeline
-from ranktrace_experiments.tradeoffs.weighing import Analysis
 from tests.evaluation.commands import cli, cli_json
 from tests.experiments.swept import (
     BM25,
@@ -55,7 +53,7 @@ def made(label, scores, p95=None, cost=None, failed=0):
     latency = {"p50": p95, "p95": p95} if p95 else {}
     mean = math.fsum(scores) / len(scores)
     figures = ({"m": mean}, (max(mean - 0.1, 0), mean + 0.1), latency, "measured" if p95 else "unmeasured", cost)
-    return Measured(SweptPipeline(label, label, (label,), len(scores), failed, *figures), dict(enumerate(scores)))
+    return RunFigures(SweptPipeline(label, label, (label,), len(scores), failed, *figures), dict(enumerate(scores)))
 
 
 def weighed(*measured, budget=None, min_gain=0.0, paired=()):
@@ -157,7 +155,7 @@ def test_bad_input(db, arguments, message):
 
 def test_pairs_differ_by_exactly_one_stage():
     deeper, deepest = (dataclasses.replace(BM25, parameters={"k": k}) for k in (50, 100))
-    splade, spell = Step("splade", "splade", "retrieve", lane=1), Step("spell", "spelling", "rewrite")
+    splade, spell = SweptStage("splade", "splade", "retrieve", lane=1), SweptStage("spell", "spelling", "rewrite")
     shapes = {
         "a": (BM25,),
         "a50": (deeper,),
@@ -251,7 +249,7 @@ def test_what_cannot_be_chosen_and_what_is_close():
 def test_a_lone_finding_among_many_is_corrected_away():
     others = [made(str(n), hits(11 + n % 2), 5) for n in range(9)]
     measured = [made("base", hits(10), 1), made("lucky", hits(16), 2), *others]
-    paired = [Pair("s", "add s", True, "base", each.label) for each in measured[1:]]
+    paired = [PipelinePair("s", "add s", True, "base", each.label) for each in measured[1:]]
     [part] = weighed(*measured, paired=paired).datasets
     assert part.effects[0].p < 0.05 < part.effects[0].p_adjusted
     assert (part.effects[0].finding, part.choice, part.rival) == ("not shown", "lucky", "base")
@@ -280,7 +278,7 @@ def test_rounding_decides_nothing():
     assert part.choice == "b", "it gains exactly the minimum"
     [part] = weighed(made("fast", [0.3, 0.0], 5), made("slow", [0.1, 0.2], 50)).datasets
     assert part.choice == "fast"
-    paired = [Pair("s", "add s", True, "a", "b")]
+    paired = [PipelinePair("s", "add s", True, "a", "b")]
     [part] = weighed(made("a", [0.0] * 9, 5), made("b", [0.23] * 9, 9), min_gain=0.23, paired=paired).datasets
     assert part.effects[0].finding == "gain"
 
@@ -298,7 +296,7 @@ def test_a_lane_comes_with_its_weight_and_an_option_is_named_alone():
     def fusion(*weights):
         return dataclasses.replace(RRF, parameters={"weights": list(weights)})
 
-    third = Step("splade", "splade", "retrieve", lane=2)
+    third = SweptStage("splade", "splade", "retrieve", lane=2)
     assert changes(two=(*LANES, fusion(1, 2)), three=(*LANES, third, fusion(1, 2, 3))) == {
         ("two", "three"): "add splade"
     }
@@ -308,6 +306,6 @@ def test_a_lane_comes_with_its_weight_and_an_option_is_named_alone():
 
 def test_pipelines_whose_difference_was_not_stored_are_not_taken_for_each_other():
     # As with two prompts that differ only past the length that is kept.
-    hyde = Step("hyde", "hyde", "rewrite", {"prompt": "cut short"})
+    hyde = SweptStage("hyde", "hyde", "rewrite", {"prompt": "cut short"})
     found = changes(plain=(BM25,), a=(hyde, BM25), b=(hyde, BM25), ar=(hyde, BM25, RERANK), br=(hyde, BM25, RERANK))
     assert found == {("plain", "a"): "add hyde", ("plain", "b"): "add hyde"}

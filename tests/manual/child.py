@@ -25,7 +25,7 @@ def start(words, folder, env, log, ports, model_url):
 
 
 def _run(words, folder, env, log, ports, model_url):
-    from ranktrace_integrations.language_models._model import PROVIDERS
+    from ranktrace_integrations.language_models import PROVIDERS
 
     os.chdir(folder)
     os.environ.clear()

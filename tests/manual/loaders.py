@@ -5,11 +5,11 @@ from pathlib import Path
 
 import yaml
 
-from ranktrace_cli.integrating import plan_file
+from ranktrace_cli.integrate import plan_file
 from ranktrace_evaluation.datasets import validate_dataset
 from ranktrace_evaluation.gate.policy import load_policy
-from ranktrace_experiments.sweeping.config import read_config, stage_from
-from ranktrace_experiments.sweeping.expansion import expand
+from ranktrace_experiments.sweeps.config import read_config, stage_from
+from ranktrace_experiments.sweeps.plan import expand
 from tests.manual.pages import Step
 from tests.manual.parsing import check_command, parse
 

@@ -4,10 +4,10 @@ import json
 import shutil
 import zlib
 
-from ranktrace_experiments.demo import pipeline, questions
-from ranktrace_experiments.demo.wiki import PAGES
-from tests.collector.test_foreign import payload
-from tests.collector.test_import import lines
+from ranktrace_experiments.demo import data, pipeline
+from ranktrace_experiments.demo.data import PAGES
+from tests.collector.ingest.test_imported_traces import payload
+from tests.collector.test_otlp_files import lines
 from tests.loopback import completion
 from tests.manual.pages import Step
 from tests.support import ROOT
@@ -66,7 +66,7 @@ def write_project(folder):
     _write_dataset(folder / "data" / "eval", QUERIES)
     shutil.copy(folder / "qrels.tsv", folder / "qrels.txt")
     with (folder / "bm25.run").open("w") as run:
-        for query in questions.labelled(QUERIES):
+        for query in data.labelled(QUERIES):
             for rank, hit in enumerate(pipeline.bm25(query["text"]), 1):
                 print(query["id"], "Q0", hit["id"], rank, hit["score"], "bm25", file=run)
 
@@ -83,7 +83,7 @@ def answer(request):
 
 def _write_dataset(folder, count):
     folder.mkdir(parents=True, exist_ok=True)
-    labelled = questions.labelled(count)
+    labelled = data.labelled(count)
     _write_lines(folder / "corpus.jsonl", ({"id": page.id, "title": page.title, "text": page.body} for page in PAGES))
     _write_lines(
         folder / "queries.jsonl",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import ranktrace as rt
-from ranktrace_evaluation.judgments import Judgments
+from ranktrace_evaluation.metrics import Judgments
 
 DOCUMENTS = [f"d{number}" for number in range(9)]
 K, LEVEL = rt.arg("k"), rt.arg("level")

@@ -8,7 +8,7 @@ import ranktrace as rt
 from ranktrace_collector import open_store
 from ranktrace_evaluation import InputError, evaluate
 from ranktrace_replay import attribute, replay, suggest
-from ranktrace_replay.shapley import Design
+from ranktrace_replay.attribution import Design
 from tests.replay.toy import lane, noise, record
 
 top = rt.ops.top_k(10, name="top")

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from ranktrace._session import Session
+from ranktrace._capture.session import Session
 from tests.replay.trial import Trial
 
 CASES = int(os.environ.get("RANKTRACE_REPLAY_CASES", "6000"))

@@ -6,12 +6,12 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import ranktrace as rt
-from ranktrace_collector.reading import Reader
-from ranktrace_collector.store import Deletion
+from ranktrace_collector.store.interface import Deletion
+from ranktrace_collector.store.local import Reader
 from ranktrace_evaluation import InputError
-from ranktrace_replay import Code, Traffic, attribute, replay, single_pass
-from ranktrace_replay.similarity import compare
-from ranktrace_replay.subject import Subject, opened
+from ranktrace_replay import Code, Traffic, attribute, replay, source
+from ranktrace_replay.counterfactual import compare
+from ranktrace_replay.source import TraceSource, opened
 from tests.replay.toy import lane
 from tests.sdk.delivery_support import fresh_sdk  # noqa: F401
 
@@ -95,8 +95,8 @@ def test_traces_are_read_once_unless_a_late_one_shows_something_new(last, change
     changeable(last)
     assert rt.flush()
     reads, traces = [], Reader.traces
-    monkeypatch.setattr(single_pass, "BATCH", 12)
-    monkeypatch.setattr("ranktrace_replay.fitting.hints", lambda subject: ())
+    monkeypatch.setattr(source, "BATCH", 12)
+    monkeypatch.setattr("ranktrace_replay.rule_fitting.hints", lambda subject: ())
     monkeypatch.setattr(Reader, "traces", lambda *arguments: reads.append(1) or traces(*arguments))
     result = replay(SHOP, **change)
     assert (result.labels, len(result.queries), len(reads)) == (labels, 31, passes)
@@ -112,7 +112,7 @@ def test_rank_biased_overlap_follows_its_definition():
 
 
 def test_traces_that_expire_after_the_survey_count_in_no_mean(monkeypatch):
-    survey = Subject.survey
+    survey = TraceSource.survey
 
     def then_one_expires(subject):
         survey(subject)
@@ -120,7 +120,7 @@ def test_traces_that_expire_after_the_survey_count_in_no_mean(monkeypatch):
             assert store.delete(Deletion(traces=(subject.labelled[0],))).traces == 1
 
     serve("click a", "click b")
-    monkeypatch.setattr(Subject, "survey", then_one_expires)
+    monkeypatch.setattr(TraceSource, "survey", then_one_expires)
     result = attribute(SHOP, metric="mrr@10")
     assert (result.n, result.total) == (1, 1.0)
     with pytest.raises(InputError, match="deleted while"):

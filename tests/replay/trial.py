@@ -6,14 +6,13 @@ from collections import Counter
 from ranktrace._lineage import Ranking
 from ranktrace_evaluation.datasets import Query
 from ranktrace_evaluation.metrics import Metric
-from ranktrace_evaluation.targets import Target
-from ranktrace_replay import outlook, similarity, tally
+from ranktrace_evaluation.runner.target import Target
+from ranktrace_replay import counterfactual, effects, partial_ranking
 from ranktrace_replay.change import Change
-from ranktrace_replay.facts import Assumption, Facts
-from ranktrace_replay.live import Laboratory
-from ranktrace_replay.offline import replay_trace
-from ranktrace_replay.subject import Case
-from ranktrace_replay.survey import Survey
+from ranktrace_replay.live.engine import LiveEngine
+from ranktrace_replay.offline.engine import replay_trace
+from ranktrace_replay.pipeline_profile import Assumption, Facts, PipelineProfile
+from ranktrace_replay.source import ReplayCase
 from tests.replay import programs
 from tests.replay.machines import Instrumented, oracle
 
@@ -32,8 +31,10 @@ class Trial:
         self.edits = [programs.change(rng, program) for _ in range(CHANGES)]
         self.metrics = rng.sample(METRICS, 3)
         target, queries = Target.load(Instrumented(program).search), {q: Query(q, q) for q in program.queries}
-        self.laboratory = Laboratory(session, target, queries)
-        self.cases = [Case(q, target.record(session, queries[q]), programs.judgments(rng), {}, []) for q in queries]
+        self.laboratory = LiveEngine(session, target, queries)
+        self.cases = [
+            ReplayCase(q, target.record(session, queries[q]), programs.judgments(rng), {}, []) for q in queries
+        ]
         self.recorded = {query: oracle(program, query) for query in queries}
         self.survey = self.surveyed()
         self.edits = [edit for edit in self.edits if Change.of(*edit).operators <= self.survey.calls]
@@ -41,7 +42,7 @@ class Trial:
         self.truths = {query: [oracle(program, query, *edit) for edit in self.edits] for query in queries}
 
     def surveyed(self):
-        survey = Survey()
+        survey = PipelineProfile()
         for case in self.cases:
             survey.add(case.trace, case.learned)
         return survey
@@ -111,13 +112,13 @@ class Trial:
             return isinstance(answer.outcome, Ranking) and not answer.outcome.ids
         if answer.label == "exact":
             return answer.outcome.ids == truth.ranking
-        limits = tally.limits(answer, self.metrics, case.judgments)
+        limits = effects.limits(answer, self.metrics, case.judgments)
         values = [metric.score(truth.ranking, case.judgments) for metric in self.metrics]
-        moved = similarity.compare(case.ids, answer.outcome, 3)
+        moved = counterfactual.compare(case.ids, answer.outcome, 3)
         limits += zip(moved[:2], moved[2:], strict=True)
-        values += similarity.compare(case.ids, Ranking(truth.ranking), 3)[:2]
+        values += counterfactual.compare(case.ids, Ranking(truth.ranking), 3)[:2]
         within = all(low - 1e-9 <= value <= high + 1e-9 for (low, high), value in zip(limits, values, strict=True))
-        return within and outlook.admits(answer.outcome, truth.ranking)
+        return within and partial_ranking.admits(answer.outcome, truth.ranking)
 
     def broken(self, case, truth):
         """The assumptions that really failed, and that no recorded search could have shown to be false."""

@@ -5,22 +5,23 @@ import dataclasses
 import pytest
 
 import ranktrace as rt
-from ranktrace import _health, _pools, _runtime
+from ranktrace import _health, _settings
+from ranktrace._capture import context
 
 
 @pytest.fixture
 def traces(monkeypatch):
     """Every trace that is submitted during the test. An error inside ranktrace is raised."""
     submitted = []
-    monkeypatch.setattr(_runtime, "settings", _runtime.Settings("test", submit=submitted.append))
+    monkeypatch.setattr(_settings, "settings", _settings.Settings("test", submit=submitted.append))
     monkeypatch.setattr(_health, "strict", True)
-    monkeypatch.setattr(_pools, "installed", True)
-    _pools.install()
+    monkeypatch.setattr(context, "installed", True)
+    context.follow_thread_pools()
     return submitted
 
 
 def settings(**changes):
-    _runtime.settings = dataclasses.replace(_runtime.settings, **changes)
+    _settings.settings = dataclasses.replace(_settings.settings, **changes)
 
 
 def hits(*ids):

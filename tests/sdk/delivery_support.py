@@ -13,8 +13,10 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 import ranktrace as rt
-from ranktrace import _health, _lifecycle, _pools, _runtime
-from ranktrace._wire import Lineage
+from ranktrace import _health, _settings
+from ranktrace._capture import context
+from ranktrace._export import lifecycle
+from ranktrace._export.wire import Lineage
 
 
 @rt.operator("retrieve")
@@ -38,17 +40,17 @@ RESULT = [("doc-0", 1.0), ("doc-1", 0.5), ("doc-2", 1 / 3)]
 @pytest.fixture(autouse=True)
 def fresh_sdk(monkeypatch):
     """Unconfigured, with counts at zero; and nothing left running afterwards."""
-    _lifecycle.close()
-    _lifecycle._exporters.clear()
-    monkeypatch.setattr(_runtime, "settings", _runtime.Settings())
-    monkeypatch.setattr(_pools, "installed", _pools.installed)
+    lifecycle.close()
+    lifecycle._exporters.clear()
+    monkeypatch.setattr(_settings, "settings", _settings.Settings())
+    monkeypatch.setattr(context, "installed", context.installed)
     monkeypatch.setattr(_health, "_counts", dict.fromkeys(_health.COUNTS, 0))
     monkeypatch.setattr(_health, "_warned", set())
     yield
-    for exporter in list(_lifecycle._exporters):
+    for exporter in list(lifecycle._exporters):
         exporter.exit_timeout = 0
-    _lifecycle.close()
-    _lifecycle._exporters.clear()
+    lifecycle.close()
+    lifecycle._exporters.clear()
 
 
 def attributes(bodies, key):

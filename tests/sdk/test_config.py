@@ -5,12 +5,14 @@ import pytest
 from opentelemetry.semconv._incubating.attributes.gen_ai_attributes import GenAiOperationNameValues
 
 import ranktrace as rt
-from ranktrace import _environment, _health, _http, _pools, _runtime
-from ranktrace._conventions import standard_attributes
+from ranktrace import _health, _settings
+from ranktrace._capture import context
+from ranktrace._capture.spans import standard_attributes
 from ranktrace._errors import InputError
+from ranktrace._export import client
 from ranktrace._lineage import KINDS
 from ranktrace_collector import open_store
-from ranktrace_collector.store import Selection
+from ranktrace_collector.store.interface import Selection
 from tests.sdk.delivery_support import (  # noqa: F401
     RESULT,
     collector,
@@ -89,10 +91,10 @@ def test_a_process_that_records_nothing_still_reports():
     ],
 )
 def test_a_bad_option_is_named_and_changes_nothing(options):
-    before = _runtime.settings
+    before = _settings.settings
     with pytest.raises(InputError, match=next(iter(options))) as raised:
         rt.configure(**options)
-    assert _runtime.settings is before
+    assert _settings.settings is before
     assert "hunter2" not in str(raised.value)
 
 
@@ -102,19 +104,19 @@ def test_disabled_sends_nothing_but_keeps_what_evaluation_needs(monkeypatch):
     assert search("q") == RESULT
     assert rt.flush()
     assert list(Path().iterdir()) == []
-    settings = _runtime.settings
+    settings = _settings.settings
     assert (settings.service, settings.labels, settings.redactor.text("q")) == ("shop", {"version": "2"}, None)
 
 
 def test_the_service_name_in_order_of_precedence(monkeypatch):
     monkeypatch.setenv("OTEL_RESOURCE_ATTRIBUTES", "team=a, service.name=my%20shop")
     rt.configure()
-    assert _runtime.settings.service == "my shop"
+    assert _settings.settings.service == "my shop"
     monkeypatch.setenv("OTEL_SERVICE_NAME", "named")
     rt.configure()
-    assert _runtime.settings.service == "named"
+    assert _settings.settings.service == "named"
     rt.configure("given")
-    assert _runtime.settings.service == "given"
+    assert _settings.settings.service == "given"
 
 
 def first_request(collector, **options):
@@ -171,7 +173,7 @@ def test_another_back_end_gets_nothing(collector, monkeypatch, caplog, variable)
 
 
 def test_a_proxy_gets_no_plain_request(collector, monkeypatch):
-    monkeypatch.setattr(_http, "is_loopback", lambda url: False)
+    monkeypatch.setattr(client, "is_loopback", lambda url: False)
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("http_proxy", collector.url)
@@ -197,16 +199,16 @@ def test_a_db_wins_over_the_environment(collector, monkeypatch):
 
 
 def test_timeouts_and_the_default_compression():
-    assert [_environment._timeout(text) for text in ("", "5", "0.5", "2500", "0", "x")] == [10, 5, 0.5, 2.5, 10, 10]
-    assert _environment.endpoint("https://collector.invalid", None).gzip
-    assert not _environment.endpoint("http://localhost:4318", None).gzip
+    assert [client._timeout(text) for text in ("", "5", "0.5", "2500", "0", "x")] == [10, 5, 0.5, 2.5, 10, 10]
+    assert client.endpoint("https://collector.invalid", None).gzip
+    assert not client.endpoint("http://localhost:4318", None).gzip
 
 
 def test_thread_pools_can_be_left_alone():
     rt.configure()
-    assert _pools.installed
+    assert context.installed
     rt.configure(thread_pools=False)
-    assert not _pools.installed
+    assert not context.installed
 
 
 def test_feedback_reaches_its_trace_under_the_same_hashed_ids():

@@ -15,7 +15,7 @@ import ranktrace as rt
 from ranktrace._errors import InputError
 from ranktrace._redaction import MAX_TEXT, Redaction, Redactor, is_passage
 from ranktrace_collector import open_store
-from ranktrace_collector.store import Selection
+from ranktrace_collector.store.interface import Selection
 from tests.sdk.delivery_support import fresh_sdk, spooled  # noqa: F401
 
 default = Redactor()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ranktrace_collector.schema import FORMAT
+from ranktrace_collector.store.schema import FORMAT
 from tests.stored import app
 from tests.stored.reading import HERE, answers, asked
 

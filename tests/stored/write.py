@@ -10,8 +10,8 @@ import tempfile
 from pathlib import Path
 
 from ranktrace_collector import open_store
-from ranktrace_collector.schema import FORMAT
-from tests.collector.test_foreign import Application
+from ranktrace_collector.store.schema import FORMAT
+from tests.collector.ingest.test_imported_traces import Application
 from tests.stored import app
 from tests.stored.reading import HERE, answers
 from tests.support import cli, cli_json

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import typer
 
-from ranktrace._otlp import encode_request
-from ranktrace_cli.integrating.applying import Changed, Preview
-from ranktrace_cli.integrating.verifying import Verification
+from ranktrace._export.wire import encode_request
+from ranktrace_cli.integrate.apply import Changed, Preview
+from ranktrace_cli.integrate.verify import Verification
 from ranktrace_cli.main import COMMANDS, application
 from ranktrace_collector.segments.compaction import Compacted
 from ranktrace_evaluation.datasets import Validation
 from ranktrace_experiments import AnswerScores, Difficulty, Judging
-from ranktrace_experiments.difficulty.predicting import Predictions
+from ranktrace_experiments.difficulty.model import Predictions
 from tests.collector.samples import search
 from tests.evaluation.commands import cli_json
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import httpx
 
-from ranktrace_cli.agent.server import build
-from ranktrace_cli.agent.tools import Tools
+from ranktrace_cli.mcp.server import build
+from ranktrace_cli.mcp.tools import Tools
 from ranktrace_cli.project import Project
-from ranktrace_collector.access import Access
-from ranktrace_collector.server import serving
+from ranktrace_collector.server.app import serving
+from ranktrace_collector.server.auth import Access
 from ranktrace_dashboard.app import mount
 from ranktrace_evaluation import list_runs, report
 from tests.evaluation.commands import cli_json

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ranktrace_cli.options import Db, Json
-from ranktrace_cli.output import emit, say, warn
+from ranktrace_cli.output import emit, say, table, warn
+
+if TYPE_CHECKING:
+    from ranktrace_evaluation.gate.results import Comparison
 
 
 def compare(
@@ -32,22 +36,26 @@ def compare(
 
     Exits 0 for PASS, 1 for FAIL, 3 for HOLD (inconclusive) and 4 for BLOCK (missing evidence).
     """
-    from ranktrace_cli.comparison_output import show
-    from ranktrace_evaluation import gate
-    from ranktrace_evaluation.gate.junit import comparison_junit
-    from ranktrace_evaluation.gate.markdown import comparison_markdown
-    from ranktrace_evaluation.gate.outcome import EXIT_CODES, build_verdict, parse_fail_on
-    from ranktrace_evaluation.saving import save
+
+    from ranktrace_evaluation.files import save
+    from ranktrace_evaluation.gate import comparison
+    from ranktrace_evaluation.gate.report import (
+        EXIT_CODES,
+        build_verdict,
+        comparison_junit,
+        comparison_markdown,
+        parse_fail_on,
+    )
 
     failing = parse_fail_on(fail_on or None)
     _check_outputs([markdown, junit, html], [Path(baseline), Path(candidate), policy, Path(db) if db else None])
-    result = gate.compare(baseline, candidate, policy=policy, db=db)
+    result = comparison.compare(baseline, candidate, policy=policy, db=db)
     if markdown:
         save(markdown, [comparison_markdown(result)], parents=True)
     if junit:
         save(junit, [comparison_junit(result, failing)], parents=True)
     if html:
-        from ranktrace_dashboard.reports import comparison_html
+        from ranktrace_dashboard.run_page import comparison_html
 
         save(html, [comparison_html(result)], parents=True)
     if json:
@@ -69,8 +77,8 @@ def baseline(
     json: Json = False,
 ) -> None:
     """Save a run as one file, which `compare` takes in its place on any machine."""
-    from ranktrace_evaluation.gate import save_baseline
-    from ranktrace_evaluation.sentences import counted
+    from ranktrace_evaluation.diagnosis.explain import counted
+    from ranktrace_evaluation.gate.baseline import save_baseline
 
     saved = save_baseline(run, file, db=db)
     if json:
@@ -90,3 +98,42 @@ def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> Non
         if path.resolve() in taken:
             raise InputError(f"{path} is also another of this command's files. Write each report to its own.")
         taken.add(path.resolve())
+
+
+def show(result: Comparison, db: str | None) -> None:
+    from ranktrace_evaluation.gate.report import headline, sections, subtitle
+
+    _line(f"{result.verdict}: {headline(result)}")
+    _line(subtitle(result))
+    for section in sections(result):
+        say()
+        if section.title:
+            _line(section.title + (":" if section.items or section.rows else "."))
+        for item in section.items:
+            _line(f"  {item}")
+        if section.rows:
+            table(section.header, section.rows, section.right)
+        if section.note:
+            _line(section.note)
+    if result.verdict != "PASS" and result.candidate.path is None:
+        _example(result, db)
+
+
+def _example(result: Comparison, db: str | None) -> None:
+    worst = next(iter(result.queries), None)
+    if result.lost:
+        lost = result.lost[0].documents[0]
+        say()
+        _line(f"For query {lost.query_id} the baseline had {lost.id} at rank {lost.baseline_rank}. {lost.account}")
+        what = ["--query", lost.query_id, "--doc", lost.id]
+    elif worst and worst.candidate[result.metric] < worst.baseline[result.metric]:
+        say()
+        what = ["--query", worst.query_id]
+    else:
+        return
+    _line(f"See it: {shlex.join(['ranktrace', 'explain', result.candidate.run, *what, *(['--db', db] if db else [])])}")
+
+
+def _line(text: str) -> None:
+    """A line break in users' text must not start a line of its own, which a CI runner may take for a command."""
+    say(text.replace("\n", " "))

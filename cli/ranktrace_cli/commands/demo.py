@@ -6,7 +6,7 @@ import shlex
 import textwrap
 from typing import TYPE_CHECKING
 
-from ranktrace_cli import replay_output as parts
+from ranktrace_cli.commands import replay as parts
 from ranktrace_cli.options import Db, Json
 from ranktrace_cli.output import emit, say, table, warn, working
 
@@ -81,7 +81,7 @@ def _show_fix(result: Tour) -> None:
 
 
 def _show_next(result: Tour, db: str | None) -> None:
-    from ranktrace_collector.opening import is_collector
+    from ranktrace_collector.connection import is_collector
 
     run, store = result.before.name, ["--db", db] if db else []
     say()

@@ -7,9 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ranktrace_cli.options import Db, Json
+from ranktrace_cli.options import Db, Json, Ray, say_workers
 from ranktrace_cli.output import emit, warn, working
-from ranktrace_cli.ray_options import Ray, say_workers
 
 _DATA, _SCORING, _CALLING, _SERVICE, _RECORD = "Data", "Scoring", "Calling", "HTTP service", "For the record"
 
@@ -84,11 +83,11 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Run labelled queries through a pipeline, and score its result and each of its operators."""
-    from ranktrace_cli.run_output import show
-    from ranktrace_evaluation import evaluating
+    from ranktrace_cli.output import show
+    from ranktrace_evaluation import evaluator
 
     with working("evaluating") as progress:
-        result = evaluating.evaluate(
+        result = evaluator.evaluate(
             target,
             dataset=dataset,
             split=split,

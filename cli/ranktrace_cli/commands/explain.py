@@ -11,7 +11,7 @@ from ranktrace_cli.options import Db, Json
 from ranktrace_cli.output import emit, say, table
 
 if TYPE_CHECKING:
-    from ranktrace_evaluation.explanation import Explanation, OperatorView
+    from ranktrace_evaluation.diagnosis.explain import Explanation, OperatorView
 
 _PER_LINE = 5
 _ACCOUNTS = 10
@@ -30,9 +30,9 @@ def explain(
     json: Json = False,
 ) -> None:
     """Show which operator found, dropped or recovered each relevant document of one search."""
-    from ranktrace_evaluation import explanation
+    from ranktrace_evaluation.diagnosis import explain as _explain
 
-    result = explanation.explain(run, query, trace=trace, doc=doc, k=k, db=db)
+    result = _explain.explain(run, query, trace=trace, doc=doc, k=k, db=db)
     if json:
         emit(result)
     else:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ranktrace_cli.commands.replay import section
 from ranktrace_cli.options import Db, Json
 from ranktrace_cli.output import emit, say, table
-from ranktrace_cli.replay_output import section
 
 if TYPE_CHECKING:
-    from ranktrace_cli.integrating.applying import Changed, Preview
-    from ranktrace_cli.integrating.verifying import Verification
+    from ranktrace_cli.integrate.apply import Changed, Preview
+    from ranktrace_cli.integrate.verify import Verification
 
 _PHASES = ("plan", "diff", "apply", "verify", "revert")
 _COLUMNS = ("function", "confidence", "reason")
@@ -36,30 +36,29 @@ def integrate(
 
     verify exits 0 if the project is ready, and 1 if not.
     """
-    from ranktrace._errors import InputError
-    from ranktrace_cli.extras import require
+    from ranktrace._errors import InputError, require_extra
 
-    require("libcst", "integrate")
-    from ranktrace_cli.integrating import applying, planning
-    from ranktrace_cli.integrating.trying import Trial
+    require_extra("integrate", "libcst")
+    from ranktrace_cli.integrate import apply, plan
+    from ranktrace_cli.integrate.probe import Probe
     from ranktrace_cli.project import Project
 
     if phase not in _PHASES or (str(path) in _PHASES and not path.is_dir()):
         raise InputError(f"give the folder and then one of {', '.join(_PHASES)}, as in `ranktrace integrate . apply`.")
-    project, trial = Project.at(path), Trial.of(call, query or (), timeout)
+    project, trial = Project.at(path), Probe.of(call, query or (), timeout)
     if (trial and phase not in ("plan", "verify")) or (force and phase != "plan"):
         raise InputError(f"{phase} takes no {'--force' if force else '--call'}. Leave it out.")
     if phase == "verify":
-        from ranktrace_cli.integrating.verifying import verify
+        from ranktrace_cli.integrate.verify import verify
 
         verified = verify(project, trial, db)
         emit(verified) if json else _show_verification(verified)
         raise typer.Exit(0 if verified.ready else 1)
     if phase in ("plan", "diff"):
-        preview = planning.plan(project, trial, force=force) if phase == "plan" else applying.preview(project)
+        preview = plan.plan(project, trial, force=force) if phase == "plan" else apply.preview(project)
         emit(preview) if json else _show_preview(preview, path)
     else:
-        changed = applying.apply(project) if phase == "apply" else applying.revert(project)
+        changed = apply.apply(project) if phase == "apply" else apply.revert(project)
         emit(changed) if json else _show_changed(changed, path if phase == "apply" else None)
 
 

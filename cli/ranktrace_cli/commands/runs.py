@@ -35,22 +35,22 @@ def runs(
     json: Json = False,
 ) -> None:
     """List runs side by side, newest first."""
-    from ranktrace_evaluation import exporting, reporting
+    from ranktrace_evaluation.reports import tables
 
     form = _form(json=json, csv=csv, markdown=markdown)
-    found = reporting.list_runs(names or (), metrics=metric, tags=tag or (), limit=limit, db=db)
+    found = tables.list_runs(names or (), metrics=metric, tags=tag or (), limit=limit, db=db)
     rows = found.to_pylist()
     metrics = found.column_names[found.column_names.index("failed") + 1 : found.column_names.index("p50_ms")]
     if form == "json":
         emit({"runs": [_run_json(row, metrics) for row in rows]})
     elif form == "csv":
-        _print(exporting.csv_text(found))
+        _print(tables.csv_text(found))
     elif not rows:
         say(f"No run has the tag {' and '.join(tag)}." if tag else "No runs yet. Make one with `ranktrace evaluate`.")
     else:
         section = _runs_section(rows, metrics if metric else metrics[:_SHOWN_METRICS])
         if form == "markdown":
-            _print(reporting.markdown([section]))
+            _print(tables.markdown([section]))
         else:
             table(section.header, section.rows, section.right)
             if section.note:
@@ -65,7 +65,7 @@ def _run_json(row: dict[str, Any], metrics: list[str]) -> dict[str, Any]:
 
 def _runs_section(rows: list[dict[str, Any]], metrics: list[str]) -> Section:
     from ranktrace_evaluation.gate.report import Section
-    from ranktrace_evaluation.overview import amount, duration
+    from ranktrace_evaluation.reports.text import amount, duration
 
     labels = list(dict.fromkeys(row["labels"] for row in rows))
     numbers = {
@@ -108,9 +108,10 @@ def report(
 ) -> None:
     """Show one run in full, or export it."""
     from ranktrace._errors import InputError
-    from ranktrace_cli.run_output import show
-    from ranktrace_evaluation import overview, reporting
-    from ranktrace_evaluation.saving import save
+    from ranktrace_cli.output import show
+    from ranktrace_evaluation.files import save
+    from ranktrace_evaluation.reports import tables
+    from ranktrace_evaluation.reports.text import background
 
     form = _form(json=json, csv=csv, markdown=markdown, html=html, trec=trec)
     if file is not None and not (form := form or _SUFFIXES.get(file.suffix.lower())):
@@ -118,10 +119,8 @@ def report(
     if metric and form in ("html", "trec"):
         raise InputError(f"--metric has no effect on --{form}. Leave it out.")
     if form is None:
-        found = reporting.report(run, metrics=metric, db=db)
-        show(
-            found.evaluation, db, every_metric=bool(metric), more=overview.background(found.evaluation, found.manifest)
-        )
+        found = tables.report(run, metrics=metric, db=db)
+        show(found.evaluation, db, every_metric=bool(metric), more=background(found.evaluation, found.manifest))
         for warning in found.evaluation.warnings:
             warn(warning)
     elif file is None:
@@ -133,14 +132,14 @@ def report(
 
 def _document(run: str, metrics: list[str] | None, db: str | None, form: str) -> str:
     from ranktrace_collector import open_store
-    from ranktrace_evaluation import reporting
+    from ranktrace_evaluation.reports import tables
 
     if form == "html":
-        from ranktrace_dashboard.reports import run_html
+        from ranktrace_dashboard.run_page import run_html
 
         with open_store(db) as store:
             return run_html(store, run)
-    found = reporting.report(run, metrics=metrics, db=db)
+    found = tables.report(run, metrics=metrics, db=db)
     if form != "json":
         return {"csv": found.to_csv, "markdown": found.to_markdown, "trec": found.to_trec}[form]()
     with contextlib.redirect_stdout(io.StringIO()) as text:

@@ -1,4 +1,4 @@
-"""`ranktrace serve`."""
+"""`ranktrace serve` and `mcp`: the servers for a browser and for a coding agent."""
 
 import contextlib
 import gc
@@ -7,12 +7,14 @@ import signal
 import sys
 import time
 from functools import partial
+from pathlib import Path
 from shlex import quote
 from typing import Annotated
 
 import typer
 
-from ranktrace_cli.commands.upkeep import MaxAge, MaxSize, retention_of
+from ranktrace_cli.commands.store import MaxAge, MaxSize, retention_of
+from ranktrace_cli.options import Db
 
 
 def serve(
@@ -44,12 +46,12 @@ def serve(
     Tokens are read from RANKTRACE_INGEST_TOKEN and RANKTRACE_READ_TOKEN.
     """
     from ranktrace._errors import InputError
+    from ranktrace_cli.options import size_in_bytes
     from ranktrace_cli.output import say
-    from ranktrace_cli.quantities import size_in_bytes
-    from ranktrace_collector.access import Access
-    from ranktrace_collector.opening import is_segments
-    from ranktrace_collector.rpc import INGEST_TOKEN, READ_TOKEN
-    from ranktrace_collector.server import serving
+    from ranktrace_collector.connection import is_segments
+    from ranktrace_collector.server.app import serving
+    from ranktrace_collector.server.auth import Access
+    from ranktrace_collector.store.remote import INGEST_TOKEN, READ_TOKEN
     from ranktrace_dashboard.app import mount
 
     ingest_token, read_token = (os.environ.get(name, "").strip() or None for name in (INGEST_TOKEN, READ_TOKEN))
@@ -84,3 +86,18 @@ def serve(
         while running.thread.is_alive():
             time.sleep(0.2)
         raise typer.Exit(1)
+
+
+def mcp(
+    path: Annotated[
+        Path, typer.Argument(metavar="[PATH]", help="The project's folder. Tools stay inside it.")
+    ] = Path(),
+    db: Db = None,
+) -> None:
+    """Serve the Model Context Protocol on stdin and stdout, for a coding agent."""
+    from ranktrace._errors import require_extra
+
+    require_extra("mcp", "mcp", "libcst")
+    from ranktrace_cli.mcp.server import serve
+
+    serve(path, db)

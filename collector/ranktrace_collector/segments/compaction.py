@@ -7,17 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ranktrace_collector.schema import TABLES
-from ranktrace_collector.segments import layout, log
-from ranktrace_collector.segments.erasing import behind_horizon, sweep, used_bytes
-from ranktrace_collector.segments.joining import join
-from ranktrace_collector.segments.layout import END_MS, KINDS, Segment, by_folder, overlapping
-from ranktrace_collector.segments.listing import Listing
-from ranktrace_collector.segments.rewriting import Rewriting, packed, stretches
-from ranktrace_collector.segments.shelf import Shelf
-from ranktrace_collector.segments.snapshot import distinct
-from ranktrace_collector.segments.writing import Part, in_order, shaped
-from ranktrace_collector.store import retried
+from ranktrace_collector.segments import catalog, files
+from ranktrace_collector.segments.catalog import Listing, Part, in_order, shaped
+from ranktrace_collector.segments.files import END_MS, KINDS, Segment, by_folder, overlapping
+from ranktrace_collector.segments.retention import behind_horizon, sweep, used_bytes
+from ranktrace_collector.segments.rewrite import Rewriting, join, packed, stretches
+from ranktrace_collector.segments.snapshot import SegmentReader, distinct
+from ranktrace_collector.store.interface import retried
+from ranktrace_collector.store.schema import TABLES
 
 
 @dataclass(frozen=True)
@@ -33,8 +30,8 @@ class Compacted:
     used_bytes: int
 
 
-def compact(shelf: Shelf, grace_ms: int) -> Compacted:
-    known = set(log.read_log(shelf.files).removed)
+def compact(shelf: SegmentReader, grace_ms: int) -> Compacted:
+    known = set(catalog.read_log(shelf.files).removed)
     with Rewriting(shelf, grace_ms) as rewriting:
         retried(lambda: _rewrite(rewriting))
     # A deletion that came meanwhile may have ended without seeing what was written since.
@@ -46,17 +43,17 @@ def compact(shelf: Shelf, grace_ms: int) -> Compacted:
     return Compacted(*counts, used_bytes(after))
 
 
-def purge(shelf: Shelf) -> None:
+def purge(shelf: SegmentReader) -> None:
     """Leave no byte of a row that reads do not show. Reads that had listed a segment which goes are made again."""
     with Rewriting(shelf, 0) as rewriting:
         retried(lambda: _rewrite(rewriting))
     # An entry that is due at once tells a listing in progress that these may be gone.
-    log.retire(shelf.objects, [each.original for each in shelf.list(TABLES).retired], 0)
+    catalog.retire(shelf.objects, [each.original for each in shelf.list(TABLES).retired], 0)
     retried(lambda: sweep(shelf))
     shelf.objects.tidy(0)
 
 
-def _overtaken(shelf: Shelf, known: set[str]) -> bool:
+def _overtaken(shelf: SegmentReader, known: set[str]) -> bool:
     listing = shelf.list(TABLES)
     if not (late := [keys for name, keys in listing.log.removed.items() if name not in known]):
         return False
@@ -72,12 +69,12 @@ def _rewrite(rewriting: Rewriting) -> None:
     stale = _stale(shelf, listing)
     join(rewriting, stale)
     for own in by_folder(listing.without(listing.of("staged", "joined")).live):
-        for group in packed(overlapping(own), layout.TARGET):
+        for group in packed(overlapping(own), files.TARGET):
             if len(group) > 1 or group[0] in stale or (group[0].new and KINDS[group[0].kind] == "spans"):
                 _merge(rewriting, listing, group)
 
 
-def _stale(shelf: Shelf, listing: Listing) -> set[Segment]:
+def _stale(shelf: SegmentReader, listing: Listing) -> set[Segment]:
     """Those that hold a row that was deleted, or that retention took."""
     with shelf.bare(listing) as snapshot:
         stale = snapshot.with_removed_rows(listing.live, listing.log.removed.values())
@@ -100,7 +97,7 @@ def _merge(rewriting: Rewriting, listing: Listing, group: Sequence[Segment]) -> 
 
 
 def _stretches(rewriting: Rewriting, listing: Listing, group: Sequence[Segment]) -> list[tuple[int, int]]:
-    if (weight := sum(each.weight for each in group)) <= layout.TARGET:
+    if (weight := sum(each.weight for each in group)) <= files.TARGET:
         return [(0, END_MS)]
     table = KINDS[group[0].kind]
     # One span may weigh as much as a thousand others.

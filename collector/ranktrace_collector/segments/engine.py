@@ -18,12 +18,10 @@ import fsspec
 
 from ranktrace._errors import InputError
 from ranktrace._files import make_folder
-from ranktrace_collector.database import Cursor, confine, instance, literal
-from ranktrace_collector.schema import FORMAT
-from ranktrace_collector.segments.files import Files
-from ranktrace_collector.segments.layout import Segment
-from ranktrace_collector.spill import Spill
-from ranktrace_collector.store import Outdated, Unavailable
+from ranktrace_collector.segments.files import Files, Segment
+from ranktrace_collector.store.database import Cursor, Spill, confine, instance, literal
+from ranktrace_collector.store.interface import Outdated, Unavailable
+from ranktrace_collector.store.schema import FORMAT
 
 _SCHEME = "segment://"
 _FAILED_FETCH = re.compile(r"^(?:[\w.]+\.)?(Missing|Outdated|Unavailable): (.*)", re.MULTILINE)

@@ -1,22 +1,250 @@
-"""Parquet in and out of the objects. Since none ever changes, what was read once is remembered."""
+"""A segment as a Parquet object: its name, its bytes, and finding damage in them.
+
+DuckDB does not check a page's checksum, and would read a flipped bit as another id or score. So pyarrow decodes each
+column first. It is given bytes that were fetched already, so that a failure of the network cannot pass for damage.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import logging
+import re
+import secrets
 import threading
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 
-from ranktrace_collector.segments import damage
-from ranktrace_collector.segments.layout import Segment
+from ranktrace._errors import InputError
 from ranktrace_collector.segments.objects import Objects, together
-from ranktrace_collector.store import Outdated, Unavailable
+from ranktrace_collector.store.interface import Damage, Outdated, Unavailable
+from ranktrace_collector.store.schema import SPANS, TABLES
+
+HOUR_MS = 3_600_000
+END_MS = 1 << 48
+"""Later than the time in any trace id."""
+
+TARGET = 64 << 20
+"""The weight that compaction aims for."""
+
+KINDS = {name: name for name in TABLES} | {"run_spans": "spans", "joined": "staged"}
+"""The table in each top folder. `joined` holds staged spans together with the rows of `spans` that they make."""
+
+_KEPT = pa.schema({"time_ms": pa.int64(), "written_ns": pa.int64()})
+SCHEMAS = {kind: pa.unify_schemas([TABLES[table], _KEPT]) for kind, table in KINDS.items()}
+SCHEMAS["joined"] = pa.unify_schemas([SPANS, SCHEMAS["staged"]])
+
+DAMAGED = ".damaged"
+"""Added to the name of an object that is set aside."""
+
+_NAME = re.compile(
+    r"(\w+)(?:/[\w-]+)*/(\d+)-(\d+)-(\d+)-(\d+)-[0-9a-f]+\.(new|merged)\.parquet(?:\.damaged)?", re.ASCII
+)
+
+
+class Segment(NamedTuple):
+    first_ms: int
+    last_ms: int
+    """Both inclusive."""
+    name: str
+    size: int
+    weight: int
+    """Its bytes in memory."""
+    written_ns: int
+    new: bool
+    """No compaction has read it."""
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition("/")[0]
+
+    @property
+    def original(self) -> str:
+        """Its name before it was set aside."""
+        return self.name.removesuffix(DAMAGED)
+
+    @property
+    def folder(self) -> str:
+        return self.name.rpartition("/")[0]
+
+
+def segment_name(folder: str, first_ms: int, last_ms: int, weight: int, written_ns: int, *, new: bool) -> str:
+    state = "new" if new else "merged"
+    return f"{folder}/{first_ms}-{last_ms}-{weight}-{written_ns}-{secrets.token_hex(8)}.{state}.parquet"
+
+
+def segments_of(sizes: dict[str, int]) -> list[Segment]:
+    """Other files, such as those a desktop leaves, are passed over."""
+    return [
+        Segment(int(found[2]), int(found[3]), name, size, int(found[4]), int(found[5]), found[6] == "new")
+        for name, size in sizes.items()
+        if (found := _NAME.fullmatch(name))
+    ]
+
+
+def slug(text: str) -> str:
+    """A folder's name for any text."""
+    plain = re.sub(r"[^a-z0-9_-]", "_", text[:48].lower())
+    return text if text and plain == text else f"{plain}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+
+
+def hour_name(time_ms: int) -> str:
+    return str(np.datetime64(time_ms // HOUR_MS, "h"))
+
+
+def hour_start(name: str) -> int | None:
+    return int(np.datetime64(name, "ms").astype(int)) if re.fullmatch(r"\d+-\d\d-\d\dT\d\d", name) else None
+
+
+def by_folder(segments: Iterable[Segment]) -> Iterable[list[Segment]]:
+    folders = defaultdict(list)
+    for segment in segments:
+        folders[segment.folder].append(segment)
+    return folders.values()
+
+
+def overlapping(segments: Iterable[Segment]) -> Iterator[list[Segment]]:
+    """Groups, in order of time, no two of which can hold the same trace."""
+    group: list[Segment] = []
+    reach = -1
+    for segment in sorted(segments):
+        if group and segment.first_ms > reach:
+            yield group
+            group = []
+        group.append(segment)
+        reach = max(reach, segment.last_ms)
+    if group:
+        yield group
+
+
+def time_holding(amount: float, shares: Sequence[tuple[int, int, float]]) -> int:
+    """The earliest time with this much before it, taking each share to be spread evenly from its first to its last."""
+    first, last, size = np.array(shares, float).reshape(-1, 3).T
+    low, high = 0, END_MS
+    while low < high:
+        middle = (low + high) // 2
+        if size @ np.clip((middle - first) / (last + 1 - first), 0, 1) >= amount:
+            high = middle
+        else:
+            low = middle + 1
+    return low
+
+
+_SECONDS = 600
+_CONTENTS = {
+    "spans": "searches",
+    "run_spans": "a run's searches",
+    "staged": "searches across services or from other instrumentation",
+    "joined": "searches across services or from other instrumentation",
+    "notes": "feedback",
+    "reports": "health reports",
+    "runs": "runs",
+    "run_queries": "a run's queries",
+    "learned": "scores learned in live replays",
+    "results": "stored results",
+}
+
+log = logging.getLogger("ranktrace.collector")
+
+
+class Unreadable(Exception):
+    """The bytes are not what was written."""
+
+
+@contextlib.contextmanager
+def decoding() -> Iterator[None]:
+    """Around work on bytes in memory."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, RecursionError) as error:
+        raise Unreadable(str(error).partition("\n")[0]) from None
+
+
+def footer(kind: str, tail: pa.Buffer) -> pq.FileMetaData:
+    with decoding():
+        file = pq.ParquetFile(pa.BufferReader(tail))
+        if not file.schema_arrow.equals(SCHEMAS[kind]):
+            raise Unreadable("its columns are not those of its table")
+        metadata = file.metadata
+        if metadata.num_rows != sum(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)):
+            raise Unreadable("its footer miscounts its rows")
+    return metadata
+
+
+def column_extents(metadata: pq.FileMetaData, size: int) -> np.ndarray:
+    """The start and the end of each column, by row group."""
+    with decoding():
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        chunks = [group.column(number) for group in groups for number in range(metadata.num_columns)]
+        found = np.array([(each.data_page_offset, each.total_compressed_size) for each in chunks]).cumsum(-1)
+    if not len(found) or found.min() < 0 or found.max() > size:
+        raise Unreadable("its footer points outside it")
+    return found.reshape(metadata.num_row_groups, -1, 2)
+
+
+def check_pages(metadata: pq.FileMetaData, content: pa.Buffer, columns: Mapping[int, Sequence[int]]) -> None:
+    """`content` must hold these columns of these row groups in their places."""
+    with decoding():
+        file = pq.ParquetFile(pa.BufferReader(content), metadata=metadata, page_checksum_verification=True)
+        for group, numbers in columns.items():
+            rows = file.reader.read_row_group(group, column_indices=list(numbers), use_threads=False)
+            if rows.num_rows != metadata.row_group(group).num_rows:
+                raise Unreadable("it holds fewer rows than its footer says")
+
+
+class Damages:
+    def __init__(self, objects: Objects, *, read_only: bool) -> None:
+        self._objects, self._read_only = objects, read_only
+        self._lock = threading.Lock()
+        self._in_place: TTLCache[str, bool] = TTLCache(1 << 20, _SECONDS)
+        """Those that could not be renamed. They are looked at again, as they may have been restored."""
+        self._met: TTLCache[Segment, Damage] = TTLCache(1 << 20, _SECONDS)
+
+    def set_aside(self, name: str, reason: Unreadable) -> None:
+        log.warning("%s in %s is damaged: %s", name, self._objects.place, reason)
+        if not self._read_only:
+            with contextlib.suppress(InputError):
+                return self._objects.rename(name, name + DAMAGED)
+        with self._lock:
+            self._in_place[name] = True
+
+    def __contains__(self, name: str) -> bool:
+        with self._lock:
+            return name in self._in_place
+
+    def note(self, damaged: Iterable[Segment], sound: Collection[Segment]) -> None:
+        """Say what a read goes without."""
+        with self._lock:
+            if self._met:
+                restored = {each.name for each in sound}
+                for each in [each for each in self._met if each.original in restored]:
+                    self._met.pop(each, None)
+            for each in damaged:
+                if each not in self._met:
+                    self._met[each] = Damage(KINDS[each.kind], each.written_ns, self.describe(each))
+                    log.warning("%s", self._met[each].description)
+
+    def recent(self) -> list[Damage]:
+        with self._lock:
+            return list(self._met.values())
+
+    def describe(self, segment: Segment) -> str:
+        first, last = (np.datetime64(ms // 1000, "s") for ms in (segment.first_ms, segment.last_ms))
+        when = f" from {first} to {last} UTC" if segment.last_ms else ""
+        return (
+            f"the store is missing {_CONTENTS[segment.kind]}{when}: {self._objects.place.rstrip('/')}/{segment.name} "
+            "is damaged and set aside. Put a sound copy back as a .parquet file, or move it away to accept the loss"
+        )
+
 
 _ROW_GROUP = 4_096
 """About 2 MB of lists of 100, which is what reading one trace costs."""
@@ -67,7 +295,7 @@ class _Columns(NamedTuple):
 
 class Files:
     def __init__(self, objects: Objects, *, read_only: bool = False) -> None:
-        self.objects, self.damages = objects, damage.Damages(objects, read_only=read_only)
+        self.objects, self.damages = objects, Damages(objects, read_only=read_only)
         self._lock = threading.Lock()
         self._contents: LRUCache[Any, pa.Buffer] = LRUCache(_REMEMBERED, lambda content: content.size + 512)
         self._opened: LRUCache[Any, pa.NativeFile] = LRUCache(4_096)
@@ -90,11 +318,11 @@ class Files:
 
     def _sound(self, name: str, attempt: Callable[[], Answer]) -> Answer:
         """Bytes may be spoiled on their way, so only a second failure is damage."""
-        with contextlib.suppress(damage.Unreadable):
+        with contextlib.suppress(Unreadable):
             return attempt()
         try:
             return attempt()
-        except damage.Unreadable as reason:
+        except Unreadable as reason:
             self.damages.set_aside(name, reason)
             with self._lock:
                 self._opened.pop(name, None)
@@ -124,9 +352,9 @@ class Files:
 
     def _small(self, name: str, size: int) -> pa.Buffer:
         def check(content: pa.Buffer) -> None:
-            metadata = damage.footer(name.partition("/")[0], content)
+            metadata = footer(name.partition("/")[0], content)
             every = dict.fromkeys(range(metadata.num_row_groups), range(metadata.num_columns))
-            damage.check_pages(metadata, content, every)
+            check_pages(metadata, content, every)
 
         return self.whole(name, size, check)
 
@@ -136,7 +364,7 @@ class Files:
             # A Parquet file ends with its footer, that footer's length, and four letters.
             if tail.size < (length := int.from_bytes(tail.to_pybytes()[-8:-4], "little") + 8) <= size:
                 tail = self._fetch(name, size, size - length, length)
-            extents = damage.extents(metadata := damage.footer(name.partition("/")[0], tail), size)
+            extents = column_extents(metadata := footer(name.partition("/")[0], tail), size)
             return _Columns(metadata, extents, np.zeros(extents.shape[:2], bool))
 
         return cast(_Columns, self._remembered(self._columns, name, lambda: self._sound(name, attempt)))
@@ -154,7 +382,7 @@ class Files:
             placed = np.zeros(size, np.uint8)
             placed[low:high] = np.frombuffer(content := self._fetch(name, size, low, high - low), np.uint8)
             columns = {int(group): np.flatnonzero(due[group]).tolist() for group in np.flatnonzero(due.any(1))}
-            damage.check_pages(metadata, pa.py_buffer(placed), columns)
+            check_pages(metadata, pa.py_buffer(placed), columns)
             return content
 
         content = self._sound(name, attempt)

@@ -17,11 +17,10 @@ from pyarrow import fs
 
 from ranktrace._errors import InputError
 from ranktrace._files import FOLDER_MODE, make_folder, private
-from ranktrace_collector.database import sync_folder
-from ranktrace_collector.opening import S3
-from ranktrace_collector.permissions import Permissions
-from ranktrace_collector.rows import storable
-from ranktrace_collector.store import Outdated, Unavailable
+from ranktrace_collector.store.arrow import storable
+from ranktrace_collector.store.database import sync_folder
+from ranktrace_collector.store.interface import S3, Outdated, Unavailable
+from ranktrace_collector.store.permissions import Permissions
 
 _DRAFT = ".part"
 _AT_ONCE = 16

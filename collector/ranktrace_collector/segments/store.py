@@ -6,7 +6,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -17,20 +17,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ranktrace._errors import InputError
-from ranktrace._spool import spool_folder
-from ranktrace_collector import removal, staging
-from ranktrace_collector.database import DEFAULT_MEMORY, Cursor
-from ranktrace_collector.decoding import Delivery
-from ranktrace_collector.owned import OwnedStore
-from ranktrace_collector.reading import EVERY, TRACES, following
-from ranktrace_collector.rows import span_table, table_of
-from ranktrace_collector.schema import COMPLETE, TABLES
-from ranktrace_collector.segments import compaction, erasing, layout
-from ranktrace_collector.segments.objects import objects_at
-from ranktrace_collector.segments.rewriting import GRACE_MS
-from ranktrace_collector.segments.shelf import MARKER, Shelf, contents, is_store, mark
-from ranktrace_collector.segments.writing import parts_of, time_of, write
-from ranktrace_collector.store import (
+from ranktrace._export.spool import spool_folder
+from ranktrace_collector.ingest.request import Delivery
+from ranktrace_collector.segments import compaction, files
+from ranktrace_collector.segments import retention as _retention
+from ranktrace_collector.segments.catalog import parts_of, time_of, write
+from ranktrace_collector.segments.files import KINDS
+from ranktrace_collector.segments.objects import objects_at, together
+from ranktrace_collector.segments.retention import sweep
+from ranktrace_collector.segments.rewrite import GRACE_MS, Rewriting, join
+from ranktrace_collector.segments.snapshot import MARKER, SegmentReader, contents, is_store, mark
+from ranktrace_collector.store import deletion as _deletion
+from ranktrace_collector.store import staging
+from ranktrace_collector.store.arrow import span_table, table_of
+from ranktrace_collector.store.database import DEFAULT_MEMORY, Cursor
+from ranktrace_collector.store.interface import (
     Damage,
     Deletion,
     Removed,
@@ -41,6 +42,8 @@ from ranktrace_collector.store import (
     Unavailable,
     retried,
 )
+from ranktrace_collector.store.local import EVERY, TRACES, LocalStore, following
+from ranktrace_collector.store.schema import COMPLETE, TABLES
 
 _RECENT = 200_000
 
@@ -66,13 +69,13 @@ def open_segments(
             raise InputError(f"there is no store at {place}; `ranktrace serve --db` makes one there")
         objects.make()
         mark(objects)
-    shelf = Shelf(objects, memory, read_only=read_only)
+    shelf = SegmentReader(objects, memory, read_only=read_only)
     with contextlib.closing(shelf.engine):
         yield SegmentStore(shelf, read_only=read_only, spool=spool)
 
 
-class SegmentStore(OwnedStore):
-    def __init__(self, shelf: Shelf, *, read_only: bool, spool: Path | None) -> None:
+class SegmentStore(LocalStore):
+    def __init__(self, shelf: SegmentReader, *, read_only: bool, spool: Path | None) -> None:
         super().__init__(threading.Lock(), shelf.engine.spill, read_only=read_only, spool=spool)
         self._shelf = shelf
         self._recent: tuple[set[int], set[int]] = set(), set()
@@ -117,7 +120,7 @@ class SegmentStore(OwnedStore):
             raise InputError(f"the run {run} cannot be used, as {self._shelf.files.damages.describe(lacking[0])}")
         return super().run_queries(run)
 
-    def _lacking(self, run: str) -> list[layout.Segment]:
+    def _lacking(self, run: str) -> list[files.Segment]:
         within = Selection(run=run)
         listing = self._shelf.list(["run_queries", "spans"], within)
         self._shelf.files.check(listing.of("run_spans", "run_queries"))
@@ -144,10 +147,10 @@ class SegmentStore(OwnedStore):
         """A page opens only the next few segments."""
         selection = following(selection, after)
         ahead = [] if selection.ids else self._shelf.list(TRACES, selection).of("spans", "run_spans", "joined")
-        since, end = selection.since_ms or 0, layout.END_MS if selection.until_ms is None else selection.until_ms
+        since, end = selection.since_ms or 0, files.END_MS if selection.until_ms is None else selection.until_ms
         shares = [(max(since, each.first_ms), each.last_ms, each.weight) for each in ahead if each.last_ms >= since]
-        weight = layout.TARGET
-        while (until := layout.time_holding(weight, shares)) < end:
+        weight = files.TARGET
+        while (until := files.time_holding(weight, shares)) < end:
             if (rows := super().page(replace(selection, since_ms=since, until_ms=until), after)).num_rows:
                 return rows
             since, weight = until, weight * 2
@@ -158,7 +161,7 @@ class SegmentStore(OwnedStore):
             raise Unavailable(f"the store at {self._shelf.objects.place} has gone; is it mounted?")
 
     @property
-    def _changed(self) -> Shelf:
+    def _changed(self) -> SegmentReader:
         if self.read_only:
             raise InputError(f"the store {self._shelf.objects.place} is read-only here")
         if not self._shelf.objects.remote:
@@ -199,38 +202,38 @@ class SegmentStore(OwnedStore):
 
     def discard_run(self, run: str) -> None:
         def discard() -> None:
-            with erasing.erasing(self._changed) as (cursor, erase):
-                removal.discard_run(cursor, erase, run)
+            with _retention.erasing(self._changed) as (cursor, erase):
+                _deletion.discard_run(cursor, erase, run)
 
         if self._rows(["spans"], "SELECT 1 FROM spans WHERE run = ? LIMIT 1", run, within=Selection(run=run)):
             retried(discard)
 
     def delete_results(self, scope: str, kind: str) -> None:
         def delete() -> None:
-            with erasing.erasing(self._changed, ["results"]) as (_, erase):
-                removal.delete_results(erase, scope, kind)
+            with _retention.erasing(self._changed, ["results"]) as (_, erase):
+                _deletion.delete_results(erase, scope, kind)
 
         retried(delete)
 
     def delete(self, deletion: Deletion) -> Removed:
         shelf = self._changed
-        resumed = erasing.UNFINISHED in shelf.objects.under("log")
-        traces, runs = retried(lambda: erasing.delete(shelf, self.spool, deletion))
+        resumed = _retention.UNFINISHED in shelf.objects.under("log")
+        traces, runs = retried(lambda: _retention.delete(shelf, self.spool, deletion))
         try:
             compaction.purge(shelf)
         except InputError as error:
-            raise InputError(f"{error}. {removal.UNFINISHED}") from None
+            raise InputError(f"{error}. {_deletion.UNFINISHED}") from None
         listing = shelf.list(TABLES)
         if unsearched := [each.name for each in listing.damaged if _may_hold(each, deletion)]:
             raise InputError(
                 f"the rest is deleted, but {unsearched[0]} in {shelf.objects.place} is damaged and may hold some of "
                 "it; put a sound copy back or destroy that file, and run the same command again"
             )
-        shelf.objects.delete(erasing.UNFINISHED)
-        return Removed(traces, runs, erasing.used_bytes(listing), resumed)
+        shelf.objects.delete(_retention.UNFINISHED)
+        return Removed(traces, runs, _retention.used_bytes(listing), resumed)
 
     def prune(self, retention: Retention) -> Removed:
-        return retried(lambda: erasing.prune(self._changed, retention))
+        return retried(lambda: _retention.prune(self._changed, retention))
 
     def compact(self, grace_ms: int = GRACE_MS) -> compaction.Compacted:
         return compaction.compact(self._changed, grace_ms)
@@ -248,13 +251,13 @@ def _begun(read: Callable[[], Iterator[Part]]) -> Iterator[Part]:
     yield from rest
 
 
-def _may_hold(segment: layout.Segment, deletion: Deletion) -> bool:
+def _may_hold(segment: files.Segment, deletion: Deletion) -> bool:
     if segment.kind == "reports" or not (deletion.documents or deletion.traces or deletion.runs):
         return False
     if deletion.documents or segment.kind == "results":
         return True
     if segment.kind in ("run_spans", "run_queries") and segment.folder.partition("/")[2] in map(
-        layout.slug, deletion.runs
+        files.slug, deletion.runs
     ):
         return True
     if deletion.runs and segment.kind in ("runs", "notes", "learned", "staged", "joined"):
@@ -273,3 +276,40 @@ def _arrivals(delivery: Delivery) -> Iterator[tuple[str, Hashable, Any, bool]]:
         yield "notes", note.id, note, True
     for report in delivery.reports:
         yield "reports", report[:3], report, True
+
+
+def fill(place: str, tables: Iterable[tuple[str, pa.Table]]) -> None:
+    """`staged` must come before `spans`. The marker goes last, so that a copy cut short cannot pass for a store."""
+    objects = objects_at(place)
+    # A bucket keeps the names of the folders that an earlier failure emptied.
+    if any(name not in (*KINDS, "log") or objects.under(name) for name in contents(objects)):
+        raise InputError(f"{place} is not empty, and nothing is overwritten; choose another place or empty it")
+    objects.make()
+    shelf = SegmentReader(objects, DEFAULT_MEMORY)
+    try:
+        with contextlib.closing(shelf.engine):
+            _fill(shelf, tables)
+    except BaseException:
+        with contextlib.suppress(InputError):
+            if not is_store(objects):
+                together(objects.delete, [name for folder in (*KINDS, "log") for name in objects.under(folder)])
+        raise
+    mark(objects)
+
+
+def _fill(shelf: SegmentReader, tables: Iterable[tuple[str, pa.Table]]) -> None:
+    written_ns, made = time.time_ns(), None
+    for table, rows in tables:
+        if table == "spans":
+            made = _joined(shelf) if made is None else made
+            rows = rows.filter(pc.invert(pc.is_in(rows["trace"], made)))
+        write(shelf.objects, list(parts_of(table, rows, written_ns)), written_ns, new=True)
+
+
+def _joined(shelf: SegmentReader) -> pa.Array:
+    """The traces that staged spans make. They are kept beside those, where a late span can still change them."""
+    with Rewriting(shelf, grace_ms=0) as rewriting:
+        join(rewriting)
+    sweep(shelf)
+    with shelf.snapshot(["spans"]) as snapshot:
+        return snapshot.cursor.sql("SELECT trace FROM spans WHERE head").to_arrow_table()[0].combine_chunks()

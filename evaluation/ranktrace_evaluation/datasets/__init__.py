@@ -1,11 +1,10 @@
 """Reading queries, judgments, corpora and TREC runs."""
 
 from ranktrace_evaluation.datasets.corpus import aliases_from_field, aliases_from_pattern, document_ages, read_corpus
-from ranktrace_evaluation.datasets.load import load_dataset
+from ranktrace_evaluation.datasets.load import load_dataset, read_queries
 from ranktrace_evaluation.datasets.model import Dataset, Document, Evidence, Query, Source
 from ranktrace_evaluation.datasets.qrels import read_qrels
-from ranktrace_evaluation.datasets.queries import read_queries
-from ranktrace_evaluation.datasets.trec_run import Ranking, read_trec_run
+from ranktrace_evaluation.datasets.trec_run import TrecRanking, read_trec_run
 from ranktrace_evaluation.datasets.validation import Validation, validate_dataset
 
 __all__ = [
@@ -13,8 +12,8 @@ __all__ = [
     "Document",
     "Evidence",
     "Query",
-    "Ranking",
     "Source",
+    "TrecRanking",
     "Validation",
     "aliases_from_field",
     "aliases_from_pattern",

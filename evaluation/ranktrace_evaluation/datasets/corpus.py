@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from ranktrace._errors import InputError
-from ranktrace_evaluation.datasets import values
-from ranktrace_evaluation.datasets.layouts import CORPUS
-from ranktrace_evaluation.datasets.model import Dataset, Document, Source
-from ranktrace_evaluation.datasets.problems import Report, examples, refuse, shown
-from ranktrace_evaluation.datasets.records import Record, name_of, records
+from ranktrace_evaluation.datasets import fields as _fields
+from ranktrace_evaluation.datasets.fields import CORPUS
+from ranktrace_evaluation.datasets.files import MAX_LINE, open_text
+from ranktrace_evaluation.datasets.model import Dataset, Document, Report, Source, examples, refuse, shown
+from ranktrace_evaluation.datasets.records import Record, name_of, path_of, records
 
 _TIMESTAMPS = ("timestamp", "published_at", "date", "created_at")
 _DAY = 86_400
@@ -28,9 +31,9 @@ def placed_documents(source: Source, report: Report) -> Iterator[tuple[Record, D
         fields = record.fields
         try:
             document = Document(
-                values.identifier(fields.get("id"), "document id"),
-                values.text(fields.get("title"), "title"),
-                values.text(fields.get("text"), "text"),
+                _fields.identifier(fields.get("id"), "document id"),
+                _fields.text(fields.get("title"), "title"),
+                _fields.text(fields.get("text"), "text"),
                 record.metadata(),
             )
         except ValueError as error:
@@ -47,7 +50,7 @@ def key_from_field(document: Document, field: str) -> str:
         for name in field.removeprefix("metadata.").split("."):
             value = value.get(name) if isinstance(value, Mapping) else None
     try:
-        return document.id if values.is_blank(value) else values.identifier(value, f"field {shown(field)}")
+        return document.id if _fields.is_blank(value) else _fields.identifier(value, f"field {shown(field)}")
     except ValueError as error:
         raise InputError(f"document {shown(document.id)}: {error}.") from None
 
@@ -94,7 +97,7 @@ def document_ages(dataset: Dataset, aliases: Mapping[str, str] | None = None) ->
     times: dict[str, datetime] = {}
     for record, document in placed_documents(dataset.corpus_source, refuse):
         key = (aliases or {}).get(document.id, document.id)
-        stamps = (document.metadata[name] for name in _TIMESTAMPS if not values.is_blank(document.metadata.get(name)))
+        stamps = (document.metadata[name] for name in _TIMESTAMPS if not _fields.is_blank(document.metadata.get(name)))
         if key in judged and (stamp := next(stamps, None)) is not None:
             time = _moment(stamp, record.where)
             times[key] = max(time, times.get(key, time))
@@ -106,6 +109,41 @@ def document_ages(dataset: Dataset, aliases: Mapping[str, str] | None = None) ->
 
 def _moment(value: Any, where: str) -> datetime:
     try:
-        return values.moment(value)
+        return _fields.moment(value)
     except ValueError as error:
         raise InputError(f"{where}: {error}.") from None
+
+
+_TEXT_SUFFIXES = (".txt", ".md", ".markdown")
+
+
+@dataclass(frozen=True)
+class _TextFolder:
+    """Its text and Markdown files, each a document whose id is its path in the folder."""
+
+    root: Path
+
+    def __iter__(self) -> Iterator[Document]:
+        found = False
+        for folder, folders, files in os.walk(self.root, onerror=_unreadable):
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
+            for path in (Path(folder, name) for name in sorted(files) if not name.startswith(".")):
+                if path.suffix.lower() in _TEXT_SUFFIXES:
+                    found = True
+                    with open_text(path, MAX_LINE) as text:
+                        content = text.read()
+                    yield Document(path.relative_to(self.root).as_posix(), text=content)
+        if not found:
+            raise InputError(f"{self.root} holds no .txt or .md file. Name a folder of them, or a corpus file.")
+
+
+def _unreadable(error: OSError) -> None:
+    raise InputError(f"{error.filename} cannot be read: {error.strerror}. Its documents would look deleted.")
+
+
+def corpus_source(corpus: Source) -> Source:
+    """What `read_corpus` takes, for a corpus that may be a folder."""
+    path = path_of(corpus)
+    if path is None or not path.is_dir():
+        return corpus
+    return path / "corpus.jsonl" if (path / "corpus.jsonl").is_file() else _TextFolder(path)

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import TextIO
 
 from ranktrace._errors import InputError
+from ranktrace_evaluation.datasets.fields import QRELS, RUN, Layout, fields_of
 from ranktrace_evaluation.datasets.files import MAX_LINE, MIB, open_text, suffix
-from ranktrace_evaluation.datasets.layouts import QRELS, RUN, Layout, fields_of
-from ranktrace_evaluation.datasets.problems import Problem, Report, passed_over, shown
+from ranktrace_evaluation.datasets.model import Problem, Report, passed_over, shown
 
 _HEAD_LINES = 100
 _BLANKS = " "

@@ -1,13 +1,17 @@
-"""What a dataset is made of."""
+"""What a dataset is made of, and what can be wrong with one."""
 
 from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from ranktrace._errors import InputError
 
 Source = str | os.PathLike[str] | Iterable[Any]
 """A file, or records in memory."""
@@ -73,3 +77,45 @@ class Dataset:
     """The excluded ids of each judged query that has any, whether its own record or its judgments gave them."""
     warnings: tuple[str, ...] = ()
     """What the files hold that was passed over."""
+
+
+Severity = Literal["error", "warning"]
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    kind: str
+    message: str
+    severity: Severity = "error"
+
+
+Report = Callable[[Problem], None]
+
+
+def refuse(problem: Problem) -> None:
+    if problem.severity == "error":
+        raise InputError(problem.message)
+
+
+def passed_over(where: str, cause: str) -> Problem:
+    """Something in a file that is not used. A run keeps the message, so it may quote a field's name, but no value."""
+    return Problem("passed_over", f"{where}: {cause}.", "warning")
+
+
+def check_columns(name: str, columns: Iterable[object]) -> None:
+    if (twice := repeated(columns)) is not None:
+        raise InputError(f"{name}: two columns are named {shown(twice)}. Rename one.")
+
+
+def repeated(names: Iterable[object]) -> object:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
+
+
+def shown(value: object, most: int = 80) -> str:
+    """A user's value as it appears in a message."""
+    text = repr(value)
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def examples(values: Iterable[object], limit: int = 3) -> str:
+    return ", ".join(map(shown, islice(values, limit)))

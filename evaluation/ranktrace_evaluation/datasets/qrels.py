@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ranktrace._errors import InputError
-from ranktrace_evaluation.datasets import values
-from ranktrace_evaluation.datasets.layouts import QRELS, bare, fields_of
-from ranktrace_evaluation.datasets.model import Evidence, Source
-from ranktrace_evaluation.datasets.problems import Report, examples, passed_over, refuse, shown
+from ranktrace_evaluation.datasets import fields as _fields
+from ranktrace_evaluation.datasets.fields import QRELS, bare, fields_of
+from ranktrace_evaluation.datasets.model import Evidence, Report, Source, examples, passed_over, refuse, shown
 from ranktrace_evaluation.datasets.records import Record, name_of, record_of, records
 
 _STATUSES = {
@@ -48,7 +47,7 @@ class Labels:
             self.records += 1
             fields = record.fields
             try:
-                query = values.identifier(fields.get("query"), "query id")
+                query = _fields.identifier(fields.get("query"), "query id")
                 if "excluded" in fields:
                     self.excluded.setdefault(query, set()).update(excluded_ids(record))
                 if "relevant" not in fields:
@@ -73,7 +72,7 @@ class Labels:
     def add_inline(self, query: str, record: Record) -> int:
         """A query's judgments in one field: ids, ids with grades, or records. Returns how many there are."""
         _check_inline(record)
-        listed = values.listed(record.fields["relevant"], "list of relevant documents", record.in_cells)
+        listed = _fields.listed(record.fields["relevant"], "list of relevant documents", record.in_cells)
         if isinstance(listed, Mapping):
             listed = [
                 {**value, "doc_id": key} if isinstance(value, Mapping) else {"doc_id": key, "grade": value}
@@ -88,11 +87,11 @@ class Labels:
 
     def _add(self, query: str, record: Record) -> None:
         fields = record.fields
-        document = values.identifier(fields.get("document"), "document id (doc_id)")
+        document = _fields.identifier(fields.get("document"), "document id (doc_id)")
         if "grade" not in fields and (others := [key for key in record.rest if not _is_text(key)]):
             raise ValueError(f"there is no grade, unless it is one of {examples(others)}. Name that field `grade`")
         try:
-            grade = values.grade(fields.get("grade", 1.0))
+            grade = _fields.grade(fields.get("grade", 1.0))
         except ValueError as error:
             raise ValueError(f"{error}, for document {shown(document)}") from None
         if ("hash" in fields or "status" in fields) and (evidence := _evidence(fields)) != Evidence():
@@ -124,10 +123,10 @@ def read_qrels(source: Source) -> dict[str, dict[str, float]]:
 
 def excluded_ids(record: Record) -> list[str]:
     """BRIGHT writes N/A for none."""
-    listed = values.listed(record.fields.get("excluded"), "list of excluded ids", record.in_cells)
+    listed = _fields.listed(record.fields.get("excluded"), "list of excluded ids", record.in_cells)
     if isinstance(listed, Mapping):
         raise ValueError(f"the excluded ids {shown(listed)} are a mapping. Give a list")
-    return [id for item in listed if (id := values.identifier(item, "excluded id")) != "N/A"]
+    return [id for item in listed if (id := _fields.identifier(item, "excluded id")) != "N/A"]
 
 
 def _is_text(key: object) -> bool:
@@ -140,7 +139,7 @@ def _named(item: Any) -> Mapping[Any, Any]:
         if "document" in fields_of(QRELS, tuple(item)).values():
             return item
         return {"doc_id" if key in ("id", "_id") else key: value for key, value in item.items()}
-    if isinstance(item, tuple | list) and len(item) == 2 and not isinstance(values.plain(item[1]), str):
+    if isinstance(item, tuple | list) and len(item) == 2 and not isinstance(_fields.plain(item[1]), str):
         return {"doc_id": item[0], "grade": item[1]}
     return {"doc_id": item}
 
@@ -180,9 +179,9 @@ def _is_verdict(name: str, value: Any) -> bool:
     if name.endswith("status"):
         return _STATUSES.get(bare(str(value)).replace("needs", "needs_"), "approved") != "approved"
     try:
-        values.grade(value)
+        _fields.grade(value)
     except ValueError:
-        return not values.is_blank(value) and bool(re.search("relevan|judge?ment|grade", name))
+        return not _fields.is_blank(value) and bool(re.search("relevan|judge?ment|grade", name))
     return bool(_GRADE.search(name))
 
 
@@ -198,8 +197,8 @@ def _are_grades(name: str, value: Any) -> bool:
 
 
 def _evidence(fields: Mapping[str, Any]) -> Evidence:
-    pinned = values.text(fields.get("hash"), "evidence hash").strip().lower()
-    status = re.sub(r"[ -]", "_", values.text(fields.get("status"), "review status").strip().lower())
+    pinned = _fields.text(fields.get("hash"), "evidence hash").strip().lower()
+    status = re.sub(r"[ -]", "_", _fields.text(fields.get("status"), "review status").strip().lower())
     digest = _SHA256.fullmatch(pinned)
     if pinned and not digest:
         raise ValueError(f"the evidence hash {shown(pinned)} is not a SHA-256. Give its 64 hexadecimal digits")

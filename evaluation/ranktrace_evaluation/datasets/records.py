@@ -13,14 +13,79 @@ from pathlib import Path
 from typing import Any
 
 from ranktrace._errors import InputError
-from ranktrace_evaluation.datasets import values
+from ranktrace_evaluation.datasets import fields as _fields
 from ranktrace_evaluation.datasets.delimited import is_unknown_header, table_rows
-from ranktrace_evaluation.datasets.files import checked_size, open_text, suffix
-from ranktrace_evaluation.datasets.layouts import CORPUS, QRELS, QUERIES, Layout, fields_of, rivals_of
-from ranktrace_evaluation.datasets.model import Source
-from ranktrace_evaluation.datasets.parquet import arrow_rows, parquet_rows
-from ranktrace_evaluation.datasets.problems import Problem, Report, check_columns, examples, shown
+from ranktrace_evaluation.datasets.fields import CORPUS, QRELS, QUERIES, Layout, fields_of, rivals_of
+from ranktrace_evaluation.datasets.files import (
+    MAX_LINE,
+    check_unpacked,
+    checked_size,
+    in_units,
+    open_text,
+    reading,
+    suffix,
+)
+from ranktrace_evaluation.datasets.model import Problem, Report, Source, check_columns, examples, shown
 from ranktrace_evaluation.datasets.trees import LINE_SUFFIXES, TREE_SUFFIXES, Located, SeveralValues, read_tree
+
+_BATCH = 32
+"""Few rows, since a file does not say how large they are once its dictionaries are expanded."""
+_BYTES_PER_VALUE = 4
+
+
+def parquet_rows(path: Path, layout: Layout) -> Iterator[dict[str, Any]]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    size, total = checked_size(path, layout.max_bytes), 0
+    with reading(path), path.open("rb") as file:
+        try:
+            table = pq.ParquetFile(file)
+            if table.metadata.num_rows > layout.max_records:
+                raise layout.too_many(str(path))
+            groups = map(table.metadata.row_group, range(table.num_row_groups))
+            chunks = (group.column(at) for group in groups for at in range(group.num_columns))
+            least = sum(max(chunk.total_uncompressed_size, chunk.num_values * _BYTES_PER_VALUE) for chunk in chunks)
+            check_unpacked(path, size, least, layout.max_bytes)
+            structs = _structs(str(path), table.schema_arrow)
+            for batch in table.iter_batches(batch_size=_BATCH, use_threads=False):
+                unpacked = batch.get_total_buffer_size()
+                check_unpacked(path, size, total := total + unpacked, layout.max_bytes)
+                if unpacked > MAX_LINE * batch.num_rows:
+                    raise InputError(f"{path} has a row larger than the limit of {in_units(MAX_LINE)}. Split it.")
+                yield from _rows(batch, structs)
+        except MemoryError:
+            raise
+        except (pa.ArrowException, KeyError) as error:
+            raise InputError(f"{path} cannot be read as Parquet: {error}. Export it again.") from None
+
+
+def arrow_rows(name: str, table: Any) -> list[Any]:
+    return _rows(table, _structs(name, table.schema)) if hasattr(table, "schema") else list(table.to_pylist())
+
+
+def _structs(name: str, schema: Any) -> dict[str, list[str]]:
+    """For each column of mappings, the keys that some row has a value for."""
+    import pyarrow as pa
+
+    check_columns(name, schema.names)
+    return {
+        column.name: [key.name for key in column.type if not pa.types.is_null(key.type)]
+        for column in schema
+        if pa.types.is_struct(column.type)
+    }
+
+
+def _rows(table: Any, structs: dict[str, list[str]]) -> list[dict[str, Any]]:
+    """Arrow gives every row the keys of all rows, as nulls. They are taken out again."""
+    rows: list[dict[str, Any]] = table.to_pylist(maps_as_pydicts="strict")
+    for column, keys in structs.items():
+        for mapping in filter(None, (row[column] for row in rows)):
+            for key in keys:
+                if mapping[key] is None:
+                    del mapping[key]
+    return rows
+
 
 _TOPIC = re.compile(r"<(top|topic)\b(?:\s+number=[\"']([^\"']*)[\"'])?[^>]*>(.*?)</\1>", re.DOTALL | re.IGNORECASE)
 _TOPIC_TAG = re.compile(r"<(/?)top(?:ic)?[\s>]", re.IGNORECASE)
@@ -52,8 +117,8 @@ class Record:
 
     def metadata(self) -> dict[str, Any]:
         """The `metadata` field, and every field that has no other meaning."""
-        extra = {str(key): values.plain(value) for key, value in self.rest.items() if not values.is_blank(value)}
-        return extra | values.mapping(self.fields.get("metadata"), "metadata")
+        extra = {str(key): _fields.plain(value) for key, value in self.rest.items() if not _fields.is_blank(value)}
+        return extra | _fields.mapping(self.fields.get("metadata"), "metadata")
 
 
 def path_of(source: Source) -> Path | None:
@@ -73,7 +138,7 @@ def record_of(
     if len(names) < len(keys):
         rest = {key: value for key, value in item.items() if key not in names}
         for key, other in rivals_of(layout, keys):
-            if not values.is_blank(item[other]) and values.plain(item[key]) != values.plain(item[other]):
+            if not _fields.is_blank(item[other]) and _fields.plain(item[key]) != _fields.plain(item[other]):
                 both = f"{shown(key)} ({shown(item[key], 40)}) and {shown(other)} ({shown(item[other], 40)})"
                 raise ValueError(f"{both} could each be the field `{names[key]}`. Rename or remove one")
             del rest[other]
@@ -201,7 +266,7 @@ def _json_lines(path: Path, layout: Layout, report: Report) -> Iterator[_Item]:
             if line.isspace():
                 continue
             try:
-                item = values.from_json(line)
+                item = _fields.from_json(line)
             except json.JSONDecodeError as error:
                 cause = f"this is not JSON ({error.msg} at column {error.pos + 1}). Write one object a line"
                 report(Problem("malformed", f"{origin} {number}: {cause}."))

@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ranktrace._errors import InputError
-from ranktrace_evaluation.datasets import problems, values
+from ranktrace_evaluation.datasets import model
 from ranktrace_evaluation.datasets.delimited import check_title, has_header, head_of
+from ranktrace_evaluation.datasets.fields import QUERIES, RUN, bare, identifier, is_blank
 from ranktrace_evaluation.datasets.files import open_text, suffix
-from ranktrace_evaluation.datasets.layouts import QUERIES, RUN, bare
-from ranktrace_evaluation.datasets.problems import Problem, examples, passed_over, shown
+from ranktrace_evaluation.datasets.model import Problem, examples, passed_over, shown
 from ranktrace_evaluation.datasets.records import Record, records
 
 _BLOCK = 1 << 20
@@ -31,12 +31,12 @@ _BESIDE = {"query", "question", "text", "title", "metadata", "docid"}
 _NUMBER = r"(?i)^[-+]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]+)?|inf(inity)?)$"
 
 
-class Ranking(NamedTuple):
+class TrecRanking(NamedTuple):
     ids: list[str]
     scores: list[float]
 
 
-class TrecRun(Mapping[str, Ranking]):
+class TrecRun(Mapping[str, TrecRanking]):
     """Query id, in order of first appearance, to its ranking in trec_eval's order: score, then id, both descending."""
 
     def __init__(self, pieces: dict[str, list[Any]], warnings: Sequence[str] = ()) -> None:
@@ -53,9 +53,9 @@ class TrecRun(Mapping[str, Ranking]):
     def __contains__(self, query: object) -> bool:
         return query in self._pieces
 
-    def __getitem__(self, query: str) -> Ranking:
+    def __getitem__(self, query: str) -> TrecRanking:
         batch = self._sorted(query)
-        return Ranking(batch["id"].to_pylist(), batch["score"].to_numpy().tolist())
+        return TrecRanking(batch["id"].to_pylist(), batch["score"].to_numpy().tolist())
 
     def ids(self, query: str) -> list[str]:
         """A ranking without its scores."""
@@ -93,7 +93,7 @@ class _Unused:
         self.columns: dict[Any, None] = {}
 
     def report(self, problem: Problem) -> None:
-        problems.refuse(problem)
+        model.refuse(problem)
         if len(self._said) < _HEAD_LINES:
             # A run keeps its warnings, and holds no absolute path.
             self._said.append(problem.message.replace(str(self._path), self._path.name, 1))
@@ -199,11 +199,11 @@ def _table(path: Path, unused: _Unused) -> Iterator[tuple[Any, Any]]:
 def _row(record: Record, unused: _Unused) -> tuple[str, str, float, str]:
     fields = record.fields
     unused.columns.update((key, None) for key in record.rest if bare(str(key)) not in _BESIDE)
-    if len(unused.tags) < 2 and not values.is_blank(fields.get("tag")):
+    if len(unused.tags) < 2 and not is_blank(fields.get("tag")):
         unused.tags.add(str(fields["tag"]))
     try:
-        query = values.identifier(fields.get("query"), "query id")
-        document = values.identifier(fields.get("document"), "document id (doc_id)")
+        query = identifier(fields.get("query"), "query id")
+        document = identifier(fields.get("document"), "document id (doc_id)")
         f"{query}{document}".encode()  # Raises for half of a JSON surrogate pair, which Arrow cannot hold.
         if not re.match(_NUMBER, score := str(fields.get("score", "")).strip()):
             cause = f"{shown(score)} is not a number" if score else "is missing"

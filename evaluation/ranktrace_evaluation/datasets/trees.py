@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ranktrace._errors import InputError
+from ranktrace_evaluation.datasets.fields import Spelled, from_json
 from ranktrace_evaluation.datasets.files import MAX_SETTINGS, MIB, open_text, suffix
-from ranktrace_evaluation.datasets.problems import shown
-from ranktrace_evaluation.datasets.values import Spelled, from_json
+from ranktrace_evaluation.datasets.model import shown
 
 TREE_SUFFIXES = (".json", ".yaml", ".yml")
 LINE_SUFFIXES = (".jsonl", ".ndjson")

@@ -9,12 +9,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ranktrace._errors import InputError
-from ranktrace_evaluation.datasets.corpus import aliases_from_pattern, key_from_field, placed_documents
-from ranktrace_evaluation.datasets.folders import corpus_source
-from ranktrace_evaluation.datasets.layouts import CORPUS, QRELS, QUERIES, Layout
+from ranktrace_evaluation.datasets.corpus import aliases_from_pattern, corpus_source, key_from_field, placed_documents
+from ranktrace_evaluation.datasets.fields import CORPUS, QRELS, QUERIES, Layout
 from ranktrace_evaluation.datasets.load import locate
-from ranktrace_evaluation.datasets.model import Query, Source
-from ranktrace_evaluation.datasets.problems import Problem, Severity, examples, passed_over, shown
+from ranktrace_evaluation.datasets.model import Problem, Query, Severity, Source, examples, passed_over, shown
 from ranktrace_evaluation.datasets.qrels import Labels
 from ranktrace_evaluation.datasets.records import name_of, path_of
 from ranktrace_evaluation.identifiers import any_hashed, hashes_of

@@ -2,16 +2,58 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
 
-from ranktrace_evaluation.gate.figures import percent, some_queries
-from ranktrace_evaluation.gate.pairs import Pair
-from ranktrace_evaluation.gate.policy import Policy
-from ranktrace_evaluation.manifest import Manifest, Options
-from ranktrace_evaluation.runs import Run, listing
-from ranktrace_evaluation.sentences import counted
+from ranktrace._lineage import Call
+from ranktrace_evaluation.diagnosis.explain import counted
+from ranktrace_evaluation.gate.policy import CheckScope, Policy, as_text
+from ranktrace_evaluation.gate.results import PipelineChange, percent, some_queries
+from ranktrace_evaluation.runs import REVISIONS, JudgedQuery, Manifest, ManifestOperator, Options, Run, listing
+
+TIE = 1e-9
+"""Values closer than this differ only by rounding."""
+
+
+@dataclass(frozen=True)
+class QueryPair:
+    before: JudgedQuery
+    after: JudgedQuery
+
+    @property
+    def id(self) -> str:
+        return self.before.id
+
+    @cached_property
+    def same_ids(self) -> bool:
+        """Whether a document has one id in both runs. It has not if they were hashed differently."""
+        return self.before.judgments.grades.keys() == self.after.judgments.grades.keys()
+
+
+def shared(baseline: Run, candidate: Run) -> list[QueryPair]:
+    answers = {query.id: query for query in candidate.queries}
+    return [QueryPair(query, answers[query.id]) for query in baseline.queries if query.id in answers]
+
+
+def call_of(query: JudgedQuery, operator: str | None) -> Call | None:
+    """The call of an operator, or with no name, of the pipeline."""
+    if query.trace is None or operator is None:
+        return query.trace.root if query.trace else None
+    return next((call for call in query.trace.calls if call.name == operator), None)
+
+
+def tags(metadata: Mapping[str, Any], key: str) -> list[str]:
+    """A query's values for a key. A list puts it in several slices."""
+    value = metadata.get(key)
+    return [as_text(item) for item in (value if isinstance(value, list) else [value]) if item is not None]
+
+
+def in_slice(query: JudgedQuery, scope: CheckScope) -> bool:
+    return all(not set(values).isdisjoint(tags(query.metadata, key)) for key, values in scope.slice)
 
 
 @dataclass(frozen=True)
@@ -28,7 +70,7 @@ class Objection:
     """Otherwise it is a warning."""
 
 
-def objections(old: Side, new: Side, pairs: Sequence[Pair], policy: Policy) -> Iterator[Objection]:
+def objections(old: Side, new: Side, pairs: Sequence[QueryPair], policy: Policy) -> Iterator[Objection]:
     if old.run.id == new.run.id:
         same = f"both sides are one run, {old.run.id}, so no change was tested. A name means its newest run."
         yield Objection(same, blocks=False)
@@ -53,7 +95,7 @@ def timing_difference(old: Manifest, new: Manifest) -> str | None:
     return f"the runs were timed under different conditions ({'; '.join(differences)})" if differences else None
 
 
-def _query_sets(old: Side, new: Side, pairs: Sequence[Pair], policy: Policy) -> Iterator[Objection]:
+def _query_sets(old: Side, new: Side, pairs: Sequence[QueryPair], policy: Policy) -> Iterator[Objection]:
     common = {pair.id for pair in pairs}
     if not pairs:
         was, now = (listing([query.id for query in side.run.queries], 3) for side in (old, new))
@@ -83,7 +125,7 @@ def _query_sets(old: Side, new: Side, pairs: Sequence[Pair], policy: Policy) -> 
             yield Objection(f"{untested} Add their texts, remove their judgments, or {option}.")
 
 
-def _failures(side: Side, pairs: Sequence[Pair], rate: float) -> Iterator[Objection]:
+def _failures(side: Side, pairs: Sequence[QueryPair], rate: float) -> Iterator[Objection]:
     queries = [pair.before if side.role == "baseline" else pair.after for pair in pairs]
     if not (errors := {query.id: query.error for query in queries if query.error is not None}):
         return
@@ -116,7 +158,7 @@ def _labellers(old: Side, new: Side) -> Iterator[Objection]:
         yield Objection(f"The {one.role} is model-labelled, and the {other.role} is not. {together}")
 
 
-def _labels(old: Side, new: Side, pairs: Sequence[Pair]) -> Iterator[Objection]:
+def _labels(old: Side, new: Side, pairs: Sequence[QueryPair]) -> Iterator[Objection]:
     was, now = old.manifest, new.manifest
     relabelled = [pair for pair in pairs if pair.before.judgments.grades != pair.after.judgments.grades]
     # The hash is of raw ids, so it sees through redaction; but it is of a whole run, so it cannot speak for a part.
@@ -151,12 +193,12 @@ def _labels(old: Side, new: Side, pairs: Sequence[Pair]) -> Iterator[Objection]:
         yield Objection(f"The runs' queries have different {what}. Evaluate both with the same queries file.")
 
 
-def _reworded(pair: Pair) -> bool:
+def _reworded(pair: QueryPair) -> bool:
     texts = {trace.query for trace in (pair.before.trace, pair.after.trace) if trace and trace.query_intact}
     return len(texts - {None}) > 1
 
 
-def _evidence(side: Side, pairs: Sequence[Pair]) -> Iterator[Objection]:
+def _evidence(side: Side, pairs: Sequence[QueryPair]) -> Iterator[Objection]:
     manifest, common = side.manifest, {pair.id for pair in pairs}
     if stale := [each for each in manifest.stale if each.query_id in common]:
         documents = listing([f"{each.doc_id} was {each.change}" for each in stale], 3)
@@ -193,3 +235,72 @@ def _revisions(old: Manifest, new: Manifest, policy: Policy) -> Iterator[Objecti
                 yield Objection(f"The runs' corpora have different contents. {remedy}")
             else:
                 yield Objection("only one run was given a corpus, so a change to it would not show.", blocks=False)
+
+
+OPERATOR = "operator "
+"""How a change begins that adds or removes one."""
+_PIPELINE = "pipeline"
+_DEPENDENCIES_SHOWN = 8
+
+
+def changes(old: Manifest, new: Manifest) -> Iterator[PipelineChange]:
+    was, now = ({_name(stage): stage for stage in manifest.pipeline} for manifest in (old, new))
+    for name in now | was:
+        if name in was and name in now:
+            yield from _differences(_settings(name, was[name]), _settings(name, now[name]))
+        elif name != _PIPELINE:
+            yield PipelineChange(f"{OPERATOR}{name}", _described(was.get(name)), _described(now.get(name)))
+    yield from _differences(_circumstances(old), _circumstances(new))
+    if old.source == new.source == "callable":
+        # A package that only one run has is more often a difference between machines than one between pipelines.
+        names = sorted(old.dependencies.keys() & new.dependencies.keys())
+        moved = list(_differences(*({f"package {n}": m.dependencies[n] for n in names} for m in (old, new))))
+        yield from moved[:_DEPENDENCIES_SHOWN]
+        if len(moved) > _DEPENDENCIES_SHOWN:
+            yield PipelineChange(f"{len(moved) - _DEPENDENCIES_SHOWN} more packages", "one version", "another")
+
+
+def _name(stage: ManifestOperator) -> str:
+    return _PIPELINE if stage.kind == _PIPELINE else stage.name
+
+
+def _differences(old: Mapping[str, str | None], new: Mapping[str, str | None]) -> Iterator[PipelineChange]:
+    return (PipelineChange(key, old.get(key), new.get(key)) for key in {**new, **old} if old.get(key) != new.get(key))
+
+
+def _described(stage: ManifestOperator | None) -> str | None:
+    if stage is None:
+        return None
+    return stage.kind + (f" of {', '.join(stage.inputs)}" if stage.inputs else "")
+
+
+def _value(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, sort_keys=True)
+
+
+def _settings(name: str, stage: ManifestOperator) -> dict[str, str | None]:
+    rule = dict(stage.rule or {})
+    kind, settings = rule.pop("type", ""), ", ".join(f"{key}={_value(value)}" for key, value in sorted(rule.items()))
+    return {
+        f"{name}'s kind": stage.kind,
+        "the result's source" if name == _PIPELINE else f"{name}'s inputs": ", ".join(stage.inputs) or None,
+        **{f"{name}.{key}": "varies" for key in stage.varying},
+        **{f"{name}.{key}": _value(value) for key, value in stage.parameters.items()},
+        f"{name}'s rule": f"{kind}({settings})" if stage.rule else None,
+        f"{name}'s cost": f"{stage.cost:g}" if stage.cost else None,
+        f"{name}'s cost per candidate": f"{stage.cost_per_candidate:g}" if stage.cost_per_candidate else None,
+    }
+
+
+def _circumstances(manifest: Manifest) -> dict[str, str | None]:
+    git = manifest.git
+    return {
+        "run file" if manifest.source == "trec_run" else "target": manifest.target or None,
+        "k": None if manifest.k is None else str(manifest.k),
+        **{name: ", ".join(sorted(manifest.revisions.get(name, ()))) or None for name in REVISIONS},
+        "corpus contents": manifest.corpus_hash and manifest.corpus_hash[-12:],
+        "commit": git.commit[:10] + " with local changes" * git.dirty if git and git.commit else None,
+        "seed": None if manifest.seed is None else str(manifest.seed),
+        "concurrency": str(manifest.execution.concurrency),
+        "python": manifest.platform.get("python"),
+    }

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ranktrace._errors import InputError
-from ranktrace_evaluation.datasets.problems import shown
+from ranktrace_evaluation.datasets.model import shown
 from ranktrace_evaluation.datasets.trees import SeveralValues, read_tree
+from ranktrace_evaluation.diagnosis.explain import counted
 from ranktrace_evaluation.identifiers import stored_query_id
 from ranktrace_evaluation.metrics import Metric
-from ranktrace_evaluation.sentences import counted
 
 PolicySource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -30,7 +30,7 @@ _LATENCY = re.compile(r"latency_p([1-9][0-9]?(?:\.[0-9]+)?)")
 
 
 @dataclass(frozen=True)
-class Scope:
+class CheckScope:
     """The queries and the output that a check is about."""
 
     operator: str | None = None
@@ -46,7 +46,7 @@ class Scope:
 class QualityCheck:
     metric: Metric
     margin: float
-    scope: Scope = Scope()
+    scope: CheckScope = CheckScope()
     queries: tuple[str, ...] = ()
     """If any are listed, the margin holds for each of them, not for a mean."""
 
@@ -65,7 +65,7 @@ class BudgetCheck:
     limit: float
     relative: bool
     """Whether the limit is on the increase, as a share of the baseline's value."""
-    scope: Scope = Scope()
+    scope: CheckScope = CheckScope()
 
     @property
     def name(self) -> str:
@@ -155,7 +155,7 @@ def _check(entry: Any) -> Check:
     return QualityCheck(metric, _number(entry, "max_regression", 0, 1, advice, 0), scope, queries)
 
 
-def _budget(entry: Mapping[str, Any], name: str, scope: Scope) -> BudgetCheck:
+def _budget(entry: Mapping[str, Any], name: str, scope: CheckScope) -> BudgetCheck:
     if not (latency := _LATENCY.fullmatch(name)) and name != COST:
         raise InputError(f"unknown metric {shown(name)}. Use {COST}, or a percentile such as latency_p95.")
     if "max_regression" in entry or "queries" in entry or ("max" in entry) == ("max_increase" in entry):
@@ -170,13 +170,13 @@ def _budget(entry: Mapping[str, Any], name: str, scope: Scope) -> BudgetCheck:
     return BudgetCheck(name, percentile, float(share[1]) / 100, True, scope)
 
 
-def _scope(entry: Mapping[str, Any]) -> Scope:
+def _scope(entry: Mapping[str, Any]) -> CheckScope:
     if "operator" in entry and not (isinstance(entry["operator"], str) and entry["operator"]):
         raise InputError("`operator` takes the name of one operator. For several, write a check for each.")
     if "slice" in entry and not (isinstance(entry["slice"], Mapping) and entry["slice"]):
         raise InputError("`slice` takes keys of the queries' metadata and their values, as in {language: de}.")
     conditions = tuple((str(key), _texts(values, f"slice {key}")) for key, values in entry.get("slice", {}).items())
-    return Scope(entry.get("operator"), conditions)
+    return CheckScope(entry.get("operator"), conditions)
 
 
 def _known(mapping: Mapping[Any, Any], keys: Collection[str]) -> None:

@@ -1,17 +1,26 @@
-"""A comparison as sections of plain text, in the order that someone whose build just failed needs them."""
+"""A comparison as text, Markdown and JUnit XML, in the order that someone whose build just failed needs it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from xml.etree import ElementTree
 
-from ranktrace_evaluation.gate.changes import OPERATOR
-from ranktrace_evaluation.gate.evidence import COST_HEADROOM
-from ranktrace_evaluation.gate.figures import figure, percent
-from ranktrace_evaluation.gate.pairs import TIE
+from ranktrace._errors import InputError
+from ranktrace_evaluation.diagnosis.explain import counted
+from ranktrace_evaluation.gate.comparability import OPERATOR, TIE
 from ranktrace_evaluation.gate.policy import COST
-from ranktrace_evaluation.gate.results import Change, CheckResult, ComparedRun, Comparison
-from ranktrace_evaluation.sentences import counted
+from ranktrace_evaluation.gate.results import (
+    CheckResult,
+    ComparedRun,
+    Comparison,
+    PipelineChange,
+    Verdict,
+    figure,
+    percent,
+)
+from ranktrace_evaluation.gate.significance import COST_HEADROOM, gravest
 
 _WAYS = 6
 _QUERIES = 5
@@ -110,7 +119,7 @@ def _checks(result: Comparison) -> Section:
     return _table("", ["", "check", "allows", *figures[0]], rows, range(3), " ".join(notes))
 
 
-def _change(change: Change) -> str:
+def _change(change: PipelineChange) -> str:
     if change.what.startswith(OPERATOR) and None in (change.baseline, change.candidate):
         return f"{'added' if change.candidate else 'removed'} {change.what} ({change.candidate or change.baseline})"
     return f"{change.what}: {change.baseline or 'none'} -> {change.candidate or 'none'}"
@@ -165,3 +174,94 @@ def _queries(result: Comparison) -> Section:
 
 def _short(text: str) -> str:
     return text if len(text) <= _TEXT else f"{text[: _TEXT - 3]}..."
+
+
+_UNPRINTABLE = re.compile(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
+_MARKUP = re.compile(r"[\\`*\[\]<|~$&]|(?<![^\W_])_|_(?![^\W_])|^[#>]|^[-+](?!\d)")
+_NUMBERED = re.compile(r"^(\d+)([.)])(?= |$)")
+# A code host links these even when they are escaped: mentions, issue numbers, addresses and emoji.
+_LINKED = re.compile(r"@(?=[^\W\d])|(?<!\w)@|#(?=\d)|:(?=//|[\w+-]+:)|\bwww(?=\.)", re.IGNORECASE)
+_LONGEST = 600
+
+
+def comparison_markdown(result: Comparison) -> str:
+    opening = [f"## Retrieval gate: {result.verdict}", _text(headline(result)), _text(subtitle(result))]
+    parts = list(sections(result))
+    if result.warnings:
+        parts.insert(1 + (len(result.reasons) > 1), Section("Warnings", result.warnings))
+    return "\n\n".join([*opening, *(block for section in parts for block in _blocks(section))]) + "\n"
+
+
+def _blocks(section: Section) -> Iterator[str]:
+    if section.title:
+        yield f"### {_text(section.title)}"
+    if section.items:
+        yield "\n".join(f"- {_text(item)}" for item in section.items)
+    if section.rows:
+        rule = "|" + "".join("--:|" if column in section.right else "---|" for column in range(len(section.header)))
+        yield "\n".join([_row(section.header), rule, *map(_row, section.rows)])
+    if section.note:
+        yield _text(section.note)
+
+
+def _row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(map(_text, cells))} |"
+
+
+def _text(text: str) -> str:
+    line = _UNPRINTABLE.sub(" ", text).strip()
+    line = line if len(line) <= _LONGEST else f"{line[:_LONGEST]}..."
+    escaped = _NUMBERED.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", line))
+    return _LINKED.sub(r"\g<0>&#8203;", escaped)
+
+
+_NOT_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def comparison_junit(result: Comparison, fail_on: Collection[Verdict]) -> str:
+    """It shows a failure exactly when the build fails. Any other verdict short of PASS is a skip."""
+    comparable: Verdict = "BLOCK" if result.blocks else "PASS"
+    cases = [("the runs are comparable", comparable, "\n".join(result.blocks), subtitle(result))]
+    for check in result.checks:
+        details = [f"{name}: {value}" for name, value in check_figures(check, result.confidence).items() if value]
+        if check.name == result.metric:
+            details += [f"left the top {result.k}: {loss.count:,} {loss.reason}" for loss in result.lost]
+        cases.append((f"{check.name} allows {check.limit}", check.verdict, check.reason, "\n".join(details)))
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", name="ranktrace", tests=str(len(cases)))
+    for name, verdict, reason, figures in cases:
+        case = ElementTree.SubElement(suite, "testcase", classname="ranktrace.gate", name=name)
+        if verdict != "PASS":
+            failing = verdict in fail_on
+            tag = "skipped" if not failing else "error" if verdict == "BLOCK" else "failure"
+            outcome = ElementTree.SubElement(case, tag, message=f"{verdict}: {reason}")
+            outcome.text = f"{reason}\n{figures}"
+        else:
+            ElementTree.SubElement(case, "system-out").text = figures
+    for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
+    if result.warnings:
+        ElementTree.SubElement(suite, "system-err").text = "\n".join(f"warning: {each}" for each in result.warnings)
+    ElementTree.indent(root)
+    text = _NOT_XML.sub(lambda found: ascii(found[0])[1:-1], ElementTree.tostring(root, encoding="unicode"))
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'
+
+
+EXIT_CODES: Mapping[Verdict, int] = {"PASS": 0, "FAIL": 1, "HOLD": 3, "BLOCK": 4}
+
+
+def parse_fail_on(given: str | Iterable[str] | None) -> frozenset[Verdict]:
+    """Names of verdicts, in any case and joined by commas or not; or `none`. By default, all but PASS."""
+    failing = {verdict for verdict, code in EXIT_CODES.items() if code}
+    if given is None:
+        return frozenset(failing)
+    joined = given if isinstance(given, str) else ",".join(given)
+    names = {name.strip().upper() for name in joined.split(",")}
+    if names != {"NONE"} and not names <= failing:
+        raise InputError(f"cannot fail on {joined!r}. Give some of fail, hold and block, joined by commas; or none.")
+    return frozenset(verdict for verdict in failing if verdict in names)
+
+
+def build_verdict(result: Comparison, fail_on: frozenset[Verdict]) -> Verdict:
+    """The gravest verdict that fails the build, so that a tolerated BLOCK on one check hides no FAIL on another."""
+    return gravest(["PASS", *(check.verdict for check in result.checks if check.verdict in fail_on)])

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
+
+from ranktrace_evaluation.diagnosis.explain import counted
+from ranktrace_evaluation.gate.policy import COST
+from ranktrace_evaluation.runs import listing
 
 Verdict = Literal["PASS", "FAIL", "HOLD", "BLOCK"]
 
@@ -104,7 +108,7 @@ class OperatorResult:
 
 
 @dataclass(frozen=True)
-class Change:
+class PipelineChange:
     """One difference between the pipelines. None means that it is not in that run."""
 
     what: str
@@ -138,5 +142,24 @@ class Comparison:
     gained: int
     """The number that went the other way."""
     operators: tuple[OperatorResult, ...]
-    changes: tuple[Change, ...]
+    changes: tuple[PipelineChange, ...]
     warnings: tuple[str, ...]
+
+
+def figure(metric: str, value: float | None, *, signed: bool = False) -> str:
+    if value is None:
+        return ""
+    sign = "+" if signed else ""
+    if metric.startswith("latency"):
+        return f"{value:{sign}z,.{2 if abs(value) < 10 else 1 if abs(value) < 100 else 0}f} ms"
+    if metric == COST:
+        return f"{value:{sign}z,.{2 if abs(value) >= 1 or not value else 4}f}"
+    return f"{value:{sign}z.4f}"
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.6g}%"
+
+
+def some_queries(ids: Sequence[str]) -> str:
+    return f"{counted(len(ids), 'query', 'queries')} ({listing(ids, 3)})"

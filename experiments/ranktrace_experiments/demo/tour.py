@@ -10,14 +10,14 @@ from pathlib import Path
 from opentelemetry.trace import NoOpTracerProvider
 
 import ranktrace as rt
-from ranktrace import _lifecycle
-from ranktrace._spool import SUFFIX, spool_folder
+from ranktrace._export import lifecycle
+from ranktrace._export.spool import SUFFIX, spool_folder
 from ranktrace_collector import open_store
-from ranktrace_collector.store import Selection
+from ranktrace_collector.store.interface import Selection
 from ranktrace_evaluation import Evaluation, Explanation, evaluate, explain
-from ranktrace_evaluation.summary import OperatorSummary
-from ranktrace_experiments.demo import pipeline, questions
-from ranktrace_experiments.demo.wiki import PAGES
+from ranktrace_evaluation.reports.summary import OperatorSummary
+from ranktrace_experiments.demo import data, pipeline
+from ranktrace_experiments.demo.data import PAGES
 from ranktrace_replay import Replay, Suggestions, replay, suggest
 
 SERVICE = "demo-wiki"
@@ -58,7 +58,7 @@ def tour(db: str | None, progress: Callable[[int, int], None]) -> Tour:
 
 
 def _tour(db: str | None, spooled: Path, progress: Callable[[int, int], None]) -> Tour:
-    labelled = questions.labelled(QUESTIONS)
+    labelled = data.labelled(QUESTIONS)
     before = evaluate(_TARGET, dataset=labelled, name="demo", db=db)
     loser = max(before.operators, key=lambda operator: operator.lost)
     miss = next(miss for miss in before.misses if miss.cause == "dropped" and loser.name in miss.reason)
@@ -84,11 +84,11 @@ def _configure(db: Path) -> None:
 
 
 def _serve_traffic(spooled: Path, db: str | None) -> int:
-    for text in questions.unlabelled(SEARCHES):
+    for text in data.unlabelled(SEARCHES):
         pipeline.search(text)
     rt.flush()
     # The last health report is written now, not at exit into a folder that has gone.
-    _lifecycle.close()
+    lifecycle.close()
     with open_store(db) as store:
         for file in sorted(spool_folder(spooled).glob(f"*{SUFFIX}")):
             store.ingest(file.read_bytes())

@@ -34,19 +34,119 @@ Fields reach the store and the user's state folder. Take the name of an environm
 from __future__ import annotations
 
 import functools
+import hashlib
 import importlib.metadata
 import importlib.util
+import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict, Field
 
 import ranktrace as rt
-from ranktrace._errors import InputError
+from ranktrace._errors import InputError, require_extra
 from ranktrace._lineage import MAX_CANDIDATES
-from ranktrace_experiments.stages import clock
-from ranktrace_experiments.stages.context import Context
+from ranktrace_evaluation.datasets import Document, Source, read_corpus
+from ranktrace_evaluation.files import digest
+from ranktrace_experiments.stages.cache import StageCache, untimed
+
+T = TypeVar("T")
+Fields = Literal["title_and_text", "text", "title"]
+Progress = Callable[[str, int, int], None]
+"""Called with what is being done, how much of it is done, and the total."""
+
+
+class Corpus:
+    """Documents, or their chunks. They are read when first needed, so a remote retriever needs none."""
+
+    def __init__(self, read: Callable[[], Iterable[Document]] | None) -> None:
+        self._read = read
+
+    @classmethod
+    def of(cls, source: Source | None) -> Corpus:
+        return cls(None if source is None else lambda: read_corpus(source))
+
+    @property
+    def given(self) -> bool:
+        return self._read is not None
+
+    @functools.cached_property
+    def documents(self) -> dict[str, Document]:
+        if self._read is None:
+            raise InputError("it reads the documents, and the dataset has no corpus. Add `corpus:` to the dataset.")
+        documents: dict[str, Document] = {}
+        for document in self._read():
+            if documents.setdefault(document.id, document) is not document:
+                raise InputError(f"the corpus has two documents with the id {document.id!r}. Give each its own.")
+        if not any(document.text or document.title for document in documents.values()):
+            raise InputError("the corpus has no text. Give one with a `text` field.")
+        return documents
+
+    @functools.cached_property
+    def ids(self) -> list[str]:
+        return list(self.documents)
+
+    @functools.cached_property
+    def hash(self) -> str | None:
+        """Of the contents and of their order, which an index's rows follow."""
+        if not self.given:
+            return None
+        # Not `content_hash`, which cannot tell a title from the first paragraph of a text.
+        return _hashed((each.id, each.title, each.text) for each in self.documents.values())
+
+    @functools.cached_property
+    def metadata_hash(self) -> str | None:
+        return _hashed(repr(each.metadata) for each in self.documents.values()) if self.given else None
+
+    def document(self, id: str) -> Document:
+        if (document := self.documents.get(id)) is None:
+            raise LookupError(f"candidate {id!r} is not in the corpus, so it has no text")
+        return document
+
+    def text(self, id: str, fields: Fields = "title_and_text") -> str:
+        document = self.document(id)
+        if fields == "title_and_text":
+            return " ".join(filter(None, (document.title, document.text)))
+        return document.text if fields == "text" else document.title
+
+    def texts(self, fields: Fields = "title_and_text") -> list[str]:
+        """In the order of `ids`."""
+        return [self.text(id, fields) for id in self.ids]
+
+
+def _hashed(values: Iterable[object]) -> str:
+    total = hashlib.sha256()
+    for value in values:
+        total.update(json.dumps(value).encode())
+    return total.hexdigest()
+
+
+@dataclass(frozen=True)
+class StageContext:
+    corpus: Corpus
+    """After a `chunk` stage, the chunks."""
+    cache: StageCache = field(default_factory=StageCache)
+    folder: Path = field(default_factory=Path.cwd)
+    """What the config's relative paths and modules start from."""
+    progress: Progress = lambda what, done, total: None
+    loaded: dict[str, object] = field(default_factory=dict)
+    fatal: list[InputError] = field(default_factory=list)
+    """Failures that every later query would meet too. A sweep stops at the first."""
+
+    def over(self, corpus: Corpus) -> StageContext:
+        return replace(self, corpus=corpus)
+
+    def once(self, key: object, load: Callable[[], T]) -> T:
+        """A model, an index or a client that stages share, by any JSON `key`. Loading is in no latency."""
+        name = digest(key)
+        if name not in self.loaded:
+            with untimed():
+                self.loaded[name] = load()
+        return cast(T, self.loaded[name])
+
 
 Kind = Literal["chunk", "rewrite", "retrieve", "fuse", "rerank", "select", "generate"]
 Keeps = Literal["always", "sweep", "never"]
@@ -76,11 +176,10 @@ class Stage(BaseModel):
     def keeps(self) -> Keeps:
         return "sweep"
 
-    def check(self, context: Context) -> None:
+    def check(self, context: StageContext) -> None:
         """Raise `InputError` if it cannot be built."""
         for module, extra in self.needs.items():
-            if importlib.util.find_spec(module.partition(".")[0]) is None:
-                raise InputError(f"it needs {module}. Install that with: pip install 'ranktrace[{extra}]'")
+            require_extra(extra, module.partition(".")[0])
         if self.reads_corpus and not context.corpus.given:
             raise InputError("it reads the documents, and the dataset has no corpus. Add `corpus:` to the dataset.")
 
@@ -88,19 +187,19 @@ class Stage(BaseModel):
         """Its fields but `type`, as JSON."""
         return self.model_dump(mode="json", exclude={"type"})
 
-    def identity(self, context: Context) -> object:
+    def identity(self, context: StageContext) -> object:
         """All that its results depend on, apart from the arguments of a call."""
         unused = {"k", "depth", "cost", "cost_per_candidate"}
         fields = {name: value for name, value in self.parameters().items() if name not in unused}
         return [self.type, fields, context.corpus.hash, [version_of(library) for library in self.libraries]]
 
-    def load(self, context: Context) -> Callable[..., Any]:
+    def load(self, context: StageContext) -> Callable[..., Any]:
         raise NotImplementedError
 
-    def build(self, name: str, context: Context) -> Operator:
+    def build(self, name: str, context: StageContext) -> Operator:
         raise NotImplementedError
 
-    def prepared(self, name: str, context: Context, plain: Callable[[Any], Any] = lambda value: value) -> Operator:
+    def prepared(self, name: str, context: StageContext, plain: Callable[[Any], Any] = lambda value: value) -> Operator:
         """What `load` returns, loaded when first needed and behind the cache. `plain` turns its results into JSON."""
         identity = self.identity(context)
 
@@ -113,7 +212,7 @@ class Stage(BaseModel):
                 raise InputError(f"it could not be loaded: {type(error).__name__}: {error}") from error
 
         def compute(*arguments: Any) -> Any:
-            with clock.untimed():
+            with untimed():
                 loaded = function()
             return plain(loaded(*arguments))
 
@@ -140,7 +239,7 @@ class Retriever(Stage):
         """Its result at a smaller `k` is always the start of its result at a larger one."""
         return False
 
-    def build(self, name: str, context: Context) -> Operator:
+    def build(self, name: str, context: StageContext) -> Operator:
         search = self.prepared(name, context, _plain_hits)
 
         @rt.operator("retrieve", name=name, rule=rt.rules.Prefix() if self.exact else None, cost=self.cost)
@@ -160,7 +259,7 @@ class Reranker(Stage):
     cost: Price = Field(default=0.0, description="The price of a call.")
     cost_per_candidate: Price = Field(default=0.0, description="The price of each candidate that it is given.")
 
-    def build(self, name: str, context: Context) -> Operator:
+    def build(self, name: str, context: StageContext) -> Operator:
         score = self.prepared(name, context, _plain_scores)
         rerank = rt.ops.rescore(
             lambda query, hits: score(query, _ids(hits)),
@@ -181,7 +280,7 @@ class Rewriter(Stage):
     """What it writes is no question, so rerankers and generators get the text from before it."""
     cost: Price = Field(default=0.0, description="The price of a call.")
 
-    def build(self, name: str, context: Context) -> Operator:
+    def build(self, name: str, context: StageContext) -> Operator:
         rewritten = self.prepared(name, context, _plain_text)
 
         @rt.operator("rewrite", name=name, cost=self.cost)
@@ -198,7 +297,7 @@ class Generator(Stage):
     reads_corpus: ClassVar[bool] = True
     cost: Price = Field(default=0.0, description="The price of a call.")
 
-    def build(self, name: str, context: Context) -> Operator:
+    def build(self, name: str, context: StageContext) -> Operator:
         answer = self.prepared(name, context, _plain_text)
 
         @rt.operator("generate", name=name, inputs=["hits"], cost=self.cost)

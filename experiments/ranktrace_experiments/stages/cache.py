@@ -1,4 +1,9 @@
-"""Work that is done once: indexes, and the results of stages. Entries are data, named by what they came from."""
+"""Work that is done once: indexes, and the results of stages. Entries are data, named by what they came from.
+
+A stage that is served from a cache is recorded as lasting what it did when it really ran, and loading a model as taking
+no time. Since the trace itself holds these times, every reader of it agrees. Stages run one after another, so it is
+enough to move everything that the search has recorded so far.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +13,44 @@ import os
 import platform
 import shutil
 import tempfile
+import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from ranktrace._capture.decorators import _current_search
 from ranktrace._errors import InputError
-from ranktrace_evaluation.digests import digest
-from ranktrace_evaluation.user_cache import Entries, cache_folder, private_folder
-from ranktrace_experiments.stages import clock
+from ranktrace_evaluation.files import Entries, cache_folder, digest, private_folder
+
+_thread = threading.local()
+
+
+def now() -> int:
+    """In nanoseconds."""
+    moved: int = getattr(_thread, "moved", 0)
+    return time.perf_counter_ns() + moved
+
+
+def count_as(since: int, nanoseconds: int) -> None:
+    """Make the time from `since`, a reading of `now`, count as this long."""
+    extra = since + nanoseconds - now()
+    _thread.moved = getattr(_thread, "moved", 0) + extra
+    if (search := _current_search()) is not None:
+        for call in (search.root, *search.calls):
+            call.start_ns -= extra
+            if call.end_ns:
+                call.end_ns -= extra
+
+
+@contextlib.contextmanager
+def untimed() -> Iterator[None]:
+    since = now()
+    try:
+        yield
+    finally:
+        count_as(since, 0)
+
 
 T = TypeVar("T")
 VERSION = 1
@@ -25,7 +60,7 @@ def default_folder() -> Path:
     return cache_folder("sweeps")
 
 
-class Cache:
+class StageCache:
     """With no `folder`, nothing outlasts it. With `results` off, every call is really made."""
 
     def __init__(self, folder: Path | None = None, *, results: bool = True) -> None:
@@ -47,7 +82,7 @@ class Cache:
         """
         if not self.results:
             return compute()
-        since = clock.now()
+        since = now()
         key = [self._machine, key]
         try:
             entry = json.loads((self._lasting.get(key) or b"") if lasting else self._passing[digest(key)])
@@ -55,9 +90,9 @@ class Cache:
         except (ValueError, KeyError, TypeError):
             entry = None
         if entry is None:
-            began = clock.now()
+            began = now()
             value = compute()
-            nanoseconds = clock.now() - began
+            nanoseconds = now() - began
             text = json.dumps({"value": value, "nanoseconds": nanoseconds})
             value = json.loads(text)["value"]
             if lasting:
@@ -67,7 +102,7 @@ class Cache:
                 self._passing[digest(key)] = text
         else:
             self.reused += 1
-        clock.count_as(since, nanoseconds)
+        count_as(since, nanoseconds)
         return cast(T, value)
 
     def index(self, key: object, write: Callable[[Path], Any], read: Callable[[Path], T]) -> T:

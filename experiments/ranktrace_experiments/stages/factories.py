@@ -15,12 +15,21 @@ from typing import Any, Literal
 from pydantic import Field, JsonValue, field_serializer
 from pydantic.json_schema import SkipJsonSchema
 
+from ranktrace._capture.spec import name_of, signature_of
 from ranktrace._errors import InputError
-from ranktrace._objects import listed
-from ranktrace._spec import name_of, signature_of
-from ranktrace_evaluation.importing import import_callable
-from ranktrace_experiments.stages.base import Generator, Hit, Keeps, Reranker, Retriever, Rewriter, Search, Stage
-from ranktrace_experiments.stages.context import Context
+from ranktrace.ops import listed
+from ranktrace_evaluation.runner.target import import_callable
+from ranktrace_experiments.stages.base import (
+    Generator,
+    Hit,
+    Keeps,
+    Reranker,
+    Retriever,
+    Rewriter,
+    Search,
+    Stage,
+    StageContext,
+)
 
 _loaded: dict[Path, tuple[bytes, bool]] = {}
 """By file: what it held when it was last used, and whether its module is known to have been made from that."""
@@ -43,28 +52,28 @@ class _Factory(Stage):
     def keeps(self) -> Keeps:
         return "always" if self.cache else "sweep"
 
-    def check(self, context: Context) -> None:
+    def check(self, context: StageContext) -> None:
         super().check(context)
         if isinstance(self.factory, str):
             _source(self.factory, context.folder)
         elif self.cache:
             raise InputError("a function cannot be told from its next version. Name it as text, or leave out `cache`.")
 
-    def identity(self, context: Context) -> object:
+    def identity(self, context: StageContext) -> object:
         if isinstance(self.factory, str):
             code: object = hashlib.sha256(_source(self.factory, context.folder).read_bytes()).hexdigest()
         else:
             code = id(self.factory)
         return [super().identity(context), code, context.corpus.metadata_hash]
 
-    def made(self, context: Context) -> Any:
+    def made(self, context: StageContext) -> Any:
         make = _imported(self.factory, context.folder, self.cache) if isinstance(self.factory, str) else self.factory
         options: dict[str, Any] = dict(self.options)
         if "corpus" in signature_of(make).parameters:
             options["corpus"] = list(context.corpus.documents.values())
         return make(**options)
 
-    def load(self, context: Context) -> Callable[..., Any]:
+    def load(self, context: StageContext) -> Callable[..., Any]:
         made: Callable[..., Any] = self.made(context)
         if not callable(made) or inspect.iscoroutinefunction(made):
             found = "an async function" if callable(made) else f"a {type(made).__name__}"
@@ -75,7 +84,7 @@ class _Factory(Stage):
 
 
 class _OverDocuments(_Factory):
-    def load(self, context: Context) -> Callable[..., Any]:
+    def load(self, context: StageContext) -> Callable[..., Any]:
         made = super().load(context)
         return lambda query, ids: made(query, [context.corpus.document(id) for id in ids])
 
@@ -85,7 +94,7 @@ class RetrieverFactory(_Factory, Retriever):
 
     type: Literal["factory"] = "factory"
 
-    def load(self, context: Context) -> Search:
+    def load(self, context: StageContext) -> Search:
         made = super().load(context)
 
         def search(query: str, k: int) -> Iterable[Hit]:

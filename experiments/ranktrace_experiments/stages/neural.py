@@ -2,20 +2,99 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
 from ranktrace._errors import InputError
-from ranktrace_experiments.stages.base import Count, Reranker, Score
-from ranktrace_experiments.stages.context import Context, Fields
-from ranktrace_experiments.stages.local import Index, LocalRetriever, TermIndex, best
-from ranktrace_experiments.stages.models import ModelStage
+from ranktrace_evaluation.files import folder_hash, hub_commit
+from ranktrace_experiments.stages.base import Count, Fields, Keeps, Reranker, Score, Stage, StageContext, version_of
+from ranktrace_experiments.stages.index import Index, LocalRetriever, TermIndex, best
+
+T = TypeVar("T")
+_BLOCK = 512
+
+
+class ModelStage(Stage):
+    needs: ClassVar[Mapping[str, str]] = {"sentence_transformers": "dense"}
+    libraries: ClassVar[tuple[str, ...]] = ("sentence-transformers",)
+    model: str = Field(min_length=1, description="A name on the Hugging Face hub, or a folder.")
+    revision: str | None = Field(default=None, description="A commit of the hub's model, to pin it.")
+    device: str | None = Field(default=None, description="Such as cpu, cuda or mps. By default, the best there is.")
+    max_length: Count | None = Field(
+        default=None, description="Tokens past this are not read. By default, the model's own."
+    )
+    batch_size: Count | None = Field(default=None, description="By default, small on a CPU and larger on a GPU.")
+
+    @property
+    def keeps(self) -> Keeps:
+        return "always"
+
+    def check(self, context: StageContext) -> None:
+        if self.model.startswith((".", "/", "~")) and self._folder(context) is None:
+            raise InputError(f"there is no folder {self.model}. Give a model's folder, or its name on the hub.")
+        super().check(context)
+
+    def identity(self, context: StageContext) -> object:
+        return [super().identity(context), self.weights(context)]
+
+    def weights(self, context: StageContext) -> object:
+        """A folder goes by its contents and a hub's model by its commit, as retraining keeps its name."""
+        folder = self._folder(context)
+        if folder is None:
+            return [self.model, self._commit(context)]
+        return context.once(["weights", str(folder)], lambda: folder_hash(folder))
+
+    def loaded(self, context: StageContext, class_name: str) -> Any:
+        def load() -> Any:
+            context.progress(f"loading {self.model}", 0, 1)
+            import sentence_transformers
+            from transformers.utils import logging
+
+            logging.disable_progress_bar()
+            place = str(self._folder(context) or self.model)
+            model = getattr(sentence_transformers, class_name)(place, revision=self.revision, device=self.device)
+            if self.max_length:
+                model.max_seq_length = self.max_length
+            return model
+
+        return context.once([class_name, self.weights(context), self.device, self.max_length], load)
+
+    def batch(self, model: Any, on_cpu: int) -> int:
+        """A batch is padded to its longest text, which on a CPU soon costs more than batching saves."""
+        return self.batch_size or (on_cpu if model.device.type == "cpu" else 32)
+
+    def encoded(
+        self,
+        context: StageContext,
+        prefix: str,
+        texts: list[str],
+        write: Callable[[list[str], Path], Any],
+        read: Callable[[Path], T],
+    ) -> Iterator[T]:
+        """Block by block, each kept under its own texts, so that an interruption or an edit costs one block."""
+        made_by = [self.type, self.weights(context), self.max_length, version_of("sentence-transformers"), prefix]
+        for start in range(0, len(texts), _BLOCK):
+            context.progress(f"indexing with {self.model}", start, len(texts))
+            block = texts[start : start + _BLOCK]
+            yield context.cache.index([made_by, block], functools.partial(write, block), read)
+
+    def _commit(self, context: StageContext) -> str | None:
+        # sentence-transformers looks for a bare name among its own models too.
+        owners = [""] if "/" in self.model else ["sentence-transformers/", "cross-encoder/", ""]
+        commits = (hub_commit(owner + self.model, self.revision) for owner in owners)
+        return context.once(["commit", self.model, self.revision], lambda: next(filter(None, commits), self.revision))
+
+    def _folder(self, context: StageContext) -> Path | None:
+        folder = context.folder / Path(self.model).expanduser()
+        return folder if folder.is_dir() else None
+
 
 _WARM_UP = "A model's first call is slow, and is in no query's time."
 
@@ -62,7 +141,7 @@ class Dense(_Encoder):
     def exact(self) -> bool:
         return self.index == "flat"
 
-    def make_index(self, context: Context) -> Index:
+    def make_index(self, context: StageContext) -> Index:
         model = self.loaded(context, "SentenceTransformer")
         import faiss
 
@@ -107,7 +186,7 @@ class Sparse(_Encoder):
     type: Literal["sparse"] = "sparse"
     max_terms: Count | None = Field(default=None, description="Only this many of each text's heaviest terms are kept.")
 
-    def make_index(self, context: Context) -> Index:
+    def make_index(self, context: StageContext) -> Index:
         from scipy import sparse
 
         model = self.loaded(context, "SparseEncoder")
@@ -136,7 +215,7 @@ class CrossEncoder(ModelStage, Reranker):
     )
     fields: Fields = Field(default="title_and_text", description="What it reads of each candidate.")
 
-    def load(self, context: Context) -> Score:
+    def load(self, context: StageContext) -> Score:
         model = self.loaded(context, "CrossEncoder")
         options = {"batch_size": self.batch(model, 1), "show_progress_bar": False}
         if model.predict([(_WARM_UP, _WARM_UP)], **options).ndim != 1:

@@ -12,15 +12,16 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 import ranktrace as rt
-from ranktrace._candidate import field_of
+from ranktrace._candidates.fields import field_of
+from ranktrace._capture.session import _Loop
 from ranktrace._errors import InputError
-from ranktrace._objects import listed
-from ranktrace._session import _Loop
-from ranktrace_evaluation.calling.dispatch import pause
-from ranktrace_evaluation.calling.service import Exchange, Service, ServiceError, exchange
-from ranktrace_experiments.stages import clock
+from ranktrace.ops import listed
+from ranktrace_evaluation.runner.attempts import pause
+from ranktrace_evaluation.runner.http import Exchange, HttpTarget, ServiceError, exchange
+from ranktrace_experiments.stages import cache
 from ranktrace_experiments.stages.base import (
     Count,
+    Fields,
     Hit,
     Keeps,
     Operator,
@@ -29,12 +30,12 @@ from ranktrace_experiments.stages.base import (
     Retriever,
     Score,
     Search,
+    StageContext,
     _plain_hits,
 )
-from ranktrace_experiments.stages.context import Context, Fields
 from ranktrace_experiments.stages.factories import _Factory
-from ranktrace_integrations import _cohere, _metering
-from ranktrace_integrations._services import from_environment, key_in, plain_url
+from ranktrace_integrations import _clients, _cohere
+from ranktrace_integrations._clients import from_environment, key_in, plain_url
 
 Filters = Mapping[str, Any] | None
 _KEY = "The environment variable that holds the key."
@@ -64,19 +65,19 @@ class Endpoint(Retriever):
             raise ValueError("give either `url` or `url_env`")
         return self
 
-    def check(self, context: Context) -> None:
+    def check(self, context: StageContext) -> None:
         self._service()
 
-    def _service(self) -> Service:
+    def _service(self) -> HttpTarget:
         headers = {name: from_environment(variable) for name, variable in self.headers_env.items()}
         headers |= {"Authorization": f"Bearer {key_in(self.api_key_env)}"} if self.api_key_env else {}
         url = from_environment(self.url_env) if self.url_env else plain_url(self.url or "")
         try:
-            return Service(url, headers, self.fields, self.timeout)
+            return HttpTarget(url, headers, self.fields, self.timeout)
         except InputError as error:
             raise InputError(str(error).replace("--field", "`fields`")) from None
 
-    def build(self, name: str, context: Context) -> Operator:
+    def build(self, name: str, context: StageContext) -> Operator:
         search = self.prepared(name, context, _plain_hits)
 
         @rt.operator("retrieve", name=name, cost=self.cost)
@@ -87,7 +88,7 @@ class Endpoint(Retriever):
 
         return retrieve
 
-    def load(self, context: Context) -> Search:
+    def load(self, context: StageContext) -> Search:
         service, background = self._service(), _Loop()
 
         async def attempt(query: str, k: int, filters: Filters, notes: Exchange) -> list[Any]:
@@ -97,7 +98,7 @@ class Endpoint(Retriever):
         def search(query: str, k: int, filters: Filters = None) -> Iterable[Hit]:
             tries = 0
             while True:
-                since, notes, tries = clock.now(), Exchange(), tries + 1
+                since, notes, tries = cache.now(), Exchange(), tries + 1
                 try:
                     request = attempt(query, k, filters, notes)
                     return _hits(asyncio.run_coroutine_threadsafe(request, background.loop).result())
@@ -105,7 +106,7 @@ class Endpoint(Retriever):
                     if not notes.transient or tries > self.retries:
                         raise ServiceError(str(error).replace("--field", "`fields`:")) from None
                 time.sleep(pause(tries, notes.retry_after))
-                clock.count_as(since, 0)  # As in `evaluate`, latency is that of the last try.
+                cache.count_as(since, 0)  # As in `evaluate`, latency is that of the last try.
 
         def close() -> None:
             closing = asyncio.run_coroutine_threadsafe(service.close(), background.loop)
@@ -119,7 +120,7 @@ class _Framework(_Factory, Retriever):
     method: ClassVar[str]
     id_field: str | None = Field(None, description="The field or metadata key that holds the id which is judged.")
 
-    def load(self, context: Context) -> Search:
+    def load(self, context: StageContext) -> Search:
         made = self.made(context)
         if not callable(retrieve := getattr(made, self.method, None)):
             raise InputError(f"the factory returned a {type(made).__name__}. Return a retriever, with `{self.method}`.")
@@ -172,19 +173,19 @@ class Cohere(Reranker):
     def keeps(self) -> Keeps:
         return "never"
 
-    def check(self, context: Context) -> None:
+    def check(self, context: StageContext) -> None:
         super().check(context)
         if plain_url(self.base_url).rstrip("/") == _cohere.BASE_URL or self.api_key_env:
             key_in(self.api_key_env or _cohere.KEY_VARIABLE)
 
-    def load(self, context: Context) -> Score:
+    def load(self, context: StageContext) -> Score:
         settings = self.model_dump(include={"model", "base_url", "max_tokens_per_doc"})
         client = _cohere.CohereReranker(**settings, api_key_env=self.api_key_env, retries=self.retries)
 
         def score(query: str, ids: list[str]) -> list[float]:
             texts = [context.corpus.text(id, self.fields) for id in ids]
             scores, units = context.cache.call([settings, query, texts], lambda: client._billed(query, texts))
-            _metering.charge(units * self.price / 1000)
+            _clients.charge(units * self.price / 1000)
             return scores
 
         return score

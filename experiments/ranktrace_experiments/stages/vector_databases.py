@@ -11,14 +11,13 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from ranktrace._errors import InputError
-from ranktrace_evaluation.digests import digest
-from ranktrace_evaluation.importing import import_callable
-from ranktrace_experiments.stages.base import Hit, Retriever, Search
-from ranktrace_experiments.stages.context import Context, Corpus
+from ranktrace_evaluation.files import digest
+from ranktrace_evaluation.runner.target import import_callable
+from ranktrace_experiments.stages.base import Corpus, Hit, Retriever, Search, StageContext
 from ranktrace_experiments.stages.factories import _source
 from ranktrace_experiments.stages.neural import Dense
-from ranktrace_integrations import _pgvector, _qdrant
-from ranktrace_integrations._services import from_environment, key_in, plain_url
+from ranktrace_integrations import _vector_stores
+from ranktrace_integrations._clients import from_environment, key_in, plain_url
 
 _KEY = "The environment variable that holds the key."
 _EMBED_BATCH = 64
@@ -36,7 +35,7 @@ class _VectorDatabase(Retriever):
         """It indexes the corpus, and does not search something that is there already."""
         raise NotImplementedError
 
-    def check(self, context: Context) -> None:
+    def check(self, context: StageContext) -> None:
         super().check(context)
         if self.own and not context.corpus.given:
             raise InputError("the dataset has no corpus to index. Add `corpus:`, or name an index that exists.")
@@ -45,13 +44,13 @@ class _VectorDatabase(Retriever):
         else:
             self.encoder.check(context.over(Corpus(list)))
 
-    def own_name(self, context: Context, *settings: object) -> str:
+    def own_name(self, context: StageContext, *settings: object) -> str:
         """Another corpus or model gets another name, so nothing stale is searched."""
         code = self.embed and hashlib.sha256(_source(self.embed, context.folder).read_bytes()).hexdigest()
         made_by = [self.embed, code and [code, self._sample(context)]]
         return f"ranktrace_{digest([self.encoder.identity(context), *made_by, settings])[:20]}"
 
-    def _sample(self, context: Context) -> object:
+    def _sample(self, context: StageContext) -> object:
         """What `embed` makes of a few documents, as its model may change while its file does not.
 
         It is coarse, since a service's vectors differ in their last digits from call to call.
@@ -64,14 +63,14 @@ class _VectorDatabase(Retriever):
         figures = np.hstack([vectors @ directions / np.where(lengths, lengths, 1), np.log1p(lengths)])
         return vectors.shape[1], (figures.round(2) + 0.0).tolist()
 
-    def _embedded(self, texts: list[str], context: Context) -> Any:
+    def _embedded(self, texts: list[str], context: StageContext) -> Any:
         assert self.embed is not None
         vectors = np.asarray(import_callable(self.embed, context.folder)(texts), np.float32)
         if vectors.ndim != 2 or len(vectors) != len(texts):
             raise InputError(f"{self.embed} must return one vector for each text of the list that it is given.")
         return vectors
 
-    def document_vectors(self, context: Context) -> Any:
+    def document_vectors(self, context: StageContext) -> Any:
         if self.embed is None:
             index: Any = self.encoder.opened(context)
             return index.faiss.reconstruct_n(0, index.faiss.ntotal)
@@ -82,7 +81,7 @@ class _VectorDatabase(Retriever):
             blocks.append(self._embedded(texts[start : start + _EMBED_BATCH], context))
         return np.concatenate(blocks)
 
-    def searcher(self, context: Context, nearest: Callable[[Any, int], Iterable[Hit]]) -> Search:
+    def searcher(self, context: StageContext, nearest: Callable[[Any, int], Iterable[Hit]]) -> Search:
         if self.embed is not None:
             embed = import_callable(self.embed, context.folder)
             return lambda query, k: nearest(embed([query])[0], k)
@@ -105,7 +104,7 @@ class PgVector(_VectorDatabase):
     table: str | None = Field(None, description="One that exists, and is only read. By default, the corpus gets one.")
     id_column: str = "id"
     vector_column: str = "embedding"
-    distance: _pgvector.Distance = "cosine"
+    distance: _vector_stores.Distance = "cosine"
     index: Literal["flat", "hnsw"] = Field("flat", description="For a new table: exact search, or a graph.")
     ef_search: int = Field(100, ge=1, le=1000, description="How widely an HNSW index looks. It is raised to `k`.")
 
@@ -113,14 +112,14 @@ class PgVector(_VectorDatabase):
     def own(self) -> bool:
         return self.table is None
 
-    def check(self, context: Context) -> None:
+    def check(self, context: StageContext) -> None:
         from_environment(self.dsn_env)
         super().check(context)
 
-    def load(self, context: Context) -> Search:
+    def load(self, context: StageContext) -> Search:
         columns = {"id_column": self.id_column, "vector_column": self.vector_column}
         name = self.table or self.own_name(context, self.index, self.distance, columns)
-        table = _pgvector.PgVector(
+        table = _vector_stores.PgVectorClient(
             self.dsn_env,
             name,
             distance=self.distance,
@@ -160,15 +159,15 @@ class Qdrant(_VectorDatabase):
     def own(self) -> bool:
         return self.collection is None
 
-    def check(self, context: Context) -> None:
+    def check(self, context: StageContext) -> None:
         if self.url:
             plain_url(self.url)
         if self.api_key_env:
             key_in(self.api_key_env)
         super().check(context)
 
-    def load(self, context: Context) -> Search:
-        collection = _qdrant.Qdrant(
+    def load(self, context: StageContext) -> Search:
+        collection = _vector_stores.QdrantStore(
             self.collection or self.own_name(context),
             url=self.url,
             path=self.path and context.folder / self.path,

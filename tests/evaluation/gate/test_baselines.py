@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from ranktrace_collector import open_store
-from ranktrace_collector.access import Access
-from ranktrace_collector.server import serving
+from ranktrace_collector.server.app import serving
+from ranktrace_collector.server.auth import Access
 from ranktrace_evaluation import InputError, compare, save_baseline
-from ranktrace_evaluation.gate.baseline_reading import read_baseline
+from ranktrace_evaluation.gate.baseline import read_baseline
 from ranktrace_evaluation.runs import load_run
 from tests.evaluation.gate.shop import policy, quality, run
 
@@ -103,7 +103,7 @@ def test_a_damaged_absent_or_oversized_file_is_refused(monkeypatch):
         read_baseline(rewritten(traces=b"\xff\xff"))
     with pytest.raises(InputError, match="does not exist"):
         compare("absent.baseline", VERSION_1)
-    monkeypatch.setattr("ranktrace_evaluation.gate.baselines.MAX_UNPACKED", 1000)
+    monkeypatch.setattr("ranktrace_evaluation.gate.baseline.MAX_UNPACKED", 1000)
     with pytest.raises(InputError, match="the limit for a baseline"):
         read_baseline(VERSION_1)
 

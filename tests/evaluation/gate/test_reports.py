@@ -5,9 +5,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from ranktrace_evaluation import InputError, compare
-from ranktrace_evaluation.gate.junit import comparison_junit
-from ranktrace_evaluation.gate.markdown import comparison_markdown
-from ranktrace_evaluation.gate.outcome import build_verdict, parse_fail_on
+from ranktrace_evaluation.gate.report import build_verdict, comparison_junit, comparison_markdown, parse_fail_on
 from tests.evaluation.gate.shop import policy, quality, run
 
 AWKWARD = ["<b>x</b> | *a* _b_ `c` [d](e) ~~f~~ &amp; \\", "# title", "1. one", "- item", "> quote", "---", "a_b_c"]

@@ -7,7 +7,7 @@ import ranktrace as rt
 from ranktrace_evaluation import InputError, evaluate
 from ranktrace_evaluation.metrics import ANSWER_METRICS
 from ranktrace_experiments import Answer, score_answers
-from ranktrace_experiments.answers.metrics import BUILT_IN, exact_match, token_f1
+from ranktrace_experiments.answers import BUILT_IN, exact_match, token_f1
 from tests.evaluation.commands import cli, cli_json
 from tests.loopback import completion
 

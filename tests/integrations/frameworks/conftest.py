@@ -12,7 +12,8 @@ os.environ.update(
 
 import pytest
 
-from ranktrace import _health, _pools
+from ranktrace import _health
+from ranktrace._capture import context
 from ranktrace_integrations import dspy, haystack, langchain, llama_index, openai_agents
 from tests.sdk.capture_support import traces  # noqa: F401
 
@@ -22,7 +23,7 @@ def restored(monkeypatch):
     """An error in a hook is raised, and no hook outlives its test."""
     monkeypatch.setattr(_health, "strict", True)
     monkeypatch.setattr(_health, "_warned", set())
-    monkeypatch.setattr(_pools, "installed", _pools.installed)
+    monkeypatch.setattr(context, "installed", context.installed)
     yield
     for integration in (dspy, haystack, langchain, llama_index, openai_agents):
         integration.uninstrument()

@@ -11,7 +11,7 @@ from dspy.utils import DummyLM
 from openai.types.responses import ResponseFunctionToolCall, ResponseOutputMessage, ResponseOutputText
 
 import ranktrace as rt
-from ranktrace._candidate import candidate
+from ranktrace._candidates.fields import candidate
 from ranktrace_integrations import dspy as dspy_integration
 from ranktrace_integrations import openai_agents
 from tests.integrations.frameworks.library import QUERIES, QUERY, TEXTS, answers, embed, labels, outputs, record

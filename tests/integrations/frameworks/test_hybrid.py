@@ -8,7 +8,7 @@ import pytest
 
 import ranktrace as rt
 from ranktrace import _health
-from ranktrace_integrations import _steps
+from ranktrace_integrations import _framework
 from tests.integrations.frameworks.library import QUERIES, QUERY, answers, labels, outputs, record, sources
 from tests.sdk.capture_support import calls, settings
 
@@ -172,7 +172,7 @@ def test_a_failing_hook_leaves_the_application_its_result(rig, traces, monkeypat
     app = rig.App()
     plain = app.search(QUERY)
     monkeypatch.setattr(_health, "strict", False)
-    monkeypatch.setattr(_steps.Integration, method, lambda *args, **kwargs: {}["renamed"])
+    monkeypatch.setattr(_framework.Integration, method, lambda *args, **kwargs: {}["renamed"])
     rig.integration.instrument()
     assert app.search(QUERY) == plain
     assert "could not record part of a search (KeyError)" in caplog.text

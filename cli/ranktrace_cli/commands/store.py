@@ -1,0 +1,254 @@
+"""`ranktrace import`, `prune`, `delete`, `compact`, `backup` and `export`."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ranktrace_cli.options import Db, Json
+
+if TYPE_CHECKING:
+    from ranktrace_collector.segments.compaction import Compacted
+    from ranktrace_collector.store.interface import Removed, Retention, RunRecord
+
+
+ID_KEY = "RANKTRACE_ID_KEY"
+
+MaxAge = Annotated[str | None, typer.Option(metavar="AGE", help="Delete production traces older than 12h, 30d...")]
+MaxSize = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="Delete the oldest production traces beyond 500MB, 20GB...")
+]
+
+
+def retention_of(max_age: str | None, max_size: str | None) -> "Retention | None":
+    from ranktrace_cli.options import milliseconds, size_in_bytes
+    from ranktrace_collector.store.interface import Retention
+
+    if max_age is None and max_size is None:
+        return None
+    return Retention(
+        None if max_age is None else milliseconds(max_age, "--max-age"),
+        None if max_size is None else size_in_bytes(max_size, "--max-size"),
+    )
+
+
+def prune(max_age: MaxAge = None, max_size: MaxSize = None, db: Db = None, as_json: Json = False) -> None:
+    """Delete old production traces. Labelled runs are kept."""
+    from ranktrace._errors import InputError
+    from ranktrace_collector import open_store
+
+    if (retention := retention_of(max_age, max_size)) is None:
+        raise InputError("say what to keep with --max-age, such as 30d, or --max-size, such as 20GB")
+    with open_store(db) as store:
+        _report(store.prune(retention), as_json)
+
+
+def delete(
+    trace: Annotated[list[str] | None, typer.Option(metavar="ID", help="This trace.")] = None,
+    doc: Annotated[list[str] | None, typer.Option(metavar="ID", help="Every trace that holds this document.")] = None,
+    run: Annotated[list[str] | None, typer.Option(metavar="NAME|ID", help="This run.")] = None,
+    with_runs: Annotated[
+        bool, typer.Option("--with-runs", help="Also delete, whole, the labelled runs that this touches.")
+    ] = False,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Delete traces by id, by document or by run, with all that is kept about them.
+
+    When it ends, their bytes are gone. If it was interrupted, run it again.
+    """
+    from ranktrace._errors import InputError
+    from ranktrace_cli.output import warn
+    from ranktrace_collector import open_store
+    from ranktrace_collector.store.interface import Deletion, Selection
+
+    if not (trace or doc or run):
+        raise InputError("say what to delete with --trace, --doc or --run")
+    traces = tuple(trace or ())
+    with open_store(db) as store:
+        found = {each.id for batch in store.traces(Selection(ids=traces)) for each in batch}
+        records = store.runs()
+        named = {name: _run_id(records, name) for name in run or ()}
+        runs, missing = tuple(filter(None, named.values())), tuple(each for each in traces if each not in found)
+        known = ", ".join(list(dict.fromkeys(each.name for each in records))[:10]) or "none"
+        unknown = [f"no trace has the id {each!r}, so nothing was deleted; see `ranktrace traces`" for each in missing]
+        unknown += [f"no run has the name or id {n!r}; the newest are: {known}" for n in named if not named[n]]
+        if unknown and (found or runs):
+            raise InputError(unknown[0])
+        # What no read shows may still be in the spool, or have left its bytes.
+        earlier = store.delete(Deletion(missing)) if unknown else None
+        if earlier and not (earlier.resumed or earlier.traces):
+            raise InputError(unknown[0])
+        removed = (
+            earlier
+            if earlier and not doc
+            else store.delete(Deletion(traces, _stored_forms(doc or []), runs, with_runs))
+        )
+    if (earlier or removed).resumed:
+        warn("this finished a deletion that had been interrupted")
+    elif doc and not removed.traces:
+        warn(f"no trace holds that document; if ids are hashed with a key, set {ID_KEY} to it")
+    _report(removed, as_json)
+
+
+def _stored_forms(documents: list[str]) -> tuple[str, ...]:
+    """Each id as it is, and as redaction would have hashed it."""
+    from ranktrace._redaction import Redaction, Redactor
+
+    keyed = Redactor(Redaction(id_key=os.environ.get(ID_KEY) or None))
+    return tuple(dict.fromkeys([*documents, *Redactor().ids(documents), *keyed.ids(documents)]))
+
+
+def _run_id(runs: "list[RunRecord]", name: str) -> str | None:
+    """Unlike the commands that only read, this does not take a repeated name to mean its newest run."""
+    from ranktrace._errors import InputError
+
+    ids = [run.id for run in runs if run.id == name] or [run.id for run in runs if run.name == name]
+    if len(ids) > 1:
+        raise InputError(f"{len(ids)} runs are named {name!r}; give an id (newest first): {', '.join(ids)}")
+    return ids[0] if ids else None
+
+
+def _report(removed: "Removed", as_json: bool) -> None:
+    from ranktrace_cli.options import readable_size
+    from ranktrace_cli.output import emit, say
+    from ranktrace_evaluation.diagnosis.explain import counted
+
+    if as_json:
+        return emit(removed)
+    runs = f" and {counted(len(removed.runs), 'run')} ({', '.join(removed.runs)})" if removed.runs else ""
+    say(f"Deleted {counted(removed.traces, 'trace')}{runs}. The store now uses {readable_size(removed.used_bytes)}.")
+
+
+def backup(
+    to: Annotated[str, typer.Argument(metavar="TO", help="A new file, or a new folder/ or s3://bucket/prefix.")],
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Copy the store to a new file or to new segments, even while it is served."""
+    from ranktrace_cli.output import emit, say
+    from ranktrace_collector import open_store
+    from ranktrace_collector.backup import back_up
+    from ranktrace_evaluation.diagnosis.explain import counted
+    from ranktrace_evaluation.fingerprint import note_output
+
+    with open_store(db) as store:
+        counts = back_up(store, to)
+    note_output(Path(to))
+    if as_json:
+        return emit({"path": to, **counts})
+    say(f"Copied {counted(counts['traces'], 'trace')} and {counted(counts['runs'], 'run')} to {to}.")
+
+
+def export(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new or empty folder.")],
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Write the SQL views as Parquet files."""
+    from ranktrace_cli.output import emit, table
+    from ranktrace_collector import backup as _backup
+    from ranktrace_collector import open_store
+
+    with open_store(db) as store:
+        counts = _backup.export(store, folder)
+    if as_json:
+        return emit({"path": str(folder), "rows": counts})
+    table(("file", "rows"), [(str(folder / f"{name}.parquet"), f"{rows:,}") for name, rows in counts.items()], [1])
+
+
+def compact(
+    db: Annotated[str, typer.Option(metavar="FOLDER|s3://...", help="A store of segments.")],
+    every: Annotated[str | None, typer.Option(metavar="AGE", help="Go on, this often, until stopped: 1m...")] = None,
+    grace: Annotated[str, typer.Option(metavar="AGE", help="How long replaced segments stay for readers.")] = "5m",
+    as_json: Json = False,
+) -> None:
+    """Merge a store's segments, and free the space of what was deleted.
+
+    It is safe to kill, and to run beside collectors and readers.
+    """
+    from ranktrace._errors import InputError
+    from ranktrace_cli.options import milliseconds
+    from ranktrace_cli.output import emit, warn
+    from ranktrace_collector import open_store
+    from ranktrace_collector.connection import is_segments
+    from ranktrace_collector.store.interface import Unavailable
+
+    grace_ms = milliseconds(grace, "--grace")
+    seconds = None if every is None else milliseconds(every, "--every") / 1000
+    if seconds is not None and (as_json or seconds < 1):
+        raise InputError("--every takes 1s or more, and has no one result for --json")
+    if not is_segments(db):
+        raise InputError("give --db the folder or s3://bucket/prefix of the segments; `backup` compacts a file")
+    with open_store(db) as store:
+        from ranktrace_collector.segments.store import SegmentStore
+
+        assert isinstance(store, SegmentStore)
+        if seconds is None:
+            return (emit if as_json else _report_compaction)(store.compact(grace_ms))
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with contextlib.suppress(KeyboardInterrupt):
+            while True:
+                due = time.monotonic() + seconds
+                try:
+                    if (done := store.compact(grace_ms)).merged or done.deleted:
+                        _report_compaction(done)
+                except Unavailable as error:
+                    warn(f"{error}; trying again in {every}")
+                time.sleep(max(0, due - time.monotonic()))
+
+
+def _report_compaction(done: "Compacted") -> None:
+    from ranktrace_cli.options import readable_size
+    from ranktrace_cli.output import say
+
+    say(
+        f"Segments: {done.merged:,} merged into {done.written:,}, {done.deleted:,} deleted, "
+        f"{done.waiting:,} left for readers. The store has {done.segments:,} and uses {readable_size(done.used_bytes)}."
+    )
+    sys.stdout.flush()
+
+
+_PROBLEMS = 10
+
+
+def import_(
+    files: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="FILE...", exists=True, dir_okay=False, help="Protobuf, JSON or JSON Lines; plain, gzip or zstd."
+        ),
+    ],
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Store the searches in OTLP files: OpenInference, OpenTelemetry GenAI, OpenLLMetry or ranktrace's own."""
+    from ranktrace._errors import InputError
+    from ranktrace_cli.output import emit, say, warn
+    from ranktrace_collector import open_store
+    from ranktrace_collector.otlp_files import import_files
+    from ranktrace_collector.store.interface import Selection
+
+    with open_store(db, create=True) as store:
+        before = store.summaries(Selection(), 0)[0]
+        result = import_files(store, files)
+        total = store.summaries(Selection(), 0)[0]
+    if as_json:
+        emit({**vars(result), "traces": total})
+    elif result.read:
+        others = result.read - result.stored - result.duplicates - result.rejected
+        say(f"Read {result.read:,} spans: {result.stored:,} new, {result.duplicates:,} seen before, {others:,} others.")
+        if total:
+            say(f"Traces in the store: {total:,} ({total - before:+,}). Next: ranktrace traces")
+        else:
+            say("None records a retrieval in the conventions of OpenInference, OpenTelemetry GenAI or OpenLLMetry.")
+    if result.problems:
+        for problem in result.problems[1:_PROBLEMS]:
+            warn(problem)
+        more = f" ({len(result.problems):,} problems in all)" if len(result.problems) > 1 else ""
+        raise InputError(f"{result.problems[0]}{more}. " + "What could be read was imported." * bool(result.read))

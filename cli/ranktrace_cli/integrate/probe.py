@@ -1,0 +1,272 @@
+"""Making the real calls that `--call` and `--query` ask for, to see which functions take and return candidates."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import dis
+import inspect
+import math
+import os
+import sys
+import threading
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, TypeVar
+
+from ranktrace import _config, _settings
+from ranktrace._candidates import shapes
+from ranktrace._capture import context
+from ranktrace._capture.streams import is_lazy
+from ranktrace._errors import InputError
+from ranktrace._export.wire import encode_request
+from ranktrace._lineage import Ranking, Trace
+from ranktrace._settings import Settings
+from ranktrace_cli import project as _project
+from ranktrace_cli.integrate.scan import subscript
+from ranktrace_cli.project import Project
+from ranktrace_evaluation.datasets import Query
+from ranktrace_evaluation.diagnosis.explain import ended
+from ranktrace_evaluation.runner.target import Target
+
+T = TypeVar("T")
+TIMEOUT = 300.0
+
+
+@dataclass(frozen=True)
+class Probe:
+    call: str
+    queries: tuple[str, ...]
+    timeout: float = TIMEOUT
+    confined_to: Project | None = None
+
+    @classmethod
+    def of(
+        cls, call: str | None, queries: Sequence[str], timeout: float, confined_to: Project | None = None
+    ) -> Probe | None:
+        if bool(call) != bool(queries):
+            raise InputError("a call and its queries go together, as in --call app:search --query 'reset password'.")
+        if not 0 < timeout < math.inf:
+            raise InputError("a timeout is a number of seconds above zero.")
+        return cls(call, tuple(queries), timeout, confined_to) if call else None
+
+    def in_fresh_process(self, job: Callable[[], T], project: Project) -> T:
+        """It runs in the project's folder if the module is there, and else where the command was given."""
+        location = self.call.rpartition(":")[0]
+        top = project.root / (location if location.endswith(".py") else location.partition(".")[0])
+        here = self.confined_to or os.path.exists(top) or os.path.exists(f"{top}.py")
+        return _project.call(job, project.root if here else Path.cwd(), self.timeout)
+
+    def load(self) -> Target:
+        if self.confined_to:
+            self.confined_to.check_callable(self.call)
+        return Target.load(self.call)
+
+    def run(self, target: Target) -> None:
+        with asyncio.Runner() as runner:
+            for number, text in enumerate(self.queries, 1):
+                args, kwargs = target.arguments(Query(str(number), text))
+                try:
+                    result = target.function(*args, **kwargs)
+                    if inspect.iscoroutine(result) or inspect.isasyncgen(result):
+                        result = runner.run(_finished(result))
+                    if is_lazy(result):
+                        list(result)
+                except (Exception, SystemExit) as error:
+                    last = traceback.extract_tb(error.__traceback__)[-1]
+                    where = f"{last.filename}, line {last.lineno}"
+                    raise InputError(
+                        ended(f"{self.call} raised {type(error).__name__} at {where}: {error}")
+                        + " Mend that, or name a function that runs one search from the query's text."
+                    ) from None
+
+    def record(self) -> bytes:
+        """The traces that the application's own decorators make, with its redaction, as an OTLP request."""
+        traces: list[Trace] = []
+
+        def keep(record: object) -> None:
+            if isinstance(record, Trace):
+                traces.append(record)
+
+        def intercept(settings: Settings) -> Settings:
+            return replace(settings, submit=keep, sample_rate=1.0)
+
+        _config.intercept, _settings.settings = intercept, intercept(_settings.settings)
+        context.follow_thread_pools()
+        self.run(self.load())
+        return encode_request(traces) if traces else b""
+
+
+async def _finished(result: Any) -> Any:
+    if inspect.iscoroutine(result):
+        result = await result
+    return [item async for item in result] if inspect.isasyncgen(result) else result
+
+
+_CALLS_EACH = 20
+"""Calls of one function that are looked at. A helper may be called once for each document."""
+_MOST_LANES = 32
+_YIELDS = {dis.opmap["YIELD_VALUE"], dis.opmap["RESUME"]}
+
+
+class Listed(NamedTuple):
+    ranking: Ranking
+    shape: str
+    place: str = ""
+    """Where it is in a record, as code such as `["hits"]`."""
+
+
+@dataclass
+class Seen:
+    """One call. Its lists only look like candidates: a list of words would too."""
+
+    function: str
+    caller: str | None
+    takes_text: bool
+    inputs: list[Listed]
+    outputs: list[Listed] = field(default_factory=list)
+    """The result; or, if that is a record, each list in it."""
+    returns: str = "nothing"
+    """`nothing`, `text`, `objects` for a list of unknown ones, `stream` for one that was not read, or `other`."""
+
+
+def watch(trial: Probe, root: Path, functions: frozenset[str]) -> list[Seen]:
+    """Calls in the order they finished. This changes the interpreter for good, so it is for a fresh process."""
+    from ranktrace import _config, _settings
+
+    # These calls are no traffic, even if the application configures ranktrace.
+    _config.intercept = lambda settings: _settings.Settings(redactor=settings.redactor)
+    watcher = _Watcher(root, functions)
+    _carry_context_into_pools()
+    threading.setprofile(watcher.notice)
+    target = trial.load()
+    watcher.on = True
+    sys.setprofile(watcher.notice)
+    try:
+        trial.run(target)
+    finally:
+        sys.setprofile(None)
+        watcher.on = False
+    return watcher.finished
+
+
+def _carry_context_into_pools() -> None:
+    submit = ThreadPoolExecutor.submit
+
+    def in_context(pool: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return submit(pool, contextvars.copy_context().run, function, *args, **kwargs)
+
+    ThreadPoolExecutor.submit = in_context  # type: ignore[method-assign, assignment]
+
+
+@dataclass
+class _Open:
+    seen: Seen
+    yielded: list[Any] = field(default_factory=list)
+    resumed_from: str | None = None
+
+
+class _Watcher:
+    def __init__(self, root: Path, functions: frozenset[str]) -> None:
+        self.on = False
+        self.finished: list[Seen] = []
+        self._root, self._functions = root, functions
+        self._keys: dict[tuple[str, str], str | None] = {}
+        self._counts: Counter[str] = Counter()
+        self._open: dict[FrameType, _Open] = {}
+        self._current: contextvars.ContextVar[str | None] = contextvars.ContextVar("caller", default=None)
+
+    def notice(self, frame: FrameType, event: str, value: Any) -> None:
+        if not self.on or event not in ("call", "return") or (key := self._key(frame.f_code)) is None:
+            return
+        # Reading the application's objects may raise anything, which must not reach the application.
+        with contextlib.suppress(Exception):
+            if event == "call":
+                self._enter(frame, key)
+            elif frame in self._open:
+                self._leave(frame, value)
+
+    def _key(self, code: CodeType) -> str | None:
+        where = code.co_filename, code.co_qualname
+        if where not in self._keys:
+            path, key = Path(code.co_filename).resolve(), None
+            if path.is_relative_to(self._root):
+                key = f"{path.relative_to(self._root).as_posix()}:{code.co_qualname.replace('<locals>.', '')}"
+            self._keys[where] = key if key in self._functions else None
+        return self._keys[where]
+
+    def _enter(self, frame: FrameType, key: str) -> None:
+        if frame not in self._open:
+            self._counts[key] += 1
+            if self._counts[key] > _CALLS_EACH:
+                return
+            given = inspect.getargvalues(frame)
+            values = [given.locals.get(name) for name in given.args if name not in ("self", "cls")]
+            values += given.locals[given.varargs] if given.varargs else ()
+            inputs = [found for value in values for found in _given(value)]
+            takes_text = any(isinstance(value, str) for value in values)
+            self._open[frame] = _Open(Seen(key, self._current.get(), takes_text, inputs))
+        self._open[frame].resumed_from = self._current.get()
+        self._current.set(key)
+
+    def _leave(self, frame: FrameType, value: Any) -> None:
+        call, code = self._open[frame], frame.f_code
+        self._current.set(call.resumed_from)
+        # A coroutine or a generator "returns" each time that it is suspended.
+        resumable = code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
+        if resumable and code.co_code[frame.f_lasti] in _YIELDS:
+            call.yielded.append(value)
+            return
+        del self._open[frame]
+        self.finished.append(call.seen)
+        value = call.yielded if code.co_flags & inspect.CO_GENERATOR else value
+        if code.co_flags & inspect.CO_ASYNC_GENERATOR or isinstance(value, Iterator) or inspect.isawaitable(value):
+            call.seen.returns = "stream"
+        elif value is not None:
+            call.seen.outputs = _returned(value)
+            call.seen.returns = _nature(value)
+
+
+def _nature(value: Any) -> str:
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, str):
+        return "text"
+    return "objects" if first is not value and not isinstance(first, int | float | list) else "other"
+
+
+def _read(value: Any, place: str = "") -> list[Listed]:
+    with contextlib.suppress(Exception):
+        if (found := shapes.read(value)) is not None:
+            return [Listed(*found, place)]
+    return []
+
+
+def _given(value: Any) -> list[Listed]:
+    lanes = list(value.values()) if isinstance(value, Mapping) else value
+    if isinstance(lanes, list | tuple) and 0 < len(lanes) <= _MOST_LANES and all(map(_is_lane, lanes)):
+        return [found for lane in lanes for found in _read(lane)]
+    return _read(value)
+
+
+def _is_lane(value: Any) -> bool:
+    return isinstance(value, list) and not (len(value) == 2 and isinstance(value[1], float))
+
+
+def _returned(value: Any) -> list[Listed]:
+    fields: Sequence[tuple[str, Any]]
+    if isinstance(value, tuple) and any(isinstance(item, list) for item in value):
+        fields = [(subscript(at), item) for at, item in enumerate(value)]
+    elif whole := _read(value):
+        return whole
+    elif isinstance(value, Mapping):
+        fields = [(subscript(key), item) for key, item in value.items()]
+    else:
+        names = (*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ()))
+        fields = [(f".{name}", getattr(value, name, None)) for name in names if not name.startswith("_")]
+    return [found for place, item in fields if isinstance(item, list) for found in _read(item, place)]

@@ -1,0 +1,114 @@
+"""Backup and Parquet export. Both read through the store's interface, so they work on a running collector."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Generator, Iterator
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from ranktrace._errors import InputError
+from ranktrace._files import FILE_MODE, make_folder
+from ranktrace_collector.connection import Location, is_collector, is_segments, located, need_segments, store_path
+from ranktrace_collector.store import database
+from ranktrace_collector.store.interface import Store, retried
+from ranktrace_collector.store.schema import TABLES, VIEWS
+
+_COMMIT_BYTES = 32 << 20
+
+
+def back_up(store: Store, target: Location) -> dict[str, int]:
+    """Copy everything, as of one moment, to a new file or new segments. Gives the copy's numbers of traces and runs."""
+    return retried(lambda: _back_up(store, target))
+
+
+def _back_up(store: Store, target: Location) -> dict[str, int]:
+    counts = {"traces": 0, "runs": 0}
+
+    def tables() -> Generator[tuple[str, pa.Table]]:
+        for name, rows in _gathered(store.dump(sorted(TABLES, key=lambda name: name != "staged"))):
+            counts["traces"] += pc.sum(rows["head"], min_count=0).as_py() if name == "spans" else 0
+            counts["runs"] += len(rows) if name == "runs" else 0
+            yield name, rows
+
+    if is_collector(target):
+        raise InputError("a backup goes to a new file, a folder or s3://bucket/prefix, not to a collector")
+    with contextlib.closing(tables()) as source:
+        if is_segments(target):
+            need_segments()
+            from ranktrace_collector.segments.store import fill
+
+            fill(located(target), source)
+        else:
+            _fill_file(store_path(target), source)
+    return counts
+
+
+def _fill_file(target: Path, tables: Iterator[tuple[str, pa.Table]]) -> None:
+    with _drafted(target) as draft:
+        database.create(draft)
+        with contextlib.closing(database.Database(draft)) as copy:
+            for name, rows in tables:
+                with copy.transaction() as cursor:
+                    database.insert(cursor, name, rows)
+                    if name == "spans":
+                        copy.note_spans(len(rows), sum(rows["size"].to_pylist()))
+            with copy.cursor() as cursor:
+                # Closing would hide a failed checkpoint, and the log does not move with the file.
+                cursor.execute("CHECKPOINT")
+
+
+def _gathered(parts: Iterator[tuple[str, pa.RecordBatch]]) -> Iterator[tuple[str, pa.Table]]:
+    for name, group in groupby(parts, itemgetter(0)):
+        held: list[pa.RecordBatch] = []
+        size = 0
+        for _, batch in group:
+            if size >= _COMMIT_BYTES:
+                yield name, pa.Table.from_batches(held)
+                held, size = [], 0
+            held.append(batch)
+            size += batch.nbytes
+        yield name, pa.Table.from_batches(held)
+
+
+def export(store: Store, folder: Path) -> dict[str, int]:
+    """Write each documented view, as of one moment, to `VIEW.parquet` in a new folder. Gives their numbers of rows."""
+    return retried(lambda: _export(store, folder))
+
+
+def _export(store: Store, folder: Path) -> dict[str, int]:
+    counts = dict.fromkeys(VIEWS, 0)
+    with _drafted(folder) as draft:
+        make_folder(draft)
+        for name, group in groupby(store.dump(list(VIEWS)), itemgetter(0)):
+            (draft / f"{name}.parquet").touch(FILE_MODE)
+            with contextlib.ExitStack() as stack:
+                writer = None
+                for _, batch in group:
+                    writer = writer or stack.enter_context(
+                        pq.ParquetWriter(draft / f"{name}.parquet", batch.schema, compression="zstd")
+                    )
+                    writer.write_batch(batch)
+                    counts[name] += batch.num_rows
+    return counts
+
+
+@contextlib.contextmanager
+def _drafted(target: Path) -> Iterator[Path]:
+    """A path to write, which becomes `target` only if the block ends well."""
+    try:
+        if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+            raise InputError(f"{target} exists, and nothing is overwritten; choose another name or remove it")
+        target = target.resolve()
+        make_folder(target.parent)
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+            yield (draft := Path(scratch) / target.name)
+            draft.replace(target)
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {error.strerror or error}; choose another place") from None

@@ -1,1 +1,0 @@
-"""Searches that other instrumentation recorded: OpenInference, OpenTelemetry GenAI and OpenLLMetry."""

@@ -1,0 +1,1 @@
+"""From OTLP requests and files to checked spans and whole traces."""

@@ -1,0 +1,217 @@
+"""The searches in one OpenTelemetry trace. The result depends on which spans are here, not on how they came."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from ranktrace._lineage import KINDS, MAX_CALLS, PIPELINE, Call, Input, Ranking, Trace, Wiring
+from ranktrace_collector.ingest.cross_service import equal_list
+from ranktrace_collector.ingest.imported_spans import BOUNDARY, CHAIN, PLAIN, STORE, ImportedSpan, agree, fuller
+from ranktrace_collector.ingest.request import Envelope
+
+_SHAPE = "list:document"
+_MAX_DEPTH = 100
+_FINDERS = ("retrieve", STORE)
+
+
+@dataclass(eq=False)
+class _SpanNode:
+    piece: ImportedSpan
+    envelope: Envelope
+    children: list[_SpanNode] = field(default_factory=list)
+
+
+def searches(pieces: Iterable[tuple[ImportedSpan, Envelope]]) -> Iterator[Trace]:
+    ordered = sorted(pieces, key=lambda pair: (pair[1].end_ns, pair[1].start_ns, pair[1].span_id))
+    spans = {envelope.span_id: _SpanNode(piece, envelope) for piece, envelope in ordered}
+    roots: dict[int, list[_SpanNode]] = defaultdict(list)
+    for span in spans.values():
+        parent = span.envelope.parent_span_id
+        (spans[parent].children if parent in spans else roots[parent]).append(span)
+    # Spans that name each other as parents hang from no root, and are never reached.
+    waiting = [(siblings, bool(parent) and not siblings[0].piece.remote_parent) for parent, siblings in roots.items()]
+    while waiting:
+        siblings, orphaned = waiting.pop()
+        tops = []
+        for span in siblings:
+            if span.piece.role in (PLAIN, BOUNDARY):
+                waiting.append((span.children, False))
+            else:
+                search = _ImportedSearch(span)
+                waiting += [(boundary.children, False) for boundary in search.boundaries]
+                tops += [search] if search.operators else []
+        for group in [tops] if orphaned and tops else _reranked_together(tops):
+            # A chain that only passes documents along has searched nothing.
+            if any(span.piece.role in (*_FINDERS, "rerank") for search in group for span in search.operators):
+                yield _trace(group, orphaned)
+
+
+class _ImportedSearch:
+    """What lies under one outermost span of a framework."""
+
+    def __init__(self, top: _SpanNode) -> None:
+        self.top = top
+        self.chains: list[_SpanNode] = []
+        """Those outside every operator."""
+        self.boundaries: list[_SpanNode] = []
+        self.too_deep = False
+        self.operators = self._operators(top, 0, inside=False)
+        """The outermost. Their children are operators too."""
+
+    def _operators(self, span: _SpanNode, depth: int, *, inside: bool) -> list[_SpanNode]:
+        piece, children = _merged(span)
+        if piece.role == BOUNDARY:
+            self.boundaries += [] if inside else [span]
+            return []
+        self.too_deep |= depth > _MAX_DEPTH
+        if depth > _MAX_DEPTH or (piece.role == STORE and inside):
+            return []
+        named = piece.role in (*_FINDERS, "rerank")
+        nested = [found for child in children for found in self._operators(child, depth + 1, inside=inside or named)]
+        if named or (piece.role in KINDS and not nested):
+            return [_SpanNode(piece, span.envelope, nested)]
+        if piece.role != PLAIN and not inside:
+            self.chains.append(_SpanNode(piece._replace(role=CHAIN), span.envelope))
+        return nested
+
+
+def _merged(span: _SpanNode) -> tuple[ImportedSpan, list[_SpanNode]]:
+    """LlamaIndex makes one span for `retrieve` and another for the `_retrieve` in it, which no limit cuts."""
+    piece, children = span.piece, span.children
+    component, _, method = piece.name.rpartition(".")
+    if len(children) == 1 and component and children[0].piece.role == piece.role:
+        inner = children[0].piece
+        if inner.name.endswith(f"._{method}"):
+            name = f"{inner.name.rpartition('.')[0]}.{method}"
+            output = None if piece.error else fuller(piece.output, inner.output)
+            piece = piece._replace(name=name, output=output, inputs=piece.inputs or inner.inputs)
+            if piece.query is None:
+                piece = piece._replace(query=inner.query, query_intact=inner.query_intact)
+            children = children[0].children
+    return piece, children
+
+
+def _reranked_together(tops: list[_ImportedSearch]) -> Iterator[list[_ImportedSearch]]:
+    """With no chain around them, a reranker is of one search with the retrievals just before it."""
+    groups: list[list[_ImportedSearch]] = []
+    for search in tops:
+        if not groups or (_reranks(groups[-1][-1]) and not _reranks(search)):
+            groups.append([])
+        groups[-1].append(search)
+    for group in groups:
+        yield from [group] if _reranks(group[-1]) else ([search] for search in group)
+
+
+def _reranks(search: _ImportedSearch) -> bool:
+    return search.operators[0].piece.role not in _FINDERS
+
+
+def _component(name: str) -> str:
+    """`BM25Retriever.run` is the class's name and a method's."""
+    component, _, method = name.rpartition(".")
+    return component if component[:1].isupper() and method.isidentifier() and method.islower() else name
+
+
+def _trace(group: list[_ImportedSearch], orphaned: bool) -> Trace:
+    first, last = min((search.top.envelope for search in group), key=lambda e: e.start_ns), group[-1].top
+    operators = [span for search in group for span in search.operators]
+    calls = _CallNumbering(operators)
+    final = None if orphaned or last.piece.error else _final(group, operators, calls)
+    result = final and calls.edge("return", final, calls.outermost)
+    wiring = Wiring(after=len(calls.made), result=result, shape=_SHAPE, flags=("imported",))
+    name = _component(last.piece.name)
+    times = first.start_ns, last.envelope.end_ns, last.envelope.span_id, last.envelope.parent_span_id
+    root = Call(PIPELINE, name, "pipeline", wiring, (), final, None, None, last.piece.error, *times)
+    asked = min(calls.spans, key=lambda span: (span.piece.query is None, span.envelope.start_ns)).piece
+    digest = hashlib.blake2b(f"{first.otel_trace_id}{first.span_id}".encode(), digest_size=10).hexdigest()
+    missing = orphaned or len(calls.spans) >= MAX_CALLS or any(search.too_deep for search in group)
+    return Trace(
+        f"{first.start_ns // 1_000_000:012x}{digest}",
+        first.otel_trace_id,
+        last.envelope.service,
+        name,
+        root,
+        tuple(calls.made),
+        len(calls.made) + missing,
+        asked.query,
+        asked.query_intact,
+        {"imported": asked.convention},
+    )
+
+
+def _final(group: list[_ImportedSearch], operators: list[_SpanNode], calls: _CallNumbering) -> Ranking | None:
+    """The last list that a chain returned or was given once the operators were done; else the one that is left."""
+    done = max(span.envelope.end_ns for span in operators)
+    for chain in reversed([chain for search in group for chain in search.chains if chain.envelope.end_ns >= done]):
+        if chain.piece.output is not None:
+            return chain.piece.output
+        if chain.envelope.start_ns >= done and len(given := list(filter(None, chain.piece.inputs))) == 1:
+            return given[0]
+    spare = calls.spare(calls.outermost)
+    # A reranker whose input is unknown has been given something, and is the end of the line.
+    return calls.outermost[-1].output if len(spare) == 1 or (spare and spare[-1].wiring.inputs) else None
+
+
+class _CallNumbering:
+    """Operators as calls: numbered with the nested ones first, named, and joined by their lists."""
+
+    def __init__(self, operators: list[_SpanNode]) -> None:
+        self.spans = list(_nested_first(operators))
+        self._positions = {span: position for position, span in enumerate(self.spans[: MAX_CALLS - 1])}
+        self._names: dict[_SpanNode, str] = {}
+        counts: Counter[str] = Counter()
+        for span in sorted(self._positions, key=lambda span: span.envelope.start_ns):
+            counts[name := _component(span.piece.name)] += 1
+            self._names[span] = name if counts[name] == 1 else f"{name}#{counts[name]}"
+        self.made: list[Call] = []
+        self._taken: set[int] = set()
+        self.outermost = self._add(operators, PIPELINE, [])
+
+    def _add(self, siblings: list[_SpanNode], parent: int, outer: list[Call]) -> list[Call]:
+        added: list[Call] = []
+        for span in siblings:
+            piece, envelope, visible, after = span.piece, span.envelope, [*outer, *added], len(self.made)
+            position = self._positions.get(span, PIPELINE)
+            inputs = tuple(self.edge(f"inputs[{slot}]", given, visible) for slot, given in enumerate(piece.inputs))
+            nested = self._add(span.children, position, visible)
+            if position == PIPELINE:
+                break
+            result = self.edge("return", piece.output, nested) if nested and piece.output else None
+            self._taken.update(source for edge in inputs for source in edge.sources)
+            wiring = Wiring(parent, after, inputs, (), result, _SHAPE)
+            kind = "retrieve" if piece.role == STORE else piece.role
+            times = envelope.start_ns, envelope.end_ns, envelope.span_id, envelope.parent_span_id
+            lists = piece.inputs, piece.output, None
+            added.append(Call(position, self._names[span], kind, wiring, *lists, None, piece.error, *times))
+            self.made.append(added[-1])
+        return added
+
+    def spare(self, calls: list[Call]) -> list[Call]:
+        return [call for call in calls if call.position not in self._taken and call.error is None]
+
+    def edge(self, argument: str, ranking: Ranking | None, earlier: list[Call]) -> Input:
+        if ranking is None:
+            return Input(argument, "unreadable", (), "")
+        if equal := equal_list(argument, ranking, _SHAPE, earlier):
+            return equal
+        # A cut list may begin with one lane and go on with another, so it is matched only where there is no other.
+        if len(spare := self.spare(earlier)) == 1:
+            (source,) = spare
+            unknown = source.output is None or not source.output.complete
+            # Otherwise an untraced step would be blamed for what an operator whose output is unknown may have dropped.
+            if agree(ranking, source.output) or (unknown and source.wiring.inputs):
+                return Input(argument, "rescored", (source.position,), _SHAPE)
+        elif ranking.complete and argument != "return":
+            alike = [call.position for call in spare if call.output and call.output.ids and agree(ranking, call.output)]
+            if len(alike) == 1:
+                return Input(argument, "rescored", tuple(alike), _SHAPE)
+        return Input(argument, "untraced", (), _SHAPE)
+
+
+def _nested_first(spans: list[_SpanNode]) -> Iterator[_SpanNode]:
+    for span in spans:
+        yield from _nested_first(span.children)
+        yield span

@@ -1,0 +1,324 @@
+"""Questions about production searches. They go through `Store.sql`, so they work on every kind of store."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from ranktrace_collector.store.arrow import future_ms, storable
+from ranktrace_collector.store.interface import Store
+from ranktrace_collector.store.local import among, feedback_order, newest_first
+
+SAMPLE = 2_000
+"""Searches whose lists are read for one period. Reading those of a million would take minutes."""
+EMPTY_AMONG = 3_000
+"""The newest searches that are looked through for empty results, since every list must be read."""
+_SAMPLE_BYTES = 16 << 20
+_LEAST_SAMPLE = 100
+_MILLISECONDS = "(end_ns - start_ns) / 1e6"
+PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
+
+Show = Literal["newest", "slowest", "failed", "empty"]
+
+
+def select(store: Store, query: str) -> list[tuple[Any, ...]]:
+    batches = store.sql(query)
+    return [row for batch in batches for row in zip(*(column.to_pylist() for column in batch.columns), strict=True)]
+
+
+def text(value: str) -> str:
+    """An expression for any text. A quoted literal could not hold a NUL."""
+    return f"decode(unhex('{storable(value)[0].encode().hex()}'))"
+
+
+@dataclass(frozen=True)
+class PipelineTraffic:
+    service: str
+    name: str
+    searches: int
+    first_ms: int
+    last_ms: int
+    """Of the newest search that is not dated in the future, if there is one."""
+    span_bytes: float
+    """The mean size of a search's first span, as a guide to the length of its lists."""
+    future: int
+    """Searches that a sender's fast clock dated in the future."""
+    first_future_ms: int | None
+
+    @property
+    def condition(self) -> str:
+        return f"run IS NULL AND service = {text(self.service)} AND pipeline = {text(self.name)}"
+
+
+def pipelines(store: Store) -> list[PipelineTraffic]:
+    """Those with production searches, the busiest first."""
+    rows = select(
+        store,
+        f"""SELECT service, pipeline, count(*), min(time_ms), coalesce(max(time_ms) FILTER (NOT future), max(time_ms)),
+            avg(size), count(*) FILTER (future), min(time_ms) FILTER (future)
+        FROM (SELECT *, time_ms > {future_ms()} AS future FROM spans WHERE head AND run IS NULL)
+        GROUP BY ALL ORDER BY 3 DESC, 1, 2""",
+    )
+    return [PipelineTraffic(*row) for row in rows]
+
+
+@dataclass(frozen=True)
+class Period:
+    """Searches that are dated in the future belong to every period. Those past its end make one more step."""
+
+    pipeline: PipelineTraffic
+    since_ms: int
+    until_ms: int
+    """Exclusive."""
+    step_ms: int
+
+    @property
+    def condition(self) -> str:
+        future = "" if (first := self.pipeline.first_future_ms) is None else f" OR time_ms >= {first:d}"
+        return f"{self.pipeline.condition} AND time_ms >= {self.since_ms:d} AND (time_ms < {self.until_ms:d}{future})"
+
+    @property
+    def step(self) -> str:
+        start = f"time_ms // {self.step_ms:d} * {self.step_ms:d}"
+        first = self.pipeline.first_future_ms
+        return start if first is None else f"if(time_ms < {self.until_ms:d}, {start}, {first:d})"
+
+
+@dataclass(frozen=True)
+class Volume:
+    """Every search of one step, or of the whole period, whose pipeline span has arrived."""
+
+    start_ms: int | None
+    searches: int
+    failed: int
+    latency_ms: Mapping[str, float] | None
+    first_ms: int
+    last_ms: int
+
+
+def volumes(store: Store, period: Period) -> tuple[Volume, list[Volume]]:
+    """The whole period's, and that of each step that had a search."""
+    rows = select(
+        store,
+        f"""SELECT {period.step} AS step, count(*), count(error),
+            quantile_cont({_MILLISECONDS}, {list(PERCENTILES.values())}), min(time_ms), max(time_ms)
+        FROM spans WHERE position = -1 AND {period.condition} GROUP BY ROLLUP (step) ORDER BY step NULLS FIRST""",
+    )
+    whole, *steps = (
+        Volume(start, n, failed, times and _named(times), *span) for start, n, failed, times, *span in rows
+    )
+    return whole, steps
+
+
+def _named(values: Sequence[float]) -> dict[str, float]:
+    return dict(zip(PERCENTILES, values, strict=True))
+
+
+@dataclass(frozen=True)
+class CallSample:
+    """The sampled calls of one operator in one step, or in the whole period. A name of None is the pipeline."""
+
+    start_ms: int | None
+    name: str | None
+    kind: str
+    position: float
+    calls: int
+    failed: int
+    incomplete: int
+    untraced: int
+    """Calls that received or returned a list that no operator gave."""
+    empty: int
+    received: int
+    dropped: int
+    """Both over the calls whose output is known in full."""
+    latency_ms: Mapping[str, float]
+    delivered: int
+    """Distinct delivered documents that this retriever returned. For the pipeline, all of them."""
+    alone: int
+    """Those that no other retriever returned."""
+
+
+_Timed = tuple[CallSample, list[float]]
+"""With each call's milliseconds."""
+
+Sample = dict[tuple[str, int], list[_Timed]]
+"""What was read from each stretch, by that stretch and its step's searches."""
+
+
+def sampled_calls(store: Store, period: Period, steps: Sequence[Volume], kept: Sample) -> list[CallSample]:
+    """Over every search, if they are few; else over the same share of each step's time, from a random start.
+
+    Stretches of time are read, not scattered searches, because the store can skip to them. `kept` is updated, so that
+    the next call for this pipeline and size of step reads only the steps that have changed.
+    """
+    wanted = min(SAMPLE, max(_LEAST_SAMPLE, _SAMPLE_BYTES / max(1, period.pipeline.span_bytes)))
+    share = wanted / max(1, sum(step.searches for step in steps))
+    if share >= 1:
+        calls = _read_calls(store, period, ["true"])
+    else:
+        # Rounded, or every new search would move every stretch.
+        share = 2 ** math.floor(math.log2(share))
+        keys = {step.start_ms: (_stretch(step, share), step.searches) for step in steps}
+        known = kept.copy()
+        unread = [key[0] for key in keys.values() if key not in known]
+        fresh = _read_calls(store, period, unread) if unread else []
+        sample = {key: known.get(key, [c for c in fresh if c[0].start_ms == start]) for start, key in keys.items()}
+        kept.clear()
+        kept.update(sample)
+        calls = [each for step in sample.values() for each in step]
+    by_name = defaultdict(list)
+    for each in calls:
+        by_name[each[0].name].append(each)
+    totals = sorted(map(_total, by_name.values()), key=lambda each: (each.position, each.name or ""))
+    return [*totals, *(each for each, _ in calls)]
+
+
+def percentiles(times: Sequence[float]) -> dict[str, float]:
+    return _named(np.quantile(times, list(PERCENTILES.values())).tolist()) if times else {}
+
+
+def _total(timed: Sequence[_Timed]) -> CallSample:
+    steps = [each for each, _ in timed]
+    names = [field.name for field in fields(CallSample) if field.type == "int"]
+    counts: dict[str, Any] = {name: sum(getattr(each, name) for each in steps) for name in names}
+    position = sum(each.position * each.calls for each in steps) / counts["calls"]
+    latency = percentiles([time for _, times in timed for time in times])
+    return replace(steps[0], start_ms=None, position=position, latency_ms=latency, **counts)
+
+
+def _read_calls(store: Store, period: Period, stretches: Sequence[str]) -> list[_Timed]:
+    rows = select(
+        store,
+        f"""
+        WITH calls AS MATERIALIZED (
+            SELECT trace, {period.step} AS step, position, CASE WHEN position >= 0 THEN name END AS name, kind,
+                error, complete, contains(wiring, '"untraced"') AS untraced, received, dropped, start_ns, end_ns,
+                len(output.ids) = 0 AS empty, output.ids
+            FROM spans WHERE {period.condition} AND ({" OR ".join(stretches)})),
+        finals AS (SELECT trace, list_distinct(ids) AS ids FROM calls WHERE position = -1),
+        found AS (
+            SELECT trace, position, unnest(list_intersect(finals.ids, calls.ids)) AS document
+            FROM calls JOIN finals USING (trace) WHERE position >= 0 AND kind = 'retrieve'),
+        shares AS (
+            SELECT trace, position, count(*) AS delivered, count(*) FILTER (finders = 1) AS alone
+            FROM (SELECT *, count(*) OVER (PARTITION BY trace, document) AS finders FROM found) GROUP BY ALL
+            UNION ALL SELECT trace, -1, len(ids), 0 FROM finals)
+        SELECT step, name, any_value(kind), avg(position), count(*), count(error),
+            count(*) FILTER (NOT complete AND error IS NULL), count(*) FILTER (untraced), count(*) FILTER (empty),
+            coalesce(sum(received) FILTER (dropped IS NOT NULL), 0)::BIGINT, coalesce(sum(dropped), 0)::BIGINT,
+            list({_MILLISECONDS}), coalesce(sum(delivered), 0)::BIGINT, coalesce(sum(alone), 0)::BIGINT
+        FROM calls SEMI JOIN finals USING (trace) LEFT JOIN shares USING (trace, position)
+        GROUP BY step, name ORDER BY step, 4, name""",
+    )
+    return [(CallSample(*row[:-3], percentiles(row[-3]), *row[-2:]), row[-3]) for row in rows]  # type: ignore[call-arg]
+
+
+def _stretch(step: Volume, share: float) -> str:
+    length = step.last_ms - step.first_ms + 1
+    width = max(1, round(length * share))
+    start = step.first_ms + random.Random(step.start_ms).randint(0, length - width)
+    return f"time_ms BETWEEN {start} AND {start + width - 1}"
+
+
+def find_searches(store: Store, period: Period, show: Show, words: str, limit: int, offset: int = 0) -> list[str]:
+    """Trace ids."""
+    where = f"position = -1 AND {period.condition}"
+    if show == "failed":
+        where += " AND error IS NOT NULL"
+    if show == "empty":
+        where += f" AND {newest(store, period.condition, EMPTY_AMONG) or 'true'} AND len(output.ids) = 0"
+    if words:
+        where += f" AND contains(lower(query), lower({text(words)}))"
+    order = "end_ns - start_ns DESC, trace DESC" if show == "slowest" else newest_first()
+    query = f"SELECT trace FROM spans WHERE {where} ORDER BY {order} LIMIT {limit:d} OFFSET {offset:d}"
+    return [trace for (trace,) in select(store, query)]
+
+
+def newest(store: Store, condition: str, searches: int) -> str | None:
+    """A condition on time that leaves about this many of the searches that meet another. None if there are no more.
+
+    As many again may be dated in the future.
+    """
+    now = future_ms()
+    sides = f"time_ms <= {now}", f"time_ms > {now}"
+    ranges = []
+    for side in sides:
+        query = f"SELECT time_ms FROM spans WHERE head AND {condition} AND {side} ORDER BY 1 DESC"
+        beyond = select(store, f"{query} LIMIT 1 OFFSET {searches:d}")
+        ranges.append(f"{side} AND time_ms > {beyond[0][0]}" if beyond else side)
+    return None if tuple(ranges) == sides else f"({' OR '.join(ranges)})"
+
+
+def traces_with(store: Store, document: str, run: str | None, most: int) -> tuple[list[str], bool]:
+    """The traces in which a document was a candidate, newest first; and whether every trace was looked through.
+
+    They are a run's, or production's. Only the newest `most` are looked through, since every list must be read.
+    """
+    where = "run IS NULL" if run is None else f"run = {text(run)}"
+    recent = newest(store, where, most)
+    rows = select(
+        store,
+        f"""SELECT trace FROM spans WHERE {where} AND {recent or "true"} AND list_contains(output.ids, {text(document)})
+        GROUP BY trace, time_ms ORDER BY {newest_first()}""",
+    )
+    return [trace for (trace,) in rows], recent is None
+
+
+def _production(service: str | None, pipeline: str | None) -> str:
+    given = {"service": service, "pipeline": pipeline}
+    return "run IS NULL" + "".join(f" AND {name} = {text(value)}" for name, value in given.items() if value is not None)
+
+
+def traces_since(store: Store, service: str | None, pipeline: str | None, since_ms: int) -> list[str]:
+    """The ids of production traces, in order."""
+    where = f"head AND {_production(service, pipeline)} AND time_ms >= {since_ms:d}"
+    return [trace for (trace,) in select(store, f"SELECT trace FROM spans WHERE {where} ORDER BY trace")]
+
+
+def time_after(store: Store, service: str, pipeline: str, since_ms: int, searches: int) -> int:
+    """A time by which a pipeline had made up to this many more production searches."""
+    rows = select(
+        store,
+        f"""SELECT time_ms FROM spans WHERE head AND {_production(service, pipeline)}
+            AND time_ms BETWEEN {since_ms:d} AND {max(since_ms, future_ms())} ORDER BY time_ms LIMIT {searches:d}""",
+    )
+    return int(rows[-1][0] if rows else since_ms) + 1
+
+
+def lessons_revision(store: Store) -> tuple[int, ...]:
+    """Changes whenever a live replay stores something that an offline one could use."""
+    [row] = select(
+        store,
+        """SELECT count(*), coalesce(max(added_ns), 0)
+        FROM (SELECT added_ns FROM learned UNION ALL SELECT added_ns FROM results WHERE kind = 'withdrawn')""",
+    )
+    return row
+
+
+@dataclass(frozen=True)
+class Judgment:
+    trace: str
+    query: str | None
+    query_intact: bool
+    document: str
+    grade: float
+
+
+def judgments(store: Store, service: str | None, pipeline: str | None) -> list[Judgment]:
+    """Of production searches, oldest first. Clicks are left out."""
+    notes = select(
+        store, f"SELECT trace, document, grade FROM notes WHERE kind = 'judgment' ORDER BY {feedback_order()}"
+    )
+    roots = select(
+        store,
+        f"""SELECT trace, query, query_intact FROM spans
+        WHERE position = -1 AND {_production(service, pipeline)} AND {among(trace for trace, _, _ in notes)}""",
+    )
+    queries = {trace: (query, bool(intact)) for trace, query, intact in roots}
+    return [Judgment(trace, *queries[trace], document, grade) for trace, document, grade in notes if trace in queries]

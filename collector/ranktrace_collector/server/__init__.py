@@ -1,0 +1,1 @@
+"""The collector's HTTP and gRPC server."""

@@ -1,0 +1,194 @@
+"""Receiving OTLP over HTTP, as protobuf or JSON, with a bound on the work in hand."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gzip
+import io
+import logging
+import threading
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from fastapi import APIRouter, Request, Response
+from google.protobuf import json_format
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTraceServiceResponse,
+)
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
+
+from ranktrace._errors import InputError
+from ranktrace_collector.ingest.request import MAX_BODY, from_json
+from ranktrace_collector.server.auth import JSON, OTLP_PATH, PROTOBUF, Refusal, media_type, status_of
+from ranktrace_collector.store.interface import Receipt, Retention, Unavailable
+from ranktrace_collector.store.local import LocalStore
+from ranktrace_collector.store.spool import Intake
+
+MAX_REQUESTS = 256
+MAX_HELD = MAX_BODY * 3 // 2
+SPOOL_SECONDS = 0.5
+PRUNE_SECONDS = 60.0
+
+log = logging.getLogger("ranktrace.collector")
+
+
+class Collector:
+    def __init__(self, store: LocalStore, retention: Retention | None = None) -> None:
+        self.store, self._retention = store, retention
+        self._intake = Intake(store, self._count)
+        self._lock = threading.Lock()
+        self.spans: Counter[str] = Counter(stored=0, duplicate=0, rejected=0)
+        self.requests: Counter[tuple[str, int]] = Counter()
+        """By transport and HTTP status."""
+        self.pruned = self.requests_held = self.bytes_held = 0
+        self._warned: dict[str, float] = {}
+
+    @contextlib.contextmanager
+    def admit(self) -> Iterator[Callable[[int], None]]:
+        """Hold a place for one request. The function that it gives holds more bytes for it, or refuses."""
+        held = 0
+
+        def hold(size: int) -> None:
+            nonlocal held
+            with self._lock:
+                if self.requests_held > MAX_REQUESTS or self.bytes_held + size > MAX_HELD:
+                    raise Unavailable("the collector is overloaded; send again shortly")
+                self.bytes_held += size
+                held += size
+
+        with self._lock:
+            self.requests_held += 1
+        try:
+            hold(0)
+            yield hold
+        finally:
+            with self._lock:
+                self.requests_held -= 1
+                self.bytes_held -= held
+
+    def ingest(self, body: bytes) -> Receipt:
+        try:
+            receipt = self.store.ingest(body)
+        except Unavailable as error:
+            self._warn("ingest", f"refusing traces: {error}")
+            raise
+        self._count(receipt)
+        if receipt.rejected:
+            self._warn("rejected", f"rejected {receipt.rejected} spans: {receipt.reason}")
+        return receipt
+
+    def count_request(self, transport: str, status: int) -> None:
+        with self._lock:
+            self.requests[transport, status] += 1
+
+    def _count(self, receipt: Receipt) -> None:
+        with self._lock:
+            self.spans.update(stored=receipt.stored, duplicate=receipt.duplicates, rejected=receipt.rejected)
+
+    def _warn(self, topic: str, message: str) -> None:
+        """At most once a minute for each topic: a sender that keeps failing must not fill the log."""
+        if time.monotonic() >= self._warned.get(topic, 0):
+            self._warned[topic] = time.monotonic() + 60
+            log.warning("%s", message)
+
+    def take_spool(self) -> None:
+        try:
+            self._intake.take()
+        except Unavailable as error:
+            self._warn("spool", f"spooled traces are waiting: {error}")
+
+    def maintain(self, stop: threading.Event) -> None:
+        """Take in the spool and apply retention, until told to stop."""
+        prune_at = 0.0
+        while not stop.is_set():
+            try:
+                self.take_spool()
+                if self._retention and time.monotonic() >= prune_at:
+                    prune_at = time.monotonic() + PRUNE_SECONDS
+                    self.pruned += self.store.prune(self._retention).traces
+            except InputError as error:
+                self._warn("prune", f"retention failed: {error}")
+            except Exception as error:
+                self._warn("maintain", f"upkeep failed and will be tried again: {error!r}")
+            stop.wait(SPOOL_SECONDS)
+
+
+BODY_SECONDS = 60.0
+
+
+def routes(collector: Collector) -> APIRouter:
+    router = APIRouter(include_in_schema=False)
+
+    @router.post(OTLP_PATH)
+    async def export(request: Request) -> Response:
+        try:
+            response = await _export(collector, request)
+        except InputError as error:
+            collector.count_request("http", status_of(error))
+            raise
+        collector.count_request("http", 200)
+        return response
+
+    return router
+
+
+async def _export(collector: Collector, request: Request) -> Response:
+    media, encoding = media_type(request.headers), request.headers.get("content-encoding", "").strip().lower()
+    if media not in (PROTOBUF, JSON):
+        raise Refusal(415, f"the Content-Type must be {PROTOBUF} or {JSON}")
+    if encoding not in ("", "identity", "gzip"):
+        raise Refusal(415, "the Content-Encoding must be gzip or none")
+
+    def ingest(body: bytes) -> Receipt:
+        body = _gunzip(body, hold) if encoding == "gzip" else body
+        return collector.ingest(from_json(body) if media == JSON and body else body)
+
+    with collector.admit() as hold:
+        reply = reply_to(await run_in_threadpool(ingest, await read_body(request, hold)))
+    content = json_format.MessageToJson(reply, indent=None) if media == JSON else reply.SerializeToString()
+    return Response(content, media_type=media)
+
+
+def reply_to(receipt: Receipt) -> ExportTraceServiceResponse:
+    reply = ExportTraceServiceResponse()
+    if receipt.rejected:
+        reply.partial_success.rejected_spans, reply.partial_success.error_message = receipt.rejected, receipt.reason
+    return reply
+
+
+def _within(size: int, limit: int) -> None:
+    if size > limit:
+        raise Refusal(413, f"a request may hold {limit >> 20} MiB, counted after decompression; send smaller batches")
+
+
+async def read_body(request: Request, hold: Callable[[int], None], limit: int = MAX_BODY) -> bytes:
+    _within(int(request.headers.get("content-length", 0)), limit)
+    chunks, size = [], 0
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                _within(size := size + len(chunk), limit)
+                hold(len(chunk))
+                chunks.append(chunk)
+    except (TimeoutError, ClientDisconnect):
+        raise Refusal(408, f"the body did not arrive within {BODY_SECONDS:g} s") from None
+    return b"".join(chunks)
+
+
+def _gunzip(body: bytes, hold: Callable[[int], None]) -> bytes:
+    chunks, size, held = [], 0, len(body)
+    try:
+        with gzip.GzipFile(fileobj=io.BytesIO(body)) as stream:
+            while chunk := stream.read(1 << 20):
+                _within(size := size + len(chunk), MAX_BODY)
+                # Counted once, at its larger size: a request within the limit must fit an idle collector.
+                hold(max(0, size - held))
+                held = max(held, size)
+                chunks.append(chunk)
+    except (OSError, EOFError, zlib.error):
+        raise InputError("the body is not whole gzip data") from None
+    return b"".join(chunks)

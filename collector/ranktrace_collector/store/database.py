@@ -1,0 +1,355 @@
+"""One DuckDB file: its format version, its settings and its transactions."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import secrets
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+
+from ranktrace._errors import InputError
+from ranktrace._files import FILE_MODE, make_folder
+from ranktrace_collector.store.interface import Unavailable
+from ranktrace_collector.store.permissions import Permissions
+from ranktrace_collector.store.schema import FORMAT, TABLES, VIEWS
+
+RESERVE = 128 << 20
+"""Bytes of disk that ingest and queries leave free, so that a checkpoint still fits."""
+
+SETTING = "max_temp_directory_size"
+_STEP = 16 << 20
+
+
+class Spill:
+    """DuckDB has one limit for all queries, so that for users' SQL applies to all while any of it runs."""
+
+    def __init__(self, private_folder: Path, memory: int) -> None:
+        # DuckDB makes and removes this one itself, with permissions that would let anyone in.
+        self.folder = private_folder / secrets.token_hex(8)
+        self._for_users = 2 * memory
+        self._lock = threading.Lock()
+        self._users = 0
+
+    @contextlib.contextmanager
+    def bounded(self, cursor: duckdb.DuckDBPyConnection) -> Iterator[None]:
+        """Half of the disk's free space at most."""
+        with self._lock:
+            spare = shutil.disk_usage(self.folder.parent).free - RESERVE if self.folder.parent.exists() else 0
+            limit = max(_STEP, min(spare // 2, self._for_users) if self._users else spare // 2)
+            # Other queries may hold more than that already. The limit that they began with then stands.
+            with contextlib.suppress(duckdb.OutOfMemoryException):
+                cursor.execute(f"SET GLOBAL {SETTING} = '{limit}B'")
+        try:
+            yield
+        except (duckdb.Error, OSError, InputError) as error:
+            if SETTING not in str(error):
+                raise
+            raise InputError(
+                f"the query needs more memory than it has, and more than {limit >> 20:,} MiB of temporary files; "
+                "narrow it, free some disk, or `ranktrace export` the views and query those"
+            ) from None
+
+    @contextlib.contextmanager
+    def users_query(self) -> Iterator[None]:
+        with self._lock:
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+
+
+Cursor = duckdb.DuckDBPyConnection
+
+DEFAULT_MEMORY = 512 << 20
+
+# A small row group is cheap to rewrite at a checkpoint, to skip through for one trace, and to free when it is old.
+ROW_GROUP = 16_384
+_BULKY_SPAN = 8_192
+_MERGES = 4
+"""Row groups that one checkpoint may rewrite while ingest waits. DuckDB's own 100 can take half a minute."""
+READERS_SECONDS = 30.0
+"""How long a rewrite waits for the reads of the old file to end."""
+_INVALIDATED = re.compile("has been invalidated|failed to create checkpoint", re.IGNORECASE)
+
+
+class Locked(Unavailable):
+    """Another program has the file open in DuckDB."""
+
+
+def literal(text: object) -> str:
+    return "'" + str(text).replace("'", "''") + "'"
+
+
+def insert(cursor: Cursor, table: str, rows: pa.Table) -> None:
+    cursor.from_arrow(rows).insert_into(table)
+
+
+def instance(memory: int, spill: Spill) -> Cursor:
+    """A DuckDB with nothing attached, which downloads no extension."""
+    return duckdb.connect(
+        config={
+            "memory_limit": f"{memory}B",
+            "temp_directory": str(spill.folder),
+            "checkpoint_threshold": "64MiB",
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "python_enable_replacements": False,
+        }
+    )
+
+
+def confine(connection: Cursor) -> None:
+    """Users' SQL runs in the instance, so it may reach no file and change no setting."""
+    connection.execute(f"""
+        SET GLOBAL TimeZone = 'UTC'; SET allowed_configs = ['max_vacuum_tasks', '{SETTING}'];
+        SET enable_external_access = false; SET lock_configuration = true""")
+
+
+@contextlib.contextmanager
+def _scratch(path: Path) -> Iterator[Path]:
+    """An empty private folder for the store's owner. DuckDB cannot be told to make a file private."""
+    folder = Path(f"{path}.tmp")
+    shutil.rmtree(folder, ignore_errors=True)
+    make_folder(folder)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def create(path: Path) -> None:
+    """Make an empty store, whole or not at all."""
+    with _scratch(path) as folder:
+        draft = folder / "draft"
+        try:
+            with duckdb.connect() as connection:
+                connection.execute(f"ATTACH {literal(draft)} AS store (TYPE duckdb); USE store; BEGIN")
+                for name, schema in TABLES.items():
+                    connection.from_arrow(schema.empty_table()).create(name)
+                for name, query in VIEWS.items():
+                    connection.execute(f"CREATE VIEW {name} AS {query}")
+                connection.execute(f"CREATE TABLE ranktrace AS SELECT {FORMAT} AS format; COMMIT; CHECKPOINT")
+        except (duckdb.OperationalError, duckdb.FatalException) as error:
+            raise InputError(f"cannot create {path}: {error}") from None
+        Permissions.inside(path.parent)._replace(mode=FILE_MODE).apply(draft)
+        _install(draft, path)
+
+
+def _install(draft: Path, path: Path) -> None:
+    # The log of one file must not be played into its successor.
+    Path(f"{path}.wal").unlink(missing_ok=True)
+    draft.replace(path)
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """Make the names in it durable."""
+    if os.name == "posix":
+        folder = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+class Database:
+    """Any number of threads may read; one at a time writes."""
+
+    def __init__(self, path: Path, *, read_only: bool = False, memory: int = DEFAULT_MEMORY) -> None:
+        self.path, self.read_only, self._memory = path, read_only, memory
+        self.write_lock = threading.RLock()
+        self._wal = Path(f"{path}.wal")
+        self._gate, self._cursors, self._replacing = threading.Condition(), 0, False
+        with contextlib.ExitStack() as stack:
+            if read_only:
+                self._scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ranktrace-")))
+            else:
+                self._scratch = stack.enter_context(_scratch(path))
+            self.spill = Spill(self._scratch, memory)
+            self._connect()
+            self._cleanup = stack.pop_all()
+
+    def _connect(self) -> None:
+        connection = instance(self._memory, self.spill)
+        try:
+            self._attach(connection)
+        except BaseException:
+            connection.close()
+            raise
+        self._connection, self._broken = connection, False
+
+    def _attach(self, connection: Cursor) -> None:
+        options = "READ_ONLY" if self.read_only else f"ROW_GROUP_SIZE {ROW_GROUP}"
+        foreign = f"{self.path} is not a ranktrace store; give --db another path"
+        try:
+            connection.execute(f"ATTACH {literal(self.path)} AS store (TYPE duckdb, {options}); USE store")
+            (version,) = connection.execute("SELECT max(format) FROM ranktrace").fetchall()[0]
+        except (duckdb.CatalogException, duckdb.BinderException):
+            raise InputError(foreign) from None
+        except duckdb.Error as error:
+            if "not a valid DuckDB database" in str(error):
+                raise InputError(foreign) from None
+            if not os.access(self.path, os.R_OK):
+                raise InputError(f"{self.path} is private to its owner; give --db the URL of a collector") from None
+            if "Could not set lock" in str(error):
+                raise Locked(f"{self.path} is open in another program; close it there. ({error})") from None
+            raise InputError(f"cannot read {self.path}; if it is damaged, restore a backup. ({error})") from None
+        if version != FORMAT:
+            raise InputError(f"{self.path} has format {version}, and this version reads {FORMAT}; upgrade ranktrace")
+        if not self.read_only:
+            # A table that is added to the format starts empty.
+            for name in TABLES.keys() - {name for (name,) in connection.execute("SHOW TABLES").fetchall()}:
+                self._make_wal()
+                connection.from_arrow(TABLES[name].empty_table()).create(name)
+        connection.execute(f"SET max_vacuum_tasks = {_MERGES}")
+        connection.execute(f"SET allowed_directories = [{literal(self._scratch / 'copy')}]")
+        confine(connection)
+        self._merging = True
+        self._weight: tuple[int, int] | None = None
+
+    def _make_wal(self) -> None:
+        """DuckDB deletes its log at each checkpoint, and would make the next readable by all."""
+        with contextlib.suppress(FileExistsError):
+            self._wal.touch(FILE_MODE, exist_ok=False)
+            Permissions.of_file(self.path).apply(self._wal)
+            sync_folder(self.path.parent)
+
+    def _choose_merging(self, cursor: Cursor) -> None:
+        """A checkpoint merges small row groups by their number of rows, whatever their bytes. With lists of 10,000
+        it would rewrite a gigabyte while ingest waits, so a store of such spans goes without."""
+        if self._weight is None:
+            self._weight = cursor.execute("SELECT count(*), coalesce(sum(size), 0) FROM spans").fetchall()[0]
+        if (merging := self._weight[1] <= _BULKY_SPAN * self._weight[0]) != self._merging:
+            cursor.execute(f"SET max_vacuum_tasks = {_MERGES if merging else 0}")
+            self._merging = merging
+
+    def note_spans(self, count: int, size: int) -> None:
+        """Call inside the transaction that adds them."""
+        if self._weight is not None:
+            self._weight = self._weight[0] + count, self._weight[1] + size
+
+    def size(self) -> int:
+        size = self.path.stat().st_size
+        with contextlib.suppress(FileNotFoundError):
+            size += self._wal.stat().st_size
+        return size
+
+    def close(self) -> None:
+        with self.write_lock, self._cleanup:
+            self._broken = False
+            self._connection.close()
+            with contextlib.suppress(FileNotFoundError):
+                if not self.read_only and not self._wal.stat().st_size:
+                    self._wal.unlink()
+
+    @contextlib.contextmanager
+    def _admitted(self) -> Iterator[Cursor]:
+        with self._gate:
+            # Not for long: the read that a rewrite is waiting for may be waiting for this one.
+            self._gate.wait_for(lambda: not self._replacing, 1)
+            self._cursors += 1
+            connection = self._connection
+        try:
+            yield connection
+        finally:
+            with self._gate:
+                self._cursors -= 1
+                self._gate.notify_all()
+
+    @contextlib.contextmanager
+    def cursor(self) -> Iterator[Cursor]:
+        if self._broken:
+            self._reconnect()
+        connection = self._connection
+        try:
+            with self._admitted() as connection, connection.cursor() as cursor, self.spill.bounded(cursor):
+                yield cursor.execute("USE store")
+        except (duckdb.OperationalError, duckdb.FatalException, duckdb.InternalException) as error:
+            # A failed checkpoint invalidates the database. What was committed is in the log, so opening it again heals.
+            invalid = not isinstance(error, duckdb.OperationalError) or _INVALIDATED.search(str(error))
+            if invalid and connection is self._connection:
+                self._broken = True
+            raise Unavailable(f"the store {self.path.name} failed: {str(error).splitlines()[0]}") from error
+
+    def _reconnect(self) -> None:
+        with self.write_lock:
+            if self._broken:
+                self._connection.close()
+                try:
+                    self._connect()
+                except InputError as error:
+                    raise Unavailable(str(error)) from None
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[Cursor]:
+        """Durable when the block ends; undone if it raises."""
+        if self.read_only:
+            raise InputError(f"the store {self.path.name} is read-only here")
+        with self.write_lock, self.cursor() as cursor:
+            self._choose_merging(cursor)
+            with self._writing():
+                self._make_wal()
+            yield cursor.begin()
+            cursor.commit()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise Unavailable(f"cannot write beside {self.path}: {error.strerror}") from None
+
+    def rewrite(self) -> None:
+        """Put a copy in the file's place, since DuckDB leaves deleted rows in its blocks. Writers wait meanwhile."""
+        draft = self._scratch / "copy" / "draft"
+        with self.write_lock, self._writing():
+            make_folder(draft.parent)
+            try:
+                self._copy_to(draft)
+                Permissions.of_file(self.path).apply(draft)
+                self._replace_with(draft)
+            finally:
+                shutil.rmtree(draft.parent, ignore_errors=True)
+
+    def _copy_to(self, draft: Path) -> None:
+        with self.cursor() as cursor:
+            # The log is then empty, so the old file is whole without it.
+            cursor.execute("CHECKPOINT")
+            if shutil.disk_usage(draft.parent).free < (needed := used_bytes(cursor) + RESERVE // 2):
+                raise InputError(f"rewriting {self.path} needs {needed >> 20:,} MiB of free disk")
+            cursor.execute(f"ATTACH {literal(draft)} AS copy (TYPE duckdb, ROW_GROUP_SIZE {ROW_GROUP})")
+            try:
+                cursor.execute("COPY FROM DATABASE store TO copy; CHECKPOINT copy")
+            finally:
+                cursor.execute("DETACH copy")
+
+    def _replace_with(self, draft: Path) -> None:
+        with self._gate:
+            self._replacing = True
+            try:
+                if not self._gate.wait_for(lambda: not self._cursors, READERS_SECONDS):
+                    raise InputError(f"a backup or a query has been reading {self.path.name} for too long")
+                self._broken = True
+                self._connection.close()
+                if self._wal.exists() and self._wal.stat().st_size:
+                    raise Unavailable(f"the log of {self.path.name} could not be emptied")
+                _install(draft, self.path)
+                self._connect()
+            finally:
+                self._replacing = False
+                self._gate.notify_all()
+
+
+def used_bytes(cursor: Cursor) -> int:
+    query = "SELECT used_blocks * block_size FROM pragma_database_size() WHERE database_name = 'store'"
+    return int(cursor.execute(query).fetchall()[0][0])

@@ -1,0 +1,231 @@
+"""The narrow interface that every store offers, whether it is a file or a running collector."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+
+from ranktrace._errors import InputError
+from ranktrace._lineage import Trace
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_ATTEMPTS = 50
+
+Answer = TypeVar("Answer")
+
+S3 = "s3://"
+"""How the name of a store in a bucket begins."""
+
+
+class Unavailable(InputError):
+    """The store cannot do this now, but may later: it is busy, unreachable or out of disk."""
+
+
+class Outdated(Unavailable):
+    """A segment that a read had listed is gone or damaged. The same read can be made again at once."""
+
+
+def retried(read: Callable[[], Answer]) -> Answer:
+    for _ in range(_ATTEMPTS):
+        with contextlib.suppress(Outdated):
+            return read()
+    return read()
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Traces that meet every condition given."""
+
+    run: str | None = None
+    """A run's id."""
+    production: bool = False
+    """Only traces that belong to no run."""
+    service: str | None = None
+    pipeline: str | None = None
+    since_ms: int | None = None
+    until_ms: int | None = None
+    """Unix milliseconds; `until_ms` is exclusive."""
+    ids: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """Counts of spans."""
+
+    stored: int = 0
+    duplicates: int = 0
+    rejected: int = 0
+    reason: str = ""
+    """Why the first rejected span was."""
+
+
+@dataclass(frozen=True)
+class TraceSummary:
+    id: str
+    otel_trace_id: str
+    service: str
+    pipeline: str
+    query: str | None
+    complete: bool
+    start_ns: int
+    milliseconds: float | None
+    error: str | None
+    run: str | None
+    query_id: str | None
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    id: str
+    name: str
+    created_ns: int
+    manifest: Mapping[str, Any] = field(default_factory=dict)
+    """Any JSON. The store does not look inside."""
+
+
+class RunQuery(NamedTuple):
+    """One judged query of a run. Ids and metadata are redacted like the run's traces."""
+
+    query_id: str
+    trace: str | None
+    judgments: Mapping[str, float]
+    metadata: Mapping[str, Any]
+    error: str | None = None
+    details: Mapping[str, Any] | None = None
+    """Any JSON. The store does not look inside."""
+
+
+class Learned(NamedTuple):
+    """What one operator call did in a live replay, kept beside the trace for later offline replays."""
+
+    trace: str
+    call: str
+    received: list[str]
+    output: list[str]
+    scores: list[float | None] | None
+    """Of `output`."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """A stored replay, attribution or suggestion, or a part of one."""
+
+    scope: str
+    """A run's id, or another name for the traces it is about."""
+    kind: str
+    key: str
+    body: Mapping[str, Any]
+    created_ns: int = 0
+
+
+@dataclass(frozen=True)
+class ServiceHealth:
+    """The latest reports of a service's processes, added up."""
+
+    service: str
+    processes: int
+    last_report_ns: int | None
+    counts: Mapping[str, int]
+    stored: int
+    """Production traces now in the store."""
+
+
+@dataclass(frozen=True)
+class Deletion:
+    """Traces that meet any condition given."""
+
+    traces: tuple[str, ...] = ()
+    documents: tuple[str, ...] = ()
+    """Every trace in which one of these was a candidate."""
+    runs: tuple[str, ...] = ()
+    """Ids of runs."""
+    with_runs: bool = False
+    """Delete whole any run that would lose a trace or a judgment. Otherwise such a deletion is refused."""
+
+
+@dataclass(frozen=True)
+class Retention:
+    """Limits on production traces. Runs are kept."""
+
+    max_age_ms: int | None = None
+    max_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Removed:
+    traces: int = 0
+    runs: tuple[str, ...] = ()
+    """Their names."""
+    used_bytes: int = 0
+    """What the store holds afterwards."""
+    resumed: bool = False
+    """This also finished a deletion that had been interrupted."""
+
+
+@dataclass(frozen=True)
+class Damage:
+    """A segment that reads go without."""
+
+    table: str
+    written_ns: int
+    description: str
+
+
+class Store(Protocol):
+    def ingest(self, body: bytes) -> Receipt:
+        """Store an OTLP protobuf export request. On return it is durable; sending it again stores nothing."""
+
+    def summaries(self, selection: Selection, limit: int) -> tuple[int, list[TraceSummary]]:
+        """How many traces are selected, and the newest of them."""
+
+    def traces(self, selection: Selection) -> Iterator[list[Trace]]:
+        """The selected traces by id, in batches of bounded size. Other methods may be called between batches."""
+
+    def add_run(self, run: RunRecord, queries: Sequence[RunQuery]) -> None:
+        """Publish a run, all or nothing. Until then its traces are in no listing."""
+
+    def discard_run(self, run: str) -> None:
+        """Delete the traces of a run that will not be published."""
+
+    def runs(self) -> list[RunRecord]:
+        """Newest first. Names may repeat."""
+
+    def run_queries(self, run: str) -> list[RunQuery]:
+        """In the order they were added."""
+
+    def feedback(self, traces: Sequence[str]) -> dict[str, dict[str, float]]:
+        """Grades by trace and document. The latest judgment stands; a click counts where there is no judgment."""
+
+    def add_learned(self, learned: Sequence[Learned]) -> None: ...
+
+    def learned(self, traces: Sequence[str]) -> list[Learned]: ...
+
+    def put_result(self, result: Result) -> None:
+        """Replaces any result with the same scope, kind and key."""
+
+    def results(self, scope: str, kind: str) -> list[Result]:
+        """Oldest first."""
+
+    def delete_results(self, scope: str, kind: str) -> None: ...
+
+    def health(self) -> list[ServiceHealth]:
+        """By service."""
+
+    def sql(self, query: str) -> Iterator[pa.RecordBatch]:
+        """Run one SELECT that can reach nothing but the store. Gives at least one batch."""
+
+    def dump(self, names: Sequence[str]) -> Iterator[tuple[str, pa.RecordBatch]]:
+        """Whole tables or views, all as of one moment. Gives at least one batch of each."""
+
+    def delete(self, deletion: Deletion) -> Removed:
+        """Delete traces with everything kept about them, all or nothing, and then the bytes of all deleted rows."""
+
+    def damage(self) -> list[Damage]:
+        """What recent reads had to go without."""
+
+    def prune(self, retention: Retention) -> Removed:
+        """Delete the oldest production traces until the limits hold."""

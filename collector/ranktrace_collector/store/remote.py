@@ -1,0 +1,254 @@
+"""The store of a running collector, through its HTTP API."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import struct
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from types import GenericAlias
+from typing import Any, cast, get_type_hints
+
+import httpx
+import pyarrow as pa
+from pydantic import TypeAdapter
+
+from ranktrace._errors import InputError
+from ranktrace._export.client import TOKEN_VARIABLE
+from ranktrace._lineage import Trace
+from ranktrace_collector.store.arrow import traces_by_page
+from ranktrace_collector.store.interface import (
+    Damage,
+    Deletion,
+    Learned,
+    Outdated,
+    Receipt,
+    Removed,
+    Result,
+    Retention,
+    RunQuery,
+    RunRecord,
+    Selection,
+    ServiceHealth,
+    Store,
+    TraceSummary,
+    Unavailable,
+)
+
+PREFIX = "/store/v1/"
+OWNER_HEADER = "ranktrace-owner-key"
+INGEST_HEADER = "ranktrace-ingest-token"
+READ_TOKEN, INGEST_TOKEN = "RANKTRACE_READ_TOKEN", TOKEN_VARIABLE
+
+READS = frozenset({"summaries", "runs", "run_queries", "feedback", "learned", "results", "health", "damage"})
+STREAMS = frozenset({"page", "sql", "dump"})
+WRITES = frozenset({"add_run", "discard_run", "add_learned", "put_result", "delete_results", "delete", "prune"})
+
+_FRAME = struct.Struct("<II")
+
+
+def to_json(value: Any) -> bytes:
+    """Python's JSON, not pydantic's, so that NaN and the infinities come back as they went."""
+    return json.dumps(value, default=lambda item: vars(item) if dataclasses.is_dataclass(item) else dict(item)).encode()
+
+
+@cache
+def arguments_of(method: str) -> TypeAdapter[tuple[Any, ...]]:
+    from ranktrace_collector.store.local import Reader
+
+    hints = get_type_hints(getattr(Reader if method == "page" else Store, method), localns={"pa": pa})
+    shape: Any = GenericAlias(tuple, tuple(hint for name, hint in hints.items() if name != "return"))
+    return TypeAdapter(shape)
+
+
+@cache
+def result_of(method: str) -> TypeAdapter[Any]:
+    return TypeAdapter(get_type_hints(getattr(Store, method))["return"])
+
+
+def to_frames(parts: Iterable[tuple[str, pa.RecordBatch]]) -> Iterator[bytes]:
+    """Each frame is a JSON header and an Arrow stream. The last says how it ended, so a cut cannot pass for the end."""
+    try:
+        for name, batch in parts:
+            sink = pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, batch.schema) as writer:
+                writer.write(batch)
+            yield _frame({"name": name}, sink.getvalue().to_pybytes())
+    except InputError as error:
+        yield _frame({"error": str(error), "retry": isinstance(error, Unavailable), "now": isinstance(error, Outdated)})
+    else:
+        yield _frame({})
+
+
+def _frame(header: dict[str, Any], payload: bytes = b"") -> bytes:
+    text = to_json(header)
+    return _FRAME.pack(len(text), len(payload)) + text + payload
+
+
+def from_frames(chunks: Iterable[bytes]) -> Iterator[tuple[str, pa.RecordBatch]]:
+    buffer = bytearray()
+    for chunk in chunks:
+        buffer += chunk
+        while len(buffer) >= _FRAME.size:
+            header_size, payload_size = _FRAME.unpack_from(buffer)
+            start = _FRAME.size + header_size
+            if len(buffer) < start + payload_size:
+                break
+            header = json.loads(buffer[_FRAME.size : start])
+            if "error" in header:
+                raise (Outdated if header.get("now") else Unavailable if header["retry"] else InputError)(
+                    header["error"]
+                )
+            if not header:
+                return
+            yield header["name"], pa.ipc.open_stream(bytes(buffer[start : start + payload_size])).read_next_batch()
+            del buffer[: start + payload_size]
+    raise Unavailable("the collector's answer was cut short; try again")
+
+
+BUSY_SECONDS = 30.0
+"""How long a collector that answers 503 is asked again."""
+
+
+def connect(url: str, key: str | None = None) -> RemoteStore:
+    """`key` is that of the collector that owns a local file. Otherwise tokens come from the environment."""
+    try:
+        address = httpx.URL(url)
+    except httpx.InvalidURL as error:
+        raise InputError(f"--db is not a usable URL: {error}") from None
+    if address.scheme not in ("http", "https") or not address.host:
+        raise InputError("--db takes a path, s3://bucket/prefix or a collector's URL, such as http://127.0.0.1:4318")
+    headers = {OWNER_HEADER: key} if key else {}
+    for name, header, scheme in (
+        (READ_TOKEN, "authorization", "Bearer "),
+        (INGEST_TOKEN, INGEST_HEADER, ""),
+    ):
+        if not key and (token := os.environ.get(name, "").strip()):
+            if not (token.isascii() and token.isprintable()):
+                raise InputError(f"{name} may hold only printable ASCII")
+            headers[header] = scheme + token
+    client = httpx.Client(
+        base_url=address,
+        headers=headers,
+        # A proxy cannot reach this machine's collector, and must not see its key.
+        trust_env=not key and address.host not in ("127.0.0.1", "localhost", "::1"),
+        # Loading certificates takes longer than the rest of opening a store.
+        verify=address.scheme == "https",
+    )
+    store = RemoteStore(client, str(address.copy_with(userinfo=b"")))
+    try:
+        store.greet()
+    except BaseException:
+        store.close()
+        raise
+    return store
+
+
+class RemoteStore:
+    def __init__(self, client: httpx.Client, url: str) -> None:
+        self._client, self.url = client, url
+
+    def close(self) -> None:
+        self._client.close()
+
+    @contextlib.contextmanager
+    def _post(self, method: str, body: bytes) -> Iterator[httpx.Response]:
+        deadline = time.monotonic() + BUSY_SECONDS
+        # A deletion takes as long as copying the store does.
+        timeout = httpx.Timeout(None if method == "delete" else 600, connect=5)
+        try:
+            while True:
+                with self._client.stream("POST", PREFIX + method, content=body, timeout=timeout) as response:
+                    if response.status_code == 200:
+                        yield response
+                        return
+                    if response.status_code != 503 or time.monotonic() > deadline:
+                        raise self._refusal(response)
+                time.sleep(0.25)
+        except httpx.HTTPError as error:
+            raise Unavailable(f"no answer from {self.url} ({error}); is `ranktrace serve` running there?") from None
+
+    def _refusal(self, response: httpx.Response) -> InputError:
+        status = response.status_code
+        try:
+            message = json.loads(response.read())["message"]
+        except (ValueError, KeyError, TypeError):
+            return InputError(f"{self.url} answered {status}; is it a ranktrace collector of this version?")
+        if status == 400:
+            return InputError(message)
+        return (Unavailable if status == 503 else InputError)(f"{self.url} answered {status}: {message}")
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        with self._post(method, arguments[0] if method == "ingest" else to_json(arguments)) as response:
+            return result_of(method).validate_python(json.loads(response.read()))
+
+    def _stream(self, method: str, *arguments: Any) -> Iterator[tuple[str, pa.RecordBatch]]:
+        with self._post(method, to_json(arguments)) as response:
+            yield from from_frames(response.iter_bytes())
+
+    def greet(self) -> None:
+        """Check that this is a collector, and have it take in its spool."""
+        with self._post("open", b"") as response:
+            if response.read() != b'"ranktrace"':
+                raise InputError(f"{self.url} is not a ranktrace collector; check --db")
+
+    def ingest(self, body: bytes) -> Receipt:
+        return cast(Receipt, self._call("ingest", body))
+
+    def summaries(self, selection: Selection, limit: int) -> tuple[int, list[TraceSummary]]:
+        return cast(tuple[int, list[TraceSummary]], self._call("summaries", selection, limit))
+
+    def traces(self, selection: Selection) -> Iterator[list[Trace]]:
+        return traces_by_page(lambda after: dict(self._stream("page", selection, after))[""])
+
+    def add_run(self, run: RunRecord, queries: Sequence[RunQuery]) -> None:
+        self._call("add_run", run, list(queries))
+
+    def discard_run(self, run: str) -> None:
+        self._call("discard_run", run)
+
+    def runs(self) -> list[RunRecord]:
+        return list(self._call("runs"))
+
+    def run_queries(self, run: str) -> list[RunQuery]:
+        return list(self._call("run_queries", run))
+
+    def feedback(self, traces: Sequence[str]) -> dict[str, dict[str, float]]:
+        return dict(self._call("feedback", list(traces)))
+
+    def add_learned(self, learned: Sequence[Learned]) -> None:
+        self._call("add_learned", list(learned))
+
+    def learned(self, traces: Sequence[str]) -> list[Learned]:
+        return list(self._call("learned", list(traces)))
+
+    def put_result(self, result: Result) -> None:
+        self._call("put_result", result)
+
+    def results(self, scope: str, kind: str) -> list[Result]:
+        return list(self._call("results", scope, kind))
+
+    def delete_results(self, scope: str, kind: str) -> None:
+        self._call("delete_results", scope, kind)
+
+    def health(self) -> list[ServiceHealth]:
+        return list(self._call("health"))
+
+    def damage(self) -> list[Damage]:
+        return list(self._call("damage"))
+
+    def sql(self, query: str) -> Iterator[pa.RecordBatch]:
+        return (batch for _, batch in self._stream("sql", query))
+
+    def dump(self, names: Sequence[str]) -> Iterator[tuple[str, pa.RecordBatch]]:
+        return self._stream("dump", list(names))
+
+    def delete(self, deletion: Deletion) -> Removed:
+        return cast(Removed, self._call("delete", deletion))
+
+    def prune(self, retention: Retention) -> Removed:
+        return cast(Removed, self._call("prune", retention))

@@ -1,0 +1,214 @@
+"""The files that the SDK leaves beside a store: taking them in, and deleting from those that still wait."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import mmap
+import os
+import re
+import stat
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from google.protobuf.message import DecodeError
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from ranktrace._errors import InputError
+from ranktrace._export.spool import SUFFIX
+from ranktrace._export.wire import SEPARATOR
+from ranktrace._files import private
+from ranktrace_collector.ingest.lineage import decode_lineage
+from ranktrace_collector.ingest.request import MAX_SAVED, Delivery, TooLargeError, decode_request, parse_request
+from ranktrace_collector.store.database import sync_folder
+from ranktrace_collector.store.interface import Deletion, Receipt
+from ranktrace_collector.store.local import LocalStore
+from ranktrace_collector.store.permissions import Permissions
+
+SET_ASIDE = ".rejected"
+_COMMIT_BYTES = 16 << 20
+_PART_BYTES = 4 << 20
+
+log = logging.getLogger("ranktrace.collector")
+
+
+class Intake:
+    """A file is deleted only after its commit. One that outlives a crash comes again as duplicates."""
+
+    def __init__(self, store: LocalStore, count: Callable[[Receipt], None] = lambda receipt: None) -> None:
+        self._store, self._count = store, count
+        self._lock = threading.Lock()
+
+    def take(self) -> None:
+        """On return, every file that was finished before the call is in the store or set aside."""
+        if self._store.read_only or self._store.spool is None:
+            return
+        with self._lock:
+            group: dict[Path, Delivery] = {}
+            size = 0
+            for path in sorted(self._store.spool.glob(f"*{SUFFIX}")):
+                try:
+                    length = _checked_size(path)
+                    group[path] = decode_request(path.read_bytes())
+                except FileNotFoundError:
+                    continue
+                except (InputError, OSError, MemoryError) as error:
+                    _set_aside(path, str(error) or "it does not fit in memory")
+                    continue
+                if length > _COMMIT_BYTES:
+                    self._commit_early(group[path])
+                if (size := size + length) >= _COMMIT_BYTES:
+                    self._commit(group)
+                    group, size = {}, 0
+            if group:
+                self._commit(group)
+
+    def _commit_early(self, delivery: Delivery) -> None:
+        """Take the searches out of a large file in parts. As one commit it could fail, and hold up every later file."""
+        part, size = Delivery(), 0
+        for span in delivery.spans:
+            part.spans.append(span)
+            if (size := size + span[1].size) >= _PART_BYTES:
+                self._count(*self._store.commit([part]))
+                part, size = Delivery(), 0
+        delivery.spans = part.spans
+
+    def _commit(self, group: dict[Path, Delivery]) -> None:
+        for path, receipt in zip(group, self._store.commit(list(group.values())), strict=True):
+            self._count(receipt)
+            if receipt.rejected:
+                _set_aside(path, f"{receipt.rejected} of its spans were rejected: {receipt.reason}")
+                continue
+            try:
+                path.unlink(missing_ok=True)
+            except OSError as error:
+                log.warning("cannot delete %s, so it will be read again: %s", path, error.strerror)
+
+
+def _checked_size(path: Path) -> int:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError("it is not a regular file")
+    if status.st_size > MAX_SAVED:
+        raise InputError(f"a spool file may hold {MAX_SAVED >> 20} MiB")
+    return status.st_size
+
+
+def _set_aside(path: Path, reason: str) -> None:
+    kept = path.with_name(path.name + SET_ASIDE)
+    while kept.exists():
+        kept = kept.with_name(kept.name + SET_ASIDE)
+    try:
+        path.rename(kept)
+        log.warning("set aside %s: %s", kept, reason)
+    except OSError as error:
+        log.warning("cannot take in %s (%s) or set it aside (%s)", path, reason, error.strerror)
+
+
+_TRACE_ID = re.compile(rb"[0-9a-f]{32}")
+
+
+class _SpooledSpan(NamedTuple):
+    trace: str | None
+    named: bool
+    """It is of a run, or holds a document, that is to be deleted."""
+
+
+def traces_named(folder: Path | None, deletion: Deletion) -> set[str]:
+    """The spooled traces that the deletion takes. Some of their spans may be in the store."""
+    found = set()
+    for path in _files(folder):
+        with _changing(path):
+            for scope in _scopes(_request(path)):
+                for span in (_read(scope, each, deletion) for each in scope.spans):
+                    if span and span.trace and (span.named or span.trace in deletion.traces):
+                        found.add(span.trace)
+    return found
+
+
+def erase(folder: Path | None, deletion: Deletion, traces: set[str]) -> None:
+    """What cannot be decoded goes if its bytes name a trace, a run or a document."""
+    words = [word.encode() for word in (*deletion.documents, *deletion.runs)]
+
+    def mentions(content: bytes | mmap.mmap) -> bool:
+        ids = (found[0].decode() for found in _TRACE_ID.finditer(content))
+        return any(content.find(word, 0) >= 0 for word in words) or not traces.isdisjoint(ids)
+
+    def doomed(scope: Any, span: Any) -> bool:
+        if (read := _read(scope, span, deletion)) is None:
+            return mentions(span.SerializeToString())
+        return read.named or read.trace in traces
+
+    for path in _files(folder):
+        with _changing(path):
+            if (request := _request(path)) is None:
+                with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                    named = mentions(content)
+                if named:
+                    path.unlink()
+                    sync_folder(path.parent)
+                continue
+            size = request.ByteSize()
+            for scope in _scopes(request):
+                for number in reversed([n for n, span in enumerate(scope.spans) if doomed(scope, span)]):
+                    del scope.spans[number]
+            if request.ByteSize() < size:
+                _replace(path, request.SerializeToString())
+
+
+def _files(folder: Path | None) -> list[Path]:
+    if folder is None:
+        return []
+    with _changing(folder):
+        return sorted(path for path in folder.iterdir() if path.is_file())
+    return []
+
+
+@contextlib.contextmanager
+def _changing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise InputError(f"cannot delete from {path}: {error.strerror}; remove it, and delete again") from None
+
+
+def _request(path: Path) -> ExportTraceServiceRequest | None:
+    with contextlib.suppress(DecodeError, TooLargeError):
+        if path.stat().st_size <= MAX_SAVED:
+            return parse_request(path.read_bytes())
+    return None
+
+
+def _scopes(request: ExportTraceServiceRequest | None) -> list[Any]:
+    return [] if request is None else [scope for each in request.resource_spans for scope in each.scope_spans]
+
+
+def _read(scope: Any, span: Any, deletion: Deletion) -> _SpooledSpan | None:
+    """None for a span that is rejected, or of other instrumentation."""
+    alone = ExportTraceServiceRequest()
+    alone.resource_spans.add().scope_spans.add(scope=scope.scope).spans.append(span)
+    delivery = decode_request(alone.SerializeToString())
+    parts = [decode_lineage(content) for content, _ in delivery.staged if isinstance(content, bytes)]
+    for lineage in (*(lineage for lineage, _ in delivery.spans), *parts):
+        lists = [each for each in (lineage.output, lineage.cut, *(lineage.inputs or ())) if each]
+        ids = {document for each in lists for document in each.ids.split(SEPARATOR)}
+        return _SpooledSpan(lineage.trace, lineage.run in deletion.runs or not ids.isdisjoint(deletion.documents))
+    for note in delivery.feedback:
+        # Feedback on a document goes, but not the trace that it is about.
+        return _SpooledSpan(None, True) if note.document in deletion.documents else _SpooledSpan(note.trace, False)
+    return _SpooledSpan(None, False) if delivery.reports else None
+
+
+def _replace(path: Path, content: bytes) -> None:
+    draft = path.with_name(f"{path.name}.part")
+    with open(draft, "wb", opener=private) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    Permissions.of_file(path).apply(draft)
+    draft.replace(path)
+    sync_folder(path.parent)

@@ -1,0 +1,224 @@
+"""Spans that make a trace only with others: those of other instrumentation, and parts of a search across services.
+
+They are kept as they came, redacted. When one is added to a file, the traces that it changes are written to `spans`
+anew. Segments make the same traces when they are read.
+"""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from ranktrace._export.wire import encode_request
+from ranktrace._lineage import PIPELINE, Trace
+from ranktrace_collector.ingest import imported_spans
+from ranktrace_collector.ingest.cross_service import joined
+from ranktrace_collector.ingest.imported_spans import PLAIN, ImportedSpan
+from ranktrace_collector.ingest.imported_traces import searches
+from ranktrace_collector.ingest.lineage import decode_lineage, decode_wiring
+from ranktrace_collector.ingest.request import Delivery, Envelope, decode_request
+from ranktrace_collector.store.arrow import COLUMNS, assemble, span_table, table_of
+from ranktrace_collector.store.database import Cursor, insert
+from ranktrace_collector.store.local import ANY_OF, among
+
+NEAR_NS = 600 * 10**9
+"""How far apart in time the spans of a search are looked for, beyond the span around them."""
+
+Write = Callable[[Delivery], object]
+
+
+class Staged(NamedTuple):
+    envelope: Envelope
+    content: bytes | ImportedSpan
+    """A lineage attribute, or what a span of other instrumentation says."""
+
+    @property
+    def key(self) -> tuple[str, int, bool]:
+        return self.envelope.otel_trace_id, self.envelope.span_id, isinstance(self.content, bytes)
+
+    @property
+    def plain(self) -> bool:
+        return isinstance(self.content, ImportedSpan) and self.content.role == PLAIN
+
+
+def holds_foreign(cursor: Cursor) -> bool:
+    return bool(cursor.execute("SELECT 1 FROM staged WHERE piece IS NOT NULL LIMIT 1").fetchall())
+
+
+def brings_foreign(deliveries: Sequence[Delivery]) -> bool:
+    return any(isinstance(span, ImportedSpan) and span.role != PLAIN for each in deliveries for span, _ in each.staged)
+
+
+def stage(cursor: Cursor, deliveries: Sequence[Delivery], write: Write, *, foreign: bool) -> list[int]:
+    """How many spans of each delivery are new. `foreign` says that the store may hold other instrumentation's."""
+    arrived = [[Staged(envelope, content) for content, envelope in each.staged] for each in deliveries]
+    # One of our own searches may turn out to be one that other instrumentation has reported.
+    roots = [pair for each in deliveries if foreign for pair in each.spans if pair[0].position == PIPELINE]
+    ours = [envelope for _, envelope in roots]
+    asked = [
+        (span.query, envelope.start_ns, envelope.end_ns) for span, envelope in roots if not envelope.parent_span_id
+    ]
+    everything = [span for each in arrived for span in each]
+    envelopes = [*ours, *(span.envelope for span in everything if foreign or not span.plain)]
+    if not envelopes:
+        return [0] * len(deliveries)
+    stored = _load(cursor, envelopes)
+    seen = {span.key for span in stored}
+    wanted = {
+        s.envelope.otel_trace_id for s in (*stored, *everything) if isinstance(s.content, ImportedSpan) and not s.plain
+    }
+    fresh, counts = [], [0] * len(deliveries)
+    for number, spans in enumerate(arrived):
+        for span in spans:
+            # An application's other spans are kept only to link those of a search.
+            if span.key not in seen and (span.envelope.otel_trace_id in wanted or not span.plain):
+                seen.add(span.key)
+                fresh.append(span)
+                counts[number] += not span.plain
+    if fresh:
+        insert(cursor, "staged", table_of("staged", map(to_row, fresh)))
+    _replace(cursor, *_join_parts(stored, fresh), write)
+    if touched := wanted.intersection(each.otel_trace_id for each in (*ours, *(span.envelope for span in fresh))):
+        stale, traces = _foreign_searches(cursor, touched, stored, fresh)
+        _replace(cursor, stale, traces, write)
+        asked += questions(traces)
+    _replace(cursor, unlinked_doubles(cursor, asked), [], write)
+    return counts
+
+
+def to_row(span: Staged) -> tuple[object, ...]:
+    if isinstance(span.content, bytes):
+        return *span.envelope, span.content, None
+    text = imported_spans.to_json(span.content)
+    return *span.envelope._replace(size=len(text)), None, text
+
+
+def from_row(row: tuple[Any, ...]) -> Staged:
+    *envelope, lineage, piece = row
+    return Staged(Envelope(*envelope), lineage or imported_spans.from_json(piece))
+
+
+def made_of(spans: list[Staged]) -> tuple[list[Trace], list[Trace]]:
+    """Given all the spans of some OpenTelemetry traces: the searches across services, and the imported ones."""
+    return _join_parts([], spans)[1], list(_searches({span.envelope.otel_trace_id for span in spans}, spans).values())
+
+
+def not_recorded(cursor: Cursor, imported: list[Trace]) -> list[Trace]:
+    """Those that are not one of the SDK's own searches in the same OpenTelemetry trace."""
+    ours = _own_spans(cursor, imported)
+    return [trace for trace in imported if not _recorded(trace, ours[trace.otel_trace_id])]
+
+
+def questions(traces: Iterable[Trace]) -> list[tuple[str | None, int, int]]:
+    """What `unlinked_doubles` takes."""
+    return [(trace.query, trace.root.start_ns, trace.root.end_ns) for trace in traces if trace.root]
+
+
+def _extent(envelopes: Iterable[Envelope]) -> tuple[int, int]:
+    times = [time for envelope in envelopes for time in (envelope.start_ns, envelope.end_ns)]
+    return min(times), max(times)
+
+
+def _load(cursor: Cursor, envelopes: Sequence[Envelope]) -> list[Staged]:
+    """The time range lets zone maps skip most of the table. A long span that it finds widens it, once."""
+    ids = json.dumps(list({envelope.otel_trace_id for envelope in envelopes}))
+    found: list[Staged] = []
+    start, end = _extent(envelopes)
+    for _ in range(2):
+        low, high = start - NEAR_NS, end + NEAR_NS
+        rows = cursor.execute(
+            f"FROM staged WHERE end_ns >= {low} AND start_ns <= {high} AND otel_trace_id IN {ANY_OF}", [ids]
+        ).fetchall()
+        found = list(map(from_row, rows))
+        start, end = _extent([*envelopes, *(span.envelope for span in found)])
+        if low <= start and end <= high:
+            break
+    return found
+
+
+def _replace(cursor: Cursor, stale: set[str], traces: list[Trace], write: Write) -> None:
+    if stale := stale.union(trace.id for trace in traces):
+        cursor.execute(f"DELETE FROM spans WHERE {among(stale)}")
+    if traces:
+        write(decode_request(encode_request(traces)))
+
+
+def _join_parts(stored: list[Staged], fresh: list[Staged]) -> tuple[set[str], list[Trace]]:
+    new = [(decode_lineage(content), envelope) for envelope, content in fresh if isinstance(content, bytes)]
+    if not new:
+        return set(), []
+    old = [(decode_lineage(content), envelope) for envelope, content in stored if isinstance(content, bytes)]
+    spans = list({(span.trace, span.position): (span, envelope) for span, envelope in (*new, *old)}.values())
+    rows = span_table(spans, [False] * len(spans)).select(COLUMNS).combine_chunks().to_batches()[0]
+    changed = {span.trace for span, _ in new}
+    found = [each for each in joined([t for batch in assemble(rows) for t in batch]) if not changed.isdisjoint(each[1])]
+    return {part for _, parts in found for part in parts}, [trace for trace, _ in found]
+
+
+def _foreign_searches(
+    cursor: Cursor, touched: set[str], stored: list[Staged], fresh: list[Staged]
+) -> tuple[set[str], list[Trace]]:
+    before, after = _searches(touched, stored), _searches(touched, [*stored, *fresh])
+    after = {trace.id: trace for trace in not_recorded(cursor, list(after.values()))}
+    return before.keys() - after.keys(), [trace for id, trace in after.items() if before.get(id) != trace]
+
+
+def _searches(touched: set[str], spans: list[Staged]) -> dict[str, Trace]:
+    groups = defaultdict(list)
+    for envelope, content in spans:
+        if isinstance(content, ImportedSpan) and envelope.otel_trace_id in touched:
+            groups[envelope.otel_trace_id].append((content, envelope))
+    return {trace.id: trace for group in groups.values() for trace in searches(group)}
+
+
+def _own_spans(cursor: Cursor, traces: list[Trace]) -> dict[str, list[tuple[int, int, int]]]:
+    """By OpenTelemetry trace: the id, start and end of the pipeline span of each search that the SDK recorded."""
+    found = defaultdict(list)
+    if times := [time for trace in traces if trace.root for time in (trace.root.start_ns, trace.root.end_ns)]:
+        rows = cursor.execute(
+            f"""SELECT otel_trace_id, wiring, span_id, start_ns, end_ns FROM spans
+            WHERE time_ms BETWEEN {(min(times) - NEAR_NS) // 10**6} AND {(max(times) + NEAR_NS) // 10**6}
+                AND position = -1 AND otel_trace_id IN {ANY_OF}""",
+            [json.dumps([trace.otel_trace_id for trace in traces])],
+        ).fetchall()
+        for otel_trace_id, wiring, span_id, start, end in rows:
+            if "imported" not in decode_wiring(wiring).flags:
+                found[otel_trace_id].append((span_id, start, end))
+    return found
+
+
+def unlinked_doubles(cursor: Cursor, asked: list[tuple[str | None, int, int]]) -> set[str]:
+    """Imported searches during which the SDK began an OpenTelemetry trace of its own for the same query.
+
+    OpenInference does not make a LangChain chain's span the current one, so a search inside it has no parent.
+    """
+    if not (asked := [search for search in asked if search[0]]):
+        return set()
+    queries, starts, ends = zip(*asked, strict=True)
+    rows = cursor.execute(
+        f"""SELECT query, wiring, parent_span_id, trace, start_ns, end_ns FROM spans
+        WHERE time_ms BETWEEN {(min(starts) - NEAR_NS) // 10**6} AND {max(ends) // 10**6 + 1}
+            AND end_ns >= {min(starts)} AND position = -1 AND query IN {ANY_OF}""",
+        [json.dumps(queries)],
+    ).fetchall()
+    imported, middles = [], defaultdict(list)
+    for query, wiring, parent, trace, start, end in rows:
+        if "imported" in decode_wiring(wiring).flags:
+            imported.append((trace, query, start, end))
+        elif not parent:
+            middles[query].append((start + end) // 2)
+    return {trace for trace, query, start, end in imported if any(start <= time <= end for time in middles[query])}
+
+
+def _recorded(trace: Trace, ours: list[tuple[int, int, int]]) -> bool:
+    """Whether it ran inside one of our searches, or around one. Instrumentors seldom keep the parents straight."""
+    assert trace.root is not None
+    first, last = trace.root.start_ns, trace.root.end_ns
+    return any(
+        span_id == trace.root.parent_span_id
+        or start <= (first + last) // 2 <= end
+        or first <= (start + end) // 2 <= last
+        for span_id, start, end in ours
+    )

@@ -1,0 +1,118 @@
+"""Finding a sweep in any store, and what its page shows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, Field
+
+from ranktrace_dashboard import charts
+from ranktrace_dashboard.stores import NamedStore, NotFound, RequestStores
+from ranktrace_evaluation.runs import listing
+from ranktrace_experiments.sweeps.record import Sweep, sweeps
+from ranktrace_experiments.tradeoffs.decision import analyse
+from ranktrace_experiments.tradeoffs.results import DatasetTradeoffs, StageEffect, Tradeoffs
+
+_ROUND = (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
+_GAINS = (0, 0.001, 0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5)
+
+
+class Limits(BaseModel):
+    latency_budget_ms: Annotated[float | None, BeforeValidator(lambda given: None if given == "" else given)] = Field(
+        None, description="On p95 latency."
+    )
+    min_gain: Annotated[float, BeforeValidator(lambda given: given or 0)] = Field(
+        0.0, description="The least gain that is worth any more time."
+    )
+    metric: str | None = Field(None, description="The one that decides. By default the sweep's first.")
+
+
+@dataclass(frozen=True)
+class ListedSweep:
+    sweep: str
+    name: str
+    db: str
+    created_ns: int
+    datasets: tuple[str, ...]
+    pipelines: int
+
+
+def listed_sweeps(visit: RequestStores) -> list[ListedSweep]:
+    listed = [
+        ListedSweep(
+            sweep.id,
+            sweep.name,
+            source.name,
+            sweep.created_ns,
+            tuple(dict.fromkeys(run.dataset for run in sweep.runs)),
+            len({run.label for run in sweep.runs}),
+        )
+        for source, sweep in _sweeps(visit)
+    ]
+    return sorted(listed, key=lambda sweep: -sweep.created_ns)
+
+
+def _sweeps(visit: RequestStores) -> Iterator[tuple[NamedStore, Sweep]]:
+    return ((source, sweep) for source in visit.library.sources for sweep in sweeps(visit.store(source)))
+
+
+def weighed(visit: RequestStores, name_or_id: str, limits: Limits) -> tuple[Sweep, Tradeoffs]:
+    names = []
+    for source, sweep in _sweeps(visit):
+        if name_or_id in (sweep.id, sweep.name):
+            return sweep, _weigh(visit, source, sweep, limits)
+        names.append(sweep.name)
+    known = f"The sweeps, newest first: {listing(names)}." if names else "Make one with `ranktrace sweep`."
+    raise NotFound(f"There is no sweep {name_or_id!r}. {known}")
+
+
+def _weigh(visit: RequestStores, source: NamedStore, sweep: Sweep, limits: Limits) -> Tradeoffs:
+    key = sweep.id, tuple(run.run for run in sweep.runs), limits.metric or sweep.metrics[0]
+    analysis = visit.library.analyses.get(key, lambda: analyse(visit.store(source), sweep, limits.metric))
+    return analysis.tradeoffs(limits.latency_budget_ms, limits.min_gain)
+
+
+def tradeoff_view(sweep: Sweep, result: Tradeoffs, dataset: str | None) -> dict[str, Any]:
+    part = next((each for each in result.datasets if dataset in (None, each.dataset)), None)
+    if part is None:
+        known = listing([each.dataset for each in result.datasets])
+        raise NotFound(f"The sweep {sweep.name} has no dataset {dataset!r}. Its datasets: {known}.")
+    return {
+        "sweep": sweep,
+        "result": result,
+        "part": part,
+        "runs": {each.label: each.run for each in part.pipelines},
+        "stages": _stages(sweep, part),
+        "additions": _additions(part),
+        "reach": max((abs(limit) for each in part.effects for limit in each.interval), default=1),
+        "wide": charts.inline(result, part, 1000, 440),
+        "narrow": charts.inline(result, part, 380, 340),
+        "budgets": _budgets(part, result.latency_budget_ms),
+        "gains": sorted({*_GAINS, result.min_gain}),
+    }
+
+
+def _stages(sweep: Sweep, part: DatasetTradeoffs) -> list[str]:
+    """By kind, in the order that kinds run in."""
+    kinds = ("chunk", "rewrite", "retrieve", "fuse", "rerank", "select", "generate")
+    order = {kind: at for at, kind in enumerate(kinds)}
+    steps = {step.name: step.kind for run in sweep.runs if run.dataset == part.dataset for step in run.steps}
+    return sorted(steps, key=lambda name: order.get(steps[name], len(kinds)))
+
+
+def _additions(part: DatasetTradeoffs) -> dict[tuple[str, str], StageEffect]:
+    return {(each.after, each.stage): each for each in part.effects if each.added}
+
+
+def _budgets(part: DatasetTradeoffs, budget: float | None) -> list[float | None]:
+    """The slider's stops: round numbers from just under the fastest pipeline to just over the slowest, then none."""
+    stops = {budget} if budget else set()
+    if times := [each.latency_ms["p95"] for each in part.pipelines if each.latency_ms]:
+        low, high = min(times) / 1.4, max(times) * 1.4
+        powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+        rounded = (float(f"{multiple}e{power}") for power in powers for multiple in _ROUND)
+        stops |= {stop for stop in rounded if low <= stop <= high}
+    return [*sorted(stops), None]

@@ -1,0 +1,204 @@
+"""What-ifs that the record can answer, and what live replays have stored. No user's code runs here."""
+
+from __future__ import annotations
+
+import copy
+import json
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from ranktrace import rules
+from ranktrace._errors import InputError
+from ranktrace_collector.queries import lessons_revision, time_after
+from ranktrace_collector.store.arrow import time_ms
+from ranktrace_collector.store.interface import RunRecord, Store
+from ranktrace_dashboard.render import moment
+from ranktrace_dashboard.stores import JudgedTrace, NamedStore, RequestStores
+from ranktrace_evaluation.diagnosis.explain import counted
+from ranktrace_evaluation.metrics import Metric
+from ranktrace_replay.change import Change, parse_settings
+from ranktrace_replay.counterfactual import replay_subject
+from ranktrace_replay.results import Attribution, QueryReplay, Replay, Suggestion, Suggestions, capital
+from ranktrace_replay.source import TraceSource, Traffic, operators_of, rule_of
+
+T = TypeVar("T")
+NEIGHBOURS = 200
+"""The production searches around a trace that serve as evidence of how its pipeline behaves."""
+_ISO = "%Y-%m-%dT%H:%M:%S.%f+00:00"
+
+
+class Question(BaseModel):
+    run: str | None = Field(None, description="Replay all of this run's queries.")
+    trace: str | None = Field(None, description="Or replay this search alone.")
+    without: list[str] = Field([], description="Operators to remove.")
+    set: list[str] = Field([], description="New values, each as `OPERATOR.PARAMETER=VALUE`.")
+    metric: str | None = Field(None, description="By default, the run's first.")
+
+    @property
+    def change(self) -> Change:
+        try:
+            return Change.of(self.without, parse_settings(self.set))
+        except RecursionError:
+            raise InputError("A value is nested too deeply. Give a number, text, or a list of them.") from None
+
+
+@dataclass(frozen=True)
+class Knob:
+    name: str
+    kind: str
+    required: bool
+    parameters: Mapping[str, str]
+    """Each with the first value recorded, as JSON."""
+
+
+class WhatIf:
+    """A run, or one search of a run or of production, ready to be replayed."""
+
+    def __init__(self, visit: RequestStores, question: Question) -> None:
+        if (question.run is None) == (question.trace is None):
+            raise InputError("Say what to replay: either a run or a trace.")
+        self._library, self.change = visit.library, question.change
+        self.search: JudgedTrace | None = None
+        self.run: RunRecord | None
+        self.source: NamedStore
+        if question.trace is not None:
+            self.search = search = visit.search(question.trace)
+            self.source, self.store, self.run = search.source, search.store, search.run
+            self._selected = search.run.id if search.run else _around(search)
+        else:
+            found = visit.run(str(question.run))
+            self.source, self.store, self.run = found.source, found.store, found.record
+            self._selected = found.record.id
+        self._key = self.source.name, self._selected, lessons_revision(self.store)
+        # The survey is kept, but the store that it was made from may since have been closed.
+        self.subject = copy.copy(self._library.subjects.get(self._key, lambda: TraceSource(self._selected, self.store)))
+        self.subject.db = self.store
+        self._named = question.metric
+        self.metric = Metric.parse(question.metric) if question.metric else self.subject.metrics[0]
+
+    @property
+    def case(self) -> str | None:
+        if self.search is None:
+            return None
+        return self.search.query.id if self.run else self.search.trace.id
+
+    def offline(self) -> Replay:
+        def replay() -> Replay:
+            return replay_subject(self.subject, self.change, (self.metric,), None if self.case is None else [self.case])
+
+        return replay() if self.search else self._library.replays.get((self._key, self.change, self.metric), replay)
+
+    def stored(self) -> list[Replay]:
+        """The run's, newest first."""
+        return self._read("replay", Replay)
+
+    def observed(self) -> Replay | None:
+        """The newest live replay of this very change."""
+        asked = tuple(sorted(self.change.without)), self.change.values, str(self.metric)
+        return next((r for r in self.stored() if r.live and (r.without, r.set, r.metric) == asked), None)
+
+    def answer(self, shown: Replay) -> QueryReplay | None:
+        """This search's. A stored live replay is of the whole run."""
+        return next((query for query in shown.queries if query.query_id == self.case), None)
+
+    def summary(self, shown: Replay) -> str:
+        if self.search is None or (answer := self.answer(shown)) is None:
+            return shown.summary
+        return f"{capital(str(self.change))}, {_outcome(answer, shown.metric, self.search)}."
+
+    def attribution(self) -> Attribution | None:
+        return next((each for each in self._read("attribution", Attribution) if each.metric == str(self.metric)), None)
+
+    def suggestions(self) -> Suggestions | None:
+        return next((each for each in self._read("suggestions", Suggestions) if each.metric == str(self.metric)), None)
+
+    def _read(self, kind: str, shape: type[T]) -> list[T]:
+        return stored_results(self.store, self.run, kind, shape) if self.run else []
+
+    def knobs(self) -> list[Knob]:
+        knobs = []
+        for name, record in operators_of(self.subject).items():
+            values = {key: value for key, value in record.arguments.items() if value is not None}
+            if rule := rule_of(record):
+                fixed = rules.parameters(rule).items()
+                behind = rules.arguments_of(rule)
+                values |= {key: json.dumps(v) for key, v in fixed if key not in behind and key not in values}
+            knobs.append(Knob(name, record.kind, "required" in record.flags, values))
+        return knobs
+
+    def command(self, verb: str, *more: str) -> str:
+        if isinstance(selected := self._selected, Traffic):
+            until = moment(selected.until.timestamp() * 1000 if selected.until else None, _ISO)
+            words = [
+                "--service",
+                selected.service,
+                "--pipeline",
+                selected.pipeline,
+                "--until",
+                until,
+                "--limit",
+                NEIGHBOURS,
+            ]
+        else:
+            words = [selected]
+        if verb == "replay":
+            # Only the replay of a whole run is stored, to be shown here afterwards.
+            words += [*self.change.flags, *([] if self.run else ["--query", self.case])]
+        words += ["--metric", str(self.metric)] if self._named else []
+        return shlex.join(["ranktrace", verb, *map(str, words), *more, *self.source.flags])
+
+
+def _outcome(answer: QueryReplay, metric: str, search: JudgedTrace) -> str:
+    before, after = answer.before, answer.after
+    if before is not None and after == before:
+        return f"{metric} stays at {before:.4f}"
+    if before is not None and after is not None:
+        return f"{metric} {'rises' if after > before else 'falls'} from {before:.4f} to {after:.4f}"
+    if before is not None and answer.low is not None:
+        return f"{metric} goes from {before:.4f} to between {answer.low:.4f} and {answer.high:.4f}"
+    if answer.ranking is None:
+        return "what this search would return is unknown"
+    old, new = search.query.ids[: search.k], answer.ranking[: search.k]
+    if set(old) == set(new):
+        return f"the top {search.k} {'stays as it is' if old == new else 'has the same documents in another order'}"
+    return f"the top {search.k} gains {counted(len({*new} - {*old}), 'document')} and loses {len({*old} - {*new})}"
+
+
+def moved(result: Replay) -> list[QueryReplay]:
+    """The queries whose metric changes or may change, those that certainly move furthest first."""
+    changing = [query for query in result.queries if query.after is None or query.after != query.before]
+    return sorted(changing, key=lambda q: 0 if q.after is None or q.before is None else -abs(q.after - q.before))
+
+
+def as_parameters(result: Replay | Suggestion) -> dict[str, list[str]]:
+    """A result's change, as a `Question` gives it."""
+    return {"without": list(result.without), "set": [f"{name}={json.dumps(v)}" for name, v in result.set.items()]}
+
+
+def _around(search: JudgedTrace) -> str | Traffic:
+    trace = search.trace
+    if trace.run is not None:
+        raise InputError("This trace's run is unfinished or was abandoned, so it cannot be replayed.")
+    until = time_after(search.store, trace.service, trace.pipeline, time_ms(trace.id), NEIGHBOURS // 2)
+    try:
+        ending = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(milliseconds=until)
+    except OverflowError:
+        raise InputError("This trace is dated after the year 9999. Replay it with `ranktrace replay`.") from None
+    return Traffic(service=trace.service, pipeline=trace.pipeline, until=ending, limit=NEIGHBOURS)
+
+
+def stored_results(store: Store, run: RunRecord, kind: str, shape: type[T]) -> list[T]:
+    """Newest first."""
+    read: Callable[[Any], T] = _adapter(shape).validate_python  # type: ignore[arg-type]
+    return [read(result.body) for result in reversed(store.results(run.id, kind))]
+
+
+@cache
+def _adapter(shape: type) -> TypeAdapter[Any]:
+    return TypeAdapter(shape)

@@ -1,1 +1,0 @@
-"""Putting queries to a callable or a service: concurrency, time-outs, retries and resumption."""

@@ -1,0 +1,288 @@
+"""The fields of queries, judgments and documents: the names that people give them, and their values."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from typing import Any
+
+from ranktrace._errors import InputError
+from ranktrace_evaluation.datasets.files import GIB
+from ranktrace_evaluation.datasets.model import repeated, shown
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Layout:
+    name: str
+    sections: tuple[str, ...]
+    """The keys under which a JSON or YAML file may keep these records."""
+    fields: Mapping[str, tuple[str, ...]]
+    """Each field's names, best first. Case, spaces and punctuation do not matter."""
+    secondary: tuple[str, ...] | None
+    """The names that may stand beside a better one for the same field, and then mean something else. None is all."""
+    required: tuple[tuple[str, ...], ...]
+    """A header has all the fields of one of these groups."""
+    headerless: Mapping[int, tuple[str, ...]]
+    """The columns of a table with no header, by their number."""
+    hint: str
+    max_bytes: int
+    max_records: int
+
+    def is_header(self, cells: list[str]) -> bool:
+        found = fields_of(self, tuple(cells)).values()
+        return any(all(name in found for name in group) for group in self.required)
+
+    def too_many(self, name: str) -> InputError:
+        return InputError(f"{name} has more than the limit of {self.max_records:,} {self.name}. Use a part of it.")
+
+
+@functools.lru_cache(maxsize=256)
+def fields_of(layout: Layout, keys: tuple[Any, ...]) -> dict[Any, str]:
+    """Which of a record's keys stand for which field."""
+    # BEIR's `_id` is written last so that it wins over an `id` beside it.
+    by_name = {bare(str(key)): key for key in sorted(keys, key=lambda key: key == "_id")}
+    found = {}
+    for field, names in layout.fields.items():
+        if present := [name for name in map(bare, names) if name in by_name]:
+            found[by_name[present[0]]] = field
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def rivals_of(layout: Layout, keys: tuple[Any, ...]) -> list[tuple[Any, Any]]:
+    """Pairs of keys that could each be the same field."""
+    if layout.secondary is None:
+        return []
+    chosen, secondary = fields_of(layout, keys), set(map(bare, layout.secondary))
+    names = {key: set(map(bare, layout.fields[field])) - secondary for key, field in chosen.items()}
+    return [(key, other) for key in chosen for other in keys if other not in chosen and bare(str(other)) in names[key]]
+
+
+@functools.lru_cache(maxsize=1024)
+def bare(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.lower())
+
+
+_QUERY_ID = ("query_id", "qid", "question_id", "topic_id")
+_RELEVANT = (
+    *("relevant_doc_ids", "relevant_docs", "relevant_ids", "relevant_documents", "relevant_doc_id"),
+    *("gold_doc_ids", "judgments", "qrels"),
+)
+_EXCLUDED = ("excluded_ids", "excluded_doc_ids")
+_MAY_BE_TEXTS = ("query", "doc", "document", "relevant_docs", "relevant_documents")
+
+QUERIES = Layout(
+    name="queries",
+    sections=("queries", "topics"),
+    fields={
+        "id": (*_QUERY_ID, "id"),
+        "text": ("text", "query", "query_text", "question", "title"),
+        "metadata": ("metadata",),
+        "filters": ("filters",),
+        "time_anchor": ("time_anchor", "temporal_anchor"),
+        "relevant": (*_RELEVANT, "relevant"),
+        "excluded": _EXCLUDED,
+    },
+    secondary=("id", "topic_id", "title", "relevant_docs", "relevant_documents"),
+    required=(("id", "text"), ("text", "relevant")),
+    headerless={2: ("id", "text")},
+    hint="Name the columns id and text, or give just those two",
+    max_bytes=GIB,
+    max_records=2_000_000,
+)
+QRELS = Layout(
+    name="judgments",
+    sections=("qrels", "judgments", "relevant_docs"),
+    fields={
+        "query": (*_QUERY_ID, "topic", "id", "query"),
+        "document": ("doc_id", "corpus_id", "document_id", "docno", "pid", "passage_id", "chunk_id", "doc", "document"),
+        "grade": ("grade", "relevance", "rel", "label", "judgment", "rating", "score", "relevant", "is_relevant"),
+        "relevant": (*_RELEVANT, "doc_ids"),
+        "hash": ("evidence_hash", "content_hash", "hash"),
+        "status": ("review_status", "status"),
+        "excluded": _EXCLUDED,
+        "iteration": ("iteration", "iter", "q0"),
+        "remark": ("notes", "note", "comment"),
+    },
+    secondary=(*_MAY_BE_TEXTS, "topic_id", "topic", "id", "relevant", "is_relevant", "note", "comment"),
+    required=(("query", "document"), ("query", "relevant")),
+    headerless={2: ("query", "document"), 3: ("query", "document", "grade"), 4: ("query", "q0", "document", "grade")},
+    hint="Name the columns query_id, doc_id and grade, or use TREC's `query 0 document grade`",
+    max_bytes=GIB,
+    max_records=10_000_000,
+)
+RUN = Layout(
+    name="results",
+    sections=("run", "results"),
+    fields={
+        "query": (*_QUERY_ID, "topic", "query"),
+        # PyTerrier's `docid` is its index's own number, and stands beside the `docno` that is judged.
+        "document": ("docno", *QRELS.fields["document"]),
+        "score": ("score", "similarity"),
+        "rank": ("rank",),
+        "remark": ("q0", "iteration", "iter"),
+        "tag": ("tag", "run", "run_id", "run_name", "name", "system"),
+    },
+    secondary=(*_MAY_BE_TEXTS, "topic_id", "topic", "doc_id", "run", "run_id", "run_name", "name", "system"),
+    required=(("query", "document", "score"),),
+    headerless={6: ("query", "q0", "document", "rank", "score", "tag")},
+    hint="Name the columns query_id, doc_id and score, or use TREC's `query Q0 document rank score tag`",
+    max_bytes=2 * GIB,
+    max_records=50_000_000,
+)
+CORPUS = Layout(
+    name="documents",
+    sections=("corpus", "documents"),
+    fields={
+        "id": ("chunk_id", "id", "doc_id", "corpus_id", "document_id", "docno", "pid", "passage_id"),
+        "title": ("title",),
+        "text": ("text", "contents", "content", "body", "page_content", "passage"),
+        "metadata": ("metadata",),
+    },
+    secondary=None,
+    required=(("id", "text"), ("id", "title")),
+    headerless={2: ("id", "text"), 3: ("id", "title", "text")},
+    hint="Name the columns id, title and text",
+    max_bytes=64 * GIB,
+    max_records=100_000_000,
+)
+
+
+_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
+_MAX_DEPTH = 100
+
+
+class Spelled(str):
+    """A YAML number or truth value: as an id or a text it is what was typed, and as metadata what it means."""
+
+    meaning: Any
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def identifier(value: Any, what: str) -> str:
+    if isinstance(value, str) and (stripped := value.strip()):
+        return str(stripped)
+    if is_blank(value):
+        raise ValueError(f"the {what} is missing. Add it, or remove the record")
+    value = value if isinstance(value, bytes) else plain(value)
+    # A data frame turns a column of whole numbers into floats as soon as one cell is empty.
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return str(int(value))
+    if isinstance(value, str | int) and not isinstance(value, bool):
+        return str(value)
+    raise ValueError(f"the {what} {shown(value)} is neither text nor a whole number. Write it in quotes")
+
+
+def text(value: Any, what: str) -> str:
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, Mapping | list | tuple):
+        raise ValueError(f"the {what} is a list or a mapping. Give it as one string")
+    return "" if is_blank(value) else str(value)
+
+
+def grade(value: Any) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        spelled = str(value).strip().lower()
+        if _THOUSANDS.fullmatch(spelled):
+            raise ValueError(f"the grade {shown(value)} can be read two ways. Write it with a decimal point") from None
+        try:
+            number = _WORDS[spelled] if spelled in _WORDS else float(spelled.replace(",", "."))
+        except ValueError:
+            number = math.nan
+    if not math.isfinite(number):
+        cause = "is missing" if is_blank(value) else f"{shown(value)} is not a number"
+        raise ValueError(f"the grade {cause}. Write 0 for not relevant, and 1 or more for relevant")
+    return number
+
+
+def moment(value: Any) -> datetime:
+    """An ISO 8601 date or time (UTC unless it says otherwise), a year, or Unix seconds or milliseconds."""
+    spelled = str(value).strip()
+    try:
+        if re.fullmatch(r"[0-9]{9,13}(\.[0-9]*)?", spelled):
+            return datetime.fromtimestamp(float(spelled) / (1000 if float(spelled) > 1e11 else 1), UTC)
+        found = datetime.fromisoformat(f"{spelled}-01-01" if len(spelled) == 4 else spelled)
+    except ValueError:
+        raise ValueError(
+            f"{shown(value)} is not an ISO 8601 time. Write it as 2024-03-01 or 2024-03-01T09:30Z"
+        ) from None
+    return found if found.tzinfo else found.replace(tzinfo=UTC)
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """The value as JSON would hold it."""
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"a value is nested deeper than the limit of {_MAX_DEPTH} levels. Flatten it")
+    if isinstance(value, Spelled):
+        return value.meaning
+    if isinstance(value, Mapping):
+        return {str(key): plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [plain(item, depth + 1) for item in value]
+    if isinstance(value, date):
+        return value.isoformat()
+    if hasattr(value, "tolist"):
+        return plain(value.tolist(), depth + 1)
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key {shown(repeated(key for key, _ in pairs))} occurs twice in one object. Remove one")
+    return found
+
+
+from_json = json.JSONDecoder(object_pairs_hook=_unique).decode
+"""Unlike `json.loads`, it does not let the last of two equal keys win."""
+
+
+def nested(cell: str, what: str) -> Any:
+    """A list or mapping written into one cell, as JSON or as pandas saves it."""
+    with contextlib.suppress(json.JSONDecodeError, RecursionError):
+        return from_json(cell)
+    # Python would join the neighbouring strings of ['a' 'b'].
+    if not re.search(r"['\"]\s+['\"]", cell):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            tree = ast.parse(cell.strip(), mode="eval")
+            mappings = (node for node in ast.walk(tree) if isinstance(node, ast.Dict))
+            if all(len(ast.literal_eval(node)) == len(node.keys) for node in mappings):
+                return ast.literal_eval(tree)
+    raise ValueError(f"the {what} {shown(cell)} cannot be read. Write it as JSON")
+
+
+def listed(value: Any, what: str, in_cell: bool) -> Any:
+    """The list or mapping that a field of ids holds. In a table's cell, separators split the ids."""
+    if is_blank(value):
+        return []
+    if not isinstance(value, str):
+        return value if isinstance(value, Iterable) and not isinstance(value, bytes) else [value]
+    if re.match(r"\s*[\[{(]\s*['\"]|\s*\[[\s0-9,]*]\s*$", value) or (in_cell and value.lstrip()[0] in "[{"):
+        return listed(nested(value, what), what, False)
+    separator = next((mark for mark in "\n|;" if mark in value), ",")
+    return [part for part in value.split(separator) if part.strip()] if in_cell else [value]
+
+
+def mapping(value: Any, what: str) -> dict[str, Any]:
+    if is_blank(value):
+        return {}
+    if isinstance(value, str):
+        value = nested(value, what)
+    if not isinstance(value, Mapping):
+        raise ValueError(f'the {what} {shown(value)} is not a mapping. Write it as {{"name": "value"}}')
+    return {str(key): plain(item) for key, item in value.items()}

@@ -1,0 +1,451 @@
+"""Making a run: check the input, answer each judged query, store the traces, and score them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ranktrace._capture.spec import name_of
+from ranktrace._errors import InputError
+from ranktrace._version import __version__
+from ranktrace_evaluation.datasets import Dataset, Source, aliases_from_pattern, load_dataset, read_trec_run
+from ranktrace_evaluation.datasets.corpus import corpus_source
+from ranktrace_evaluation.datasets.load import locate
+from ranktrace_evaluation.datasets.records import path_of
+from ranktrace_evaluation.diagnosis.explain import DEFAULT_K, counted
+from ranktrace_evaluation.fingerprint import fingerprinted
+from ranktrace_evaluation.identifiers import stored_query_id
+from ranktrace_evaluation.metrics import DEFAULT_METRICS, Metric
+from ranktrace_evaluation.ray.cluster import Cluster, RaySettings, connected
+from ranktrace_evaluation.ray.pool import RayPool, RemoteCalls, ShippedCode, engaged
+from ranktrace_evaluation.reports.summary import Evaluation, RunTotals, RunWarnings, parse_metrics, stale_of
+from ranktrace_evaluation.runner import provenance
+from ranktrace_evaluation.runner.attempts import CallOptions, answers
+from ranktrace_evaluation.runner.cases import (
+    Case,
+    Workload,
+    approved,
+    exclusions,
+    score_unstored,
+    trec_answers,
+    workload,
+)
+from ranktrace_evaluation.runner.checkpoint import RunCheckpoint, answered
+from ranktrace_evaluation.runner.pool import CallerPool, is_url, open_crew
+from ranktrace_evaluation.runner.target import remember
+from ranktrace_evaluation.runner.writer import RunWriter
+from ranktrace_evaluation.runs import REVISIONS, Execution, JudgedQuery, Manifest, Options, listing
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str | None
+    manifest: Manifest
+    """As much of it as the input tells."""
+    dataset: Dataset
+    cases: Sequence[Case]
+    metrics: Sequence[Metric]
+    revisions: Mapping[str, str]
+    cost_per_query: float | None
+    writer: RunWriter
+    progress: Callable[[int, int], None]
+
+
+def from_trec_run(job: Job, path: str | os.PathLike[str], *, store: bool) -> Evaluation:
+    rankings, name, cases = read_trec_run(path), job.name or Path(path).stem, job.cases
+    options, warnings = job.manifest.options, [*job.manifest.warnings, *map(provenance.scrubbed, rankings.warnings)]
+    unjudged = sum(query not in job.dataset.judgments for query in rankings)
+    if unjudged == len(rankings):
+        theirs, ours = (listing(list(map(stored_query_id, ids)), 3) for ids in (rankings, job.dataset.judgments))
+        warnings.append(f"no query of the run file ({theirs}) is among the judged ones ({ours}).")
+    unjudged = max(unjudged, job.dataset.unjudged)
+    if pattern := options.match_pattern:
+        cases = [
+            case.keyed(aliases_from_pattern(rankings[case.query.id].ids, pattern), options)
+            if case.query.id in rankings
+            else case
+            for case in cases
+        ]
+    if not store:
+        result = score_unstored(rankings, cases, job.metrics, name, unjudged, warnings)
+        stale = [each for case in cases if case.stale for each in stale_of(case.answered(None))]
+        return replace(result, missing=job.manifest.missing, stale=tuple(stale))
+    target = provenance.shown_path(path, Path.cwd())
+    manifest = replace(_placed(job), source="trec_run", target=target, unjudged=unjudged, warnings=tuple(warnings))
+
+    def announced() -> Iterator[JudgedQuery]:
+        for done, answer in enumerate(trec_answers(rankings, cases, name, job.writer.run)):
+            job.progress(done, len(cases))
+            yield answer
+        job.progress(len(cases), len(cases))
+
+    with job.writer:
+        return _publish(job, name, manifest, announced())
+
+
+def from_target(
+    job: Job,
+    target: str | Callable[..., Any],
+    k: int | None,
+    headers: Mapping[str, str],
+    fields: Mapping[str, str],
+    queries_file: Path | None,
+    *,
+    resume: bool,
+    ray: RaySettings | None,
+) -> Evaluation:
+    # Before the target is loaded, as it may change the working folder.
+    manifest, folder = _placed(job), Path.cwd()
+    execution, cases, writer = manifest.execution, job.cases, job.writer
+    # Excluded documents leave the ranking, and others must move up in their place.
+    depth = max(DEFAULT_K, *(metric.k or 0 for metric in job.metrics))
+    depth += max((len(case.judgments.ignored) for case in cases), default=0)
+    terms = CallOptions(manifest.options, k, depth, manifest.seed, execution.warmup)
+    key = writer.place, job.name, target if isinstance(target, str) else name_of(target)
+    team = engaged.get()
+    skipped = answered(key) if resume and (ray or team) else set()
+    with contextlib.ExitStack() as stack:
+        fingerprint = stack.enter_context(fingerprinted(folder, writer.place))
+        if ray is not None:
+            code = ShippedCode.of(target, folder)
+            cluster = stack.enter_context(connected(ray, None if is_url(target) else code.folder, writer.place))
+            team = stack.enter_context(RayPool(cluster, code))
+        if team is None:
+            crew = stack.enter_context(open_crew(target, terms, execution, headers, fields))
+        else:
+            crew = team.crew(target, RemoteCalls(terms, execution, headers, fields), cases, skipped)
+        stack.enter_context(writer)
+        profile = crew.profile
+        name = job.name or profile.name
+        conditions = {
+            "queries": (manifest.query_hash, [case.query.id for case in cases], [c.query.metadata for c in cases]),
+            "judgments": (manifest.label_hash, [case.stale for case in cases]),
+            "corpus": (manifest.corpus_hash, [(case.judgments.aliases, case.judgments.ages) for case in cases]),
+            "options": (profile.k, dataclasses.asdict(manifest.options), manifest.seed, dict(fields)),
+            "revisions": job.revisions,
+            "working folder": folder,
+            "code": profile.code_hash,
+            "dependencies": (manifest.ranktrace, manifest.dependencies),
+            "use of --ray": team is not None,
+        }
+        with contextlib.closing(RunCheckpoint(key, conditions, fingerprint)) as journal:
+            journal.open(writer.run, resume=resume)
+            if team and journal.earlier.keys() != skipped:
+                raise InputError("another process went on with this run meanwhile. Repeat the command.")
+            if journal.interrupted:
+                writer.discard(journal.interrupted)
+            done = len(journal.earlier)
+            manifest = replace(
+                manifest,
+                source="http" if crew.address else "callable",
+                target=_shown_target(crew, folder),
+                k=profile.k,
+                execution=replace(execution, resumed=done),
+            )
+
+            def finished(place: int, answer: JudgedQuery) -> None:
+                nonlocal done
+                journal.add(place, answer)
+                done += 1
+                job.progress(done, len(cases))
+
+            def closing_remarks() -> Iterator[str]:
+                if resume and not journal.earlier:
+                    yield "there was no interrupted run of this name and target to resume, so every query was run."
+                if not profile.takes_filters and any(case.query.filters for case in cases):
+                    yield f"some queries have filters, which were not applied: {profile.name} takes no `filters`."
+                yield from crew.warnings()
+                try:
+                    remember(writer.run, profile, crew.target, [case.query for case in cases], queries_file)
+                except OSError as error:
+                    yield f"a live replay will need --callable, as it could not be noted: {error.strerror}."
+
+            job.progress(done, len(cases))
+            with contextlib.closing(
+                answers(cases, crew.callers, execution.retries, journal.earlier, finished)
+            ) as found:
+                result = _publish(job, name, manifest, found, closing_remarks(), team.cluster if team else None)
+            journal.remove()
+            return result
+
+
+def _placed(job: Job) -> Manifest:
+    """With the facts that only a stored run needs."""
+    return replace(
+        job.manifest,
+        label_hash=provenance.label_hash(job.dataset, job.cases),
+        query_hash=provenance.query_hash(job.cases),
+        dependencies=provenance.dependencies(),
+        platform=provenance.machine(),
+        git=provenance.git_state(),
+    )
+
+
+def _shown_target(crew: CallerPool, folder: Path) -> str:
+    if crew.profile.spec is None:
+        return provenance.scrubbed(crew.address or crew.profile.name)
+    location, _, attributes = crew.profile.spec.rpartition(":")
+    return f"{provenance.shown_path(location, folder)}:{attributes}"
+
+
+def _publish(
+    job: Job,
+    name: str,
+    manifest: Manifest,
+    found: Iterable[JudgedQuery],
+    remarks: Iterable[str] = (),
+    cluster: Cluster | None = None,
+) -> Evaluation:
+    """`remarks` and `cluster` are read once every answer is in."""
+    tally, cautions, observed = RunTotals(job.metrics), RunWarnings(), provenance.ObservedPipeline(job.revisions)
+    incomplete = False
+    for answer in found:
+        answer = _stamped(answer, job)
+        job.writer.add(answer)
+        observed.add(answer, tally.add(answer))
+        cautions.add(answer)
+        incomplete |= answer.index_incomplete
+    revisions = observed.revisions()
+    warnings = [*manifest.warnings, *remarks]
+    warnings += [
+        f"this run mixes {counted(len(values), f'{kind} revision')}: {listing(values, 3)}."
+        for kind, values in revisions.items()
+        if len(values) > 1
+    ]
+    # A caution may quote an error, and an error a query, so cautions are worked out from the run and never kept.
+    result = tally.result(
+        job.writer.run, name, manifest.unjudged, [*cautions, *warnings], manifest.missing, manifest.unlabelled
+    )
+    manifest = replace(
+        manifest,
+        revisions=revisions,
+        pipeline=observed.pipeline(),
+        tags=tuple(map(provenance.scrubbed, manifest.tags)),
+        notes=manifest.notes and provenance.scrubbed(manifest.notes),
+        stale=result.stale,
+        index_incomplete=incomplete,
+        n=result.n,
+        failed=result.failed,
+        scores=result.metrics,
+        latency_ms=result.latency_ms,
+        cost_per_1000=result.cost_per_1000,
+        warnings=tuple(warnings),
+    )
+    if cluster is not None:
+        manifest, result = _timed_on(cluster, manifest), replace(result, workers=len(cluster.machines))
+    job.writer.publish(name, asdict(manifest))
+    return result
+
+
+def _timed_on(cluster: Cluster, manifest: Manifest) -> Manifest:
+    """The gate goes by these to tell whether two runs' latencies can be compared."""
+    machines = cluster.machines.values()
+    platform = {key: " or ".join(sorted({machine[key] for machine in machines})) for key in manifest.platform}
+    return replace(manifest, platform=platform, execution=replace(manifest.execution, workers=len(machines)))
+
+
+def _stamped(answer: JudgedQuery, job: Job) -> JudgedQuery:
+    """With what is declared for the whole run."""
+    trace = answer.trace and answer.trace._replace(run=job.writer.run)
+    if trace and trace.root and job.cost_per_query:
+        trace = trace._replace(root=trace.root._replace(wiring=trace.root.wiring._replace(cost=job.cost_per_query)))
+    return replace(answer, trace=trace, index_incomplete=answer.index_incomplete or job.manifest.index_incomplete)
+
+
+MAX_CONCURRENCY = 256
+MAX_RETRIES = 10
+MAX_TIMEOUT = 86_400
+MAX_NOTES = 1_000
+
+
+def evaluate(
+    target: str | Callable[..., Any] | None = None,
+    *,
+    dataset: Source | None = None,
+    split: str = "test",
+    queries: Source | None = None,
+    qrels: Source | None = None,
+    corpus: Source | None = None,
+    limit: int | None = None,
+    trec_run: str | os.PathLike[str] | None = None,
+    store: bool = True,
+    metrics: Iterable[str] | None = None,
+    match_on: str | None = None,
+    match_pattern: str | None = None,
+    exclude_query_id: bool = False,
+    approved_only: bool = False,
+    include_unjudged: bool = False,
+    k: int | None = None,
+    concurrency: int = 1,
+    timeout: float | None = None,
+    retries: int = 0,
+    warmup: int = 0,
+    seed: int | None = None,
+    resume: bool = False,
+    ray: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    fields: Mapping[str, str] | None = None,
+    name: str | None = None,
+    tags: Iterable[str] = (),
+    notes: str | None = None,
+    revisions: Mapping[str, str] | None = None,
+    index_incomplete: bool = False,
+    cost_per_query: float | None = None,
+    db: str | os.PathLike[str] | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Evaluation:
+    """Evaluate a callable, `MODULE:CALLABLE`, a service's URL or a TREC run, and store the result as a run.
+
+    A query that fails scores zero. Bad input raises `InputError` before anything is written. `progress` is called with
+    the number of queries done and their total. `ray` is a Ray cluster's address, or `local`, to call the target there.
+    """
+    options = Options(match_on, match_pattern, exclude_query_id, approved_only)
+    execution = Execution(concurrency, timeout, retries, warmup)
+    tags = tuple(dict.fromkeys([tags] if isinstance(tags, str) else tags))
+    revisions = {kind: str(value) for kind, value in (revisions or {}).items()}
+    calls = execution != Execution() or resume or ray is not None
+    _check_target(target, trec_run, store, k, calls, bool(headers or fields))
+    _check_numbers(execution, k, limit, cost_per_query)
+    _check_words(name, tags, notes, revisions, options)
+    measures = parse_metrics(metrics or DEFAULT_METRICS)
+    cluster = None if ray is None else RaySettings.checked(ray)
+
+    corpus = None if corpus is None else corpus_source(corpus)
+    if include_unjudged and (metrics or approved_only or not store):
+        raise InputError(
+            "--include-unjudged stores rankings for `ranktrace judge` to score. Leave out --metric, --approved-only "
+            "and --no-store."
+        )
+    labelled = load_dataset(
+        dataset, queries=queries, qrels=qrels, corpus=corpus, split=split, include_unjudged=include_unjudged
+    )
+    options = replace(options, excluded_ids=exclusions(labelled))
+    labelled = approved(labelled) if approved_only else labelled
+    if target is not None and not labelled.queries:
+        raise InputError("a callable needs the queries' texts. Pass --queries, or --dataset.")
+    if trec_run is not None and match_on and labelled.corpus_source is None:
+        raise InputError("a TREC run holds only ids, so --match-on must read the field from --corpus.")
+    work = workload(labelled, options, limit, temporal=any(each.family == "temporal_recall" for each in measures))
+    if unlabelled := sum(not case.judgments.grades for case in work.cases):
+        # Any other mean would count those queries as failures.
+        measures = parse_metrics("judged@10")
+    for metric in measures:
+        for case in work.cases:
+            metric.gains(case.judgments)  # Raises if the judgments cannot support the metric.
+
+    files = _files(dataset, queries, qrels, corpus, split)
+    manifest = Manifest(
+        ranktrace=__version__,
+        metrics=tuple(map(str, measures)),
+        files={part: provenance.shown_path(path, Path.cwd()) for part, path in files.items()},
+        limit=limit,
+        corpus_hash=work.corpus_hash,
+        options=options,
+        execution=execution,
+        seed=seed,
+        tags=tags,
+        notes=notes,
+        missing=tuple(map(stored_query_id, labelled.missing)) if labelled.queries else (),
+        unverified=work.unverified,
+        pending=_pending(labelled, work),
+        index_incomplete=index_incomplete,
+        unjudged=labelled.unjudged,
+        unlabelled=unlabelled,
+    )
+    manifest = replace(manifest, warnings=(*map(provenance.scrubbed, labelled.warnings), *_label_warnings(manifest)))
+    report = progress or (lambda done, total: None)
+    writer = RunWriter(db, overlap=target is None)
+    job = Job(name, manifest, labelled, work.cases, measures, revisions, cost_per_query, writer, report)
+    if target is None:
+        assert trec_run is not None
+        return from_trec_run(job, trec_run, store=store)
+    return from_target(job, target, k, headers or {}, fields or {}, files.get("queries"), resume=resume, ray=cluster)
+
+
+def _check_target(target: object, trec_run: object, store: bool, k: int | None, calls: bool, http: bool) -> None:
+    if (target is None) == (trec_run is None):
+        raise InputError("say what to evaluate: either MODULE:CALLABLE or a URL, or --trec-run FILE.")
+    if not store and trec_run is None:
+        raise InputError("--no-store is for --trec-run. A callable's traces are always stored.")
+    if k is not None and trec_run is not None:
+        raise InputError("--k is passed to a callable, and a TREC run has none. Cut by metric, as in --metric map@100.")
+    if calls and trec_run is not None:
+        raise InputError(
+            "a TREC run calls nothing. Leave out --concurrency, --timeout, --retries, --warmup, --resume and --ray."
+        )
+    if http and not is_url(target):
+        raise InputError("--header and --field are for a service. Give its URL as the target, or leave them out.")
+
+
+def _check_numbers(execution: Execution, k: int | None, limit: int | None, cost: float | None) -> None:
+    for option, value, least, most in (
+        ("--k", k, 1, None),
+        ("--limit", limit, 1, None),
+        ("--concurrency", execution.concurrency, 1, MAX_CONCURRENCY),
+        ("--retries", execution.retries, 0, MAX_RETRIES),
+        ("--warmup", execution.warmup, 0, None),
+    ):
+        if value is not None and not least <= value <= (most or math.inf):
+            raise InputError(f"{option} is {value}. Give {f'{least} to {most}' if most else f'{least} or more'}.")
+    if execution.timeout is not None and not 0 < execution.timeout <= MAX_TIMEOUT:
+        raise InputError(
+            f"--timeout is {execution.timeout:g}. Give a number of seconds above 0, up to {MAX_TIMEOUT:,}."
+        )
+    if cost is not None and not 0 <= cost < math.inf:
+        raise InputError(f"--cost-per-query is {cost:g}. Give 0 or more.")
+
+
+def _check_words(
+    name: str | None, tags: tuple[str, ...], notes: str | None, revisions: Mapping[str, str], options: Options
+) -> None:
+    for option, word in (("--name", name), *(("--tag", tag) for tag in tags)):
+        if word is not None and not (word.strip() and word.isprintable()):
+            raise InputError(f"{word!r} cannot name a run. Give {option} some printable text.")
+    if notes is not None and len(notes) > MAX_NOTES:
+        raise InputError(f"--notes has {len(notes):,} characters. Keep to {MAX_NOTES:,}.")
+    for kind, value in revisions.items():
+        if kind not in REVISIONS or not value:
+            raise InputError(f"--revision takes KIND=VALUE, where KIND is one of {', '.join(REVISIONS)}; not {kind!r}.")
+    if options.match_on and options.match_pattern:
+        raise InputError("--match-on and --match-pattern both say which key is judged. Give one of them.")
+    if options.match_pattern:
+        aliases_from_pattern((), options.match_pattern)  # Raises if it is no pattern.
+
+
+def _files(
+    dataset: Source | None, queries: Source | None, qrels: Source | None, corpus: Source | None, split: str
+) -> dict[str, Path]:
+    """Those parts of the dataset that are files."""
+    parts = locate(dataset, queries, qrels, corpus, split)
+    sources = {"queries": parts.queries, "qrels": parts.qrels, "corpus": parts.corpus}
+    return {
+        part: path.absolute() for part, source in sources.items() if source is not None and (path := path_of(source))
+    }
+
+
+def _pending(dataset: Dataset, work: Workload) -> int:
+    return sum(
+        evidence.status == "pending" and id in case.judgments.grades
+        for case in work.cases
+        for id, evidence in dataset.evidence.get(case.query.id, {}).items()
+    )
+
+
+def _label_warnings(manifest: Manifest) -> Iterator[str]:
+    if manifest.unlabelled:
+        some = counted(manifest.unlabelled, "query has", "queries have")
+        yield f"{some} no judgments, so quality is not known. `ranktrace judge` has a model label them."
+    if missing := manifest.missing:
+        some = counted(len(missing), "judged query", "judged queries")
+        yield f"left out {some} ({listing(missing, 3)}) for having no text."
+    if manifest.unverified:
+        remedy = "the corpus has only their chunks" if manifest.corpus_hash else "pass --corpus"
+        yield f"the pinned evidence of {counted(manifest.unverified, 'judgment')} was not checked: {remedy}."
+    if manifest.pending:
+        yield f"scored {counted(manifest.pending, 'judgment')} still awaiting review; --approved-only leaves those out."

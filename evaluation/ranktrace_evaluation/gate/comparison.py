@@ -1,0 +1,193 @@
+"""Comparing a candidate run with a baseline under a policy."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ranktrace._errors import InputError
+from ranktrace_collector import open_store
+from ranktrace_collector.connection import Location
+from ranktrace_collector.store.interface import Store
+from ranktrace_evaluation.diagnosis.explain import counted, cutoff
+from ranktrace_evaluation.gate.baseline import SUFFIX, is_baseline
+from ranktrace_evaluation.gate.checks import judge
+from ranktrace_evaluation.gate.comparability import (
+    TIE,
+    QueryPair,
+    Side,
+    changes,
+    in_slice,
+    objections,
+    shared,
+    timing_difference,
+)
+from ranktrace_evaluation.gate.policy import Check, Policy, PolicySource, QualityCheck, load_policy
+from ranktrace_evaluation.gate.regressions import losses, operator_results, symptoms, weak_checks
+from ranktrace_evaluation.gate.results import CheckResult, ComparedRun, Comparison, Loss, OperatorResult, QueryResult
+from ranktrace_evaluation.gate.significance import GRAVEST_FIRST, gravest
+from ranktrace_evaluation.metrics import Metric
+from ranktrace_evaluation.runs import Run, load_run, read_manifest
+
+RunOrFile = str | os.PathLike[str]
+
+
+def compare(
+    baseline: RunOrFile, candidate: RunOrFile, *, policy: PolicySource = None, db: Location = None
+) -> Comparison:
+    """Judge a candidate against a baseline. Each is a run's name or id, or a file from `save_baseline`.
+
+    `policy` is a YAML or JSON file, or a mapping of the same form. Bad input raises `InputError`; runs that cannot be
+    compared give the verdict BLOCK.
+    """
+    # It loads Arrow and pydantic, which importing this package should not wait for.
+    from ranktrace_evaluation.gate.baseline import read_baseline
+
+    rules = load_policy(policy)
+    files = [_file(baseline), _file(candidate)]
+    with contextlib.ExitStack() as stack:
+        store = None if all(files) else stack.enter_context(open_store(db))
+        if store and baseline == candidate:
+            _refuse_shared_name(store, str(baseline))
+        old, new = (
+            load_run(store, str(given)) if store and not file else read_baseline(Path(given))
+            for given, file in zip((baseline, candidate), files, strict=True)
+        )
+    result = compare_runs(old, new, rules)
+    return replace(
+        result, baseline=replace(result.baseline, path=files[0]), candidate=replace(result.candidate, path=files[1])
+    )
+
+
+def compare_stored(store: Store, baseline: str, candidate: str, *, policy: PolicySource = None) -> Comparison:
+    """The same, for two runs of an open store. Neither name is ever taken for a file, so both may come from a URL."""
+    rules = load_policy(policy)
+    if baseline == candidate:
+        _refuse_shared_name(store, baseline)
+    return compare_runs(load_run(store, baseline), load_run(store, candidate), rules)
+
+
+def _refuse_shared_name(store: Store, name: str) -> None:
+    """Whoever names two runs alike and gives that name twice means both, and would get a PASS of one against itself."""
+    if len(ids := [run.id for run in store.runs() if run.name == name]) > 1:
+        raise InputError(
+            f"{name!r} means its newest run on both sides. For the last two of that name, give {ids[1]} {ids[0]}."
+        )
+
+
+def _file(given: RunOrFile) -> str | None:
+    """A run may well share its name with some other file, such as the TREC run that it was made from."""
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"a {type(given).__name__} names no run. Pass a run's name or id, such as `evaluation.run`.")
+    named = not isinstance(given, str) or given.endswith(SUFFIX) or is_baseline(Path(given))
+    return os.fspath(given) if named else None
+
+
+def compare_runs(baseline: Run, candidate: Run, policy: Policy) -> Comparison:
+    old = Side("baseline", baseline, read_manifest(baseline.manifest))
+    new = Side("candidate", candidate, read_manifest(candidate.manifest))
+    common = shared(baseline, candidate)
+    found = list(objections(old, new, common, policy))
+    blocks = tuple(each.text for each in found if each.blocks)
+    # A failed baseline query is no evidence: scored as zero, it would be a win for any candidate.
+    pairs = [pair for pair in common if pair.before.error is None]
+    checks = judge(policy, pairs, timing_difference(old.manifest, new.manifest))
+    ranked = sorted(zip(policy.checks, checks, strict=True), key=lambda both: GRAVEST_FIRST.index(both[1].verdict))
+    reasons = blocks + tuple(r.reason for _, r in ranked if r.verdict in (("BLOCK",) if blocks else GRAVEST_FIRST[:-1]))
+    quality = [check for check, result in ranked if isinstance(check, QualityCheck) and result.n]
+    metrics = list(dict.fromkeys(check.metric for check in quality)) or [candidate.metrics[0]]
+    metric, k = metrics[0], cutoff(metrics[:1])
+    if blocks:
+        checks = [result if result.verdict == "BLOCK" else _undecided(result) for result in checks]
+    queries = _queries(pairs, metrics)
+    by_id = {pair.id: pair for pair in pairs}
+    lost, gained = losses([by_id[query.query_id] for query in queries], metric, k)
+    operators = operator_results([pair for pair in pairs if pair.after.error is None], metric)
+    return Comparison(
+        verdict=gravest(result.verdict for result in checks),
+        summary=_summary(reasons, checks, "" if blocks else _blame(*ranked[0], lost, operators, by_id, k)),
+        reasons=reasons,
+        blocks=blocks,
+        baseline=_compared(baseline),
+        candidate=_compared(candidate),
+        n=len(pairs),
+        confidence=policy.confidence,
+        fixed_suite=policy.fixed_suite,
+        checks=tuple(checks),
+        metric=str(metric),
+        k=k,
+        queries=queries,
+        lost=lost,
+        gained=gained,
+        operators=operators,
+        changes=tuple(changes(old.manifest, new.manifest)),
+        warnings=(
+            *(each.text for each in found if not each.blocks),
+            *symptoms(pairs, metric, k),
+            *weak_checks(policy, checks),
+        ),
+    )
+
+
+def _undecided(result: CheckResult) -> CheckResult:
+    """Its numbers stay, as a hint; but no view may show it as passed."""
+    reason = f"{result.name} is not decided while the comparison is blocked."
+    return replace(result, verdict="BLOCK", reason=reason, queries_to_settle=None, p_within=None, p_beyond=None)
+
+
+def _summary(reasons: Sequence[str], checks: Sequence[CheckResult], blame: str) -> str:
+    if blame:
+        return f"{reasons[0].removesuffix('.')}; {blame}."
+    if reasons:
+        # The sentences after the first give a remedy.
+        return reasons[0].partition(". ")[0].rstrip(".") + "."
+    if len(checks) == 1:
+        return checks[0].reason
+    return f"{'Both checks' if len(checks) == 2 else 'All ' + counted(len(checks), 'check')} passed; {checks[0].reason}"
+
+
+def _blame(
+    check: Check,
+    result: CheckResult,
+    lost: Sequence[Loss],
+    operators: Sequence[OperatorResult],
+    pairs: Mapping[str, QueryPair],
+    k: int,
+) -> str:
+    """The operator behind most of what a failed check lost, counted on that check's own queries."""
+    if result.verdict != "FAIL" or not isinstance(check, QualityCheck) or check.scope.operator:
+        return ""
+    ids = set(check.queries) or {id for id, pair in pairs.items() if in_slice(pair.before, check.scope)}
+    origins = Counter(loss.origin for loss in lost for document in loss.documents if document.query_id in ids)
+    origin, count = next(iter(origins.most_common(1)), (None, 0))
+    if not all(pair.same_ids for pair in pairs.values()):
+        return ""
+    if not origins and check.name == str(check.metric):
+        fallen = (o.name for o in operators if o.value[1] is not None and o.value[1] < (o.value[0] or 0) - TIE)
+        first = next((f", and {name} is the first operator to score lower" for name in fallen), "")
+        return f"no relevant document left the top {k}{first}"
+    if origin is None:
+        return ""
+    documents = f"the {counted(origins.total(), 'relevant document')} that left the top {k}"
+    share = "" if count == origins.total() else f"{count:,} of "
+    return f"{share}{documents} {'traces' if count == 1 else 'trace'} back to {origin}"
+
+
+def _compared(run: Run) -> ComparedRun:
+    return ComparedRun(run.id, run.name, len(run.queries), sum(query.error is not None for query in run.queries), None)
+
+
+def _queries(pairs: Sequence[QueryPair], metrics: Sequence[Metric]) -> tuple[QueryResult, ...]:
+    results = []
+    for pair in pairs:
+        sides = (pair.before, pair.after)
+        old, new = ({str(metric): metric.score(side.ids, side.judgments) for metric in metrics} for side in sides)
+        text = next((side.trace.query for side in sides if side.trace and side.trace.query), None)
+        old_trace, new_trace = (side.trace.id if side.trace else None for side in sides)
+        results.append(QueryResult(pair.id, text, old, new, old_trace, new_trace, pair.after.error))
+    lead = str(metrics[0])
+    return tuple(sorted(results, key=lambda query: query.candidate[lead] - query.baseline[lead]))

@@ -1,0 +1,392 @@
+"""A Ray cluster: joining it, running one Ray Data job on it, and leaving it as it was found.
+
+Ray places the actors, hands out the partitions, and gives those of a dead worker to a new one. Messages are pickles,
+as Ray's own are.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import math
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeVar
+from urllib.parse import urlsplit
+
+from ranktrace._errors import InputError, require_extra
+from ranktrace._version import __version__
+from ranktrace_evaluation.runner import provenance
+
+CPUS, GPUS, FORWARDED = "RANKTRACE_RAY_CPUS", "RANKTRACE_RAY_GPUS", "RANKTRACE_RAY_ENV"
+_CONNECT_SECONDS = 5.0
+_HTTP2_PREFACE, _SETTINGS_FRAME = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
+_FORMS = "`local`, `auto`, or the HOST:PORT that `ray start --head` prints, usually port 6379"
+
+
+@dataclass(frozen=True)
+class RaySettings:
+    address: str
+    cpus: float
+    gpus: float
+    """For each worker."""
+    variables: Mapping[str, str] = field(repr=False)
+
+    @classmethod
+    def checked(cls, address: str) -> RaySettings:
+        require_extra("ray", "ray", "pandas", "pathspec")
+        names = os.environ.get(FORWARDED, "").replace(",", " ").split()
+        if not all(name in os.environ for name in names):
+            # What is there may be a secret, so it is not repeated.
+            raise InputError(f"{FORWARDED} lists a variable that is not set. Give only names, as in API_KEY,HF_TOKEN.")
+        settings = cls(address, _amount(CPUS, 1), _amount(GPUS, 0), {name: os.environ[name] for name in names})
+        if not settings.cpus:
+            raise InputError(f"{CPUS} is 0. Give each worker some.")
+        named = os.environ.get("RAY_ADDRESS") or address if address == "auto" else address
+        if named not in ("local", "auto"):
+            _knock(named)
+        return settings
+
+
+def _amount(name: str, default: float) -> float:
+    try:
+        amount = float(os.environ.get(name) or default)
+    except ValueError:
+        amount = math.nan
+    if not (0 <= amount < 1 or (amount > 0 and amount.is_integer())):
+        raise InputError(f"{name} is {os.environ[name]!r}. Give a whole number, or a fraction below 1.")
+    return amount
+
+
+def _knock(address: str) -> None:
+    """Ray itself would try a wrong address for minutes."""
+    if "://" in address:
+        raise InputError(f"--ray takes {_FORMS}. Ray Data works through neither a ray:// nor a dashboard address.")
+    try:
+        parts = urlsplit(f"//{address}")
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        host = port = None
+    if not host or not port:
+        raise InputError(f"--ray takes {_FORMS}; not {address!r}.")
+    try:
+        with socket.create_connection((host, port), _CONNECT_SECONDS) as connection:
+            if os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true"):
+                return
+            connection.sendall(_HTTP2_PREFACE)
+            if connection.recv(4, socket.MSG_WAITALL)[3:] == _SETTINGS_FRAME:
+                return
+            cause = "something else answers there"
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or str(error)
+    raise InputError(f"there is no Ray cluster at {address}: {cause}. --ray takes {_FORMS}.")
+
+
+T = TypeVar("T")
+P = TypeVar("P", contravariant=True)
+R = TypeVar("R", covariant=True)
+
+RETRIES = 2
+"""Of a partition whose worker died. Ray would try one that crashes its process for ever."""
+_PER_WORKER = 8
+"""Partitions, so that a slow one does not leave the other workers idle for long."""
+_STARTING_SECONDS = 300
+
+
+class Task(Protocol[P, R]):
+    def open(self, stack: contextlib.ExitStack, folder: Path) -> Callable[[P], R]:
+        """Called once in each worker. `folder` is where the project's code is there."""
+
+
+class ProjectLocation(NamedTuple):
+    """Where a worker finds the project."""
+
+    folder: Path
+    """As the driver knows it."""
+    working: Path | None
+    """The driver's working folder, unless Ray has sent one."""
+    within: Path | None
+    """If it has: the project's place in it."""
+
+
+@dataclass
+class Cluster:
+    size: int
+    needs: Mapping[str, float]
+    settings: RaySettings
+    site: ProjectLocation
+    workers: int = 0
+    """The most that answered in any one job. A worker that Ray restarted is still one."""
+
+    def __post_init__(self) -> None:
+        self.machines: dict[str, Mapping[str, str]] = {}
+        """Of the workers that have answered in the latest job."""
+
+    def split(self, items: Sequence[T], most: int) -> list[Sequence[T]]:
+        step = max(1, min(most, math.ceil(len(items) / (self.size * _PER_WORKER))))
+        return [items[start : start + step] for start in range(0, len(items), step)]
+
+    def map(self, task: Task[P, R], partitions: Iterable[P]) -> Generator[R, None, None]:
+        """Each partition's result, once and in order. Closing it ends the workers."""
+        import ray
+
+        # One at a time, so that what does not fit in memory is spilled by Ray.
+        references = [ray.put(pickle.dumps(partition)) for partition in partitions]
+        setup = ray.put(pickle.dumps((task, self.site, dict(self.settings.variables))))
+        self.machines, waiting, due = {}, {}, 0
+        with contextlib.closing(self._replies(setup, references)) as replies:
+            for reply in replies:
+                if reply["refusal"]:
+                    raise InputError(reply["refusal"])
+                self.machines[reply["worker"]] = dict(reply["machine"])
+                self.workers = max(self.workers, len(self.machines))
+                waiting[reply["number"]] = reply["result"]
+                while due in waiting:
+                    yield pickle.loads(waiting.pop(due))
+                    due += 1
+        if due < len(references):
+            raise InputError(f"Ray answered only {due} of {len(references)} partitions. See its logs, and try again.")
+
+    def _replies(self, setup: Any, references: list[Any]) -> Generator[dict[str, Any], None, None]:
+        import pyarrow as pa
+        import ray
+
+        if not references:
+            return
+        numbers = ray.data.from_blocks([pa.table({"number": [number]}) for number in range(len(references))])
+        context = numbers.context
+        context.enable_progress_bars, context.max_errored_blocks = False, 0
+        # Building an index may take hours.
+        context.wait_for_min_actors_s, context.execution_no_progress_timeout_s = _STARTING_SECONDS, -1
+        answered = numbers.map_batches(
+            _actor(),
+            fn_constructor_args=(__version__, setup, references),
+            batch_format="pyarrow",
+            # With one call at a time, this keeps users' code in the main thread, where signal handlers work.
+            compute=ray.data.ActorPoolStrategy(size=min(self.size, len(references)), enable_true_multi_threading=True),
+            num_cpus=self.needs["CPU"],
+            num_gpus=self.needs["GPU"],
+        )
+        try:
+            for batch in answered.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+                yield from map(pickle.loads, batch["reply"].to_pylist())
+        except ray.exceptions.RayTaskError:
+            raise
+        except ray.exceptions.RayError as error:
+            raise InputError(f"Ray could not finish: {gist(error)}. See its logs, and try again.") from None
+
+
+def gist(error: BaseException) -> str:
+    return (str(error).strip().partition("\n")[0] or type(error).__name__).rstrip(".")
+
+
+def _actor() -> type:
+    class Ranktrace:
+        """Defined here so that it is sent whole, and can tell of a node that lacks this version of this package."""
+
+        def __init__(self, version: str, setup: Any, references: list[Any]) -> None:
+            import importlib
+
+            self.references = references
+            try:
+                found = importlib.import_module("ranktrace._version").__version__
+            except ImportError:
+                found = None
+            self.refusal = f"Ray's node {socket.gethostname()} has {f'ranktrace {found}' if found else 'no ranktrace'}"
+            self.refusal += f'. Run there: pip install "ranktrace[ray]=={version}"'
+            here = importlib.import_module("ranktrace_evaluation.ray.cluster") if found == version else None
+            self.worker = here and here.Worker(setup)
+
+        def __call__(self, batch: Any) -> Any:
+            import pyarrow as pa
+
+            replies = [
+                self.worker.answer(number, self.references[number]) if self.worker else {"refusal": self.refusal}
+                for number in batch["number"].to_pylist()
+            ]
+            return pa.table({"reply": pa.array(map(pickle.dumps, replies), pa.large_binary())})
+
+    return Ranktrace
+
+
+class RayActor:
+    """The task is set up at the first partition, so that a failure to load is an answer, and Ray does not retry it."""
+
+    def __init__(self, setup: Any) -> None:
+        import ray
+
+        self._task, self._site, variables = pickle.loads(ray.get(setup))
+        self._id = ray.get_runtime_context().get_actor_id()
+        self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
+        self._stack = contextlib.ExitStack()
+        self._run: Callable[[Any], Any] | None = None
+        self._refusal: str | None = None
+        os.environ.update(variables)
+        site = self._site
+        if site.working is not None and site.working.is_dir():
+            os.chdir(site.working)
+        self._folder = site.folder if site.within is None else Path.cwd() / site.within
+
+    def answer(self, number: int, reference: Any) -> dict[str, Any]:
+        import ray
+
+        if self._refusal is None:
+            try:
+                self._count(number)
+                self._run = self._run or self._task.open(self._stack, self._folder)
+                result = pickle.dumps(self._run(pickle.loads(ray.get(reference))))
+                machine = provenance.machine()
+                return {"refusal": None, "number": number, "result": result, "worker": self._id, "machine": machine}
+            except InputError as error:
+                said = str(error).replace(str(self._folder), str(self._site.folder)).rstrip(".")
+                self._refusal = f"on Ray's node {socket.gethostname()}: {said}."
+                if self._site.within is not None and not isinstance(error, _CrashError):
+                    self._refusal += (
+                        f" A node gets no hidden or ignored files, and only the variables that {FORWARDED} lists."
+                    )
+        return {"refusal": self._refusal}
+
+    def _count(self, number: int) -> None:
+        """Tries are noted in the cluster's own store, which outlives this process."""
+        from ray.experimental.internal_kv import _internal_kv_put as was_there
+
+        keys = (f"ranktrace:{self._id}:{number}:{retry}" for retry in range(RETRIES))
+        if self._restarted and all(was_there(key, "", overwrite=False) for key in keys):
+            raise _CrashError(
+                f"a worker keeps dying over the same searches. If memory runs out, raise {CPUS} to have fewer workers. "
+                "With `evaluate --timeout`, a crash fails only its own query"
+            )
+
+
+class _CrashError(InputError):
+    pass
+
+
+_FREEING_SECONDS = 3.0
+_UV = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+
+
+@contextlib.contextmanager
+def connected(settings: RaySettings, folder: Path | None = None, store: str | None = None) -> Iterator[Cluster]:
+    """`folder` holds the code that workers will load. The store at `store` is not sent with it."""
+    with contextlib.ExitStack() as stack:
+        archive = None
+        if folder is not None and settings.address != "local" and not _joined() and not _job_has_folder():
+            from ranktrace_evaluation.ray.upload import pack
+
+            archive = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ranktrace-")), "project.zip")
+            pack(folder, store, archive)
+        # At any lower level, Ray's core reports an error in every job, about arguments that Ray Data itself passes.
+        level = os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")
+        for name, value in {"RAY_USAGE_STATS_ENABLED": "0", "RAY_BACKEND_LOG_LEVEL": level}.items():
+            stack.callback(_set, name, os.environ.get(name))
+            _set(name, value)
+        import ray
+        import ray.data
+
+        stack.enter_context(_hushed("ray.data"))
+        if not ray.is_initialized():
+            stack.enter_context(_initialised(settings.address, archive))
+        elif settings.address not in ("auto", ray.get_runtime_context().gcs_address):
+            raise InputError("this process is connected to Ray already. Pass ray='auto' to use that connection.")
+        here = Path.cwd()
+        if archive is not None:
+            site = ProjectLocation(folder or here, None, Path())
+        elif "working_dir" in ray.get_runtime_context().runtime_env and (folder or here).is_relative_to(here):
+            site = ProjectLocation(folder or here, None, (folder or here).relative_to(here))
+        else:
+            site = ProjectLocation(folder or here, here, None)
+        needs = {"CPU": settings.cpus, "GPU": settings.gpus} if folder else {"CPU": settings.cpus, "GPU": 0.0}
+        yield Cluster(_room({name: amount for name, amount in needs.items() if amount}), needs, settings, site)
+
+
+def _joined() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def _job_has_folder() -> bool:
+    """`ray job submit --working-dir` has sent one, and Ray refuses a second."""
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}")
+    return "working_dir" in (job.get("runtime_env") or {})
+
+
+@contextlib.contextmanager
+def _initialised(address: str, archive: Path | None) -> Iterator[None]:
+    import ray
+    from ray._private import ray_constants
+
+    options: dict[str, Any] = {"include_dashboard": False} if address == "local" else {}
+    if archive is not None:
+        options["runtime_env"] = {"working_dir": str(archive)}
+    with contextlib.ExitStack() as stack:
+        if (
+            threading.current_thread() is threading.main_thread()
+            and (own := signal.getsignal(signal.SIGTERM)) is not None
+        ):
+            stack.callback(signal.signal, signal.SIGTERM, own)
+        # Under `uv run`, Ray would send the whole working folder, with its secrets and the store, and start workers
+        # through uv. It reads the variable that turns this off only on import, which may be past.
+        stack.callback(setattr, ray_constants, _UV, getattr(ray_constants, _UV, False))
+        setattr(ray_constants, _UV, False)
+        stack.callback(ray.shutdown, wait_for_processes=True)
+        try:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+        except (ConnectionError, RuntimeError, TimeoutError, ValueError, ray.exceptions.RayError) as error:
+            raise InputError(_refusal(address, error)) from None
+        yield
+
+
+def _refusal(address: str, error: Exception) -> str:
+    said = " ".join(str(error).split()).rstrip(".")
+    if "Version mismatch" in said:
+        return f"{said}. Install the same versions of Ray and Python here and on every node."
+    if address == "local":
+        return f"Ray could not be started: {gist(error)}."
+    remedy = "" if "token" in said else " Run this on one of its nodes, or use --ray local."
+    return f"cannot join the Ray cluster ({address}): {said}.{remedy}"
+
+
+def _set(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _hushed(name: str) -> Iterator[None]:
+    """Off the terminal. Ray's own log files keep everything."""
+    handlers = [each for each in logging.getLogger(name).handlers if each.name == "console"]
+    with contextlib.ExitStack() as stack:
+        for handler in handlers:
+            stack.callback(handler.setLevel, handler.level)
+            handler.setLevel(logging.CRITICAL)
+        yield
+
+
+def _room(needs: dict[str, float]) -> int:
+    """How many workers fit. A job that has just ended takes a moment to free what it had."""
+    import ray
+
+    def fitting(resources: dict[str, float]) -> int:
+        return min(int(resources.get(name, 0) / amount + 1e-6) for name, amount in needs.items())
+
+    most = sum(fitting(node["Resources"]) for node in ray.nodes() if node["Alive"])
+    deadline = time.monotonic() + _FREEING_SECONDS
+    while (free := fitting(ray.available_resources())) < most and time.monotonic() < deadline:
+        time.sleep(0.1)
+    if not min(most, free):
+        wanted = " and ".join(f"{amount:g} {name}" for name, amount in needs.items())
+        remedy = "Wait for its other jobs" if most else f"Add a node, or lower {CPUS} or {GPUS}"
+        raise InputError(f"no node of the Ray cluster has {wanted} free for a worker. {remedy}.")
+    return min(most, free)

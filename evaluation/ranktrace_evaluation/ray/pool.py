@@ -1,0 +1,202 @@
+"""A crew on Ray. Each worker opens an ordinary crew of its own, so what it sends back is already redacted."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import pickle
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from ranktrace._errors import InputError
+from ranktrace_evaluation.ray.cluster import Cluster
+from ranktrace_evaluation.runner.attempts import Attempt, CallOptions, answers
+from ranktrace_evaluation.runner.cases import Case
+from ranktrace_evaluation.runner.pool import CallerPool, adopted, is_url, open_crew, portable_settings
+from ranktrace_evaluation.runner.target import Profile, Target
+from ranktrace_evaluation.runs import Execution, JudgedQuery
+
+_RECIPES = "ranktrace_experiments.sweeps.recipes"
+"""Its attributes are a sweep's pipelines. They are made from files that only this machine has, so it packs them."""
+
+
+class Loaded(NamedTuple):
+    targets: Sequence[str | Callable[..., Any]]
+    reused: Callable[[], int] = int
+    """How many calls a cache has answered so far. Raises `InputError` after a failure that every query would meet."""
+
+
+@dataclass(frozen=True)
+class ShippedCode:
+    load: Callable[[Path], Loaded]
+    """Given the project's folder on the worker."""
+    folder: Path
+    settings: bytes
+
+    @classmethod
+    def loaded_by(cls, load: Callable[[Path], Loaded], folder: Path) -> ShippedCode:
+        if (settings := portable_settings()) is None:
+            raise InputError(
+                "Ray's workers must redact as this process does, and cannot import its Redaction(function=...). "
+                "Define that function at the top of a module."
+            )
+        return cls(load, folder, settings)
+
+    @classmethod
+    def of(cls, target: str | Callable[..., Any], folder: Path) -> ShippedCode:
+        if not isinstance(target, str):
+            raise InputError(
+                "a function object is not sent to Ray, where the state it depends on could differ. Name it as "
+                "'MODULE:CALLABLE'."
+            )
+        location, _, name = target.rpartition(":")
+        if location == _RECIPES:
+            packed: ShippedCode = importlib.import_module(_RECIPES).packed(name)
+            return packed
+        if Path(location).is_relative_to(folder):
+            target = f"{Path(location).relative_to(folder)}:{name}"
+        return cls.loaded_by(_Named(target), folder)
+
+
+@dataclass(frozen=True)
+class _Named:
+    target: str
+
+    def __call__(self, folder: Path) -> Loaded:
+        return Loaded([self.target])
+
+
+_MOST_QUERIES = 64
+"""In a partition, for each call that may be in flight."""
+
+_Partition = Sequence[tuple[int, Case, bool]]
+"""Each case with its place, and whether the first target has answered it already."""
+
+engaged: ContextVar[RayPool | None] = ContextVar("team", default=None)
+
+
+class _PartitionAnswers(NamedTuple):
+    """One target's answers to one partition."""
+
+    profile: Profile
+    address: str | None
+    answers: dict[int, JudgedQuery]
+    strays: list[str]
+    reused: int
+
+
+@dataclass(frozen=True)
+class RemoteCalls:
+    """How a target is called."""
+
+    terms: CallOptions
+    execution: Execution
+    headers: Mapping[str, str]
+    fields: Mapping[str, str]
+
+
+class RayPool:
+    """Answers the same cases for one target, or for several that are then evaluated one after another.
+
+    One job serves them all, and a worker puts its queries to each target in turn. So it loads a model once, and runs
+    once what the targets share. The answers of later targets wait in a temporary file.
+
+    Every evaluation that is made within its `with` block is answered by it.
+    """
+
+    def __init__(self, cluster: Cluster, code: ShippedCode) -> None:
+        self.cluster, self._code = cluster, code
+        self.reused = 0
+        """Calls that a cache answered, for the targets so far."""
+        self._stack = contextlib.ExitStack()
+        self._member = -1
+        self._first: Iterator[_PartitionAnswers] = iter(())
+        self._offsets: dict[int, list[int]] = defaultdict(list)
+
+    def __enter__(self) -> Self:
+        self._stack.callback(engaged.reset, engaged.set(self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def crew(
+        self, target: str | Callable[..., Any], calls: RemoteCalls, cases: Sequence[Case], done: Collection[int]
+    ) -> CallerPool:
+        """For the next target. Its one caller must be given the cases in order, less those at the places `done`."""
+        self._member += 1
+        if self._member:
+            shares = self._later()
+        else:
+            shares = self._first = self._started(calls, cases, done)
+        first, strays = next(shares), list[str]()
+
+        def each() -> Iterator[JudgedQuery]:
+            for share in chain([first], shares):
+                strays.extend(share.strays)
+                self.reused += share.reused
+                yield from (answer for place, answer in share.answers.items() if place not in done)
+
+        found, profile, loaded = each(), first.profile, None
+        if not isinstance(target, str):
+            loaded = Target.load(target)
+        elif not is_url(target):
+            profile = replace(profile, name=target.rpartition(":")[2], spec=target, folder=Path.cwd())
+        return CallerPool(profile, [lambda case: Attempt(next(found))], [strays], loaded, first.address)
+
+    def _started(self, calls: RemoteCalls, cases: Sequence[Case], done: Collection[int]) -> Iterator[_PartitionAnswers]:
+        listed = [(place, case, place in done) for place, case in enumerate(cases)]
+        partitions = self.cluster.split(listed, _MOST_QUERIES * calls.execution.concurrency)
+        results = self._stack.enter_context(
+            contextlib.closing(self.cluster.map(_EvaluationTask(self._code, calls), partitions))
+        )
+        self._file = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        for first, *later in results:
+            for member, share in enumerate(later, 1):
+                self._offsets[member].append(self._file.tell())
+                self._file.write(share)
+            yield pickle.loads(first)
+
+    def _later(self) -> Iterator[_PartitionAnswers]:
+        for _ in self._first:
+            pass
+        for offset in self._offsets.pop(self._member):
+            self._file.seek(offset)
+            yield pickle.load(self._file)
+
+
+@dataclass(frozen=True)
+class _EvaluationTask:
+    code: ShippedCode
+    calls: RemoteCalls
+
+    def open(self, stack: contextlib.ExitStack, folder: Path) -> Callable[[_Partition], list[bytes]]:
+        terms, execution = self.calls.terms, self.calls.execution
+        with adopted(self.code.settings):
+            loaded = self.code.load(folder)
+            crews = [
+                stack.enter_context(open_crew(target, terms, execution, self.calls.headers, self.calls.fields))
+                for target in loaded.targets
+            ]
+
+        def share(crew: CallerPool, cases: Mapping[int, Case]) -> bytes:
+            for names in crew.strays:
+                names.clear()
+            before = loaded.reused()
+            found = answers([*cases.values()], crew.callers, execution.retries, {}, lambda *_: loaded.reused())
+            by_place = dict(zip(cases, found, strict=True))
+            strays = [name for names in crew.strays for name in names]
+            return pickle.dumps(
+                _PartitionAnswers(crew.profile, crew.address, by_place, strays, loaded.reused() - before)
+            )
+
+        return lambda partition: [
+            share(crew, {place: case for place, case, answered in partition if member or not answered})
+            for member, crew in enumerate(crews)
+        ]

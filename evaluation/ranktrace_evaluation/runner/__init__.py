@@ -1,0 +1,1 @@
+"""Putting queries to a callable, a service or a TREC run, and storing the answers."""

@@ -1,0 +1,281 @@
+"""The judged queries of a run that is about to be made. Unlike what is stored, these are raw."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ranktrace import _settings
+from ranktrace._candidates.fields import field_of
+from ranktrace._capture.session import ranking_trace
+from ranktrace._errors import InputError
+from ranktrace._lineage import MAX_CANDIDATES, Trace
+from ranktrace._lineage import Ranking as Recorded
+from ranktrace_evaluation.datasets import (
+    Dataset,
+    Document,
+    Query,
+    TrecRanking,
+    aliases_from_field,
+    aliases_from_pattern,
+    document_ages,
+    fields,
+    read_corpus,
+)
+from ranktrace_evaluation.datasets.corpus import key_from_field
+from ranktrace_evaluation.datasets.trec_run import TrecRun
+from ranktrace_evaluation.diagnosis.explain import counted, cutoff
+from ranktrace_evaluation.files import digest
+from ranktrace_evaluation.identifiers import HASHED, any_hashed, originals, redacted, stored_query_id
+from ranktrace_evaluation.metrics import Judgments, Metric, score_all
+from ranktrace_evaluation.reports.summary import Evaluation, Failure, RunWarnings
+from ranktrace_evaluation.runs import JudgedQuery, Options
+from ranktrace_evaluation.snapshots import CorpusHash
+from ranktrace_evaluation.statistics import interval
+
+
+@dataclass(frozen=True)
+class Case:
+    query: Query
+    judgments: Judgments
+    not_in_corpus: tuple[str, ...] = ()
+    stale: Mapping[str, str] = field(default_factory=dict)
+
+    def answered(self, trace: Trace | None, error: str | None = None) -> JudgedQuery:
+        # Read now, not earlier: an application may configure its redaction on import, or in its first search.
+        redactor = _settings.settings.redactor
+        return JudgedQuery(
+            stored_query_id(self.query.id),
+            trace,
+            redacted(self.judgments, redactor),
+            redactor.metadata(self.query.metadata),
+            error,
+            tuple(map(redactor.identifier, self.not_in_corpus)),
+            {redactor.identifier(id): change for id, change in self.stale.items()},
+        )
+
+    def keyed(self, keys: Mapping[str, str], options: Options) -> Case:
+        """With those of the candidates' keys that bear on this query. What it knew already stands.
+
+        Every score leaves out `Judgments.ignored`, so the chunks of an excluded document are added to that.
+        """
+        plain = originals((*self.judgments.grades, *self.judgments.ignored), (*keys, *keys.values()))
+        grades = {plain.get(id, id) for id in self.judgments.grades}
+        aliases = {id: key for id, key in keys.items() if id != key and (key in grades or id in grades)}
+        excluded = {plain.get(id, id) for id in self.judgments.ignored}
+        ignored = self.judgments.ignored.union(id for id, key in keys.items() if key in excluded)
+        judgments = replace(self.judgments, aliases={**aliases, **self.judgments.aliases}, ignored=ignored)
+        return replace(self, judgments=judgments)
+
+
+def candidate_keys(candidates: Iterable[tuple[str, Any]], options: Options) -> dict[str, str]:
+    """The key that each candidate is judged under, where its id or its own fields tell."""
+    if options.match_pattern:
+        return aliases_from_pattern({id for id, _ in candidates}, options.match_pattern)
+    keys = {}
+    for id, item in candidates:
+        if item is not None and options.match_on and id not in keys:
+            # A blank or unreadable key leaves the candidate its own id.
+            with contextlib.suppress(Exception):
+                keys[id] = fields.identifier(field_of(item, options.match_on), "key")
+    return keys
+
+
+@dataclass(frozen=True)
+class Workload:
+    cases: list[Case]
+    corpus_hash: str | None
+    unverified: int
+    """Pinned judgments that could not be checked."""
+
+
+def approved(dataset: Dataset) -> Dataset:
+    """Without the judgments that await review."""
+    judgments = {}
+    for query, grades in dataset.judgments.items():
+        evidence = dataset.evidence.get(query, {})
+        kept = {id: grade for id, grade in grades.items() if id not in evidence or evidence[id].status != "pending"}
+        if kept:
+            judgments[query] = kept
+    queries = tuple(query for query in dataset.queries if query.id in judgments)
+    if not judgments or (dataset.queries and not queries):
+        raise InputError("every judgment awaits review. Approve some, or leave out --approved-only.")
+    return replace(
+        dataset,
+        queries=queries,
+        judgments=judgments,
+        unjudged=dataset.unjudged + len(dataset.queries) - len(queries),
+        missing=tuple(query for query in dataset.missing if query in judgments),
+    )
+
+
+def exclusions(dataset: Dataset) -> str | None:
+    """For `Options.excluded_ids`. It is of the whole dataset, so a limit does not change it."""
+    ids = {query: sorted(ids) for query, ids in dataset.excluded.items()}
+    return f"{counted(sum(map(len, ids.values())), 'id')} #{digest(ids)[:12]}" if ids else None
+
+
+def workload(dataset: Dataset, options: Options, limit: int | None = None, *, temporal: bool = False) -> Workload:
+    """The dataset's queries; where it has only judgments, as for a TREC run, one without text for each."""
+    dataset = _with_corpus_ids(dataset, options)
+    queries = (dataset.queries or tuple(Query(id, "") for id in dataset.judgments))[:limit]
+    wanted = {key for query in queries for key in dataset.judgments[query.id]}
+    excluded = {
+        query.id: dataset.excluded.get(query.id, frozenset()).union([query.id] if options.exclude_query_id else ())
+        for query in queries
+    }
+    wanted.update(*excluded.values())
+    survey = None if dataset.corpus_source is None else _CorpusScan(dataset, wanted, options)
+    ages = _ages(dataset, survey.keys if survey else {}, needed=temporal)
+    cases, unverified = [], 0
+    for query in queries:
+        grades = dataset.judgments[query.id]
+        ignored = excluded[query.id]
+        case = Case(query, Judgments(grades, ignored=ignored, ages=ages.get(query.id, {})))
+        pins = {id: each.hash for id, each in dataset.evidence.get(query.id, {}).items() if each.hash and id in grades}
+        states = {id: survey.state(id, pin) if survey else "unverified" for id, pin in pins.items()}
+        unverified += sum(state == "unverified" for state in states.values())
+        if survey:
+            case = replace(
+                case.keyed(survey.keys_about([*grades, *ignored]), options),
+                not_in_corpus=tuple(id for id, grade in grades.items() if grade > 0 and id not in survey.contents),
+                stale={id: state for id, state in states.items() if state in ("deleted", "edited")},
+            )
+        cases.append(case)
+    return Workload(cases, survey.hash if survey else None, unverified)
+
+
+def _with_corpus_ids(dataset: Dataset, options: Options) -> Dataset:
+    """Judgments that came from a store may have hashed ids. The corpus has the plain ones."""
+    if dataset.corpus_source is None:
+        return dataset
+    ids = (id for document in read_corpus(dataset.corpus_source) for id in (document.id, _key(document, options)))
+    labelled = (id for each in (*dataset.judgments.values(), *dataset.excluded.values()) for id in each)
+    if not (plain := originals(labelled, ids)):
+        return dataset
+
+    def renamed(by_query: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+        return {query: {plain.get(id, id): value for id, value in each.items()} for query, each in by_query.items()}
+
+    excluded = {query: frozenset(plain.get(id, id) for id in each) for query, each in dataset.excluded.items()}
+    return replace(dataset, judgments=renamed(dataset.judgments), evidence=renamed(dataset.evidence), excluded=excluded)
+
+
+def _key(document: Document, options: Options) -> str:
+    if options.match_on:
+        return key_from_field(document, options.match_on)
+    pattern = options.match_pattern
+    return aliases_from_pattern([document.id], pattern).get(document.id, document.id) if pattern else document.id
+
+
+def _ages(dataset: Dataset, keys: Mapping[str, str], *, needed: bool) -> dict[str, dict[str, float]]:
+    """Kept whenever they can be read, so that temporal recall can be asked for later."""
+    if not needed and not any("time_anchor" in query.metadata for query in dataset.queries):
+        return {}
+    with contextlib.nullcontext() if needed else contextlib.suppress(InputError):
+        return document_ages(dataset, keys)
+    return {}
+
+
+class _CorpusScan:
+    """One pass over a corpus, which keeps only what is about the `wanted` keys."""
+
+    def __init__(self, dataset: Dataset, wanted: set[str], options: Options) -> None:
+        assert dataset.corpus_source is not None
+        self.keys: dict[str, str] = {}
+        self.contents: dict[str, dict[str, str]] = {}
+        """By key, the id and content hash of each document that is judged under it."""
+        total, matched = CorpusHash(), False
+        for document in read_corpus(dataset.corpus_source):
+            id, key = document.id, _key(document, options)
+            matched |= key != id
+            content = document.content_hash
+            total.add(id, content)
+            if key in wanted:
+                self.contents.setdefault(key, {})[id] = content
+            if key != id and (key in wanted or id in wanted):
+                self.keys[id] = key
+        if options.match_on and not matched:
+            aliases_from_field(dataset.corpus_source, options.match_on)  # Raises if no document has the field.
+        self.hash = str(total)
+
+    def keys_about(self, judged: list[str]) -> dict[str, str]:
+        ids = (id for key in judged for id in (key, *self.contents.get(key, ())))
+        return {id: self.keys[id] for id in ids if id in self.keys}
+
+    def state(self, key: str, pin: str) -> str:
+        if key not in self.contents:
+            return "deleted"
+        if pin in self.contents[key].values():
+            return "current"
+        # The hash of a whole document cannot be told from its chunks.
+        return "edited" if key in self.contents[key] else "unverified"
+
+
+_ABSENT = "the run file has no results for it"
+
+
+def trec_answers(
+    rankings: Mapping[str, TrecRanking], cases: Iterable[Case], name: str, run: str
+) -> Iterator[JudgedQuery]:
+    """A judged query that the file lacks has failed."""
+    for case in cases:
+        query = case.query
+        if query.id not in rankings:
+            yield case.answered(None, _ABSENT)
+            continue
+        ids, scores = rankings[query.id]
+        # Capture reads an application's objects one by one. These are columns already, so it is shown only the first.
+        trace = ranking_trace(
+            name, ids[:1], scores[:1], run=run, query_id=stored_query_id(query.id), query=query.text or None
+        )
+        kept = _settings.settings.redactor.ids(ids[:MAX_CANDIDATES])
+        output = Recorded(kept, list(scores[:MAX_CANDIDATES]), len(ids) - len(kept))
+        # Making the trace took time, but the search's own is not known.
+        root = trace.root and trace.root._replace(output=output, end_ns=trace.root.start_ns)
+        yield case.answered(trace._replace(root=root))
+
+
+def score_unstored(
+    rankings: TrecRun, cases: Sequence[Case], metrics: Sequence[Metric], name: str, unjudged: int, warnings: list[str]
+) -> Evaluation:
+    """The metrics alone, without the traces that take most of a stored run's time. The result's `run` is empty."""
+    rows, failures, cautions = [], [], RunWarnings()
+    matched, hashed, redactor = False, rankings.has_prefix(HASHED), _settings.settings.redactor
+    for case in cases:
+        query, judgments = case.query, case.judgments
+        present = query.id in rankings
+        ids = rankings.ids(query.id) if present else []
+        if hashed or any_hashed((*judgments.grades, *judgments.ignored)):
+            ids, judgments = redactor.ids(ids), redacted(judgments, redactor)
+        rows.append(score_all(metrics, ids, judgments))
+        if not present:
+            failures.append(Failure(stored_query_id(query.id), _ABSENT))
+        if present and matched:
+            unremarkable = not case.not_in_corpus and max(judgments.grades.values()) > 0
+            cautions.add(JudgedQuery(query.id, None, judgments) if unremarkable else case.answered(None))
+            cautions.compare(query.id, judgments, ids)
+        else:
+            # Until one id has matched, a warning may have to show returned ids, redacted as a trace's are.
+            cautions.add(next(trec_answers(rankings, [case], name, "")))
+            matched = matched or not judgments.grades.keys().isdisjoint(map(judgments.key, ids))
+    columns = dict(zip(map(str, metrics), zip(*rows, strict=True), strict=True))
+    return Evaluation(
+        run="",
+        name=name,
+        n=len(rows),
+        failed=len(failures),
+        unjudged=unjudged,
+        metrics={metric: math.fsum(values) / len(values) for metric, values in columns.items()},
+        intervals={metric: interval(values, low=0.0, high=1.0) for metric, values in columns.items()},
+        operators=(),
+        latency_ms={},
+        k=cutoff(metrics),
+        relevant=sum(grade > 0 for case in cases for grade in case.judgments.grades.values()),
+        misses=(),
+        failures=tuple(failures),
+        warnings=(*cautions, *warnings),
+    )

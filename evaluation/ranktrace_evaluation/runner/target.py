@@ -1,0 +1,351 @@
+"""The callable under evaluation: how it is called, and how a live replay finds it again.
+
+A store can come from anyone, so nothing in it decides what is imported or read. What `evaluate` was given is noted in
+the user's own state folder instead.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import json
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+from ranktrace._capture.search import Interceptor
+from ranktrace._capture.session import Session
+from ranktrace._capture.spec import name_of, signature_of
+from ranktrace._errors import InputError
+from ranktrace._lineage import Trace
+from ranktrace_evaluation import fingerprint
+from ranktrace_evaluation.datasets import Query, Source, read_queries
+from ranktrace_evaluation.files import digest, save_bytes, state_folder
+from ranktrace_evaluation.identifiers import stored_query_id
+from ranktrace_evaluation.runs import Run, read_manifest
+
+
+def import_callable(spec: str, folder: Path) -> Callable[..., Any]:
+    location, _, attributes = spec.rpartition(":")
+    if not location or not attributes:
+        raise InputError(f"{spec!r} does not name a callable. Write MODULE:CALLABLE or path/to/file.py:callable.")
+    is_file = location.endswith(".py") or Path(location).name != location
+    if is_file and not (folder / location).is_file():
+        raise InputError(f"cannot import {spec}: there is no file {folder / location}. Check the path.")
+    _search_first(folder)
+    owner: object = None
+    try:
+        found: Any = _import_file((folder / location).resolve()) if is_file else importlib.import_module(location)
+        for attribute in attributes.split("."):
+            owner, found = found, getattr(found, attribute, _MISSING)
+            if found is _MISSING:
+                break
+    except (Exception, SystemExit) as error:
+        raise InputError(f"cannot import {spec}: {_failure(error, location, folder)}") from error
+    if found is _MISSING:
+        raise InputError(f"cannot import {spec}: {location} has no {attributes!r}. {_choices(owner)}")
+    if not callable(found):
+        raise InputError(f"{spec} is a {type(found).__name__}, which cannot be called. {_choices(found)}")
+    function: Callable[..., Any] = found
+    return function
+
+
+_MISSING = object()
+
+
+def _search_first(folder: Path) -> None:
+    # It stays there: the callable may import its neighbours when it first runs.
+    if str(folder) in sys.path:
+        sys.path.remove(str(folder))
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Under the name that its neighbours would import it by, so that it is loaded once and relative imports work."""
+    root, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root, parts = root.parent, [root.name, *parts]
+    _search_first(root)
+    name = ".".join(parts)
+    if all(part.isidentifier() for part in parts):
+        loaded = sys.modules.get(name)
+        spec = loaded.__spec__ if loaded else importlib.util.find_spec(name)
+        if spec and spec.origin and Path(spec.origin).resolve() == path:
+            return importlib.import_module(name)
+    # Its name is another module's, or is no module name at all.
+    name = f"_ranktrace_target_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        if spec is None or spec.loader is None:
+            raise ImportError(f"{path.name} is not a .py file")
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _failure(error: BaseException, location: str, folder: Path) -> str:
+    if isinstance(error, ModuleNotFoundError) and f"{location}.".startswith(f"{error.name}."):
+        return (
+            f"no module {location!r} in {folder} or installed. Run from its folder, or give path/to/file.py:callable."
+        )
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if frame.filename not in (__file__, importlib.__file__) and not frame.filename.startswith("<")
+    ]
+    own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
+    where = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
+    if isinstance(error, SystemExit):
+        return f'it exited{where}. Put what should run only as a script under `if __name__ == "__main__":`.'
+    remedy = "Install that beside ranktrace." if isinstance(error, ModuleNotFoundError) else "Fix that and try again."
+    return f"{type(error).__name__}{where}: {str(error).rstrip('.')}. {remedy}"
+
+
+def _choices(owner: object) -> str:
+    members = {**vars(type(owner)), **getattr(owner, "__dict__", {})}
+    module = owner.__name__ if isinstance(owner, ModuleType) else type(owner).__module__
+    names = [
+        name
+        for name, member in members.items()
+        if not name.startswith("_") and callable(member) and getattr(member, "__module__", None) == module
+    ]
+    return f"Name one of: {', '.join(names[:20])}." if names else "Name a function that takes the query's text."
+
+
+_OFFERED = ("k", "filters", "query_id")
+_Parameter = inspect.Parameter
+_TEXT_ONLY = inspect.Signature([_Parameter("query", _Parameter.POSITIONAL_ONLY)])
+
+
+@dataclass(frozen=True)
+class Target:
+    function: Callable[..., Any]
+    name: str
+    signature: inspect.Signature
+    k: int | None = None
+    """What is passed as `k`. None leaves the callable its own default."""
+    spec: str | None = None
+    folder: Path | None = None
+    """The working folder that `spec` was given in, and that its relative paths assume."""
+
+    @classmethod
+    def load(
+        cls, target: str | Callable[..., Any], *, k: int | None = None, depth: int = 10, folder: Path | None = None
+    ) -> Target:
+        """`depth` stands in for `k` only where the callable has no default for it."""
+        spec = None
+        if isinstance(target, str):
+            spec, folder = target, folder or Path.cwd()
+            with _within(folder):
+                function = import_callable(spec, folder)
+        elif callable(target):
+            function = target
+        else:
+            raise InputError(f"a {type(target).__name__} cannot be evaluated. Give a callable, or 'MODULE:CALLABLE'.")
+        try:
+            signature = signature_of(function)
+        except (TypeError, ValueError):
+            signature = _TEXT_ONLY
+        if k is None and "k" in signature.parameters and signature.parameters["k"].default is _Parameter.empty:
+            k = depth
+        loaded = cls(function, spec.rpartition(":")[2] if spec else name_of(function), signature, k, spec, folder)
+        if k is not None and not loaded.accepts_k:
+            raise InputError(f"--k was given, but {loaded.name}{signature} takes no `k`. Add one, or leave out --k.")
+        args, kwargs = loaded.arguments(Query("", ""))
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise InputError(
+                f"{loaded.name}{signature} cannot be called with a query: {error}. It gets the query's text, and `k`, "
+                "`filters` or `query_id` if it names them; give other parameters defaults, or wrap it in a function."
+            ) from None
+        return loaded
+
+    def takes(self, name: str) -> bool:
+        return name in self.signature.parameters
+
+    @property
+    def accepts_k(self) -> bool:
+        return self.takes("k") or any(p.kind is _Parameter.VAR_KEYWORD for p in self.signature.parameters.values())
+
+    def arguments(self, query: Query) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        parameters = self.signature.parameters
+        named: dict[str, Any] = {} if self.k is None else {"k": self.k}
+        if self.takes("query_id"):
+            named["query_id"] = query.id
+        if self.takes("filters") and (query.filters or parameters["filters"].default is _Parameter.empty):
+            # A callable that edits its filters must not change the next replay's.
+            named["filters"] = copy.deepcopy(dict(query.filters))
+        text = next((p for p in parameters.values() if p.name not in _OFFERED), None)
+        if text is None and self.takes("query_id"):
+            return (), named
+        leads = text is None or text is next(iter(parameters.values()))
+        if text is None or (leads and text.kind not in (_Parameter.KEYWORD_ONLY, _Parameter.VAR_KEYWORD)):
+            return (query.text,), named
+        return (), {"query" if text.kind is _Parameter.VAR_KEYWORD else text.name: query.text, **named}
+
+    def record(
+        self,
+        session: Session,
+        query: Query,
+        *,
+        run: str | None = None,
+        interceptor: Interceptor | None = None,
+        candidates: list[tuple[str, Any]] | None = None,
+    ) -> Trace:
+        """The working folder belongs to the process: to record from several threads, use `settled`."""
+        args, kwargs = self.arguments(query)
+        query_id = stored_query_id(query.id)
+        with _within(self.folder):
+            trace = session.record(
+                self.function,
+                args,
+                kwargs,
+                query=query.text,
+                run=run,
+                query_id=query_id,
+                interceptor=interceptor,
+                candidates=candidates,
+            )
+        fingerprint.sync()
+        return trace
+
+    @contextlib.contextmanager
+    def settled(self) -> Iterator[Target]:
+        """Enter its folder once, and give a target that leaves the working folder alone."""
+        with _within(self.folder):
+            yield replace(self, folder=None)
+
+
+def _within(folder: Path | None) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if folder is None or folder == Path.cwd() else contextlib.chdir(folder)
+
+
+_in_process: dict[str, tuple[Target | None, Mapping[str, Query] | None]] = {}
+"""By run: its target if this process has loaded it, and its queries unless they are in a file."""
+
+
+def _note_path(run: str) -> Path:
+    # The id comes from the store, so it must not be able to name a path.
+    return state_folder() / "runs" / f"{hashlib.sha256(run.encode()).hexdigest()[:32]}.json"
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What a loaded target is like. Unlike the target, it can be sent to another process."""
+
+    name: str
+    k: int | None
+    takes_filters: bool
+    spec: str | None
+    folder: Path | None
+    code_hash: str
+    """Of the function itself, which in a notebook has no file."""
+
+    @classmethod
+    def of(cls, target: Target) -> Profile:
+        code = _compiled(getattr(inspect.unwrap(target.function), "__code__", None))
+        return cls(target.name, target.k, target.takes("filters"), target.spec, target.folder, digest(code))
+
+
+def _compiled(value: object) -> object:
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_names, *map(_compiled, value.co_consts)]
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
+
+
+def remember(
+    run: str, profile: Profile, target: Target | None, queries: Iterable[Query], queries_file: Path | None
+) -> None:
+    """Raises OSError if the note cannot be written; this process still knows the run."""
+    _in_process[run] = target, None if queries_file else _by_id(queries)
+    note = {
+        "spec": profile.spec,
+        "folder": profile.folder and str(profile.folder),
+        "k": profile.k,
+        "queries": queries_file and str(queries_file.resolve()),
+    }
+    save_bytes(_note_path(run), json.dumps(note).encode())
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A target that need not have been loaded, since it may be meant for another machine."""
+
+    given: str | Callable[..., Any]
+    folder: Path
+    k: int | None = None
+    """Passed if it takes one."""
+    loaded: Target | None = None
+
+    @property
+    def name(self) -> str:
+        return self.given.rpartition(":")[2] if isinstance(self.given, str) else name_of(self.given)
+
+    def load(self) -> Target:
+        if self.loaded is not None:
+            return self.loaded
+        target = Target.load(self.given, folder=self.folder if isinstance(self.given, str) else None)
+        return replace(target, k=self.k) if self.k is not None and target.accepts_k else target
+
+
+def live_setup(
+    run: Run, *, callable: str | Callable[..., Any] | None = None, queries: Source | None = None
+) -> tuple[Reference, Mapping[str, Query]]:
+    """The target to run again, and the raw queries by stored id: those named here, else those given to `evaluate`.
+
+    A query whose text can no longer be found, or has been edited since, is left out.
+    """
+    manifest = read_manifest(run.manifest)
+    if (manifest.options.match_on or manifest.options.match_pattern) and not manifest.corpus_hash:
+        raise InputError(
+            f"run {run.name!r} matches judgments on another key, which it knows only for the candidates it saw, so new "
+            "ones could not be scored. Evaluate it again with --corpus."
+        )
+    original = manifest.model_labels.copy_of if manifest.model_labels else run.id
+    try:
+        note = json.loads(_note_path(original).read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        note = {}
+    target, known = _in_process.get(original, (None, None))
+    raw = _by_id(read_queries(queries)) if queries is not None else known or _unedited(run, note.get("queries"))
+    if callable is not None:
+        reference = Reference(callable, Path.cwd(), manifest.k)
+    elif target is not None:
+        reference = Reference(target.spec or target.function, target.folder or Path.cwd(), target.k, target)
+    elif note.get("spec") and Path(note["folder"]).is_dir():
+        reference = Reference(note["spec"], Path(note["folder"]), note["k"])
+    else:
+        raise InputError(
+            f"there is no callable on record for run {run.name!r} on this machine, and a store is never trusted to "
+            "name code. Name the pipeline with --callable MODULE:CALLABLE."
+        )
+    return reference, {query.id: raw[query.id] for query in run.queries if query.id in raw}
+
+
+def _by_id(queries: Iterable[Query]) -> dict[str, Query]:
+    return {stored_query_id(query.id): query for query in queries}
+
+
+def _unedited(run: Run, file: str | None) -> dict[str, Query]:
+    try:
+        found = _by_id(read_queries(file)) if file else {}
+    except InputError:
+        return {}
+    for query in run.queries:
+        if query.id in found and query.trace and query.trace.query_intact and query.trace.query != found[query.id].text:
+            del found[query.id]
+    return found

@@ -1,0 +1,362 @@
+"""Pool the runs' top results, have a model grade them, and score each run on those grades."""
+
+from __future__ import annotations
+
+import random
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import zip_longest
+from statistics import fmean
+
+from ranktrace._errors import InputError
+from ranktrace_evaluation.datasets import Source
+from ranktrace_evaluation.diagnosis.explain import counted
+from ranktrace_evaluation.files import digest
+from ranktrace_evaluation.metrics import DEFAULT_METRICS, Metric
+from ranktrace_evaluation.reports.summary import parse_metrics
+from ranktrace_evaluation.runner.provenance import revision
+from ranktrace_evaluation.runs import ModelLabels, Run, listing
+from ranktrace_experiments.labels.pool import Db, Pool, Texts, pools, stored_runs, text_of
+from ranktrace_experiments.labels.runs import named_sweep, publish_copy, publish_sweep
+from ranktrace_experiments.prompts import DATA_NOTICE, TOP_GRADE, checked, fill, grade_in, tagged
+from ranktrace_integrations.language_models import CallError, LanguageModel, Reply, Usage
+
+Progress = Callable[[int, int], None]
+MAX_CONCURRENCY = 64
+_FAILURES_IN_A_ROW = 10
+
+
+@dataclass(frozen=True)
+class Grades:
+    by_prompt: Mapping[str, int | None]
+    """None where the call failed, or the reply could not be read."""
+    errors: Mapping[str, str]
+    """By prompt."""
+    usage: Usage
+
+    @property
+    def unparsed(self) -> int:
+        return sum(grade is None for grade in self.by_prompt.values()) - len(self.errors)
+
+    def warnings(self, outcome: str) -> Iterator[str]:
+        if self.unparsed:
+            yield f"{counted(self.unparsed, 'reply', 'replies')} held no clear grade; {outcome}."
+        if self.errors:
+            [(cause, _)] = Counter(self.errors.values()).most_common(1)
+            yield f"{counted(len(self.errors), 'call')} failed ({cause}); {outcome}. Repeat the command to try again."
+
+
+def language_model(model: str | LanguageModel, concurrency: int) -> LanguageModel:
+    if not 1 <= concurrency <= MAX_CONCURRENCY:
+        raise InputError(f"--concurrency is {concurrency}. Give 1 to {MAX_CONCURRENCY}.")
+    return LanguageModel(model) if isinstance(model, str) else model
+
+
+def grades(model: LanguageModel, prompts: Iterable[str], concurrency: int, progress: Progress | None) -> Grades:
+    """Each distinct prompt is asked once."""
+    distinct = list(dict.fromkeys(prompts))
+    stopped = threading.Event()
+
+    def ask(prompt: str) -> Reply | CallError:
+        try:
+            return CallError("it was not asked") if stopped.is_set() else model.ask(prompt, system=DATA_NOTICE)
+        except CallError as error:
+            return error
+        except InputError:
+            stopped.set()
+            raise
+
+    replies: dict[str, Reply] = {}
+    errors: dict[str, str] = {}
+    in_a_row = 0
+    pool = ThreadPoolExecutor(concurrency, "ranktrace-judge")
+    try:
+        for done, (prompt, outcome) in enumerate(zip(distinct, pool.map(ask, distinct), strict=True), 1):
+            if isinstance(outcome, Reply):
+                replies[prompt], in_a_row = outcome, 0
+            else:
+                errors[prompt], in_a_row = str(outcome), in_a_row + 1
+            if in_a_row == min(_FAILURES_IN_A_ROW, len(distinct)) and not stopped.is_set():
+                raise InputError(f"stopped after {counted(in_a_row, 'failed call')} in a row: {outcome}.")
+            if progress:
+                progress(done, len(distinct))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    found = {prompt: grade_in(replies[prompt]) if prompt in replies else None for prompt in distinct}
+    return Grades(found, errors, Usage.of(replies.values()))
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """On whether a document is relevant, which is a grade above zero, over the pairs that both labelled."""
+
+    n: int
+    accuracy: float
+    kappa: float | None
+    """Cohen's. None if people's labels are all of one kind, when it is zero or undefined for any model."""
+    both_relevant: int
+    human_only: int
+    model_only: int
+    neither: int
+
+
+def agreement(pairs: Iterable[tuple[float, float]]) -> Agreement | None:
+    """Each pair is a person's grade and the model's."""
+    cells = Counter((human > 0, model > 0) for human, model in pairs)
+    if not (n := cells.total()):
+        return None
+    both, human, model, neither = cells[True, True], cells[True, False], cells[False, True], cells[False, False]
+    accuracy, by_human, by_model = (both + neither) / n, (both + human) / n, (both + model) / n
+    chance = by_human * by_model + (1 - by_human) * (1 - by_model)
+    kappa = (accuracy - chance) / (1 - chance) if 0 < by_human < 1 else None
+    return Agreement(n, accuracy, kappa, both, human, model, neither)
+
+
+def in_words(found: Agreement | None) -> str:
+    if found is None:
+        return "No human label was there to check it against."
+    opening = f"It agrees with {found.both_relevant + found.neither:,} of {counted(found.n, 'human label')}"
+    if found.kappa is not None:
+        return f"{opening} (kappa {found.kappa:.2f})."
+    if found.both_relevant or found.human_only:
+        return f"{opening}; those are all of relevant documents, so they cannot show whether it accepts too much."
+    return f"{opening}; those are all of irrelevant documents, so they cannot show whether it rejects too much."
+
+
+PROMPT = """\
+{query}
+
+{document}
+
+How useful is the document to someone who searched for the query?
+0: it does not help, even if it is on the same topic
+1: it gives a part of what they need
+2: it gives what they need
+Reply with 0, 1 or 2, and nothing else."""
+MAX_DOCUMENT = 16_000
+CHECKED = 100
+"""With `only_unjudged`, how many of the pairs that people judged are also put to the model."""
+
+Pair = tuple[str, str]
+"""A query's id, and a judged id."""
+
+
+@dataclass(frozen=True)
+class Label:
+    query_id: str
+    doc_id: str
+    model_grade: int | None
+    """0, 1 or 2; None if it is unjudged."""
+    human_grade: float | None
+
+
+@dataclass(frozen=True)
+class LabelledRun:
+    run: str
+    name: str
+    copy_of: str
+    n: int
+    metrics: Mapping[str, float]
+    intervals: Mapping[str, tuple[float, float]]
+    human_metrics: Mapping[str, float]
+    """Of the original, over its queries that people judged. Empty if there are none."""
+
+
+@dataclass(frozen=True)
+class Judging:
+    summary: str
+    model_labelled_by: str
+    depth: int
+    only_unjudged: bool
+    labelled: int
+    unjudged: int
+    """Pooled pairs that the model was to grade and did not."""
+    agreement: Agreement | None
+    runs: tuple[LabelledRun, ...]
+    usage: Usage
+    labels: tuple[Label, ...]
+    warnings: tuple[str, ...]
+    sweep: str | None = None
+    """If a sweep was judged, the id of its model-labelled copy."""
+
+
+def judge(
+    runs: str | Iterable[str],
+    model: str | LanguageModel,
+    *,
+    dataset: Source | None = None,
+    split: str = "test",
+    queries: Source | None = None,
+    corpus: Source | None = None,
+    depth: int = 10,
+    only_unjudged: bool = False,
+    prompt: str | None = None,
+    metrics: Iterable[str] | None = None,
+    concurrency: int = 4,
+    db: Db = None,
+    progress: Progress | None = None,
+) -> Judging:
+    """Have a language model label the top `depth` results of the runs, and store a model-labelled copy of each.
+
+    The copies are scored on the model's labels alone; with `only_unjudged`, on people's, with the model's in the gaps.
+    `runs` may be one sweep, which then gets a model-labelled copy too.
+    """
+    if depth < 1:
+        raise InputError(f"--depth is {depth}. Give 1 or more.")
+    template = checked(PROMPT if prompt is None else prompt, "query", "document")
+    names = [runs] if isinstance(runs, str) else list(runs)
+    if swept := named_sweep(names, db):
+        names = [each.run for each in swept.runs]
+        if not metrics and parse_metrics(swept.metrics) != parse_metrics(DEFAULT_METRICS):
+            metrics = swept.metrics
+    usual = [f"{family}@{depth}" for family in ("ndcg", "precision", "mrr")]
+    measures = parse_metrics([*parse_metrics(metrics or usual), f"judged@{depth}"])
+    if any(metric.family == "temporal_recall" for metric in measures):
+        raise InputError(
+            "temporal recall needs the ages of judged documents, which a model's labels lack. Leave it out."
+        )
+    model = language_model(model, concurrency)
+    originals, texts = stored_runs(names, db), Texts(dataset, queries, corpus, split)
+    keys = {run.id: texts.keys(run) for run in originals}
+    pooled = pools(originals, keys, texts, depth)
+    pairs = _chosen(pooled, only_unjudged)
+    prompts, warnings = _prompts(pairs, pooled, texts, originals, template)
+
+    found = grades(model, _in_turn(prompts), concurrency, progress)
+    labels = [
+        Label(query, key, _best([found.by_prompt[each] for each in asked]), pooled[query].human.get(key))
+        for (query, key), asked in prompts.items()
+    ]
+    graded = [(label, label.model_grade) for label in labels if label.model_grade is not None]
+    if not graded:
+        raise InputError(
+            f"no reply of {model.name} held a clear grade, so nothing was stored. Use a stronger model, or another "
+            "--prompt: a reply must have 0, 1 or 2 alone on a line."
+        )
+    agreed = agreement((label.human_grade, grade) for label, grade in graded if label.human_grade is not None)
+    scored = _scored(graded, pooled, only_unjudged)
+    # A model's name may be a folder, and is stored.
+    provider, _, own_name = model.name.partition(":")
+    name = f"{provider}:{revision(own_name)}"
+    what = "the unjudged among the top" if only_unjudged else "the top"
+    caution = f"These scores are model-labelled: {name} judged {what} {depth} of {counted(len(originals), 'run')}."
+    caution += f" {in_words(agreed)}"
+    ids = tuple(run.id for run in originals)
+    for run in originals:
+        if all(query.id not in scored for query in run.queries):
+            raise InputError(
+                f"no query of {run.name} got a label, so nothing was stored. Check --corpus and --queries."
+            )
+    copies = []
+    for run in originals:
+        made = ModelLabels(name, run.id, ids, depth, only_unjudged, digest(template), caution)
+        copy = publish_copy(run, scored, keys[run.id], made, measures, db)
+        human = _human_metrics(run, measures)
+        copies.append(LabelledRun(copy.run, copy.name, run.id, copy.n, copy.metrics, copy.intervals, human))
+
+    warnings += found.warnings("those documents stay unjudged")
+    if left := [query for query in pooled if query not in scored]:
+        warnings.append(f"left out {counted(len(left), 'query', 'queries')} ({listing(left, 3)}) that got no label.")
+    if any(metric.k is None or metric.k > depth for metric in measures):
+        warnings.append(f"a metric looks deeper than the top {depth}, where nothing was judged. Raise --depth.")
+    unjudged = len(pairs) - len(graded)
+    return Judging(
+        caution,
+        name,
+        depth,
+        only_unjudged,
+        len(graded),
+        unjudged,
+        agreed,
+        tuple(copies),
+        found.usage,
+        tuple(labels),
+        tuple(warnings),
+        publish_sweep(swept, {each.copy_of: each.run for each in copies}, measures, db) if swept else None,
+    )
+
+
+def _chosen(pooled: Mapping[str, Pool], only_unjudged: bool) -> list[Pair]:
+    pairs = [(query, key) for query, pool in pooled.items() for key in pool.candidates]
+    if not pairs:
+        raise InputError("these runs returned no document, so there is nothing to judge.")
+    if not only_unjudged:
+        return pairs
+    known = sorted((query, key) for query, key in pairs if key in pooled[query].human)
+    if len(known) == len(pairs):
+        raise InputError("people have judged every one of these results. Raise --depth, or leave out --only-unjudged.")
+    passed_over = set(known).difference(random.Random(0).sample(known, min(CHECKED, len(known))))
+    return [pair for pair in pairs if pair not in passed_over]
+
+
+def _prompts(
+    pairs: Sequence[Pair], pooled: Mapping[str, Pool], texts: Texts, runs: Sequence[Run], template: str
+) -> tuple[dict[Pair, list[str]], list[str]]:
+    """A prompt for each chunk that the corpus has, or else for the whole document; and warnings."""
+    wanted = {id for query, key in pairs for id in (key, *pooled[query].candidates[key])}
+    documents = {id: text_of(document) for id, document in texts.documents(wanted, runs).items()}
+    prompts, textless, absent = {}, [], []
+    for query, key in pairs:
+        pool = pooled[query]
+        ids = [id for id in pool.candidates[key] if id in documents] or [key] * (key in documents)
+        if pool.text is None:
+            textless.append(query)
+        elif not ids:
+            absent.append(key)
+        else:
+            asked = tagged("query", pool.text)
+            prompts[query, key] = [
+                fill(template, query=asked, document=tagged("document", documents[id][:MAX_DOCUMENT])) for id in ids
+            ]
+    gaps = []
+    if textless:
+        some = counted(len(set(textless)), "query", "queries")
+        gaps.append(f"the text of {some} ({listing(textless, 3)}) was redacted or never recorded. Pass --queries.")
+    if absent:
+        some = counted(len(set(absent)), "returned document")
+        gaps.append(f"the corpus has no text for {some} ({listing(absent, 3)}), which cannot be judged.")
+    if not prompts:
+        raise InputError(" ".join(gaps))
+    if long := [id for id, text in documents.items() if len(text) > MAX_DOCUMENT]:
+        gaps.append(f"the model saw only the first {MAX_DOCUMENT:,} characters of {counted(len(long), 'document')}.")
+    return prompts, [*texts.warnings, *gaps]
+
+
+def _in_turn(prompts: Mapping[Pair, list[str]]) -> list[str]:
+    """Queries take turns, so that one which the service refuses does not look like an outage."""
+    by_query: dict[str, list[str]] = {}
+    for (query, _), asked in prompts.items():
+        by_query.setdefault(query, []).extend(asked)
+    return [prompt for turn in zip_longest(*by_query.values()) for prompt in turn if prompt]
+
+
+def _best(grades: Sequence[int | None]) -> int | None:
+    """A document is as good as its best chunk. It is not irrelevant while a chunk is unjudged."""
+    best = max(grade or 0 for grade in grades)
+    return None if None in grades and not best else best
+
+
+def _scored(
+    graded: Sequence[tuple[Label, int]], pooled: Mapping[str, Pool], only_unjudged: bool
+) -> dict[str, dict[str, float]]:
+    """The model's grades that count, for each query that can be scored."""
+    scale = [0.0, 1.0, float(TOP_GRADE)]
+    if only_unjudged and (used := [grade for pool in pooled.values() for grade in pool.human.values() if grade > 0]):
+        # On people's scale, or a model's 2 would outweigh their 1.
+        scale = [0.0, min(used), max(used)]
+    # A query that no run answered scores zero whatever the labels, and leaving it out would flatter them all.
+    scored: dict[str, dict[str, float]] = {
+        query: {} for query, pool in pooled.items() if not pool.candidates or (only_unjudged and pool.human)
+    }
+    for label, grade in graded:
+        if not only_unjudged or label.human_grade is None:
+            scored.setdefault(label.query_id, {})[label.doc_id] = scale[grade]
+    return scored
+
+
+def _human_metrics(run: Run, metrics: Sequence[Metric]) -> dict[str, float]:
+    judged = [query for query in run.queries if query.judgments.grades]
+    return {str(m): fmean(m.score(query.ids, query.judgments) for query in judged) for m in metrics if judged}

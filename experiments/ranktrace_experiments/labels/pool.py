@@ -1,0 +1,135 @@
+"""What there is to judge: each query's top results over several runs, and their texts."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ranktrace import _settings
+from ranktrace._errors import InputError
+from ranktrace_collector import open_store
+from ranktrace_evaluation.datasets import (
+    Document,
+    Query,
+    Source,
+    aliases_from_field,
+    aliases_from_pattern,
+    read_corpus,
+    read_queries,
+)
+from ranktrace_evaluation.datasets.corpus import corpus_source
+from ranktrace_evaluation.datasets.load import locate
+from ranktrace_evaluation.identifiers import stored_query_id
+from ranktrace_evaluation.runs import JudgedQuery, Run, load_run, read_manifest
+from ranktrace_evaluation.snapshots import CorpusHash
+from ranktrace_experiments.stages.basic import PARENT
+
+Db = str | os.PathLike[str] | None
+
+
+def stored_runs(names: str | Iterable[str], db: Db) -> list[Run]:
+    with open_store(db) as store:
+        runs = [load_run(store, name) for name in ([names] if isinstance(names, str) else names)]
+    if not runs:
+        raise InputError("name at least one run. `ranktrace runs` lists them.")
+    return list({run.id: run for run in runs}.values())
+
+
+def seen_ids(query: JudgedQuery) -> Iterator[str]:
+    """Every candidate of every operator."""
+    for call in (*query.trace.calls, query.trace.root) if query.trace else ():
+        for ranking in (call.output, call.cut) if call else ():
+            yield from ranking.ids if ranking else ()
+
+
+def text_of(document: Document) -> str:
+    return "\n".join(filter(None, (document.title, document.text)))
+
+
+class Texts:
+    """All ids are as the store has them."""
+
+    def __init__(self, dataset: Source | None, queries: Source | None, corpus: Source | None, split: str) -> None:
+        parts = locate(dataset, queries, None, None if corpus is None else corpus_source(corpus), split)
+        self.corpus = list(parts.corpus) if isinstance(parts.corpus, Iterator) else parts.corpus
+        found = [] if parts.queries is None else read_queries(parts.queries)
+        self._queries = {stored_query_id(query.id): query for query in found}
+        self.warnings: list[str] = []
+
+    def raw_query(self, query: JudgedQuery) -> Query | None:
+        raw, trace = self._queries.get(query.id), query.trace
+        if raw and trace and trace.query and trace.query_intact and trace.query != raw.text:
+            raise InputError(
+                f"query {query.id} has another text than the run had. Give the queries that it was run on."
+            )
+        return raw
+
+    def query(self, query: JudgedQuery) -> str | None:
+        """None if only a redacted text is known: it would ask something else."""
+        if raw := self.raw_query(query):
+            return raw.text or None
+        return query.trace.query if query.trace and query.trace.query_intact else None
+
+    def keys(self, run: Run) -> dict[str, str]:
+        """For the candidates that the run judges under another id than their own, that id."""
+        options, safe = read_manifest(run.manifest).options, _settings.settings.redactor.identifier
+        raw: dict[str, str] = {}
+        if options.match_on:
+            raw = aliases_from_field(self._source(), options.match_on)
+        elif options.match_pattern:
+            ids = {id for query in run.queries for id in seen_ids(query)}
+            ids.update(document.id for document in read_corpus(self._source()))
+            raw = aliases_from_pattern(ids, options.match_pattern)
+        known = {id: key for query in run.queries for id, key in query.judgments.aliases.items()}
+        return {safe(id): safe(key) for id, key in raw.items()} | known
+
+    def documents(self, wanted: Collection[str], runs: Sequence[Run]) -> dict[str, Document]:
+        """Those of the `wanted` that the corpus has a text for."""
+        found, total, safe = {}, CorpusHash(), _settings.settings.redactor.identifier
+        for document in read_corpus(self._source()):
+            total.add(document.id, document.content_hash)
+            id = document.id if document.id in wanted else safe(document.id)
+            if id in wanted and text_of(document).strip():
+                found[id] = document
+        for run in runs:
+            made = read_manifest(run.manifest)
+            # A sweep's hash covers the chunks that it made too.
+            if made.corpus_hash not in (None, str(total)) and made.options.match_pattern != PARENT:
+                self.warnings.append(f"this corpus is not the one that {run.name} was evaluated with.")
+        return found
+
+    def _source(self) -> Source:
+        if self.corpus is None:
+            raise InputError("the model must read the documents, and a run holds only ids. Pass --corpus or --dataset.")
+        return self.corpus
+
+
+@dataclass
+class Pool:
+    """Of one query."""
+
+    human: Mapping[str, float]
+    text: str | None = None
+    candidates: dict[str, list[str]] = field(default_factory=dict)
+    """By the id that is judged, the candidates that stand for it: itself, or its chunks."""
+
+
+def pools(runs: Sequence[Run], keys: Mapping[str, Mapping[str, str]], texts: Texts, depth: int) -> dict[str, Pool]:
+    """By query. `keys` holds `Texts.keys` by run."""
+    found: dict[str, Pool] = {}
+    for run in runs:
+        if made := run.manifest.get("model_labels"):
+            raise InputError(f"{run.name} is model-labelled already. Judge the run that it copies: {made['copy_of']}.")
+        for query in run.queries:
+            pool, text = found.setdefault(query.id, Pool(query.judgments.grades)), texts.query(query)
+            pool.text = pool.text or text
+            if pool.human != query.judgments.grades or text not in (None, pool.text):
+                raise InputError(
+                    f"the runs have different judgments or texts for query {query.id}. Judge runs of one dataset."
+                )
+            for id in [id for id in query.ids if id not in query.judgments.ignored][:depth]:
+                chunks = pool.candidates.setdefault(keys[run.id].get(id, id), [])
+                if id not in chunks:
+                    chunks.append(id)
+    return found

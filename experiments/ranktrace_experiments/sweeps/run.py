@@ -1,0 +1,280 @@
+"""Running a sweep: each pipeline on each dataset is one ordinary evaluation."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ranktrace._errors import InputError
+from ranktrace_collector import open_store
+from ranktrace_collector.connection import located
+from ranktrace_evaluation import Evaluation, evaluate, score
+from ranktrace_evaluation.datasets import Document
+from ranktrace_evaluation.files import digest, save_bytes
+from ranktrace_evaluation.fingerprint import Fingerprint, fingerprinted, unfinished_folder
+from ranktrace_evaluation.ray.cluster import Cluster, RaySettings, connected
+from ranktrace_evaluation.ray.pool import RayPool
+from ranktrace_experiments.stages.base import Progress, StageContext
+from ranktrace_experiments.stages.basic import PARENT
+from ranktrace_experiments.stages.cache import StageCache, default_folder
+from ranktrace_experiments.sweeps import recipes
+from ranktrace_experiments.sweeps.config import ConfigSource
+from ranktrace_experiments.sweeps.pipeline import Pipeline, nodes
+from ranktrace_experiments.sweeps.plan import SweepDataset, SweepPlan, plan, public
+from ranktrace_experiments.sweeps.recipes import check_portable, pack
+from ranktrace_experiments.sweeps.record import Sweep, SweepRun, SweptStage, save_sweep, unlabelled
+
+
+class SweepCheckpoint:
+    def __init__(self, key: object, conditions: object, fingerprint: Fingerprint, *, resume: bool) -> None:
+        """`key` says which sweep this is. It may be resumed only if the `conditions` and the files are the same."""
+        self._path = unfinished_folder() / f"{digest(key)[:32]}.sweep"
+        self._conditions, self._fingerprint = digest(conditions), fingerprint
+        earlier: dict[str, Any] = {"conditions": self._conditions, "fingerprints": [], "runs": {}}
+        with contextlib.suppress(OSError, ValueError):
+            earlier = json.loads(self._path.read_bytes()) if resume else earlier
+        self._resumed: list[str] = earlier["fingerprints"]
+        self.runs: dict[str, Any] = earlier["runs"]
+        """By name: each run's id, or None if it had only begun, and how many of its calls came from the cache."""
+        cause = fingerprint.changes_since(self._resumed)
+        if cause or earlier["conditions"] != self._conditions:
+            raise InputError(
+                f"the interrupted sweep cannot be resumed, as {cause or 'its config, data or options changed since'}. "
+                "Put that back, or leave out --resume to start again."
+            )
+
+    def note(self, name: str, run: str | None, cached: int) -> None:
+        # It is told after every query. An unfinished run's count need only show that there were some.
+        if run or name not in self.runs or (cached and not self.runs[name][1]):
+            self.runs[name] = run, cached
+            self._write()
+
+    def forget(self, name: str) -> None:
+        self.runs.pop(name, None)
+        self._write()
+
+    def _write(self) -> None:
+        # Where the home folder is read-only, a sweep still works, and a later --resume says it found nothing.
+        with contextlib.suppress(OSError):
+            fingerprints = [*self._resumed, self._fingerprint.cite()]
+            state = {"conditions": self._conditions, "fingerprints": fingerprints, "runs": self.runs}
+            save_bytes(self._path, json.dumps(state).encode())
+
+    def remove(self) -> None:
+        self._fingerprint.remove(self._resumed)
+        with contextlib.suppress(OSError):
+            self._path.unlink()
+
+
+Db = str | os.PathLike[str] | None
+_NOTE = "Made by a sweep. A call that came from its cache is recorded with the time that it took when it really ran."
+
+
+@dataclass(frozen=True)
+class RunResult:
+    run: str
+    name: str
+    dataset: str
+    label: str
+    n: int
+    failed: int
+    metrics: Mapping[str, float]
+    intervals: Mapping[str, tuple[float, float]]
+    latency_ms: Mapping[str, float]
+    latency: str
+    """`measured`, or `carried` if some calls came from the cache with the times that they had really taken."""
+    cached_calls: int
+    cost_per_1000: float | None
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    sweep: str
+    """Its id."""
+    name: str
+    runs: tuple[RunResult, ...]
+    warnings: tuple[str, ...]
+    unlabelled: int = 0
+    """Queries that have no judgments. While there are any, the sweep has no trade-offs."""
+    workers: int | None = field(default=None, metadata={"optional": True})
+    """On Ray, how many took part."""
+
+
+def sweep(
+    config: ConfigSource,
+    *,
+    dataset: str | os.PathLike[str] | None = None,
+    cache: bool = True,
+    resume: bool = False,
+    ray: str | None = None,
+    db: Db = None,
+    progress: Progress | None = None,
+) -> SweepResult:
+    """Run every pipeline of a config, which is a YAML file or a mapping of the same form, and store each as a run.
+
+    `dataset` replaces the config's. `ray` is a Ray cluster's address, or `local`, to run them there. `progress` is
+    called with what is being done, how much is done, and the total. Bad input raises `InputError` before any model is
+    loaded.
+    """
+    settings = None if ray is None else RaySettings.checked(ray)
+    planned = plan(config, dataset)
+    shared = StageCache(default_folder() if cache else None, results=cache)
+    warnings = []
+    records: list[SweepRun] = []
+    results: list[RunResult] = []
+    total = len(planned.subjects) * len(planned.pipelines)
+    with contextlib.ExitStack() as stack:
+        fingerprint = stack.enter_context(fingerprinted(planned.folder, located(db)))
+        key = located(db), planned.name, [subject.name for subject in planned.subjects]
+        bookmark = SweepCheckpoint(key, [_conditions(planned, cache), ray is None], fingerprint, resume=resume)
+        if resume and not bookmark.runs:
+            warnings.append("no sweep of this config and data was interrupted, so every pipeline was run.")
+        # This process may go on to a live replay, which must run the real code.
+        stack.callback(setattr, shared, "results", False)
+        cluster = None
+        if settings is not None:
+            check_portable(planned.pipelines)
+            cluster = stack.enter_context(connected(settings, planned.folder, located(db)))
+        for subject in planned.subjects:
+            context = StageContext(subject.corpus, shared, planned.folder, progress or (lambda what, done, total: None))
+            options = {"metrics": planned.metrics, **subject.options, **_by_parent(subject, planned.pipelines)}
+            prefix = f"{subject.name}: " if len(planned.subjects) > 1 else ""
+            named = {prefix + pipeline.label: pipeline for pipeline in planned.pipelines}
+            finished = {name: found for name in named if (found := _finished(name, bookmark, db))}
+            with _team(cluster, [each for name, each in named.items() if name not in finished], context) as team:
+                for name, pipeline in named.items():
+                    what = f"{len(results) + 1} of {total}: {name}"
+                    given = {
+                        **options,
+                        "name": name,
+                        "tags": [planned.name],
+                        "notes": _NOTE if cache else None,
+                        "db": db,
+                    }
+                    run, cached = finished.get(name) or _run(pipeline, subject, context, bookmark, what, given, team)
+                    records.append(_record(pipeline, subject, run, cached))
+                    results.append(_result(records[-1], run))
+                    warnings += [f"{name}: {warning}" for warning in run.warnings if "ranktrace judge" not in warning]
+            context.loaded.clear()
+        record = Sweep(secrets.token_hex(6), planned.name, time.time_ns(), planned.metrics, tuple(records))
+        with open_store(db) as store:
+            save_sweep(store, record)
+            waiting = unlabelled(store, record)
+        bookmark.remove()
+    workers = cluster.workers if cluster else None
+    return SweepResult(record.id, record.name, tuple(results), tuple(warnings), waiting, workers)
+
+
+def _team(
+    cluster: Cluster | None, pipelines: Sequence[Pipeline], context: StageContext
+) -> contextlib.AbstractContextManager[RayPool | None]:
+    if cluster is None:
+        return contextlib.nullcontext()
+    cached = context.cache.results
+    code = pack(pipelines, context.corpus, context.folder, indexes=cached, results=cached)
+    return RayPool(cluster, code)
+
+
+def _finished(name: str, bookmark: SweepCheckpoint, db: Db) -> tuple[Evaluation, int] | None:
+    """What `_run` gave before the sweep was interrupted."""
+    run, cached = bookmark.runs.get(name, (None, 0))
+    try:
+        return (score(run, db=db), cached) if run else None
+    except InputError:
+        bookmark.forget(name)  # It has been deleted since.
+        return None
+
+
+def _run(
+    pipeline: Pipeline,
+    subject: SweepDataset,
+    context: StageContext,
+    bookmark: SweepCheckpoint,
+    what: str,
+    options: dict[str, Any],
+    team: RayPool | None,
+) -> tuple[Evaluation, int]:
+    """The run, and how many of its calls came from the cache."""
+    name, counter = options["name"], team or context.cache
+    begun = name in bookmark.runs
+    before = counter.reused - bookmark.runs.get(name, (None, 0))[1]
+
+    def progress(done: int, total: int) -> None:
+        if context.fatal:
+            raise InputError(str(context.fatal[0]))
+        bookmark.note(name, None, counter.reused - before)
+        context.progress(what, done, total)
+
+    with recipes.target(pipeline, context, subject.corpus_path, cached=context.cache.results) as target:
+        # Queries that failed for want of a model or a key must not be resumed as failures.
+        try:
+            run = evaluate(target, **options, resume=begun, progress=progress)
+        except InputError:
+            if context.fatal:
+                bookmark.forget(name)
+            raise
+    bookmark.note(name, run.run, counter.reused - before)
+    return run, counter.reused - before
+
+
+def _by_parent(subject: SweepDataset, pipelines: Sequence[Pipeline]) -> dict[str, Any]:
+    """If any pipeline has chunks, all are scored in one way, so that they can be compared.
+
+    The corpus then lists every chunk of a judged document, since a live replay may return one that the run did not.
+    """
+    chunkings = {chunk for pipeline in pipelines if (chunk := pipeline.chunking)}
+    if not chunkings:
+        return {}
+    documents = subject.corpus.documents
+    judged = {id for grades in subject.labelled.judgments.values() for id in grades}
+    judged.update(subject.labelled.judgments if subject.options["exclude_query_id"] else ())
+    judged.update(*subject.labelled.excluded.values())
+    ids = {each.id for id in judged & documents.keys() for chunk in chunkings for each in chunk.chunks(documents[id])}
+    return {"match_pattern": PARENT, "corpus": [*documents.values(), *map(Document, sorted(ids - documents.keys()))]}
+
+
+def _conditions(planned: SweepPlan, cache: bool) -> object:
+    def of(subject: SweepDataset) -> Iterator[object]:
+        context = StageContext(subject.corpus, folder=planned.folder)
+        settings = {name: value for name, value in subject.options.items() if not isinstance(value, Path | list)}
+        yield subject.name, settings, repr(subject.labelled.queries), repr(subject.labelled.judgments)
+        yield {query: sorted(ids) for query, ids in subject.labelled.excluded.items()}
+        for pipeline in planned.pipelines:
+            stages = [node.stage for _, node in nodes(pipeline.chain)]
+            yield pipeline.label, [(stage.parameters(), stage.identity(context)) for stage in stages]
+
+    return [planned.folder, planned.metrics, cache, [list(of(subject)) for subject in planned.subjects]]
+
+
+def _record(pipeline: Pipeline, subject: SweepDataset, run: Evaluation, cached: int) -> SweepRun:
+    steps = tuple(
+        SweptStage(node.name, node.stage.type, node.stage.kind, public(node.stage.parameters()), lane)
+        for lane, node in nodes(pipeline.chain)
+    )
+    return SweepRun(
+        run.run, subject.name, pipeline.label, steps, pipeline.grid, "carried" if cached else "measured", cached
+    )
+
+
+def _result(record: SweepRun, run: Evaluation) -> RunResult:
+    return RunResult(
+        run=run.run,
+        name=run.name,
+        dataset=record.dataset,
+        label=record.label,
+        n=run.n,
+        failed=run.failed,
+        metrics=run.metrics,
+        intervals=run.intervals,
+        latency_ms=run.latency_ms,
+        latency=record.latency,
+        cached_calls=record.cached_calls,
+        cost_per_1000=run.cost_per_1000,
+    )

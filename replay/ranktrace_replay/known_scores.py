@@ -1,0 +1,103 @@
+"""The scores and verdicts that are known for one operator call: from its record, and from live replays since."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import filterfalse, repeat
+from typing import Any
+
+from ranktrace import rules
+from ranktrace._lineage import Call
+from ranktrace.rules import Predicate
+from ranktrace_collector.store.interface import Learned
+from ranktrace_replay.partial_ranking import ANYTHING, PartialCandidate
+
+TOLERANCE = 1e-4
+"""Two scores of one candidate agree within this, relative or absolute. Models vary in the last digits with batching."""
+
+
+def close(a: float | None, b: float | None) -> bool:
+    if a is None or b is None:
+        return a is b
+    return math.isclose(a, b, rel_tol=TOLERANCE, abs_tol=TOLERANCE) or (a != a and b != b)
+
+
+class ContradictionError(Exception):
+    """One candidate got two different scores or verdicts, so they do not depend on it alone."""
+
+
+@dataclass(slots=True)
+class KnownScores:
+    rule: Any
+    verdicts: dict[str, bool] = field(default_factory=dict)
+    scores: dict[str, float] = field(default_factory=dict)
+    ceilings: dict[str, tuple[float, float, bool]] = field(default_factory=dict)
+    """For a candidate scored and cut: its range, up to the last survivor's score, and whether it fell short."""
+
+    @classmethod
+    def of(cls, rule: Any, call: Call, learned: Iterable[Learned] = ()) -> KnownScores:
+        """`rule` is a `Predicate` or a `Pointwise` that reproduces the call."""
+        knowledge = cls(rule)
+        knowledge.add(*observed(call))
+        for lesson in learned:
+            if lesson.call == call.name:
+                knowledge.add(lesson.received, lesson.output, lesson.scores)
+        return knowledge
+
+    def add(self, received: Sequence[str], output: Sequence[str], scores: Sequence[Any] | None) -> bool:
+        """Take in one call. True if it told anything new."""
+        if isinstance(self.rule, Predicate):
+            verdicts = dict.fromkeys(received, False)
+            verdicts.update(zip(output, repeat(True)))
+            if self.verdicts and any(self.verdicts.get(key, value) != value for key, value in verdicts.items()):
+                raise ContradictionError
+            size = len(self.verdicts)
+            self.verdicts |= verdicts
+            return len(self.verdicts) > size
+        news = False
+        for identifier, score in zip(output, scores or (), strict=True):
+            if identifier not in self.scores:
+                if identifier in self.ceilings and self._better(score, self._ceiling(self.ceilings.pop(identifier))):
+                    raise ContradictionError
+                self.scores[identifier], news = score, True
+            elif not close(score, self.scores[identifier]):
+                raise ContradictionError
+        if scores and len(output) < len(received):
+            news |= self._add_cut(received, output, self.scores[output[-1]])
+        return news
+
+    def _add_cut(self, received: Sequence[str], output: Sequence[str], last: float) -> bool:
+        kept, news, sign = set(output), False, 1 if self.rule.ascending else -1
+        ends = (last, math.inf) if self.rule.ascending else (-math.inf, last)
+        # The sort is stable: a candidate that came before the last survivor would have won a tie with it.
+        split = received.index(output[-1])
+        for part, ceiling in ((received[:split], (*ends, True)), (received[split:], (*ends, False))):
+            for identifier in filterfalse(kept.__contains__, part):
+                if identifier in self.scores:
+                    if self._better(self.scores[identifier], last):
+                        raise ContradictionError
+                    continue
+                old = self.ceilings.get(identifier)
+                if old is None or (sign * last, ceiling[2]) > (sign * self._ceiling(old), old[2]):
+                    self.ceilings[identifier], news = ceiling, True
+        return news
+
+    def _ceiling(self, known: tuple[float, float, bool]) -> float:
+        return known[0 if self.rule.ascending else 1]
+
+    def _better(self, score: float, than: float) -> bool:
+        return bool(score < than if self.rule.ascending else score > than) and not close(score, than)
+
+    def scoring(self, entry: PartialCandidate) -> tuple[float, float, bool]:
+        score = self.scores.get(entry.id)
+        return self.ceilings.get(entry.id, ANYTHING) if score is None else (score, score, False)
+
+
+def observed(call: Call) -> tuple[list[str], list[str], list[float | None] | None]:
+    """What a complete call received, and what it returned or reported as cut, with the scores."""
+    assert call.output is not None
+    received = rules.joined([ranking for ranking in call.received if ranking is not None])
+    output = call.output if call.cut is None else rules.joined([call.output, call.cut])
+    return received.ids, output.ids, output.scores

@@ -1,0 +1,1 @@
+"""Answering a change by running the real code."""

@@ -1,0 +1,1 @@
+"""Answering a change from the record alone."""

@@ -1,0 +1,345 @@
+"""Replaying one trace from its record alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from ranktrace import rules
+from ranktrace._lineage import PIPELINE, Call, Input, Ranking, Trace
+from ranktrace.rules import Boost, Pointwise, Prefix
+from ranktrace_collector.store.interface import Learned
+from ranktrace_replay import rule_table
+from ranktrace_replay.change import Change
+from ranktrace_replay.partial_ranking import PartialRanking, completions
+from ranktrace_replay.pipeline_profile import ENOUGH, RESULT, ROOT, Assumption, Facts, Removal, edges
+from ranktrace_replay.rule_table import Value, argument_values, load_rule, recorded_rule, resolved
+
+Label = Literal["exact", "bounded", "observed", "not_replayable"]
+_LIVE = "use --live"
+IMPORTED = (
+    "other instrumentation recorded it, and its spans do not show every step or what each depends on; "
+    "trace the pipeline with ranktrace"
+)
+_GENERAL = (Assumption("pure"), Assumption("branch"))
+
+
+@dataclass(slots=True)
+class ReplayAnswer:
+    """The final ranking of one search under one change."""
+
+    label: Label
+    outcome: Value | None = None
+    reason: str | None = None
+    assumes: set[Assumption] = field(default_factory=set)
+    sizes: dict[str, int] = field(default_factory=dict)
+    """How many candidates each call with a changed input gets, at most."""
+
+
+class Unknown(NamedTuple):
+    reason: str
+
+
+def replay_trace(trace: Trace, change: Change, facts: Facts, learned: Sequence[Learned] = ()) -> ReplayAnswer:
+    root = trace.root
+    if trace.imported:
+        return ReplayAnswer("not_replayable", reason=IMPORTED)
+    if root is None or not trace.whole:
+        return ReplayAnswer("not_replayable", reason="some of its spans are missing from the store; record it again")
+    if root.error is not None:
+        return ReplayAnswer("not_replayable", reason=f"the search failed, and might not with the change; {_LIVE}")
+    if root.output is None or not root.output.complete:
+        return ReplayAnswer(
+            "not_replayable", reason="its final ranking is not recorded in full; see `ranktrace explain`"
+        )
+    replay = _OfflineReplay(trace, change, facts, learned)
+    if replay.graph not in facts.survey.graphs:
+        return ReplayAnswer("not_replayable", reason="it arrived while the replay was running; run the replay again")
+    outcome = replay.final(root) or root.output
+    if isinstance(outcome, Unknown):
+        return ReplayAnswer("not_replayable", reason=outcome.reason, sizes=replay.sizes)
+    if isinstance(outcome, PartialRanking) and not outcome.tight and len(listed := completions(outcome) or ()) == 1:
+        outcome = Ranking(list(*listed))
+    replay.assumes.update(_GENERAL)
+    if isinstance(outcome, Ranking):
+        return ReplayAnswer("exact", outcome, None, replay.assumes, replay.sizes)
+    unsure = " and ".join(dict.fromkeys(replay.unsure)) or "the pipeline"
+    reason = f"some scores or verdicts that {unsure} would give were never recorded; {_LIVE}"
+    return ReplayAnswer("bounded", outcome, reason, replay.assumes, replay.sizes)
+
+
+def split_settings(call: Call, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """New values for the call's arguments, and for those parameters of its rule that are no argument."""
+    names = {argument.name for argument in call.wiring.arguments}
+    try:
+        rule = load_rule(call.wiring.rule) if call.wiring.rule else None
+    except ValueError:
+        rule = None
+    return divide_settings(settings, names, rule)
+
+
+def divide_settings(settings: dict[str, Any], names: set[str], rule: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    behind = rules.arguments_of(rule) if rule else {}
+    fixed = {name for name in (rules.parameters(rule) if rule else ()) if name not in behind and name not in names}
+    arguments = {
+        name if name in names else behind.get(name, name): v for name, v in settings.items() if name not in fixed
+    }
+    return arguments, {name: value for name, value in settings.items() if name in fixed}
+
+
+class _OfflineReplay:
+    def __init__(self, trace: Trace, change: Change, facts: Facts, learned: Sequence[Learned]) -> None:
+        self.calls, self.change, self.facts, self.learned = trace.calls, change, facts, learned
+        self.graph = frozenset([call.name for call in trace.calls])
+        self.new: dict[int, Value | Unknown] = {}
+        """The output of each call for which it is, or may be, other than recorded."""
+        self.kin: set[int] = set()
+        """The calls whose outputs may now share objects that they did not share when recorded."""
+        self.assumes: set[Assumption] = set()
+        self.sizes: dict[str, int] = {}
+        self.unsure: list[str] = []
+
+    def final(self, root: Call) -> Value | Unknown | None:
+        """None if it is as recorded."""
+        for name in self.change.operators if self.facts.withdrawn else ():
+            if reason := self.facts.withdrawn.get(Assumption("outcome", name)):
+                return Unknown(f"an offline answer about {name} {reason}; {_LIVE}")
+        if blocked := self._run_within(PIPELINE, ROOT):
+            return blocked
+        for call in self.calls:
+            if self.change.removes(call.name) and isinstance(refusal := self.facts.removals[call.operator], str):
+                return Unknown(refusal)
+            if call.kind == "route" and isinstance(decision := self.new.get(call.position), Unknown):
+                return decision
+            if "unfinished" in call.wiring.flags and call.output is None and self.new:
+                return Unknown(f"{call.name} had not finished when the search ended; {_LIVE}")
+        answer = next((call for call in self.calls if "answer" in call.wiring.flags), None)
+        if answer is None:
+            return self._incoming(ROOT, RESULT, root.wiring.result, root.output, len(self.calls), len(self.calls))
+        inputs = self._inputs(answer)
+        if inputs is None or isinstance(inputs, Unknown):
+            return inputs
+        return inputs[0] if len(inputs) == 1 else rule_table.passed_through(inputs)
+
+    def _run_within(self, parent: int, name: str) -> Unknown | None:
+        for call in self.calls:
+            if call.wiring.parent == parent and (value := self._output(call)) is not None and value != call.output:
+                self.new[call.position] = value
+                # A handful of searches cannot show that no operator overwrites a list that another reads later.
+                if len(self.facts.survey.searches) < ENOUGH:
+                    self._expose(call)
+        if deciders := self.facts.deciders.get(name):
+            for position in self.new:
+                if decided := deciders.get(self.calls[position].name):
+                    return Unknown(f"what {self.calls[position].name} returns may decide {decided}; {_LIVE}")
+        return None
+
+    def _output(self, call: Call) -> Value | Unknown | None:
+        name, wiring = call.name, call.wiring
+        if self.change.removes(name):
+            return self._removed(call)
+        settings = self.change.sets(name) if self.change.settings else None
+        inside = bool(self.facts.operators[call.operator].encloses) and self._targets_within(call)
+        if not (self.new or settings or inside):
+            return None
+        if disturbed := self._disturbed(call):
+            return disturbed
+        inputs = self._inputs(call)
+        if isinstance(inputs, Unknown):
+            return inputs
+        if inputs is None and not settings and not inside:
+            return None
+        if not call.complete:
+            return Unknown(f"{name} failed, or its lists are not recorded in full; {_LIVE}")
+        if inputs is not None:
+            self.sizes[name] = sum(map(rule_table.longest, inputs))
+        if wiring.result is not None and not settings and (inside or wiring.rule is None):
+            blocked = self._run_within(call.position, name)
+            return blocked or self._incoming(name, RESULT, wiring.result, call.output, call.position, call.position)
+        if inside:
+            return Unknown(f"{name} encloses a changed operator, and how it uses that is not recorded; {_LIVE}")
+        return self._by_rule(call, inputs, settings or {})
+
+    def _targets_within(self, call: Call) -> bool:
+        return any(
+            self.change.removes(child.name) or self.change.sets(child.name) or self._targets_within(child)
+            for child in self.calls[: call.position]
+            if child.wiring.parent == call.position
+        )
+
+    def _disturbed(self, call: Call) -> Unknown | None:
+        """Whether the change may reach the call other than through its lists."""
+        name = call.name
+        if (earlier := self._changed_before(call.wiring.after)) is None:
+            return None
+        if why := self.facts.hidden.get(name):
+            return Unknown(f"{name} may depend on {earlier}: {why}, or {_LIVE}")
+        for argument in call.wiring.arguments:
+            for source in argument.sources:
+                if (
+                    source in self.new
+                    and self.calls[source].name in self.facts.survey.arguments[name, argument.name].sources
+                ):
+                    cause = self.new[source]
+                    if self.change.removes(self.calls[source].name) or not isinstance(cause, Unknown):
+                        return Unknown(f"{name} would run with another `{argument.name}`; {_LIVE}")
+                    return cause
+        self.assumes.update(self.facts.assumed.get(name, ()))
+        return None
+
+    def _changed_before(self, after: int) -> str | None:
+        first = min(self.new, default=after)
+        return self.calls[first].name if first < after else None
+
+    def _removed(self, call: Call) -> Value | Unknown | None:
+        removal = self.facts.removals[call.operator]
+        if isinstance(removal, str):
+            return Unknown(removal)
+        if removal is Removal.BYPASS:
+            return Unknown(f"only a real search shows what bypassing {call.name} does; {_LIVE}")
+        if call.error is not None:
+            return Unknown(f"{call.name} failed, so the search would go another way without it; {_LIVE}")
+        if removal is Removal.QUERY:
+            return self._disturbed(call) if "echo" in call.wiring.flags else Unknown("its query is restored")
+        if removal is Removal.NOTHING:
+            return Ranking([])
+        if call.name in self.facts.survey.irregular and (disturbed := self._disturbed(call)):
+            return disturbed
+        inputs = self._inputs(call) or self._as_recorded(call, [None] * len(call.received))
+        if isinstance(inputs, Unknown):
+            return inputs
+        self._expose(call)
+        return rule_table.passed_through(inputs) if inputs else Unknown(f"{call.name} was given no list; {_LIVE}")
+
+    def _expose(self, changed: Call) -> None:
+        """Objects from its inputs now go where they did not, and an operator there may overwrite their scores."""
+        kin = {changed.position}
+        for call in reversed(self.calls[: changed.position + 1]):
+            if call.position in kin:
+                kin.update(_sources(call))
+        for call in self.calls:
+            if not kin.isdisjoint(_sources(call)):
+                kin.add(call.position)
+        self.kin |= kin
+
+    def _overwritten(self, source: int, reader: int) -> bool:
+        """Whether an operator that ran between the two may now have changed the source's scores in place."""
+        return source in self.kin and any(
+            call.position in self.kin and call.operator in self.facts.writers and not self.change.removes(call.name)
+            for call in self.calls[source + 1 : reader]
+        )
+
+    def _inputs(self, call: Call) -> list[Value] | Unknown | None:
+        """None if all are as recorded."""
+        name, after, position = call.name, call.wiring.after, call.position
+        values = [
+            self._incoming(name, slot, edge, recorded, after, position)
+            for slot, (edge, recorded) in enumerate(zip(call.wiring.inputs, call.received, strict=True))
+        ]
+        return None if values.count(None) == len(values) else self._as_recorded(call, values)
+
+    def _as_recorded(self, call: Call, values: Sequence[Value | Unknown | None]) -> list[Value] | Unknown:
+        filled = []
+        for value, recorded in zip(values, call.received, strict=True):
+            if isinstance(value, Unknown):
+                return value
+            if value is None and (recorded is None or not recorded.complete):
+                return Unknown(f"a list that {call.name} was given is not recorded in full; {_LIVE}")
+            filled.append(value or recorded)
+        return filled  # type: ignore[return-value]
+
+    def _incoming(
+        self, name: str, slot: int, edge: Input | None, recorded: Ranking | None, after: int, position: int
+    ) -> Value | Unknown | None:
+        """What a slot gets now. None if that is what it got."""
+        if (earlier := self._changed_before(after)) is None and not self.kin:
+            return None
+        survey, key = self.facts.survey, (name, slot)
+        feeds = self.facts.feeds(self.graph, key)
+        sources = [source for source in edge.sources if self.calls[source].name in feeds] if edge else []
+        where = f"the input of {name}" if slot != RESULT else f"what {name or 'the pipeline'} returns"
+        if not sources:
+            reason = f"untraced code makes {where}, perhaps from {earlier}; make that an operator, or {_LIVE}"
+            return Unknown(reason) if earlier else None
+        value = self.new.get(sources[-1])
+        if len(sources) > 1 and any(self.new.get(source) != value for source in sources[:-1]):
+            either = " or ".join(self.calls[source].name for source in sources)
+            return Unknown(f"{where} could be a copy of {either}; pass the list itself, or {_LIVE}")
+        if isinstance(value, Unknown):
+            return value
+        if key in survey.copied:
+            self.assumes.add(Assumption("copy", name, str(slot)))
+            if value is not None and rule_table.longest(value) > survey.longest[key]:
+                return Unknown(
+                    f"{where} is a copy that was never seen to pass more than {survey.longest[key]} candidates, and "
+                    f"may be a cut; make that an operator, or {_LIVE}"
+                )
+        if key in survey.rescored or self._overwritten(sources[-1], position):
+            if value is None and recorded is not None and not recorded.complete:
+                return Unknown(f"{where} is not recorded in full; {_LIVE}")
+            value = value or recorded
+            value = value and rule_table.without_scores(value)
+            # Only the order of the final ranking counts.
+            if not name and isinstance(value, Ranking) and recorded is not None and value.ids == recorded.ids:
+                return None
+        return None if value == recorded else value
+
+    def _by_rule(self, call: Call, inputs: list[Value] | None, settings: dict[str, Any]) -> Value | Unknown | None:
+        name, wiring, operator = call.name, call.wiring, call.operator
+        arguments, fixed = split_settings(call, settings) if settings else ({}, {})
+        values = argument_values(wiring.arguments) if settings else {}
+        arguments = {key: value for key, value in arguments.items() if key not in values or values[key] != value}
+        if inputs is None and not arguments and not fixed:
+            return None
+        if wiring.rule is None:
+            what = "a new input" if inputs is not None else f"another `{min(arguments)}`"
+            if call.kind in ("rewrite", "route", "expand"):  # No rule describes these.
+                return Unknown(f"only running {name} shows what it does with {what}; {_LIVE}")
+            return Unknown(f"{name} has no rule to tell what it does with {what}; declare one, or {_LIVE}")
+        if why := self.facts.distrust.get(operator):
+            return Unknown(f"the rule of {name} is not trusted, as {why}; correct it, or {_LIVE}")
+        self.assumes.add(Assumption("rule", operator))
+        try:
+            rule: Any = recorded_rule(wiring.rule, wiring.arguments)
+            old_limit = getattr(rule, "limit", None)
+            if settings:
+                declared = load_rule(wiring.rule)
+                if foreign := arguments.keys() - rules.arguments_of(declared).values():
+                    return Unknown(f"the rule of {name} does not say what `{min(foreign)}` does; {_LIVE}")
+                rule = resolved(declared, values | arguments)
+                rule = type(rule)(**rules.parameters(rule) | fixed)
+            if isinstance(rule, Prefix):
+                return self._shallower(call, inputs, rule.limit, old_limit)
+            if settings and isinstance(rule, Pointwise | Boost) and not self._only_limit(rule, call):
+                return Unknown(f"the record does not show how {name} scores with that setting; {_LIVE}")
+            given = inputs or self._as_recorded(call, [None] * len(call.received))
+            if isinstance(given, Unknown):
+                return given
+            value = rule_table.output(rule, given, call, self.learned)
+        except ValueError as error:
+            return Unknown(f"the rule of {name} cannot be applied: {error}")
+        if isinstance(value, PartialRanking) and not (len(given) == 1 and _only_cuts(rule, given[0])):
+            self.unsure.append(name)
+        return value if self.facts.operators[operator].scores_follow else rule_table.without_scores(value)
+
+    @staticmethod
+    def _only_limit(rule: Any, call: Call) -> bool:
+        recorded = recorded_rule(call.wiring.rule, call.wiring.arguments)
+        return rules.parameters(rule) | {"limit": 0} == rules.parameters(recorded) | {"limit": 0}
+
+    @staticmethod
+    def _shallower(call: Call, inputs: list[Value] | None, limit: Any, old_limit: Any) -> Value | Unknown:
+        if inputs is not None or call.output is None:
+            return Unknown(f"{call.name} would search with a new input; {_LIVE}")
+        if old_limit is not None and (limit is None or limit > old_limit):
+            return Unknown(f"{call.name} would search deeper than it did; {_LIVE}")
+        return rules.picked(call.output, range(len(call.output.ids))[:limit])
+
+
+def _sources(call: Call) -> list[int]:
+    return [source for _, edge in edges(call) for source in edge.sources]
+
+
+def _only_cuts(rule: Any, given: Value) -> bool:
+    return isinstance(given, PartialRanking) and type(rule).__name__ in ("TopK", "Dedupe")

@@ -1,0 +1,1 @@
+"""The application's candidates and lists of them, read without changing them."""

@@ -1,0 +1,1 @@
+"""Recording a search as it runs, in the caller's thread."""

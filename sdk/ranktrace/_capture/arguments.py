@@ -1,0 +1,444 @@
+"""A call's arguments: which are lists of candidates, and where each came from."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from functools import lru_cache
+from itertools import chain, islice
+from pathlib import PurePath
+from types import NoneType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ranktrace._candidates import shapes
+from ranktrace._candidates.attributes import Lazy, is_a, stored
+from ranktrace._candidates.fields import contents
+from ranktrace._candidates.shapes import Reader, Snapshot, Stream
+from ranktrace._capture.document_text import follows_candidates, may_quote
+from ranktrace._capture.streams import Tap, can_follow, follow, is_lazy, is_relay
+from ranktrace._lineage import PIPELINE, Argument, Input, Ranking
+from ranktrace._redaction import MAX_ITEMS, Redactor, is_passage
+
+if TYPE_CHECKING:
+    from ranktrace._capture.search import ActiveCall, ActiveSearch
+
+
+SCALARS = frozenset({str, int, float, bool, NoneType})
+_CONSUMERS = frozenset({"fuse", "filter", "rerank", "select", "expand"})
+_QUERY_NAMES = ("query", "q", "question", "query_text", "query_str")
+MAX_SHOWN = 200
+"""Characters of an argument's value. Anything longer is a prompt or a passage, not a parameter."""
+MAX_UNTRACED = 2_000
+"""Candidates in an argument, besides those that the search has output. A list of more is a corpus, and is not read."""
+
+
+class Received:
+    """A candidate list that a call was given."""
+
+    __slots__ = ("name", "reader", "relayed", "snapshot", "source", "stream", "value")
+
+    def __init__(self, name: str, value: Any, snapshot: Snapshot | None, reader: Reader | None = None) -> None:
+        self.name, self.value, self.snapshot, self.reader = name, value, snapshot, reader
+        self.stream: Stream | None = None
+        self.relayed = False
+        """The stream comes straight from an operator."""
+        self.source: ActiveCall | None = None
+        """The one call that returned this very list, if it is as it was then."""
+
+
+class Held(NamedTuple):
+    """An argument that is not a scalar. It may be changed later, so its JSON is taken on entry."""
+
+    value: Any
+    json: str | None
+    faithful: bool
+
+
+def hold(search: ActiveSearch, name: str, value: Any) -> Any:
+    """A scalar, or a `Held`."""
+    if is_a(value, Enum):
+        value = value._value_ if type(value._value_) in SCALARS else value._name_
+    elif is_a(value, str | PurePath):
+        value = str.__str__(value) if is_a(value, str) else PurePath.__str__(value)
+    elif type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if type(value) in SCALARS:
+        return value
+    if _is_parameter(value):
+        text, faithful = search.settings.redactor.value(name, value)
+        if text is not None and len(text) <= MAX_SHOWN:
+            return Held(value, text, faithful)
+    # A generator that was held would not run its `finally` when the application lets go of it.
+    return Held(object() if is_lazy(value) else value, None, False)
+
+
+def _is_parameter(value: Any) -> bool:
+    """Whether it is a few values in plain containers, with no document's text among them."""
+    waiting = [value]
+    for _ in range(MAX_ITEMS + 1):
+        item = waiting.pop()
+        if is_a(item, dict | list | tuple):
+            if shapes.holder(type(item)) is None:
+                return False
+            if (is_a(item, dict) or hasattr(type(item), "_fields")) and contents(item)[0] is not None:
+                return False
+            waiting += islice(item.values() if is_a(item, dict) else item, MAX_ITEMS + 1)
+        elif not is_a(item, str | int | float | NoneType) or (is_a(item, str) and is_passage(item[:MAX_SHOWN])):
+            return False
+        if not waiting:
+            return True
+    return False
+
+
+def names_query(name: str) -> bool:
+    return name in _QUERY_NAMES or str(name).endswith(("_query", "_question"))
+
+
+def query_in(bound: Mapping[str, Any], redactor: Redactor) -> str | None:
+    """An argument named like a query, else such a field of a request, else the first text."""
+    if type(query := bound.get("query")) is str:
+        return query
+    for name in chain(_QUERY_NAMES, filter(names_query, bound), ["text"]):
+        if is_a(bound.get(name), str):
+            return str.__str__(bound[name])
+    for name, request in bound.items():
+        if name not in ("self", "cls") and type(request) not in SCALARS:
+            with contextlib.suppress(Lazy):  # Any object may be passed; this one is no request.
+                for field in _QUERY_NAMES:
+                    if is_a(value := stored(request, field), str):
+                        return str.__str__(value)
+    # A lone secret must not be mistaken for the query, and so escape being withheld for its name.
+    return next((text for name, text in bound.items() if is_a(text, str) and redactor.value(name, 0)[1]), None)
+
+
+def sort_arguments(call: ActiveCall, bound: dict[str, Any]) -> dict[str, Any]:
+    """Fill `call.lists` and `call.arguments`. Returns a tap for each iterator, to be passed in its place."""
+    search, spec = call.search, call.spec
+    if _sort_plain(call, bound):
+        return {}
+    taps: dict[str, Any] = {}
+    lists: dict[str, list[Received]] = {}
+    doubtful: list[str] = []
+    for name, value in bound.items():
+        if type(value) in SCALARS:
+            call.arguments[name] = value
+            continue
+        producer = search.producers.get(id(value))
+        base = name.partition("[")[0]
+        if spec.inputs is not None and base not in spec.inputs:
+            pass
+        elif producer is not None and producer.lists_out:
+            reader = producer.spec.reader
+            lists[name] = [Received(name, value, shapes.read(value, reader) if producer.seen else None, reader)]
+        elif name in spec.rule_arguments or base in ("self", "cls"):
+            pass
+        elif is_lazy(value):
+            if spec.kind in _CONSUMERS or spec.kind == "generate":
+                lists[name] = [_iterator(call, name, value)]
+                if lists[name][0].stream is not None:
+                    taps[name] = lists[name][0].value
+        elif found := _lists_in(call, name, value, bool(lists)):
+            lists[name] = found
+            if spec.inputs is None and not _surely_input(call, name, found):
+                doubtful.append(name)
+    if doubtful:
+        # Allow-lists, corpora and chat histories look like candidates too. Only one can be the input: the likeliest.
+        best = None
+        if len(doubtful) == len(lists) and spec.kind in _CONSUMERS:
+            best = max(doubtful, key=lambda name: _likelihood(search, lists[name][0]))
+        for name in doubtful:
+            if name != best:
+                del lists[name]
+    for name, value in bound.items():
+        if name in lists:
+            call.lists += lists[name]
+        elif name not in call.arguments:
+            call.arguments[name] = hold(search, name, value)
+    return taps
+
+
+def _sort_plain(call: ActiveCall, bound: dict[str, Any]) -> bool:
+    """The usual call, quickly: nothing but scalars, and lists straight from the operators beside it."""
+    named = call.spec.inputs
+    arguments, lists = {}, []
+    for name, value in bound.items():
+        if type(value) in SCALARS:
+            arguments[name] = value
+        elif (named is None or name.partition("[")[0] in named) and (received := as_returned(call.parent, name, value)):
+            lists.append(received)
+        else:
+            return False
+    call.arguments, call.lists = arguments, lists
+    return True
+
+
+def as_returned(within: ActiveCall | None, name: str, value: Any) -> Received | None:
+    """A list that just one call directly `within` another has returned, if it is as it was then."""
+    source = within and within.search.producers.get(id(value))
+    if source is None or source.seen is None or source.parent is not within or source.shared:
+        return None
+    if not shapes.unchanged(value, source.seen):
+        return None
+    received = Received(name, value, (source.seen, source.shape), source.spec.reader)
+    received.source = source
+    return received
+
+
+def _iterator(call: ActiveCall, name: str, value: Any) -> Received:
+    reader = call.spec.reader if call.spec.kind != "generate" else None
+    if not can_follow(value):
+        readable = shapes.size(value) <= call.search.outputs() + MAX_UNTRACED
+        return receive(call.search, name, value, reader) if readable else Received(name, value, None)
+    stream = Stream(reader)
+    received = Received(name, follow(Tap(call.parent or call, stream), value), None)
+    received.stream, received.relayed = stream, is_relay(value)
+    return received
+
+
+def receive(search: ActiveSearch, name: str, value: Any, own: Reader | None = None) -> Received:
+    """Read a list by its producer's reader, else by the reader that finds the most known ids in it."""
+    producer = search.producers.get(id(value))
+    if producer is not None and producer.seen is not None:
+        return Received(name, value, shapes.read(value, producer.spec.reader), producer.spec.reader)
+    if own is None and not search.readers:
+        return Received(name, value, shapes.read(value))
+    readings = []
+    for reader in (own, None, *reversed(search.readers)):
+        if reader is None or shapes.holder(type(value)) == "sequence" or search.readers.get(reader) is type(value):
+            with contextlib.suppress(Exception):  # A reader may have been written for another shape.
+                readings.append(Received(name, value, shapes.read(value, reader), reader))
+    readable = [reading for reading in readings if reading.snapshot]
+    return max(readable, key=lambda reading: _likelihood(search, reading)[0], default=Received(name, value, None))
+
+
+def _lists_in(call: ActiveCall, name: str, value: Any, lists_found: bool) -> list[Received]:
+    search, spec = call.search, call.spec
+    lanes = _lanes(search, value)
+    new = [each for each in lanes or [value] if id(each) not in search.producers]
+    if spec.inputs is None and sum(map(shapes.size, new)) > _most_candidates(call, lists_found):
+        wanted = spec.kind == "fuse" or (spec.kind in _CONSUMERS and not lists_found)
+        return [Received(name, value, None)] if wanted else []
+    if lanes:
+        found = [receive(search, f"{name}[{place}]", lane, spec.reader) for place, lane in enumerate(lanes)]
+        return found if spec.kind == "fuse" or any(lane.snapshot for lane in found) else []
+    received = receive(search, name, value, spec.reader)
+    if received.snapshot is None and spec.inputs is None:
+        # A list of objects that we cannot read is still an input, and must show as a gap.
+        opaque = type(value) is list and not is_a(value[0], float | int | str | list)
+        return [received] if opaque and spec.kind in _CONSUMERS else []
+    return [received]
+
+
+def _lanes(search: ActiveSearch, value: Any) -> list[Any]:
+    """The lists in a list or a dict of lists."""
+    if not is_a(value, list | tuple | dict) or not 0 < shapes.size(value) <= MAX_UNTRACED:
+        return []
+    lanes = value.values() if is_a(value, dict) else value
+    first = next(iter(lanes))
+    are_lanes = id(first) in search.producers or is_lazy(first) or (type(first) is list and not _is_pair(first))
+    return list(lanes) if are_lanes else []
+
+
+def _most_candidates(call: ActiveCall, lists_found: bool) -> int:
+    """An operator that is handed its whole corpus must not pay for reading it."""
+    if call.spec.kind not in _CONSUMERS and call.spec.kind != "generate":
+        return call.search.outputs()
+    return call.search.outputs() + (100 if call.spec.kind != "fuse" and lists_found else MAX_UNTRACED)
+
+
+def _is_pair(item: list[Any]) -> bool:
+    return len(item) == 2 and (is_a(item[1], float | NoneType) or type(item[0]) is not type(item[1]))
+
+
+def _surely_input(call: ActiveCall, name: str, found: list[Received]) -> bool:
+    spec, search = call.spec, call.search
+    if any(id(received.value) in search.producers for received in found):
+        return True
+    if spec.kind == "fuse":
+        return "[" in name if spec.star else name not in spec.defaults and "weight" not in name
+    if found[0].snapshot is None:
+        return False
+    ranking, shape = found[0].snapshot
+    if spec.kind == "generate":
+        return _likelihood(search, found[0])[0] > 0 if ranking.ids else search.has_output([])
+    if shape.endswith(":id") or not ranking.ids:
+        return bool(ranking.ids) and search.has_output(ranking.ids)
+    return _likelihood(search, found[0])[0] == 1
+
+
+def _likelihood(search: ActiveSearch, received: Received) -> tuple[float, bool]:
+    """The share of a list's ids that this search has output, and whether its items are more than bare ids."""
+    if received.snapshot is None:
+        return 0.0, shapes.size(received.value) <= MAX_UNTRACED
+    ranking, shape = received.snapshot
+    if not ranking.ids:
+        return float(search.has_output([])), False
+    known = {identifier for call in search.calls if call.seen for identifier in call.seen.ids}
+    return sum(identifier in known for identifier in ranking.ids) / len(ranking.ids), not shape.endswith(":id")
+
+
+_NUMBERS = SCALARS - {str}
+_REMEMBERED = 4096
+"""Arguments compared from search to search. Steps and keywords may be named after data, without end."""
+
+
+def visible(call: ActiveCall, earlier: Sequence[ActiveCall]) -> list[ActiveCall]:
+    """Of the calls that had finished, those whose results `call` could have been given: not what others enclose."""
+    parent = call.parent
+    if parent is not None and parent.parent is None:
+        return [other for other in earlier if other.parent is parent]
+    ancestors = []
+    while parent is not None:
+        ancestors.append(parent)
+        parent = parent.parent
+    return [other for other in earlier if other.parent in ancestors]
+
+
+def match(received: Received, others: Sequence[ActiveCall]) -> Input:
+    value = received.value
+    if received.snapshot is None:
+        return Input(received.name, "unreadable", tuple(c.position for c in others if c.value is value is not None), "")
+    (ids, scores, omitted, unfinished), shape = received.snapshot
+    alike = [(c, seen) for c in others if (seen := c.seen) is not None and seen.ids == ids and seen.omitted == omitted]
+    if alike and not unfinished:
+        # A whole list that equals the start of an unfinished stream was cut by whoever stopped reading.
+        alike = [(call, seen) for call, seen in alike if not seen.unfinished]
+    if not alike:
+        return Input(received.name, "untraced", (), shape)
+    equal = [call for call, seen in alike if seen.scores == scores or _equal_but_for_nan(seen, scores)]
+    if received.relayed:
+        same = [call for call in equal if call.stream is not None]
+    else:
+        same = [call for call in equal if call.value is value is not None]
+    if same:
+        return Input(received.name, "same", tuple([call.position for call in same]), shape)
+    # Bare ids could have been taken from any list with these ids, scored or not.
+    if equal and (scores is not None or len(equal) == len(alike)) and all(call.scores is None for call in equal):
+        return Input(received.name, "copy", tuple([call.position for call in equal]), shape)
+    return Input(received.name, "rescored", tuple([call.position for call, _ in alike]), shape)
+
+
+def _equal_but_for_nan(seen: Ranking, scores: list[float | None] | None) -> bool:
+    if seen.scores is None or scores is None:
+        return False
+    return all(a == b or (a != a and b != b) for a, b in zip(seen.scores, scores, strict=True))
+
+
+def arguments(call: ActiveCall, texts: Sequence[ActiveCall]) -> tuple[Argument, ...]:
+    """`texts` are the visible calls that return text."""
+    search, found = call.search, []
+    for name, value in call.arguments.items():
+        if value is search.query is not None and not texts and name not in call.spec.rule_arguments:
+            found.append(_query(name, () if call.parent is None else (PIPELINE,)))
+        else:
+            found.append(_own(call, name, value) if call.parent is None else _passed(call, name, value, texts))
+    for name, value in call.spec.defaults.items() if call.parent else ():
+        if name in call.arguments:
+            continue
+        if type(value) in _NUMBERS:
+            if value is not None or not _is_list(call, name):
+                found.append(_default(search.settings.redactor, name, value))
+        elif not _is_list(call, name):
+            text, faithful = _shown(call, name, value if type(value) is str else hold(search, name, value))
+            found.append(Argument(name, "default", text, (), faithful))
+    return tuple(found)
+
+
+def _is_list(call: ActiveCall, name: str) -> bool:
+    return any(received.name.partition("[")[0] == name for received in call.lists)
+
+
+@lru_cache(maxsize=256)
+def _query(name: str, sources: tuple[int, ...]) -> Argument:
+    return Argument(name, "pipeline", None, sources)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _default(redactor: Redactor, name: str, value: object) -> Argument:
+    text, faithful = redactor.value(name, value)
+    return Argument(name, "default", text, (), faithful)
+
+
+def _own(root: ActiveCall, name: str, value: Any) -> Argument:
+    is_query = type(value) is str and value == root.search.query
+    text, faithful = (None, True) if is_query else _shown(root, name, value)
+    if text is not None and type(value) is str and is_passage(value) and not names_query(name):
+        text, faithful = None, False  # It may be a document's.
+    return Argument(name, "pipeline", text, (), faithful)
+
+
+def _passed(call: ActiveCall, name: str, value: Any, texts: Sequence[ActiveCall]) -> Argument:
+    search = call.search
+    sources: tuple[int, ...] = (PIPELINE,) if _among(value, search.values) else ()
+    if texts and (produced := tuple(other.position for other in texts if _gave(other, value))):
+        text, faithful = (None, True) if type(value) is str else _shown(call, name, value)
+        if text is not None and _may_be_a_documents(call, name, value, text):
+            text, faithful = None, False
+        return Argument(name, "output", text, sources + produced, faithful)
+    # Text from the pipeline is recorded there, under the name that tells whether it is a secret.
+    if sources and type(value) is str and name not in call.spec.rule_arguments:
+        return Argument(name, "pipeline", None, (PIPELINE,))
+    text, faithful = _shown(call, name, value)
+    if sources:
+        return Argument(name, "pipeline", text, sources, faithful)
+    if text is not None and type(value) not in _NUMBERS and _may_be_a_documents(call, name, value, text):
+        text, faithful = None, False
+    return Argument(name, "elsewhere", text, (), faithful, False if faithful else _fresh(call, name, value))
+
+
+def _may_be_a_documents(call: ActiveCall, name: str, value: Any, text: str) -> bool:
+    if type(value) is str and is_passage(value) and not names_query(name):
+        return True
+    # JSON has white space, and letters that are not ASCII, only within its strings.
+    wordy = " " in text or "\\" in text or not text.isascii()
+    return wordy and follows_candidates(call, call.ready) and may_quote(call.search, text)
+
+
+def _among(value: Any, values: Sequence[Any]) -> bool:
+    kind = type(value)
+    if kind is Held:
+        # The same object, unless the pipeline has since put something else in it.
+        return any(type(v) is Held and v.value is value.value and v.json == value.json for v in values)
+    return any(type(v) is kind and v == value for v in values)
+
+
+def _gave(call: ActiveCall, value: Any) -> bool:
+    output = call.text
+    if type(value) is str and type(output) is Held and type(output.value) in (list, tuple):
+        return _among(value, output.value)
+    return value is not None and _among(value, [output])
+
+
+def _shown(call: ActiveCall, name: str, value: Any) -> tuple[str | None, bool]:
+    if type(value) is Held:
+        return value.json, value.faithful
+    # A generator's text arguments are prompts, which quote documents.
+    if type(value) is str and (len(value) > MAX_SHOWN or (call.spec.kind == "generate" and not _is_word(value))):
+        return None, False
+    return call.search.settings.redactor.value(name, value)
+
+
+def _is_word(text: str) -> bool:
+    return text.isascii() and len(text.split(maxsplit=1)) < 2
+
+
+def _fresh(call: ActiveCall, name: str, value: Any) -> bool | None:
+    """Compare with the previous search. `id()` would not do: a temporary object takes the address of the last one."""
+    previous = call.spec.previous
+    last = previous.get((call.name, name))
+    mark: Any
+    if type(value) is not Held:
+        mark = hash((type(value), value))
+        same = last == mark if type(last) is int else False
+    else:
+        try:
+            mark = weakref.ref(value.value)
+        except TypeError:  # Lists and dicts have no weak references, so the last one is kept alive.
+            mark = lambda: value.value  # noqa: E731
+        same = callable(last) and last() is value.value
+    if last is None and len(previous) >= _REMEMBERED:
+        previous.clear()
+    previous[call.name, name] = mark
+    return None if last is None else not same

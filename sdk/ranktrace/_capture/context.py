@@ -1,0 +1,137 @@
+"""Which search, and which call within it, the running code belongs to."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from ranktrace import _health, _settings
+
+if TYPE_CHECKING:
+    from ranktrace._capture.search import ActiveSearch
+
+
+class Stop(BaseException):
+    """Ends a live replay's search before it generates an answer. It is no error, and `except Exception` lets it by."""
+
+
+class Frame:
+    """A call in progress. This base records nothing; no method of any frame raises."""
+
+    __slots__ = ()
+    search: ActiveSearch | None = None
+
+    def enter(self) -> Any:
+        """Make this the current frame, until `leave` is given the result."""
+        return current.set(self)
+
+    def leave(self, token: Any) -> None:
+        current.reset(token)
+
+    def returned(self, value: Any) -> Any:
+        return value
+
+    def yielded(self, item: Any) -> None:
+        pass
+
+    def stopped(self, exhausted: bool) -> None:
+        """The call's stream ended, or was closed early."""
+
+    def failed(self, error: BaseException) -> None:
+        pass
+
+    def ended(self) -> None:
+        """The call's block was left."""
+
+
+class _Transparent(Frame):
+    __slots__ = ()
+
+    def enter(self) -> Any:
+        return None
+
+    def leave(self, token: Any) -> None:
+        pass
+
+
+class Unsampled(Frame):
+    """A search that is not recorded, so that its operators are not counted as strays."""
+
+    __slots__ = ("closed",)
+
+    def __init__(self) -> None:
+        self.closed = False
+
+    def returned(self, value: Any) -> Any:
+        self.closed = True
+        return value
+
+    def ended(self, *how: object, **more: object) -> None:
+        self.closed = True
+
+    stopped = failed = ended
+
+
+def is_unsampled(frame: Frame | None) -> bool:
+    """A task keeps the frame that it was started in, also after that search has ended."""
+    return type(frame) is Unsampled and not frame.closed
+
+
+TRANSPARENT = _Transparent()
+"""Leaves the current frame as it is."""
+
+current: ContextVar[Frame | None] = ContextVar("ranktrace", default=None)
+if hasattr(os, "register_at_fork"):
+    # A worker that is forked during a search would otherwise stay inside it for life, and record nothing.
+    os.register_at_fork(after_in_child=lambda: current.set(None))
+
+watchers: list[list[str]] = []
+"""Each open session's list of the operators that ran outside any trace."""
+
+
+def stray(name: str) -> None:
+    if _settings.settings.submit is not None:
+        _health.count("outside_trace")
+    for strays in watchers:
+        strays.append(name)
+
+
+_patched = False
+installed = False
+
+
+def follow_thread_pools() -> None:
+    global _patched, installed
+    installed = True
+    if _patched:
+        return
+    _patched = True
+    plain_submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
+
+    @functools.wraps(plain_submit)
+    def submit(self: ThreadPoolExecutor, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        frame = current.get()
+        if frame is None or not installed:
+            return plain_submit(self, fn, *args, **kwargs)
+        return plain_submit(self, _run_in, frame, fn, args, kwargs)
+
+    ThreadPoolExecutor.submit = submit  # type: ignore[method-assign,assignment]
+
+
+def leave_thread_pools() -> None:
+    # The wrapper stays, idle: another library may have wrapped it since.
+    global installed
+    installed = False
+
+
+def _run_in(frame: Frame, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # Only our own variable and span cross over. The application's context variables behave as they did without us.
+    token = frame.enter()
+    try:
+        return fn(*args, **kwargs)
+    finally:
+        frame.leave(token)

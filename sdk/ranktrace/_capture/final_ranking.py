@@ -1,0 +1,241 @@
+"""Which list is a search's final ranking.
+
+It is what the pipeline returns. Only a pipeline that returns no candidates, but an answer or nothing, is ranked by
+another list: what its closing `generate` call was given, or the output of the `with trace` block inside it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from ranktrace import _health
+from ranktrace._candidates.attributes import Lazy, defined, defines, is_a, own_attributes, shielded, stored
+from ranktrace._candidates.fields import contents
+from ranktrace._candidates.shapes import holder, members, size
+from ranktrace._capture.arguments import MAX_UNTRACED, SCALARS, Held, Received, receive
+from ranktrace.rules import joined, picked
+
+if TYPE_CHECKING:
+    from ranktrace._capture.search import ActiveCall, ActiveSearch
+
+_HITS = ("hits", "results")
+"""Fields of a response that are its ranking, whatever else it holds."""
+_SOURCES = frozenset({"", "candidates", "chunks", "docs", "documents", "matches", "passages", "sources"})
+"""Fields that probably are. The parts of a tuple have no name."""
+_NO_HITS = frozenset({"citations", "errors", "history", "chat_history", "messages", "tags", "tool_calls", "warnings"})
+_DEPTH, _WIDTH = 4, 32
+"""How far into a response, and at how many parts of each object, to look."""
+_UNKNOWN = Received("return", None, None)
+
+
+def choose(search: ActiveSearch, calls: Sequence[ActiveCall]) -> ActiveCall | None:
+    """Leave the final ranking in `search.root`; or else give the `generate` call whose input it is."""
+    root = search.root
+    answer = _closing_generate(calls, root)
+    given = [search.reported] if search.reported else answer.lists if answer else []
+    if root.error is not None:
+        return None
+    if not given:
+        if _is_text(root, calls):
+            root.seen = None
+        return None
+    returned = Received("return", root.value, root.seen and (root.seen, root.shape))
+    # Whatever `candidates=` names is meant to be the ranking.
+    named = root.spec.reader is not None and any(each is not None for each in (root.seen, root.value, root.stream))
+    chosen = returned if named and (root.seen or not search.reported) else _Response(search, given, calls).ranking()
+    if chosen is _UNKNOWN:
+        problem = f"ranktrace cannot tell which list in what {root.name} returns is its ranking."
+        _health.warn_once(("ranking", root.name), f"{problem} Give it a candidates= function.")
+    if search.reported is None and (chosen is None or (len(given) == 1 and _same(search, chosen, given[0]))):
+        root.seen = None
+        return answer
+    chosen = chosen or given[0]
+    root.value = chosen.value
+    root.seen, root.shape = chosen.snapshot or (None, root.shape)
+    return None
+
+
+def _closing_generate(calls: Sequence[ActiveCall], root: ActiveCall) -> ActiveCall | None:
+    """Of the `generate` calls that end the pipeline, the last one that was given candidates."""
+    for call in reversed(calls):
+        if call.parent is root:
+            if call.spec.kind != "generate":
+                break
+            if call.lists:
+                return call
+    return None
+
+
+def _same(search: ActiveSearch, returned: Received, given: Received) -> bool:
+    """Whether it is the very list that the generator was given, by itself or as a reader finds it in a response."""
+    if returned.snapshot is None or given.snapshot is None or returned.snapshot[0] != given.snapshot[0]:
+        return False
+    for reader, kind in search.readers.items():
+        with contextlib.suppress(Exception, Lazy):
+            if kind is type(returned.value) and reader(shielded(returned.value)) is given.value:
+                return True
+    return returned.value is given.value is not None
+
+
+def _is_text(root: ActiveCall, calls: Sequence[ActiveCall]) -> bool:
+    """Whether the pipeline's strings are the pieces of an answer, and so no ids."""
+    if root.seen is None or not root.seen.ids or root.shape != "list:id":
+        return False
+    pieces = root.seen.ids
+    if any(call.seen is not None and pieces[0] in call.seen.ids for call in calls):
+        return False
+    if root.stream is not None and any(piece != piece.strip() for piece in pieces):
+        return True
+    answers = [call.text for call in calls if call.spec.kind == "generate" and type(call.text) is str]
+    return any(text in pieces or all(piece in text for piece in pieces) for text in answers)
+
+
+class _Response:
+    """What a pipeline returned, where another list is at hand in case that holds no hits."""
+
+    def __init__(self, search: ActiveSearch, given: list[Received], calls: Sequence[ActiveCall]) -> None:
+        self._search, self._given, self._calls = search, given, calls
+        texts = [call.text for call in calls if call.spec.kind == "generate"]
+        self._answers = [text for text in texts if type(text) is str and text]
+        self._answer_objects = {id(text.value) for text in texts if type(text) is Held}
+        self._rankings = [each.snapshot[0] for each in given if each.snapshot]
+        rankings = (*self._rankings, *[call.seen for call in calls if call.seen])
+        self._known = {identifier for ranking in rankings for identifier in ranking.ids}
+
+    def ranking(self) -> Received | None:
+        """None if it holds no hits, and `_UNKNOWN` if it may."""
+        root, seen = self._search.root, self._search.root.seen
+        if _is_text(root, self._calls):
+            return None
+        if root.stream is not None:
+            hits = seen is not None and (self._known.issuperset(seen.ids) or seen.scores is not None)
+            hits = hits and seen is not None and bool(seen.ids or (self._answers and not seen.unfinished))
+            return Received("return", None, seen and (seen, root.shape)) if hits else None
+        if seen is not None and (not seen.ids or seen.ids[0] in self._known):
+            return Received("return", root.value, (seen, root.shape))
+        return self._choice(list(self._lists(root.value, _HITS[0], _DEPTH, True)))
+
+    def _choice(self, found: list[tuple[str, Received]]) -> Received | None:
+        if named := [each for name, each in found if name in _HITS]:
+            return named[0] if named[0].snapshot else _UNKNOWN
+        traced = [(each.snapshot[0].ids, each) for _, each in found if each.snapshot and self._is_traced(each)]
+        given = [ranking.ids for ranking in self._rankings]
+        if equal := [each for ids, each in traced if ids in given]:
+            # A longer list beside it is an earlier stage's.
+            traced = [(ids, each) for ids, each in traced if not set(ids) >= set(given[0]) and ids not in given]
+        doubtful = [name for name, each in found if not self._is_traced(each) and (name in _SOURCES or not equal)]
+        if doubtful or len(traced) + bool(equal) > 1:
+            return _UNKNOWN
+        return traced[0][1] if traced else equal[0] if equal and len(given) == 1 else None
+
+    def _is_traced(self, received: Received) -> bool:
+        return received.snapshot is not None and not self._known.isdisjoint(received.snapshot[0].ids)
+
+    def _lists(self, value: Any, name: str, depth: int, by_answer: bool) -> Iterator[tuple[str, Received]]:
+        """Each list within a value that could be hits, with the name of its field."""
+        if type(value) in (str, bytes) and value[:1] in ("{", "[", b"{", b"[") and value not in self._answers:
+            with contextlib.suppress(ValueError, RecursionError):
+                value = json.loads(value)
+        if name in _NO_HITS or id(value) in self._answer_objects or type(value) is bytes:
+            return
+        if type(value) in SCALARS or defines(type(value), "__next__"):
+            if name in _HITS and depth < _DEPTH and type(value) is not str:
+                yield name, _UNKNOWN
+        elif self._is_list(value):
+            found = self._read(value, name)
+            shapes = [each.snapshot[1] for each in self._given if each.snapshot]
+            if found and (
+                name in (*_HITS, *_SOURCES)
+                or self._is_traced(found)
+                or (by_answer and found.snapshot and found.snapshot[1] in ("list:", *shapes))
+            ):
+                yield name, found
+        elif depth and not any(value is item for item in self._items):
+            fields = _fields(value)
+            # A model's message has lists of its own, such as its tool calls.
+            beside = (depth == _DEPTH or any(self._is_answer(part) for _, part in fields)) and not self._is_answer(
+                value
+            )
+            for field, part in fields:
+                yield from self._lists(part, field, depth - 1, beside)
+
+    def _is_list(self, value: Any) -> bool:
+        """As opposed to a response that has the form of one, such as `(answer, hits)`."""
+        sort = "sequence" if type(value) in (set, frozenset) else holder(type(value))
+        if sort == "map":
+            return not self._known.isdisjoint(key for key in islice(value, _WIDTH) if type(key) is str)
+        parts = islice(value, _WIDTH) if sort == "sequence" else ()
+        return sort is not None and not any(
+            self._is_answer(part) or (type(value) is tuple and type(part) is list) for part in parts
+        )
+
+    def _is_answer(self, value: Any) -> bool:
+        text = value if type(value) is str else contents(value)[0]
+        return id(value) in self._answer_objects or any(text == answer for answer in self._answers)
+
+    def _read(self, value: Any, name: str) -> Received | None:
+        """None for a list that is about the hits, such as their titles or further questions."""
+        if size(value) > len(self._known) + MAX_UNTRACED:
+            return None
+        if type(value) in (set, frozenset):
+            ids = self._known.intersection(each for each in value if type(each) is str)
+            return _UNKNOWN if not value or (ids and all(ids != set(each.ids) for each in self._rankings)) else None
+        received = receive(self._search, "return", value)
+        items = members(value)[0]
+        if not items or self._is_traced(received):
+            return received
+        texts = [_texts(item) for item in items]
+        if None not in (places := list(map(self._place, texts))):
+            whole = joined(self._rankings)
+            return Received("return", value, (picked(whole, places), "list:id"))  # type: ignore[arg-type]
+        if name in _HITS:
+            return received
+        described = {text for item in self._items for text in _texts(item) if text}
+        return None if all(any(text in described or " " in text for text in each) for each in texts) else received
+
+    def _place(self, texts: list[str]) -> int | None:
+        """Of the candidate whose id or text an item holds."""
+        places = self._places
+        if (key := next((text for text in texts if text in places), None)) is None:
+            quoted = [key for key in places if " " in key and any(key in text for text in texts)]
+            key = max(quoted, key=len, default=None)
+        return None if key is None else places[key]
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        places: dict[str, int] = {}
+        for place, identifier in enumerate(joined(self._rankings).ids):
+            places.setdefault(identifier, place)
+            if place < len(self._items) and (text := contents(self._items[place])[0]):
+                places.setdefault(text, place)
+        return places
+
+    @cached_property
+    def _items(self) -> list[Any]:
+        lists = [members(each.value, each.reader)[0] for each in self._given if each.snapshot and not each.stream]
+        return [item for items in lists for item in items or ()]
+
+
+def _fields(value: Any) -> list[tuple[str, Any]]:
+    if holder(type(value)) == "sequence":
+        return list(zip(getattr(type(value), "_fields", [""] * _WIDTH), value, strict=False))
+    fields = dict(islice(dict.items(value) if is_a(value, dict) else own_attributes(value).items(), _WIDTH))
+    for name in _HITS:
+        if type(defined(type(value), name)) in (property, cached_property):
+            try:
+                fields[name] = stored(value, name)
+            except Lazy:
+                fields[name] = None
+    return [(name, part) for name, part in fields.items() if type(name) is str and not name.startswith("_")]
+
+
+def _texts(item: Any, depth: int = 2) -> list[str]:
+    """The strings that an item is made of."""
+    if type(item) in SCALARS or not depth:
+        return [item] if type(item) is str else []
+    return [text for _, part in _fields(item) for text in _texts(part, depth - 1)]

@@ -1,0 +1,211 @@
+"""Turning a finished search into a redacted `Trace`, which holds none of the application's objects."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from ranktrace._capture import arguments as _arguments
+from ranktrace._capture import final_ranking, spans
+from ranktrace._capture.arguments import Held, Received
+from ranktrace._capture.document_text import follows_candidates, may_quote
+from ranktrace._lineage import PIPELINE, Argument, Call, Flag, Input, Ranking, Trace, Wiring, build
+from ranktrace._redaction import Redactor
+from ranktrace.rules import first_occurrences, joined, picked
+
+if TYPE_CHECKING:
+    from ranktrace._capture.search import ActiveCall, ActiveSearch
+
+_DONE = attrgetter("done")
+
+
+def to_trace(search: ActiveSearch) -> Trace:
+    root, redactor = search.root, search.settings.redactor
+    sealed = _CallBuilder(search).calls()
+    query = None if search.query is None else redactor.text(search.query)
+    documents = {redactor.identifier(key): document for key, document in search.documents.items() if document}
+    trace_id = search.otel_trace_id or (search.outer_span[0] if root.span is None else spans.ids(root.span)[0])
+    return Trace(
+        search.id,
+        f"{trace_id or search.random.getrandbits(128):032x}",
+        search.settings.service,
+        search.name,
+        sealed.pop(),
+        tuple(sealed),
+        len(sealed) + bool(search.lost_calls),
+        query,
+        query == search.query,
+        {**search.settings.labels, **search.labels} or None,
+        documents or None,
+    )
+
+
+class _CallBuilder:
+    def __init__(self, search: ActiveSearch) -> None:
+        self._search, self._redactor = search, search.settings.redactor
+        self._open = _in_order(search)
+        self._sealed: list[Call] = []
+        # One look at all the ids together usually shows that none needs hashing.
+        ids: list[str] = []
+        for call in self._open:
+            if call.seen is not None:
+                ids += call.seen.ids
+        self._plain = not self._redactor.redaction.id_key and self._redactor.ids(ids) is ids
+
+    def calls(self) -> list[Call]:
+        """By position, and then the pipeline's own."""
+        search, calls, sealed = self._search, self._open, self._sealed
+        root, epoch, bits = search.root, search.epoch_ns, search.random.getrandbits
+        times = list(map(_DONE, calls))
+        answer = final_ranking.choose(search, calls)
+        span_ids = [(call.span and spans.ids(call.span)[1]) or bits(64) or 1 for call in (*calls, root)]
+        enclosing = {call.parent for call in calls}
+        texts = [call for call in calls if not call.lists_out]
+        for call in (*calls, root):
+            spec, parent = call.spec, call.parent
+            after = bisect_left(times, call.ready) if parent else len(calls)
+            inputs, received = [], []
+            for given in call.lists:
+                if (source := given.source) is not None and source.position < after:
+                    inputs.append(build(Input, (given.name, "same", (source.position,), source.shape)))
+                    received.append(sealed[source.position].output)
+                else:
+                    edge, ranking = self._edge(given, _arguments.visible(call, calls[:after]))
+                    inputs.append(edge)
+                    received.append(ranking)
+            result, output = None, call.seen
+            if call is root and answer is not None:
+                result, output = _before_answer(sealed[answer.position])
+            elif call.result and (source := call.result.source) and source.seen is output:
+                result = build(Input, ("return", "same", (source.position,), source.shape))
+                output = sealed[source.position].output
+            elif output is not None and (call is root or call in enclosing):
+                returned = Received("return", call.value, (output, call.shape))
+                result, output = self._edge(returned, [child for child in calls if child.parent is call])
+            elif output is not None and not self._plain:
+                output = self._redacted(output)
+            if call.scores is not None and output is not None:
+                output = output._replace(scores=call.scores)
+            visible_texts = texts and _arguments.visible(call, [text for text in texts if text.position < after])
+            arguments = _arguments.arguments(call, visible_texts)
+            text = None if call.text is None else _text(call, arguments, self._redactor)
+            if spec.any_keywords:
+                arguments = tuple([each._replace(name=self._redactor.name(each.name)) for each in arguments])
+                inputs = [each._replace(argument=self._redactor.name(each.argument)) for each in inputs]
+            wiring = (
+                parent.position if parent else PIPELINE,
+                after,
+                tuple(inputs),
+                arguments,
+                result,
+                call.shape,
+                spec.rule_json,
+                spec.flags if call.lists_out and call.end_ns else _flags(call, answer),
+                spec.cost,
+                spec.cost_per_candidate,
+            )
+            fields = (
+                call.position,
+                call.name,
+                spec.kind,
+                build(Wiring, wiring),
+                tuple(received),
+                output,
+                call.cut and self._redacted(call.cut),
+                text,
+                call.error,
+                epoch + call.start_ns,
+                epoch + (call.end_ns or root.end_ns),
+                span_ids[call.position],
+                span_ids[parent.position] if parent else search.outer_span[1],
+            )
+            sealed.append(build(Call, fields))
+        return sealed
+
+    def _edge(self, received: Received, others: list[ActiveCall]) -> tuple[Input, Ranking | None]:
+        edge = _arguments.match(received, others)
+        if edge.match == "same" or edge.match == "copy":
+            return edge, self._sealed[edge.sources[-1]].output
+        return edge, self._redacted(received.snapshot[0]) if received.snapshot else None
+
+    def _redacted(self, ranking: Ranking) -> Ranking:
+        ids = self._redactor.ids(ranking.ids)
+        return ranking if ids is ranking.ids else ranking._replace(ids=ids)
+
+
+def _in_order(search: ActiveSearch) -> list[ActiveCall]:
+    """The calls in the order they finished, numbered. Other threads may still be running some of them."""
+    root = search.root
+    calls = [call if call.end_ns and call.done else _abandoned(call) for call in search.calls[:]]
+    for call in calls:
+        for received in call.lists:
+            if received.stream is not None:
+                received.snapshot = received.stream.snapshot()
+                call.ready = call.done
+    calls.sort(key=_DONE)
+    for position, call in enumerate(calls):
+        call.position = position
+        # A call that outlived the operator that started it is not part of that operator's result.
+        while call.parent is not None and call.parent is not root and call.parent.done < call.done:
+            call.parent = call.parent.parent
+    return calls
+
+
+def _abandoned(call: ActiveCall) -> ActiveCall:
+    """Fix, as they are now, the facts of a call that has not ended."""
+    if call.stream is not None or isinstance(call.text, list):
+        call.settle_stream(exhausted=False)
+    call.done = call.done or next(call.search.clock)
+    return call
+
+
+def _before_answer(answer: Call) -> tuple[Input | None, Ranking | None]:
+    edges, rankings = answer.wiring.inputs, [ranking for ranking in answer.received if ranking is not None]
+    if len(rankings) < len(edges):
+        return None, None
+    if len(edges) == 1:
+        return edges[0]._replace(argument="return") if edges[0].sources else None, rankings[0]
+    both = joined(rankings)
+    return None, picked(both, first_occurrences(both.ids))._replace(unfinished=both.unfinished)
+
+
+def _flags(call: ActiveCall, answer: ActiveCall | None) -> tuple[Flag, ...]:
+    flags = call.spec.flags
+    if not call.end_ns:
+        flags += ("unfinished",)
+    if call is answer:
+        flags += ("answer",)
+    if call.spec.kind == "rewrite" and type(call.text) is str and call.text == given_query(call):
+        flags += ("echo",)
+    return flags
+
+
+def given_query(call: ActiveCall) -> str | None:
+    """The text that a rewrite was given to rewrite."""
+    texts = {name: value for name, value in call.arguments.items() if type(value) is str}
+    return texts.get("query", next(iter(texts.values()), None))
+
+
+def _text(call: ActiveCall, arguments: tuple[Argument, ...], redactor: Redactor) -> str | None:
+    text, search = call.text, call.search
+    if call.spec.kind == "generate" and not (search.evaluating or redactor.redaction.answers):
+        return None
+    if type(text) is Held:
+        listed = type(text.value) in (list, tuple) and all(type(item) is str for item in text.value)
+        shown = redactor.text("\n".join(text.value)) if listed else text.json
+    else:
+        shown = redactor.text(str(text))
+    # A live replay compares these texts, and stores none.
+    if shown is None or call.spec.kind == "generate" or search.interceptor is not None:
+        return shown
+    return None if _could_read_documents(call, arguments) and may_quote(search, shown) else shown
+
+
+def _could_read_documents(call: ActiveCall, arguments: tuple[Argument, ...]) -> bool:
+    if call.lists or any(other.parent is call for other in call.search.calls):
+        return True
+    others = [each for each in arguments if each.origin in ("elsewhere", "output") and each.name not in ("self", "cls")]
+    if not follows_candidates(call, call.done):
+        return any(not (each.value or each.faithful) and type(call.arguments[each.name]) is str for each in others)
+    return "undeclared" in call.spec.flags or any(each.value is None for each in others)

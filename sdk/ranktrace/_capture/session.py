@@ -1,0 +1,203 @@
+"""Recording searches on demand, for evaluation and live replay: every one, whatever the application configured."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import dataclasses
+import inspect
+import threading
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from ranktrace import _settings
+from ranktrace._candidates import shapes
+from ranktrace._candidates.attributes import computed
+from ranktrace._candidates.fields import candidate
+from ranktrace._capture import context
+from ranktrace._capture.decorators import run_in
+from ranktrace._capture.search import ActiveSearch, Interceptor
+from ranktrace._capture.spec import Spec, name_of
+from ranktrace._capture.streams import is_lazy, settle
+from ranktrace._lineage import Trace
+
+_CLOSING_SECONDS = 2.0
+
+
+class Session:
+    """Async pipelines share one event loop for the session, since their clients are bound to it."""
+
+    def __init__(self, *, threaded: bool = False) -> None:
+        """`threaded` lets several threads record at once. The loop then runs in a thread of its own."""
+        self.strays: list[str] = []
+        """Operators that ran outside any trace."""
+        self._last: tuple[object, Spec] | None = None
+        self._runner = asyncio.Runner()
+        self._threaded = threaded
+        self._lock = threading.Lock()
+        self._background: _Loop | None = None
+        self._awaited: dict[int, Future[None]] = {}
+
+    @property
+    def outside(self) -> int:
+        return len(self.strays)
+
+    def __enter__(self) -> Session:
+        self._pools_were_on = context.installed
+        context.follow_thread_pools()
+        context.watchers.append(self.strays)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        context.watchers[:] = [strays for strays in context.watchers if strays is not self.strays]
+        if not self._pools_were_on:
+            context.leave_thread_pools()
+        self._runner.close()
+        if self._background is not None:
+            self._background.close()
+
+    def record(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        *,
+        query: str,
+        run: str | None = None,
+        query_id: str | None = None,
+        interceptor: Interceptor | None = None,
+        candidates: list[tuple[str, Any]] | None = None,
+    ) -> Trace:
+        """Run one search. What it raises is in the trace, not raised.
+
+        `candidates` is filled with each raw id that was seen, and the application's object for it or None.
+        """
+        last = self._last
+        if last is None or last[0] is not function:
+            last = self._last = function, Spec("pipeline", name_of(function).replace("#", "")).sign(function)
+        spec = last[1]
+        traces: list[Trace] = []
+        search = _open(spec, spec.bind(args, kwargs), query, traces)
+        search.interceptor, search.adopting, search.evaluating = interceptor, True, True
+        if candidates is not None:
+
+            def deliver(trace: Trace) -> None:
+                traces.append(trace)
+                candidates.extend(_candidates(search))
+
+            search.deliver = deliver
+        streamed: list[Any] = []
+        with contextlib.suppress(Exception, context.Stop, SystemExit, asyncio.CancelledError):
+            value = settle(*run_in(search.root, function, tuple(args), dict(kwargs)))
+            if inspect.iscoroutine(value) or inspect.isasyncgen(value):
+                self.wait(_drained(value, streamed))
+            elif is_lazy(value):
+                streamed.extend(value)
+        if candidates is not None:
+            candidates.extend(_identified(streamed))
+        if not traces:
+            raise RuntimeError(f"ranktrace could not record the search for query {query_id or query!r}")
+        return traces[0]._replace(run=run, query_id=query_id)
+
+    def wait(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """Run a coroutine on the session's loop."""
+        if not self._threaded and not _loop_is_running():
+            return self._runner.run(coroutine, context=contextvars.copy_context())
+        with self._lock:
+            self._background = self._background or _Loop()
+        thread = threading.get_ident()
+        future = self._awaited[thread] = asyncio.run_coroutine_threadsafe(coroutine, self._background.loop)
+        try:
+            future.result()
+        finally:
+            del self._awaited[thread]
+
+    def cancel(self, thread: int) -> None:
+        """Cancel the coroutine that a thread is waiting for, if there is one."""
+        if (future := self._awaited.get(thread)) is not None:
+            future.cancel()
+
+
+class _Loop:
+    """An event loop in a daemon thread, so that a coroutine which blocks it cannot keep the process alive."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._ended = asyncio.Event()
+        self._thread = threading.Thread(target=self._serve, name="ranktrace-loop", daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            runner.run(self._ended.wait())
+
+    def close(self) -> None:
+        self.loop.call_soon_threadsafe(self._ended.set)
+        self._thread.join(_CLOSING_SECONDS)
+
+
+def _loop_is_running() -> bool:
+    """As it is in a notebook."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _candidates(search: ActiveSearch) -> Iterator[tuple[str, Any]]:
+    for call in (*search.calls, search.root):
+        for received in call.lists:
+            if received.snapshot:
+                yield from ((id, None) for id in received.snapshot[0].ids)
+        if call.seen is not None:
+            yield from ((id, None) for id in call.seen.ids)
+            # The application may have changed the list since it was read, so each object is asked for its own id.
+            with contextlib.suppress(Exception):
+                yield from _identified(shapes.members(call.value, call.spec.reader)[0] or ())
+
+
+def _identified(items: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    with contextlib.suppress(Exception):
+        yield from ((candidate(item, computed)[0], item) for item in items)
+
+
+async def _drained(value: Any, items: list[Any]) -> None:
+    # An exit that reached the loop would stop it for every other search.
+    with contextlib.suppress(context.Stop, SystemExit):
+        if inspect.iscoroutine(value):
+            value = await value
+        if inspect.isasyncgen(value):
+            async for item in value:
+                items.append(item)
+        elif is_lazy(value):
+            items.extend(value)
+
+
+def _open(spec: Spec, bound: Mapping[str, Any], query: str | None, traces: list[Trace]) -> ActiveSearch:
+    settings = _settings.settings
+    if settings.service == "unknown_service":
+        settings = dataclasses.replace(settings, service="evaluation")
+    search = ActiveSearch(spec, bound, settings)
+    search.query = query
+    search.values.append(query)
+    search.deliver = traces.append
+    return search
+
+
+def ranking_trace(
+    name: str,
+    ids: Sequence[str],
+    scores: Sequence[float | None] | None,
+    *,
+    run: str | None = None,
+    query_id: str | None = None,
+    query: str | None = None,
+) -> Trace:
+    """The trace of a ranking that was made elsewhere: a pipeline with no operators."""
+    traces: list[Trace] = []
+    search = _open(Spec("pipeline", name.replace("#", "")), {}, query, traces)
+    search.root.returned(list(ids) if scores is None else list(zip(ids, scores, strict=True)))
+    return traces[0]._replace(run=run, query_id=query_id)

@@ -1,0 +1,1 @@
+"""Getting traces to a collector or a spool, off the caller's thread."""

@@ -1,0 +1,213 @@
+"""The OTLP client, with the standard library alone, and the environment variables that set it up."""
+
+from __future__ import annotations
+
+import contextlib
+import encodings.idna  # noqa: F401  (or the export thread imports it, and a fork in mid-import deadlocks the child)
+import gzip
+import http.client
+import os
+import re
+import ssl
+import time
+import urllib.request
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
+from urllib.parse import unquote, urlsplit
+
+from google.protobuf.message import DecodeError
+from google.protobuf.wrappers_pb2 import Int32Value
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+
+from ranktrace._errors import InputError
+from ranktrace._export.sender import Outcome
+from ranktrace._health import logger
+from ranktrace._version import __version__
+
+TOKEN_VARIABLE = "RANKTRACE_INGEST_TOKEN"
+ENDPOINT_VARIABLE = "RANKTRACE_ENDPOINT"
+_PATH = "/v1/traces"
+_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[\t -~]*", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class Destination:
+    url: str = field(repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    timeout: float = 10.0
+    gzip: bool = True
+    certificate: str | None = None
+    client_certificate: str | None = None
+    client_key: str | None = None
+
+    def __str__(self) -> str:
+        """Without the path and query, which may hold a key."""
+        parts = urlsplit(self.url)
+        return f"{parts.scheme}://{parts.netloc}"
+
+
+def disabled() -> bool:
+    return _get("OTEL_SDK_DISABLED").lower() == "true"
+
+
+def service_name() -> str | None:
+    return _get("OTEL_SERVICE_NAME") or _pairs(_get("OTEL_RESOURCE_ATTRIBUTES")).get("service.name")
+
+
+def is_loopback(url: str) -> bool:
+    return re.fullmatch(r"localhost|::1|127(\.\d+){3}", urlsplit(url).hostname or "") is not None
+
+
+def endpoint(base: str | None, token: str | None) -> Destination | None:
+    """Where to send, given `configure`'s arguments. None if the traces stay on this machine."""
+    url = _traces_url(_get(ENDPOINT_VARIABLE) if base is None else base)
+    if not _usable(url):
+        usage = "a URL such as http://127.0.0.1:4318, with no password in it"
+        if base is not None:
+            raise InputError(f"configure(endpoint=...) takes {usage}; use token=.")
+        if url or token or _get(TOKEN_VARIABLE):
+            logger.warning(
+                "ranktrace keeps traces on this machine. To send them, set %s to %s.", ENDPOINT_VARIABLE, usage
+            )
+        return None
+
+    # OpenTelemetry's variables are often another back end's. They count only if the endpoint beside them is this one.
+    traces, general = _get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"), _get("OTEL_EXPORTER_OTLP_ENDPOINT")
+    servers = {
+        "RANKTRACE_OTLP_": url,
+        "OTEL_EXPORTER_OTLP_TRACES_": traces or general,
+        "OTEL_EXPORTER_OTLP_": general or traces,
+    }
+    prefixes = [prefix for prefix, server in servers.items() if _origin(server) == _origin(url)]
+
+    def option(name: str) -> str:
+        return next(filter(None, (_get(prefix + name) for prefix in prefixes)), "")
+
+    headers = {name.lower(): value for name, value in _pairs(option("HEADERS")).items()}
+    if token := token or _get(TOKEN_VARIABLE):
+        headers["authorization"] = f"Bearer {token.strip()}"
+    valid = {name: value for name, value in headers.items() if _HEADER.fullmatch(f"{name}:{value}")}
+    if valid != headers:
+        logger.warning("ranktrace ignores a token or an OTLP header that holds characters which HTTP forbids.")
+    compression = option("COMPRESSION").lower()
+    return Destination(
+        url,
+        valid,
+        timeout=_timeout(option("TIMEOUT")),
+        gzip=compression != "none" if compression else not is_loopback(url),
+        certificate=option("CERTIFICATE") or None,
+        client_certificate=option("CLIENT_CERTIFICATE") or None,
+        client_key=option("CLIENT_KEY") or None,
+    )
+
+
+def _traces_url(base: str) -> str:
+    path, mark, query = base.strip().partition("?")
+    return path and path.rstrip("/").removesuffix(_PATH) + _PATH + mark + query
+
+
+def _origin(url: str) -> tuple[object, ...]:
+    if not _usable(url):
+        return ()
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+
+
+def _usable(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        plain = re.fullmatch(r"[!-~]+", url) and "@" not in parts.netloc
+        return bool(plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0)
+    except ValueError:
+        return False
+
+
+def _timeout(text: str) -> float:
+    """The specification says milliseconds and OpenTelemetry's Python exporter reads seconds, so both are in use."""
+    if re.fullmatch(r"\d{1,9}(\.\d+)?", text) and (number := float(text)):
+        return number if number < 100 else number / 1000
+    if text:
+        logger.warning("ranktrace ignores an OTLP_TIMEOUT variable that is not a positive number.")
+    return 10.0
+
+
+def _pairs(text: str) -> dict[str, str]:
+    """Not OpenTelemetry's `parse_env_headers`, which logs a malformed pair, key and all."""
+    pairs = (pair.partition("=") for pair in text.split(","))
+    return {name.strip(): unquote(value).strip() for name, equals, value in pairs if equals}
+
+
+def _get(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+MAX_RETRY_AFTER = 300.0
+_MAX_RESPONSE = 65536
+_PROTOBUF = "application/x-protobuf"
+_REMEDIES = {401: "; check the token", 403: "; check the token", 404: "; check the endpoint"}
+_INVALID = {(400, 3), (413, 3), (413, 8)}
+"""An HTTP status with the gRPC code INVALID_ARGUMENT or RESOURCE_EXHAUSTED: a collector's own verdict on the data."""
+
+
+class Client:
+    """One connection a request. Requests are few and large, and a fork then has no connection to share."""
+
+    def __init__(self, endpoint: Destination) -> None:
+        self._endpoint = endpoint
+        self._opener: urllib.request.OpenerDirector | None = None
+        self._headers = {"user-agent": f"ranktrace/{__version__}", **endpoint.headers, "content-type": _PROTOBUF}
+        if endpoint.gzip:
+            self._headers["content-encoding"] = "gzip"
+
+    def send(self, body: bytes) -> Outcome:
+        endpoint = self._endpoint
+        body = gzip.compress(body, compresslevel=1) if endpoint.gzip else body
+        try:
+            self._opener = self._opener or self._new_opener()
+            request = urllib.request.Request(endpoint.url, body, self._headers)
+            with self._opener.open(request, timeout=endpoint.timeout) as response:
+                status, headers, answer = response.status, response.headers, response.read(_MAX_RESPONSE)
+        except (OSError, http.client.HTTPException) as error:
+            cause = error if isinstance(error, OSError) else type(error).__name__
+            return Outcome("away", f"{endpoint} cannot be reached: {cause}")
+        problem = f"{endpoint} answered {status}{_REMEDIES.get(status, '')}"
+        if status in (429, 502, 503, 504):
+            return Outcome("away", problem, status, retry_after=_retry_after(headers.get("retry-after", "")))
+        # A proxy, a login page or the wrong server can give any status, but does not answer in protobuf.
+        protobuf = "content-type" not in headers or headers.get_content_type() in (_PROTOBUF, "application/protobuf")
+        # `http.client` takes a connection that closes early for the end of the answer.
+        cut_off = not headers or (response.length and len(answer) < _MAX_RESPONSE)
+        with contextlib.suppress(DecodeError):
+            if protobuf and status == 200 and not cut_off:
+                partial = ExportTraceServiceResponse.FromString(answer).partial_success
+                problem = f"{endpoint} rejected some spans ({partial.error_message[:200]!r})"
+                return Outcome("accepted", problem, status, rejected_spans=max(partial.rejected_spans, 0))
+            # The code is the first field of a google.rpc.Status, whose package the SDK does without.
+            if protobuf and (status, Int32Value.FromString(answer).value) in _INVALID:
+                return Outcome("invalid", problem, status)
+        if 200 <= status < 300:
+            problem += ", but not in OTLP; check the endpoint"
+        return Outcome("refused", problem, status)
+
+    def _new_opener(self) -> urllib.request.OpenerDirector:
+        """Follows no redirect, and uses a proxy only as a tunnel for TLS: no one else may see the token or the data."""
+        endpoint = self._endpoint
+        opener = urllib.request.OpenerDirector()
+        opener.add_handler(urllib.request.HTTPHandler())
+        if endpoint.url.lower().startswith("https:"):
+            if not is_loopback(endpoint.url):
+                opener.add_handler(urllib.request.ProxyHandler())
+            context = ssl.create_default_context(cafile=endpoint.certificate)
+            if endpoint.client_certificate:
+                context.load_cert_chain(endpoint.client_certificate, endpoint.client_key, password="")
+            opener.add_handler(urllib.request.HTTPSHandler(context=context))
+        return opener
+
+
+def _retry_after(header: str) -> float:
+    try:
+        seconds = int(header) if header.strip().isdecimal() else parsedate_to_datetime(header).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return 0.0
+    return min(max(seconds, 0.0), MAX_RETRY_AFTER)

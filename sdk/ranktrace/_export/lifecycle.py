@@ -1,0 +1,87 @@
+"""This process's exporters, through reconfiguration, fork and exit."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import time
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import ranktrace._health  # noqa: F401  (its fork hook has to run before the one here)
+from ranktrace._export import signals
+
+if TYPE_CHECKING:
+    from ranktrace._export.exporter import Exporter
+
+# One that has been replaced lives on while a search that began under it may still submit.
+_exporters: weakref.WeakSet[Exporter] = weakref.WeakSet()
+_pid = os.getpid()
+
+
+def adopt(exporter: Exporter) -> None:
+    _exporters.add(exporter)
+    _wrap_exits()
+    signals.install(_end, sum(each.exit_timeout for each in list(_exporters)))
+
+
+def flush(timeout: float = 10.0) -> bool:
+    """Wait up to `timeout` seconds for the searches recorded so far.
+
+    True only if all were delivered, and none has been dropped since the last flush.
+    """
+    deadline = time.monotonic() + timeout
+    delivered = [exporter.flush(max(deadline - time.monotonic(), 0.0)) for exporter in list(_exporters)]
+    return all(delivered)
+
+
+def close() -> None:
+    for exporter in list(_exporters):
+        exporter.close()
+
+
+def _end(ending: Callable[[], Any]) -> Any:
+    """Save what is in memory and then, whatever goes wrong with that, call what ends the process."""
+    with contextlib.ExitStack() as stack:
+        # A fork made by C code runs no hook, and what it inherits is its parent's to deliver.
+        for exporter in list(_exporters) if os.getpid() == _pid else ():
+            with contextlib.suppress(BaseException):
+                stack.enter_context(exporter.stopped())
+        with contextlib.suppress(Exception):  # gevent forbids even a poll in a signal handler.
+            signals.release()
+        return ending()
+
+
+@functools.cache
+def _wrap_exits() -> None:
+    """These skip atexit. Forked workers end with `os._exit`, whichever library made them; every exec is one of two."""
+
+    def wrap(plain: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(plain)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return _end(lambda: plain(*args, **kwargs))
+
+        # So that pickle finds it under its name.
+        wrapper.__module__ = "os"
+        if plain in os.supports_fd:
+            os.supports_fd.add(wrapper)
+        return wrapper
+
+    for name in ("_exit", "execv", "execve"):
+        setattr(os, name, wrap(getattr(os, name)))
+
+
+def _after_fork() -> None:
+    global _pid
+    _pid = os.getpid()
+    for exporter in list(_exporters):
+        exporter.reset()
+
+
+# At import, so that it runs after the application's own handlers, which may search.
+atexit.register(_end, lambda: None)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
