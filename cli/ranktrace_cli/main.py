@@ -116,14 +116,14 @@ def _run(name: str = "", *arguments: str) -> None:
         sys.stdout.write(_overview() + "\n")
         sys.exit(0 if name else 2)
     elif name == "--version":
-        from ranktrace._version import __version__
+        from ranktrace import __version__
 
         print(f"ranktrace {__version__}")
         sys.exit(0)
     else:
         import difflib
 
-        from ranktrace._errors import InputError
+        from ranktrace.internal import InputError
 
         close = " or ".join(f"`{each}`" for each in difflib.get_close_matches(name, COMMANDS, n=2))
         if name.startswith("-"):
@@ -155,7 +155,7 @@ def _reported(error: BaseException) -> int:
             return code
         import traceback
 
-        from ranktrace._errors import InputError
+        from ranktrace.internal import InputError
         from ranktrace_cli.output import printable
 
         if isinstance(error, InputError):

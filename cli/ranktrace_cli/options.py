@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_cli.output import say
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ Restart = Annotated[bool, typer.Option("--restart", help="Do not resume an inter
 def source(
     run: str | None, service: str | None, pipeline: str | None, since: str | None, until: str | None, limit: int | None
 ) -> str | Traffic:
-    from ranktrace._errors import InputError
+    from ranktrace.internal import InputError
     from ranktrace_replay import Traffic
 
     traffic = Traffic(
@@ -88,7 +88,7 @@ def source(
 
 
 def code(runs_code: bool, callable: str | None, queries: Path | None, generate: bool, restart: bool) -> Code:
-    from ranktrace._errors import InputError
+    from ranktrace.internal import InputError
     from ranktrace_replay import Code
 
     chosen = Code(callable=callable, queries=queries, generate=generate, restart=restart)

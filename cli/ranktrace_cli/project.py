@@ -23,7 +23,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 
 _INSTALLED = frozenset({"site-packages", "dist-packages", "node_modules", "__pypackages__"})
 

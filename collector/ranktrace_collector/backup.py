@@ -13,8 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ranktrace._errors import InputError
-from ranktrace._files import FILE_MODE, make_folder
+from ranktrace.internal import FILE_MODE, InputError, make_folder
 from ranktrace_collector.connection import Location, is_collector, is_segments, located, need_segments, store_path
 from ranktrace_collector.store import database
 from ranktrace_collector.store.interface import Store, retried

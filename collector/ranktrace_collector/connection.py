@@ -11,9 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ranktrace._errors import InputError, require_extra
-from ranktrace._export.spool import DEFAULT_DB, SUFFIX, spool_folder
-from ranktrace._files import FILE_MODE, make_folder
+from ranktrace.internal import DEFAULT_DB, FILE_MODE, SUFFIX, InputError, make_folder, require_extra, spool_folder
 from ranktrace_collector.store.interface import S3, Store, Unavailable
 
 if TYPE_CHECKING:

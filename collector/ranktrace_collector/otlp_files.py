@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_collector.ingest.request import MAX_SAVED, TooLargeError, from_json, is_json_object, parse_request
 from ranktrace_collector.store.interface import Store
 

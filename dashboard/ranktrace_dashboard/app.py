@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from fastapi import FastAPI, Request, Response
 from fastapi.staticfiles import StaticFiles
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_collector import open_store
 from ranktrace_collector.connection import is_collector, located, reach
 from ranktrace_collector.server.auth import refuse

@@ -10,9 +10,7 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel, Field
 
-from ranktrace._errors import InputError
-from ranktrace._export.wire import encode_request
-from ranktrace._lineage import Feedback
+from ranktrace.internal import Feedback, InputError, encode_request
 from ranktrace_collector.queries import judgments, traces_with
 from ranktrace_collector.store.interface import Selection, Store
 from ranktrace_dashboard.run_summary import QueryPage, paged

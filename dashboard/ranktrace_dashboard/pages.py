@@ -10,8 +10,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 from pydantic import Field
 
-from ranktrace._errors import InputError
-from ranktrace._export.wire import TRACE_ID
+from ranktrace.internal import TRACE_ID, InputError
 from ranktrace_collector import queries as _queries
 from ranktrace_dashboard import documents, production_page, trace_page
 from ranktrace_dashboard.render import url

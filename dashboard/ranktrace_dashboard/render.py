@@ -14,7 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from pydantic_core import to_json
 
-from ranktrace._version import __version__
+from ranktrace import __version__
 from ranktrace_evaluation.diagnosis.explain import counted
 from ranktrace_evaluation.gate.results import figure
 

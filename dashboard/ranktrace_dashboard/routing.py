@@ -12,7 +12,7 @@ from fastapi.responses import HTMLResponse
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_collector.server.auth import Refusal, refuse, status_of
 from ranktrace_dashboard.render import render
 from ranktrace_dashboard.stores import RequestStores, Stores

@@ -12,7 +12,7 @@ from typing import Any
 from markupsafe import Markup
 from pydantic import BaseModel, Field
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_collector.store.interface import RunRecord, Store
 from ranktrace_dashboard import charts
 from ranktrace_dashboard.operator_graph import HEIGHT, WIDTH, operator_graph

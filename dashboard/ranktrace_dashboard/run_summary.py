@@ -10,7 +10,7 @@ from typing import Generic, Literal, TypeVar, cast
 
 from pydantic import BaseModel, Field
 
-from ranktrace._lineage import TEXT_KINDS
+from ranktrace.internal import TEXT_KINDS
 from ranktrace_collector.store.interface import RunRecord, Store
 from ranktrace_evaluation.diagnosis.explain import cutoff, diagnose, headline, miss
 from ranktrace_evaluation.diagnosis.graph import Graph

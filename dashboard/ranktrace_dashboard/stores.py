@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from ranktrace._lineage import Trace
+from ranktrace.internal import Trace
 from ranktrace_collector.queries import Sample
 from ranktrace_collector.server.auth import Refusal
 from ranktrace_collector.store.interface import RunQuery, RunRecord, Selection, Store

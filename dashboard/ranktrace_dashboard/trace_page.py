@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from ranktrace import rules
-from ranktrace._lineage import PIPELINE, TEXT_KINDS, Call, Ranking, Trace
+from ranktrace.internal import PIPELINE, TEXT_KINDS, Call, Ranking, Trace
 from ranktrace.rules import RRF, Threshold, TopK, Weighted
 from ranktrace_dashboard.operator_graph import columns
 from ranktrace_evaluation.diagnosis.explain import OperatorView, counted, diagnose, explanation

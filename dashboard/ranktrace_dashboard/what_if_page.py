@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, Field, TypeAdapter
 
 from ranktrace import rules
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_collector.queries import lessons_revision, time_after
 from ranktrace_collector.store.arrow import time_ms
 from ranktrace_collector.store.interface import RunRecord, Store

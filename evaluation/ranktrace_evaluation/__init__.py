@@ -1,6 +1,6 @@
 """Labelled runs, metrics and diagnosis."""
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_evaluation.diagnosis.explain import Explanation, explain
 from ranktrace_evaluation.evaluator import evaluate
 from ranktrace_evaluation.gate.baseline import save_baseline

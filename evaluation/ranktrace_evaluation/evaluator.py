@@ -11,9 +11,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ranktrace._capture.spec import name_of
-from ranktrace._errors import InputError
-from ranktrace._version import __version__
+from ranktrace import __version__
+from ranktrace.internal import InputError, name_of
 from ranktrace_evaluation.datasets import Dataset, Source, aliases_from_pattern, load_dataset, read_trec_run
 from ranktrace_evaluation.datasets.corpus import corpus_source
 from ranktrace_evaluation.datasets.load import locate

@@ -15,8 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from ranktrace._errors import InputError
-from ranktrace._files import FOLDER_MODE, make_folder, private
+from ranktrace.internal import FOLDER_MODE, InputError, make_folder, private
 
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")
 

@@ -23,7 +23,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ranktrace._files import PROJECT_FOLDER, make_folder, private
+from ranktrace.internal import PROJECT_FOLDER, make_folder, private
 from ranktrace_evaluation.files import cache_folder, digest, state_folder
 
 _KEPT_SECONDS = 7 * 86_400

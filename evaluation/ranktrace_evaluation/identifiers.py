@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 
-from ranktrace import _settings
-from ranktrace._lineage import Call, Ranking, Trace
-from ranktrace._redaction import Redactor
+from ranktrace.internal import (
+    Call,
+    Ranking,
+    Redactor,
+    Trace,
+    current_settings,
+)
 from ranktrace_evaluation.metrics import Judgments
 
 _KEYLESS = Redactor()
@@ -35,7 +39,7 @@ def any_hashed(ids: Iterable[str]) -> bool:
 
 def hashes_of(id: str) -> set[str]:
     """What a store may have in its place."""
-    return {_KEYLESS.hashed(id), _settings.settings.redactor.hashed(id)} - {id}
+    return {_KEYLESS.hashed(id), current_settings().redactor.hashed(id)} - {id}
 
 
 def originals(hashed: Iterable[str], ids: Iterable[str]) -> dict[str, str]:
@@ -70,7 +74,7 @@ def _every_id(trace: Trace | None) -> Iterator[str]:
 def stored_id(document: str, known: Collection[str]) -> tuple[str, str | None]:
     """A document's id among the `known` ids of a trace; and, if there is no telling whether it is there, why."""
     plain = originals([document], known).values()
-    for form in (document, _KEYLESS.hashed(document), _settings.settings.redactor.hashed(document), *plain):
+    for form in (document, _KEYLESS.hashed(document), current_settings().redactor.hashed(document), *plain):
         if form in known:
             return form, None
     if known and not document.startswith(HASHED) and all(id.startswith(HASHED) for id in known):

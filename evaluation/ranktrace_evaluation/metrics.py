@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, count, filterfalse, islice, repeat
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,8 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ranktrace._errors import InputError
-from ranktrace._lineage import Call, Trace
+from ranktrace.internal import Call, InputError, Trace
 from ranktrace_collector.store.interface import RunQuery, RunRecord, Selection, Store
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, Judgments, Metric
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_evaluation.datasets import Evidence, Source, load_dataset, read_corpus
 from ranktrace_evaluation.datasets.corpus import corpus_source
 from ranktrace_evaluation.datasets.model import shown

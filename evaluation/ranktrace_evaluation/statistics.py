@@ -17,7 +17,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 
 _GRID = 512
 _ROUNDING = 1e-9

@@ -12,10 +12,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-from ranktrace._capture.spec import name_of
-from ranktrace._errors import InputError
-from ranktrace._lineage import PIPELINE, Call, Trace
-from ranktrace._redaction import MAX_TEXT, MAX_VALUE
+from ranktrace.internal import MAX_TEXT, MAX_VALUE, PIPELINE, Call, InputError, Trace, name_of
 from ranktrace_collector import open_store
 from ranktrace_evaluation.datasets import Source
 from ranktrace_evaluation.diagnosis.explain import counted

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 
 if TYPE_CHECKING:
     from ranktrace_integrations.language_models import Reply

@@ -8,11 +8,14 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ranktrace import _health, _settings
-from ranktrace._candidates import shapes
-from ranktrace._candidates.fields import candidate
-from ranktrace._capture.arguments import query_in
-from ranktrace._capture.search import ActiveCall
+from ranktrace.internal import (
+    ActiveCall,
+    candidate,
+    current_settings,
+    query_in,
+    shapes,
+    warn_once,
+)
 from ranktrace_integrations._framework import Changes, ComponentStep, Integration, entered, valid_name
 from ranktrace_integrations._patching import Intercepted, recording
 
@@ -67,11 +70,11 @@ class Agents(Integration):
                 found = _retrieved(call, call.search.calls)
             if found is None:
                 problem = f"ranktrace finds no candidates in what {name} returned."
-                _health.warn_once(("tool", name), f"{problem} Let it return a list, or JSON, of passages.")
+                warn_once(("tool", name), f"{problem} Let it return a list, or JSON, of passages.")
             return found
 
         # The arguments are the model's choice, so they are not admitted as the search's own.
-        query = {} if recording() else {"query": query_in(arguments, _settings.settings.redactor)}
+        query = {} if recording() else {"query": query_in(arguments, current_settings().redactor)}
         with entered(source, lambda each: {id(each): valid_name(name)}, query) as scope:
             step = ComponentStep(
                 "retrieve", scope.name, read, (), arguments, bypass=lambda **_: [], flags=("undeclared",)

@@ -10,11 +10,7 @@ import threading
 from types import ModuleType
 from urllib.parse import urlsplit
 
-from ranktrace._capture import context
-from ranktrace._capture.decorators import _current_search
-from ranktrace._capture.search import ActiveCall
-from ranktrace._errors import InputError, require_extra
-from ranktrace._redaction import Redactor
+from ranktrace.internal import ActiveCall, InputError, Redactor, context, current_search, require_extra
 from ranktrace_evaluation.runs import USAGE
 
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]{0,63}")
@@ -90,7 +86,7 @@ def charge(cost: float) -> None:
 
 def count(**amounts: int) -> None:
     """Add to the totals in the search's metadata."""
-    if (search := _current_search()) is not None:
+    if (search := current_search()) is not None:
         with _lock:
             metadata = search.labels.get("metadata", {})
             before = metadata.get(USAGE) if isinstance(metadata.get(USAGE), dict) else {}

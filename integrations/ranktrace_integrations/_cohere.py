@@ -8,8 +8,7 @@ from typing import Any
 
 import httpx
 
-from ranktrace._errors import InputError
-from ranktrace._export.client import is_loopback
+from ranktrace.internal import InputError, is_loopback
 from ranktrace_integrations import _clients
 from ranktrace_integrations._clients import CallError, key_in, needed, plain_url, quoted
 

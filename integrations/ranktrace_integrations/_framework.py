@@ -14,12 +14,18 @@ from typing import Any
 
 import ranktrace
 from ranktrace import arg
-from ranktrace._candidates.shapes import Reader
-from ranktrace._capture.arguments import receive
-from ranktrace._capture.decorators import traced_operator
-from ranktrace._capture.search import ActiveCall, ActiveSearch
-from ranktrace._capture.spec import MAX_NAME, Spec, flags_of
-from ranktrace._lineage import Flag, Kind
+from ranktrace.internal import (
+    MAX_NAME,
+    ActiveCall,
+    ActiveSearch,
+    Flag,
+    Kind,
+    Reader,
+    Spec,
+    flags_of,
+    receive,
+    traced_operator,
+)
 from ranktrace.rules import Rule, TopK, to_json
 from ranktrace_integrations._patching import Hooks, holding, recording
 

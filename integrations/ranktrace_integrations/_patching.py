@@ -16,11 +16,15 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from ranktrace import _health, _settings
-from ranktrace._capture import context
-from ranktrace._capture.search import ActiveCall
-from ranktrace._capture.spec import signature_of
-from ranktrace._errors import require_extra
+from ranktrace.internal import (
+    ActiveCall,
+    capture_failed,
+    context,
+    current_settings,
+    require_extra,
+    signature_of,
+    warn_once,
+)
 
 Hook = Callable[["Intercepted"], Awaitable[Any]]
 _MISSING: Any = object()
@@ -97,7 +101,7 @@ class Intercepted:
             # A live replay that went on without its change would give a wrong answer.
             if own or (call is not None and call.search.interceptor is not None):
                 raise
-            _health.capture_failed(error)
+            capture_failed(error)
         if self.error is not None:
             raise self.error
         return self.result if self.ran else await self.proceed()
@@ -194,7 +198,7 @@ class Hooks:
                 getattr(owner, method)
         except (ImportError, AttributeError):
             message = f"ranktrace does not know this version of {self.extra}: calls of {path} are not recorded."
-            _health.warn_once(("integration", path, *names), message)
+            warn_once(("integration", path, *names), message)
             return None
         return owner
 
@@ -217,7 +221,7 @@ class Hooks:
             if (
                 not self.installed
                 or context.is_unsampled(frame)
-                or (frame is None and _settings.settings.submit is None)
+                or (frame is None and current_settings().submit is None)
             ):
                 return None
             if plain:

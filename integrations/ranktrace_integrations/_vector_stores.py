@@ -10,8 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
-from ranktrace._errors import InputError
-from ranktrace._export.client import is_loopback
+from ranktrace.internal import InputError, is_loopback
 from ranktrace_integrations._clients import CallError, from_environment, key_in, needed, plain_url, quoted
 
 Distance = Literal["cosine", "dot", "euclidean"]

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ranktrace import _settings
-from ranktrace._capture.arguments import query_in
+from ranktrace.internal import current_settings, query_in
 from ranktrace_integrations import _framework
 from ranktrace_integrations._agents import Agents
 from ranktrace_integrations._framework import Changes, class_name
@@ -39,7 +38,7 @@ def uninstrument() -> None:
 async def _program(call: Intercepted) -> Any:
     if _framework.current() is not None:
         return await call.proceed()
-    query = query_in({"input": call[0], **call.keywords}, _settings.settings.redactor)
+    query = query_in({"input": call[0], **call.keywords}, current_settings().redactor)
 
     def answers(prediction: Any) -> list[Any]:
         return [value for value in getattr(prediction, "_store", {}).values() if isinstance(value, str)]

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ranktrace import arg
-from ranktrace._lineage import Kind
+from ranktrace.internal import Kind
 from ranktrace.rules import RRF, Dedupe, Pointwise, Prefix, Rule, Weighted
 from ranktrace_integrations import _framework
 from ranktrace_integrations._framework import (

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ranktrace import _health, arg
-from ranktrace._capture.search import ActiveSearch
+from ranktrace import arg
+from ranktrace.internal import ActiveSearch, warn_once
 from ranktrace.rules import RRF, Dedupe, Pointwise, Predicate, Prefix, Rule, by_score
 from ranktrace_integrations import _framework
 from ranktrace_integrations._framework import (
@@ -359,7 +359,7 @@ async def _fuse(call: Intercepted) -> Any:
     rule = RRF(constant=arg("c"), weights=arg("weights")) if by_id else None
     if known and rule is None:
         problem = f"{scope.name} merges documents whose ids differ, so ranktrace can replay such searches only live."
-        _health.warn_once(("ensemble", scope.name), f"{problem} Give a document one Document.id in every lane.")
+        warn_once(("ensemble", scope.name), f"{problem} Give a document one Document.id in every lane.")
     # A subclass's own code runs as a retriever, under the ensemble's name.
     name = scope.name if scope.frame is recording() else f"{scope.name}_fusion"
     settings = {"weights": ensemble.weights, "c": ensemble.c}

@@ -14,8 +14,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, Field, NonNegativeInt, TypeAdapter, ValidationError
 
-from ranktrace._errors import InputError
-from ranktrace._export.client import is_loopback
+from ranktrace.internal import InputError, is_loopback
 from ranktrace_evaluation.files import Entries, cache_folder, folder_hash, hub_commit
 from ranktrace_integrations import _clients
 from ranktrace_integrations._clients import CallError, Unreachable, key_in, needed, plain_url, quoted

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_collector.connection import Location
 from ranktrace_collector.store.interface import Result
 from ranktrace_evaluation.metrics import Metric

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from ranktrace._lineage import Ranking
+from ranktrace.internal import Ranking
 from ranktrace_replay.change import Change
 from ranktrace_replay.live.engine import LiveEngine, Observation
 from ranktrace_replay.offline.engine import ReplayAnswer, replay_trace

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,8 +10,7 @@ from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
 
-from ranktrace._errors import InputError
-from ranktrace._lineage import Ranking
+from ranktrace.internal import InputError, Ranking
 from ranktrace_collector.connection import Location
 from ranktrace_collector.store.interface import Result
 from ranktrace_evaluation.metrics import Metric

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ranktrace._lineage import PIPELINE, Call, Ranking, Trace
+from ranktrace.internal import PIPELINE, Call, Ranking, Trace
 from ranktrace_evaluation.metrics import Judgments, Metric
 from ranktrace_evaluation.runs import cost, size
 from ranktrace_replay.cases import Row

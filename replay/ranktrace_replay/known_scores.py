@@ -9,7 +9,7 @@ from itertools import filterfalse, repeat
 from typing import Any
 
 from ranktrace import rules
-from ranktrace._lineage import Call
+from ranktrace.internal import Call
 from ranktrace.rules import Predicate
 from ranktrace_collector.store.interface import Learned
 from ranktrace_replay.partial_ranking import ANYTHING, PartialCandidate

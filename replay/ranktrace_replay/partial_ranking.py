@@ -16,7 +16,7 @@ from itertools import product, repeat
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
-from ranktrace._lineage import Ranking, build
+from ranktrace.internal import Ranking, build
 
 Key = tuple[float, float]
 """Lower is earlier. A negated score or a rank, then the place that breaks ties."""

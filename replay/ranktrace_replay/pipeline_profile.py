@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import NamedTuple
 
-from ranktrace._lineage import PIPELINE, TEXT_KINDS, Argument, Call, Input, Trace
+from ranktrace.internal import PIPELINE, TEXT_KINDS, Argument, Call, Input, Trace
 from ranktrace.rules import RRF, Pointwise, Predicate, Weighted, joined
 from ranktrace_collector.store.interface import Learned
 from ranktrace_replay.known_scores import ContradictionError, KnownScores

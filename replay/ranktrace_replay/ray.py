@@ -13,8 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from ranktrace._capture.session import Session
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError, Session
 from ranktrace_collector.connection import located, shared
 from ranktrace_collector.store.arrow import uncollected
 from ranktrace_evaluation.datasets import Query

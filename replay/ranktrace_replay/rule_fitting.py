@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ranktrace._lineage import Call, Ranking
+from ranktrace.internal import Call, Ranking
 from ranktrace.rules import (
     RRF,
     Dedupe,

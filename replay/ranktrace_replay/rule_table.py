@@ -11,7 +11,7 @@ from operator import ge, le
 from typing import Any
 
 from ranktrace import rules
-from ranktrace._lineage import Argument, Call, Ranking
+from ranktrace.internal import Argument, Call, Ranking
 from ranktrace.rules import RRF, Boost, Dedupe, Pointwise, Predicate, Prefix, Rule, Threshold, Weighted
 from ranktrace_collector.store.interface import Learned
 from ranktrace_evaluation.diagnosis.explain import counted

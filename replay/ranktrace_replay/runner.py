@@ -11,9 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, TypeVar
 
-from ranktrace._capture.session import Session
-from ranktrace._errors import InputError
-from ranktrace._lineage import Ranking
+from ranktrace.internal import InputError, Ranking, Session
 from ranktrace_collector.connection import located
 from ranktrace_collector.store.interface import Result
 from ranktrace_evaluation.files import digest

@@ -21,8 +21,7 @@ from itertools import count, islice
 from typing import Any, NamedTuple, TypeVar
 
 from ranktrace import rules
-from ranktrace._errors import InputError
-from ranktrace._lineage import Trace
+from ranktrace.internal import InputError, Trace
 from ranktrace.rules import Rule
 from ranktrace_collector import open_store
 from ranktrace_collector.connection import Location

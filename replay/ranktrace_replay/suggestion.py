@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ranktrace import rules
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace.rules import Threshold
 from ranktrace_collector.connection import Location
 from ranktrace_collector.store.interface import Result

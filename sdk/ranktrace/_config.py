@@ -7,7 +7,6 @@ import math
 import os
 import re
 import time
-from collections.abc import Callable
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
@@ -27,9 +26,6 @@ if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
 __all__ = ["configure", "feedback", "flush"]
-
-intercept: Callable[[Settings], Settings] | None = None
-"""Set by `ranktrace.testing`, so that an application which configures itself inside a test is still captured."""
 
 
 def configure(
@@ -78,7 +74,7 @@ def configure(
     revisions = {"version": version, "corpus": corpus, "index": index, "model": model}
     exporter = None
     lifecycle.close()
-    if intercept is None and not client.disabled():
+    if _settings.intercept is None and not client.disabled():
         # Imported now, not by the export thread: a fork in the middle of an import would deadlock the child.
         from ranktrace._export.exporter import Exporter
         from ranktrace._export.sender import into
@@ -113,7 +109,7 @@ def configure(
         tracer_provider=tracer_provider,
         operator_spans=bool(operator_spans),
     )
-    _settings.settings = intercept(settings) if intercept else settings
+    _settings.use_settings(settings)
     if thread_pools:
         context.follow_thread_pools()
     else:

@@ -5,7 +5,7 @@ These are named tuples, not frozen dataclasses, because the caller's thread buil
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
 Kind = Literal["rewrite", "retrieve", "fuse", "filter", "rerank", "expand", "route", "select", "generate"]
@@ -58,6 +58,37 @@ class Input(NamedTuple):
     sources: tuple[int, ...]
     """Positions of all the calls whose output it could be, in order. More than one means ambiguous."""
     shape: str
+
+
+def equal_list(
+    argument: str,
+    ranking: Ranking,
+    shape: str,
+    outputs: Mapping[int, Ranking],
+    *,
+    same: Container[int] = (),
+    rescored: Container[int] = (),
+) -> Input | None:
+    """The edge from those `outputs`, by position, that have these ids in this order.
+
+    The calls in `same` returned this very object, and those in `rescored` have scores that their list does not carry.
+    """
+    ids, scores, omitted, unfinished = ranking
+    # A whole list that equals the start of an unfinished stream was cut by whoever stopped reading.
+    alike = [at for at, o in outputs.items() if o.ids == ids and o.omitted == omitted and unfinished >= o.unfinished]
+    equal = [at for at in alike if _equal_scores(outputs[at].scores, scores)]
+    if identical := [at for at in equal if at in same]:
+        return Input(argument, "same", tuple(identical), shape)
+    # Bare ids could have been taken from any list with these ids, scored or not.
+    if equal and (scores is not None or equal == alike) and not any(at in rescored for at in equal):
+        return Input(argument, "copy", tuple(equal), shape)
+    return Input(argument, "rescored", tuple(alike), shape) if alike else None
+
+
+def _equal_scores(one: list[float | None] | None, other: list[float | None] | None) -> bool:
+    if one is None or other is None or one == other:
+        return one == other
+    return all(a == b or (a != a and b != b) for a, b in zip(one, other, strict=True))  # NaN is equal to NaN.
 
 
 Origin = Literal["default", "pipeline", "output", "elsewhere"]
@@ -136,6 +167,16 @@ class Call(NamedTuple):
     @property
     def milliseconds(self) -> float:
         return (self.end_ns - self.start_ns) / 1e6
+
+    @property
+    def given(self) -> set[str]:
+        """The ids in those of its inputs that are known."""
+        return set().union(*[ranking.ids for ranking in self.received if ranking is not None]) - {UNAVAILABLE}
+
+    @property
+    def dropped(self) -> set[str] | None:
+        """Those that it did not return. None unless its output is known in full."""
+        return self.given.difference(self.output.ids) if self.output is not None and self.output.complete else None
 
     @property
     def complete(self) -> bool:

@@ -31,3 +31,21 @@ class Settings:
 
 
 settings = Settings()
+intercept: Callable[[Settings], Settings] | None = None
+"""While set, it decides what becomes of the settings that the application configures, and nothing is exported."""
+
+
+def current_settings() -> Settings:
+    return settings
+
+
+def use_settings(new: Settings) -> None:
+    global settings
+    settings = intercept(new) if intercept else new
+
+
+def intercept_settings(function: Callable[[Settings], Settings]) -> None:
+    """Apply `function` to the settings in force, and to all later ones."""
+    global intercept
+    intercept = function
+    use_settings(settings)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from ranktrace import _config, _health, _settings
+from ranktrace import _health, _settings
 from ranktrace._capture import context
 from ranktrace._lineage import Call, Feedback, Trace
 from ranktrace._settings import Settings
@@ -73,15 +73,15 @@ def capture() -> Iterator[list[Search]]:
         restored = outer(settings) if outer else settings
         return replace(settings, submit=submit, sample_rate=1.0)
 
-    outer, was_strict = _config.intercept, _health.strict
+    outer, was_strict = _settings.intercept, _health.strict
     if restored.submit is None:
         context.follow_thread_pools()
-    _config.intercept, _health.strict = intercept, True
+    _settings.intercept, _health.strict = intercept, True
     _settings.settings = replace(restored, submit=submit, sample_rate=1.0)
     try:
         yield searches
     finally:
-        _config.intercept, _health.strict, _settings.settings = outer, was_strict, restored
+        _settings.intercept, _health.strict, _settings.settings = outer, was_strict, restored
 
 
 def _search(trace: Trace) -> Search:
@@ -101,6 +101,5 @@ def _operator(call: Call) -> Operator:
         return Operator(call.kind, None, None, None, call.text, call.error)
     ids, scores = list(call.output.ids), call.output.scores
     received = dict.fromkeys(id for ranking in call.received if ranking is not None for id in ranking.ids)
-    kept = set(ids)
-    dropped = [id for id in received if id not in kept] if call.complete else None
+    dropped = list(filter((call.dropped or set()).__contains__, received)) if call.complete else None
     return Operator(call.kind, ids, list(scores) if scores else [None] * len(ids), dropped, call.text, call.error)

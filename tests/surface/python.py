@@ -25,7 +25,7 @@ def modules():
     yield from PACKAGES
     for package in ("ranktrace", "ranktrace_integrations"):
         found = pkgutil.iter_modules(importlib.import_module(package).__path__)
-        yield from (f"{package}.{each.name}" for each in found if not each.name.startswith("_"))
+        yield from (f"{package}.{each.name}" for each in found if each.name[0] != "_" and each.name != "internal")
 
 
 def _default(field):

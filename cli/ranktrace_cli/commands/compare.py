@@ -91,7 +91,7 @@ def baseline(
 
 
 def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
-    from ranktrace._errors import InputError
+    from ranktrace.internal import InputError
 
     taken = {path.resolve() for path in inputs if path and path.is_file()}
     for path in filter(None, outputs):

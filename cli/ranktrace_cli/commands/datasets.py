@@ -36,7 +36,7 @@ def validate(
 
     Exits with 2 on any error.
     """
-    from ranktrace._errors import InputError
+    from ranktrace.internal import InputError
     from ranktrace_evaluation.datasets import validate_dataset
     from ranktrace_evaluation.diagnosis.explain import counted
 
@@ -99,7 +99,7 @@ def snapshot(
     json: Json = False,
 ) -> None:
     """Record a corpus by content hash, compare it with an earlier one, and find stale judgments."""
-    from ranktrace._errors import InputError
+    from ranktrace.internal import InputError
     from ranktrace_evaluation import snapshots
     from ranktrace_evaluation.diagnosis.explain import counted
 

@@ -132,7 +132,7 @@ def evaluate(
 
 
 def _pairs(given: list[str] | None, separator: str, usage: str) -> dict[str, str]:
-    from ranktrace._errors import InputError
+    from ranktrace.internal import InputError
 
     parts = [each.partition(separator) for each in given or ()]
     pairs = {name.strip(): value.strip() for name, found, value in parts if found}

@@ -36,7 +36,7 @@ def integrate(
 
     verify exits 0 if the project is ready, and 1 if not.
     """
-    from ranktrace._errors import InputError, require_extra
+    from ranktrace.internal import InputError, require_extra
 
     require_extra("integrate", "libcst")
     from ranktrace_cli.integrate import apply, plan

@@ -235,7 +235,7 @@ def predict(
     json: Json = False,
 ) -> None:
     """Give the chance that each query is hard, by the model of this run's dataset."""
-    from ranktrace._errors import InputError
+    from ranktrace.internal import InputError
     from ranktrace_evaluation.datasets import read_queries
     from ranktrace_experiments.difficulty import predict_difficulty
 

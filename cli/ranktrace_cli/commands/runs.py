@@ -107,7 +107,7 @@ def report(
     json: Json = False,
 ) -> None:
     """Show one run in full, or export it."""
-    from ranktrace._errors import InputError
+    from ranktrace.internal import InputError
     from ranktrace_cli.output import show
     from ranktrace_evaluation.files import save
     from ranktrace_evaluation.reports import tables
@@ -148,7 +148,7 @@ def _document(run: str, metrics: list[str] | None, db: str | None, form: str) ->
 
 
 def _form(**flags: bool) -> str | None:
-    from ranktrace._errors import InputError
+    from ranktrace.internal import InputError
 
     chosen = [name for name, given in flags.items() if given]
     if len(chosen) > 1:

@@ -45,7 +45,7 @@ def serve(
 
     Tokens are read from RANKTRACE_INGEST_TOKEN and RANKTRACE_READ_TOKEN.
     """
-    from ranktrace._errors import InputError
+    from ranktrace.internal import InputError
     from ranktrace_cli.options import size_in_bytes
     from ranktrace_cli.output import say
     from ranktrace_collector.connection import is_segments
@@ -95,7 +95,7 @@ def mcp(
     db: Db = None,
 ) -> None:
     """Serve the Model Context Protocol on stdin and stdout, for a coding agent."""
-    from ranktrace._errors import require_extra
+    from ranktrace.internal import require_extra
 
     require_extra("mcp", "mcp", "libcst")
     from ranktrace_cli.mcp.server import serve

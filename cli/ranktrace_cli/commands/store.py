@@ -39,7 +39,7 @@ def retention_of(max_age: str | None, max_size: str | None) -> "Retention | None
 
 def prune(max_age: MaxAge = None, max_size: MaxSize = None, db: Db = None, as_json: Json = False) -> None:
     """Delete old production traces. Labelled runs are kept."""
-    from ranktrace._errors import InputError
+    from ranktrace.internal import InputError
     from ranktrace_collector import open_store
 
     if (retention := retention_of(max_age, max_size)) is None:
@@ -62,7 +62,7 @@ def delete(
 
     When it ends, their bytes are gone. If it was interrupted, run it again.
     """
-    from ranktrace._errors import InputError
+    from ranktrace.internal import InputError
     from ranktrace_cli.output import warn
     from ranktrace_collector import open_store
     from ranktrace_collector.store.interface import Deletion, Selection
@@ -98,7 +98,8 @@ def delete(
 
 def _stored_forms(documents: list[str]) -> tuple[str, ...]:
     """Each id as it is, and as redaction would have hashed it."""
-    from ranktrace._redaction import Redaction, Redactor
+    from ranktrace import Redaction
+    from ranktrace.internal import Redactor
 
     keyed = Redactor(Redaction(id_key=os.environ.get(ID_KEY) or None))
     return tuple(dict.fromkeys([*documents, *Redactor().ids(documents), *keyed.ids(documents)]))
@@ -106,7 +107,7 @@ def _stored_forms(documents: list[str]) -> tuple[str, ...]:
 
 def _run_id(runs: "list[RunRecord]", name: str) -> str | None:
     """Unlike the commands that only read, this does not take a repeated name to mean its newest run."""
-    from ranktrace._errors import InputError
+    from ranktrace.internal import InputError
 
     ids = [run.id for run in runs if run.id == name] or [run.id for run in runs if run.name == name]
     if len(ids) > 1:
@@ -172,7 +173,7 @@ def compact(
 
     It is safe to kill, and to run beside collectors and readers.
     """
-    from ranktrace._errors import InputError
+    from ranktrace.internal import InputError
     from ranktrace_cli.options import milliseconds
     from ranktrace_cli.output import emit, warn
     from ranktrace_collector import open_store
@@ -228,7 +229,7 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Store the searches in OTLP files: OpenInference, OpenTelemetry GenAI, OpenLLMetry or ranktrace's own."""
-    from ranktrace._errors import InputError
+    from ranktrace.internal import InputError
     from ranktrace_cli.output import emit, say, warn
     from ranktrace_collector import open_store
     from ranktrace_collector.otlp_files import import_files

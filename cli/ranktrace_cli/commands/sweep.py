@@ -30,7 +30,7 @@ _OTHER_METRICS = 1
 
 def check(budget: float | None, csv: Path | None, plot: Path | None, effects_csv: Path | None = None) -> None:
     """Call this before any slow work."""
-    from ranktrace._errors import InputError
+    from ranktrace.internal import InputError
     from ranktrace_experiments.tradeoffs.decision import check_limits
 
     check_limits(budget)

@@ -70,7 +70,7 @@ def health(
     as_json: Json = False,
 ) -> None:
     """Show what each service recorded, sampled out and lost."""
-    from ranktrace._errors import InputError
+    from ranktrace.internal import InputError
     from ranktrace_cli.options import local_time
     from ranktrace_cli.output import emit, say, table
     from ranktrace_collector import open_store
@@ -106,7 +106,7 @@ def sql(
     as_json: Json = False,
 ) -> None:
     """Query the views searches, operators, candidates and feedback."""
-    from ranktrace._errors import InputError
+    from ranktrace.internal import InputError
     from ranktrace_cli.output import warn
     from ranktrace_collector import open_store
     from ranktrace_collector.store.user_sql import MAX_QUERY
@@ -155,7 +155,7 @@ def _print_table(columns: list[str], pages: _Pages) -> None:
 
 
 def _values(column: Any) -> list[Any]:
-    from ranktrace._errors import InputError
+    from ranktrace.internal import InputError
 
     try:
         return [_plain(value) for value in column.to_pylist()]

@@ -16,8 +16,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from ranktrace._errors import InputError
-from ranktrace._files import PROJECT_FOLDER, make_folder, private
+from ranktrace.internal import PROJECT_FOLDER, InputError, make_folder, private
 from ranktrace_cli.integrate import edit as _edit
 from ranktrace_cli.integrate import plan_file
 from ranktrace_cli.integrate.plan_file import Plan, PlannedFunction, PlannedOperator, digest

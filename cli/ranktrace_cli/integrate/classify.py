@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ranktrace._lineage import KINDS, TEXT_KINDS
+from ranktrace.internal import KINDS, TEXT_KINDS
 from ranktrace_cli.integrate.probe import Listed, Seen
 from ranktrace_cli.integrate.scan import Function
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import libcst as cst
 
 from ranktrace import rules
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_cli.integrate.plan_file import PlannedFunction, PlannedOperator, build_rule
 from ranktrace_cli.integrate.scan import Function, Module, parse
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_cli.integrate import apply, classify, plan_file, probe
 from ranktrace_cli.integrate.apply import replace_all
 from ranktrace_cli.integrate.classify import TRANSFORMS, Behaviour, Guess, Use, behaviours, guess

@@ -12,9 +12,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from ranktrace import rules
-from ranktrace._capture.spec import Spec
-from ranktrace._errors import InputError
-from ranktrace._lineage import KINDS, Kind
+from ranktrace.internal import KINDS, InputError, Kind, Spec
 from ranktrace_evaluation.datasets.files import open_text
 from ranktrace_evaluation.datasets.trees import read_tree
 

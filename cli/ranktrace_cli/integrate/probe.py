@@ -20,14 +20,17 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
-from ranktrace import _config, _settings
-from ranktrace._candidates import shapes
-from ranktrace._capture import context
-from ranktrace._capture.streams import is_lazy
-from ranktrace._errors import InputError
-from ranktrace._export.wire import encode_request
-from ranktrace._lineage import Ranking, Trace
-from ranktrace._settings import Settings
+from ranktrace.internal import (
+    InputError,
+    Ranking,
+    Settings,
+    Trace,
+    context,
+    encode_request,
+    intercept_settings,
+    is_lazy,
+    shapes,
+)
 from ranktrace_cli import project as _project
 from ranktrace_cli.integrate.scan import subscript
 from ranktrace_cli.project import Project
@@ -97,7 +100,7 @@ class Probe:
         def intercept(settings: Settings) -> Settings:
             return replace(settings, submit=keep, sample_rate=1.0)
 
-        _config.intercept, _settings.settings = intercept, intercept(_settings.settings)
+        intercept_settings(intercept)
         context.follow_thread_pools()
         self.run(self.load())
         return encode_request(traces) if traces else b""
@@ -138,10 +141,8 @@ class Seen:
 
 def watch(trial: Probe, root: Path, functions: frozenset[str]) -> list[Seen]:
     """Calls in the order they finished. This changes the interpreter for good, so it is for a fresh process."""
-    from ranktrace import _config, _settings
-
     # These calls are no traffic, even if the application configures ranktrace.
-    _config.intercept = lambda settings: _settings.Settings(redactor=settings.redactor)
+    intercept_settings(lambda settings: Settings(redactor=settings.redactor))
     watcher = _Watcher(root, functions)
     _carry_context_into_pools()
     threading.setprofile(watcher.notice)

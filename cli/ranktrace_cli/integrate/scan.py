@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_cli.integrate.plan_file import digest
 from ranktrace_cli.project import Project, is_environment
 

@@ -8,9 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ranktrace._errors import InputError
-from ranktrace._export.spool import DEFAULT_DB, spool_folder
-from ranktrace._lineage import TEXT_KINDS, Trace
+from ranktrace.internal import DEFAULT_DB, TEXT_KINDS, InputError, Trace, spool_folder
 from ranktrace_cli.integrate import apply, plan_file
 from ranktrace_cli.integrate.plan_file import Plan, PlannedOperator
 from ranktrace_cli.integrate.probe import Probe

@@ -17,8 +17,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import CallToolResult, TextContent, ToolAnnotations
 
 from ranktrace import __version__
-from ranktrace._errors import InputError
-from ranktrace._export.spool import DEFAULT_DB
+from ranktrace.internal import DEFAULT_DB, InputError
 from ranktrace_cli import project as _project
 from ranktrace_cli.mcp.tools import Tools
 from ranktrace_cli.project import Project

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_cli import options as _options
 from ranktrace_cli import project as _project
 from ranktrace_cli.output import plain

@@ -6,24 +6,27 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ranktrace._capture.arguments import names_query
-from ranktrace._lineage import ANSWERS, MAX_CALLS, PIPELINE, REQUESTS, Argument, Call, Input, Ranking, Trace
-
-
-def equal_list(argument: str, ranking: Ranking, shape: str, earlier: Iterable[Call]) -> Input | None:
-    """The edge from the calls that returned these ids in this order, if both lists are known in full."""
-    outputs = {call.position: call.output for call in earlier if call.output and call.output.complete}
-    alike = [position for position, output in outputs.items() if output.ids == ranking.ids]
-    if not (alike and ranking.complete):
-        return None
-    equal = [position for position in alike if outputs[position].scores == ranking.scores]
-    # Bare ids could have been taken from any list with these ids, scored or not.
-    if equal and (ranking.scores is not None or equal == alike):
-        return Input(argument, "copy", tuple(equal), shape)
-    return Input(argument, "rescored", tuple(alike), shape)
-
+from ranktrace.internal import (
+    ANSWERS,
+    MAX_CALLS,
+    PIPELINE,
+    REQUESTS,
+    Argument,
+    Call,
+    Input,
+    Ranking,
+    Trace,
+    equal_list,
+    names_query,
+)
 
 _MAX_HOPS = 32
+
+
+def edge_from(argument: str, ranking: Ranking, shape: str, earlier: Iterable[Call]) -> Input | None:
+    """No one process saw both ends, so only lists that are known in full are matched."""
+    outputs = {call.position: call.output for call in earlier if call.output and call.output.complete}
+    return equal_list(argument, ranking, shape, outputs) if ranking.complete else None
 
 
 def joined(traces: Sequence[Trace]) -> Iterator[tuple[Trace, set[str]]]:
@@ -167,7 +170,7 @@ def _rewired(call: Call, calls: list[Call], fresh: range) -> Call:
 def _matched(edge: Input, ranking: Ranking | None, others: list[Call]) -> Input:
     if ranking is None or edge.match in ("same", "unreadable"):
         return edge
-    found = equal_list(edge.argument, ranking, edge.shape, others)
+    found = edge_from(edge.argument, ranking, edge.shape, others)
     if found is None or edge.match == "untraced":
         return found or edge
     # A remote filter that dropped nothing returns a list equal to the one that it was sent.

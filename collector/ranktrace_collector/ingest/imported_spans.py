@@ -9,10 +9,18 @@ from typing import Any, NamedTuple
 
 from opentelemetry.proto.trace.v1.trace_pb2 import SpanFlags, Status
 
-from ranktrace._candidates.fields import UnreadableError, candidate, contents
-from ranktrace._capture.arguments import names_query
-from ranktrace._lineage import MAX_CANDIDATES, UNAVAILABLE, Ranking
-from ranktrace._redaction import MAX_TEXT, Redactor, is_passage
+from ranktrace.internal import (
+    MAX_CANDIDATES,
+    MAX_TEXT,
+    UNAVAILABLE,
+    Ranking,
+    Redactor,
+    UnreadableError,
+    candidate,
+    contents,
+    is_passage,
+    names_query,
+)
 
 MAX_LISTS = 64
 MAX_UNAVAILABLE = 1_000

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from ranktrace._lineage import KINDS, MAX_CALLS, PIPELINE, Call, Input, Ranking, Trace, Wiring
-from ranktrace_collector.ingest.cross_service import equal_list
+from ranktrace.internal import KINDS, MAX_CALLS, PIPELINE, Call, Input, Ranking, Trace, Wiring
+from ranktrace_collector.ingest.cross_service import edge_from
 from ranktrace_collector.ingest.imported_spans import BOUNDARY, CHAIN, PLAIN, STORE, ImportedSpan, agree, fuller
 from ranktrace_collector.ingest.request import Envelope
 
@@ -195,7 +195,7 @@ class _CallNumbering:
     def edge(self, argument: str, ranking: Ranking | None, earlier: list[Call]) -> Input:
         if ranking is None:
             return Input(argument, "unreadable", (), "")
-        if equal := equal_list(argument, ranking, _SHAPE, earlier):
+        if equal := edge_from(argument, ranking, _SHAPE, earlier):
             return equal
         # A cut list may begin with one lane and go on with another, so it is matched only where there is no other.
         if len(spare := self.spare(earlier)) == 1:

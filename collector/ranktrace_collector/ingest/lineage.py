@@ -10,15 +10,18 @@ from typing import Any, NamedTuple, get_args
 
 from google.protobuf.message import DecodeError
 
-from ranktrace._export.wire import SEPARATOR, TRACE_ID, VERSION, Lineage
-from ranktrace._lineage import (
+from ranktrace.internal import (
     KINDS,
     MAX_CALLS,
     MAX_CANDIDATES,
     PIPELINE,
+    SEPARATOR,
+    TRACE_ID,
+    VERSION,
     Argument,
     Flag,
     Input,
+    Lineage,
     Match,
     Origin,
     Wiring,

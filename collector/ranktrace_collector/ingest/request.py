@@ -13,9 +13,7 @@ from google.protobuf import json_format
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from ranktrace._errors import InputError
-from ranktrace._export.wire import FEEDBACK_KEY, HEALTH_KEY, LINEAGE_KEY, PARTS_SCOPE, SCOPE, TRACE_ID
-from ranktrace._lineage import Feedback
+from ranktrace.internal import FEEDBACK_KEY, HEALTH_KEY, LINEAGE_KEY, PARTS_SCOPE, SCOPE, TRACE_ID, Feedback, InputError
 from ranktrace_collector.ingest.imported_spans import PLAIN, ImportedSpan, read_piece
 from ranktrace_collector.ingest.lineage import (
     Decoded,

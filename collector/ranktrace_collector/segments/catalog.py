@@ -15,8 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ranktrace._errors import InputError
-from ranktrace._export.wire import TRACE_ID
+from ranktrace.internal import TRACE_ID, InputError
 from ranktrace_collector.segments.files import (
     DAMAGED,
     END_MS,

@@ -16,8 +16,7 @@ from typing import Any
 import duckdb
 import fsspec
 
-from ranktrace._errors import InputError
-from ranktrace._files import make_folder
+from ranktrace.internal import InputError, make_folder
 from ranktrace_collector.segments.files import Files, Segment
 from ranktrace_collector.store.database import Cursor, Spill, confine, instance, literal
 from ranktrace_collector.store.interface import Outdated, Unavailable

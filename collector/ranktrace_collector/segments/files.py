@@ -22,7 +22,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from cachetools import LRUCache, TTLCache
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_collector.segments.objects import Objects, together
 from ranktrace_collector.store.interface import Damage, Outdated, Unavailable
 from ranktrace_collector.store.schema import SPANS, TABLES

@@ -15,8 +15,7 @@ from typing import TypeVar
 import pyarrow as pa
 from pyarrow import fs
 
-from ranktrace._errors import InputError
-from ranktrace._files import FOLDER_MODE, make_folder, private
+from ranktrace.internal import FOLDER_MODE, InputError, make_folder, private
 from ranktrace_collector.store.arrow import storable
 from ranktrace_collector.store.database import sync_folder
 from ranktrace_collector.store.interface import S3, Outdated, Unavailable

@@ -19,9 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from cachetools import LRUCache
 
-from ranktrace._errors import InputError
-from ranktrace._export.wire import encode_request
-from ranktrace._lineage import Trace
+from ranktrace.internal import InputError, Trace, encode_request
 from ranktrace_collector.ingest.imported_spans import PLAIN
 from ranktrace_collector.ingest.lineage import Decoded
 from ranktrace_collector.ingest.request import Envelope, decode_request

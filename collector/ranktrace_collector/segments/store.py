@@ -16,8 +16,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ranktrace._errors import InputError
-from ranktrace._export.spool import spool_folder
+from ranktrace.internal import InputError, spool_folder
 from ranktrace_collector.ingest.request import Delivery
 from ranktrace_collector.segments import compaction, files
 from ranktrace_collector.segments import retention as _retention

@@ -18,8 +18,8 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from starlette.concurrency import iterate_in_threadpool, run_in_threadpool
 
-from ranktrace._errors import InputError
-from ranktrace._version import __version__
+from ranktrace import __version__
+from ranktrace.internal import InputError
 from ranktrace_collector.connection import Location, is_collector, located, owner_file, reach, shared
 from ranktrace_collector.server import grpc, otlp
 from ranktrace_collector.server.auth import HEALTH_PATH, JSON, Access, Guard, Refusal, refuse

@@ -14,7 +14,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_collector.store import remote
 from ranktrace_collector.store.interface import Unavailable
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from google.rpc import error_details_pb2, status_pb2
 
-from ranktrace._errors import InputError, require_extra
+from ranktrace.internal import InputError, require_extra
 from ranktrace_collector.ingest.request import MAX_BODY
 from ranktrace_collector.server.auth import RETRY_SECONDS, Access, code_of, status_of
 from ranktrace_collector.server.otlp import Collector, reply_to

@@ -21,7 +21,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_collector.ingest.request import MAX_BODY, from_json
 from ranktrace_collector.server.auth import JSON, OTLP_PATH, PROTOBUF, Refusal, media_type, status_of
 from ranktrace_collector.store.interface import Receipt, Retention, Unavailable

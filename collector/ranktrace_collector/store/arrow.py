@@ -14,9 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ranktrace._errors import InputError
-from ranktrace._export.wire import SEPARATOR
-from ranktrace._lineage import MAX_CALLS, PIPELINE, Call, Ranking, Trace
+from ranktrace.internal import MAX_CALLS, PIPELINE, SEPARATOR, Call, InputError, Ranking, Trace
 from ranktrace_collector.ingest.lineage import Decoded, PackedList, decode_wiring
 from ranktrace_collector.ingest.request import Envelope
 from ranktrace_collector.store.schema import RANKING, SPANS, TABLES

@@ -15,8 +15,7 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
-from ranktrace._errors import InputError
-from ranktrace._files import FILE_MODE, make_folder
+from ranktrace.internal import FILE_MODE, InputError, make_folder
 from ranktrace_collector.store.interface import Unavailable
 from ranktrace_collector.store.permissions import Permissions
 from ranktrace_collector.store.schema import FORMAT, TABLES, VIEWS

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_collector.ingest.imported_spans import ImportedSpan
 from ranktrace_collector.store import arrivals
 from ranktrace_collector.store import spool as _spool

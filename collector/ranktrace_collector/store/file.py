@@ -14,9 +14,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from ranktrace._errors import InputError
-from ranktrace._export.spool import spool_folder
-from ranktrace._files import FILE_MODE
+from ranktrace.internal import FILE_MODE, InputError, spool_folder
 from ranktrace_collector.ingest.request import Delivery
 from ranktrace_collector.store import deletion as _deletion
 from ranktrace_collector.store import staging

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
-from ranktrace._errors import InputError
-from ranktrace._lineage import Trace
+from ranktrace.internal import InputError, Trace
 
 if TYPE_CHECKING:
     import pyarrow as pa

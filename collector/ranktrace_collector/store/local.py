@@ -18,9 +18,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ranktrace._errors import InputError
-from ranktrace._export.wire import TRACE_ID
-from ranktrace._lineage import Trace
+from ranktrace.internal import TRACE_ID, InputError, Trace
 from ranktrace_collector.ingest.request import Delivery, decode_request
 from ranktrace_collector.store import arrivals, user_sql
 from ranktrace_collector.store.arrow import COLUMNS, future_ms, storable, table_of, time_ms, traces_by_page

@@ -17,9 +17,7 @@ import httpx
 import pyarrow as pa
 from pydantic import TypeAdapter
 
-from ranktrace._errors import InputError
-from ranktrace._export.client import TOKEN_VARIABLE
-from ranktrace._lineage import Trace
+from ranktrace.internal import TOKEN_VARIABLE, InputError, Trace
 from ranktrace_collector.store.arrow import traces_by_page
 from ranktrace_collector.store.interface import (
     Damage,

@@ -16,10 +16,7 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from ranktrace._errors import InputError
-from ranktrace._export.spool import SUFFIX
-from ranktrace._export.wire import SEPARATOR
-from ranktrace._files import private
+from ranktrace.internal import SEPARATOR, SUFFIX, InputError, private
 from ranktrace_collector.ingest.lineage import decode_lineage
 from ranktrace_collector.ingest.request import MAX_SAVED, Delivery, TooLargeError, decode_request, parse_request
 from ranktrace_collector.store.database import sync_folder

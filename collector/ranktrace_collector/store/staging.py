@@ -11,8 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ranktrace._export.wire import encode_request
-from ranktrace._lineage import PIPELINE, Trace
+from ranktrace.internal import PIPELINE, Trace, encode_request
 from ranktrace_collector.ingest import imported_spans
 from ranktrace_collector.ingest.cross_service import joined
 from ranktrace_collector.ingest.imported_spans import PLAIN, ImportedSpan

@@ -12,7 +12,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_collector.store.database import Cursor
 from ranktrace_collector.store.schema import VIEWS
 

@@ -10,7 +10,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_evaluation.datasets import fields as _fields
 from ranktrace_evaluation.datasets.fields import CORPUS
 from ranktrace_evaluation.datasets.files import MAX_LINE, open_text

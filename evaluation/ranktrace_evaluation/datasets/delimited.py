@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_evaluation.datasets.fields import QRELS, RUN, Layout, fields_of
 from ranktrace_evaluation.datasets.files import MAX_LINE, MIB, open_text, suffix
 from ranktrace_evaluation.datasets.model import Problem, Report, passed_over, shown

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from typing import Any
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_evaluation.datasets.files import GIB
 from ranktrace_evaluation.datasets.model import repeated, shown
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 
 MIB, GIB = 1 << 20, 1 << 30
 MAX_SETTINGS = 16 * MIB

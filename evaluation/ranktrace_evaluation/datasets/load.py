@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_evaluation.datasets import fields as _fields
 from ranktrace_evaluation.datasets.fields import CORPUS, QRELS, QUERIES, bare
 from ranktrace_evaluation.datasets.files import checked_size, reading, suffix

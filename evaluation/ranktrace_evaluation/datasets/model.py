@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 
 Source = str | os.PathLike[str] | Iterable[Any]
 """A file, or records in memory."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_evaluation.datasets import fields as _fields
 from ranktrace_evaluation.datasets.fields import QRELS, bare, fields_of
 from ranktrace_evaluation.datasets.model import Evidence, Report, Source, examples, passed_over, refuse, shown

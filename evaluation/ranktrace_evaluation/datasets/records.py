@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_evaluation.datasets import fields as _fields
 from ranktrace_evaluation.datasets.delimited import is_unknown_header, table_rows
 from ranktrace_evaluation.datasets.fields import CORPUS, QRELS, QUERIES, Layout, fields_of, rivals_of

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_evaluation.datasets import model
 from ranktrace_evaluation.datasets.delimited import check_title, has_header, head_of
 from ranktrace_evaluation.datasets.fields import QUERIES, RUN, bare, identifier, is_blank

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_evaluation.datasets.fields import Spelled, from_json
 from ranktrace_evaluation.datasets.files import MAX_SETTINGS, MIB, open_text, suffix
 from ranktrace_evaluation.datasets.model import shown

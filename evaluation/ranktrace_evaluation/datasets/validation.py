@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_evaluation.datasets.corpus import aliases_from_pattern, corpus_source, key_from_field, placed_documents
 from ranktrace_evaluation.datasets.fields import CORPUS, QRELS, QUERIES, Layout
 from ranktrace_evaluation.datasets.load import locate

@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ranktrace._errors import InputError
-from ranktrace._lineage import Ranking, Trace
+from ranktrace.internal import InputError, Ranking, Trace
 from ranktrace_collector import open_store
 from ranktrace_collector.store.interface import RunQuery, RunRecord, Selection, Store
 from ranktrace_evaluation.diagnosis.graph import Edge, Graph, build_graph

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 
-from ranktrace._lineage import PIPELINE, TEXT_KINDS, Call, Input, Ranking, Trace
+from ranktrace.internal import PIPELINE, TEXT_KINDS, Call, Input, Ranking, Trace
 
 UNTRACED = "untraced"
 

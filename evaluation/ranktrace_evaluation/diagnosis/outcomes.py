@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ranktrace._lineage import TEXT_KINDS, Ranking
+from ranktrace.internal import TEXT_KINDS, Ranking
 from ranktrace_evaluation.diagnosis.graph import Graph, Node
 from ranktrace_evaluation.metrics import Judgments
 from ranktrace_evaluation.runs import JudgedQuery

@@ -13,10 +13,8 @@ from typing import IO, Any, cast
 
 from pydantic import BaseModel, ConfigDict, FiniteFloat, ValidationError
 
-from ranktrace._errors import InputError
-from ranktrace._export.wire import encode_request
-from ranktrace._lineage import Trace
-from ranktrace._version import __version__
+from ranktrace import __version__
+from ranktrace.internal import InputError, Trace, encode_request
 from ranktrace_collector import open_store
 from ranktrace_collector.connection import Location
 from ranktrace_collector.ingest.request import decode_request

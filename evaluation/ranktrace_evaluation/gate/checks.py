@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ranktrace._errors import InputError
-from ranktrace._lineage import PIPELINE, TEXT_KINDS, Call
+from ranktrace.internal import PIPELINE, TEXT_KINDS, Call, InputError
 from ranktrace_evaluation.diagnosis.explain import counted
 from ranktrace_evaluation.gate import significance
 from ranktrace_evaluation.gate.comparability import TIE, QueryPair, call_of, in_slice, tags

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
-from ranktrace._lineage import Call
+from ranktrace.internal import Call
 from ranktrace_evaluation.diagnosis.explain import counted
 from ranktrace_evaluation.gate.policy import CheckScope, Policy, as_text
 from ranktrace_evaluation.gate.results import PipelineChange, percent, some_queries

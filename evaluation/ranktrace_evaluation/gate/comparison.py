@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_collector import open_store
 from ranktrace_collector.connection import Location
 from ranktrace_collector.store.interface import Store

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_evaluation.datasets.model import shown
 from ranktrace_evaluation.datasets.trees import SeveralValues, read_tree
 from ranktrace_evaluation.diagnosis.explain import counted

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from ranktrace._lineage import TEXT_KINDS
+from ranktrace.internal import TEXT_KINDS
 from ranktrace_evaluation.diagnosis.explain import account, counted, diagnose, miss
 from ranktrace_evaluation.diagnosis.graph import Graph
 from ranktrace_evaluation.diagnosis.outcomes import STALE, DocumentOutcome, NodeRanks

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_evaluation.diagnosis.explain import counted
 from ranktrace_evaluation.gate.comparability import OPERATOR, TIE
 from ranktrace_evaluation.gate.policy import COST

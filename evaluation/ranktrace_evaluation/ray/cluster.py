@@ -24,8 +24,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 from urllib.parse import urlsplit
 
-from ranktrace._errors import InputError, require_extra
-from ranktrace._version import __version__
+from ranktrace import __version__
+from ranktrace.internal import InputError, require_extra
 from ranktrace_evaluation.runner import provenance
 
 CPUS, GPUS, FORWARDED = "RANKTRACE_RAY_CPUS", "RANKTRACE_RAY_GPUS", "RANKTRACE_RAY_ENV"

@@ -14,7 +14,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_evaluation.ray.cluster import Cluster
 from ranktrace_evaluation.runner.attempts import Attempt, CallOptions, answers
 from ranktrace_evaluation.runner.cases import Case

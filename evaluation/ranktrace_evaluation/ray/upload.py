@@ -9,8 +9,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from ranktrace._errors import InputError
-from ranktrace._export.spool import spool_folder
+from ranktrace.internal import InputError, spool_folder
 
 MAX_BYTES = 100_000_000
 MAX_FILES = 20_000

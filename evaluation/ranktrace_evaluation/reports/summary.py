@@ -10,8 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from ranktrace._errors import InputError
-from ranktrace._lineage import TEXT_KINDS
+from ranktrace.internal import TEXT_KINDS, InputError
 from ranktrace_collector import open_store
 from ranktrace_collector.queries import percentiles
 from ranktrace_collector.store.interface import RunRecord

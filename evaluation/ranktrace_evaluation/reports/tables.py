@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_collector import open_store
 from ranktrace_collector.store.interface import RunRecord, Store
 from ranktrace_evaluation.datasets.model import shown

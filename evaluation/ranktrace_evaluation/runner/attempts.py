@@ -20,8 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from ranktrace._capture.session import Session
-from ranktrace._lineage import Trace
+from ranktrace.internal import Session, Trace
 from ranktrace_evaluation.runner.cases import Case, candidate_keys
 from ranktrace_evaluation.runner.target import Target
 from ranktrace_evaluation.runs import JudgedQuery, Options, model_usage

@@ -8,12 +8,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ranktrace import _settings
-from ranktrace._candidates.fields import field_of
-from ranktrace._capture.session import ranking_trace
-from ranktrace._errors import InputError
-from ranktrace._lineage import MAX_CANDIDATES, Trace
-from ranktrace._lineage import Ranking as Recorded
+from ranktrace.internal import (
+    MAX_CANDIDATES,
+    InputError,
+    Trace,
+    current_settings,
+    field_of,
+    ranking_trace,
+)
+from ranktrace.internal import Ranking as Recorded
 from ranktrace_evaluation.datasets import (
     Dataset,
     Document,
@@ -46,7 +49,7 @@ class Case:
 
     def answered(self, trace: Trace | None, error: str | None = None) -> JudgedQuery:
         # Read now, not earlier: an application may configure its redaction on import, or in its first search.
-        redactor = _settings.settings.redactor
+        redactor = current_settings().redactor
         return JudgedQuery(
             stored_query_id(self.query.id),
             trace,
@@ -232,7 +235,7 @@ def trec_answers(
         trace = ranking_trace(
             name, ids[:1], scores[:1], run=run, query_id=stored_query_id(query.id), query=query.text or None
         )
-        kept = _settings.settings.redactor.ids(ids[:MAX_CANDIDATES])
+        kept = current_settings().redactor.ids(ids[:MAX_CANDIDATES])
         output = Recorded(kept, list(scores[:MAX_CANDIDATES]), len(ids) - len(kept))
         # Making the trace took time, but the search's own is not known.
         root = trace.root and trace.root._replace(output=output, end_ns=trace.root.start_ns)
@@ -244,7 +247,7 @@ def score_unstored(
 ) -> Evaluation:
     """The metrics alone, without the traces that take most of a stored run's time. The result's `run` is empty."""
     rows, failures, cautions = [], [], RunWarnings()
-    matched, hashed, redactor = False, rankings.has_prefix(HASHED), _settings.settings.redactor
+    matched, hashed, redactor = False, rankings.has_prefix(HASHED), current_settings().redactor
     for case in cases:
         query, judgments = case.query, case.judgments
         present = query.id in rankings

@@ -16,8 +16,7 @@ from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
-from ranktrace._errors import InputError
-from ranktrace._files import make_folder
+from ranktrace.internal import InputError, make_folder
 from ranktrace_evaluation.files import digest, writing
 from ranktrace_evaluation.fingerprint import Fingerprint, unfinished_folder
 from ranktrace_evaluation.runs import JudgedQuery

@@ -13,10 +13,8 @@ from typing import Any
 
 import httpx
 
-from ranktrace._candidates import shapes
-from ranktrace._errors import InputError
-from ranktrace._export.client import _retry_after, is_loopback
-from ranktrace._version import __version__
+from ranktrace import __version__
+from ranktrace.internal import InputError, is_loopback, parse_retry_after, shapes
 
 DEFAULT_TIMEOUT = 30.0
 MAX_REPLY_BYTES = 64_000_000
@@ -108,7 +106,7 @@ class HttpTarget:
         async with self._client.stream("POST", self._url, json=body) as response:
             if not response.is_success:
                 notes.transient = response.status_code in (408, 429) or response.is_server_error
-                notes.retry_after = _retry_after(response.headers.get("retry-after", ""))
+                notes.retry_after = parse_retry_after(response.headers.get("retry-after", ""))
                 raise ServiceError(f"the service answered {response.status_code}")
             async for chunk in response.aiter_bytes():
                 content += chunk

@@ -22,10 +22,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
-from ranktrace import _settings
-from ranktrace._capture.session import Session
-from ranktrace._errors import InputError
-from ranktrace._redaction import Redaction, Redactor
+from ranktrace import Redaction
+from ranktrace.internal import (
+    InputError,
+    Redactor,
+    Session,
+    Settings,
+    current_settings,
+    use_settings,
+)
 from ranktrace_evaluation import fingerprint
 from ranktrace_evaluation.diagnosis.explain import counted
 from ranktrace_evaluation.runner.attempts import (
@@ -61,7 +66,7 @@ class Setup:
 
 def portable_settings() -> bytes | None:
     """This process's redaction, labels and fingerprints, which a worker must keep to. None if they cannot be sent."""
-    settings = _settings.settings
+    settings = current_settings()
     redaction = settings.redactor.redaction
     if getattr(redaction.function, "__module__", None) == "__main__":
         return None
@@ -226,10 +231,10 @@ def adopted(settings: bytes) -> Iterator[None]:
             "it in a module of the project, or of an installed package."
         ) from None
     fingerprint.join(watches)
-    _settings.settings = _settings.Settings(service=service, redactor=Redactor(redaction), labels=labels)
+    use_settings(Settings(service=service, redactor=Redactor(redaction), labels=labels))
     yield
-    if redaction != Redaction() and _settings.settings.redactor.redaction == Redaction():
-        _settings.settings = dataclasses.replace(_settings.settings, redactor=Redactor(redaction))
+    if redaction != Redaction() and current_settings().redactor.redaction == Redaction():
+        use_settings(dataclasses.replace(current_settings(), redactor=Redactor(redaction)))
 
 
 @dataclass(frozen=True)

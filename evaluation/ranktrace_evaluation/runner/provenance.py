@@ -12,9 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ranktrace import _settings
-from ranktrace._lineage import Argument, Call
-from ranktrace._redaction import Redactor
+from ranktrace.internal import Argument, Call, Redactor, current_settings
 from ranktrace_evaluation.datasets import Dataset
 from ranktrace_evaluation.diagnosis.graph import Edge, Graph
 from ranktrace_evaluation.files import digest
@@ -40,7 +38,7 @@ def query_hash(cases: Sequence[Case]) -> str | None:
 
 def scrubbed(text: str, name: str = "text") -> str:
     """Without secrets, even if the application has turned their detection off."""
-    for redactor in (_settings.settings.redactor, Redactor()):
+    for redactor in (current_settings().redactor, Redactor()):
         text = redactor.metadata({name: text}).get(name) or ""
     return text
 

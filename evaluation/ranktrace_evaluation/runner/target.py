@@ -21,11 +21,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from ranktrace._capture.search import Interceptor
-from ranktrace._capture.session import Session
-from ranktrace._capture.spec import name_of, signature_of
-from ranktrace._errors import InputError
-from ranktrace._lineage import Trace
+from ranktrace.internal import InputError, Interceptor, Session, Trace, name_of, signature_of
 from ranktrace_evaluation import fingerprint
 from ranktrace_evaluation.datasets import Query, Source, read_queries
 from ranktrace_evaluation.files import digest, save_bytes, state_folder

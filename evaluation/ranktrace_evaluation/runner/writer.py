@@ -9,9 +9,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from ranktrace._errors import InputError
-from ranktrace._export.wire import encode_request
-from ranktrace._lineage import Trace
+from ranktrace.internal import InputError, Trace, encode_request
 from ranktrace_collector import open_store
 from ranktrace_collector.connection import Location, located
 from ranktrace_collector.store.interface import RunQuery, RunRecord

@@ -10,8 +10,7 @@ from pathlib import Path
 from opentelemetry.trace import NoOpTracerProvider
 
 import ranktrace as rt
-from ranktrace._export import lifecycle
-from ranktrace._export.spool import SUFFIX, spool_folder
+from ranktrace.internal import SUFFIX, lifecycle, spool_folder
 from ranktrace_collector import open_store
 from ranktrace_collector.store.interface import Selection
 from ranktrace_evaluation import Evaluation, Explanation, evaluate, explain

@@ -13,8 +13,7 @@ from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from ranktrace._errors import InputError
-from ranktrace._redaction import Redactor
+from ranktrace.internal import InputError, Redactor
 from ranktrace_collector import open_store
 from ranktrace_collector.store.interface import Result, RunRecord, Store
 from ranktrace_evaluation.runs import JudgedQuery, find_run, judged_queries

@@ -10,7 +10,7 @@ from typing import get_args
 
 import numpy as np
 
-from ranktrace._errors import InputError, require_extra
+from ranktrace.internal import InputError, require_extra
 from ranktrace_collector import open_store
 from ranktrace_collector.store.interface import RunRecord, Store
 from ranktrace_evaluation.diagnosis.explain import counted, cutoff

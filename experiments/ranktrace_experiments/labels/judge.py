@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from statistics import fmean
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_evaluation.datasets import Source
 from ranktrace_evaluation.diagnosis.explain import counted
 from ranktrace_evaluation.files import digest

@@ -6,8 +6,7 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ranktrace import _settings
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError, current_settings
 from ranktrace_collector import open_store
 from ranktrace_evaluation.datasets import (
     Document,
@@ -73,7 +72,7 @@ class Texts:
 
     def keys(self, run: Run) -> dict[str, str]:
         """For the candidates that the run judges under another id than their own, that id."""
-        options, safe = read_manifest(run.manifest).options, _settings.settings.redactor.identifier
+        options, safe = read_manifest(run.manifest).options, current_settings().redactor.identifier
         raw: dict[str, str] = {}
         if options.match_on:
             raw = aliases_from_field(self._source(), options.match_on)
@@ -86,7 +85,7 @@ class Texts:
 
     def documents(self, wanted: Collection[str], runs: Sequence[Run]) -> dict[str, Document]:
         """Those of the `wanted` that the corpus has a text for."""
-        found, total, safe = {}, CorpusHash(), _settings.settings.redactor.identifier
+        found, total, safe = {}, CorpusHash(), current_settings().redactor.identifier
         for document in read_corpus(self._source()):
             total.add(document.id, document.content_hash)
             id = document.id if document.id in wanted else safe(document.id)

@@ -47,8 +47,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
 from pydantic import BaseModel, ConfigDict, Field
 
 import ranktrace as rt
-from ranktrace._errors import InputError, require_extra
-from ranktrace._lineage import MAX_CANDIDATES
+from ranktrace.internal import MAX_CANDIDATES, InputError, require_extra
 from ranktrace_evaluation.datasets import Document, Source, read_corpus
 from ranktrace_evaluation.files import digest
 from ranktrace_experiments.stages.cache import StageCache, untimed

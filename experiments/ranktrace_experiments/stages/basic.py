@@ -9,7 +9,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, model_validator
 
 import ranktrace as rt
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_evaluation.datasets import Document
 from ranktrace_experiments.stages.base import Corpus, Count, Kind, Operator, Stage, StageContext
 

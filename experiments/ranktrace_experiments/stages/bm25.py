@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_experiments.stages.base import StageContext
 from ranktrace_experiments.stages.index import Index, LocalRetriever, TermIndex
 

@@ -19,8 +19,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from ranktrace._capture.decorators import _current_search
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError, current_search
 from ranktrace_evaluation.files import Entries, cache_folder, digest, private_folder
 
 _thread = threading.local()
@@ -36,7 +35,7 @@ def count_as(since: int, nanoseconds: int) -> None:
     """Make the time from `since`, a reading of `now`, count as this long."""
     extra = since + nanoseconds - now()
     _thread.moved = getattr(_thread, "moved", 0) + extra
-    if (search := _current_search()) is not None:
+    if (search := current_search()) is not None:
         for call in (search.root, *search.calls):
             call.start_ns -= extra
             if call.end_ns:

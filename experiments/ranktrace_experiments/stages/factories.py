@@ -15,8 +15,7 @@ from typing import Any, Literal
 from pydantic import Field, JsonValue, field_serializer
 from pydantic.json_schema import SkipJsonSchema
 
-from ranktrace._capture.spec import name_of, signature_of
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError, name_of, signature_of
 from ranktrace.ops import listed
 from ranktrace_evaluation.runner.target import import_callable
 from ranktrace_experiments.stages.base import (

@@ -10,7 +10,7 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 import ranktrace as rt
-from ranktrace._errors import InputError, require_extra
+from ranktrace.internal import InputError, require_extra
 from ranktrace_experiments import prompts
 from ranktrace_experiments.stages import cache
 from ranktrace_experiments.stages.base import (

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_evaluation.files import folder_hash, hub_commit
 from ranktrace_experiments.stages.base import Count, Fields, Keeps, Reranker, Score, Stage, StageContext, version_of
 from ranktrace_experiments.stages.index import Index, LocalRetriever, TermIndex, best

@@ -12,9 +12,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 import ranktrace as rt
-from ranktrace._candidates.fields import field_of
-from ranktrace._capture.session import _Loop
-from ranktrace._errors import InputError
+from ranktrace.internal import BackgroundLoop, InputError, field_of
 from ranktrace.ops import listed
 from ranktrace_evaluation.runner.attempts import pause
 from ranktrace_evaluation.runner.http import Exchange, HttpTarget, ServiceError, exchange
@@ -89,7 +87,7 @@ class Endpoint(Retriever):
         return retrieve
 
     def load(self, context: StageContext) -> Search:
-        service, background = self._service(), _Loop()
+        service, background = self._service(), BackgroundLoop()
 
         async def attempt(query: str, k: int, filters: Filters, notes: Exchange) -> list[Any]:
             exchange.set(notes)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_evaluation.files import digest
 from ranktrace_evaluation.runner.target import import_callable
 from ranktrace_experiments.stages.base import Corpus, Hit, Retriever, Search, StageContext

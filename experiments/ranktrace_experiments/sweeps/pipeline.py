@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ranktrace as rt
-from ranktrace._capture.spec import MAX_NAME
+from ranktrace.internal import MAX_NAME
 from ranktrace_experiments.stages.base import Operator, Stage, StageContext
 from ranktrace_experiments.stages.basic import Chunk
 

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ranktrace._errors import InputError
-from ranktrace._redaction import Redactor
+from ranktrace.internal import InputError, Redactor
 from ranktrace_evaluation.datasets import Dataset, Source, aliases_from_pattern, load_dataset
 from ranktrace_evaluation.datasets.corpus import corpus_source
 from ranktrace_evaluation.metrics import DEFAULT_METRICS

@@ -16,8 +16,7 @@ from typing import Any, TypeVar
 
 from filelock import FileLock
 
-from ranktrace._errors import InputError
-from ranktrace._files import make_folder
+from ranktrace.internal import InputError, make_folder
 from ranktrace_evaluation.datasets import Document
 from ranktrace_evaluation.datasets.corpus import corpus_source
 from ranktrace_evaluation.files import digest, save_bytes, state_folder

@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_collector.store.interface import Result, Store
 from ranktrace_evaluation.runs import listing
 

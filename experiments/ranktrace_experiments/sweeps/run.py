@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_collector import open_store
 from ranktrace_collector.connection import located
 from ranktrace_evaluation import Evaluation, evaluate, score

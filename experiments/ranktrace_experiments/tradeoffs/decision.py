@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ranktrace._errors import InputError
+from ranktrace.internal import InputError
 from ranktrace_collector import open_store
 from ranktrace_collector.store.interface import Store
 from ranktrace_evaluation.diagnosis.explain import counted

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ranktrace._lineage import PIPELINE, Call, Ranking, Trace
+from ranktrace.internal import PIPELINE, Call, Ranking, Trace
 from ranktrace.rules import Pointwise, Predicate, Prefix
 from ranktrace_collector.store.interface import Learned
 from ranktrace_replay.change import Change

@@ -8,9 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ranktrace._capture.session import Session
-from ranktrace._errors import InputError
-from ranktrace._lineage import Ranking, Trace
+from ranktrace.internal import InputError, Ranking, Session, Trace
 from ranktrace_collector.store.interface import Learned
 from ranktrace_evaluation.datasets import Query, Source
 from ranktrace_evaluation.identifiers import named_as_recorded

@@ -10,13 +10,7 @@ from inspect import isasyncgen
 from typing import Any
 
 from ranktrace import ops, rules
-from ranktrace._candidates import shapes
-from ranktrace._capture.arguments import Held, Received
-from ranktrace._capture.context import Stop
-from ranktrace._capture.finalize import given_query
-from ranktrace._capture.search import ActiveCall
-from ranktrace._capture.spec import Spec
-from ranktrace._capture.streams import is_lazy
+from ranktrace.internal import ActiveCall, Held, Received, Spec, Stop, given_query, is_lazy, shapes
 from ranktrace.rules import RRF, Dedupe, Threshold, TopK, Weighted
 from ranktrace_replay.change import Change
 from ranktrace_replay.live.memo import Memo, ReturnKind, Undo, as_return_kind, declared_return_kind, return_kind_of

@@ -16,10 +16,7 @@ from itertools import chain
 from types import NoneType
 from typing import Any, Literal, NamedTuple
 
-from ranktrace._capture.arguments import Held
-from ranktrace._capture.search import ActiveCall
-from ranktrace._capture.streams import is_lazy
-from ranktrace._lineage import Ranking
+from ranktrace.internal import ActiveCall, Held, Ranking, is_lazy
 
 _ATOMS = frozenset({str, int, float, bool, bytes, NoneType})
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from ranktrace import rules
-from ranktrace._lineage import PIPELINE, Call, Input, Ranking, Trace
+from ranktrace.internal import PIPELINE, Call, Input, Ranking, Trace
 from ranktrace.rules import Boost, Pointwise, Prefix
 from ranktrace_collector.store.interface import Learned
 from ranktrace_replay import rule_table

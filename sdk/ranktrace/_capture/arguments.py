@@ -18,7 +18,7 @@ from ranktrace._candidates.fields import contents
 from ranktrace._candidates.shapes import Reader, Snapshot, Stream
 from ranktrace._capture.document_text import follows_candidates, may_quote
 from ranktrace._capture.streams import Tap, can_follow, follow, is_lazy, is_relay
-from ranktrace._lineage import PIPELINE, Argument, Input, Ranking
+from ranktrace._lineage import PIPELINE, Argument, Input, equal_list
 from ranktrace._redaction import MAX_ITEMS, Redactor, is_passage
 
 if TYPE_CHECKING:
@@ -300,30 +300,12 @@ def match(received: Received, others: Sequence[ActiveCall]) -> Input:
     value = received.value
     if received.snapshot is None:
         return Input(received.name, "unreadable", tuple(c.position for c in others if c.value is value is not None), "")
-    (ids, scores, omitted, unfinished), shape = received.snapshot
-    alike = [(c, seen) for c in others if (seen := c.seen) is not None and seen.ids == ids and seen.omitted == omitted]
-    if alike and not unfinished:
-        # A whole list that equals the start of an unfinished stream was cut by whoever stopped reading.
-        alike = [(call, seen) for call, seen in alike if not seen.unfinished]
-    if not alike:
-        return Input(received.name, "untraced", (), shape)
-    equal = [call for call, seen in alike if seen.scores == scores or _equal_but_for_nan(seen, scores)]
-    if received.relayed:
-        same = [call for call in equal if call.stream is not None]
-    else:
-        same = [call for call in equal if call.value is value is not None]
-    if same:
-        return Input(received.name, "same", tuple([call.position for call in same]), shape)
-    # Bare ids could have been taken from any list with these ids, scored or not.
-    if equal and (scores is not None or len(equal) == len(alike)) and all(call.scores is None for call in equal):
-        return Input(received.name, "copy", tuple([call.position for call in equal]), shape)
-    return Input(received.name, "rescored", tuple([call.position for call, _ in alike]), shape)
-
-
-def _equal_but_for_nan(seen: Ranking, scores: list[float | None] | None) -> bool:
-    if seen.scores is None or scores is None:
-        return False
-    return all(a == b or (a != a and b != b) for a, b in zip(seen.scores, scores, strict=True))
+    ranking, shape = received.snapshot
+    outputs = {call.position: call.seen for call in others if call.seen is not None}
+    same = [c.position for c in others if (c.stream is not None if received.relayed else c.value is value is not None)]
+    rescored = [call.position for call in others if call.scores is not None]
+    found = equal_list(received.name, ranking, shape, outputs, same=same, rescored=rescored)
+    return found or Input(received.name, "untraced", (), shape)
 
 
 def arguments(call: ActiveCall, texts: Sequence[ActiveCall]) -> tuple[Argument, ...]:

@@ -240,7 +240,7 @@ def trace(
     """
 
     def begin() -> tuple[Frame, ActiveSearch | None]:
-        outer = _current_search()
+        outer = current_search()
         adopting = outer is not None and outer.adopting and not outer.calls
         frame = open_search(Spec("pipeline", _usable(name), candidates), (), {"query": query, **(arguments or {})})
         if metadata and (search := frame.search or outer) is not None:
@@ -311,7 +311,7 @@ def _lists(inputs: Iterable[Any]) -> Sequence[Any]:
     """Both `inputs=[hits]` and `inputs=hits` mean one list."""
     if type(inputs) is not list and type(inputs) is not tuple:
         return list(inputs) if is_a(inputs, ValuesView) else [inputs]
-    search = _current_search()
+    search = current_search()
     if search is None or (isinstance(inputs, tuple) and not inputs):
         return inputs
     if id(inputs) in search.producers:
@@ -331,7 +331,7 @@ def annotate(
     metadata: Mapping[str, Any] | None = None,
 ) -> None:
     """Label the current search, over what `configure` said. Outside a recorded search this does nothing."""
-    if (search := _current_search()) is not None:
+    if (search := current_search()) is not None:
         redactor = search.settings.redactor
         revisions = {"version": version, "corpus": corpus, "index": index, "model": model}
         search.labels |= redactor.metadata({key: str(value) for key, value in revisions.items() if value is not None})
@@ -345,10 +345,10 @@ def _add_metadata(search: ActiveSearch, metadata: Mapping[str, Any]) -> None:
 
 def trace_id() -> str | None:
     """The current search's id, for `feedback` and for logs. None outside a search that is being recorded."""
-    search = _current_search()
+    search = current_search()
     return search.id if search else None
 
 
-def _current_search() -> ActiveSearch | None:
+def current_search() -> ActiveSearch | None:
     frame = context.current.get()
     return frame.search if frame is not None and frame.search is not None and not frame.search.closed else None

@@ -37,7 +37,7 @@ class Session:
         self._runner = asyncio.Runner()
         self._threaded = threaded
         self._lock = threading.Lock()
-        self._background: _Loop | None = None
+        self._background: BackgroundLoop | None = None
         self._awaited: dict[int, Future[None]] = {}
 
     @property
@@ -106,7 +106,7 @@ class Session:
         if not self._threaded and not _loop_is_running():
             return self._runner.run(coroutine, context=contextvars.copy_context())
         with self._lock:
-            self._background = self._background or _Loop()
+            self._background = self._background or BackgroundLoop()
         thread = threading.get_ident()
         future = self._awaited[thread] = asyncio.run_coroutine_threadsafe(coroutine, self._background.loop)
         try:
@@ -120,7 +120,7 @@ class Session:
             future.cancel()
 
 
-class _Loop:
+class BackgroundLoop:
     """An event loop in a daemon thread, so that a coroutine which blocks it cannot keep the process alive."""
 
     def __init__(self) -> None:

@@ -173,7 +173,7 @@ class Client:
             return Outcome("away", f"{endpoint} cannot be reached: {cause}")
         problem = f"{endpoint} answered {status}{_REMEDIES.get(status, '')}"
         if status in (429, 502, 503, 504):
-            return Outcome("away", problem, status, retry_after=_retry_after(headers.get("retry-after", "")))
+            return Outcome("away", problem, status, retry_after=parse_retry_after(headers.get("retry-after", "")))
         # A proxy, a login page or the wrong server can give any status, but does not answer in protobuf.
         protobuf = "content-type" not in headers or headers.get_content_type() in (_PROTOBUF, "application/protobuf")
         # `http.client` takes a connection that closes early for the end of the answer.
@@ -205,7 +205,7 @@ class Client:
         return opener
 
 
-def _retry_after(header: str) -> float:
+def parse_retry_after(header: str) -> float:
     try:
         seconds = int(header) if header.strip().isdecimal() else parsedate_to_datetime(header).timestamp() - time.time()
     except (ValueError, OverflowError):

@@ -21,7 +21,6 @@ from ranktrace._lineage import (
     KINDS,
     PIPELINE,
     REQUESTS,
-    UNAVAILABLE,
     Call,
     Feedback,
     HealthReport,
@@ -41,40 +40,40 @@ SEPARATOR = "\n"
 """Between the ids of a list. Redaction hashes any id that holds one."""
 TRACE_ID = re.compile("[0-9a-f]{32}")
 
-# A field's number is its place in its list, so fields are only ever appended.
+# Spool files hold these numbers, so none is ever changed or used again.
 _SCHEMA = {
     "CandidateList": [
-        "uint32 count",
-        "string ids",
-        "bytes scores",
-        "bytes unscored",
-        "uint64 omitted",
-        "bool unfinished",
-        "uint32 slot",
+        "uint32 count = 1",
+        "string ids = 2",
+        "bytes scores = 3",
+        "bytes unscored = 4",
+        "uint64 omitted = 5",
+        "bool unfinished = 6",
+        "uint32 slot = 7",
     ],
     "Lineage": [
-        "uint32 version",
-        "string trace",
-        "sint32 position",
-        "string pipeline",
-        "string name",
-        "string kind",
-        "string wiring",
-        "CandidateList output",
-        "repeated CandidateList inputs",
-        "CandidateList cut",
-        "string text",
-        "string error",
-        "bool complete",
-        "uint32 received",
-        "uint32 dropped",
-        "string run",
-        "string query_id",
-        "uint32 operators",
-        "string query",
-        "bool query_intact",
-        "string labels",
-        "string documents",
+        "uint32 version = 1",
+        "string trace = 2",
+        "sint32 position = 3",
+        "string pipeline = 4",
+        "string name = 5",
+        "string kind = 6",
+        "string wiring = 7",
+        "CandidateList output = 8",
+        "repeated CandidateList inputs = 9",
+        "CandidateList cut = 10",
+        "string text = 11",
+        "string error = 12",
+        "bool complete = 13",
+        "uint32 received = 14",
+        "uint32 dropped = 15",
+        "string run = 16",
+        "string query_id = 17",
+        "uint32 operators = 18",
+        "string query = 19",
+        "bool query_intact = 20",
+        "string labels = 21",
+        "string documents = 22",
     ],
 }
 
@@ -85,9 +84,9 @@ def _message_class() -> Any:
     file = descriptor_pb2.FileDescriptorProto(name="ranktrace/lineage.proto", package="ranktrace", syntax="proto2")
     for message_name, fields in _SCHEMA.items():
         message = file.message_type.add(name=message_name)
-        for number, declaration in enumerate(fields, 1):
-            *repeated, type_name, name = declaration.split()
-            field = message.field.add(name=name, number=number)
+        for declaration in fields:
+            *repeated, type_name, name, _, number = declaration.split()
+            field = message.field.add(name=name, number=int(number))
             field.label = types.LABEL_REPEATED if repeated else types.LABEL_OPTIONAL
             if type_name in _SCHEMA:
                 field.type, field.type_name = types.TYPE_MESSAGE, f".ranktrace.{type_name}"
@@ -121,17 +120,13 @@ def encode_call(trace: Trace, call: Call) -> bytes:
         _pack(message.output, call.output)
     if call.cut is not None:
         _pack(message.cut, call.cut)
-    received: set[str] = set()
     for slot, (edge, ranking) in enumerate(zip(call.wiring.inputs, call.received, strict=True)):
-        if ranking is not None:
-            received.update(ranking.ids)
-            # An input equal to its source's output is not sent twice.
-            if edge.match not in ("same", "copy"):
-                _pack(message.inputs.add(slot=slot), ranking)
-    received.discard(UNAVAILABLE)
-    message.received = len(received)
-    if call.output is not None and call.output.complete:
-        message.dropped = len(received.difference(call.output.ids))
+        # An input equal to its source's output is not sent twice.
+        if ranking is not None and edge.match not in ("same", "copy"):
+            _pack(message.inputs.add(slot=slot), ranking)
+    message.received = len(call.given)
+    if (dropped := call.dropped) is not None:
+        message.dropped = len(dropped)
     if call.position == PIPELINE:
         message.operators = trace.expected
         message.query_intact = trace.query_intact

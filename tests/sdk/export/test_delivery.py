@@ -201,8 +201,8 @@ def test_retry_after_is_honoured_even_by_flush(collector):
 
 
 def test_retry_after_forms():
-    assert client._retry_after(formatdate(time.time() + 60, usegmt=True)) == pytest.approx(60, abs=5)
-    assert [client._retry_after(text) for text in ("7", "", "-1", "soon", "9" * 400)] == [7, 0, 0, 0, 300]
+    assert client.parse_retry_after(formatdate(time.time() + 60, usegmt=True)) == pytest.approx(60, abs=5)
+    assert [client.parse_retry_after(text) for text in ("7", "", "-1", "soon", "9" * 400)] == [7, 0, 0, 0, 300]
 
 
 def test_retries_back_off(collector):

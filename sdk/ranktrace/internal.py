@@ -1,0 +1,57 @@
+"""All that ranktrace's other packages may use of the SDK, besides what is public. It is not for applications."""
+
+from ranktrace._candidates import shapes
+from ranktrace._candidates.fields import UnreadableError, candidate, contents, field_of
+from ranktrace._candidates.shapes import Reader
+from ranktrace._capture import context
+from ranktrace._capture.arguments import Held, Received, names_query, query_in, receive
+from ranktrace._capture.context import Stop
+from ranktrace._capture.decorators import current_search, traced_operator
+from ranktrace._capture.finalize import given_query
+from ranktrace._capture.search import ActiveCall, ActiveSearch, Interceptor
+from ranktrace._capture.session import BackgroundLoop, Session, ranking_trace
+from ranktrace._capture.spec import MAX_NAME, Spec, flags_of, name_of, signature_of
+from ranktrace._capture.streams import is_lazy
+from ranktrace._errors import InputError, require_extra
+from ranktrace._export import lifecycle
+from ranktrace._export.client import TOKEN_VARIABLE, is_loopback, parse_retry_after
+from ranktrace._export.spool import DEFAULT_DB, SUFFIX, spool_folder
+from ranktrace._export.wire import (
+    FEEDBACK_KEY,
+    HEALTH_KEY,
+    LINEAGE_KEY,
+    PARTS_SCOPE,
+    SCOPE,
+    SEPARATOR,
+    TRACE_ID,
+    VERSION,
+    Lineage,
+    encode_request,
+)
+from ranktrace._files import DRAFT, FILE_MODE, FOLDER_MODE, PROJECT_FOLDER, atomic, make_folder, private, sync
+from ranktrace._health import capture_failed, warn_once
+from ranktrace._lineage import (
+    ANSWERS,
+    KINDS,
+    MAX_CALLS,
+    MAX_CANDIDATES,
+    PIPELINE,
+    REQUESTS,
+    TEXT_KINDS,
+    UNAVAILABLE,
+    Argument,
+    Call,
+    Feedback,
+    Flag,
+    Input,
+    Kind,
+    Match,
+    Origin,
+    Ranking,
+    Trace,
+    Wiring,
+    build,
+    equal_list,
+)
+from ranktrace._redaction import MAX_TEXT, MAX_VALUE, Redactor, is_passage
+from ranktrace._settings import Settings, current_settings, intercept_settings, use_settings
