@@ -141,6 +141,7 @@ class ActiveSearch:
             # Calls and their search refer to each other. Let go of the application's objects without waiting for a
             # collection.
             self.calls, self.producers, self.values = [], {}, []
+            self.root.result = None
             del self.root
 
     def _worth_keeping(self) -> bool:
