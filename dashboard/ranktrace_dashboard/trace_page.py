@@ -14,7 +14,7 @@ from ranktrace.rules import RRF, Threshold, TopK, Weighted
 from ranktrace_dashboard.operator_graph import columns
 from ranktrace_evaluation.diagnosis.explain import OperatorView, counted, diagnose, explanation
 from ranktrace_evaluation.diagnosis.graph import UNTRACED, Graph, Node, build_graph
-from ranktrace_evaluation.diagnosis.outcomes import NodeRanks, ranks
+from ranktrace_evaluation.diagnosis.outcomes import NodeRanks
 from ranktrace_evaluation.metrics import Judgments
 from ranktrace_evaluation.runs import JudgedQuery
 from ranktrace_replay.rule_table import check, load_rule, recorded_rule
@@ -308,7 +308,7 @@ def _step(view: OperatorView, node: Node, id: str, judgments: Judgments) -> Jour
         return JourneyStep(view.label, state, rank, _score(node.output, rank), view.size)
     if id in view.dropped:
         cut = cut_of(node)
-        if cut and (place := ranks(cut.below, [id], judgments).get(id)):
+        if cut and (place := build_graph(None, judgments.aliases).ranks(cut.below, [id]).get(id)):
             return JourneyStep(view.label, "dropped", len(view.output) + place, _score(cut.below, place), view.size)
         return JourneyStep(view.label, "dropped", None, None, view.size)
     if id in view.unknown:
@@ -320,7 +320,7 @@ def _step(view: OperatorView, node: Node, id: str, judgments: Judgments) -> Jour
 def _margin(node: Node, step: JourneyStep, id: str, judgments: Judgments) -> str | None:
     if step.rank is None or node.output is None:
         for edge in node.inputs:
-            score = _score(edge.ranking, rank) if (rank := ranks(edge.ranking, [id], judgments).get(id)) else None
+            score = _score(edge.ranking, rank) if (rank := build_graph(None, judgments.aliases).ranks(edge.ranking, [id]).get(id)) else None
             if score is not None and (missed := threshold_missed(node.call, score)):
                 return (
                     f"Its score, {score:.4g}, missed the {missed[0]} of {missed[1]:g} by {abs(score - missed[1]):.3g}."

@@ -3,158 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from ranktrace.internal import InputError, Ranking, Trace
 from ranktrace_collector import open_store
 from ranktrace_collector.store.interface import RunQuery, RunRecord, Selection, Store
-from ranktrace_evaluation.diagnosis.graph import Edge, Graph, build_graph
-from ranktrace_evaluation.diagnosis.outcomes import FOUND, DocumentOutcome, NodeRanks, diagnosed, fates, follow
+from ranktrace_evaluation.diagnosis.graph import Graph
+from ranktrace_evaluation.diagnosis.outcomes import FOUND, DocumentOutcome, NodeRanks, follow
+from ranktrace_evaluation.diagnosis.sentences import account, counted, ended, headline, miss  # noqa: F401
 from ranktrace_evaluation.identifiers import stored_id, stored_query_id
 from ranktrace_evaluation.metrics import Judgments, Metric
 from ranktrace_evaluation.runs import JudgedQuery, find_run, judged_queries, listing, run_metrics
-
-
-def counted(n: int, noun: str, plural: str | None = None) -> str:
-    return f"{n:,} {noun if n == 1 else plural or noun + 's'}"
-
-
-def ended(text: str) -> str:
-    """With a full stop, unless it ends a sentence already, as an application's error may."""
-    text = text.rstrip()
-    return text if text.endswith((".", "?", "!")) else f"{text}."
-
-
-def _joined(parts: Sequence[str]) -> str:
-    return " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))
-
-
-def _label(graph: Graph, name: str | None) -> str:
-    return next(node.label for node in graph.nodes if node.name == name)
-
-
-def account(fate: DocumentOutcome, graph: Graph, passages: Sequence[NodeRanks], k: int) -> str:
-    """One sentence on one document."""
-    return f"Document {fate.id} {_predicate(fate, graph, passages, k)}."
-
-
-_CIRCUMSTANCES = {
-    "deleted_evidence": "deleted from the corpus since it was judged",
-    "edited_evidence": "edited since it was judged",
-    "index_incomplete": "not found in an index that is declared incomplete",
-}
-
-
-def _predicate(fate: DocumentOutcome, graph: Graph, passages: Sequence[NodeRanks], k: int) -> str:
-    if fate.diagnosis in _CIRCUMSTANCES:
-        outcome = f", and {_outcome(fate, graph, passages, k)}" if fate.diagnosis == "edited_evidence" else ""
-        return f"was {_CIRCUMSTANCES[fate.diagnosis]}{outcome}"
-    return _outcome(fate, graph, passages, k) + (f"; only {fate.by} found it" if fate.diagnosis == "one_lane" else "")
-
-
-def _outcome(fate: DocumentOutcome, graph: Graph, passages: Sequence[NodeRanks], k: int) -> str:
-    match fate.cause:
-        case "delivered":
-            return f"was delivered at rank {fate.rank}"
-        case "below_k":
-            return f"was delivered at rank {fate.rank}, below the top {k}{_best_earlier(fate, passages)}"
-        case "dropped":
-            return _drop(fate, passages) + _best_earlier(fate, passages)
-        case "never_retrieved":
-            return "was never retrieved" if graph.nodes else "was not returned, and no operator is traced to say why"
-        case "not_in_corpus":
-            return "is not in the corpus"
-        case "ignored":
-            return "is excluded from scoring"
-        case "error":
-            return f"was not delivered, and {fate.at or 'the search'} failed"
-    if fate.at:
-        return (
-            f"was not delivered; where it was lost is unknown, as the record of {_label(graph, fate.at)} is incomplete"
-        )
-    final = graph.result.ranking
-    if final is None or not final.complete:
-        return "may or may not have been delivered: the final ranking is not recorded in full"
-    if graph.imported and not any(fate.id in passage.present for passage in passages):
-        return "is in none of the recorded lists"
-    return "was not delivered; where it was lost is unknown, as the trace is incomplete"
-
-
-def _best_earlier(fate: DocumentOutcome, passages: Sequence[NodeRanks]) -> str:
-    seen = [passage for passage in passages if passage.node.call and fate.id in passage.present]
-    best = min(seen, key=lambda passage: passage.present[fate.id], default=None)
-    if best is None or best.present[fate.id] >= (fate.rank or 0):
-        return ""
-    return f"; {best.node.name} had it at rank {best.present[fate.id]}"
-
-
-def _drop(fate: DocumentOutcome, passages: Sequence[NodeRanks]) -> str:
-    node = next(passage.node for passage in passages if passage.node.name == fate.operator)
-    sources = {edge.source for edge in node.inputs if edge.carried}
-    givers = [
-        f"from {passage.node.label} at rank {passage.present[fate.id]}"
-        for passage in passages
-        if passage.node.call and passage.node.name in sources and fate.id in passage.present
-    ]
-    kept = len(node.output.ids) if node.output else 0
-    given = [id for edge in node.inputs if edge.carried and edge.ranking for id in edge.ranking.ids]
-    distinct = len(set(given))
-    got = _joined(givers) if givers else f"at rank {fate.rank}"
-    share = f"{kept:,}"
-    if kept < distinct:
-        share += f" of {distinct:,}" if distinct == len(given) else f" of {distinct:,} distinct candidates"
-    return f"was dropped by {node.label}, which got it {got} and kept {share if kept else 'nothing'}"
-
-
-def headline(
-    found: Sequence[DocumentOutcome], graph: Graph, passages: Sequence[NodeRanks], k: int, error: str | None
-) -> str:
-    """One sentence on all the relevant documents of a search."""
-    if error is not None:
-        at = next((f" in {fate.at}" for fate in found if fate.at), "")
-        return ended(f"This search failed{at}: {error}")
-    if not found:
-        final = graph.result.ranking
-        returned = (
-            f"returned {counted(len(final.ids) + final.omitted, 'document')}" if final else "has no final ranking"
-        )
-        return f"This search {returned}, and no document is judged relevant to it."
-    if len(found) == 1:
-        return f"The one relevant document, {found[0].id}, {_predicate(found[0], graph, passages, k)}."
-    misses = Counter(miss(fate, graph, k) for fate in found if fate.cause != "delivered")
-    if not misses:
-        return f"{'Both' if len(found) == 2 else f'All {len(found)}'} relevant documents are in the top {k}."
-    hits = len(found) - misses.total()
-    every = "both" if len(found) == 2 else "all"
-    parts = [
-        f"{every if n == len(found) else n} {'was' if n == 1 else 'were'} {what}" for what, n in misses.most_common()
-    ]
-    some = hits or ("Neither" if len(found) == 2 else "None")
-    verb = "is" if hits < 2 else "are"
-    return f"{some} of the {len(found)} relevant documents {verb} in the top {k}: {_joined(parts)}."
-
-
-def miss(fate: DocumentOutcome, graph: Graph, k: int) -> str:
-    """Why a document is not in the top k, in words that are the same for all that share its fate."""
-    if fate.diagnosis in _CIRCUMSTANCES:
-        return _CIRCUMSTANCES[fate.diagnosis]
-    if fate.cause in ("dropped", "below_k"):
-        end = f"dropped by {_label(graph, fate.operator)}" if fate.operator else f"delivered below rank {k}"
-        if fate.diagnosis == "one_lane":
-            return f"{end} (found only by {fate.by})"
-        if fate.by:
-            return f"{end} (demoted {'there' if fate.by == fate.operator else f'by {fate.by}'})"
-        return end
-    return {
-        "never_retrieved": "never retrieved" if graph.nodes else "not returned",
-        "not_in_corpus": "not in the corpus",
-        "ignored": "excluded from scoring",
-        "error": f"missed when {fate.at or 'the search'} failed",
-        "unknown": "lost where the record is incomplete",
-    }[fate.cause]
-
 
 DEFAULT_K = 10
 
@@ -204,7 +64,7 @@ class DocumentView(DocumentOutcome):
     grade: float | None = None
     """None if it is not judged."""
     account: str = ""
-    """Its fate, as a sentence."""
+    """Its outcome, as a sentence."""
 
 
 @dataclass(frozen=True)
@@ -283,14 +143,7 @@ def cutoff(metrics: Collection[Metric]) -> int:
     return next((metric.k for metric in metrics if metric.k), DEFAULT_K)
 
 
-def diagnose(
-    query: JudgedQuery, documents: Collection[str], k: int
-) -> tuple[Graph, list[NodeRanks], list[DocumentOutcome]]:
-    graph = build_graph(query.trace) if query.trace else Graph((), Edge(None, None), frozenset(), whole=True)
-    passages = follow(graph, documents, query.judgments)
-    failed = query.error is not None
-    found = fates(graph, passages, documents, query.judgments, k=k, failed=failed, not_in_corpus=query.not_in_corpus)
-    return graph, passages, [diagnosed(fate, query, graph, passages, k) for fate in found]
+diagnose = follow
 
 
 def explanation(query: JudgedQuery, *, doc: str | None = None, k: int = DEFAULT_K) -> Explanation:
@@ -311,15 +164,19 @@ def explanation(query: JudgedQuery, *, doc: str | None = None, k: int = DEFAULT_
             query = replace(query, judgments=replace(query.judgments, aliases={}))
         if key != doc:
             notes.append(f"Ids are hashed in this trace: {doc} is {key}.")
-    graph, passages, found = diagnose(query, documents, k)
+    graph, node_ranks, found = follow(query, documents, k)
     if unmatched:
         found = [DocumentOutcome(documents[0], "unknown", diagnosis="unknown")]
     views = tuple(
-        DocumentView(**vars(fate), grade=grades.get(fate.id), account=unmatched or account(fate, graph, passages, k))
-        for fate in sorted(found, key=lambda fate: (fate.cause not in FOUND, fate.cause in FOUND and fate.rank))
+        DocumentView(
+            **vars(outcome), grade=grades.get(outcome.id), account=unmatched or account(outcome, graph, node_ranks, k)
+        )
+        for outcome in sorted(
+            found, key=lambda outcome: (outcome.cause not in FOUND, outcome.cause in FOUND and outcome.rank)
+        )
     )
     return Explanation(
-        summary=views[0].account if doc is not None else headline(found, graph, passages, k, query.error),
+        summary=views[0].account if doc is not None else headline(found, graph, node_ranks, k, query.error),
         trace=trace.id if trace else None,
         run=None,
         query_id=query.id or None,
@@ -327,7 +184,7 @@ def explanation(query: JudgedQuery, *, doc: str | None = None, k: int = DEFAULT_
         error=query.error,
         complete=trace is not None and trace.complete,
         k=k,
-        operators=tuple(map(_operator_view, passages)),
+        operators=tuple(map(_operator_view, node_ranks)),
         ranking=_candidates(graph.result.ranking),
         documents=views,
         lost=tuple(view for view in views if view.cause not in FOUND),
@@ -374,8 +231,8 @@ def _size(ranking: Ranking | None) -> int | None:
     return len(ranking.ids) + ranking.omitted if ranking else None
 
 
-def _operator_view(passage: NodeRanks) -> OperatorView:
-    node = passage.node
+def _operator_view(at: NodeRanks) -> OperatorView:
+    node = at.node
     return OperatorView(
         name=node.name,
         kind=node.kind,
@@ -388,8 +245,8 @@ def _operator_view(passage: NodeRanks) -> OperatorView:
         output=_candidates(node.output),
         size=_size(node.output),
         text=node.call.text if node.call else None,
-        present=passage.present,
-        dropped=passage.dropped,
-        recovered=passage.recovered,
-        unknown=passage.unknown,
+        present=at.present,
+        dropped=at.dropped,
+        recovered=at.recovered,
+        unknown=at.unknown,
     )

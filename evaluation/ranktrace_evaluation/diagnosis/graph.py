@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 
@@ -49,6 +49,11 @@ class Node:
         return self.name if self.call else f"untraced code {self.place}"
 
     @property
+    def carried(self) -> list[Ranking | None]:
+        """The lists that it received and may drop candidates from."""
+        return [edge.ranking for edge in self.inputs if edge.carried]
+
+    @property
     def error(self) -> str | None:
         return self.call.error if self.call else None
 
@@ -71,13 +76,38 @@ class Graph:
     """Whether every span is here."""
     imported: bool = False
     """Other instrumentation recorded it, and may have made no span for a retriever."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """The document that a candidate stands for, such as a chunk's parent, where that is not its own id."""
+
+    def node(self, name: str | None) -> Node:
+        return next(node for node in self.nodes if node.name == name)
+
+    def ranks(self, ranking: Ranking | None, documents: Collection[str]) -> dict[str, int]:
+        """The first rank of each of `documents` in a list, best first."""
+        if ranking is None:
+            return {}
+        keys = [self.aliases.get(id, id) for id in ranking.ids] if self.aliases else ranking.ids
+        found = sorted((keys.index(key) + 1, key) for key in set(documents).intersection(keys))
+        return {key: rank for rank, key in found}
+
+    def sources_of(self, node: Node, doc: str, *, nested: bool = False) -> list[tuple[Node, int]]:
+        """The nodes that handed `doc` to `node`, in the order they finished, each with its rank of it.
+
+        With `nested`, the operator inside `node` whose list it returned counts too.
+        """
+        edges = (*node.inputs, node.result) if nested else node.inputs
+        names = {edge.source for edge in edges if edge and edge.carried}
+        sources = (source for source in self.nodes if source.name in names)
+        return [(source, rank) for source in sources for rank in self.ranks(source.output, [doc]).values()]
 
 
 _FINDERS = frozenset({"retrieve", "expand"})
 
 
-def build_graph(trace: Trace) -> Graph:
-    return _Builder(trace).build()
+def build_graph(trace: Trace | None, aliases: Mapping[str, str] | None = None) -> Graph:
+    """A query that has no trace has a graph with no nodes."""
+    graph = _Builder(trace).build() if trace else Graph((), Edge(None, None), frozenset(), whole=True)
+    return replace(graph, aliases=aliases) if aliases else graph
 
 
 def _is_subsequence(part: Iterable[str], whole: Iterable[str]) -> bool:
@@ -112,7 +142,7 @@ def _sources(edges: Iterable[Edge]) -> Iterator[str]:
             yield from edge.alternatives
 
 
-def _carried(node: Node) -> list[Edge]:
+def _passed_on(node: Node) -> list[Edge]:
     return [edge for edge in (*node.inputs, node.result) if edge and edge.carried]
 
 
@@ -213,7 +243,7 @@ class _Builder:
             name = waiting.pop()
             if name not in found and name in self.nodes:
                 found.add(name)
-                waiting.extend(_sources(_carried(self.nodes[name])))
+                waiting.extend(_sources(_passed_on(self.nodes[name])))
         return found
 
     def _step(self, ranking: Ranking, scopes: list[Call], after: int, place: str) -> str | None:
@@ -267,7 +297,7 @@ class _Builder:
     def _mark_readers(self, finals: list[Edge]) -> None:
         """An untraced step whose list is only ever read, as in `rewrite(hits[:3])`, drops nothing."""
         passed = set(_sources(finals))
-        passed.update(name for node in self.nodes.values() if node.call for name in _sources(_carried(node)))
+        passed.update(name for node in self.nodes.values() if node.call for name in _sources(_passed_on(node)))
         for node in reversed(list(self.nodes.values())):
             if node.call is None and node.name not in passed and not self._overlapping_finder(node):
                 self.nodes[node.name] = replace(node, inputs=tuple(replace(e, carried=False) for e in node.inputs))
@@ -286,7 +316,7 @@ class _Builder:
 
     def _with_discards(self, finals: list[Edge]) -> list[Node]:
         """Give every output that nothing passed on to the code that must have let go of it."""
-        passed = set(_sources([*finals, *(edge for node in self.nodes.values() for edge in _carried(node))]))
+        passed = set(_sources([*finals, *(edge for node in self.nodes.values() for edge in _passed_on(node))]))
         order = list(self.nodes)
         discards = {}
         for index, name in enumerate(order):
@@ -330,7 +360,7 @@ class _Builder:
         """A step that tops up a filtered list from the unfiltered one is not who dropped what the filter did."""
         if len(step.inputs) > 1:
             above = self._upstream(
-                name for source in _sources(step.inputs) for name in _sources(_carried(self.nodes[source]))
+                name for source in _sources(step.inputs) for name in _sources(_passed_on(self.nodes[source]))
             )
             edges = tuple(
                 replace(edge, carried=False)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Literal
 
 from ranktrace.internal import TEXT_KINDS, Ranking
-from ranktrace_evaluation.diagnosis.graph import Graph, Node
-from ranktrace_evaluation.metrics import Judgments
+from ranktrace_evaluation.diagnosis.graph import Graph, Node, build_graph
 from ranktrace_evaluation.runs import JudgedQuery
 
 Cause = Literal["delivered", "below_k", "dropped", "never_retrieved", "not_in_corpus", "ignored", "error", "unknown"]
@@ -63,25 +63,28 @@ class DocumentOutcome:
     """The only lane that found it, or the reranker or fusion that put it below k."""
 
 
-def ranks(ranking: Ranking | None, documents: Collection[str], judgments: Judgments) -> dict[str, int]:
-    """The first rank of each of `documents` in a list, best first. A candidate stands for the id it is judged under."""
-    if ranking is None:
-        return {}
-    keys = list(map(judgments.key, ranking.ids)) if judgments.aliases else ranking.ids
-    found = sorted((keys.index(key) + 1, key) for key in set(documents).intersection(keys))
-    return {key: rank for rank, key in found}
+def follow(
+    query: JudgedQuery, documents: Collection[str], k: int
+) -> tuple[Graph, list[NodeRanks], list[DocumentOutcome]]:
+    """Follow documents through a search: its graph, their ranks at each node, and what became of each."""
+    graph = build_graph(query.trace, query.judgments.aliases)
+    node_ranks = _node_ranks(graph, documents)
+    outcomes = []
+    for outcome in _outcomes(query, graph, node_ranks, documents, k):
+        diagnosis, by = _diagnosis(outcome, query, graph, k)
+        outcomes.append(replace(outcome, diagnosis=diagnosis, by=by) if diagnosis else outcome)
+    return graph, node_ranks, outcomes
 
 
-def follow(graph: Graph, documents: Collection[str], judgments: Judgments) -> list[NodeRanks]:
-    passages = []
+def _node_ranks(graph: Graph, documents: Collection[str]) -> list[NodeRanks]:
+    found = []
     gone: set[str] = set()
     taken_inside: dict[str | None, set[str]] = {}
     for node in graph.nodes:
-        present = ranks(node.output, documents, judgments)
-        carried = [edge.ranking for edge in node.inputs if edge.carried]
+        present = graph.ranks(node.output, documents)
         entered: dict[str, int] = {}
-        for ranking in carried:
-            for key, rank in ranks(ranking, documents, judgments).items():
+        for ranking in node.carried:
+            for key, rank in graph.ranks(ranking, documents).items():
                 entered[key] = min(rank, entered.get(key, rank))
         # What a nested node received is that node's to answer for.
         delegated = taken_inside.get(node.name, set())
@@ -90,11 +93,11 @@ def follow(graph: Graph, documents: Collection[str], judgments: Judgments) -> li
         dropped, unknown = {}, tuple(missing)
         if _settled(node, graph):
             dropped, unknown = missing, ()
-        if _may_hide(node, carried):
+        if _may_hide(node):
             unknown = tuple(key for key in documents if not (key in present or key in dropped or key in delegated))
-        passages.append(NodeRanks(node, present, dropped, tuple(key for key in present if key in gone), unknown))
+        found.append(NodeRanks(node, present, dropped, tuple(key for key in present if key in gone), unknown))
         gone = gone.difference(present).union(dropped)
-    return passages
+    return found
 
 
 def _settled(node: Node, graph: Graph) -> bool:
@@ -105,44 +108,37 @@ def _settled(node: Node, graph: Graph) -> bool:
     return graph.whole or (node.call is not None and node.call.wiring.result is None)
 
 
-def _may_hide(node: Node, carried: list[Ranking | None]) -> bool:
+def _may_hide(node: Node) -> bool:
     """Whether a document may have passed through here without showing in any recorded list."""
     if node.kind in TEXT_KINDS:
         return False
-    if any(ranking is None or not ranking.complete for ranking in carried):
+    if any(ranking is None or not ranking.complete for ranking in node.carried):
         return True
-    return not carried and (node.output is None or not node.output.complete)
+    return not node.carried and (node.output is None or not node.output.complete)
 
 
-def fates(
-    graph: Graph,
-    passages: list[NodeRanks],
-    documents: Collection[str],
-    judgments: Judgments,
-    *,
-    k: int,
-    failed: bool = False,
-    not_in_corpus: Collection[str] = (),
+def _outcomes(
+    query: JudgedQuery, graph: Graph, node_ranks: list[NodeRanks], documents: Collection[str], k: int
 ) -> Iterator[DocumentOutcome]:
-    """`passages` are those that `follow` gave for the same documents. `failed` says that the search raised."""
+    ignored = query.judgments.ignored
     final = graph.result.ranking
-    scored = Ranking([id for id in final.ids if id not in judgments.ignored]) if final and judgments.ignored else final
-    delivered = ranks(scored, documents, judgments)
+    scored = Ranking([id for id in final.ids if id not in ignored]) if final and ignored else final
+    delivered = graph.ranks(scored, documents)
     # A loss on the way to the result matters more than a later one on a branch that leads nowhere,
     # and any recorded loss more than what a retriever that failed might have found.
     weightiest = sorted(
-        passages, key=lambda p: (p.node.name in graph.delivering, p.node.error is None or bool(p.node.inputs))
+        node_ranks, key=lambda at: (at.node.name in graph.delivering, at.node.error is None or bool(at.node.inputs))
     )[::-1]
     for key in documents:
-        last = next((p for p in weightiest if key in p.dropped or key in p.unknown), None)
-        seen = any(key in passage.present or key in passage.dropped for passage in passages)
+        last = next((at for at in weightiest if key in at.dropped or key in at.unknown), None)
+        seen = any(key in at.present or key in at.dropped for at in node_ranks)
         if key in delivered:
             yield DocumentOutcome(key, "delivered" if delivered[key] <= k else "below_k", rank=delivered[key])
-        elif key in judgments.ignored:
+        elif key in ignored:
             yield DocumentOutcome(key, "ignored")
-        elif key in not_in_corpus and not seen:
+        elif key in query.not_in_corpus and not seen:
             yield DocumentOutcome(key, "not_in_corpus")
-        elif failed:
+        elif query.error is not None:
             yield DocumentOutcome(key, "error", at=_raiser(graph))
         elif not graph.whole or final is None or not final.complete:
             yield DocumentOutcome(key, "unknown")
@@ -163,69 +159,53 @@ def _raiser(graph: Graph) -> str | None:
     return name
 
 
-def diagnosed(
-    fate: DocumentOutcome, query: JudgedQuery, graph: Graph, passages: Sequence[NodeRanks], k: int
-) -> DocumentOutcome:
-    diagnosis, by = _diagnosis(fate, query, graph, passages, k)
-    return DocumentOutcome(fate.id, fate.cause, fate.operator, fate.rank, fate.at, diagnosis, by) if diagnosis else fate
-
-
 def _diagnosis(
-    fate: DocumentOutcome, query: JudgedQuery, graph: Graph, passages: Sequence[NodeRanks], k: int
+    outcome: DocumentOutcome, query: JudgedQuery, graph: Graph, k: int
 ) -> tuple[Diagnosis | None, str | None]:
-    if fate.cause == "delivered":
+    """The diagnosis, and the operator that it names."""
+    if outcome.cause == "delivered":
         return None, None
-    if fate.id in query.stale:
-        return ("deleted_evidence" if query.stale[fate.id] == "deleted" else "edited_evidence"), None
-    if fate.cause == "never_retrieved" and query.index_incomplete:
+    if outcome.id in query.stale:
+        return ("deleted_evidence" if query.stale[outcome.id] == "deleted" else "edited_evidence"), None
+    if outcome.cause == "never_retrieved" and query.index_incomplete:
         return "index_incomplete", None
-    if fate.cause != "dropped" and fate.cause != "below_k":
-        return fate.cause, None
-    by_name = {passage.node.name: passage for passage in passages}
-    last = by_name.get(fate.operator or graph.result.source or "")
-    if fate.operator and last is not None:
-        if last.node.kind == "filter":
+    if outcome.cause != "dropped" and outcome.cause != "below_k":
+        return outcome.cause, None
+    name = outcome.operator or graph.result.source
+    last = next((node for node in graph.nodes if node.name == name), None)
+    if outcome.operator and last is not None:
+        if last.kind == "filter":
             return "filtered", None
-        if last.node.kind == "fuse":
-            return _fusion(fate.id, last, by_name) or ("cut_by_fusion", None)
-        if (fate.rank or 0) <= k:
+        if last.kind == "fuse":
+            return _one_lane(outcome.id, last, graph) or ("cut_by_fusion", None)
+        if (outcome.rank or 0) <= k:
             # A reranker that cuts its list has ranked the document below those it kept.
-            kept = len(last.node.output.ids) if last.node.output else 0
-            overtaken = last.node.kind == "rerank" and kept >= (fate.rank or 0)
-            return ("demoted", last.node.name) if overtaken else ("cut", None)
-    return _ranked_low(fate.id, last, by_name, k) or ("below_k", None)
+            kept = len(last.output.ids) if last.output else 0
+            overtaken = last.kind == "rerank" and kept >= (outcome.rank or 0)
+            return ("demoted", last.name) if overtaken else ("cut", None)
+    return _ranked_low(outcome.id, last, graph, k) or ("below_k", None)
 
 
-def _givers(document: str, passage: NodeRanks, by_name: dict[str, NodeRanks]) -> list[NodeRanks]:
-    """The nodes that handed the document to this one, best rank first."""
-    edges = (*passage.node.inputs, passage.node.result)
-    sources = dict.fromkeys(edge.source for edge in edges if edge and edge.carried and edge.source in by_name)
-    givers = [by_name[name] for name in sources if name and document in by_name[name].present]
-    return sorted(givers, key=lambda giver: giver.present[document])
-
-
-def _fusion(document: str, fusion: NodeRanks, by_name: dict[str, NodeRanks]) -> tuple[Diagnosis, str] | None:
-    lanes = [edge.ranking for edge in fusion.node.inputs if edge.carried]
-    givers = _givers(document, fusion, by_name)
-    if len(lanes) < 2 or len(givers) != 1 or not all(lane is not None and lane.complete for lane in lanes):
+def _one_lane(doc: str, fusion: Node, graph: Graph) -> tuple[Diagnosis, str] | None:
+    lanes = fusion.carried
+    if len(lanes) < 2 or len(graph.sources_of(fusion, doc, nested=True)) != 1:
+        return None
+    if not all(lane is not None and lane.complete for lane in lanes):
         return None
     # Another lane may have found it too, and lost it on the way here.
-    finders = [p.node.name for p in by_name.values() if p.node.kind == "retrieve" and document in p.present]
+    finders = [node.name for node in graph.nodes if node.kind == "retrieve" and graph.ranks(node.output, [doc])]
     return ("one_lane", finders[0]) if len(finders) == 1 else None
 
 
-def _ranked_low(
-    document: str, passage: NodeRanks | None, by_name: dict[str, NodeRanks], k: int
-) -> tuple[Diagnosis, str | None] | None:
+def _ranked_low(doc: str, node: Node | None, graph: Graph, k: int) -> tuple[Diagnosis, str | None] | None:
     """Walk back to the last operator that decided the order."""
-    for _ in by_name:
-        if passage is None:
+    for _ in graph.nodes:
+        if node is None:
             break
-        givers = _givers(document, passage, by_name)
-        was_high = bool(givers) and givers[0].present[document] <= k
-        if passage.node.kind == "rerank":
-            return ("demoted", passage.node.name) if was_high else None
-        if passage.node.kind == "fuse":
-            return _fusion(document, passage, by_name) or (("cut_by_fusion", passage.node.name) if was_high else None)
-        passage = givers[0] if givers else None
+        source, rank = min(graph.sources_of(node, doc, nested=True), key=itemgetter(1), default=(None, k + 1))
+        if node.kind == "rerank":
+            return ("demoted", node.name) if rank <= k else None
+        if node.kind == "fuse":
+            return _one_lane(doc, node, graph) or (("cut_by_fusion", node.name) if rank <= k else None)
+        node = source
     return None
