@@ -12,7 +12,7 @@ def test_a_document_s_sources_are_the_nodes_that_handed_it_on():
         first = lane("first", ["a1", "b1", "a2"])(query)
         return merge(first, lane("second", ["b2", "c1"])(reword(query, first)))
 
-    trace = record(search).trace
+    trace = record(search)
     assert sources(build_graph(trace), "merge", "b1") == [("first", 2)]
     by_parent = build_graph(trace, {id: id[0] for id in ("a1", "a2", "b1", "b2")})
     assert sources(by_parent, "merge", "b") == [("first", 2), ("second", 1)]
@@ -21,6 +21,6 @@ def test_a_document_s_sources_are_the_nodes_that_handed_it_on():
 
 def test_a_nested_operator_is_a_source_only_on_request():
     outer = rt.operator("retrieve", name="outer")(lambda query: lane("inner", "ab")(query))
-    graph = build_graph(record(outer).trace)
+    graph = build_graph(record(outer))
     assert sources(graph, "outer", "b") == []
     assert sources(graph, "outer", "b", nested=True) == [("inner", 2)]
