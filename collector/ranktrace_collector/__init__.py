@@ -1,5 +1,55 @@
-"""OTLP receivers and the store. Private: reach it through the command line or the HTTP API."""
+"""OTLP receivers and the store. Users reach it through the command line or the HTTP API.
 
-from ranktrace_collector.connection import open_store
+ranktrace's other packages may import the names here, which load no database, and the modules `queries`, `backup`,
+`otlp_files`, `server` and `segments`.
+"""
 
-__all__ = ["open_store"]
+from ranktrace_collector.connection import Location, is_collector, is_segments, located, open_store, reach, shared
+from ranktrace_collector.store.interface import (
+    INGEST_TOKEN,
+    MAX_QUERY,
+    READ_TOKEN,
+    Deletion,
+    Learned,
+    Removed,
+    Result,
+    Retention,
+    RunQuery,
+    RunRecord,
+    Selection,
+    ServiceHealth,
+    Store,
+    TraceSummary,
+    Unavailable,
+    future_ms,
+    time_ms,
+    uncollected,
+)
+
+__all__ = [
+    "INGEST_TOKEN",
+    "MAX_QUERY",
+    "READ_TOKEN",
+    "Deletion",
+    "Learned",
+    "Location",
+    "Removed",
+    "Result",
+    "Retention",
+    "RunQuery",
+    "RunRecord",
+    "Selection",
+    "ServiceHealth",
+    "Store",
+    "TraceSummary",
+    "Unavailable",
+    "future_ms",
+    "is_collector",
+    "is_segments",
+    "located",
+    "open_store",
+    "reach",
+    "shared",
+    "time_ms",
+    "uncollected",
+]

@@ -16,8 +16,16 @@ from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans
 
-from ranktrace.internal import InputError
-from ranktrace_collector.ingest.request import MAX_SAVED, TooLargeError, from_json, is_json_object, parse_request
+from ranktrace.internal import InputError, Trace
+from ranktrace_collector.ingest.request import (
+    MAX_SAVED,
+    TooLargeError,
+    decode_request,
+    from_json,
+    is_json_object,
+    parse_request,
+)
+from ranktrace_collector.store.arrow import traces_of
 from ranktrace_collector.store.interface import Store
 
 _BATCH = 4 << 20
@@ -56,6 +64,13 @@ def import_files(store: Store, paths: Sequence[Path]) -> Imported:
         if (read, problems) == (result.read, len(result.problems)):
             result.problems.append(f"{path}: it holds no OTLP spans; export traces, with `resourceSpans` at the top")
     return result
+
+
+def traces_in(body: bytes) -> list[Trace]:
+    """The traces of one request, checked and assembled as a store would. Raises InputError for any rejected span."""
+    if (delivery := decode_request(body)).rejected:
+        raise InputError(delivery.reason)
+    return traces_of(delivery.spans)
 
 
 def _batches(requests: Iterator[ExportTraceServiceRequest], result: Imported) -> Iterator[bytes]:

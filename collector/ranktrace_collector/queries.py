@@ -291,7 +291,7 @@ def time_after(store: Store, service: str, pipeline: str, since_ms: int, searche
     return int(rows[-1][0] if rows else since_ms) + 1
 
 
-def lessons_revision(store: Store) -> tuple[int, ...]:
+def learned_revision(store: Store) -> tuple[int, ...]:
     """Changes whenever a live replay stores something that an offline one could use."""
     [row] = select(
         store,
@@ -299,6 +299,9 @@ def lessons_revision(store: Store) -> tuple[int, ...]:
         FROM (SELECT added_ns FROM learned UNION ALL SELECT added_ns FROM results WHERE kind = 'withdrawn')""",
     )
     return row
+
+
+lessons_revision = learned_revision
 
 
 @dataclass(frozen=True)

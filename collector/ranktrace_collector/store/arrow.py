@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import json
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise, repeat
 from typing import Any
@@ -17,6 +14,9 @@ import pyarrow.compute as pc
 from ranktrace.internal import MAX_CALLS, PIPELINE, SEPARATOR, Call, InputError, Ranking, Trace
 from ranktrace_collector.ingest.lineage import Decoded, PackedList, decode_wiring
 from ranktrace_collector.ingest.request import Envelope
+from ranktrace_collector.store.interface import future_ms as future_ms
+from ranktrace_collector.store.interface import time_ms as time_ms
+from ranktrace_collector.store.interface import uncollected as uncollected
 from ranktrace_collector.store.schema import RANKING, SPANS, TABLES
 
 _CALL = ("text", "error", "start_ns", "end_ns", "span_id", "parent_span_id")
@@ -44,6 +44,11 @@ def traces_by_page(page: Callable[[str], pa.RecordBatch]) -> Iterator[list[Trace
             yield traces
 
 
+def traces_of(spans: Sequence[tuple[Decoded, Envelope]]) -> list[Trace]:
+    batches = span_table(spans, [False] * len(spans)).combine_chunks().to_batches() if spans else []
+    return [trace for batch in batches for traces in assemble(batch) for trace in traces]
+
+
 def span_order(spans: pa.RecordBatch | pa.Table) -> pa.Array:
     """The indices of the rows, by trace and then by position."""
     # The pipeline's span goes last, as it finished.
@@ -66,18 +71,6 @@ def assemble(spans: pa.RecordBatch) -> Iterator[list[Trace]]:
             traces = _traces(spans.slice(start, bounds[-1]), bounds)
         yield traces
         start += bounds[-1]
-
-
-@contextlib.contextmanager
-def uncollected() -> Iterator[None]:
-    """Traces hold no cycles, and searching them for some while they are built costs as much as building them."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _traces(spans: pa.RecordBatch, ends: list[int]) -> list[Trace]:
@@ -166,7 +159,6 @@ def _inputs(column: pa.ListArray) -> Sequence[Sequence[Ranking | None] | None]:
 
 
 _NOT_UNICODE = "a name, an id or a query is not valid Unicode; give it in UTF-8"
-_CLOCK_TOLERANCE_MS = 60_000
 
 
 def storable(*values: Any) -> list[Any]:
@@ -176,15 +168,6 @@ def storable(*values: Any) -> list[Any]:
     except UnicodeEncodeError:
         raise InputError(_NOT_UNICODE) from None
     return list(values)
-
-
-def time_ms(trace: str) -> int:
-    return int(trace[:12], 16)
-
-
-def future_ms() -> int:
-    """A later time came from a sender whose clock is fast, and does not say when the search was made."""
-    return time.time_ns() // 10**6 + _CLOCK_TOLERANCE_MS
 
 
 def table_of(name: str, rows: Iterable[Sequence[Any]]) -> pa.Table:

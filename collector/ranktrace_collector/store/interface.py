@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
-from ranktrace.internal import InputError, Trace
+from ranktrace.internal import TOKEN_VARIABLE, InputError, Trace
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 _ATTEMPTS = 50
+_CLOCK_TOLERANCE_MS = 60_000
 
 Answer = TypeVar("Answer")
 
 S3 = "s3://"
 """How the name of a store in a bucket begins."""
+READ_TOKEN, INGEST_TOKEN = "RANKTRACE_READ_TOKEN", TOKEN_VARIABLE
+"""The environment variables that hold a collector's tokens."""
+MAX_QUERY = 32_000_000
+"""Characters of a query given to `Store.sql`."""
 
 
 class Unavailable(InputError):
@@ -33,6 +40,27 @@ def retried(read: Callable[[], Answer]) -> Answer:
         with contextlib.suppress(Outdated):
             return read()
     return read()
+
+
+def time_ms(trace: str) -> int:
+    return int(trace[:12], 16)
+
+
+def future_ms() -> int:
+    """A later time came from a sender whose clock is fast, and does not say when the search was made."""
+    return time.time_ns() // 10**6 + _CLOCK_TOLERANCE_MS
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """Traces hold no cycles, and searching them for some while they are built costs as much as building them."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,11 @@ import httpx
 import pyarrow as pa
 from pydantic import TypeAdapter
 
-from ranktrace.internal import TOKEN_VARIABLE, InputError, Trace
+from ranktrace.internal import InputError, Trace, is_loopback
 from ranktrace_collector.store.arrow import traces_by_page
 from ranktrace_collector.store.interface import (
+    INGEST_TOKEN,
+    READ_TOKEN,
     Damage,
     Deletion,
     Learned,
@@ -40,7 +42,6 @@ from ranktrace_collector.store.interface import (
 PREFIX = "/store/v1/"
 OWNER_HEADER = "ranktrace-owner-key"
 INGEST_HEADER = "ranktrace-ingest-token"
-READ_TOKEN, INGEST_TOKEN = "RANKTRACE_READ_TOKEN", TOKEN_VARIABLE
 
 READS = frozenset({"summaries", "runs", "run_queries", "feedback", "learned", "results", "health", "damage"})
 STREAMS = frozenset({"page", "sql", "dump"})
@@ -133,7 +134,7 @@ def connect(url: str, key: str | None = None) -> RemoteStore:
         base_url=address,
         headers=headers,
         # A proxy cannot reach this machine's collector, and must not see its key.
-        trust_env=not key and address.host not in ("127.0.0.1", "localhost", "::1"),
+        trust_env=not key and not is_loopback(url),
         # Loading certificates takes longer than the rest of opening a store.
         verify=address.scheme == "https",
     )

@@ -14,9 +14,9 @@ import pyarrow as pa
 
 from ranktrace.internal import InputError
 from ranktrace_collector.store.database import Cursor
+from ranktrace_collector.store.interface import MAX_QUERY
 from ranktrace_collector.store.schema import VIEWS
 
-MAX_QUERY = 32_000_000
 _MAX_SYNTAX = 250_000
 
 # Other table functions read files or change settings, even from a SELECT in a read-only transaction.
