@@ -11,12 +11,30 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
+DATA = ROOT / ".data" if (ROOT / ".data").is_dir() else SHARED / "data"
+DATASETS = {
+    "scifact": ["corpus.jsonl"],
+    "hotpotqa": ["corpus.jsonl"],
+    "hotpotqa-scores": ["scores.jsonl"],
+    "trec-dl-2019": ["qrels.dl19-passage.txt", "run.bm25.txt", "run.colbert.txt"],
+    "trec_eval": ["qrels.test", "qrels.rel_level", "results.test", "out.test.aq", "out.test.aql"],
+}
+"""The files by which each is known to be there."""
 
 
 def require(present, reason):
     """Skip for want of data, a model or a server; in CI, fail."""
     if not present:
         (pytest.fail if os.environ.get("RANKTRACE_TEST_REQUIRE_ALL") == "1" else pytest.skip)(reason)
+
+
+def dataset(name):
+    """The folder of a public labelled dataset, to be read in place."""
+    if os.environ.get("RANKTRACE_TEST_WITHOUT_DATA") == "1":
+        pytest.skip("RANKTRACE_TEST_WITHOUT_DATA is set")
+    for path in (DATA / name / file for file in DATASETS[name]):
+        require(path.is_file(), f"{path} is missing: see Labelled data in docs/development.md")
+    return DATA / name
 
 
 def eventually(condition, seconds):

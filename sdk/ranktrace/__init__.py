@@ -2,7 +2,8 @@
 
 from ranktrace import ops, rules
 from ranktrace._capture.decorators import annotate, operator, pipeline, step, trace, trace_id
-from ranktrace._config import configure, feedback, flush
+from ranktrace._config import configure, feedback
+from ranktrace._export.lifecycle import flush
 from ranktrace._health import health
 from ranktrace._redaction import Redaction
 from ranktrace._version import __version__

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import math
 import os
-import re
 import time
 from numbers import Real
 from pathlib import Path
@@ -15,17 +14,16 @@ from ranktrace import _health, _settings
 from ranktrace._capture import context
 from ranktrace._errors import InputError
 from ranktrace._export import client, lifecycle
-from ranktrace._export.exporter import Overflow
-from ranktrace._export.lifecycle import flush
+from ranktrace._export.exporter import Exporter, Overflow
+from ranktrace._export.sender import into
 from ranktrace._export.spool import DEFAULT_DB, Spool, spool_folder
+from ranktrace._export.wire import TRACE_ID
 from ranktrace._lineage import Feedback
 from ranktrace._redaction import Redaction, Redactor
 from ranktrace._settings import Settings
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
-
-__all__ = ["configure", "feedback", "flush"]
 
 
 def configure(
@@ -75,19 +73,13 @@ def configure(
     exporter = None
     lifecycle.close()
     if _settings.intercept is None and not client.disabled():
-        # Imported now, not by the export thread: a fork in the middle of an import would deadlock the child.
-        from ranktrace._export.exporter import Exporter
-        from ranktrace._export.sender import into
-
         if remote is None:
             send, outbox = into(Spool(spool_folder(_absolute(db or DEFAULT_DB)), int(spool_bytes))), None
         else:
-            from ranktrace._export.client import Client
-
             # A folder for each destination, so that no process resends another's traces to the wrong place.
             name = hashlib.sha256(f"{remote.url} {service}".encode()).hexdigest()[:16]
             folder = _absolute(spool or DEFAULT_DB.parent / "outbox") / name
-            send, outbox = Client(remote).send, Spool(folder, int(spool_bytes)) if spool_bytes else None
+            send, outbox = client.Client(remote).send, Spool(folder, int(spool_bytes)) if spool_bytes else None
         exporter = Exporter(
             service,
             send,
@@ -125,7 +117,7 @@ def feedback(trace_id: str | None, document: str | int, *, grade: float | None =
     settings = _settings.settings
     if trace_id is None or settings.submit is None:
         return
-    known = isinstance(trace_id, str) and re.fullmatch("[0-9a-f]{32}", trace_id)
+    known = isinstance(trace_id, str) and TRACE_ID.fullmatch(trace_id)
     named = isinstance(document, str) or (_within(document, -math.inf) and hasattr(document, "__index__"))
     if not (known and named and (grade is None or _within(grade, -math.inf))):
         _health.count("feedback_dropped")

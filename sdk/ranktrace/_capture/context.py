@@ -59,7 +59,7 @@ class _Transparent(Frame):
 
 
 class Unsampled(Frame):
-    """A search that is not recorded, so that its operators are not counted as strays."""
+    """A search that is not recorded, so that its operators are not counted as outside any."""
 
     __slots__ = ("closed",)
 
@@ -93,11 +93,11 @@ watchers: list[list[str]] = []
 """Each open session's list of the operators that ran outside any trace."""
 
 
-def stray(name: str) -> None:
+def outside_trace(name: str) -> None:
     if _settings.settings.submit is not None:
         _health.count("outside_trace")
-    for strays in watchers:
-        strays.append(name)
+    for outside_calls in watchers:
+        outside_calls.append(name)
 
 
 _patched = False

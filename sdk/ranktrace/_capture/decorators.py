@@ -16,7 +16,7 @@ from ranktrace._candidates.attributes import is_a
 from ranktrace._candidates.shapes import Reader
 from ranktrace._capture import context
 from ranktrace._capture.arguments import receive
-from ranktrace._capture.context import TRANSPARENT, Frame, current, is_unsampled, stray
+from ranktrace._capture.context import TRANSPARENT, Frame, current, is_unsampled, outside_trace
 from ranktrace._capture.proxy import proxy
 from ranktrace._capture.search import ActiveCall, ActiveSearch, open_call, open_search
 from ranktrace._capture.spec import MAX_NAME, Spec, check_kind, flags_of, name_of
@@ -94,7 +94,7 @@ class _TracedOperator(NamedTuple):
     def call(self, args: Arguments, kwargs: Keywords) -> Any:
         frame = current.get()
         if frame is None:
-            stray(self.spec.name)
+            outside_trace(self.spec.name)
         elif not is_unsampled(frame):
             return settle(*self.begin(args, kwargs))
         return self.function(*args, **kwargs)

@@ -22,7 +22,7 @@ _DONE = attrgetter("done")
 
 def to_trace(search: ActiveSearch) -> Trace:
     root, redactor = search.root, search.settings.redactor
-    sealed = _CallBuilder(search).calls()
+    built = _CallBuilder(search).calls()
     query = None if search.query is None else redactor.text(search.query)
     documents = {redactor.identifier(key): document for key, document in search.documents.items() if document}
     trace_id = search.otel_trace_id or (search.outer_span[0] if root.span is None else spans.ids(root.span)[0])
@@ -31,9 +31,9 @@ def to_trace(search: ActiveSearch) -> Trace:
         f"{trace_id or search.random.getrandbits(128):032x}",
         search.settings.service,
         search.name,
-        sealed.pop(),
-        tuple(sealed),
-        len(sealed) + bool(search.lost_calls),
+        built.pop(),
+        tuple(built),
+        len(built) + bool(search.lost_calls),
         query,
         query == search.query,
         {**search.settings.labels, **search.labels} or None,
@@ -44,18 +44,18 @@ def to_trace(search: ActiveSearch) -> Trace:
 class _CallBuilder:
     def __init__(self, search: ActiveSearch) -> None:
         self._search, self._redactor = search, search.settings.redactor
-        self._open = _in_order(search)
-        self._sealed: list[Call] = []
+        self._active = _in_order(search)
+        self._built: list[Call] = []
         # One look at all the ids together usually shows that none needs hashing.
         ids: list[str] = []
-        for call in self._open:
+        for call in self._active:
             if call.seen is not None:
                 ids += call.seen.ids
         self._plain = not self._redactor.redaction.id_key and self._redactor.ids(ids) is ids
 
     def calls(self) -> list[Call]:
         """By position, and then the pipeline's own."""
-        search, calls, sealed = self._search, self._open, self._sealed
+        search, calls, built = self._search, self._active, self._built
         root, epoch, bits = search.root, search.epoch_ns, search.random.getrandbits
         times = list(map(_DONE, calls))
         answer = final_ranking.choose(search, calls)
@@ -69,17 +69,17 @@ class _CallBuilder:
             for given in call.lists:
                 if (source := given.source) is not None and source.position < after:
                     inputs.append(build(Input, (given.name, "same", (source.position,), source.shape)))
-                    received.append(sealed[source.position].output)
+                    received.append(built[source.position].output)
                 else:
                     edge, ranking = self._edge(given, _arguments.visible(call, calls[:after]))
                     inputs.append(edge)
                     received.append(ranking)
             result, output = None, call.seen
             if call is root and answer is not None:
-                result, output = _before_answer(sealed[answer.position])
+                result, output = _before_answer(built[answer.position])
             elif call.result and (source := call.result.source) and source.seen is output:
                 result = build(Input, ("return", "same", (source.position,), source.shape))
-                output = sealed[source.position].output
+                output = built[source.position].output
             elif output is not None and (call is root or call in enclosing):
                 returned = Received("return", call.value, (output, call.shape))
                 result, output = self._edge(returned, [child for child in calls if child.parent is call])
@@ -120,13 +120,13 @@ class _CallBuilder:
                 span_ids[call.position],
                 span_ids[parent.position] if parent else search.outer_span[1],
             )
-            sealed.append(build(Call, fields))
-        return sealed
+            built.append(build(Call, fields))
+        return built
 
     def _edge(self, received: Received, others: list[ActiveCall]) -> tuple[Input, Ranking | None]:
         edge = _arguments.match(received, others)
         if edge.match == "same" or edge.match == "copy":
-            return edge, self._sealed[edge.sources[-1]].output
+            return edge, self._built[edge.sources[-1]].output
         return edge, self._redacted(received.snapshot[0]) if received.snapshot else None
 
     def _redacted(self, ranking: Ranking) -> Ranking:

@@ -159,7 +159,7 @@ def lose_search(error: Exception) -> None:
 
 
 class ActiveCall(Frame):
-    """One call, with raw references to the application's objects. They go no further than `seal`."""
+    """One call, with raw references to the application's objects. They go no further than `to_trace`."""
 
     __slots__ = (
         *("arguments", "cut", "done", "end_ns", "error", "lists", "lists_out", "name", "parent", "position", "ready"),
@@ -344,7 +344,7 @@ def open_call(parent: Frame | None, spec: Spec, bound: dict[str, Any]) -> tuple[
     """The frame for a call of an operator, if it is recorded, and any arguments to pass in place of the caller's."""
     if not isinstance(parent, ActiveCall) or parent.search.closed:
         if not context.is_unsampled(parent):
-            context.stray(spec.name)
+            context.outside_trace(spec.name)
         return None, {}
     search = parent.search
     changes: Mapping[str, Any] = {}

@@ -161,14 +161,14 @@ class Exporter:
         self._to_send = threading.Condition(self._lock)
         """Flushes wait for it too."""
         self._queue = Queue(self._queue_bytes, self._overflow)
-        self._courier = Sender(self._send, self._outbox)
+        self._sender = Sender(self._send, self._outbox)
         self._threads: set[str] = set()
         self._due = math.inf
-        """When the oldest record that the courier does not yet have must leave."""
+        """When the oldest record that the sender does not yet have must leave."""
         self._encoding: list[Trace | Feedback] = []
         self._encoded: list[Batch] = []
         self._handed = 0
-        """The place in the queue up to which the courier has had everything."""
+        """The place in the queue up to which the sender has had everything."""
         self._flushes: list[_Flush] = []
         self._losses_told = 0
         self._process = f"{os.getpid()}-{os.urandom(8).hex()}"
@@ -195,8 +195,8 @@ class Exporter:
                 return self._nothing_lost()
             flush = _Flush(self._queue.added, closing)
             self._flushes.append(flush)
-            self._courier.hurry()
-            self._courier.look_again()
+            self._sender.hurry()
+            self._sender.look_again()
             try:
                 self._wake()
                 self._to_send.notify_all()
@@ -232,10 +232,10 @@ class Exporter:
     def _leave_the_rest(self) -> None:
         with self._lock:
             # A thread may be stuck in a request. If that does arrive, the collector ignores the copy.
-            stranded, chunks = self._courier.abandon() + joined(self._encoded), [self._encoding]
+            stranded, chunks = self._sender.abandon() + joined(self._encoded), [self._encoding]
             while self._queue:
                 chunks.append(self._queue.take(ENCODE_UPTO))
-            self._courier, self._losses_told = Sender(self._send, self._outbox), 0
+            self._sender, self._losses_told = Sender(self._send, self._outbox), 0
             self._encoding, self._encoded, self._due, self._handed = [], [], math.inf, self._queue.added
             reporting, self._closed = not self._closed, True
             for flush in self._flushes:
@@ -248,25 +248,25 @@ class Exporter:
             self._leave(Batch(self._report_body(counts)))
 
     def _leave(self, batch: Batch) -> None:
-        courier = Sender(self._send, self._outbox)
+        sender = Sender(self._send, self._outbox)
         if self._local:
-            courier.held.append(batch)
-            courier.step()
-        elif not courier.shelve(batch) and (batch.searches or batch.feedback):
+            sender.held.append(batch)
+            sender.step()
+        elif not sender.spool(batch) and (batch.searches or batch.feedback):
             warn_once("exit", "ranktrace is dropping traces that it could neither send in time nor keep on disk.")
-            self._courier.lose(batch.searches, batch.feedback)
+            self._sender.lose(batch.searches, batch.feedback)
 
     def _nothing_lost(self) -> bool:
-        told, self._losses_told = self._losses_told, self._courier.losses
+        told, self._losses_told = self._losses_told, self._sender.losses
         return told == self._losses_told
 
     def _lose(self, records: list[Trace | Feedback]) -> None:
         searches = sum(isinstance(record, Trace) for record in records)
-        self._courier.lose(searches, len(records) - searches)
+        self._sender.lose(searches, len(records) - searches)
 
     def _ended(self) -> bool:
         return self._closed and not (
-            self._queue or self._encoding or self._encoded or self._courier.held or self._flushes
+            self._queue or self._encoding or self._encoded or self._sender.held or self._flushes
         )
 
     def _wake(self) -> None:
@@ -304,63 +304,63 @@ class Exporter:
                 time.sleep(LINGER_SECONDS)
 
     def _encoding_due(self) -> float:
-        """While the courier can place nothing, records stay in the queue, whose policy settles what is dropped."""
-        if self._courier.full:
+        """While the sender can place nothing, records stay in the queue, whose policy settles what is dropped."""
+        if self._sender.full:
             return math.inf
         return 0.0 if self._queue.size >= self._encode_from or self._awaited() else self._due
 
     def _sending_due(self) -> float:
-        return 0.0 if self._finished_flushes() else min(self._courier.due, self._report_due)
+        return 0.0 if self._finished_flushes() else min(self._sender.due, self._report_due)
 
     def _awaited(self) -> bool:
         return any(flush.upto > self._handed for flush in self._flushes)
 
     def _finished_flushes(self) -> list[_Flush]:
-        courier = self._courier
-        given_up = not courier.held and courier.failures >= PATIENCE_AT_EXIT
+        sender = self._sender
+        given_up = not sender.held and sender.failures >= PATIENCE_AT_EXIT
         return [
             flush
             for flush in self._flushes
-            if not flush.done and flush.upto <= self._handed and (courier.idle or (flush.closing and given_up))
+            if not flush.done and flush.upto <= self._handed and (sender.idle or (flush.closing and given_up))
         ]
 
     def _pack(self) -> None:
-        """Encode some of the queue, and give the courier a batch if one is full or awaited."""
+        """Encode some of the queue, and give the sender a batch if one is full or awaited."""
         with self._lock:
-            courier, now = self._courier, time.monotonic()
+            sender, now = self._sender, time.monotonic()
             urgent = now >= self._due or self._awaited()
             self._encoding = records = self._queue.take(self._encode_upto)
             taken = self._queue.removed
         parts = [self._encode(records)] if records else []
         with self._lock:
-            if courier is not self._courier:  # `close` has taken them over meanwhile.
+            if sender is not self._sender:  # `close` has taken them over meanwhile.
                 return
             self._encoding = []
             self._encoded += parts
             if not urgent and sum(len(part.body) for part in self._encoded) < self._batch_bytes:
                 return
             batches = joined(self._encoded)
-        if len(courier.held) >= MAX_HELD:
-            batches = [batch for batch in batches if not courier.shelve(batch)]
+        if len(sender.held) >= MAX_HELD:
+            batches = [batch for batch in batches if not sender.spool(batch)]
         with self._lock:
-            if courier is self._courier:
-                courier.held.extend(batches)
+            if sender is self._sender:
+                sender.held.extend(batches)
                 self._encoded, self._handed = [], taken
                 self._due = now + LINGER_SECONDS if self._queue else math.inf
                 self._to_send.notify_all()
 
     def _step(self) -> None:
-        courier = self._courier
-        courier.step()
+        sender = self._sender
+        sender.step()
         with self._lock:
             self._to_encode.notify()
-            finished = self._finished_flushes() if courier is self._courier else []
+            finished = self._finished_flushes() if sender is self._sender else []
             for flush in finished:
-                flush.delivered = courier.idle
+                flush.delivered = sender.idle
         if not finished and time.monotonic() >= self._report_due:
-            courier.look_again()
+            sender.look_again()
         if finished or time.monotonic() >= self._report_due:
-            self._report(courier)
+            self._report(sender)
             with self._lock:
                 for flush in finished:
                     flush.done = True
@@ -386,15 +386,15 @@ class Exporter:
             self._lose([record])
             return b""
 
-    def _report(self, courier: Sender) -> None:
+    def _report(self, sender: Sender) -> None:
         """Totals, so a report that fails is made good by the next."""
         now, counts = time.monotonic(), health()
         self._report_due = now + REPORT_SECONDS
         if counts["dropped"] > self._baseline["dropped"]:
             warn_once("dropped", "ranktrace has dropped searches; ranktrace.health() has the counts.")
-        if self._closed or counts == self._reported or now < courier.ready_at:
+        if self._closed or counts == self._reported or now < sender.ready_at:
             return
-        if courier.attempt(self._report_body(counts)).verdict in ("accepted", "invalid"):
+        if sender.attempt(self._report_body(counts)).verdict in ("accepted", "invalid"):
             # A failure is itself counted, which alone is no reason to report again.
             self._reported = {**counts, "export_failures": health()["export_failures"]}
 

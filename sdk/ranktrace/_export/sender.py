@@ -217,7 +217,7 @@ class Sender:
             self.hurry()
         return outcome
 
-    def shelve(self, batch: Batch) -> bool:
+    def spool(self, batch: Batch) -> bool:
         """Whether the batch is now in the outbox."""
         if path := self._write(batch):
             self._backlog.append(path)
@@ -242,7 +242,7 @@ class Sender:
             self.held.extend(parts)
         elif self._final(batch, outcome):
             self._settle(batch, outcome)
-        elif not self.shelve(batch):
+        elif not self.spool(batch):
             if self._refusals < MAX_REFUSALS:
                 self._stuck = True
                 return
@@ -285,7 +285,7 @@ class Sender:
         try:
             return self._outbox.write(batch.body, freeing=freeing)
         except OSError as error:
-            warn_once("shelve", f"ranktrace cannot keep traces in {self._outbox.folder}: {error.strerror}.")
+            warn_once("spool", f"ranktrace cannot keep traces in {self._outbox.folder}: {error.strerror}.")
             return None
 
     def _parts(self, batch: Batch, outcome: Outcome) -> list[Batch]:

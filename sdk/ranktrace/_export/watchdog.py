@@ -1,4 +1,4 @@
-"""What `_signals` needs of the C library: the kernel's view of a signal, and a thread that needs no interpreter."""
+"""What `signals` needs of the C library: the kernel's view of a signal, and a thread that needs no interpreter."""
 
 from __future__ import annotations
 

@@ -179,7 +179,7 @@ def test_the_sdk_wheel_works_alone_on_the_lowest_versions_it_declares(tmp_path):
         from importlib.util import find_spec
         from opentelemetry import trace
         from opentelemetry.sdk.trace import TracerProvider
-        import ranktrace._http, ranktrace.testing
+        import ranktrace.http, ranktrace.testing
 
         assert "venv" in rt.__file__ and not any(map(find_spec, ["duckdb", "numpy", "ranktrace_collector"]))
         rt.configure(redact=False)
