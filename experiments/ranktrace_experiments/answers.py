@@ -19,123 +19,14 @@ from ranktrace_evaluation.diagnosis.explain import counted
 from ranktrace_evaluation.runner.target import import_callable
 from ranktrace_evaluation.runs import JudgedQuery, Run, model_usage, search_cost
 from ranktrace_evaluation.statistics import interval
-from ranktrace_experiments.labels.judge import Grades, Progress, grades, language_model
-from ranktrace_experiments.labels.pool import Db, Texts, stored_runs, text_of
-from ranktrace_experiments.prompts import TOP_GRADE, documents, fill, tagged
+from ranktrace_experiments.prompts import TOP_GRADE, Grades, Progress, documents, fill, grades, language_model, tagged
 from ranktrace_experiments.stages.basic import Chunk
 from ranktrace_experiments.sweeps.record import sweeps
+from ranktrace_experiments.texts import Db, Texts, stored_runs, text_of
 from ranktrace_integrations.language_models import LanguageModel, Usage
 
 REFERENCE_FIELDS = ("answer", "answers", "reference_answer", "reference", "ground_truth")
 _REDACTED = re.compile(r"\[(?:email|card|phone|secret|redacted)\]")
-
-
-@dataclass(frozen=True)
-class Answer:
-    """What a metric is given."""
-
-    query_id: str
-    query: str | None
-    """None if it was redacted, and the queries were not given."""
-    text: str
-    references: tuple[str, ...] = ()
-    """The correct answers that the query came with."""
-    context: tuple[str, ...] | None = None
-    """The texts of the candidates that the generator was given. None unless the corpus has them all."""
-    metadata: Mapping[str, Any] = field(default_factory=dict)
-
-
-def read_answers(runs: Sequence[Run], texts: Texts, db: Db) -> dict[str, dict[str, Answer]]:
-    """By run and query, those that can be scored."""
-    contexts = _contexts(runs, texts, db) if texts.corpus is not None else {}
-    found: dict[str, dict[str, Answer]] = {run.id: {} for run in runs}
-    for run in runs:
-        for query in run.queries:
-            if query.error is None and (call := generator(query.trace)) and not flaw(query):
-                raw = texts.raw_query(query)
-                metadata = raw.metadata if raw else query.metadata
-                correct, context = references(metadata, stored=raw is None), contexts.get((run.id, query.id))
-                found[run.id][query.id] = Answer(
-                    query.id, texts.query(query), call.text or "", correct, context, metadata
-                )
-    return found
-
-
-def _contexts(runs: Sequence[Run], texts: Texts, db: Db) -> dict[tuple[str, str], tuple[str, ...]]:
-    """By run and query, where every text is known."""
-    keys = {run.id: texts.keys(run) for run in runs}
-    given = {
-        run.id: {form for q in run.queries for id in q.ids for form in (id, keys[run.id].get(id, id))} for run in runs
-    }
-    corpus = texts.documents(set().union(*given.values()), runs)
-    with open_store(db) as store:
-        steps = {each.run: each.steps[0] for sweep in sweeps(store) for each in sweep.runs}
-    contexts = {}
-    for run in runs:
-        documents = {id: corpus[id] for id in given[run.id] if id in corpus}
-        if (first := steps.get(run.id)) and first.type == "chunk":
-            split = Chunk(**first.parameters).chunks
-            documents |= {chunk.id: chunk for document in documents.values() for chunk in split(document)}
-        widened = 0
-        for query in run.queries:
-            ids = dict.fromkeys(id if id in documents else keys[run.id].get(id, id) for id in query.ids)
-            if all(id in documents for id in ids):
-                contexts[run.id, query.id] = tuple(text_of(documents[id]) for id in ids)
-                widened += not set(ids).issubset(query.ids)
-        if widened:
-            texts.warnings.append(
-                f"the corpus lacks the chunks behind {counted(widened, 'answer')} of {run.name}, so their whole "
-                "documents stand in as context. That can overstate faithfulness."
-            )
-    return contexts
-
-
-def generator(trace: Trace | None) -> Call | None:
-    """The call that ended the pipeline, if it is a `generate`."""
-    own = [call for call in trace.calls if call.wiring.parent == PIPELINE] if trace else []
-    return own[-1] if own and own[-1].kind == "generate" else None
-
-
-def require_answers(run: Run) -> None:
-    if not any(generator(query.trace) for query in run.queries):
-        failed = all(query.error is not None for query in run.queries)
-        cause = "every query failed" if failed else "its pipeline returns a ranking"
-        raise InputError(
-            f"run {run.name} has no answers to score: {cause}. Answer metrics need a pipeline that ends in a "
-            '`generate` stage, or in an @rt.operator("generate").'
-        )
-
-
-def flaw(query: JudgedQuery) -> str | None:
-    """Why the recorded text is not what the user was told. Scoring it would blame the pipeline for the record."""
-    call = generator(query.trace)
-    if call is None:
-        return "the search did not end in a `generate` operator"
-    if call.wiring.shape not in ("text", "stream"):
-        return "the generator returned an object, not text"
-    if call.text is None:
-        return "the answer was not recorded"
-    if "unfinished" in call.wiring.flags:
-        return "the answer's stream was not read to its end"
-    if _cut(call.text, MAX_TEXT):
-        return f"the answer was cut to {MAX_TEXT:,} characters"
-    return "redaction changed the answer" if _REDACTED.search(call.text) else None
-
-
-def references(metadata: Mapping[str, Any], *, stored: bool) -> tuple[str, ...]:
-    """There are none if the store's copy of one was redacted or cut."""
-    value = next((metadata[name] for name in REFERENCE_FIELDS if metadata.get(name) not in (None, "")), ())
-    value = value.get("text", ()) if isinstance(value, Mapping) else value
-    listed = value if isinstance(value, list | tuple) else [value]
-    texts = tuple(str(each) for each in listed if isinstance(each, str | int | float) and str(each).strip())
-    return () if stored and any(_REDACTED.search(text) or _cut(text, MAX_VALUE) for text in texts) else texts
-
-
-def _cut(text: str, limit: int) -> bool:
-    return len(text) == limit and text.endswith("…")
-
-
-Function = Callable[[Answer], float | None]
 Need = Literal["query", "references", "context"]
 
 _ARTICLES = frozenset(("a", "an", "the"))
@@ -175,6 +66,33 @@ Each reference is a correct answer to the query. Does the answer say the same as
 0: no, or it contradicts them
 1: in part
 2: yes"""
+
+_LACKING = {
+    "query": "the query's text was redacted or not recorded; pass --queries",
+    "references": "the query has no reference answer; give it an `answer` field, and pass --queries",
+    "context": "the texts that the generator was given are not known; pass the --corpus that has them",
+}
+
+Outcome = float | str
+"""A score, or why there is none."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a metric is given."""
+
+    query_id: str
+    query: str | None
+    """None if it was redacted, and the queries were not given."""
+    text: str
+    references: tuple[str, ...] = ()
+    """The correct answers that the query came with."""
+    context: tuple[str, ...] | None = None
+    """The texts of the candidates that the generator was given. None unless the corpus has them all."""
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+
+Function = Callable[[Answer], float | None]
 
 
 @dataclass(frozen=True)
@@ -226,7 +144,7 @@ BUILT_IN = {
 }
 
 
-def resolved(metric: str | Function) -> AnswerMetric:
+def _metric(metric: str | Function) -> AnswerMetric:
     if callable(metric):
         return AnswerMetric(name_of(metric), function=metric)
     if ":" in metric:
@@ -236,16 +154,6 @@ def resolved(metric: str | Function) -> AnswerMetric:
             f"unknown answer metric {metric!r}. Use {', '.join(BUILT_IN)}, or MODULE:FUNCTION for your own."
         )
     return BUILT_IN[metric]
-
-
-_LACKING = {
-    "query": "the query's text was redacted or not recorded; pass --queries",
-    "references": "the query has no reference answer; give it an `answer` field, and pass --queries",
-    "context": "the texts that the generator was given are not known; pass the --corpus that has them",
-}
-
-Outcome = float | str
-"""A score, or why there is none."""
 
 
 @dataclass(frozen=True)
@@ -309,17 +217,17 @@ def score_answers(
     A metric is a built-in's name, or a function (or `MODULE:FUNCTION`) from an `Answer` to 0 to 1, or to None.
     """
     named = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics or ())
-    asked = list(dict.fromkeys(map(resolved, named)))
+    asked = list(dict.fromkeys(map(_metric, named)))
     if len({metric.name for metric in asked}) < len(asked):
         raise InputError("two metrics have one name. Give each function its own.")
     stored = stored_runs(runs, db)
     for run in stored:
-        require_answers(run)
+        _require_answers(run)
     if model is None and (judged := [metric.name for metric in asked if metric.template]):
         raise InputError(f"{judged[0]} is judged by a language model. Name one with --model PROVIDER:NAME.")
     judge = None if model is None else language_model(model, concurrency)
     texts = Texts(dataset, queries, corpus, split)
-    answers = read_answers(stored, texts, db)
+    answers = _read_answers(stored, texts, db)
     known = [answer for each in answers.values() for answer in each.values()]
     chosen = asked or [metric for metric in BUILT_IN.values() if judge or not metric.template]
     obstacles = {m.name: _lacking(m, known[0]) for m in chosen if known and all(_lacking(m, each) for each in known)}
@@ -343,6 +251,96 @@ def score_answers(
     skipped = [f"{name} was left out: {why}." for name, why in obstacles.items()]
     warnings = (*texts.warnings, *skipped, *found.warnings("those answers stay unscored"))
     return AnswerScores(tuple(results), found.usage, warnings)
+
+
+def _read_answers(runs: Sequence[Run], texts: Texts, db: Db) -> dict[str, dict[str, Answer]]:
+    """By run and query, those that can be scored."""
+    contexts = _contexts(runs, texts, db) if texts.corpus is not None else {}
+    found: dict[str, dict[str, Answer]] = {run.id: {} for run in runs}
+    for run in runs:
+        for query in run.queries:
+            if query.error is None and (call := _generator(query.trace)) and not _why_unscorable(query):
+                raw = texts.raw_query(query)
+                metadata = raw.metadata if raw else query.metadata
+                correct, context = _references(metadata, stored=raw is None), contexts.get((run.id, query.id))
+                found[run.id][query.id] = Answer(
+                    query.id, texts.query(query), call.text or "", correct, context, metadata
+                )
+    return found
+
+
+def _contexts(runs: Sequence[Run], texts: Texts, db: Db) -> dict[tuple[str, str], tuple[str, ...]]:
+    """By run and query, where every text is known."""
+    keys = {run.id: texts.keys(run) for run in runs}
+    given = {
+        run.id: {form for q in run.queries for id in q.ids for form in (id, keys[run.id].get(id, id))} for run in runs
+    }
+    corpus = texts.documents(set().union(*given.values()), runs)
+    with open_store(db) as store:
+        steps = {each.run: each.steps[0] for sweep in sweeps(store) for each in sweep.runs}
+    contexts = {}
+    for run in runs:
+        documents = {id: corpus[id] for id in given[run.id] if id in corpus}
+        if (first := steps.get(run.id)) and first.type == "chunk":
+            split = Chunk(**first.parameters).chunks
+            documents |= {chunk.id: chunk for document in documents.values() for chunk in split(document)}
+        widened = 0
+        for query in run.queries:
+            ids = dict.fromkeys(id if id in documents else keys[run.id].get(id, id) for id in query.ids)
+            if all(id in documents for id in ids):
+                contexts[run.id, query.id] = tuple(text_of(documents[id]) for id in ids)
+                widened += not set(ids).issubset(query.ids)
+        if widened:
+            texts.warnings.append(
+                f"the corpus lacks the chunks behind {counted(widened, 'answer')} of {run.name}, so their whole "
+                "documents stand in as context. That can overstate faithfulness."
+            )
+    return contexts
+
+
+def _generator(trace: Trace | None) -> Call | None:
+    """The call that ended the pipeline, if it is a `generate`."""
+    own = [call for call in trace.calls if call.wiring.parent == PIPELINE] if trace else []
+    return own[-1] if own and own[-1].kind == "generate" else None
+
+
+def _require_answers(run: Run) -> None:
+    if not any(_generator(query.trace) for query in run.queries):
+        failed = all(query.error is not None for query in run.queries)
+        cause = "every query failed" if failed else "its pipeline returns a ranking"
+        raise InputError(
+            f"run {run.name} has no answers to score: {cause}. Answer metrics need a pipeline that ends in a "
+            '`generate` stage, or in an @rt.operator("generate").'
+        )
+
+
+def _why_unscorable(query: JudgedQuery) -> str | None:
+    """Why the recorded text is not what the user was told. Scoring it would blame the pipeline for the record."""
+    call = _generator(query.trace)
+    if call is None:
+        return "the search did not end in a `generate` operator"
+    if call.wiring.shape not in ("text", "stream"):
+        return "the generator returned an object, not text"
+    if call.text is None:
+        return "the answer was not recorded"
+    if "unfinished" in call.wiring.flags:
+        return "the answer's stream was not read to its end"
+    if _cut(call.text, MAX_TEXT):
+        return f"the answer was cut to {MAX_TEXT:,} characters"
+    return "redaction changed the answer" if _REDACTED.search(call.text) else None
+
+
+def _references(metadata: Mapping[str, Any], *, stored: bool) -> tuple[str, ...]:
+    """There are none if the store's copy of one was redacted or cut."""
+    value = next((metadata[name] for name in REFERENCE_FIELDS if metadata.get(name) not in (None, "")), ())
+    value = value.get("text", ()) if isinstance(value, Mapping) else value
+    listed = value if isinstance(value, list | tuple) else [value]
+    texts = tuple(str(each) for each in listed if isinstance(each, str | int | float) and str(each).strip())
+    return () if stored and any(_REDACTED.search(text) or _cut(text, MAX_VALUE) for text in texts) else texts
+
+
+def _cut(text: str, limit: int) -> bool:
+    return len(text) == limit and text.endswith("…")
 
 
 def _lacking(metric: AnswerMetric, answer: Answer) -> str | None:
@@ -379,7 +377,8 @@ def _run_result(
     run: Run, scored: Mapping[str, Mapping[str, Outcome]], by_model: Mapping[str, str | None]
 ) -> RunAnswers:
     rows = [
-        scored.get(query.id) or dict.fromkeys(by_model, 0.0 if query.error is not None else flaw(query) or "")
+        scored.get(query.id)
+        or dict.fromkeys(by_model, 0.0 if query.error is not None else _why_unscorable(query) or "")
         for query in run.queries
     ]
     traces = [query.trace for query in run.queries if query.trace and query.error is None]
@@ -403,7 +402,7 @@ def _run_result(
 
 
 def _query_result(query: JudgedQuery, row: Mapping[str, Outcome]) -> QueryAnswer:
-    call = generator(query.trace)
+    call = _generator(query.trace)
     scores = {name: None if isinstance(outcome, str) else outcome for name, outcome in row.items()}
     return QueryAnswer(query.id, call.text if call else None, query.error, scores)
 

@@ -1,1 +1,4 @@
-"""Frameworks, retrievers, rerankers and model providers. Each module needs its own extra; this one imports none."""
+"""Frameworks and model providers. Each module needs its own extra; this one imports none.
+
+The framework modules, and the underscore modules that they share, import nothing of ranktrace but the SDK.
+"""

@@ -27,11 +27,17 @@ from ranktrace.internal import (
     traced_operator,
 )
 from ranktrace.rules import Rule, TopK, to_json
-from ranktrace_integrations._patching import Hooks, holding, recording
+from ranktrace_integrations._patching import Hooks, recording, set_within
 
 _current: ContextVar[ComponentCall | None] = ContextVar("ranktrace_scope", default=None)
 _WORD_STARTS = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 _PIPELINE = Spec("pipeline", "framework")
+Changes = dict[str, Any]
+"""The arguments and settings to which a live replay gives other values."""
+
+_SETTINGS = ("k", "top_k", "top_n", "similarity_top_k", "similarity_cutoff", "similarity_threshold", "score_threshold")
+_previous: dict[tuple[str, str], Any] = {}
+"""`Spec.previous` for all steps, whose specs last for one call."""
 
 
 def class_name(component: object) -> str:
@@ -110,30 +116,30 @@ def current() -> ComponentCall | None:
 
 @contextmanager
 def entered(
-    component: Any, survey: Callable[[Any], Mapping[int, str]], arguments: Mapping[str, Any]
+    component: Any, name_components: Callable[[Any], Mapping[int, str]], arguments: Mapping[str, Any]
 ) -> Iterator[ComponentCall]:
     """Join the current search, or be one, whose final ranking is then the scope's `output`.
 
-    `survey` names a component and those within it. `arguments` are the call's own, such as its query.
+    `name_components` names a component and those within it. `arguments` are the call's own, such as its query.
     """
     outer, frame = current(), recording()
     if outer is not None and id(component) in outer.names:
         scope = ComponentCall(component, frame, outer.names, outer.settled, reader=outer.reader)
     else:
         settled = frame is None or not any(call.end_ns for call in frame.search.calls)
-        scope = ComponentCall(component, frame, survey(component), settled)
+        scope = ComponentCall(component, frame, name_components(component), settled)
         if frame is not None and settled:
             frame.search.admit(_PIPELINE, arguments)
     if outer is not None and outer.frame is frame:
         scope.parent = outer
         outer.parts.append(scope)
     if frame is not None:
-        with holding(_current, scope):
+        with set_within(_current, scope):
             yield scope
         for value in scope.returned if scope.output is not None else ():
             frame.search.readers[_Unwrapping(value, scope.output)] = type(value)
         return
-    with ranktrace.trace(scope.name, arguments=arguments) as block, holding(_current, scope):
+    with ranktrace.trace(scope.name, arguments=arguments) as block, set_within(_current, scope):
         scope.frame = recording()
         yield scope
         if scope.output is not None:
@@ -151,14 +157,6 @@ class _Unwrapping:
         if value is not self.response:
             raise TypeError("not the framework's response")
         return self.candidates
-
-
-Changes = dict[str, Any]
-"""The arguments and settings to which a live replay gives other values."""
-
-_SETTINGS = ("k", "top_k", "top_n", "similarity_top_k", "similarity_cutoff", "similarity_threshold", "score_threshold")
-_previous: dict[tuple[str, str], Any] = {}
-"""`Spec.previous` for all steps, whose specs last for one call."""
 
 
 @dataclass
@@ -253,7 +251,7 @@ def _has(component: Any, name: str) -> bool:
     return name in vars(component) or getattr(getattr(type(component), name, None), "fset", None) is not None
 
 
-def altered(component: Any, attributes: Mapping[str, Any]) -> Any:
+def with_attributes(component: Any, attributes: Mapping[str, Any]) -> Any:
     """The component with other settings. It is a copy, since other searches may be using the original."""
     if attributes:
         component = copy.copy(component)

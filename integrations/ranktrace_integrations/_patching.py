@@ -29,11 +29,11 @@ from ranktrace.internal import (
 Hook = Callable[["Intercepted"], Awaitable[Any]]
 _MISSING: Any = object()
 _running: ContextVar[tuple[Hook, Any] | None] = ContextVar("ranktrace_hook", default=None)
-_heard: ContextVar[list[Any] | None] = ContextVar("ranktrace_heard", default=None)
+_returns: ContextVar[list[Any] | None] = ContextVar("ranktrace_returns", default=None)
 
 
 @contextmanager
-def holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+def set_within(variable: ContextVar[Any], value: Any) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield
@@ -83,7 +83,7 @@ class Intercepted:
                 kwargs[self._names[key] if isinstance(key, int) else key] = value
         target = self.component if component is None else component
         try:
-            with holding(_running, (self._hook, target)):
+            with set_within(_running, (self._hook, target)):
                 result = _bound(self._original, target)(*args, **kwargs)
                 self.result = await result if inspect.iscoroutinefunction(self._original) else result
         except BaseException as error:
@@ -126,11 +126,11 @@ def finish(coroutine: Coroutine[Any, Any, Any]) -> Any:
 
 
 @contextmanager
-def listening() -> Iterator[list[Any]]:
-    """Collect what the methods given to `Hooks.overhear` return within the block."""
-    heard: list[Any] = []
-    with holding(_heard, heard):
-        yield heard
+def captured_returns() -> Iterator[list[Any]]:
+    """Collect what the methods given to `Hooks.watch_returns` return within the block."""
+    returns: list[Any] = []
+    with set_within(_returns, returns):
+        yield returns
 
 
 class Hooks:
@@ -173,12 +173,12 @@ class Hooks:
         self._replace(base, "__init_subclass__", classmethod(init_subclass))
         adopt(base)
 
-    def overhear(self, instance: object, *names: str) -> None:
-        """Let `listening` hear these methods of an object's class, whose scores the framework throws away."""
+    def watch_returns(self, instance: object, *names: str) -> None:
+        """Let `captured_returns` see these methods of an object's class, whose scores the framework drops."""
         for name in names:
             owner = definer(instance, name)
             if owner is not None and (owner, name) not in self._changes and inspect.isfunction(vars(owner)[name]):
-                self._replace(owner, name, _audible(vars(owner)[name]))
+                self._replace(owner, name, _capturing(vars(owner)[name]))
 
     def remove(self) -> None:
         with self._lock:
@@ -253,10 +253,15 @@ class Hooks:
         self._replace(owner, name, staticmethod(ours) if static else ours)
 
 
-def _audible(original: Callable[..., Any]) -> Callable[..., Any]:
+def twins(name: str, hook: Hook) -> dict[str, Hook]:
+    """One hook for a method and its async twin, such as `invoke` and `ainvoke`."""
+    return {name: hook, f"a{name}": hook}
+
+
+def _capturing(original: Callable[..., Any]) -> Callable[..., Any]:
     def note(result: Any) -> Any:
-        if (heard := _heard.get()) is not None:
-            heard.append(result)
+        if (returns := _returns.get()) is not None:
+            returns.append(result)
         return result
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -272,7 +277,7 @@ def definer(instance: object, name: str) -> type | None:
     return next((cls for cls in type(instance).__mro__ if name in vars(cls)), None)
 
 
-def stock(component: object, package: str, *methods: str) -> str | None:
+def stock_class(component: object, package: str, *methods: str) -> str | None:
     """The framework's own class whose code the component runs. None if it overrides any of these methods."""
     owners = [owner for name in methods if (owner := definer(component, name))]
     own = owners and all(owner.__module__.startswith(package) for owner in owners)

@@ -9,7 +9,7 @@ from ranktrace.internal import current_settings, query_in
 from ranktrace_integrations import _framework
 from ranktrace_integrations._agents import Agents
 from ranktrace_integrations._framework import Changes, class_name
-from ranktrace_integrations._patching import Intercepted, listening
+from ranktrace_integrations._patching import Intercepted, captured_returns
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -63,11 +63,11 @@ async def _embeddings(call: Intercepted) -> Any:
     import dspy
 
     async def run(changes: Changes) -> Any:
-        _INTEGRATION.overhear(call.component.search_fn, "__call__")
-        with listening() as heard:
+        _INTEGRATION.watch_returns(call.component.search_fn, "__call__")
+        with captured_returns() as returns:
             result = await call.proceed({0: changes.get("query", call[0])})
-        searched = heard and len(heard[-1]) == 3 and heard[-1][1] is result.indices
-        scores = heard[-1][2] if searched else [None] * len(result.passages)
+        searched = returns and len(returns[-1]) == 3 and returns[-1][1] is result.indices
+        scores = returns[-1][2] if searched else [None] * len(result.passages)
         found = zip(result.passages, result.indices, scores, strict=True)
         return [{"text": text, "score": score, "metadata": {"index": index}} for text, index, score in found]
 
@@ -81,12 +81,12 @@ async def _retrieve(call: Intercepted) -> Any:
     async def run(changes: Changes) -> Any:
         places = {"query": 0, "k": 1}
         if callable(model := dspy.settings.rm):
-            _INTEGRATION.overhear(model, "__call__")
-        with listening() as heard:
+            _INTEGRATION.watch_returns(model, "__call__")
+        with captured_returns() as returns:
             result = await call.proceed({places.get(name, name): value for name, value in changes.items()})
         passages = getattr(result, "passages", result)
         # The retrieval model gives ids and scores, of which `Retrieve` keeps only the text.
-        hits = heard[-1] if heard and isinstance(heard[-1], list) else []
+        hits = returns[-1] if returns and isinstance(returns[-1], list) else []
         if hits and all(isinstance(hit, Mapping) for hit in hits) and [h.get("long_text") for h in hits] == passages:
             return [{**hit, "text": hit["long_text"]} for hit in hits]
         return passages

@@ -16,26 +16,45 @@ from ranktrace_integrations._framework import (
     ComponentCall,
     ComponentStep,
     Integration,
-    altered,
     entered,
     kind_of,
     same_items,
     valid_name,
+    with_attributes,
 )
-from ranktrace_integrations._patching import Intercepted, finish, listening, recording, stock
+from ranktrace_integrations._patching import Intercepted, captured_returns, finish, recording, stock_class
 
-INTEGRATION = Integration("haystack", lambda document: getattr(document, "content", None))
+__all__ = ["instrument", "uninstrument"]
+
+_INTEGRATION = Integration("haystack", lambda document: getattr(document, "content", None))
 _PACKAGE = "haystack"
-QUERIES = ("query", "queries", "question", "text")
+_QUERIES = ("query", "queries", "question", "text")
 _RANKER = "SentenceTransformersSimilarityRanker"
 
 
-def holds_documents(socket: Any) -> bool:
+def instrument(*, rules: Mapping[str, Rule] | None = None, required: Iterable[str] = ()) -> None:
+    """Record the runs of Haystack pipelines that search, from now on. A second call only replaces the options.
+
+    Args:
+        rules: By operator name, the rules of your own components.
+        required: The operators that must stay (access control, say): their removal is never suggested.
+    """
+    _INTEGRATION.begin("haystack", rules, required)
+    _INTEGRATION.wrap("haystack:Pipeline", _pipeline, "run", "run_async")
+    _INTEGRATION.wrap("haystack:Pipeline", _component, "_run_component", "_run_component_async")
+
+
+def uninstrument() -> None:
+    """Put Haystack's own methods back."""
+    _INTEGRATION.remove()
+
+
+def _holds_documents(socket: Any) -> bool:
     return "Document]" in str(socket.type)
 
 
 @dataclasses.dataclass
-class ComponentRun:
+class _ComponentRun:
     """One run of a component that gives documents, or something to search with."""
 
     scope: ComponentCall
@@ -47,7 +66,7 @@ class ComponentRun:
 
     async def operate(self, kind: Kind, lists: list[Any]) -> Any:
         instance, scope = self.node["instance"], self.scope
-        known = stock(instance, _PACKAGE, "run", "run_async")
+        known = stock_class(instance, _PACKAGE, "run", "run_async")
         arguments, settings = self._values()
         rule: Rule | None = None
         limit = None
@@ -66,31 +85,35 @@ class ComponentRun:
             if known == "DocumentJoiner" and "weights" in changes:
                 node = {**node, "instance": _reweighted(instance, changes.pop("weights"))}
             if limit is not None:
-                INTEGRATION.overhear(instance._cross_encoder, "rank")
+                _INTEGRATION.watch_returns(instance._cross_encoder, "rank")
                 changes[self.taken or ""] = lists[0]
-            with listening() as heard:
+            with captured_returns() as returns:
                 outputs = await self.call.proceed({1: node, 2: {**self.inputs, **changes}})
             if self.given not in outputs:
                 return None
-            return _uncut(outputs[self.given], lists[0], heard[-1]) if rule and limit and heard else outputs[self.given]
+            return (
+                _uncut(outputs[self.given], lists[0], returns[-1])
+                if rule and limit and returns
+                else outputs[self.given]
+            )
 
         # What it sends besides its result is not remembered, so a live replay has to run it every time.
         sends_more = any(key != self.given and socket.receivers for key, socket in self.node["output_sockets"].items())
         step = ComponentStep(
             kind, scope.name, run, lists, arguments, settings, rule, flags=("undeclared",) if sends_more else ()
         )
-        result = await INTEGRATION.operate(scope, step)
+        result = await _INTEGRATION.operate(scope, step)
         if limit is None or (self.call.ran and len(result) < len(lists[0])):
             return result
-        return await INTEGRATION.cut(scope, result, "top_k", limit)
+        return await _INTEGRATION.cut(scope, result, "top_k", limit)
 
     def _values(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """What other components sent it, or is a query; and what the application or the constructor gave it."""
         arguments, settings = {}, {}
         for key, socket in self.node["input_sockets"].items():
-            if key in self.inputs and key != self.taken and not holds_documents(socket):
+            if key in self.inputs and key != self.taken and not _holds_documents(socket):
                 value = self.inputs[key]
-                if socket.senders or key in QUERIES:
+                if socket.senders or key in _QUERIES:
                     arguments[key] = value
                 else:
                     settings[key] = vars(self.node["instance"]).get(key) if value is None else value
@@ -103,14 +126,14 @@ class ComponentRun:
         async def run(changes: Changes) -> Any:
             return _deduplicate_documents([document for lane in lanes for document in lane])
 
-        return await INTEGRATION.operate(
+        return await _INTEGRATION.operate(
             self.scope, ComponentStep("fuse", f"{self.scope.name}_join", run, lanes, rule=Dedupe())
         )
 
 
 def _fusion_rule(joiner: Any, lanes: Sequence[Any]) -> Rule | None:
     mode, limit = str(joiner.join_mode), arg("top_k")
-    if not stock(joiner, _PACKAGE, "_rrf", "_merge"):
+    if not stock_class(joiner, _PACKAGE, "_rrf", "_merge"):
         return None
     if not joiner.sort_by_score:
         # Of two occurrences it keeps the place of the first and the score of the better.
@@ -125,7 +148,7 @@ def _fusion_rule(joiner: Any, lanes: Sequence[Any]) -> Rule | None:
 
 
 def _reweighted(joiner: Any, weights: Sequence[float]) -> Any:
-    changed = altered(joiner, {"weights": weights})
+    changed = with_attributes(joiner, {"weights": weights})
     changed.join_mode_function = getattr(changed, joiner.join_mode_function.__name__)
     return changed
 
@@ -138,12 +161,12 @@ def _uncut(kept: list[Any], documents: Sequence[Any], ranked: Sequence[Mapping[s
     return kept + [dataclasses.replace(each, score=score) for each, score in scored[len(kept) :]]
 
 
-def has_lanes(instance: Any) -> bool:
-    known = stock(instance, "haystack", "run", "run_async", "_merge_results") == "MultiRetriever"
+def _has_lanes(instance: Any) -> bool:
+    known = stock_class(instance, "haystack", "run", "run_async", "_merge_results") == "MultiRetriever"
     return known and hasattr(instance, "_merge_results")
 
 
-def with_traced_lanes(scope: ComponentCall) -> Any:
+def _with_traced_lanes(scope: ComponentCall) -> Any:
     """A copy of the scope's retriever, for one run."""
     retriever = scope.component
 
@@ -156,11 +179,11 @@ def with_traced_lanes(scope: ComponentCall) -> Any:
             weights = [1 / len(lanes)] * len(lanes) if lanes else None
             rule = RRF(constant=61, limit=arg("top_k"), weights=weights, first_rank=0, scaled=True)
         return finish(
-            INTEGRATION.operate(scope, ComponentStep("fuse", scope.name, run, lanes, {}, {"top_k": top_k}, rule))
+            _INTEGRATION.operate(scope, ComponentStep("fuse", scope.name, run, lanes, {}, {"top_k": top_k}, rule))
         )
 
     lanes = {name: _TracedRetriever(lane, scope) for name, lane in retriever.retrievers.items()}
-    return altered(retriever, {"retrievers": lanes, "_merge_results": fuse})
+    return with_attributes(retriever, {"retrievers": lanes, "_merge_results": fuse})
 
 
 class _TracedRetriever:
@@ -190,14 +213,14 @@ class _TracedRetriever:
         settings = {"top_k": inputs.get("top_k", getattr(self._retriever, "top_k", None))}
         with entered(self._retriever, lambda _: self._names, {}) as scope:
             step = ComponentStep("retrieve", scope.name, run, (), arguments, settings)
-            return {"documents": await INTEGRATION.operate(scope, step)}
+            return {"documents": await _INTEGRATION.operate(scope, step)}
 
 
 def _role(node: Mapping[str, Any]) -> tuple[Kind, str | None, str | None] | None:
     """A component's kind, the socket that takes its candidates, and the one that gives its result."""
     inputs, outputs, name = node["input_sockets"], node["output_sockets"], type(node["instance"]).__name__
-    takes = [key for key, socket in inputs.items() if holds_documents(socket)]
-    gives = [key for key, socket in outputs.items() if holds_documents(socket)]
+    takes = [key for key, socket in inputs.items() if _holds_documents(socket)]
+    gives = [key for key, socket in outputs.items() if _holds_documents(socket)]
     # A prompt builder's variables have no types.
     taken = takes[0] if takes else "documents" if "documents" in inputs else None
     if len(gives) == 1 and "Router" not in name:
@@ -215,7 +238,7 @@ def _role(node: Mapping[str, Any]) -> tuple[Kind, str | None, str | None] | None
     return ("rewrite", None, made[0]) if made and "Router" not in name else None
 
 
-async def run_pipeline(call: Intercepted) -> Any:
+async def _pipeline(call: Intercepted) -> Any:
     pipeline, outer = call.component, _framework.current()
     nodes = dict(pipeline.graph.nodes(data=True))
     roles = [(role[0], node) for node in nodes.values() if (role := _role(node))]
@@ -224,13 +247,13 @@ async def run_pipeline(call: Intercepted) -> Any:
         return await call.proceed()
     prefix = f"{outer.name}." if outer is not None and outer.frame is not recording() else ""
 
-    def survey(_: Any) -> dict[int, str]:
+    def name_components(_: Any) -> dict[int, str]:
         names = {id(node["instance"]): valid_name(prefix + name) for name, node in nodes.items()}
-        for instance in filter(has_lanes, (node["instance"] for node in nodes.values())):
+        for instance in filter(_has_lanes, (node["instance"] for node in nodes.values())):
             names |= {id(lane): valid_name(f"{names[id(instance)]}.{key}") for key, lane in instance.retrievers.items()}
         return names | {id(pipeline): valid_name(str(pipeline.metadata.get("name", "haystack")))}
 
-    with entered(pipeline, survey, {"query": _query_in(call[0] or {})}) as scope:
+    with entered(pipeline, name_components, {"query": _query_in(call[0] or {})}) as scope:
         result = await call.proceed()
         # Of two components that give documents, the one that is further along began later.
         scope.output = next((part.output for part in reversed(scope.parts) if part.output is not None), None)
@@ -240,10 +263,10 @@ async def run_pipeline(call: Intercepted) -> Any:
 
 def _query_in(data: Mapping[str, Any]) -> str | None:
     groups = [data, *(inputs for inputs in data.values() if isinstance(inputs, Mapping))]
-    return next((inputs[name] for name in QUERIES for inputs in groups if isinstance(inputs.get(name), str)), None)
+    return next((inputs[name] for name in _QUERIES for inputs in groups if isinstance(inputs.get(name), str)), None)
 
 
-async def run_component(call: Intercepted) -> Any:
+async def _component(call: Intercepted) -> Any:
     name, node, inputs, visits = call[0], call[1], call[2], call[3]
     outer, instance = _framework.current(), node["instance"]
     if outer is None or id(instance) not in outer.names or (role := _role(node)) is None:
@@ -255,13 +278,13 @@ async def run_component(call: Intercepted) -> Any:
     if kind == "generate" and _answered(outer):
         return await call.proceed()
     with entered(instance, lambda _: outer.names, {}) as scope:
-        if has_lanes(instance):
-            outputs = await call.proceed({1: {**node, "instance": with_traced_lanes(scope)}})
+        if _has_lanes(instance):
+            outputs = await call.proceed({1: {**node, "instance": _with_traced_lanes(scope)}})
             scope.output = outputs[given]
             return outputs
         if given is None:
-            return await INTEGRATION.operate(scope, ComponentStep(kind, scope.name, lambda _: call.proceed(), lists))
-        result = await ComponentRun(scope, call, node, inputs, taken, given).operate(kind, lists)
+            return await _INTEGRATION.operate(scope, ComponentStep(kind, scope.name, lambda _: call.proceed(), lists))
+        result = await _ComponentRun(scope, call, node, inputs, taken, given).operate(kind, lists)
         scope.output = None if kind == "rewrite" else result
     if not call.ran:
         visits[name] += 1
@@ -278,7 +301,7 @@ def _answered(pipeline: ComponentCall) -> bool:
 def _lists(pipeline: ComponentCall, node: Mapping[str, Any], inputs: Mapping[str, Any], taken: str) -> list[Any]:
     socket, value = node["input_sockets"][taken], inputs[taken]
     if not getattr(socket, "is_lazy_variadic", False):
-        others = [inputs.get(key) for key, each in node["input_sockets"].items() if holds_documents(each)]
+        others = [inputs.get(key) for key, each in node["input_sockets"].items() if _holds_documents(each)]
         return [each for each in others if isinstance(each, list)] or [value]
     if socket.wrap_input_in_list:
         return list(value)
@@ -288,23 +311,3 @@ def _lists(pipeline: ComponentCall, node: Mapping[str, Any], inputs: Mapping[str
     outputs = {id(part.output) for part in pipeline.parts if id(part.component) in senders and part.output is not None}
     lanes = [call.value for call in finished if id(call.value) in outputs]
     return lanes if lanes and same_items([document for lane in lanes for document in lane], value) else [value]
-
-
-__all__ = ["instrument", "uninstrument"]
-
-
-def instrument(*, rules: Mapping[str, Rule] | None = None, required: Iterable[str] = ()) -> None:
-    """Record the runs of Haystack pipelines that search, from now on. A second call only replaces the options.
-
-    Args:
-        rules: By operator name, the rules of your own components.
-        required: The operators that must stay (access control, say): their removal is never suggested.
-    """
-    INTEGRATION.begin("haystack", rules, required)
-    INTEGRATION.wrap("haystack:Pipeline", run_pipeline, "run", "run_async")
-    INTEGRATION.wrap("haystack:Pipeline", run_component, "_run_component", "_run_component_async")
-
-
-def uninstrument() -> None:
-    """Put Haystack's own methods back."""
-    INTEGRATION.remove()

@@ -16,7 +16,6 @@ from ranktrace_integrations._framework import (
     ComponentCall,
     ComponentStep,
     Integration,
-    altered,
     class_name,
     components_in,
     distinct_names,
@@ -27,28 +26,58 @@ from ranktrace_integrations._framework import (
     report_scores,
     same_items,
     settings_of,
+    with_attributes,
 )
-from ranktrace_integrations._patching import Hook, Intercepted, listening, recording, stock
+from ranktrace_integrations._patching import Intercepted, captured_returns, recording, stock_class, twins
 
-INTEGRATION = Integration("langchain", lambda document: getattr(document, "page_content", None))
-PACKAGE = "langchain"
+__all__ = ["instrument", "uninstrument"]
+
+_INTEGRATION = Integration("langchain", lambda document: getattr(document, "page_content", None))
+_PACKAGE = "langchain"
+_RULES: dict[str | None, Rule] = {"CrossEncoderReranker": Pointwise(), "LLMChainFilter": Predicate()}
+_METHODS = (
+    *("_get_relevant_documents", "_aget_relevant_documents", "invoke", "ainvoke", "rank_fusion", "arank_fusion"),
+    *("merge_documents", "amerge_documents", "retrieve_documents", "aretrieve_documents", "unique_union"),
+)
+_SCORED = [f"similarity_search_with_{what}" for what in ("score", "score_by_vector", "relevance_scores")]
 
 
-def survey(component: Any) -> Mapping[int, str]:
-    components = parts_of(component)
-    chosen = {id(unbound(each)): name for each in components if (name := _run_name(each))}
-    bare = [each for each in components if unbound(each) is each]
+def instrument(*, rules: Mapping[str, Rule] | None = None, required: Iterable[str] = ()) -> None:
+    """Record LangChain's searches from now on. A second call only replaces the options.
+
+    Args:
+        rules: By operator name, the rules of your own components.
+        required: The operators that must stay (access control, say): their removal is never suggested.
+    """
+    _INTEGRATION.begin("langchain_core", rules, required)
+    retrievers = twins("invoke", _invoke) | twins("rank_fusion", _lanes) | twins("generate_queries", _rewrite)
+    family = _INTEGRATION.wrap_family
+    family("langchain_core.retrievers:BaseRetriever", retrievers | {"weighted_reciprocal_rank": _fuse})
+    family("langchain_core.documents:BaseDocumentCompressor", twins("compress_documents", _compress))
+    family("langchain_core.documents:BaseDocumentTransformer", twins("transform_documents", _transform))
+    _INTEGRATION.wrap(f"{__name__}:_Lane", _invoke_lane, "invoke", "ainvoke")
+
+
+def uninstrument() -> None:
+    """Put LangChain's own methods back."""
+    _INTEGRATION.remove()
+
+
+def _names(component: Any) -> Mapping[int, str]:
+    components = _parts_of(component)
+    chosen = {id(_unbound(each)): name for each in components if (name := _run_name(each))}
+    bare = [each for each in components if _unbound(each) is each]
     return distinct_names(bare, lambda each: chosen.get(id(each)) or _name(each))
 
 
-def parts_of(component: Any) -> list[Any]:
+def _parts_of(component: Any) -> list[Any]:
     from langchain_core.documents import BaseDocumentCompressor, BaseDocumentTransformer
     from langchain_core.runnables import Runnable
 
     return components_in(component, (Runnable, BaseDocumentCompressor, BaseDocumentTransformer))
 
 
-def unbound(runnable: Any) -> Any:
+def _unbound(runnable: Any) -> Any:
     """The component under `with_config`, `bind` or `with_retry`."""
     while "bound" in getattr(runnable, "__dict__", ()):
         runnable = runnable.bound
@@ -56,7 +85,7 @@ def unbound(runnable: Any) -> Any:
 
 
 def _run_name(runnable: Any) -> str | None:
-    return vars(runnable).get("config", {}).get("run_name") if unbound(runnable) is not runnable else None
+    return vars(runnable).get("config", {}).get("run_name") if _unbound(runnable) is not runnable else None
 
 
 def _name(component: Any) -> str:
@@ -67,7 +96,7 @@ def _name(component: Any) -> str:
     return class_name(fields["vectorstore"] if plain else component)
 
 
-def without_store_ids(key: str | None, documents: Iterable[Any]) -> list[dict[str, Any]]:
+def _without_store_ids(key: str | None, documents: Iterable[Any]) -> list[dict[str, Any]]:
     """Documents as they were before a vector store gave them random ids."""
     return [_described(each, each.metadata.get(key) if key else None) for each in documents]
 
@@ -76,15 +105,15 @@ def _described(document: Any, identifier: Any) -> dict[str, Any]:
     return {"id": identifier, "text": document.page_content, "metadata": document.metadata}
 
 
-def reader_of(search: ActiveSearch, lists: Sequence[Any], *, copies: bool) -> Inherited | None:
+def _reader_of(search: ActiveSearch, lists: Sequence[Any], *, copies: bool) -> _InheritedIds | None:
     """For the output of an operator that is given these lists. One that never `copies` a document seldom needs any."""
     sources = [search.producers.get(id(documents)) for documents in lists]
-    readers = [source.spec.reader if source else Inherited for source in sources]
-    idle = all(reader is None or (isinstance(reader, Inherited) and reader.idle) for reader in readers)
-    return None if idle and not copies else Inherited(search, lists)
+    readers = [source.spec.reader if source else _InheritedIds for source in sources]
+    idle = all(reader is None or (isinstance(reader, _InheritedIds) and reader.idle) for reader in readers)
+    return None if idle and not copies else _InheritedIds(search, lists)
 
 
-class Inherited:
+class _InheritedIds:
     """Reads documents under the ids that they came in with: many compressors return copies that have lost theirs."""
 
     def __init__(self, search: ActiveSearch, lists: Sequence[Any]) -> None:
@@ -115,18 +144,8 @@ def _key(document: Any) -> tuple[Any, Any]:
     return getattr(document, "page_content", None), getattr(document, "id", None)
 
 
-_RULES: dict[str | None, Rule] = {"CrossEncoderReranker": Pointwise(), "LLMChainFilter": Predicate()}
-
-
-def _install_compressors() -> None:
-    compressors = dict.fromkeys(("compress_documents", "acompress_documents"), _compress)
-    INTEGRATION.wrap_family("langchain_core.documents:BaseDocumentCompressor", compressors)
-    transformers = dict.fromkeys(("transform_documents", "atransform_documents"), _transform)
-    INTEGRATION.wrap_family("langchain_core.documents:BaseDocumentTransformer", transformers)
-
-
 def _stock(component: Any) -> str | None:
-    return stock(component, PACKAGE, "compress_documents", "acompress_documents")
+    return stock_class(component, _PACKAGE, "compress_documents", "acompress_documents")
 
 
 async def _transform(call: Intercepted) -> Any:
@@ -141,7 +160,7 @@ async def _compress(call: Intercepted) -> Any:
 
 
 async def _record(call: Intercepted, arguments: dict[str, Any]) -> Any:
-    with entered(call.component, survey, arguments) as scope:
+    with entered(call.component, _names, arguments) as scope:
         if scope.frame is None or _stock(call.component) == "DocumentCompressorPipeline":
             scope.output = await call.proceed()
         else:
@@ -149,14 +168,14 @@ async def _record(call: Intercepted, arguments: dict[str, Any]) -> Any:
         return scope.output
 
 
-async def skipped(compressor: Any, documents: list[Any], query: str) -> Any:
+async def _skipped(compressor: Any, documents: list[Any], query: str) -> Any:
     """LangChain passes over a compressor when nothing was retrieved. Left out of the trace, it would be a branch."""
     if _stock(compressor) == "DocumentCompressorPipeline":
         for part in compressor.transformers:
-            documents = await skipped(part, documents, query)
+            documents = await _skipped(part, documents, query)
         return documents
     arguments = {"query": query} if hasattr(compressor, "compress_documents") else {}
-    with entered(compressor, survey, arguments) as scope:
+    with entered(compressor, _names, arguments) as scope:
         return await _operate(scope, documents, arguments, None)
 
 
@@ -165,7 +184,7 @@ async def _operate(
 ) -> Any:
     component, known = scope.component, _stock(scope.component)
     settings = settings_of(component)
-    reader = reader_of(scope.search, [documents], copies=known not in _RULES)
+    reader = _reader_of(scope.search, [documents], copies=known not in _RULES)
     limit = settings.pop("top_n", None) if known == "CrossEncoderReranker" else None
 
     async def run(changes: Changes) -> Any:
@@ -173,11 +192,11 @@ async def _operate(
             return []
         query = {1: changes.pop("query")} if "query" in changes else {}
         if limit is not None:
-            INTEGRATION.overhear(component.model, "score")
-        with listening() as heard:
-            result = await call.proceed(query, altered(component, changes))
-        if limit is not None and heard and hasattr(heard[-1], "__len__") and len(heard[-1]) == len(documents):
-            scores = [float(score) for score in heard[-1]]
+            _INTEGRATION.watch_returns(component.model, "score")
+        with captured_returns() as returns:
+            result = await call.proceed(query, with_attributes(component, changes))
+        if limit is not None and returns and hasattr(returns[-1], "__len__") and len(returns[-1]) == len(documents):
+            scores = [float(score) for score in returns[-1]]
             order = by_score(scores, ascending=False)
             if same_items((whole := [documents[place] for place in order])[:limit], result):
                 report_scores(scores[place] for place in order)
@@ -189,41 +208,22 @@ async def _operate(
     step = ComponentStep(
         kind_of(component), scope.name, run, [documents], arguments, settings, _RULES.get(known), reader
     )
-    result = await INTEGRATION.operate(scope, step, alone=True)
+    result = await _INTEGRATION.operate(scope, step, alone=True)
     # Without the model's scores, the reranker's result is all that is known, and it has been cut already.
     if limit is None or (call is not None and call.ran and len(result) < len(documents)):
         return result
-    return await INTEGRATION.cut(scope, result, "top_n", limit, reader)
-
-
-_METHODS = (
-    *("_get_relevant_documents", "_aget_relevant_documents", "invoke", "ainvoke", "rank_fusion", "arank_fusion"),
-    *("merge_documents", "amerge_documents", "retrieve_documents", "aretrieve_documents", "unique_union"),
-)
-_SCORED = [f"similarity_search_with_{what}" for what in ("score", "score_by_vector", "relevance_scores")]
-
-
-def _install_retrievers() -> None:
-    hooks: dict[str, Hook] = {"invoke": _invoke, "ainvoke": _invoke, "weighted_reciprocal_rank": _fuse}
-    hooks |= {
-        "rank_fusion": _lanes,
-        "arank_fusion": _lanes,
-        "generate_queries": _rewrite,
-        "agenerate_queries": _rewrite,
-    }
-    INTEGRATION.wrap_family("langchain_core.retrievers:BaseRetriever", hooks)
-    INTEGRATION.wrap(f"{__name__}:_Lane", _invoke_lane, "invoke", "ainvoke")
+    return await _INTEGRATION.cut(scope, result, "top_n", limit, reader)
 
 
 async def _invoke(call: Intercepted) -> Any:
     component, query = call.component, call[0]
     keywords = {name: value for name, value in call.keywords.items() if name not in ("run_id", "verbose")}
-    known = stock(component, PACKAGE, *_METHODS)
-    with entered(component, survey, {"query": query, **keywords}) as scope:
+    known = stock_class(component, _PACKAGE, *_METHODS)
+    with entered(component, _names, {"query": query, **keywords}) as scope:
         if scope.frame is None:
             return await call.proceed()
         if known == "EnsembleRetriever" and scope.reader is None and _lacks_ids(component):
-            scope.reader = functools.partial(without_store_ids, component.id_key)
+            scope.reader = functools.partial(_without_store_ids, component.id_key)
         if (combined := _COMBINERS.get(known)) is None:
             scope.output = await _retrieve(scope, call, known, {"query": query, **keywords})
         else:
@@ -233,7 +233,7 @@ async def _invoke(call: Intercepted) -> Any:
 
 def _lacks_ids(ensemble: Any) -> bool:
     """Whether a lane holds documents without ids. Those of the other lanes are then their store's invention."""
-    held = (vars(part).get("docs") for part in parts_of(ensemble))
+    held = (vars(part).get("docs") for part in _parts_of(ensemble))
     return any(isinstance(docs, list) and docs and getattr(docs[0], "id", "") is None for docs in held)
 
 
@@ -251,17 +251,17 @@ async def _retrieve(scope: ComponentCall, call: Intercepted, known: str | None, 
         if changes:
             attributes["search_kwargs"] = options | changes
         if store is not None:
-            INTEGRATION.overhear(store, *_SCORED, *(f"a{name}" for name in _SCORED))
+            _INTEGRATION.watch_returns(store, *_SCORED, *(f"a{name}" for name in _SCORED))
         elif known == "BM25Retriever":
-            INTEGRATION.overhear(component.vectorizer, "get_scores")
-        with listening() as heard:
-            result = await call.proceed(passed, altered(component, attributes))
-        if heard and known == "BM25Retriever":
+            _INTEGRATION.watch_returns(component.vectorizer, "get_scores")
+        with captured_returns() as returns:
+            result = await call.proceed(passed, with_attributes(component, attributes))
+        if returns and known == "BM25Retriever":
             import numpy as np
 
-            report_scores(np.sort(heard[-1])[::-1][: len(result)])
-        elif heard and store is not None:
-            pairs = [pair for found in heard if isinstance(found, list) for pair in found if type(pair) is tuple]
+            report_scores(np.sort(returns[-1])[::-1][: len(result)])
+        elif returns and store is not None:
+            pairs = [pair for found in returns if isinstance(found, list) for pair in found if type(pair) is tuple]
             scores = {id(pair[0]): pair[1] for pair in pairs}
             if all(id(document) in scores for document in result):
                 report_scores(scores[id(document)] for document in result)
@@ -273,11 +273,11 @@ async def _retrieve(scope: ComponentCall, call: Intercepted, known: str | None, 
     step = ComponentStep(
         "retrieve", scope.name, run, (), arguments, settings, Prefix() if prefix else None, scope.reader
     )
-    return await INTEGRATION.operate(scope, step, alone=True)
+    return await _INTEGRATION.operate(scope, step, alone=True)
 
 
 def _is_exhaustive(retriever: Any) -> bool:
-    in_memory = stock(retriever.vectorstore, PACKAGE, "similarity_search") == "InMemoryVectorStore"
+    in_memory = stock_class(retriever.vectorstore, _PACKAGE, "similarity_search") == "InMemoryVectorStore"
     return bool(in_memory and retriever.search_type == "similarity")
 
 
@@ -285,7 +285,7 @@ def _inherit_from_parts(scope: ComponentCall) -> None:
     """A retriever that ran other operators returns documents under the ids that they had there."""
     call = recording()
     if call is not None and (parts := [c.value for c in scope.search.calls if c.parent is call and c.seen]):
-        call.spec.reader = Inherited(scope.search, [part for part in parts if isinstance(part, list)])
+        call.spec.reader = _InheritedIds(scope.search, [part for part in parts if isinstance(part, list)])
 
 
 async def _lanes(call: Intercepted) -> Any:
@@ -296,10 +296,10 @@ async def _lanes(call: Intercepted) -> Any:
         return isinstance(vars(lane).get("default", lane), BaseRetriever)
 
     lanes = call.component.retrievers
-    if all(is_retriever(unbound(lane)) for lane in lanes):
+    if all(is_retriever(_unbound(lane)) for lane in lanes):
         return await call.proceed()
-    wrapped = [lane if is_retriever(unbound(lane)) else _Lane(lane) for lane in lanes]
-    return await call.proceed({}, altered(call.component, {"retrievers": wrapped}))
+    wrapped = [lane if is_retriever(_unbound(lane)) else _Lane(lane) for lane in lanes]
+    return await call.proceed({}, with_attributes(call.component, {"retrievers": wrapped}))
 
 
 class _Lane:
@@ -318,7 +318,7 @@ class _Lane:
 async def _invoke_lane(call: Intercepted) -> Any:
     from langchain_core.documents import Document
 
-    with entered(unbound(call.component), survey, {"query": call[0]}) as scope:
+    with entered(_unbound(call.component), _names, {"query": call[0]}) as scope:
 
         async def run(changes: Changes) -> Any:
             result = await call.proceed({0: changes.get("query", call[0])})
@@ -327,7 +327,7 @@ async def _invoke_lane(call: Intercepted) -> Any:
             return [Document(each) if isinstance(each, str) else each for each in result]
 
         step = ComponentStep("retrieve", scope.name, run, (), {"query": call[0]}, reader=scope.reader)
-        scope.output = await INTEGRATION.operate(scope, step)
+        scope.output = await _INTEGRATION.operate(scope, step)
         return scope.output
 
 
@@ -337,14 +337,14 @@ async def _fuse(call: Intercepted) -> Any:
     ensemble, scope = call.component, _framework.current()
     if scope is None or not hasattr(scope.component, "weighted_reciprocal_rank"):
         return await call.proceed()
-    lanes = [scope.original(lane, unbound(source)) for lane, source in zip(call[0], ensemble.retrievers, strict=False)]
-    known = stock(ensemble, PACKAGE, "weighted_reciprocal_rank") == "EnsembleRetriever"
+    lanes = [scope.original(lane, _unbound(source)) for lane, source in zip(call[0], ensemble.retrievers, strict=False)]
+    known = stock_class(ensemble, _PACKAGE, "weighted_reciprocal_rank") == "EnsembleRetriever"
 
     def key(document: Any) -> Hashable:
         return document.page_content if ensemble.id_key is None else document.metadata.get(ensemble.id_key)  # type: ignore[no-any-return]
 
     async def run(changes: Changes) -> Any:
-        result = await call.proceed({}, changed := altered(ensemble, changes))
+        result = await call.proceed({}, changed := with_attributes(ensemble, changes))
         if known:
             # The scores never leave the method, so they are added up again, and held against its order.
             totals: dict[Hashable, float] = defaultdict(float)
@@ -363,8 +363,10 @@ async def _fuse(call: Intercepted) -> Any:
     # A subclass's own code runs as a retriever, under the ensemble's name.
     name = scope.name if scope.frame is recording() else f"{scope.name}_fusion"
     settings = {"weights": ensemble.weights, "c": ensemble.c}
-    step = ComponentStep("fuse", name, run, lanes, {}, settings, rule, reader_of(scope.search, lanes, copies=not known))
-    return await INTEGRATION.operate(scope, step)
+    step = ComponentStep(
+        "fuse", name, run, lanes, {}, settings, rule, _reader_of(scope.search, lanes, copies=not known)
+    )
+    return await _INTEGRATION.operate(scope, step)
 
 
 async def _rewrite(call: Intercepted) -> Any:
@@ -379,7 +381,7 @@ async def _rewrite(call: Intercepted) -> Any:
         return [] if getattr(call.component, "include_original", False) else [call[0]]
 
     step = ComponentStep("rewrite", f"{scope.name}_queries", run, (), {"query": call[0]}, bypass=only_the_query)
-    queries = await INTEGRATION.operate(scope, step)
+    queries = await _INTEGRATION.operate(scope, step)
     return list(queries)  # The retriever appends to it.
 
 
@@ -391,8 +393,8 @@ async def _compressed(scope: ComponentCall, result: Any, query: str) -> Any:
     last = scope.parts[-1] if scope.parts else None
     if last is None or type(last.output) is not list or not same_items(last.output, result):
         return result
-    if not result and last.component is unbound(scope.component.base_retriever):
-        return await skipped(scope.component.base_compressor, last.output, query)
+    if not result and last.component is _unbound(scope.component.base_retriever):
+        return await _skipped(scope.component.base_compressor, last.output, query)
     return last.output
 
 
@@ -415,8 +417,10 @@ async def _fused(scope: ComponentCall, result: Any, lanes: Sequence[Any], rule: 
     async def run(changes: Changes) -> Any:
         return result
 
-    step = ComponentStep("fuse", scope.name, run, lanes, rule=rule, reader=reader_of(scope.search, lanes, copies=False))
-    return await INTEGRATION.operate(scope, step)
+    step = ComponentStep(
+        "fuse", scope.name, run, lanes, rule=rule, reader=_reader_of(scope.search, lanes, copies=False)
+    )
+    return await _INTEGRATION.operate(scope, step)
 
 
 _COMBINERS: dict[str | None, Callable[[ComponentCall, Any, str], Awaitable[Any]]] = {
@@ -425,23 +429,3 @@ _COMBINERS: dict[str | None, Callable[[ComponentCall, Any, str], Awaitable[Any]]
     "MergerRetriever": _merged,
     "MultiQueryRetriever": _united,
 }
-
-
-__all__ = ["instrument", "uninstrument"]
-
-
-def instrument(*, rules: Mapping[str, Rule] | None = None, required: Iterable[str] = ()) -> None:
-    """Record LangChain's searches from now on. A second call only replaces the options.
-
-    Args:
-        rules: By operator name, the rules of your own components.
-        required: The operators that must stay (access control, say): their removal is never suggested.
-    """
-    INTEGRATION.begin("langchain_core", rules, required)
-    _install_retrievers()
-    _install_compressors()
-
-
-def uninstrument() -> None:
-    """Put LangChain's own methods back."""
-    INTEGRATION.remove()

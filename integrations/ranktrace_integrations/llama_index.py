@@ -15,7 +15,6 @@ from ranktrace_integrations._framework import (
     ComponentCall,
     ComponentStep,
     Integration,
-    altered,
     class_name,
     components_in,
     distinct_names,
@@ -24,8 +23,9 @@ from ranktrace_integrations._framework import (
     merges_by_id,
     same_items,
     settings_of,
+    with_attributes,
 )
-from ranktrace_integrations._patching import Hook, Intercepted, recording, stock
+from ranktrace_integrations._patching import Hook, Intercepted, recording, stock_class, twins
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -52,9 +52,9 @@ def instrument(*, rules: Mapping[str, Rule] | None = None, required: Iterable[st
     retrievers |= {"_get_queries": _rewrite, "_aget_queries": _rewrite}
     family = _INTEGRATION.wrap_family
     family(f"{_CORE}.retrievers:BaseRetriever", retrievers)
-    family(f"{_CORE}.postprocessor.types:BaseNodePostprocessor", _twins("postprocess_nodes", _postprocess))
-    family(f"{_CORE}.query_engine:BaseQueryEngine", _twins("query", _engine) | _twins("retrieve", _engine))
-    family(f"{_CORE}.response_synthesizers:BaseSynthesizer", _twins("synthesize", _synthesize))
+    family(f"{_CORE}.postprocessor.types:BaseNodePostprocessor", twins("postprocess_nodes", _postprocess))
+    family(f"{_CORE}.query_engine:BaseQueryEngine", twins("query", _engine) | twins("retrieve", _engine))
+    family(f"{_CORE}.response_synthesizers:BaseSynthesizer", twins("synthesize", _synthesize))
     for engine in ("ContextChatEngine", "CondensePlusContextChatEngine"):
         _INTEGRATION.wrap(f"{_CORE}.chat_engine:{engine}", _engine, "_get_nodes", "_aget_nodes")
 
@@ -62,10 +62,6 @@ def instrument(*, rules: Mapping[str, Rule] | None = None, required: Iterable[st
 def uninstrument() -> None:
     """Put LlamaIndex's own methods back."""
     _INTEGRATION.remove()
-
-
-def _twins(name: str, hook: Hook) -> dict[str, Hook]:
-    return {name: hook, f"a{name}": hook}
 
 
 def _parts(component: Any) -> list[Any]:
@@ -77,7 +73,7 @@ def _parts(component: Any) -> list[Any]:
     return components_in(component, (BaseRetriever, BaseNodePostprocessor, BaseQueryEngine, BaseSynthesizer))
 
 
-def _survey(component: Any) -> Mapping[int, str]:
+def _names(component: Any) -> Mapping[int, str]:
     def name(each: Any) -> str:
         if isinstance(chosen := vars(each).get("name"), str):
             return chosen
@@ -98,7 +94,7 @@ async def _engine(call: Intercepted) -> Any:
     # An engine over a table or a tool retrieves nothing.
     if not any(hasattr(part, "_retrieve") for part in _parts(call.component)):
         return await call.proceed()
-    with entered(call.component, _survey, {"query": _text(call[0])}) as scope:
+    with entered(call.component, _names, {"query": _text(call[0])}) as scope:
         result = await call.proceed()
         scope.output = result if isinstance(result, list) else getattr(result, "source_nodes", None)
         scope.returned = [] if scope.output is result else [result]
@@ -112,7 +108,7 @@ async def _engine(call: Intercepted) -> Any:
 async def _retrieve(call: Intercepted) -> Any:
     component, query = call.component, call[0]
     arguments = {"query": _text(query)}
-    with entered(component, _survey, arguments) as scope:
+    with entered(component, _names, arguments) as scope:
         if scope.frame is None:
             return await call.proceed()
         if _is_fusion(component):
@@ -128,7 +124,7 @@ async def _retrieve(call: Intercepted) -> Any:
 
         async def run(changes: Changes) -> Any:
             passed = {0: _with_text(query, changes.pop("query"))} if "query" in changes else {}
-            return await call.proceed(passed, altered(component, changes))
+            return await call.proceed(passed, with_attributes(component, changes))
 
         step = ComponentStep("retrieve", scope.name, run, (), arguments, settings_of(component))
         scope.output = await _INTEGRATION.operate(scope, step, alone=True)
@@ -136,7 +132,9 @@ async def _retrieve(call: Intercepted) -> Any:
 
 
 def _is_fusion(component: Any) -> bool:
-    return stock(component, _PACKAGE, "_retrieve", "_aretrieve", "retrieve", "aretrieve") == "QueryFusionRetriever"
+    return (
+        stock_class(component, _PACKAGE, "_retrieve", "_aretrieve", "retrieve", "aretrieve") == "QueryFusionRetriever"
+    )
 
 
 async def _cut(scope: ComponentCall, fused: list[Any], result: list[Any], limit: int) -> Any:
@@ -164,9 +162,11 @@ async def _fuse(call: Intercepted, method: str = "_simple_fusion") -> Any:
     settings = {"weights": component._retriever_weights}
 
     async def run(changes: Changes) -> Any:
-        return await call.proceed({}, altered(component, {"_retriever_weights": changes["weights"]} if changes else {}))
+        return await call.proceed(
+            {}, with_attributes(component, {"_retriever_weights": changes["weights"]} if changes else {})
+        )
 
-    known = stock(component, _PACKAGE, method) == "QueryFusionRetriever"
+    known = stock_class(component, _PACKAGE, method) == "QueryFusionRetriever"
     rule = _fusion_rule(scope, call, method, lanes) if known else None
     # A subclass's own code runs as a retriever, under the fusion's name.
     name = scope.name if scope.frame is recording() else f"{scope.name}_fusion"
@@ -219,16 +219,16 @@ async def _postprocess(call: Intercepted) -> Any:
     arguments = {} if call[place] is None else {"query": _text(call[place])}
     if not isinstance(nodes, list):
         return await call.proceed()
-    with entered(component, _survey, arguments) as scope:
+    with entered(component, _names, arguments) as scope:
         if scope.frame is None:
             return await call.proceed()
         methods = ("_postprocess_nodes", "_apostprocess_nodes", "postprocess_nodes", "apostprocess_nodes")
-        known, settings = stock(component, _PACKAGE, *methods), settings_of(component)
+        known, settings = stock_class(component, _PACKAGE, *methods), settings_of(component)
         limit = settings.pop("top_n", None) if known == "SentenceTransformerRerank" else None
 
         async def run(changes: Changes) -> Any:
             passed = {place: _with_text(call[place], changes.pop("query"))} if "query" in changes else {}
-            result = await call.proceed(passed, altered(component, changes))
+            result = await call.proceed(passed, with_attributes(component, changes))
             if limit is None:
                 return result
             # It wrote a score on every node, also on those that it then cut.
@@ -251,5 +251,5 @@ async def _synthesize(call: Intercepted) -> Any:
     async def run(changes: Changes) -> Any:
         return await call.proceed()
 
-    with entered(call.component, _survey, {}) as scope:
+    with entered(call.component, _names, {}) as scope:
         return await _INTEGRATION.operate(scope, ComponentStep("generate", scope.name, run, [call[1]]))

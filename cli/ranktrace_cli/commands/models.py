@@ -15,7 +15,7 @@ from ranktrace_cli.output import emit, say, table, warn, working
 if TYPE_CHECKING:
     from ranktrace_experiments.answers import RunAnswers
     from ranktrace_experiments.difficulty import Difficulty
-    from ranktrace_experiments.labels.judge import Judging
+    from ranktrace_experiments.labels import Judging
 
 
 def judge(
@@ -47,7 +47,7 @@ def judge(
 ) -> None:
     """Have a language model label the runs' top results, and store a model-labelled copy of each run."""
     from ranktrace_evaluation.datasets.files import open_text
-    from ranktrace_experiments.labels.judge import judge as judge_runs
+    from ranktrace_experiments.labels import judge as judge_runs
 
     template = None
     if prompt is not None:

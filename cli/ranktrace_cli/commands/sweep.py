@@ -184,7 +184,8 @@ def init(
     json: Json = False,
 ) -> None:
     """Write starter configs for `sweep`, with sample data."""
-    from ranktrace_experiments.sweeps.config import schema_text, write_starter
+    from ranktrace_experiments.sweeps.config import schema_text
+    from ranktrace_experiments.sweeps.starter import write_starter
 
     if schema:
         print(schema_text(), end="")
@@ -205,7 +206,7 @@ def check_config(config: str, dataset: str | None, as_json: bool) -> None:
     pipelines, datasets = [], []
     try:
         planned = plan(config, dataset)
-        pipelines, datasets = [each.label for each in planned.pipelines], [each.name for each in planned.subjects]
+        pipelines, datasets = [each.label for each in planned.pipelines], [each.name for each in planned.datasets]
     except ConfigError as error:
         problems = error.problems
     if as_json:

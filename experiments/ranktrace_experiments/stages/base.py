@@ -1,16 +1,6 @@
 """A stage is a frozen config that builds an ordinary traced operator.
 
-To add one, subclass the class for its kind, give it a `type` and fields, write `load`, and list it in `STAGES`:
-
-    class Echo(Retriever):
-        '''One line, for the JSON Schema.'''
-
-        type: Literal["echo"] = "echo"
-        url: str = Field(description="...")
-
-        def load(self, context: Context) -> Search:
-            import heavy_client                       # only here, never at the top of the module
-            return lambda query, k: [("doc-1", 0.9)]
+To add one, subclass the class for its kind; docs/development.md has the steps.
 
 | class       | `load` returns                        | `build` gives the operator            |
 |-------------|---------------------------------------|---------------------------------------|
@@ -40,7 +30,7 @@ import importlib.util
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
 
@@ -56,6 +46,7 @@ T = TypeVar("T")
 Fields = Literal["title_and_text", "text", "title"]
 Progress = Callable[[str, int, int], None]
 """Called with what is being done, how much of it is done, and the total."""
+_NO_CORPUS = "it reads the documents, and the dataset has no corpus. Add `corpus:` to the dataset."
 
 
 class Corpus:
@@ -75,7 +66,7 @@ class Corpus:
     @functools.cached_property
     def documents(self) -> dict[str, Document]:
         if self._read is None:
-            raise InputError("it reads the documents, and the dataset has no corpus. Add `corpus:` to the dataset.")
+            raise InputError(_NO_CORPUS)
         documents: dict[str, Document] = {}
         for document in self._read():
             if documents.setdefault(document.id, document) is not document:
@@ -135,9 +126,6 @@ class StageContext:
     fatal: list[InputError] = field(default_factory=list)
     """Failures that every later query would meet too. A sweep stops at the first."""
 
-    def over(self, corpus: Corpus) -> StageContext:
-        return replace(self, corpus=corpus)
-
     def once(self, key: object, load: Callable[[], T]) -> T:
         """A model, an index or a client that stages share, by any JSON `key`. Loading is in no latency."""
         name = digest(key)
@@ -178,9 +166,9 @@ class Stage(BaseModel):
     def check(self, context: StageContext) -> None:
         """Raise `InputError` if it cannot be built."""
         for module, extra in self.needs.items():
-            require_extra(extra, module.partition(".")[0])
+            require_extra(extra, module)
         if self.reads_corpus and not context.corpus.given:
-            raise InputError("it reads the documents, and the dataset has no corpus. Add `corpus:` to the dataset.")
+            raise InputError(_NO_CORPUS)
 
     def parameters(self) -> dict[str, Any]:
         """Its fields but `type`, as JSON."""
@@ -198,21 +186,18 @@ class Stage(BaseModel):
     def build(self, name: str, context: StageContext) -> Operator:
         raise NotImplementedError
 
-    def prepared(self, name: str, context: StageContext, plain: Callable[[Any], Any] = lambda value: value) -> Operator:
+    def prepared(self, name: str, context: StageContext, plain: Callable[[Any], Any]) -> Operator:
         """What `load` returns, loaded when first needed and behind the cache. `plain` turns its results into JSON."""
         identity = self.identity(context)
 
-        def function() -> Callable[..., Any]:
+        def compute(*arguments: Any) -> Any:
             try:
-                return context.once(identity, lambda: self.load(context))
+                with untimed():
+                    loaded = context.once(identity, lambda: self.load(context))
             except InputError:
                 raise
             except (Exception, SystemExit) as error:
                 raise InputError(f"it could not be loaded: {type(error).__name__}: {error}") from error
-
-        def compute(*arguments: Any) -> Any:
-            with untimed():
-                loaded = function()
             return plain(loaded(*arguments))
 
         def call(*arguments: Any) -> Any:
@@ -239,7 +224,7 @@ class Retriever(Stage):
         return False
 
     def build(self, name: str, context: StageContext) -> Operator:
-        search = self.prepared(name, context, _plain_hits)
+        search = self.prepared(name, context, plain_hits)
 
         @rt.operator("retrieve", name=name, rule=rt.rules.Prefix() if self.exact else None, cost=self.cost)
         def retrieve(query: str, k: int = self.k) -> list[Hit]:
@@ -331,5 +316,5 @@ def _plain_scores(scores: Iterable[float]) -> list[float]:
     return plain
 
 
-def _plain_hits(hits: Iterable[Hit]) -> list[Hit]:
+def plain_hits(hits: Iterable[Hit]) -> list[Hit]:
     return [(str(id), None if score is None else float(score)) for id, score in hits]

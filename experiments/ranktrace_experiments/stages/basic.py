@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
@@ -12,6 +13,9 @@ import ranktrace as rt
 from ranktrace.internal import InputError
 from ranktrace_evaluation.datasets import Document
 from ranktrace_experiments.stages.base import Corpus, Count, Kind, Operator, Stage, StageContext
+
+PARENT = r"(?s)^(.*)#chunk\d+$"
+"""Finds the document's id in a chunk's."""
 
 
 class Fusion(Stage):
@@ -55,10 +59,6 @@ class TopK(Stage):
         return rt.ops.top_k(self.k, name=name)
 
 
-PARENT = r"(?s)^(.*)#chunk\d+$"
-"""Finds the document's id in a chunk's."""
-
-
 class Chunk(Stage):
     """Later stages work on chunks of each document. A document is credited once, at its best chunk."""
 
@@ -93,4 +93,4 @@ class Chunk(Stage):
         def split() -> Corpus:
             return Corpus(lambda: (chunk for document in whole.documents.values() for chunk in self.chunks(document)))
 
-        return context.over(context.once(self.identity(context), split))
+        return replace(context, corpus=context.once(self.identity(context), split))

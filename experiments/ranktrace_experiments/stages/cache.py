@@ -19,9 +19,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from ranktrace.internal import InputError, current_search
+from ranktrace.internal import InputError, atomic, current_search, make_folder
 from ranktrace_evaluation.files import Entries, cache_folder, digest, private_folder
 
+T = TypeVar("T")
+VERSION = 1
 _thread = threading.local()
 
 
@@ -49,10 +51,6 @@ def untimed() -> Iterator[None]:
         yield
     finally:
         count_as(since, 0)
-
-
-T = TypeVar("T")
-VERSION = 1
 
 
 def default_folder() -> Path:
@@ -112,12 +110,12 @@ class StageCache:
                 return read(path)
             except (OSError, ValueError, EOFError, KeyError, RuntimeError):
                 shutil.rmtree(path, ignore_errors=True)
-        # The rename makes the index appear whole.
-        with self._writing(), tempfile.TemporaryDirectory(dir=self._folder, prefix="partial-") as partial:
-            write(Path(partial))
+        with self._writing():
             path.parent.mkdir(exist_ok=True)
             try:
-                os.rename(partial, path)
+                with atomic(path) as draft:
+                    make_folder(draft)
+                    write(draft)
             except OSError:
                 if not path.is_dir():  # Otherwise another process was first.
                     raise

@@ -8,7 +8,7 @@ import importlib.machinery
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -34,7 +34,7 @@ _loaded: dict[Path, tuple[bytes, bool]] = {}
 """By file: what it held when it was last used, and whether its module is known to have been made from that."""
 
 
-class _Factory(Stage):
+class FactoryStage(Stage):
     factory: str | SkipJsonSchema[Callable[..., Any]] = Field(
         description="MODULE:CALLABLE or file.py:callable. It gets `options` as keywords, and `corpus` if it names that."
     )
@@ -54,15 +54,12 @@ class _Factory(Stage):
     def check(self, context: StageContext) -> None:
         super().check(context)
         if isinstance(self.factory, str):
-            _source(self.factory, context.folder)
+            source_file(self.factory, context.folder)
         elif self.cache:
             raise InputError("a function cannot be told from its next version. Name it as text, or leave out `cache`.")
 
     def identity(self, context: StageContext) -> object:
-        if isinstance(self.factory, str):
-            code: object = hashlib.sha256(_source(self.factory, context.folder).read_bytes()).hexdigest()
-        else:
-            code = id(self.factory)
+        code = code_hash(self.factory, context.folder) if isinstance(self.factory, str) else id(self.factory)
         return [super().identity(context), code, context.corpus.metadata_hash]
 
     def made(self, context: StageContext) -> Any:
@@ -82,25 +79,20 @@ class _Factory(Stage):
         return made
 
 
-class _OverDocuments(_Factory):
+class _OverDocuments(FactoryStage):
     def load(self, context: StageContext) -> Callable[..., Any]:
         made = super().load(context)
         return lambda query, ids: made(query, [context.corpus.document(id) for id in ids])
 
 
-class RetrieverFactory(_Factory, Retriever):
+class RetrieverFactory(FactoryStage, Retriever):
     """Your own retriever. The factory returns `search(query, k)`, which gives candidates."""
 
     type: Literal["factory"] = "factory"
 
     def load(self, context: StageContext) -> Search:
         made = super().load(context)
-
-        def search(query: str, k: int) -> Iterable[Hit]:
-            ranking = listed(made(query, k))[1]
-            return zip(ranking.ids, ranking.scores or [None] * len(ranking.ids), strict=True)
-
-        return search
+        return lambda query, k: hits_in(made(query, k))
 
 
 class RerankerFactory(_OverDocuments, Reranker):
@@ -109,7 +101,7 @@ class RerankerFactory(_OverDocuments, Reranker):
     type: Literal["factory_rerank"] = "factory_rerank"
 
 
-class RewriterFactory(_Factory, Rewriter):
+class RewriterFactory(FactoryStage, Rewriter):
     """Your own rewriter. The factory returns `rewrite(query)`, which gives text."""
 
     type: Literal["factory_rewrite"] = "factory_rewrite"
@@ -121,9 +113,14 @@ class GeneratorFactory(_OverDocuments, Generator):
     type: Literal["factory_generate"] = "factory_generate"
 
 
+def hits_in(candidates: object) -> list[Hit]:
+    ranking = listed(candidates)[1]
+    return list(zip(ranking.ids, ranking.scores or [None] * len(ranking.ids), strict=True))
+
+
 def _imported(spec: str, folder: Path, lasting: bool) -> Callable[..., Any]:
     """Afresh if its file has been edited, or a notebook would cache the old code's results under the new code's key."""
-    path = _source(spec, folder).resolve()
+    path = source_file(spec, folder).resolve()
     code = path.read_bytes()
     held = [name for name, module in list(sys.modules.items()) if name != "__main__" and _made_from(module, path)]
     earlier, sure = _loaded.get(path, (code, False))
@@ -145,7 +142,11 @@ def _made_from(module: object, path: Path) -> bool:
     return isinstance(file, str) and Path(file).name == path.name and Path(file).resolve() == path
 
 
-def _source(spec: str, folder: Path) -> Path:
+def code_hash(spec: str, folder: Path) -> str:
+    return hashlib.sha256(source_file(spec, folder).read_bytes()).hexdigest()
+
+
+def source_file(spec: str, folder: Path) -> Path:
     """The file that defines it. It is found without being imported, which might load a model."""
     location, _, attribute = spec.rpartition(":")
     if not location or not attribute:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
 import ranktrace as rt
 from ranktrace.internal import InputError, require_extra
-from ranktrace_experiments import prompts
-from ranktrace_experiments.stages import cache
+from ranktrace_experiments.prompts import DATA_NOTICE, checked, documents, fill, without_reasoning
 from ranktrace_experiments.stages.base import (
     Count,
     Generate,
@@ -25,13 +24,14 @@ from ranktrace_experiments.stages.base import (
     Stage,
     StageContext,
 )
-from ranktrace_integrations._clients import Unreachable
+from ranktrace_experiments.stages.cache import untimed
+from ranktrace_integrations.clients import Unreachable
 from ranktrace_integrations.language_models import CallError, LanguageModel, Reply
 
 _PROMPT = "What the model is asked. {query} stands for the query."
 
 
-class _Asking(Stage):
+class _LanguageModelStage(Stage):
     placeholders: ClassVar[tuple[str, ...]] = ("query",)
     model: str = Field(description="PROVIDER:NAME, such as ollama:llama3.2 or local:google/flan-t5-base.")
     prompt: str
@@ -50,7 +50,7 @@ class _Asking(Stage):
 
     def check(self, context: StageContext) -> None:
         super().check(context)
-        prompts.checked(self.prompt, *self.placeholders)
+        checked(self.prompt, *self.placeholders)
         self._language_model(context)
         require_extra(*(("local-llm", "torch", "transformers") if self._is_local else ("llm", "openai")))
 
@@ -61,23 +61,20 @@ class _Asking(Stage):
     def _language_model(self, context: StageContext) -> LanguageModel:
         folder = context.folder / Path(self.model.removeprefix("local:")).expanduser()
         name = f"local:{folder}" if self._is_local and folder != context.folder and folder.is_dir() else self.model
-        settings = self.model_dump(include=_Asking.model_fields.keys() - {"type", "model", "prompt"})
-        model: LanguageModel = context.once([name, settings], lambda: LanguageModel(name, **settings, cache=False))
-        return model
+        settings = self.model_dump(include=_LanguageModelStage.model_fields.keys() - {"type", "model", "prompt"})
+        return context.once([name, settings], lambda: LanguageModel(name, **settings, cache=False))
 
     def asker(self, context: StageContext, system: str | None = None) -> Callable[..., Reply]:
         """It fills in the prompt and asks. Replies go in the sweep's cache, which keeps the time that each took."""
         model, reached = self._language_model(context), False
 
-        def ask(**values: str) -> Reply:
-            messages = model._messages(prompts.fill(self.prompt, **values), system)
-
-            def fresh() -> dict[str, object]:
+        def cached(request: object, fresh: Callable[[], Reply]) -> Reply:
+            def fields() -> dict[str, Any]:
                 nonlocal reached
-                with cache.untimed():
-                    backend = model._backend()
+                with untimed():
+                    model.load()
                 try:
-                    reply = backend(messages)
+                    reply = fresh()
                 except Unreachable as error:
                     if reached:
                         raise
@@ -85,26 +82,25 @@ class _Asking(Stage):
                 reached = True
                 return dataclasses.asdict(reply)
 
-            fields = context.cache.call(["reply", model._request(messages)], fresh)
-            return model._counted(Reply(**fields))  # type: ignore[arg-type]
+            return Reply(**context.cache.call(["reply", request], fields))
 
-        return ask
+        return lambda **values: model.ask(fill(self.prompt, **values), system=system, cache=cached)
 
 
-class _Rephrasing(_Asking, Rewriter):
+class _QueryRewriter(_LanguageModelStage, Rewriter):
     def load(self, context: StageContext) -> Rewrite:
         ask = self.asker(context)
 
         def rewrite(query: str) -> str:
             reply = ask(query=query)
-            if reply.truncated or not (text := prompts.spoken(reply)):
+            if reply.truncated or not (text := without_reasoning(reply)):
                 raise CallError("the model did not finish the new query. Raise max_tokens")
             return text
 
         return rewrite
 
 
-class Spelling(_Rephrasing):
+class Spelling(_QueryRewriter):
     """A language model corrects the query's spelling."""
 
     type: Literal["spelling"] = "spelling"
@@ -115,7 +111,7 @@ class Spelling(_Rephrasing):
     )
 
 
-class Intent(_Rephrasing):
+class Intent(_QueryRewriter):
     """A language model restates the query as what the searcher wants to find."""
 
     type: Literal["intent"] = "intent"
@@ -126,7 +122,7 @@ class Intent(_Rephrasing):
     )
 
 
-class HyDE(_Asking, Rewriter):
+class HyDE(_LanguageModelStage, Rewriter):
     """A language model writes a passage that would answer the query, and retrievers search with that."""
 
     retrieval_only: ClassVar[bool] = True
@@ -142,14 +138,14 @@ class HyDE(_Asking, Rewriter):
         ask = self.asker(context)
 
         def rewrite(query: str) -> str:
-            if not (passage := prompts.spoken(ask(query=query))):
+            if not (passage := without_reasoning(ask(query=query))):
                 raise CallError("the model wrote only its reasoning. Raise max_tokens")
             return f"{query}\n{passage}" if self.keep_query else passage
 
         return rewrite
 
 
-class Answering(_Asking, Generator):
+class Answering(_LanguageModelStage, Generator):
     """A language model answers the query from the candidates' texts."""
 
     placeholders: ClassVar[tuple[str, ...]] = ("query", "documents")
@@ -162,9 +158,9 @@ class Answering(_Asking, Generator):
     depth: Count = Field(10, description="It is given only the first this many candidates.")
 
     def load(self, context: StageContext) -> Generate:
-        ask = self.asker(context, prompts.DATA_NOTICE)
-        return lambda query, ids: prompts.spoken(
-            ask(query=query, documents=prompts.documents(map(context.corpus.text, ids)))
+        ask = self.asker(context, DATA_NOTICE)
+        return lambda query, ids: without_reasoning(
+            ask(query=query, documents=documents(map(context.corpus.text, ids)))
         )
 
     def build(self, name: str, context: StageContext) -> Operator:

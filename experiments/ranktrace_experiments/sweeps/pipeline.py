@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import ranktrace as rt
-from ranktrace.internal import MAX_NAME
+from ranktrace.internal import MAX_NAME, InputError
 from ranktrace_experiments.stages.base import Operator, Stage, StageContext
 from ranktrace_experiments.stages.basic import Chunk
 
@@ -66,7 +66,7 @@ def describe(chain: Chain) -> str:
     return " > ".join(step.name if isinstance(step, NamedStage) else lanes(step) for step in chain)
 
 
-def flaw(chain: Chain, *, lane: bool = False) -> str | None:
+def order_problem(chain: Chain, *, lane: bool = False) -> str | None:
     """Why these stages cannot run in this order, with the remedy."""
     has_candidates, lanes = False, 0
     for place, step in enumerate(chain):
@@ -76,7 +76,7 @@ def flaw(chain: Chain, *, lane: bool = False) -> str | None:
         if not isinstance(step, NamedStage):
             if has_candidates or len(step) < 2:
                 return "parallel lanes are two or more, and come before any other retriever: `[[bm25, dense], rrf]`."
-            if found := next(filter(None, (flaw(each, lane=True) for each in step)), None):
+            if found := next(filter(None, (order_problem(each, lane=True) for each in step)), None):
                 return found
         elif lane and kind in ("chunk", "fuse", "generate"):
             return f"{step.name} cannot be in a lane. Move it out."
@@ -145,3 +145,17 @@ def build(pipeline: Pipeline, context: StageContext) -> Callable[[str], Any]:
     retrievers = [node.stage for _, node in nodes(pipeline.chain) if node.stage.kind == "retrieve"]
     traced = rt.pipeline(name=pipeline.label.replace("#", "")[:MAX_NAME])
     return traced(filtered) if all(getattr(each, "takes_filters", False) for each in retrievers) else traced(search)
+
+
+def distinct_stages(pipelines: Iterable[Pipeline]) -> Iterable[NamedStage]:
+    return {repr(node): node for pipeline in pipelines for _, node in nodes(pipeline.chain)}.values()
+
+
+def build_checked(pipelines: Sequence[Pipeline], context: StageContext) -> list[Callable[[str], Any]]:
+    """For pipelines that no sweep's plan has checked on this machine."""
+    for node in distinct_stages(pipelines):
+        try:
+            node.stage.check(context)
+        except InputError as error:
+            raise InputError(f"stage {node.name}: {error}") from None
+    return [build(pipeline, context) for pipeline in pipelines]

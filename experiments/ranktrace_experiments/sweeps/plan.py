@@ -24,12 +24,13 @@ from ranktrace_experiments.sweeps.pipeline import (
     Chain,
     NamedStage,
     Pipeline,
-    build,
+    build_checked,
     chain_of,
     describe,
-    flaw,
+    distinct_stages,
     nested,
     nodes,
+    order_problem,
 )
 
 MAX_PIPELINES = 1_000
@@ -56,7 +57,7 @@ def expand(config: Config, shown: str) -> list[Pipeline]:
             return
         if len(found) == MAX_PIPELINES:
             raise InputError(_TOO_MANY)
-        grid = public(grid)
+        grid = redacted(grid)
         settings = ", ".join(f"{key}={_text(value)}" for key, value in grid.items())
         first = (name or describe(chain)) + (f" ({settings})" if grid else "")
         tries = itertools.chain([first], (f"{first} ({number})" for number in itertools.count(2)))
@@ -70,7 +71,7 @@ def expand(config: Config, shown: str) -> list[Pipeline]:
             if name is not None and not (name.strip() and name.isprintable()):
                 problems.append(f"{name!r} cannot name a pipeline. Give it some printable text.")
             for chain, values in _on_grid(config, steps):
-                if cause := flaw(chain):
+                if cause := order_problem(chain):
                     problems.append(f"pipeline `{name or describe(chain)}`: {cause}")
                 if len(variants) == _MAX_VARIANTS:
                     raise InputError(_TOO_MANY)
@@ -88,7 +89,7 @@ def expand(config: Config, shown: str) -> list[Pipeline]:
     return list(found.values())
 
 
-def public(settings: Mapping[str, Any]) -> dict[str, Any]:
+def redacted(settings: Mapping[str, Any]) -> dict[str, Any]:
     """As they may be stored: without what looks like a key."""
     return Redactor().metadata(settings)
 
@@ -153,7 +154,7 @@ def _ablated(chain: Chain, removable: Collection[str]) -> Iterator[Chain]:
         raise InputError(f"`ablations` covers more than {MAX_ABLATED} stages of `{describe(chain)}`. Name fewer.")
     for size in range(1, len(places) + 1):
         for gone in itertools.combinations(reversed(places), size):
-            if flaw(shorter := _without(chain, gone)) is None:
+            if order_problem(shorter := _without(chain, gone)) is None:
                 yield shorter
 
 
@@ -200,7 +201,7 @@ class SweepPlan:
     name: str
     folder: Path
     metrics: tuple[str, ...]
-    subjects: Sequence[SweepDataset]
+    datasets: Sequence[SweepDataset]
     pipelines: Sequence[Pipeline]
 
 
@@ -228,19 +229,19 @@ def plan(source: ConfigSource, dataset: str | os.PathLike[str] | None = None) ->
         problems.append("`dataset` is missing. Add it, or `datasets` for several.")
     if config.include_unjudged and len(given) > 1:
         problems.append("`include_unjudged` is for one dataset, as `ranktrace judge` is. Sweep each with --dataset.")
-    subjects = []
+    datasets = []
     for data in given:
         try:
-            subjects.append(_subject(data, Path.cwd() if dataset else folder, config.include_unjudged))
-            problems += _unfit(pipelines, subjects[-1], folder)
+            datasets.append(_dataset(data, Path.cwd() if dataset else folder, config.include_unjudged))
+            problems += _stage_problems(pipelines, datasets[-1], folder)
         except InputError as error:
             said = str(error).replace("evaluate --include-unjudged", "add `include_unjudged: true` to the config")
             problems.append(f"dataset {_name(data)}: {said}")
-    for twice in (name for name, count in Counter(each.name for each in subjects).items() if count > 1):
+    for twice in (name for name, count in Counter(each.name for each in datasets).items() if count > 1):
         problems.append(f"two datasets are called {twice}. Give one a `name`, as in `{{path: FOLDER, name: other}}`.")
     if problems:
         raise ConfigError(shown, problems)
-    return SweepPlan(name, folder, metrics, subjects, pipelines)
+    return SweepPlan(name, folder, metrics, datasets, pipelines)
 
 
 def _name(data: Data) -> str:
@@ -249,7 +250,7 @@ def _name(data: Data) -> str:
     return data.name or (own if data.split == "test" else f"{own}/{data.split}")
 
 
-def _subject(data: Data, folder: Path, include_unjudged: bool) -> SweepDataset:
+def _dataset(data: Data, folder: Path, include_unjudged: bool) -> SweepDataset:
     def placed(part: Any) -> Any:
         """What is not beside the config may be a name to download."""
         if not isinstance(part, str | Path):
@@ -271,18 +272,18 @@ def _subject(data: Data, folder: Path, include_unjudged: bool) -> SweepDataset:
     options = {"dataset": placed(data.path), **parts, **data.model_dump(exclude={"path", "name", *parts})}
     if include_unjudged:
         options |= {"include_unjudged": True, "metrics": None}
-    subject = SweepDataset(_name(data), options, labelled, Corpus.of(labelled.corpus_source))
-    subject.corpus.hash  # noqa: B018 - A flaw in the corpus must show before any work is done.
-    return subject
+    dataset = SweepDataset(_name(data), options, labelled, Corpus.of(labelled.corpus_source))
+    dataset.corpus.hash  # noqa: B018 - A flaw in the corpus must show before any work is done.
+    return dataset
 
 
-def _unfit(pipelines: Sequence[Pipeline], subject: SweepDataset, folder: Path) -> Iterator[str]:
-    context = StageContext(subject.corpus, folder=folder)
-    for node in {(node.name, repr(node.stage)): node for each in pipelines for _, node in nodes(each.chain)}.values():
+def _stage_problems(pipelines: Sequence[Pipeline], dataset: SweepDataset, folder: Path) -> Iterator[str]:
+    context = StageContext(dataset.corpus, folder=folder)
+    for node in distinct_stages(pipelines):
         try:
             node.stage.check(context)
-            if node.stage.kind == "chunk" and (subject.options["match_on"] or subject.options["match_pattern"]):
-                raise InputError(f"{subject.name} is in chunks already. Give its whole documents as the corpus.")
+            if node.stage.kind == "chunk" and (dataset.options["match_on"] or dataset.options["match_pattern"]):
+                raise InputError(f"{dataset.name} is in chunks already. Give its whole documents as the corpus.")
         except InputError as error:
             yield f"stage {node.name}: {error}"
 
@@ -294,6 +295,4 @@ def build_pipeline(
     [pipeline] = expand(read_config({"stages": stages, "pipelines": [steps]}, "the pipeline"), "the pipeline")
     documents = Corpus.of(None if corpus is None else corpus_source(corpus))
     context = StageContext(documents, StageCache(default_folder(), results=False))
-    for _, node in nodes(pipeline.chain):
-        node.stage.check(context)
-    return build(pipeline, context)
+    return build_checked([pipeline], context)[0]

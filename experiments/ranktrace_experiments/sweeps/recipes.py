@@ -21,13 +21,15 @@ from ranktrace_evaluation.datasets import Document
 from ranktrace_evaluation.datasets.corpus import corpus_source
 from ranktrace_evaluation.files import digest, save_bytes, state_folder
 from ranktrace_evaluation.ray.pool import Loaded, ShippedCode
+from ranktrace_experiments.stages import STAGES
 from ranktrace_experiments.stages.base import Corpus, StageContext
 from ranktrace_experiments.stages.cache import StageCache, default_folder
-from ranktrace_experiments.stages.registry import STAGES
 from ranktrace_experiments.sweeps.config import stage_from
-from ranktrace_experiments.sweeps.pipeline import NamedStage, Pipeline, build, chain_of, nested, nodes
+from ranktrace_experiments.sweeps.pipeline import NamedStage, Pipeline, build, build_checked, chain_of, nested, nodes
 
 T = TypeVar("T")
+Search = Callable[[str], Any]
+_running: dict[str, Search] = {}
 
 
 def holds_objects(pipeline: Pipeline) -> bool:
@@ -61,18 +63,13 @@ class _Packed:
         cache = _NodeCache(default_folder() if self.indexes else None, results=self.results)
         documents = self.documents
         context = StageContext(Corpus(None if documents is None else lambda: documents), cache, folder)
-        for node in {repr(node): node for each in self.pipelines for _, node in nodes(each.chain)}.values():
-            try:
-                node.stage.check(context)
-            except InputError as error:
-                raise InputError(f"stage {node.name}: {error}") from None
 
         def reused() -> int:
             if context.fatal:
                 raise context.fatal[0]
             return cache.reused
 
-        return Loaded([build(pipeline, context) for pipeline in self.pipelines], reused)
+        return Loaded(build_checked(self.pipelines, context), reused)
 
 
 class _NodeCache(StageCache):
@@ -89,10 +86,6 @@ class _NodeCache(StageCache):
                 make_folder(self._folder)
                 stack.enter_context(FileLock(self._folder / "locks" / digest(key)))
             return super().index(key, write, read)
-
-
-Search = Callable[[str], Any]
-_running: dict[str, Search] = {}
 
 
 @contextlib.contextmanager
@@ -129,9 +122,7 @@ def __getattr__(name: str) -> Search:
     pipeline, corpus, folder, cached = found
     # A live replay is of the real code, so only indexes come from the cache.
     context = StageContext(corpus, StageCache(default_folder() if cached else None, results=False), folder)
-    for _, node in nodes(pipeline.chain):
-        node.stage.check(context)
-    return build(pipeline, context)
+    return build_checked([pipeline], context)[0]
 
 
 def packed(name: str) -> ShippedCode:

@@ -24,11 +24,10 @@ from ranktrace_evaluation.ray.pool import RayPool
 from ranktrace_experiments.stages.base import Progress, StageContext
 from ranktrace_experiments.stages.basic import PARENT
 from ranktrace_experiments.stages.cache import StageCache, default_folder
-from ranktrace_experiments.sweeps import recipes
 from ranktrace_experiments.sweeps.config import ConfigSource
 from ranktrace_experiments.sweeps.pipeline import Pipeline, nodes
-from ranktrace_experiments.sweeps.plan import SweepDataset, SweepPlan, plan, public
-from ranktrace_experiments.sweeps.recipes import check_portable, pack
+from ranktrace_experiments.sweeps.plan import SweepDataset, SweepPlan, plan, redacted
+from ranktrace_experiments.sweeps.recipes import check_portable, pack, target
 from ranktrace_experiments.sweeps.record import Sweep, SweepRun, SweptStage, save_sweep, unlabelled
 
 
@@ -129,12 +128,12 @@ def sweep(
     warnings = []
     records: list[SweepRun] = []
     results: list[RunResult] = []
-    total = len(planned.subjects) * len(planned.pipelines)
+    total = len(planned.datasets) * len(planned.pipelines)
     with contextlib.ExitStack() as stack:
         fingerprint = stack.enter_context(fingerprinted(planned.folder, located(db)))
-        key = located(db), planned.name, [subject.name for subject in planned.subjects]
-        bookmark = SweepCheckpoint(key, [_conditions(planned, cache), ray is None], fingerprint, resume=resume)
-        if resume and not bookmark.runs:
+        key = located(db), planned.name, [data.name for data in planned.datasets]
+        checkpoint = SweepCheckpoint(key, [_conditions(planned, cache), ray is None], fingerprint, resume=resume)
+        if resume and not checkpoint.runs:
             warnings.append("no sweep of this config and data was interrupted, so every pipeline was run.")
         # This process may go on to a live replay, which must run the real code.
         stack.callback(setattr, shared, "results", False)
@@ -142,13 +141,13 @@ def sweep(
         if settings is not None:
             check_portable(planned.pipelines)
             cluster = stack.enter_context(connected(settings, planned.folder, located(db)))
-        for subject in planned.subjects:
-            context = StageContext(subject.corpus, shared, planned.folder, progress or (lambda what, done, total: None))
-            options = {"metrics": planned.metrics, **subject.options, **_by_parent(subject, planned.pipelines)}
-            prefix = f"{subject.name}: " if len(planned.subjects) > 1 else ""
+        for data in planned.datasets:
+            context = StageContext(data.corpus, shared, planned.folder, progress or (lambda what, done, total: None))
+            options = {"metrics": planned.metrics, **data.options, **_by_parent(data, planned.pipelines)}
+            prefix = f"{data.name}: " if len(planned.datasets) > 1 else ""
             named = {prefix + pipeline.label: pipeline for pipeline in planned.pipelines}
-            finished = {name: found for name in named if (found := _finished(name, bookmark, db))}
-            with _team(cluster, [each for name, each in named.items() if name not in finished], context) as team:
+            finished = {name: found for name in named if (found := _finished(name, checkpoint, db))}
+            with _ray_pool(cluster, [each for name, each in named.items() if name not in finished], context) as pool:
                 for name, pipeline in named.items():
                     what = f"{len(results) + 1} of {total}: {name}"
                     given = {
@@ -158,8 +157,8 @@ def sweep(
                         "notes": _NOTE if cache else None,
                         "db": db,
                     }
-                    run, cached = finished.get(name) or _run(pipeline, subject, context, bookmark, what, given, team)
-                    records.append(_record(pipeline, subject, run, cached))
+                    run, cached = finished.get(name) or _run(pipeline, data, context, checkpoint, what, given, pool)
+                    records.append(_record(pipeline, data, run, cached))
                     results.append(_result(records[-1], run))
                     warnings += [f"{name}: {warning}" for warning in run.warnings if "ranktrace judge" not in warning]
             context.loaded.clear()
@@ -167,12 +166,12 @@ def sweep(
         with open_store(db) as store:
             save_sweep(store, record)
             waiting = unlabelled(store, record)
-        bookmark.remove()
+        checkpoint.remove()
     workers = cluster.workers if cluster else None
     return SweepResult(record.id, record.name, tuple(results), tuple(warnings), waiting, workers)
 
 
-def _team(
+def _ray_pool(
     cluster: Cluster | None, pipelines: Sequence[Pipeline], context: StageContext
 ) -> contextlib.AbstractContextManager[RayPool | None]:
     if cluster is None:
@@ -182,49 +181,49 @@ def _team(
     return RayPool(cluster, code)
 
 
-def _finished(name: str, bookmark: SweepCheckpoint, db: Db) -> tuple[Evaluation, int] | None:
+def _finished(name: str, checkpoint: SweepCheckpoint, db: Db) -> tuple[Evaluation, int] | None:
     """What `_run` gave before the sweep was interrupted."""
-    run, cached = bookmark.runs.get(name, (None, 0))
+    run, cached = checkpoint.runs.get(name, (None, 0))
     try:
         return (score(run, db=db), cached) if run else None
     except InputError:
-        bookmark.forget(name)  # It has been deleted since.
+        checkpoint.forget(name)  # It has been deleted since.
         return None
 
 
 def _run(
     pipeline: Pipeline,
-    subject: SweepDataset,
+    data: SweepDataset,
     context: StageContext,
-    bookmark: SweepCheckpoint,
+    checkpoint: SweepCheckpoint,
     what: str,
     options: dict[str, Any],
-    team: RayPool | None,
+    pool: RayPool | None,
 ) -> tuple[Evaluation, int]:
     """The run, and how many of its calls came from the cache."""
-    name, counter = options["name"], team or context.cache
-    begun = name in bookmark.runs
-    before = counter.reused - bookmark.runs.get(name, (None, 0))[1]
+    name, counter = options["name"], pool or context.cache
+    begun = name in checkpoint.runs
+    before = counter.reused - checkpoint.runs.get(name, (None, 0))[1]
 
     def progress(done: int, total: int) -> None:
         if context.fatal:
             raise InputError(str(context.fatal[0]))
-        bookmark.note(name, None, counter.reused - before)
+        checkpoint.note(name, None, counter.reused - before)
         context.progress(what, done, total)
 
-    with recipes.target(pipeline, context, subject.corpus_path, cached=context.cache.results) as target:
+    with target(pipeline, context, data.corpus_path, cached=context.cache.results) as search:
         # Queries that failed for want of a model or a key must not be resumed as failures.
         try:
-            run = evaluate(target, **options, resume=begun, progress=progress)
+            run = evaluate(search, **options, resume=begun, progress=progress)
         except InputError:
             if context.fatal:
-                bookmark.forget(name)
+                checkpoint.forget(name)
             raise
-    bookmark.note(name, run.run, counter.reused - before)
+    checkpoint.note(name, run.run, counter.reused - before)
     return run, counter.reused - before
 
 
-def _by_parent(subject: SweepDataset, pipelines: Sequence[Pipeline]) -> dict[str, Any]:
+def _by_parent(data: SweepDataset, pipelines: Sequence[Pipeline]) -> dict[str, Any]:
     """If any pipeline has chunks, all are scored in one way, so that they can be compared.
 
     The corpus then lists every chunk of a judged document, since a live replay may return one that the run did not.
@@ -232,34 +231,34 @@ def _by_parent(subject: SweepDataset, pipelines: Sequence[Pipeline]) -> dict[str
     chunkings = {chunk for pipeline in pipelines if (chunk := pipeline.chunking)}
     if not chunkings:
         return {}
-    documents = subject.corpus.documents
-    judged = {id for grades in subject.labelled.judgments.values() for id in grades}
-    judged.update(subject.labelled.judgments if subject.options["exclude_query_id"] else ())
-    judged.update(*subject.labelled.excluded.values())
+    documents = data.corpus.documents
+    judged = {id for grades in data.labelled.judgments.values() for id in grades}
+    judged.update(data.labelled.judgments if data.options["exclude_query_id"] else ())
+    judged.update(*data.labelled.excluded.values())
     ids = {each.id for id in judged & documents.keys() for chunk in chunkings for each in chunk.chunks(documents[id])}
     return {"match_pattern": PARENT, "corpus": [*documents.values(), *map(Document, sorted(ids - documents.keys()))]}
 
 
 def _conditions(planned: SweepPlan, cache: bool) -> object:
-    def of(subject: SweepDataset) -> Iterator[object]:
-        context = StageContext(subject.corpus, folder=planned.folder)
-        settings = {name: value for name, value in subject.options.items() if not isinstance(value, Path | list)}
-        yield subject.name, settings, repr(subject.labelled.queries), repr(subject.labelled.judgments)
-        yield {query: sorted(ids) for query, ids in subject.labelled.excluded.items()}
+    def of(data: SweepDataset) -> Iterator[object]:
+        context = StageContext(data.corpus, folder=planned.folder)
+        settings = {name: value for name, value in data.options.items() if not isinstance(value, Path | list)}
+        yield data.name, settings, repr(data.labelled.queries), repr(data.labelled.judgments)
+        yield {query: sorted(ids) for query, ids in data.labelled.excluded.items()}
         for pipeline in planned.pipelines:
             stages = [node.stage for _, node in nodes(pipeline.chain)]
             yield pipeline.label, [(stage.parameters(), stage.identity(context)) for stage in stages]
 
-    return [planned.folder, planned.metrics, cache, [list(of(subject)) for subject in planned.subjects]]
+    return [planned.folder, planned.metrics, cache, [list(of(data)) for data in planned.datasets]]
 
 
-def _record(pipeline: Pipeline, subject: SweepDataset, run: Evaluation, cached: int) -> SweepRun:
+def _record(pipeline: Pipeline, data: SweepDataset, run: Evaluation, cached: int) -> SweepRun:
     steps = tuple(
-        SweptStage(node.name, node.stage.type, node.stage.kind, public(node.stage.parameters()), lane)
+        SweptStage(node.name, node.stage.type, node.stage.kind, redacted(node.stage.parameters()), lane)
         for lane, node in nodes(pipeline.chain)
     )
     return SweepRun(
-        run.run, subject.name, pipeline.label, steps, pipeline.grid, "carried" if cached else "measured", cached
+        run.run, data.name, pipeline.label, steps, pipeline.grid, "carried" if cached else "measured", cached
     )
 
 

@@ -10,7 +10,7 @@ import ranktrace as rt
 from ranktrace_collector import open_store
 from ranktrace_evaluation import InputError, compare, evaluate, explain, report, save_baseline, score
 from ranktrace_experiments import judge
-from ranktrace_experiments.labels.judge import agreement, in_words
+from ranktrace_experiments.labels import agreement, in_words
 from ranktrace_experiments.prompts import grade_in
 from ranktrace_integrations.language_models import LanguageModel, Reply
 from ranktrace_replay import replay
@@ -71,7 +71,7 @@ def test_the_pool_is_judged_once_and_each_run_gets_a_copy_and_stays_as_it_was(se
 
 
 def test_only_unjudged_keeps_people_s_grades_apart_and_takes_their_scale(server, model, monkeypatch):
-    monkeypatch.setattr("ranktrace_experiments.labels.judge.CHECKED", 1)
+    monkeypatch.setattr("ranktrace_experiments.labels.CHECKED", 1)
     queries = [{"id": "q1", "text": "socks", "relevant_doc_ids": {"b": 1, "e": 0}}]
     run = evaluate(pipeline(*"abe"), dataset=queries).run
     result = judge(run, model, corpus=CORPUS, only_unjudged=True)

@@ -12,7 +12,7 @@ from qdrant_client import QdrantClient, models
 
 from ranktrace_evaluation import InputError, report
 from ranktrace_experiments import sweep
-from ranktrace_integrations._vector_stores import PgVectorClient, QdrantStore
+from ranktrace_integrations.clients.vector_stores import PgVectorTable, QdrantCollection
 from ranktrace_integrations.language_models import CallError
 from tests.loopback import KEY, files_with
 from tests.postgres import PASSWORD
@@ -56,7 +56,7 @@ def own_files(tmp_path, monkeypatch):
 @pytest.mark.parametrize("distance", EXPECTED)
 def test_pgvector_ranks_and_scores_as_numpy_does(postgres, distance):
     name = f'public.{distance}"; DROP TABLE x; --%s'
-    with contextlib.closing(PgVectorClient("TEST_DSN", name, distance=distance)) as table:
+    with contextlib.closing(PgVectorTable("TEST_DSN", name, distance=distance)) as table:
         assert not table.exists()
         table.create(IDS, VECTORS)
         assert table.exists() and table.search(QUERY, 20) == nearest(distance, 20)
@@ -66,7 +66,7 @@ def test_pgvector_ranks_and_scores_as_numpy_does(postgres, distance):
 
 def test_an_hnsw_index_is_used_and_does_not_cut_a_deep_search_short(postgres, monkeypatch):
     monkeypatch.setenv("TEST_DSN", f"{postgres} options='-c enable_seqscan=off'")
-    with contextlib.closing(PgVectorClient("TEST_DSN", "graph", ef_search=10)) as table:
+    with contextlib.closing(PgVectorTable("TEST_DSN", "graph", ef_search=10)) as table:
         table.create(IDS, VECTORS, hnsw=True)
         assert [len(table.search(QUERY, k)) for k in (5, 300, 1_100)] == [5, 300, 1_100]
         assert table.search(QUERY, 1) == nearest("cosine", 1)
@@ -76,7 +76,7 @@ def test_an_hnsw_index_is_used_and_does_not_cut_a_deep_search_short(postgres, mo
 
 
 def test_pgvector_s_failures_leave_nothing_behind_and_hold_no_password(postgres, monkeypatch):
-    with contextlib.closing(PgVectorClient("TEST_DSN", "half")) as table:
+    with contextlib.closing(PgVectorTable("TEST_DSN", "half")) as table:
         with pytest.raises(InputError, match="expected 2 dimensions"):
             table.create(["a", "b"], [[1, 2], [1, 2, 3]])
         with pytest.raises(InputError, match='"half" does not exist'):
@@ -90,7 +90,7 @@ def test_pgvector_s_failures_leave_nothing_behind_and_hold_no_password(postgres,
     for dsn, words in ((postgres.replace(PASSWORD, KEY), "authentication failed"), (KEY, "no connection string")):
         monkeypatch.setenv("TEST_DSN", dsn)
         with pytest.raises(InputError, match=words) as raised:
-            PgVectorClient("TEST_DSN", "half")
+            PgVectorTable("TEST_DSN", "half")
         assert KEY not in str(raised.value)
 
 
@@ -99,7 +99,7 @@ def test_a_password_that_would_be_read_as_the_host_is_refused_unquoted(monkeypat
     monkeypatch.setenv("TEST_DSN", f"postgresql://ada:{KEY}{mark}{KEY}@/shop")
     monkeypatch.setattr(psycopg, "connect", lambda *arguments, **options: pytest.fail("it tried to connect"))
     with pytest.raises(InputError, match="%40") as raised:
-        PgVectorClient("TEST_DSN", "half")
+        PgVectorTable("TEST_DSN", "half")
     assert KEY not in str(raised.value)
 
 
@@ -119,7 +119,7 @@ def test_a_sweep_indexes_a_corpus_in_pgvector_once_or_reads_a_table_that_exists(
 
 
 def test_qdrant_ranks_and_scores_as_numpy_does():
-    collection = QdrantStore("new", id_field="id")
+    collection = QdrantCollection("new", id_field="id")
     assert collection.count() is None
     collection.create(IDS, VECTORS)
     assert collection.count() == len(IDS) and collection.search(QUERY, 20) == nearest("cosine", 20)
@@ -144,7 +144,7 @@ def test_a_sweep_indexes_a_corpus_in_qdrant_once_or_reads_a_collection_that_exis
         client.upsert(
             "shop", [models.PointStruct(id=i, vector={"text": v}, payload={"meta": {"sku": s}}) for i, v, s in points]
         )
-    with contextlib.closing(QdrantStore("shop", path="theirs", vector_name="text")) as theirs:
+    with contextlib.closing(QdrantCollection("shop", path="theirs", vector_name="text")) as theirs:
         assert theirs.search([3, 4, 0], 1) == [("1", -4.0)]
     stage |= {"path": "theirs", "collection": "shop"}
     assert ranked(stage | {"vector_name": "text", "id_field": "meta.sku"}, None) == ["near", "far"]
@@ -156,7 +156,7 @@ def test_a_sweep_indexes_a_corpus_in_qdrant_once_or_reads_a_collection_that_exis
 
 @pytest.mark.filterwarnings("ignore:Api key is used")
 def test_a_qdrant_server_s_429_is_waited_out_and_its_refusal_holds_no_key(server):
-    collection = QdrantStore("shop", url=server.url, api_key_env="TEST_KEY")
+    collection = QdrantCollection("shop", url=server.url, api_key_env="TEST_KEY")
     server.queued = [
         (429, {"status": {"error": "slow down"}}, {"Retry-After": "1"}),
         {"result": {"exists": False}, "status": "ok", "time": 0},

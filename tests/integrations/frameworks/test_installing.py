@@ -1,6 +1,7 @@
 import importlib
 import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -23,6 +24,14 @@ def test_a_missing_framework_names_its_extra(monkeypatch, name, extra):
     with pytest.raises(ModuleNotFoundError, match=re.escape(f'pip install "ranktrace[{extra}]"')):
         importlib.import_module(f"ranktrace_integrations.{name}").instrument()
     assert f"\n{extra} = [" in (ROOT / "pyproject.toml").read_text()
+
+
+@pytest.mark.parametrize("name", [row[0] for row in ROWS])
+def test_an_integration_imports_nothing_of_ranktrace_but_the_sdk(name):
+    code = f"import sys, ranktrace_integrations.{name}; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    packages = {module.partition(".")[0] for module in loaded if module.startswith("ranktrace")}
+    assert packages == {"ranktrace", "ranktrace_integrations"}
 
 
 def test_a_rule_that_is_none_is_refused_at_once():

@@ -1,19 +1,19 @@
 import pytest
 
 from ranktrace_evaluation import InputError
-from ranktrace_integrations._cohere import CohereReranker
+from ranktrace_integrations.clients.cohere import COHERE, CohereReranker
 from ranktrace_integrations.language_models import CallError
 from tests.loopback import KEY, reranking
 
 
-def reranker(server, **options):
-    return CohereReranker("rerank", **{"base_url": server.url, "api_key_env": "TEST_KEY", "retries": 0, **options})
+def reranker(server, api_key_env="TEST_KEY", retries=0):
+    return CohereReranker("rerank", *COHERE.address_and_key(server.url, api_key_env), 4096, retries)
 
 
 def test_scores_come_back_in_the_texts_order_from_batches_of_a_thousand(server):
     server.answer = lambda request: reranking([int(text) / 10_000 for text in request.body["documents"]])
     texts = [" ", *map(str, range(1, 1_003))]
-    assert reranker(server).score("query", texts) == [at / 10_000 for at in range(1_003)]
+    assert reranker(server).score("query", texts)[0] == [at / 10_000 for at in range(1_003)]
     first, second = server.seen
     assert (first.path, first.headers["authorization"], len(first.body["documents"])) == (
         "/v2/rerank",
@@ -31,7 +31,7 @@ def test_scores_come_back_in_the_texts_order_from_batches_of_a_thousand(server):
 def test_a_429_is_retried_after_its_wait_and_cohere_s_key_goes_nowhere_else(server, monkeypatch):
     monkeypatch.setenv("CO_API_KEY", KEY)
     server.queued = [(429, {"message": "slow down"}, {"Retry-After": "1"}), reranking([0.5])]
-    assert reranker(server, retries=1, api_key_env=None).score("query", ["text"]) == [0.5]
+    assert reranker(server, retries=1, api_key_env=None).score("query", ["text"])[0] == [0.5]
     assert server.seen[1].time - server.seen[0].time >= 0.95 and KEY not in str(server.seen[0].headers)
 
 

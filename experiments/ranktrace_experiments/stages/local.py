@@ -1,4 +1,4 @@
-"""Dense and learned sparse retrieval, and the cross-encoder."""
+"""Stages that run on this machine: BM25, dense and learned sparse retrieval, and rerankers."""
 
 from __future__ import annotations
 
@@ -6,19 +6,165 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ranktrace.internal import InputError
 from ranktrace_evaluation.files import folder_hash, hub_commit
-from ranktrace_experiments.stages.base import Count, Fields, Keeps, Reranker, Score, Stage, StageContext, version_of
-from ranktrace_experiments.stages.index import Index, LocalRetriever, TermIndex, best
+from ranktrace_experiments.stages.base import (
+    Count,
+    Fields,
+    Keeps,
+    Reranker,
+    Retriever,
+    Score,
+    Search,
+    Stage,
+    StageContext,
+    version_of,
+)
 
 T = TypeVar("T")
+Language = Literal[
+    "english", "dutch", "french", "german", "italian", "norwegian", "portuguese", "russian", "spanish", "swedish"
+]
 _BLOCK = 512
+_WARM_UP = "A model's first call is slow, and is in no query's time."
+
+
+class Index(Protocol):
+    """Rows follow the corpus's ids."""
+
+    def search(self, query: str, k: int) -> Iterable[tuple[int, float]]: ...
+
+    def scores(self, query: str, rows: Sequence[int]) -> Iterable[float]: ...
+
+
+@dataclass(frozen=True)
+class TermIndex:
+    """It scores every row at once, and returns only those that share a term with the query."""
+
+    every_score: Callable[[str], NDArray[Any]]
+    matches: Callable[[str, NDArray[Any]], NDArray[np.bool_]] = lambda query, scores: scores != 0
+
+    def search(self, query: str, k: int) -> Iterable[tuple[int, float]]:
+        scores = self.every_score(query)
+        rows = np.flatnonzero(self.matches(query, scores))
+        if len(rows) > k:
+            rows = rows[scores[rows] >= np.partition(scores[rows], -k)[-k]]
+        return _best(rows, scores[rows], k)
+
+    def scores(self, query: str, rows: Sequence[int]) -> Iterable[float]:
+        return list(self.every_score(query)[list(rows)])
+
+
+def _best(rows: NDArray[Any], scores: NDArray[Any], k: int) -> Iterable[tuple[int, float]]:
+    """Equal scores go by row, so that a shallower result is the start of a deeper one."""
+    order = np.lexsort((rows, -scores))[:k]
+    return zip(rows[order].tolist(), scores[order].tolist(), strict=True)
+
+
+class LocalRetriever(Retriever):
+    reads_corpus: ClassVar[bool] = True
+    fields: Fields = Field(default="title_and_text", description="What is indexed of each document.")
+
+    @property
+    def keeps(self) -> Keeps:
+        return "always"
+
+    @property
+    def exact(self) -> bool:
+        return True
+
+    def make_index(self, context: StageContext) -> Index:
+        raise NotImplementedError
+
+    def opened(self, context: StageContext) -> Index:
+        return context.once(["index", self.identity(context)], lambda: self.make_index(context))
+
+    def load(self, context: StageContext) -> Search:
+        index, ids = self.opened(context), context.corpus.ids
+        return lambda query, k: [(ids[row], score) for row, score in index.search(query, k)]
+
+
+class BM25(LocalRetriever):
+    """BM25. It returns only documents that share a term with the query."""
+
+    libraries: ClassVar[tuple[str, ...]] = ("bm25s", "PyStemmer", "rank-bm25")
+    type: Literal["bm25"] = "bm25"
+    library: Literal["bm25s", "rank-bm25"] = Field(
+        default="bm25s", description="With rank-bm25, text is only put in lower case and split on white space."
+    )
+    language: Language | None = Field(
+        default="english", description="Of the stop words and the stemmer. Null for neither."
+    )
+    stem: bool = Field(default=True, description="Whether words are stemmed.")
+    k1: float = Field(default=1.5, ge=0, description="How slowly a repeated term saturates.")
+    b: float = Field(default=0.75, ge=0, le=1, description="How much a long document is marked down.")
+
+    @model_validator(mode="after")
+    def _analysis_is_bm25s_own(self) -> Self:
+        if self.library == "rank-bm25" and (self.language != "english" or not self.stem):
+            raise ValueError("rank-bm25 has no stemmer or stop words, so leave out `language` and `stem`")
+        if self.library == "rank-bm25" and not self.k1:
+            raise ValueError("rank-bm25 divides by zero when `k1` is 0, so make it more")
+        return self
+
+    def make_index(self, context: StageContext) -> Index:
+        return self._bm25s(context) if self.library == "bm25s" else self._rank_bm25(context)
+
+    def _bm25s(self, context: StageContext) -> Index:
+        import bm25s
+        import Stemmer
+
+        stemmer = Stemmer.Stemmer(self.language) if self.language and self.stem else None
+
+        def tokens(texts: list[str], *, ids: bool) -> Any:
+            stop: str | list[str] = self.language or []
+            return bm25s.tokenize(texts, stopwords=stop, stemmer=stemmer, return_ids=ids, show_progress=False)
+
+        def write(folder: Path) -> None:
+            documents = tokens(context.corpus.texts(self.fields), ids=True)
+            self._need_words(documents.ids)
+            made = bm25s.BM25(k1=self.k1, b=self.b)
+            made.index(documents, show_progress=False)
+            made.save(folder, show_progress=False)
+
+        index = context.cache.index(self.identity(context), write, lambda folder: bm25s.BM25.load(folder))
+
+        def every_score(query: str) -> NDArray[Any]:
+            terms = [term for term in tokens([query], ids=False)[0] if term]
+            return np.asarray(index.get_scores(terms)) if terms else np.zeros(len(context.corpus.ids))
+
+        return TermIndex(every_score)
+
+    def _rank_bm25(self, context: StageContext) -> Index:
+        """Its index is Python objects, which take as long to read as to make, so it is not kept."""
+        from rank_bm25 import BM25Okapi
+
+        documents = [text.lower().split() for text in context.corpus.texts(self.fields)]
+        self._need_words(documents)
+        index = BM25Okapi(documents, k1=self.k1, b=self.b)
+
+        def every_score(query: str) -> NDArray[Any]:
+            # At a `b` of 1 it gives an empty document 0 / 0.
+            with np.errstate(invalid="ignore"):
+                return np.asarray(np.nan_to_num(index.get_scores(query.lower().split())))
+
+        def matches(query: str, scores: NDArray[Any]) -> NDArray[np.bool_]:
+            # A term that is in half of the documents scores zero, and is a match all the same.
+            if weightless := [term for term in query.lower().split() if index.idf.get(term) == 0]:
+                scores = np.logical_or(scores, [any(term in each for term in weightless) for each in index.doc_freqs])
+            return scores.astype(bool)
+
+        return TermIndex(every_score, matches)
+
+    def _need_words(self, documents: list[list[Any]]) -> None:
+        if not any(documents):
+            raise InputError(f"no document has a word to index with `fields: {self.fields}`. Check the corpus.")
 
 
 class ModelStage(Stage):
@@ -96,9 +242,6 @@ class ModelStage(Stage):
         return folder if folder.is_dir() else None
 
 
-_WARM_UP = "A model's first call is slow, and is in no query's time."
-
-
 class _Encoder(ModelStage, LocalRetriever):
     query_prefix: str = Field(default="", description="Put before each query, such as 'query: ' for E5.")
     passage_prefix: str = Field(default="", description="Put before each document, such as 'passage: ' for E5.")
@@ -116,7 +259,7 @@ class _VectorIndex:
             scores, rows = (each[0] for each in self.faiss.search(vector, asked))
             # FAISS chooses among equal scores at the cut in its own way, so all of them are fetched.
             if asked == total or rows[-1] < 0 or scores[-1] < scores[k - 1]:
-                return best(rows[rows >= 0], scores[rows >= 0], k)
+                return _best(rows[rows >= 0], scores[rows >= 0], k)
             asked = min(2 * asked, total)
 
     def scores(self, query: str, rows: Sequence[int]) -> Iterable[float]:
@@ -224,3 +367,29 @@ class CrossEncoder(ModelStage, Reranker):
             )
         text = context.corpus.text
         return lambda query, ids: model.predict([(query, text(id, self.fields)) for id in ids], **options)
+
+
+class Rescore(Reranker):
+    """Reranks by the scores that a retriever gives the candidates. The retriever indexes the whole corpus."""
+
+    type: Literal["rescore"] = "rescore"
+    retriever: BM25 | Dense | Sparse = Field(discriminator="type", description="A bm25, dense or sparse stage.")
+
+    @property
+    def keeps(self) -> Keeps:
+        return "always"
+
+    def check(self, context: StageContext) -> None:
+        self.retriever.check(context)
+
+    def identity(self, context: StageContext) -> object:
+        return [self.type, self.retriever.identity(context)]
+
+    def load(self, context: StageContext) -> Score:
+        index = self.retriever.opened(context)
+        rows = {id: row for row, id in enumerate(context.corpus.ids)}
+
+        def score(query: str, ids: list[str]) -> list[float]:
+            return list(index.scores(query, [rows[context.corpus.document(id).id] for id in ids]))
+
+        return score

@@ -9,11 +9,10 @@ from typing import Any
 import httpx
 
 from ranktrace.internal import InputError, is_loopback
-from ranktrace_integrations import _clients
-from ranktrace_integrations._clients import CallError, key_in, needed, plain_url, quoted
+from ranktrace_integrations.clients import CallError, Provider, import_extra, quoted
 
-BASE_URL = "https://api.cohere.com"
-KEY_VARIABLE = "CO_API_KEY"
+COHERE = Provider("https://api.cohere.com", "CO_API_KEY")
+_TIMEOUT = 60.0
 _BATCH = 1_000
 _REMEDIES = {
     401: "Check the key",
@@ -25,39 +24,19 @@ _REMEDIES = {
 
 
 class CohereReranker:
-    """With another `base_url`, CO_API_KEY is sent only if `api_key_env` names it. `price` is for 1,000 search units."""
-
-    def __init__(
-        self,
-        model: str,
-        *,
-        base_url: str = BASE_URL,
-        api_key_env: str | None = None,
-        max_tokens_per_doc: int = 4096,
-        price: float = 0.0,
-        timeout: float = 60.0,
-        retries: int = 6,
-    ) -> None:
-        url = plain_url(base_url).rstrip("/")
-        variable = api_key_env or (KEY_VARIABLE if url == BASE_URL else None)
-        self._key = key_in(variable) if variable else None
-        self._model, self._max_tokens, self._price = model, max_tokens_per_doc, price
-        self._refusal = needed("cohere.core.api_error", "cohere").ApiError
-        self._client = needed("cohere", "cohere").ClientV2(
-            self._key or "none",
+    def __init__(self, model: str, url: str, key: str | None, max_tokens_per_doc: int, retries: int) -> None:
+        self._model, self._key, self._max_tokens = model, key, max_tokens_per_doc
+        self._refusal = import_extra("cohere.core.api_error", "cohere").ApiError
+        self._client = import_extra("cohere", "cohere").ClientV2(
+            key or "none",
             base_url=url,
-            timeout=timeout,
+            timeout=_TIMEOUT,
             max_retries=retries,
-            httpx_client=httpx.Client(timeout=timeout, trust_env=not is_loopback(url)),
+            httpx_client=httpx.Client(timeout=_TIMEOUT, trust_env=not is_loopback(url)),
         )
 
-    def score(self, query: str, texts: Sequence[str]) -> list[float]:
-        """One for each text, in their order. Inside a traced operator, the cost is recorded there."""
-        scores, units = self._billed(query, texts)
-        _clients.charge(units * self._price / 1000)
-        return scores
-
-    def _billed(self, query: str, texts: Sequence[str]) -> tuple[list[float], float]:
+    def score(self, query: str, texts: Sequence[str]) -> tuple[list[float], float]:
+        """A score for each text, in their order, and the search units that Cohere bills for them."""
         # An empty text is about nothing, and is not sent.
         places = [at for at, text in enumerate(texts) if text.strip()]
         scores, units = [0.0] * len(texts), 0.0

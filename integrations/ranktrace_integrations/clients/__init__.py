@@ -1,4 +1,7 @@
-"""What the clients of models and databases share: an extra, an address, a key, and errors that hold no key."""
+"""Clients of models and databases, for `language_models` and the stages of a sweep. They are not for applications.
+
+This module has what they share: an address, a key, errors that hold no key, and the record of what a call cost.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +11,17 @@ import os
 import re
 import threading
 from types import ModuleType
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from ranktrace.internal import ActiveCall, InputError, Redactor, context, current_search, require_extra
 from ranktrace_evaluation.runs import USAGE
 
+__all__: list[str] = []
+
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]{0,63}")
 _QUOTED = 300
+_lock = threading.Lock()
 
 
 class CallError(Exception):
@@ -25,20 +32,16 @@ class Unreachable(CallError):
     """No connection was made."""
 
 
-def needed(module: str, extra: str) -> ModuleType:
+def import_extra(module: str, extra: str) -> ModuleType:
     require_extra(extra, module.partition(".")[0])
     return importlib.import_module(module)
 
 
-def variable_name(name: str) -> str:
-    """What is not a variable's name may be the secret itself, so it is not repeated."""
+def from_environment(name: str) -> str:
+    # What is not a variable's name may be the secret itself, so it is not repeated.
     if not _VARIABLE.fullmatch(name):
         raise InputError("give the name of an environment variable, in capitals, such as MY_API_KEY; not its value.")
-    return name
-
-
-def from_environment(name: str) -> str:
-    if not (value := os.environ.get(variable_name(name), "").strip()):
+    if not (value := os.environ.get(name, "").strip()):
         raise InputError(f"the environment variable {name} is not set. Set it, or name another.")
     return value
 
@@ -65,15 +68,23 @@ def plain_url(url: str) -> str:
     return url
 
 
+class Provider(NamedTuple):
+    base_url: str
+    key_variable: str | None = None
+
+    def address_and_key(self, base_url: str, api_key_env: str | None) -> tuple[str, str | None]:
+        """The provider's usual key goes only to its own address."""
+        url = plain_url(base_url).rstrip("/")
+        variable = api_key_env or (self.key_variable if url == self.base_url else None)
+        return url, key_in(variable) if variable else None
+
+
 def quoted(message: object, *secrets: str | None) -> str:
     """A service's own words, which may repeat what it was sent."""
     text = str(message)
     for secret in filter(None, secrets):
         text = text.replace(secret, "[secret]")
     return " ".join((Redactor().text(text) or "").split())[:_QUOTED].rstrip(".")
-
-
-_lock = threading.Lock()
 
 
 def charge(cost: float) -> None:

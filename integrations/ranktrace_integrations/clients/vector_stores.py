@@ -11,16 +11,23 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
 from ranktrace.internal import InputError, is_loopback
-from ranktrace_integrations._clients import CallError, from_environment, key_in, needed, plain_url, quoted
+from ranktrace_integrations.clients import CallError, from_environment, import_extra, key_in, plain_url, quoted
 
+T = TypeVar("T")
 Distance = Literal["cosine", "dot", "euclidean"]
 _OPERATORS = {"cosine": "<=>", "dot": "<#>", "euclidean": "<->"}
 _CLASSES = {"cosine": "vector_cosine_ops", "dot": "vector_ip_ops", "euclidean": "vector_l2_ops"}
 _MAX_EF_SEARCH = 1000
 _STRAY_AT = re.compile(r"postgres(?:ql)?://[^@/]*[@/][^?]*@")
+_TIMEOUT_SECONDS = 30
+_BATCH = 256
+_RETRIES = 3
+_LONGEST_WAIT = 60
+_local: weakref.WeakSet[QdrantCollection] = weakref.WeakSet()
+"""Those open on a local store. One admits a single client, so they share it."""
 
 
-class PgVectorClient:
+class PgVectorTable:
     """`dsn_env` names the environment variable that holds the connection string. `table` may be `schema.table`.
 
     A higher score is better: the cosine, the inner product, or the negated Euclidean distance.
@@ -35,18 +42,10 @@ class PgVectorClient:
         vector_column: str = "embedding",
         distance: Distance = "cosine",
         ef_search: int = 100,
-        timeout: float = 30.0,
     ) -> None:
-        if distance not in _OPERATORS:
-            raise InputError(f"the distance {distance!r} is unknown. Use {', '.join(_OPERATORS)}.")
-        self._psycopg = needed("psycopg", "pgvector")
-        self._sql = sql = needed("psycopg.sql", "pgvector")
-        self._dsn, self._distance, self._ef_search, self._timeout = (
-            from_environment(dsn_env),
-            distance,
-            ef_search,
-            timeout,
-        )
+        self._psycopg = import_extra("psycopg", "pgvector")
+        self._sql = sql = import_extra("psycopg.sql", "pgvector")
+        self._dsn, self._distance, self._ef_search = from_environment(dsn_env), distance, ef_search
         # libpq would take a part of the password for the host or the port, and quote it in its error.
         if _STRAY_AT.match(self._dsn):
             raise InputError(f"{dsn_env} is ambiguous. In a user's name or a password, write @ as %40 and / as %2F.")
@@ -117,7 +116,7 @@ class PgVectorClient:
         try:
             if self._connection is None or self._connection.closed:
                 self._connection = self._psycopg.connect(self._dsn, autocommit=True, connect_timeout=10)
-                self._connection.execute(f"SET statement_timeout = {max(1, round(self._timeout * 1000))}")
+                self._connection.execute(f"SET statement_timeout = {_TIMEOUT_SECONDS * 1000}")
             with self._connection.transaction(), self._connection.cursor() as cursor:
                 yield cursor
         except self._psycopg.Error as error:
@@ -131,15 +130,7 @@ def _literal(vector: Iterable[float]) -> str:
     return f"[{','.join(repr(float(value)) for value in vector)}]"
 
 
-T = TypeVar("T")
-_BATCH = 256
-_RETRIES = 3
-_LONGEST_WAIT = 60
-_local: weakref.WeakSet[QdrantStore] = weakref.WeakSet()
-"""Those open on a local store. One admits a single client, so they share it."""
-
-
-class QdrantStore:
+class QdrantCollection:
     """Give a server's `url`, or the `path` of a local store; with neither, the collection is in memory.
 
     A candidate's id is the payload's `id_field`, or else the point's own. A higher score is better, so a distance is
@@ -155,19 +146,16 @@ class QdrantStore:
         api_key_env: str | None = None,
         id_field: str | None = None,
         vector_name: str | None = None,
-        timeout: int = 30,
     ) -> None:
-        if url and path:
-            raise InputError("Qdrant is at a `url` or at a `path`. Give one of them.")
-        self._library = needed("qdrant_client", "qdrant")
+        self._library = import_extra("qdrant_client", "qdrant")
         self._collection, self._id_field, self._vector_name = collection, id_field, vector_name
         self._remote = bool(url)
         self._key = key_in(api_key_env) if api_key_env else None
         self._sign: float | None = None
         where: dict[str, Any] = {"path": os.fspath(path)} if path else {"location": ":memory:"}
         if url:
-            where = {"url": plain_url(url), "api_key": self._key, "timeout": timeout, "check_compatibility": False}
-            where["trust_env"] = not is_loopback(url)
+            where = {"url": plain_url(url), "api_key": self._key, "timeout": _TIMEOUT_SECONDS}
+            where |= {"check_compatibility": False, "trust_env": not is_loopback(url)}
         self._folder = os.path.realpath(path) if path else None
         shared = next((each._client for each in _local if each._folder == self._folder), None)
         self._client: Any = shared or self._call(lambda: self._library.QdrantClient(**where), InputError)
@@ -186,9 +174,7 @@ class QdrantStore:
         return int(self._call(lambda: self._client.count(self._collection, exact=True), InputError).count)
 
     def create(self, ids: Sequence[str], vectors: Sequence[Sequence[float]] | Any) -> None:
-        """Make a collection for cosine search and fill it, or finish filling one. Its points are numbered from 0."""
-        if not self._id_field or self._vector_name:
-            raise InputError("a new collection keeps its ids in an `id_field`, and has one unnamed vector.")
+        """Make a collection for cosine search and fill it, or finish filling one. Ids go in `id_field`."""
         models = self._library.models
         if self.count() is None:
             shape = models.VectorParams(size=len(vectors[0]), distance=models.Distance.COSINE)

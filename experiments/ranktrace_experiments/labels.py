@@ -1,92 +1,51 @@
-"""Pool the runs' top results, have a model grade them, and score each run on those grades."""
+"""Labels made by a language model: pool the runs' top results, have it grade them, and store a copy of each run.
+
+A copy is an ordinary run, and the original is left as it was.
+"""
 
 from __future__ import annotations
 
 import random
-import threading
+import secrets
+import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from itertools import zip_longest
 from statistics import fmean
 
 from ranktrace.internal import InputError
+from ranktrace_collector import open_store
 from ranktrace_evaluation.datasets import Source
 from ranktrace_evaluation.diagnosis.explain import counted
 from ranktrace_evaluation.files import digest
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, Metric
-from ranktrace_evaluation.reports.summary import parse_metrics
+from ranktrace_evaluation.reports.summary import Evaluation, parse_metrics, summarize
 from ranktrace_evaluation.runner.provenance import revision
-from ranktrace_evaluation.runs import ModelLabels, Run, listing
-from ranktrace_experiments.labels.pool import Db, Pool, Texts, pools, stored_runs, text_of
-from ranktrace_experiments.labels.runs import named_sweep, publish_copy, publish_sweep
-from ranktrace_experiments.prompts import DATA_NOTICE, TOP_GRADE, checked, fill, grade_in, tagged
-from ranktrace_integrations.language_models import CallError, LanguageModel, Reply, Usage
+from ranktrace_evaluation.runner.writer import RunWriter
+from ranktrace_evaluation.runs import JudgedQuery, ModelLabels, Run, listing, read_manifest
+from ranktrace_experiments.prompts import TOP_GRADE, Progress, checked, fill, grades, language_model, tagged
+from ranktrace_experiments.sweeps.record import Sweep, find_sweep, save_sweep, sweeps
+from ranktrace_experiments.texts import Db, Texts, stored_runs, text_of
+from ranktrace_integrations.language_models import LanguageModel, Usage
 
-Progress = Callable[[int, int], None]
-MAX_CONCURRENCY = 64
-_FAILURES_IN_A_ROW = 10
+MARK = "model-labelled"
+PROMPT = """\
+{query}
 
+{document}
 
-@dataclass(frozen=True)
-class Grades:
-    by_prompt: Mapping[str, int | None]
-    """None where the call failed, or the reply could not be read."""
-    errors: Mapping[str, str]
-    """By prompt."""
-    usage: Usage
+How useful is the document to someone who searched for the query?
+0: it does not help, even if it is on the same topic
+1: it gives a part of what they need
+2: it gives what they need
+Reply with 0, 1 or 2, and nothing else."""
+MAX_DOCUMENT = 16_000
+CHECKED = 100
+"""With `only_unjudged`, how many of the pairs that people judged are also put to the model."""
 
-    @property
-    def unparsed(self) -> int:
-        return sum(grade is None for grade in self.by_prompt.values()) - len(self.errors)
-
-    def warnings(self, outcome: str) -> Iterator[str]:
-        if self.unparsed:
-            yield f"{counted(self.unparsed, 'reply', 'replies')} held no clear grade; {outcome}."
-        if self.errors:
-            [(cause, _)] = Counter(self.errors.values()).most_common(1)
-            yield f"{counted(len(self.errors), 'call')} failed ({cause}); {outcome}. Repeat the command to try again."
-
-
-def language_model(model: str | LanguageModel, concurrency: int) -> LanguageModel:
-    if not 1 <= concurrency <= MAX_CONCURRENCY:
-        raise InputError(f"--concurrency is {concurrency}. Give 1 to {MAX_CONCURRENCY}.")
-    return LanguageModel(model) if isinstance(model, str) else model
-
-
-def grades(model: LanguageModel, prompts: Iterable[str], concurrency: int, progress: Progress | None) -> Grades:
-    """Each distinct prompt is asked once."""
-    distinct = list(dict.fromkeys(prompts))
-    stopped = threading.Event()
-
-    def ask(prompt: str) -> Reply | CallError:
-        try:
-            return CallError("it was not asked") if stopped.is_set() else model.ask(prompt, system=DATA_NOTICE)
-        except CallError as error:
-            return error
-        except InputError:
-            stopped.set()
-            raise
-
-    replies: dict[str, Reply] = {}
-    errors: dict[str, str] = {}
-    in_a_row = 0
-    pool = ThreadPoolExecutor(concurrency, "ranktrace-judge")
-    try:
-        for done, (prompt, outcome) in enumerate(zip(distinct, pool.map(ask, distinct), strict=True), 1):
-            if isinstance(outcome, Reply):
-                replies[prompt], in_a_row = outcome, 0
-            else:
-                errors[prompt], in_a_row = str(outcome), in_a_row + 1
-            if in_a_row == min(_FAILURES_IN_A_ROW, len(distinct)) and not stopped.is_set():
-                raise InputError(f"stopped after {counted(in_a_row, 'failed call')} in a row: {outcome}.")
-            if progress:
-                progress(done, len(distinct))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-    found = {prompt: grade_in(replies[prompt]) if prompt in replies else None for prompt in distinct}
-    return Grades(found, errors, Usage.of(replies.values()))
+Pair = tuple[str, str]
+"""A query's id, and a judged id."""
 
 
 @dataclass(frozen=True)
@@ -124,24 +83,6 @@ def in_words(found: Agreement | None) -> str:
     if found.both_relevant or found.human_only:
         return f"{opening}; those are all of relevant documents, so they cannot show whether it accepts too much."
     return f"{opening}; those are all of irrelevant documents, so they cannot show whether it rejects too much."
-
-
-PROMPT = """\
-{query}
-
-{document}
-
-How useful is the document to someone who searched for the query?
-0: it does not help, even if it is on the same topic
-1: it gives a part of what they need
-2: it gives what they need
-Reply with 0, 1 or 2, and nothing else."""
-MAX_DOCUMENT = 16_000
-CHECKED = 100
-"""With `only_unjudged`, how many of the pairs that people judged are also put to the model."""
-
-Pair = tuple[str, str]
-"""A query's id, and a judged id."""
 
 
 @dataclass(frozen=True)
@@ -208,7 +149,7 @@ def judge(
         raise InputError(f"--depth is {depth}. Give 1 or more.")
     template = checked(PROMPT if prompt is None else prompt, "query", "document")
     names = [runs] if isinstance(runs, str) else list(runs)
-    if swept := named_sweep(names, db):
+    if swept := _named_sweep(names, db):
         names = [each.run for each in swept.runs]
         if not metrics and parse_metrics(swept.metrics) != parse_metrics(DEFAULT_METRICS):
             metrics = swept.metrics
@@ -221,7 +162,7 @@ def judge(
     model = language_model(model, concurrency)
     originals, texts = stored_runs(names, db), Texts(dataset, queries, corpus, split)
     keys = {run.id: texts.keys(run) for run in originals}
-    pooled = pools(originals, keys, texts, depth)
+    pooled = _pools(originals, keys, texts, depth)
     pairs = _chosen(pooled, only_unjudged)
     prompts, warnings = _prompts(pairs, pooled, texts, originals, template)
 
@@ -242,8 +183,8 @@ def judge(
     provider, _, own_name = model.name.partition(":")
     name = f"{provider}:{revision(own_name)}"
     what = "the unjudged among the top" if only_unjudged else "the top"
-    caution = f"These scores are model-labelled: {name} judged {what} {depth} of {counted(len(originals), 'run')}."
-    caution += f" {in_words(agreed)}"
+    summary = f"These scores are model-labelled: {name} judged {what} {depth} of {counted(len(originals), 'run')}."
+    summary += f" {in_words(agreed)}"
     ids = tuple(run.id for run in originals)
     for run in originals:
         if all(query.id not in scored for query in run.queries):
@@ -252,8 +193,8 @@ def judge(
             )
     copies = []
     for run in originals:
-        made = ModelLabels(name, run.id, ids, depth, only_unjudged, digest(template), caution)
-        copy = publish_copy(run, scored, keys[run.id], made, measures, db)
+        made = ModelLabels(name, run.id, ids, depth, only_unjudged, digest(template), summary)
+        copy = _store_copy(run, scored, keys[run.id], made, measures, db)
         human = _human_metrics(run, measures)
         copies.append(LabelledRun(copy.run, copy.name, run.id, copy.n, copy.metrics, copy.intervals, human))
 
@@ -264,7 +205,7 @@ def judge(
         warnings.append(f"a metric looks deeper than the top {depth}, where nothing was judged. Raise --depth.")
     unjudged = len(pairs) - len(graded)
     return Judging(
-        caution,
+        summary,
         name,
         depth,
         only_unjudged,
@@ -275,8 +216,38 @@ def judge(
         found.usage,
         tuple(labels),
         tuple(warnings),
-        publish_sweep(swept, {each.copy_of: each.run for each in copies}, measures, db) if swept else None,
+        _store_sweep_copy(swept, {each.copy_of: each.run for each in copies}, measures, db) if swept else None,
     )
+
+
+@dataclass
+class Pool:
+    """Of one query."""
+
+    human: Mapping[str, float]
+    text: str | None = None
+    candidates: dict[str, list[str]] = field(default_factory=dict)
+    """By the id that is judged, the candidates that stand for it: itself, or its chunks."""
+
+
+def _pools(runs: Sequence[Run], keys: Mapping[str, Mapping[str, str]], texts: Texts, depth: int) -> dict[str, Pool]:
+    """By query. `keys` holds `Texts.keys` by run."""
+    found: dict[str, Pool] = {}
+    for run in runs:
+        if made := run.manifest.get("model_labels"):
+            raise InputError(f"{run.name} is model-labelled already. Judge the run that it copies: {made['copy_of']}.")
+        for query in run.queries:
+            pool, text = found.setdefault(query.id, Pool(query.judgments.grades)), texts.query(query)
+            pool.text = pool.text or text
+            if pool.human != query.judgments.grades or text not in (None, pool.text):
+                raise InputError(
+                    f"the runs have different judgments or texts for query {query.id}. Judge runs of one dataset."
+                )
+            for id in [id for id in query.ids if id not in query.judgments.ignored][:depth]:
+                chunks = pool.candidates.setdefault(keys[run.id].get(id, id), [])
+                if id not in chunks:
+                    chunks.append(id)
+    return found
 
 
 def _chosen(pooled: Mapping[str, Pool], only_unjudged: bool) -> list[Pair]:
@@ -360,3 +331,96 @@ def _scored(
 def _human_metrics(run: Run, metrics: Sequence[Metric]) -> dict[str, float]:
     judged = [query for query in run.queries if query.judgments.grades]
     return {str(m): fmean(m.score(query.ids, query.judgments) for query in judged) for m in metrics if judged}
+
+
+def _store_copy(
+    run: Run,
+    labels: Mapping[str, Mapping[str, float]],
+    keys: Mapping[str, str],
+    made: ModelLabels,
+    metrics: Sequence[Metric],
+    db: Db,
+) -> Evaluation:
+    """`labels` holds the model's grades for each query that the copy is to have."""
+    chunks: dict[str, list[str]] = {}
+    for id, key in keys.items():
+        chunks.setdefault(key, []).append(id)
+    name, original = f"{run.name}:{MARK}", read_manifest(run.manifest)
+    with RunWriter(db) as writer:
+        queries = [
+            _relabelled(query, labels[query.id], keys, chunks, writer.run, keep_human=made.only_unjudged)
+            for query in run.queries
+            if query.id in labels
+        ]
+        manifest = replace(
+            original,
+            metrics=tuple(map(str, metrics)),
+            label_hash=digest([MARK, {query.id: query.judgments.grades for query in queries}]),
+            model_labels=made,
+            tags=(*original.tags, MARK),
+            unlabelled=0,
+            unjudged=original.unjudged + len(run.queries) - len(queries),
+            warnings=tuple(text for text in original.warnings if "ranktrace judge" not in text),
+        )
+        if not made.only_unjudged:
+            manifest = replace(manifest, pending=0, unverified=0)
+        result = summarize(Run(writer.run, name, asdict(manifest), tuple(metrics), queries))
+        figures = replace(
+            manifest,
+            n=result.n,
+            failed=result.failed,
+            stale=result.stale,
+            scores=result.metrics,
+            latency_ms=result.latency_ms,
+            cost_per_1000=result.cost_per_1000,
+        )
+        for query in queries:
+            writer.add(query)
+        writer.publish(name, asdict(figures))
+    return result
+
+
+def _relabelled(
+    query: JudgedQuery,
+    by_model: Mapping[str, float],
+    keys: Mapping[str, str],
+    chunks: Mapping[str, list[str]],
+    run: str,
+    *,
+    keep_human: bool,
+) -> JudgedQuery:
+    grades = {**by_model, **(query.judgments.grades if keep_human else {})}
+    aliases = {id: key for key in grades for id in chunks.get(key, ())} | {id: keys[id] for id in grades if id in keys}
+    trace_id = f"{time.time_ns() // 1_000_000:012x}{secrets.token_hex(10)}"
+    return replace(
+        query,
+        trace=query.trace and query.trace._replace(id=trace_id, run=run),
+        judgments=replace(query.judgments, grades=grades, aliases=aliases),
+        model_labelled=frozenset(by_model),
+        not_in_corpus=query.not_in_corpus if keep_human else (),
+        stale=query.stale if keep_human else {},
+    )
+
+
+def _named_sweep(names: Sequence[str], db: Db) -> Sweep | None:
+    """The sweep that one of the names stands for. A run of the same name comes first."""
+    with open_store(db) as store:
+        others = set(names).difference(*((run.id, run.name) for run in store.runs()))
+        found = others and others & {key for sweep in sweeps(store) for key in (sweep.id, sweep.name)}
+        if not found:
+            return None
+        sweep = find_sweep(store, min(found))
+    if len(set(names)) > 1:
+        raise InputError(f"{sweep.name} is a sweep. Name it alone, or name runs.")
+    if len({run.dataset for run in sweep.runs}) > 1:
+        raise InputError(f"sweep {sweep.name} has several datasets, and a pool is of one. Sweep each with --dataset.")
+    return sweep
+
+
+def _store_sweep_copy(sweep: Sweep, copies: Mapping[str, str], metrics: Sequence[Metric], db: Db) -> str:
+    """`copies` holds the id of each run's copy. Returns the new sweep's id."""
+    runs = tuple(replace(each, run=copies[each.run]) for each in sweep.runs)
+    copy = Sweep(secrets.token_hex(6), f"{sweep.name}:{MARK}", time.time_ns(), tuple(map(str, metrics)), runs)
+    with open_store(db) as store:
+        save_sweep(store, copy)
+    return copy.id

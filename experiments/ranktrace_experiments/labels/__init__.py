@@ -1,1 +1,0 @@
-"""Labels made by a language model, for the pooled results of stored runs."""
