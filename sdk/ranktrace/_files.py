@@ -34,12 +34,13 @@ def private(path: str | os.PathLike[str], flags: int) -> int:
 
 
 @contextlib.contextmanager
-def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
+def atomic(path: Path, *, durable: bool = False, within: Path | None = None) -> Iterator[Path]:
     """Where to make a file or a folder that then takes the name `path` whole. After an error nothing is left.
 
-    A `durable` file is on the disk, under its name, when the block ends.
+    A `durable` file is on the disk, under its name, when the block ends. The draft lies `within` a folder on the same
+    file system, or else beside `path`.
     """
-    draft = path.with_name(f".ranktrace-{os.urandom(8).hex()}{DRAFT}")
+    draft = (within or path.parent) / f".ranktrace-{os.urandom(8).hex()}{DRAFT}"
     try:
         yield draft
         if durable:

@@ -14,7 +14,7 @@ from ranktrace._capture.spec import MAX_NAME, Spec, flags_of, name_of, signature
 from ranktrace._capture.streams import is_lazy
 from ranktrace._errors import InputError, require_extra
 from ranktrace._export import lifecycle
-from ranktrace._export.client import TOKEN_VARIABLE, is_loopback, parse_retry_after
+from ranktrace._export.client import TOKEN_VARIABLE, is_loopback, is_loopback_host, parse_retry_after
 from ranktrace._export.spool import DEFAULT_DB, SUFFIX, spool_folder
 from ranktrace._export.wire import (
     FEEDBACK_KEY,

@@ -11,7 +11,7 @@ FORK = multiprocessing.get_context("forkserver")
 PRELOADED = """
     pytest typer rich.progress bm25s openai pandas yaml ranktrace_cli.main ranktrace_collector.server
     ranktrace_dashboard.app ranktrace_evaluation ranktrace_replay ranktrace_experiments.demo.tour scipy.stats
-    ranktrace_experiments.sweeping.running ranktrace_experiments.tradeoffs
+    ranktrace_experiments.sweeps.run ranktrace_experiments.tradeoffs
 """.split()  # noqa: SIM905
 REFUSED = "an example may not reach"
 

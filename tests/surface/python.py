@@ -18,6 +18,7 @@ from ranktrace.rules import Rule
 PACKAGES = ("ranktrace", "ranktrace_evaluation", "ranktrace_replay", "ranktrace_experiments")
 _MADE_BY_USERS = ("Redaction", "Middleware", "Code", "Traffic", "LanguageModel")
 """With rules and stages. Any other class is a result, whose constructor is private."""
+_INTERNAL = ("internal", "clients")
 _LONGEST_DEFAULT = 60
 
 
@@ -25,7 +26,7 @@ def modules():
     yield from PACKAGES
     for package in ("ranktrace", "ranktrace_integrations"):
         found = pkgutil.iter_modules(importlib.import_module(package).__path__)
-        yield from (f"{package}.{each.name}" for each in found if each.name[0] != "_" and each.name != "internal")
+        yield from (f"{package}.{each.name}" for each in found if each.name[0] != "_" and each.name not in _INTERNAL)
 
 
 def _default(field):

@@ -6,6 +6,7 @@ import contextlib
 import encodings.idna  # noqa: F401  (or the export thread imports it, and a fork in mid-import deadlocks the child)
 import gzip
 import http.client
+import ipaddress
 import os
 import re
 import ssl
@@ -56,7 +57,14 @@ def service_name() -> str | None:
 
 
 def is_loopback(url: str) -> bool:
-    return re.fullmatch(r"localhost|::1|127(\.\d+){3}", urlsplit(url).hostname or "") is not None
+    return is_loopback_host(urlsplit(url).hostname or "")
+
+
+def is_loopback_host(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def endpoint(base: str | None, token: str | None) -> Destination | None:
