@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ranktrace_evaluation.gate.report import Section
+    from ranktrace_evaluation.gate.report import Section as OldSection
     from ranktrace_evaluation.reports.summary import Evaluation
+    from ranktrace_evaluation.sections import Section
 
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -65,6 +66,35 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], right: Iterable[
         print("  ".join(gaps[i] + cell if i in numbers else cell + gaps[i] for i, cell in enumerate(line)).rstrip())
 
 
+def show_sections(sections: Iterable[Section]) -> None:
+    """With a blank line between them.
+
+    A line break in users' text must not start a line of its own, which a CI runner may take for a command.
+    """
+    first = True
+    for section in sections:
+        if section.has_body:
+            if not first:
+                say()
+            first = False
+            title = [f"{section.title}:"] if section.title else []
+            for line in (*title, *section.sentences, *(f"  {item}" for item in section.items)):
+                say(line.replace("\n", " "))
+            if section.table and section.table.rows:
+                table(section.table.header, section.table.rows, section.table.right)
+            for note in section.notes:
+                say(note.replace("\n", " "))
+        # Where both streams go to one pipe, a warning follows what it is about.
+        sys.stdout.flush()
+        for warning in section.warnings:
+            warn(warning.replace("\n", " "))
+
+
+def command(*words: str, db: str | None) -> str:
+    """A command for the user to run next, on the same store."""
+    return shlex.join(["ranktrace", *words, *(["--db", db] if db else [])])
+
+
 @contextlib.contextmanager
 def working(description: str) -> Iterator[Callable[[int, int], None]]:
     """Show a progress bar, fed `(done, total)`. Whatever users' code prints meanwhile goes to stderr."""
@@ -79,7 +109,7 @@ def working(description: str) -> Iterator[Callable[[int, int], None]]:
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-def show(result: Evaluation, db: str | None, *, every_metric: bool = False, more: Iterable[Section] = ()) -> None:
+def show(result: Evaluation, db: str | None, *, every_metric: bool = False, more: Iterable[OldSection] = ()) -> None:
     from ranktrace_evaluation.reports.text import figures, headline
 
     say(headline(result))
@@ -92,6 +122,5 @@ def show(result: Evaluation, db: str | None, *, every_metric: bool = False, more
         if section.rows:
             table(section.header, section.rows, section.right)
     if miss := next((miss for miss in result.misses if miss.cause == "dropped"), next(iter(result.misses), None)):
-        command = ["ranktrace", "explain", result.run, "--query", miss.example, *(["--db", db] if db else [])]
         say()
-        say(f"See one: {shlex.join(command)}")
+        say(f"See one: {command('explain', result.run, '--query', miss.example, db=db)}")

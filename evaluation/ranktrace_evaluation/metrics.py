@@ -89,6 +89,7 @@ _NAME = re.compile(
     r"(?P<family>[a-z_]+?)(?:_cut|_at)?(?:\((?P<before>[^()]*)\))?(?:[@_.]?(?P<k>[0-9]{1,9}))?(?:\((?P<after>[^()]*)\))?"
 )
 _GAINS = {"linear": "linear", "exp": "exp", "exponential": "exp"}
+DEFAULT_K = 10
 _HALF_LIFE_DAYS = 30.0
 # 2 ** grade must leave room to be summed in a float.
 _MAX_EXPONENT = 1000
@@ -187,6 +188,15 @@ class Metric:
         # Only ratios matter, so the nearest document weighs 1: old collections would otherwise underflow to zero.
         nearest = min((abs(ages[key]) for key in relevant), default=0.0)
         return {key: max(0.5 ** ((abs(ages[key]) - nearest) / self.half_life), math.ulp(0.0)) for key in relevant}
+
+
+def parse_metrics(metrics: str | Iterable[str | Metric]) -> tuple[Metric, ...]:
+    return tuple(dict.fromkeys(map(Metric.parse, [metrics] if isinstance(metrics, str) else metrics)))
+
+
+def cutoff(metrics: Iterable[Metric]) -> int:
+    """The last rank at which a document counts as delivered: the first cut-off among the metrics."""
+    return next((metric.k for metric in metrics if metric.k), DEFAULT_K)
 
 
 def score_all(metrics: Iterable[Metric], ids: Sequence[str], judgments: Judgments) -> list[float]:

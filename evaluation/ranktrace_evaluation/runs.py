@@ -13,10 +13,11 @@ from typing import Any, Literal
 
 from ranktrace.internal import Call, InputError, Trace
 from ranktrace_collector.store.interface import RunQuery, RunRecord, Selection, Store
+from ranktrace_evaluation import formats
+from ranktrace_evaluation.formats import listing as listing
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, Judgments, Metric
 
 _TRACES_PER_READ = 500
-_LISTED = 10
 
 
 @dataclass(frozen=True)
@@ -94,10 +95,12 @@ def find_run(store: Store, name_or_id: str) -> RunRecord:
     raise InputError(f"no run {name_or_id!r}. The runs, newest first: {listing([run.name for run in runs])}.")
 
 
-def listing(names: Sequence[str], most: int = _LISTED) -> str:
-    """The first few distinct names, for a message."""
-    distinct = list(dict.fromkeys(names))
-    return ", ".join(distinct[:most]) + (f" and {len(distinct) - most} more" if len(distinct) > most else "")
+def need_labels(run: Run | RunRecord, what: str = "quality") -> None:
+    if unlabelled := run.manifest.get("unlabelled"):
+        raise InputError(
+            f"{run.name} has no judgments for {formats.queries(unlabelled)}, so its {what} is not "
+            f"known. Have a model label them with `ranktrace judge {run.id}`."
+        )
 
 
 def run_metrics(record: RunRecord) -> tuple[Metric, ...]:

@@ -1,4 +1,4 @@
-"""Intervals and tests over queries.
+"""Intervals and tests over queries, which assume only that each query's value lies in a known range.
 
 The sample is joined by one more value, the worst possible, and the p-value against "the mean is at most m" is the
 chance that a uniformly random (Dirichlet) weighting of those values averages m or less. That is the chance that
@@ -19,6 +19,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from ranktrace.internal import InputError
 
+TIE = 1e-12
+"""Values this near are one value, reached by sums in another order."""
 _GRID = 512
 _ROUNDING = 1e-9
 _STEP = 0.4
@@ -36,20 +38,21 @@ class Sample:
     high: float
 
     @classmethod
-    def of(cls, values: ArrayLike, low: float, high: float) -> Sample:
-        distinct, repeats = np.unique(np.asarray(values, dtype=np.float64), return_counts=True)
+    def of(cls, values: ArrayLike, low: float, high: float, counts: ArrayLike | None = None) -> Sample:
+        distinct, places = np.unique(np.asarray(values, dtype=np.float64).ravel(), return_inverse=True)
+        repeats = np.bincount(places, None if counts is None else np.asarray(counts))
         slack = _ROUNDING * (high - low)
         if not -math.inf < low <= high < math.inf or not ((distinct >= low - slack) & (distinct <= high + slack)).all():
             raise ValueError(f"values must be numbers in the finite range [{low}, {high}]")
-        distinct, counts = distinct.clip(low, high), repeats.astype(np.float64)
+        distinct, weights = distinct.clip(low, high), repeats.astype(np.float64)
         if len(distinct) > _GRID and distinct[-1] > distinct[0]:
             # Sharing a value between its two neighbours on a grid keeps the mean and can only add spread.
             position = (distinct - distinct[0]) / (distinct[-1] - distinct[0]) * (_GRID - 1)
             below = np.minimum(position.astype(np.int64), _GRID - 2)
-            upper = counts * (position - below)
-            shared = np.bincount(np.append(below, below + 1), np.append(counts - upper, upper)).astype(np.float64)
-            distinct, counts = np.linspace(distinct[0], distinct[-1], _GRID)[shared > 0], shared[shared > 0]
-        return cls(distinct, counts, low, high)
+            upper = weights * (position - below)
+            shared = np.bincount(np.append(below, below + 1), np.append(weights - upper, upper)).astype(np.float64)
+            distinct, weights = np.linspace(distinct[0], distinct[-1], _GRID)[shared > 0], shared[shared > 0]
+        return cls(distinct, weights, low, high)
 
     @property
     def n(self) -> float:
@@ -58,6 +61,10 @@ class Sample:
     @property
     def mean(self) -> float:
         return float(np.clip(self.values @ self.counts / self.n, self.values[0], self.values[-1]))
+
+    def interval(self, confidence: float = 0.95) -> tuple[float, float]:
+        values, counts = tuple(self.values.tolist()), tuple(self.counts.tolist())
+        return _limits(values, counts, self.low, self.high, _alpha(confidence) / 2)
 
     def negated(self) -> Sample:
         return Sample(-self.values[::-1], self.counts[::-1], -self.high, -self.low)
@@ -160,9 +167,7 @@ _MAX_QUERIES = 10_000_000
 
 def interval(values: ArrayLike, *, low: float, high: float, confidence: float = 0.95) -> tuple[float, float]:
     """A two-sided interval for the mean of per-query values that are known to lie in [low, high]."""
-    tail = _alpha(confidence) / 2
-    sample = Sample.of(values, low, high)
-    return _limits(tuple(sample.values.tolist()), tuple(sample.counts.tolist()), low, high, tail)
+    return Sample.of(values, low, high).interval(confidence)
 
 
 # Metrics often share their values, as recall and hit rate do with one relevant document, and pages are reloaded.
@@ -243,6 +248,80 @@ def paired_p(deltas: ArrayLike, *, seed: int = 0) -> float:
     # Hoeffding's bound on the exact p-value goes below what the flips can resolve.
     bound = 1.0 if reached else 2 * math.exp(-(observed**2) / (2 * float(sizes @ sizes)))
     return min((reached + 1) / (_FLIPS + 1), bound)
+
+
+@dataclass(frozen=True, eq=False)
+class PairedEffect:
+    """What a change did to a metric over the same queries. Intervals and tests are worked out when asked for."""
+
+    lows: NDArray[np.float64]
+    highs: NDArray[np.float64]
+    """The least and the greatest that each delta can be. They are equal where it is known."""
+    counts: NDArray[np.int64]
+    """How many queries have each."""
+
+    @property
+    def n(self) -> int:
+        return int(self.counts.sum())
+
+    @property
+    def wins(self) -> int:
+        return int(self.counts[self.lows > 0].sum())
+
+    @property
+    def losses(self) -> int:
+        return int(self.counts[self.highs < 0].sum())
+
+    @property
+    def ties(self) -> int:
+        """A query whose limits leave its direction open is no win, loss or tie."""
+        return int(self.counts[(self.lows == 0) & (self.highs == 0)].sum())
+
+    @property
+    def known(self) -> bool:
+        return bool((self.lows == self.highs).all())
+
+    @property
+    def delta_low(self) -> float:
+        """The least that the mean delta can be; the mean delta itself if it is `known`."""
+        return math.fsum(self.lows * self.counts) / self.n
+
+    @property
+    def delta_high(self) -> float:
+        return math.fsum(self.highs * self.counts) / self.n
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """At 95%, whatever each delta is between its limits."""
+        return self._sample(self.lows).interval()[0], self._sample(self.highs).interval()[1]
+
+    @property
+    def p(self) -> float:
+        """Two-sided, against a mean delta of zero. It agrees with `interval`."""
+        return min(1.0, 2 * min(self._sample(self.lows).p_above(0), self._sample(self.highs).negated().p_above(0)))
+
+    @property
+    def p_sign_flip(self) -> float:
+        """Two-sided, against the two systems being interchangeable. It is the more sensitive, but needs `known`."""
+        if not self.known:
+            raise ValueError("a sign-flip test needs every delta")
+        return paired_p(np.repeat(self.lows, self.counts).round(12))
+
+    def _sample(self, deltas: NDArray[np.float64]) -> Sample:
+        return Sample.of(deltas, -1.0, 1.0, self.counts)
+
+
+def paired_effect(
+    deltas: ArrayLike, highs: ArrayLike | None = None, *, counts: ArrayLike | None = None
+) -> PairedEffect:
+    """From each query's metric after a change, minus its metric before. A delta within `TIE` of zero is a tie.
+
+    Where only limits are known, `deltas` has the lower and `highs` the upper. With `counts`, each delta stands for so
+    many queries, so that the parts of a large job need only count their distinct deltas and add up the counts.
+    """
+    ends = np.clip(np.array([deltas, deltas if highs is None else highs], dtype=np.float64), -1, 1)
+    ends[np.abs(ends) < TIE] = 0.0
+    return PairedEffect(ends[0], ends[1], np.asarray(np.ones(len(ends[0])) if counts is None else counts, np.int64))
 
 
 def holm(ps: Sequence[float]) -> list[float]:

@@ -14,6 +14,7 @@ from ranktrace_evaluation.statistics import (
     holm,
     interval,
     margin_test,
+    paired_effect,
     paired_p,
     queries_to_settle,
 )
@@ -147,3 +148,27 @@ def test_corrections():
     ps = list(np.random.default_rng(0).random(30).round(1) ** 3)
     assert benjamini_hochberg(ps) == pytest.approx(list(stats.false_discovery_control(ps)))
     assert holm([]) == benjamini_hochberg([]) == []
+
+
+def test_a_paired_effect_takes_rounding_for_a_tie_and_nothing_larger():
+    deltas = [0.1 + 0.2 - 0.3, 0.5, 0.25, -1e-10]
+    effect = paired_effect(deltas)
+    assert (effect.n, effect.wins, effect.losses, effect.ties) == (4, 2, 1, 1)
+    assert effect.delta_low == effect.delta_high == pytest.approx(0.1875)
+    assert effect.interval == pytest.approx(interval(deltas, low=-1, high=1))
+    assert effect.p_sign_flip == paired_p(deltas[1:])
+
+
+def test_a_paired_effect_between_limits_claims_only_what_holds_at_both():
+    effect = paired_effect([0.5] * 30 + [-0.5] * 30, [0.5] * 60)
+    assert (effect.known, effect.wins, effect.losses, effect.ties) == (False, 30, 0, 0)
+    assert (effect.delta_low, effect.delta_high, effect.p) == (0, 0.5, 1)
+    assert effect.interval[0] < 0 < 0.5 < effect.interval[1]
+    assert paired_effect([0.5] * 60).p < 0.001
+
+
+def test_counts_of_deltas_from_several_parts_give_the_effect_of_the_whole():
+    whole = paired_effect([0.5] * 30 + [0.0] * 50 + [-0.25] * 20)
+    parts = paired_effect([0.5, 0.0, -0.25, 0.5], counts=[10, 50, 20, 20])
+    for figure in ("n", "wins", "losses", "ties", "delta_low", "interval", "p", "p_sign_flip"):
+        assert getattr(parts, figure) == getattr(whole, figure)

@@ -10,16 +10,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from ranktrace.internal import TEXT_KINDS, InputError
+from ranktrace.internal import TEXT_KINDS
 from ranktrace_collector import open_store
 from ranktrace_collector.queries import percentiles
-from ranktrace_collector.store.interface import RunRecord
 from ranktrace_evaluation.diagnosis.explain import counted, cutoff, diagnose, miss
 from ranktrace_evaluation.diagnosis.graph import UNTRACED, Graph
 from ranktrace_evaluation.diagnosis.outcomes import STALE, NodeRanks
 from ranktrace_evaluation.identifiers import stored_query_id
 from ranktrace_evaluation.metrics import Judgments, Metric, score_all
+from ranktrace_evaluation.metrics import parse_metrics as parse_metrics
 from ranktrace_evaluation.runs import JudgedQuery, Run, Stale, cost, listing, load_run, model_caution, search_cost
+from ranktrace_evaluation.runs import need_labels as need_labels
 
 _SAMPLE = 3
 _SEPARATOR = re.compile(r"[\s,;|:=]")
@@ -224,20 +225,8 @@ def scorable(run: Run, metrics: Iterable[str | Metric] | None) -> tuple[Metric, 
     return asked
 
 
-def need_labels(run: Run | RunRecord, what: str = "quality") -> None:
-    if unlabelled := run.manifest.get("unlabelled"):
-        raise InputError(
-            f"{run.name} has no judgments for {counted(unlabelled, 'query', 'queries')}, so its {what} is not "
-            f"known. Have a model label them with `ranktrace judge {run.id}`."
-        )
-
-
 def stale_of(query: JudgedQuery) -> list[Stale]:
     return [Stale(query.id, id, "deleted" if change == "deleted" else "edited") for id, change in query.stale.items()]
-
-
-def parse_metrics(metrics: str | Iterable[str | Metric]) -> tuple[Metric, ...]:
-    return tuple(dict.fromkeys(map(Metric.parse, [metrics] if isinstance(metrics, str) else metrics)))
 
 
 @dataclass
