@@ -1,0 +1,149 @@
+"""The one pass over a run: a row for each query, and the means of each operator over those rows."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from ranktrace.internal import TEXT_KINDS
+from ranktrace_collector.queries import percentiles
+from ranktrace_evaluation.diagnosis.graph import UNTRACED, Graph
+from ranktrace_evaluation.diagnosis.outcomes import STALE, DocumentOutcome, NodeRanks, follow
+from ranktrace_evaluation.metrics import Metric, cutoff, score_all
+from ranktrace_evaluation.runs import JudgedQuery, cost
+
+_RECALL = Metric("recall")
+
+
+@dataclass(frozen=True)
+class ScoredQuery:
+    """One query's figures. Each is worked out once, when it is first asked for."""
+
+    query: JudgedQuery
+    metrics: Sequence[Metric]
+    ranking: Sequence[str] | None = None
+    """What is scored, for a query that has no trace to say so."""
+
+    @cached_property
+    def scores(self) -> dict[str, float]:
+        """Of the final ranking, by the metric's name."""
+        ids = self.query.ids if self.ranking is None else self.ranking
+        return dict(zip(map(str, self.metrics), score_all(self.metrics, ids, self.query.judgments), strict=True))
+
+    @cached_property
+    def _followed(self) -> tuple[Graph, list[NodeRanks], list[DocumentOutcome]]:
+        return follow(self.query, self.query.relevant, cutoff(self.metrics))
+
+    @property
+    def graph(self) -> Graph:
+        return self._followed[0]
+
+    @property
+    def ranks(self) -> list[NodeRanks]:
+        """Of the relevant documents, at each node of the graph."""
+        return self._followed[1]
+
+    @property
+    def outcomes(self) -> list[DocumentOutcome]:
+        """What became of each relevant document."""
+        return self._followed[2]
+
+
+def extend_order(order: list[str], labels: Iterable[str]) -> None:
+    """Add one search's operators to those of earlier searches. A new one goes after all that it came after."""
+    place = 0
+    for label in labels:
+        if label not in order:
+            order.insert(place, label)
+        place = max(place, order.index(label) + 1)
+
+
+@dataclass(frozen=True)
+class OperatorSummary:
+    name: str
+    """For an untraced step, where it is."""
+    kind: str
+    n: int
+    """The queries that its means are over: those that called it, and those that failed, which count as zero."""
+    metrics: Mapping[str, float]
+    """Of its output. Empty if it returns text, or nothing readable."""
+    recall: float | None
+    """Over its whole output: the most that any later operator can deliver from it. None without labels."""
+    candidates: float | None
+    """The mean length of its output."""
+    lost: int
+    """Relevant documents that it was the last to drop, apart from those whose evidence is stale."""
+    latency_ms: Mapping[str, float]
+    cost_per_1000: float | None = None
+
+
+@dataclass
+class _OperatorCalls:
+    kind: str
+    scores: list[list[float]] = field(default_factory=list)
+    """For each query where its output is known: every metric, then the recall of the whole list."""
+    sizes: list[int] = field(default_factory=list)
+    milliseconds: list[float] = field(default_factory=list)
+    calls: int = 0
+    calls_in_failures: int = 0
+    cost: float = 0.0
+
+
+class OperatorTotals:
+    """A search that failed counts as zero at each operator that it did not get past.
+
+    Left out, it would let a pipeline that fails on its hardest queries look better at every operator.
+    """
+
+    def __init__(self, metrics: Sequence[Metric]) -> None:
+        self._metrics = metrics
+        self._operators: dict[str, _OperatorCalls] = {}
+        self._order: list[str] = []
+        self._lost: Counter[str] = Counter()
+        self._failed = self._answered = 0
+
+    def add(self, row: ScoredQuery) -> None:
+        query, graph = row.query, row.graph
+        self._failed += query.error is not None
+        self._answered += query.error is None
+        extend_order(self._order, (node.label for node in graph.nodes))
+        self._lost.update(graph.node(o.operator).label for o in row.outcomes if o.operator and o.diagnosis not in STALE)
+        for node in graph.nodes:
+            operator = self._operators.setdefault(node.label, _OperatorCalls(node.kind))
+            # An untraced step shows only where it changed a list, so a mean over those queries would mislead.
+            if node.call is None:
+                continue
+            operator.calls += 1
+            operator.calls_in_failures += query.error is not None
+            if not query.warmup:
+                operator.milliseconds.append(node.call.milliseconds)
+            if query.error is None:
+                operator.cost += cost(node.call)
+            if node.kind not in TEXT_KINDS and (node.output or node.error is not None):
+                ids = node.output.ids if node.output else []
+                operator.scores.append([metric.score(ids, query.judgments) for metric in (*self._metrics, _RECALL)])
+            if node.output:
+                operator.sizes.append(len(node.output.ids) + node.output.omitted)
+
+    def summaries(self, *, labelled: bool = True) -> tuple[OperatorSummary, ...]:
+        return tuple(self._summary(name, labelled) for name in self._order)
+
+    def _summary(self, name: str, labelled: bool) -> OperatorSummary:
+        operator = self._operators[name]
+        unreached = 0 if operator.kind == UNTRACED else self._failed - operator.calls_in_failures
+        n = (len(operator.scores) or operator.calls) + unreached
+        means = [math.fsum(values) / n for values in zip(*operator.scores, strict=True)]
+        return OperatorSummary(
+            name=name,
+            kind=operator.kind,
+            n=n,
+            metrics=dict(zip(map(str, self._metrics), means, strict=False)),
+            recall=means[-1] if means and labelled else None,
+            candidates=sum(operator.sizes) / len(operator.sizes) if operator.sizes else None,
+            lost=self._lost[name],
+            latency_ms=percentiles(operator.milliseconds),
+            cost_per_1000=1000 * operator.cost / self._answered if operator.cost else None,
+        )
