@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ranktrace import rules
 from ranktrace.internal import InputError
 
 
@@ -60,6 +61,16 @@ class Change:
         if self.settings:
             parts.append("with " + ", ".join(f"{op}.{parameter}={value}" for op, parameter, value in self.settings))
         return ", ".join(parts) or "unchanged"
+
+
+def divide_settings(
+    settings: Mapping[str, Any], arguments: Iterable[str], rule: rules.Rule | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """New values for an operator's arguments, and for those parameters of its rule that are no argument."""
+    names, behind = set(arguments), rules.arguments_of(rule) if rule else {}
+    fixed = {name for name in (rules.parameters(rule) if rule else ()) if name not in behind and name not in names}
+    given = {name if name in names else behind.get(name, name): v for name, v in settings.items() if name not in fixed}
+    return given, {name: value for name, value in settings.items() if name in fixed}
 
 
 def parse_settings(texts: Iterable[str]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ranktrace import rules
 from ranktrace.internal import Call
-from ranktrace.rules import Predicate
+from ranktrace.rules import Rule
 from ranktrace_collector.store.interface import Learned
 from ranktrace_replay.partial_ranking import ANYTHING, PartialCandidate
 
@@ -30,25 +30,27 @@ class ContradictionError(Exception):
 
 @dataclass(slots=True)
 class KnownScores:
-    rule: Any
+    scorer: bool
+    """Whether the operator gives scores, and not verdicts."""
+    ascending: bool
     verdicts: dict[str, bool] = field(default_factory=dict)
     scores: dict[str, float] = field(default_factory=dict)
     ceilings: dict[str, tuple[float, float, bool]] = field(default_factory=dict)
     """For a candidate scored and cut: its range, up to the last survivor's score, and whether it fell short."""
 
     @classmethod
-    def of(cls, rule: Any, call: Call, learned: Iterable[Learned] = ()) -> KnownScores:
-        """`rule` is a `Predicate` or a `Pointwise` that reproduces the call."""
-        knowledge = cls(rule)
-        knowledge.add(*observed(call))
-        for lesson in learned:
-            if lesson.call == call.name:
-                knowledge.add(lesson.received, lesson.output, lesson.scores)
-        return knowledge
+    def of(cls, rule: Rule, call: Call, learned: Iterable[Learned] = ()) -> KnownScores:
+        """`rule` goes `per_candidate`, and reproduces the call."""
+        known = cls(rule.per_candidate == "score", getattr(rule, "ascending", False))
+        known.add(*observed(call))
+        for earlier in learned:
+            if earlier.call == call.name:
+                known.add(earlier.received, earlier.output, earlier.scores)
+        return known
 
     def add(self, received: Sequence[str], output: Sequence[str], scores: Sequence[Any] | None) -> bool:
         """Take in one call. True if it told anything new."""
-        if isinstance(self.rule, Predicate):
+        if not self.scorer:
             verdicts = dict.fromkeys(received, False)
             verdicts.update(zip(output, repeat(True)))
             if self.verdicts and any(self.verdicts.get(key, value) != value for key, value in verdicts.items()):
@@ -56,21 +58,21 @@ class KnownScores:
             size = len(self.verdicts)
             self.verdicts |= verdicts
             return len(self.verdicts) > size
-        news = False
+        is_new = False
         for identifier, score in zip(output, scores or (), strict=True):
             if identifier not in self.scores:
                 if identifier in self.ceilings and self._better(score, self._ceiling(self.ceilings.pop(identifier))):
                     raise ContradictionError
-                self.scores[identifier], news = score, True
+                self.scores[identifier], is_new = score, True
             elif not close(score, self.scores[identifier]):
                 raise ContradictionError
         if scores and len(output) < len(received):
-            news |= self._add_cut(received, output, self.scores[output[-1]])
-        return news
+            is_new |= self._add_cut(received, output, self.scores[output[-1]])
+        return is_new
 
     def _add_cut(self, received: Sequence[str], output: Sequence[str], last: float) -> bool:
-        kept, news, sign = set(output), False, 1 if self.rule.ascending else -1
-        ends = (last, math.inf) if self.rule.ascending else (-math.inf, last)
+        kept, is_new, sign = set(output), False, 1 if self.ascending else -1
+        ends = (last, math.inf) if self.ascending else (-math.inf, last)
         # The sort is stable: a candidate that came before the last survivor would have won a tie with it.
         split = received.index(output[-1])
         for part, ceiling in ((received[:split], (*ends, True)), (received[split:], (*ends, False))):
@@ -81,14 +83,14 @@ class KnownScores:
                     continue
                 old = self.ceilings.get(identifier)
                 if old is None or (sign * last, ceiling[2]) > (sign * self._ceiling(old), old[2]):
-                    self.ceilings[identifier], news = ceiling, True
-        return news
+                    self.ceilings[identifier], is_new = ceiling, True
+        return is_new
 
     def _ceiling(self, known: tuple[float, float, bool]) -> float:
-        return known[0 if self.rule.ascending else 1]
+        return known[0 if self.ascending else 1]
 
     def _better(self, score: float, than: float) -> bool:
-        return bool(score < than if self.rule.ascending else score > than) and not close(score, than)
+        return bool(score < than if self.ascending else score > than) and not close(score, than)
 
     def scoring(self, entry: PartialCandidate) -> tuple[float, float, bool]:
         score = self.scores.get(entry.id)
@@ -98,6 +100,6 @@ class KnownScores:
 def observed(call: Call) -> tuple[list[str], list[str], list[float | None] | None]:
     """What a complete call received, and what it returned or reported as cut, with the scores."""
     assert call.output is not None
-    received = rules.joined([ranking for ranking in call.received if ranking is not None])
+    received = rules.joined(rules.lanes_of(call))
     output = call.output if call.cut is None else rules.joined([call.output, call.cut])
     return received.ids, output.ids, output.scores

@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import NamedTuple
 
 from ranktrace.internal import PIPELINE, TEXT_KINDS, Argument, Call, Input, Trace
-from ranktrace.rules import RRF, Pointwise, Predicate, Weighted, joined
+from ranktrace.rules import Rule, from_json, has_new_scores, joined, lanes_of, recorded
 from ranktrace_collector.store.interface import Learned
 from ranktrace_replay.known_scores import ContradictionError, KnownScores
-from ranktrace_replay.rule_table import check, recorded_rule
+from ranktrace_replay.rule_table import check
 
 ENOUGH = 10
 """Different searches that must agree before an argument counts as constant."""
@@ -26,9 +26,16 @@ ROOT = ""
 RESULT = -1
 """The slot of the list that a call returns from the operators inside it."""
 _REMEMBERED_SHAPES = 512
-_SELECTING = ('"TopK"', '"Predicate"', '"Threshold"', '"Dedupe"')
 
 Slot = tuple[str, int]
+
+
+def known_rule(text: str | None) -> Rule | None:
+    """None also for a rule that this release does not know."""
+    try:
+        return from_json(text) if text else None
+    except ValueError:
+        return None
 
 
 @dataclass(slots=True)
@@ -54,10 +61,19 @@ class OperatorRecord:
     returns_only_new: bool = True
 
     @property
+    def rule(self) -> Rule | None:
+        """One of those that it declared."""
+        return known_rule(min(self.rules, default=None))
+
+    def always(self, trait: Callable[[Rule], bool]) -> bool:
+        """Whether it has rules, all of them with the trait, and they give its scores."""
+        declared = [known_rule(text) for text in self.rules]
+        return bool(declared) and all(rule and trait(rule) for rule in declared) and self.scores_follow
+
+    @property
     def passes_on(self) -> bool:
         """Whether it returns its candidates with the scores that they came with, or returns none."""
-        selects = self.rules and all(any(kind in rule for kind in _SELECTING) for rule in self.rules)
-        return self.kind in TEXT_KINDS or bool(selects and self.scores_follow and not self.distrust)
+        return self.kind in TEXT_KINDS or (self.always(lambda rule: rule.keeps_scores) and not self.distrust)
 
 
 @dataclass(slots=True)
@@ -185,21 +201,19 @@ class PipelineProfile:
     def _add_lists(self, call: Call, trace: Trace, learned: Sequence[Learned]) -> None:
         record = self.operators[call.operator]
         if call.output is not None and call.kind == "expand":
-            given = {identifier for ranking in call.received if ranking for identifier in ranking.ids}
+            given = call.given
             record.returns_inputs &= given.issubset(call.output.ids)
             record.returns_only_new &= given.isdisjoint(call.output.ids)
         if call.wiring.rule is None or record.distrust is not None:
             return
         try:
-            rule = recorded_rule(call.wiring.rule, call.wiring.arguments)
+            rule = recorded(call)
             record.scores_follow &= check(rule, call)
-            if learned and isinstance(rule, Predicate | Pointwise):
+            if learned and rule.per_candidate:
                 KnownScores.of(rule, call, learned)
-            if isinstance(rule, Pointwise | RRF | Weighted) and not record.rescores and call.output and call.output.ids:
-                whole = joined([ranking for ranking in call.received if ranking is not None])
-                arrived = set(zip(whole.ids, whole.scores or (), strict=False))
-                record.scored = isinstance(rule, Pointwise)
-                record.rescores = not arrived.issuperset(zip(call.output.ids, call.output.scores or (), strict=False))
+            is_scorer = rule.per_candidate == "score"
+            if (is_scorer or rule.is_fusion) and not record.rescores and call.output and call.output.ids:
+                record.scored, record.rescores = is_scorer, has_new_scores(joined(lanes_of(call)), call.output)
         except ValueError as error:
             record.distrust = f"it fails its check on {label(trace)}: {error}"
         except ContradictionError:
@@ -352,8 +366,7 @@ class Facts:
                 return False
             if reader != ROOT:
                 cutter = self.operators[reader]
-                only_cuts = cutter.rules and all('"TopK"' in rule for rule in cutter.rules) and cutter.scores_follow
-                if not (only_cuts and _stands_in(cutter.shapes_in, cutter.shapes_out)):
+                if not (cutter.always(lambda rule: rule.is_cut) and _stands_in(cutter.shapes_in, cutter.shapes_out)):
                     return False
                 if not self._shape_is_free(reader, seen | {name}):
                     return False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +12,7 @@ from ranktrace_evaluation.diagnosis.explain import counted
 from ranktrace_evaluation.runs import model_caution
 from ranktrace_replay.change import Change
 from ranktrace_replay.offline.engine import Label
-from ranktrace_replay.pipeline_profile import RESULT, Assumption, Facts
+from ranktrace_replay.pipeline_profile import RESULT, Assumption, Facts, known_rule
 
 
 @dataclass(frozen=True)
@@ -267,8 +266,8 @@ def _assumption(assumption: Assumption, all_facts: Collection[Facts]) -> str:
             return f"The argument `{detail}` of {name} always equalled one that was traced, and would still."
         always = record.first.value if record.first.faithful else "the same"
         return f"The argument `{detail}` of {name} was always {always}, and does not depend on earlier results."
-    rules = {rule for facts in all_facts if name in facts.operators for rule in facts.operators[name].rules}
-    types = " or ".join(sorted({found[1] for rule in rules if (found := re.match(r'\{"type":"(\w+)"', rule))}))
+    texts = {text for facts in all_facts if name in facts.operators for text in facts.operators[name].rules}
+    types = " or ".join(sorted({type(rule).__name__ for rule in map(known_rule, texts) if rule}))
     if kind == "stand_in":
         return f"The code of {name} cannot be given the new value, so its {types} rule ran in its place."
     return f"{name} follows its {types} rule beyond the inputs that it was recorded with."

@@ -12,39 +12,26 @@ from typing import Any
 
 import numpy as np
 
+from ranktrace import rules
 from ranktrace.internal import Call, Ranking
-from ranktrace.rules import (
-    RRF,
-    Dedupe,
-    Pointwise,
-    Predicate,
-    Rule,
-    Threshold,
-    TopK,
-    Weighted,
-    arg,
-    arguments_of,
-    fuse,
-    joined,
-    known_scores,
-    parameters,
-)
+from ranktrace.rules import RRF, Dedupe, Pointwise, Predicate, Rule, Threshold, TopK, Weighted, arg
 from ranktrace_replay.results import RuleHint
-from ranktrace_replay.rule_table import argument_values, check, resolved
+from ranktrace_replay.rule_table import check
 from ranktrace_replay.source import TraceSource
 from ranktrace_replay.suggestion import DEPTH_NAMES
 
 _KINDS = ("fuse", "filter", "rerank", "select")
 _CONSTANTS = (60, 0, 1, 2, 5, 10, 20, 30, 40, 50, 100)
 _TIES = ("first_seen", "id", "id_descending", "numeric_id")
-_PROMISES = {
-    Predicate: "its verdict on a candidate does not depend on the other candidates, nor on its rank or score",
-    Pointwise: "its score for a candidate does not depend on the other candidates, nor on the score it came with",
+_PROMISES: dict[str | None, str] = {
+    "verdict": "its verdict on a candidate does not depend on the other candidates, nor on its rank or score",
+    "score": "its score for a candidate does not depend on the other candidates, nor on the score it came with",
+    None: "it does the same with any other input",
 }
 
 
 @dataclass
-class _CallTraits:
+class _OperatorSample:
     """What a first look at an operator's calls says of the rules worth trying."""
 
     fullest: Call
@@ -54,7 +41,7 @@ class _CallTraits:
     rescores: bool = False
     lowest_kept: float = math.inf
     highest_dropped: float = -math.inf
-    rules: dict[str, Rule] = field(default_factory=dict)
+    fitting: dict[str, Rule] = field(default_factory=dict)
     """Those that have fitted every call so far, by their source."""
     unscored: set[str] = field(default_factory=set)
     """Those of them that give the order, and not the scores."""
@@ -75,14 +62,14 @@ class _CallTraits:
             elif score is not None:
                 self.highest_dropped = max(self.highest_dropped, score)
 
-    def sift(self, call: Call) -> None:
-        values = argument_values(call.wiring.arguments)
-        for source, rule in list(self.rules.items()):
+    def drop_misfits(self, call: Call) -> None:
+        values = rules.argument_values(call.wiring.arguments)
+        for source, rule in list(self.fitting.items()):
             try:
-                if not check(resolved(rule, values), call):
+                if not check(rules.resolve(rule, values), call):
                     self.unscored.add(source)
             except ValueError:
-                del self.rules[source]
+                del self.fitting[source]
 
 
 def hints(subject: TraceSource) -> tuple[RuleHint, ...]:
@@ -94,42 +81,38 @@ def hints(subject: TraceSource) -> tuple[RuleHint, ...]:
     }
     if not wanting:
         return ()
-    samples: dict[str, _CallTraits] = {}
+    samples: dict[str, _OperatorSample] = {}
     for call in _calls(subject, wanting):
         assert call.output is not None
-        whole = joined([ranking for ranking in call.received if ranking is not None])
-        samples.setdefault(call.operator, _CallTraits(call)).add(call, whole, call.output)
+        whole = rules.joined(rules.lanes_of(call))
+        samples.setdefault(call.operator, _OperatorSample(call)).add(call, whole, call.output)
     for sample in samples.values():
         # An operator that never changed a list fits every rule, and so shows none.
-        sample.rules = {_source(rule): rule for rule in _candidates(sample)} if sample.alters else {}
+        sample.fitting = {_as_code(rule): rule for rule in _candidates(sample)} if sample.alters else {}
     for call in _calls(subject, wanting):
-        samples[call.operator].sift(call)
+        samples[call.operator].drop_misfits(call)
     return tuple(hint for name, sample in samples.items() if (hint := _hint(name, sample)))
 
 
-def _hint(operator: str, sample: _CallTraits) -> RuleHint | None:
-    rules = [rule for source, rule in sample.rules.items() if source not in sample.unscored] or [*sample.rules.values()]
+def _hint(operator: str, sample: _OperatorSample) -> RuleHint | None:
+    fits = [rule for code, rule in sample.fitting.items() if code not in sample.unscored] or [*sample.fitting.values()]
     # An argument that could be either the constant or the limit is not shown to be one of them.
-    twofold = {name for rule in rules for name, uses in Counter(_arguments(rule)).items() if uses > 1}
-    rules = [rule for rule in rules if twofold.isdisjoint(_arguments(rule))] or rules
+    twofold = {name for rule in fits for name, uses in Counter(rules.arguments_of(rule).values()).items() if uses > 1}
+    fits = [rule for rule in fits if twofold.isdisjoint(rules.arguments_of(rule).values())] or fits
     # Lanes that hardly differ come out of a rank fusion as they do out of a join.
-    if not rules or (not isinstance(rules[0], RRF | Weighted) and any(isinstance(rule, RRF) for rule in rules)):
+    if not fits or (not fits[0].is_fusion and any(rule.is_fusion and not rule.needs_scores for rule in fits)):
         return None
-    promise = _PROMISES.get(type(rules[0]), "it does the same with any other input")
-    if unsettled := _unsettled([rule for rule in rules if type(rule) is type(rules[0])], sample.fullest):
+    promise = _PROMISES[fits[0].per_candidate]
+    if unsettled := _unsettled([rule for rule in fits if type(rule) is type(fits[0])], sample.fullest):
         promise += f", and its code agrees with the rule's {' and '.join(unsettled)}, which the traces leave open"
-    return RuleHint(operator, f"rule={_source(rules[0])}", promise)
+    return RuleHint(operator, f"rule={_as_code(fits[0])}", promise)
 
 
-def _arguments(rule: Rule) -> list[str]:
-    return list(arguments_of(rule).values())
-
-
-def _unsettled(rules: list[Rule], call: Call) -> list[str]:
+def _unsettled(fits: list[Rule], call: Call) -> list[str]:
     """The parameters on which rules that all fit disagree."""
     seen: dict[str, set[Any]] = {name: set() for name in ("constant", "limit", "normalize", "combine", "ties")}
-    for rule in rules:
-        values = parameters(resolved(rule, argument_values(call.wiring.arguments)))
+    for rule in fits:
+        values = rules.parameters(rules.resolve(rule, rules.argument_values(call.wiring.arguments)))
         if "constant" in values:
             values["constant"] += values["first_rank"]
         for name, known in seen.items():
@@ -144,10 +127,10 @@ def _calls(subject: TraceSource, operators: set[str]) -> Iterator[Call]:
                 yield call
 
 
-def _candidates(sample: _CallTraits) -> Iterator[Rule]:
+def _candidates(sample: _OperatorSample) -> Iterator[Rule]:
     """The rules that say most come first: a cut or a threshold also looks like a predicate."""
     call = sample.fullest
-    values = argument_values(call.wiring.arguments)
+    values = rules.argument_values(call.wiring.arguments)
     numbers: list[Any] = [arg(name) for name, value in values.items() if type(value) in (int, float)]
     whole = [name for name, value in values.items() if type(value) is int]
     # With no cut to go by, only its name speaks for an argument.
@@ -161,7 +144,7 @@ def _candidates(sample: _CallTraits) -> Iterator[Rule]:
         yield from (Pointwise(limit, ascending=ascending) for limit, ascending in product(limits, (False, True)))
 
 
-def _selections(sample: _CallTraits, numbers: list[Any], limits: list[Any]) -> Iterator[Rule]:
+def _selections(sample: _OperatorSample, numbers: list[Any], limits: list[Any]) -> Iterator[Rule]:
     yield from (TopK(limit) for limit in limits if limit is not None)
     yield from (Dedupe(limit) for limit in limits)
     yield from (Threshold(minimum=number) for number in numbers)
@@ -171,9 +154,11 @@ def _selections(sample: _CallTraits, numbers: list[Any], limits: list[Any]) -> I
     yield Predicate()
 
 
-def _fusions(sample: _CallTraits, numbers: list[Any], limits: list[Any]) -> Iterator[Rule]:
+def _fusions(sample: _OperatorSample, numbers: list[Any], limits: list[Any]) -> Iterator[Rule]:
     call = sample.fullest
-    lists = [arg(name) for name, value in argument_values(call.wiring.arguments).items() if isinstance(value, list)]
+    lists = [
+        arg(name) for name, value in rules.argument_values(call.wiring.arguments).items() if isinstance(value, list)
+    ]
     shapes: list[Any] = [RRF(constant=value, first_rank=first) for value in (*numbers, *_CONSTANTS) for first in (1, 0)]
     shapes += [
         Weighted(normalize=how, combine=by) for by in ("sum", "max") for how in (None, "minmax", "max", "zscore")
@@ -188,10 +173,11 @@ def _fitted_weights(shape: Rule, call: Call) -> Iterator[list[float]]:
     """A fused score is a weighted sum of what each lane would give alone, so the weights are a linear fit."""
     assert call.output is not None
     with contextlib.suppress(ValueError, np.linalg.LinAlgError):
-        rule = resolved(shape, argument_values(call.wiring.arguments))
-        shares = [dict(fuse(rule, [lane])) for lane in call.received if lane is not None]
+        rule = rules.resolve(shape, rules.argument_values(call.wiring.arguments))
+        fused = [rule.apply([lane]) for lane in rules.lanes_of(call)]
+        shares = [dict(zip(alone.ids, alone.scores or (), strict=True)) for alone in fused]
         table = np.array([[share.get(identifier, 0.0) for share in shares] for identifier in call.output.ids])
-        fit = np.linalg.lstsq(table, np.array(known_scores(call.output)), rcond=None)[0]
+        fit = np.linalg.lstsq(table, np.array(rules.known_scores(call.output)), rcond=None)[0]
         yield [round(float(weight), 6) for weight in fit]
 
 
@@ -200,8 +186,8 @@ def _roundest(above: float, up_to: float) -> float:
     return next((rounded for digits in range(16) if above < (rounded := round(middle, digits)) <= up_to), up_to)
 
 
-def _source(rule: Rule) -> str:
-    values: dict[str, Any] = parameters(rule)
+def _as_code(rule: Rule) -> str:
+    values: dict[str, Any] = rules.parameters(rule)
     shown = [
         f.name for f in fields(rule) if f.default is MISSING or values[f.name] != f.default or f.name == "constant"
     ]

@@ -31,10 +31,8 @@ from ranktrace_collector.store.interface import Learned, Result, RunQuery, RunRe
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, Judgments, Metric
 from ranktrace_evaluation.reports.summary import need_labels
 from ranktrace_evaluation.runs import find_run, judged_queries, run_metrics
-from ranktrace_replay.change import Change
-from ranktrace_replay.offline.engine import divide_settings
+from ranktrace_replay.change import Change, divide_settings
 from ranktrace_replay.pipeline_profile import Assumption, Facts, OperatorRecord, PipelineProfile
-from ranktrace_replay.rule_table import load_rule
 
 Db = Location | Store
 MAX_NEWEST = 100_000
@@ -302,9 +300,7 @@ def operators_of(subject: TraceSource) -> dict[str, OperatorRecord]:
 
 
 def rule_of(record: OperatorRecord) -> Rule | None:
-    with contextlib.suppress(ValueError):
-        return load_rule(min(record.rules))
-    return None
+    return record.rule
 
 
 def validate(change: Change, subject: TraceSource) -> None:
@@ -316,7 +312,7 @@ def validate(change: Change, subject: TraceSource) -> None:
         raise InputError(f"{subject.name} has no operator {min(unknown)!r}. Its operators are: {', '.join(operators)}.")
     for name, parameter, text in change.settings:
         record = operators[name.partition("#")[0]]
-        rule, value = rule_of(record), json.loads(text)
+        rule, value = record.rule, json.loads(text)
         known = [*record.arguments, *(rules.parameters(rule) if rule else ())]
         if parameter not in known:
             has = f"It has: {', '.join(dict.fromkeys(known))}." if known else "It has none; give it an argument."
@@ -329,10 +325,11 @@ def validate(change: Change, subject: TraceSource) -> None:
 
 
 def _check_value(rule: Rule, record: OperatorRecord, parameter: str, value: Any) -> None:
-    arguments, values = divide_settings({parameter: value}, set(record.arguments), rule)
+    arguments, values = divide_settings({parameter: value}, record.arguments, rule)
     values |= {name: value for name, source in rules.arguments_of(rule).items() if source in arguments}
-    type(rule)(**rules.parameters(rule) | values)
-    if values.get("weights") is not None and len(value) != record.lanes:
+    replace(rule, **values)
+    weighs_lanes = any(rule.domains[name].tuned_as == "lane_weights" for name in values)
+    if weighs_lanes and value is not None and len(value) != record.lanes:
         raise ValueError(f"It fuses {record.lanes} lanes, and needs a weight for each")
 
 

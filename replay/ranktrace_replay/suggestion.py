@@ -16,7 +16,6 @@ import numpy as np
 
 from ranktrace import rules
 from ranktrace.internal import InputError
-from ranktrace.rules import Threshold
 from ranktrace_collector.connection import Location
 from ranktrace_collector.store.interface import Result
 from ranktrace_evaluation.metrics import Metric
@@ -27,7 +26,7 @@ from ranktrace_replay.live.engine import Code
 from ranktrace_replay.pipeline_profile import OperatorRecord
 from ranktrace_replay.results import Suggestion, Suggestions
 from ranktrace_replay.runner import Progress, ReplayRunner, lot
-from ranktrace_replay.source import TraceSource, Traffic, held, labelled_ids, operators_of, rule_of
+from ranktrace_replay.source import TraceSource, Traffic, held, labelled_ids, operators_of
 
 DEPTH_NAMES = ("k", "top_k", "top_n", "limit", "depth", "n", "size")
 _DEPTH_FACTORS = (0.25, 0.5, 0.75, 1.5, 2, 3, 5)
@@ -54,7 +53,7 @@ def _parameters(
     subject: TraceSource, name: str, record: OperatorRecord, depth: int | None
 ) -> Iterator[tuple[str, Any, list[Any]]]:
     recorded = {key: json.loads(value) for key, value in record.arguments.items() if value is not None}
-    rule = rule_of(record)
+    rule = record.rule
     behind = rules.arguments_of(rule) if rule else {}
     roles = {
         role: recorded.get(behind[role]) if role in behind else value
@@ -68,19 +67,20 @@ def _parameters(
         roles["limit"], behind = recorded[key], behind | {"limit": key}
     for role, old in roles.items():
         values: list[Any] = []
-        if role == "limit" and type(old) is int:
+        tuned_as = rule.domains[role].tuned_as if rule and role != "limit" else "depth"
+        if tuned_as == "depth" and type(old) is int:
             values = [max(1, round(old * factor)) for factor in _DEPTH_FACTORS]
             # A list that is deep enough for the metric is not cut shorter than the metric reads.
             values = [value for value in values if depth is None or old < depth or value >= depth]
-        elif role == "constant":
+        elif tuned_as == "rank_constant":
             values = list(_CONSTANTS)
-        elif role == "weights" and record.lanes > 1:
+        elif tuned_as == "lane_weights" and record.lanes > 1:
             base = old or [1] * record.lanes
             lanes = range(record.lanes if record.lanes > 2 else 1)
             values = [
                 [w * f if at == lane else w for at, w in enumerate(base)] for lane in lanes for f in _WEIGHT_FACTORS
             ]
-        elif isinstance(rule, Threshold) and role in ("minimum", "maximum") and old is not None:
+        elif tuned_as == "score" and old is not None:
             values = _quantiles(subject, name)
         yield behind.get(role, role), old, values
 

@@ -22,7 +22,9 @@ from ranktrace._capture.decorators import traced_operator
 from ranktrace._capture.search import ActiveCall
 from ranktrace._capture.spec import Spec, flags_of
 from ranktrace._lineage import MAX_CANDIDATES, Ranking
-from ranktrace.rules import RRF, Dedupe, Weighted, arg
+from ranktrace.rules import Pointwise, Rule, arg
+
+__all__ = ["dedupe", "keep", "rescore", "rrf", "threshold", "top_k", "weighted"]
 
 
 def listed(lane: Any, reader: Reader | None = None) -> tuple[list[Any], Ranking]:
@@ -37,27 +39,26 @@ def listed(lane: Any, reader: Reader | None = None) -> tuple[list[Any], Ranking]
     return items, snapshot[0]
 
 
-def apply(rule: Any, lanes: Sequence[Any], call: ActiveCall | None) -> list[Any]:
-    """The output of an operator that follows a fusion, `TopK`, `Threshold` or `Dedupe` rule."""
+def apply(rule: Rule, lanes: Sequence[Any], call: ActiveCall | None) -> list[Any]:
+    """The output of an operator that follows a computable rule."""
     read = [listed(lane) for lane in lanes]
     items, rankings = [item for lane, _ in read for item in lane], [ranking for _, ranking in read]
-    whole, limit = rules.joined(rankings), getattr(rule, "limit", None)
-    if isinstance(rule, RRF | Weighted):
-        first = dict(zip(reversed(whole.ids), reversed(items), strict=True))
-        fused = [(identifier, first[identifier], score) for identifier, score in rules.fuse(rule, rankings)]
-        return _scored(fused, limit, call)
-    if isinstance(rule, Dedupe):
-        return [items[place] for place in rules.first_occurrences(whole.ids)][:limit]
-    return [items[place] for place in rules.kept(rule, whole)]
+    whole = rules.joined(rankings)
+    if not rule.is_fusion:
+        return [items[place] for place in rule.select(whole)[: rule.max_length]]
+    first = dict(zip(reversed(whole.ids), reversed(items), strict=True))
+    fused = rule.apply(rankings, cut=False)
+    ranked = [(key, first[key], score) for key, score in zip(fused.ids, fused.scores or (), strict=True)]
+    return _scored(ranked, rule.max_length, call)
 
 
-def _scored(ranked: Sequence[tuple[str, Any, float]], limit: Any, call: ActiveCall | None) -> list[Any]:
+def _scored(ranked: Sequence[tuple[str, Any, float | None]], limit: int | None, call: ActiveCall | None) -> list[Any]:
     kept = ranked[:limit]
     if call is not None:
         call.scores = [score for _, _, score in kept] or None
         if cut := ranked[len(kept) :]:
             call.cut = Ranking([identifier for identifier, _, _ in cut], [score for _, _, score in cut])
-    return [with_score(item, score) for _, item, score in kept]
+    return [with_score(item, cast(float, score)) for _, item, score in kept]
 
 
 class Scoring:
@@ -74,7 +75,7 @@ class Scoring:
             self._places = [p for p in rules.first_occurrences(self._ids) if self._ids[p] not in self._known]
         self.wanted = [self._items[place] for place in self._places]
 
-    def ranked(self, given: Any, rule: Any) -> list[Any]:
+    def ranked(self, given: Iterable[float], rule: Pointwise) -> list[Any]:
         scores = list(map(float, given))
         if len(scores) != len(self._places):
             raise ValueError(f"the scorer gave {len(scores)} scores for {len(self._places)} candidates")
@@ -85,8 +86,6 @@ class Scoring:
         order: Iterable[int] = rules.by_score([last if math.isnan(s) else s for s in scores], rule.ascending)
         return _scored([(self._ids[p], self._items[p], scores[p]) for p in order], rule.limit, self._call)
 
-
-__all__ = ["dedupe", "keep", "rescore", "rrf", "threshold", "top_k", "weighted"]
 
 _Operator = Callable[..., list[Any]]
 _Scores = Iterable[float]

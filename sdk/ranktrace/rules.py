@@ -3,20 +3,21 @@
 A rule is checked against every recorded call before it is trusted. Any parameter may be a value, or `arg("name")`
 for an argument of the operator. `limit` keeps that many candidates; None keeps all.
 
-Rules arrive here resolved, with no `arg` left in them; hence `Any`. What a rule cannot do raises ValueError.
+A rule's methods need it resolved, with no `arg` left in it. What a rule cannot do raises ValueError.
 """
 
 from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import lru_cache
 from operator import itemgetter
-from typing import Any, Literal, get_args
+from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
-from ranktrace._lineage import Ranking
+from ranktrace._lineage import Argument, Call, Ranking
 
 __all__ = ["RRF", "Boost", "Dedupe", "Pointwise", "Predicate", "Prefix", "Rule", "Threshold", "TopK", "Weighted"]
 
@@ -34,125 +35,333 @@ class _Arg:
         return f"rt.arg({self.name!r})"
 
 
-def _number(value: object) -> bool:
+def arg(name: str) -> Any:
+    """Stands, in a rule, for the value of the operator's argument `name` in each call."""
+    return _Arg(name)
+
+
+class Domain(NamedTuple):
+    """The values that a rule's parameter may take."""
+
+    description: str
+    holds: Callable[[Any], bool]
+    tuned_as: Literal["depth", "rank_constant", "lane_weights", "score"] | None = None
+    """How `suggest` picks other values to try. None if it leaves the parameter alone."""
+
+
+def _is_number(value: object) -> bool:
     return hasattr(value, "__float__") and not isinstance(value, bool) and value == value
 
 
-def _check(name: str, value: object) -> str | None:
-    """What the parameter should have been, if it is not valid."""
-    if name == "limit":
-        whole = value is None or (hasattr(value, "__index__") and value.__index__() >= 0)
-        return None if whole else "a whole number from 0, or None"
-    if name == "weights":
-        valid = value is None or (isinstance(value, list | tuple) and all(map(_number, value)))
-        return None if valid else "a list of numbers, one for each lane"
-    if name in ("constant", "first_rank", "minimum", "maximum"):
-        return None if _number(value) or (value is None and name.endswith("imum")) else "a number"
-    choices = {"ties": get_args(_Ties), "normalize": (None, *get_args(_Normalize))}
-    choices |= {"mode": get_args(_Mode), "combine": get_args(_Combine)}
-    allowed = choices.get(name, (True, False))
-    return None if value in allowed else "one of " + ", ".join(map(repr, allowed))
+def _one_of(*allowed: object) -> Domain:
+    return Domain("one of " + ", ".join(map(repr, allowed)), allowed.__contains__)
+
+
+_FLAG = _one_of(True, False)
+_NUMBER = Domain("a number", _is_number)
+_SCORE = Domain("a number", lambda value: value is None or _is_number(value), "score")
+_LIMIT = Domain(
+    "a whole number from 0, or None",
+    lambda value: value is None or (hasattr(value, "__index__") and value.__index__() >= 0),
+    "depth",
+)
+_WEIGHTS = Domain(
+    "a list of numbers, one for each lane",
+    lambda value: value is None or (isinstance(value, list | tuple) and all(map(_is_number, value))),
+    "lane_weights",
+)
 
 
 @dataclass(frozen=True)
 class Rule:
     """The type of every rule. Replay knows only the built-in ones, so it is not for subclassing."""
 
+    domains: ClassVar[Mapping[str, Domain]] = {"limit": _LIMIT}
+    """One for each parameter."""
+    computable: ClassVar[bool] = False
+    """Its output follows from its inputs alone, so `apply` and `check` work, and it can run in its operator's place."""
+    per_candidate: ClassVar[Literal["verdict", "score"] | None] = None
+    """What its operator gives each candidate, whatever the list. Once seen, that is known for any other list."""
+    is_retriever: ClassVar[bool] = False
+    is_fusion: ClassVar[bool] = False
+    is_cut: ClassVar[bool] = False
+    """It keeps the start of its input, and never looks inside a candidate."""
+    needs_scores: ClassVar[bool] = False
+    keeps_scores: ClassVar[bool] = False
+    """It returns candidates with the scores that they came with."""
+
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if not isinstance(value, _Arg) and (expected := _check(field.name, value)):
-                raise ValueError(f"{type(self).__name__}: {field.name} must be {expected}, not {value!r}")
+        for name, value in parameters(self).items():
+            if not isinstance(value, _Arg) and not (domain := self.domains[name]).holds(value):
+                raise ValueError(f"{type(self).__name__}: {name} must be {domain.description}, not {value!r}")
+
+    @property
+    def max_length(self) -> int | None:
+        """Its `limit`, if it has one."""
+        return getattr(self, "limit", None)
+
+    @property
+    def orders_by_id(self) -> bool:
+        return False
+
+    def select(self, ranking: Ranking) -> Sequence[int]:
+        """The places of the candidates that it returns, in their new order, before `limit` cuts them."""
+        raise ValueError("only its operator can tell which candidates it returns")
+
+    def apply(self, lanes: Sequence[Ranking], *, cut: bool = True) -> Ranking:
+        """Its output. Without `cut`, the candidates beyond its `limit` follow."""
+        whole = joined(lanes)
+        return picked(whole, self.select(whole)[: self.max_length if cut else None])
+
+    def check(self, lanes: Sequence[Ranking], output: Ranking) -> bool:
+        """Raise ValueError, with the difference, unless it gives this output.
+
+        Returns whether it gives the output's scores too. An operator may follow its rule and yet return other scores.
+        """
+        expected = self.apply(lanes)
+        check_ids(expected.ids, output.ids)
+        return expected.scores == output.scores
+
+    def missed_bound(self, score: float) -> tuple[str, float] | None:
+        """For a candidate that was dropped: the parameter that its score fell beyond, and that parameter's value."""
+        return None
+
+
+class FusionRule(Rule, ABC):
+    """Gives each candidate a share from every lane that has it, and sorts by the total."""
+
+    weights: Sequence[float] | None
+    limit: int | None
+    ties: _Ties
+
+    domains: ClassVar = {"limit": _LIMIT, "weights": _WEIGHTS, "ties": _one_of(*get_args(_Ties))}
+    computable = is_fusion = True
+
+    @abstractmethod
+    def totals(self, lanes: Sequence[Ranking]) -> dict[str, float]:
+        """Each candidate's fused score, in the order first seen."""
+
+    def rank_shares(self, lane: int, lanes: int, length: int) -> Sequence[float] | None:
+        """The share that each rank of one lane gives. None if shares do not follow from ranks."""
+        self._weights(lanes)
+        return None
+
+    def _weights(self, lanes: int) -> Sequence[float]:
+        if self.weights is not None and len(self.weights) != lanes:
+            raise ValueError(f"{len(self.weights)} weights for {lanes} lanes")
+        return [1.0] * lanes if self.weights is None else self.weights
+
+    @property
+    def orders_by_id(self) -> bool:
+        return self.ties != "first_seen"
+
+    def apply(self, lanes: Sequence[Ranking], *, cut: bool = True) -> Ranking:
+        fused = list(self.totals(lanes).items())
+        if self.ties == "numeric_id":
+            fused.sort(key=lambda pair: int(pair[0]))
+        elif self.ties != "first_seen":
+            fused.sort(reverse=self.ties == "id_descending")
+        fused.sort(key=itemgetter(1), reverse=True)
+        kept = fused[: self.limit] if cut else fused
+        ids, scores = zip(*kept, strict=True) if kept else ((), ())
+        return Ranking(list(ids), list(scores) or None)
+
+    def check(self, lanes: Sequence[Ranking], output: Ranking) -> bool:
+        expected = self.apply(lanes)
+        check_ids(expected.ids, output.ids)
+        if output.scores == expected.scores:
+            return True
+        if output.scores is None or not has_new_scores(joined(lanes), output):
+            return False
+        # The same order with other scores is luck: another constant or other weights were used.
+        for rank, (want, got) in enumerate(zip(expected.scores or (), output.scores, strict=True), 1):
+            if want is None or got is None or not math.isclose(want, got, rel_tol=1e-6, abs_tol=1e-6):
+                raise ValueError(f"at rank {rank} the rule gives the score {want:.6g}, and the record has {got}")
+        return False
 
 
 @dataclass(frozen=True, kw_only=True)
-class RRF(Rule):
+class RRF(FusionRule):
     """Reciprocal rank fusion: every occurrence adds `weight / (constant + rank)`, with ranks from `first_rank`.
 
     If `scaled`, the first of a lane gets its whole weight.
     """
 
-    constant: float | _Arg = 60
-    limit: int | _Arg | None = None
-    weights: Sequence[float] | _Arg | None = None
-    first_rank: int | _Arg = 1
-    ties: _Ties | _Arg = "first_seen"
-    scaled: bool | _Arg = False
+    constant: float = 60
+    limit: int | None = None
+    weights: Sequence[float] | None = None
+    first_rank: int = 1
+    ties: _Ties = "first_seen"
+    scaled: bool = False
+
+    domains: ClassVar = FusionRule.domains | {
+        "constant": _NUMBER._replace(tuned_as="rank_constant"),
+        "first_rank": _NUMBER,
+        "scaled": _FLAG,
+    }
+
+    def totals(self, lanes: Sequence[Ranking]) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        # Rounding decides between sums that are equal on paper, so scaling takes the very steps that Haystack takes.
+        for lane, given in zip(lanes, self._weights(len(lanes)), strict=True):
+            weight = given * len(lanes) if self.scaled else given
+            _add(totals, lane.ids, _reciprocal_ranks(weight, self.constant, self.first_rank, len(lane.ids)))
+        if self.scaled:
+            return {key: total / (len(lanes) / (self.constant + self.first_rank)) for key, total in totals.items()}
+        return totals
+
+    def rank_shares(self, lane: int, lanes: int, length: int) -> Sequence[float]:
+        scale = self.constant + self.first_rank if self.scaled else 1
+        return _reciprocal_ranks(self._weights(lanes)[lane] * scale, self.constant, self.first_rank, length)
+
+
+@lru_cache(maxsize=256)
+def _reciprocal_ranks(weight: float, constant: float, first_rank: float, length: int) -> tuple[float, ...]:
+    if constant + first_rank <= 0:
+        raise ValueError("constant plus first_rank must be above 0")
+    return tuple(weight / (constant + (first_rank + place)) for place in range(length))
+
+
+def _add(totals: dict[str, float], ids: Iterable[str], shares: Iterable[float], greatest: bool = False) -> None:
+    for identifier, share in zip(ids, shares, strict=True):
+        if identifier not in totals:
+            totals[identifier] = share
+        elif not greatest:
+            totals[identifier] += share
+        elif share > totals[identifier]:
+            totals[identifier] = share
 
 
 @dataclass(frozen=True, kw_only=True)
-class Weighted(Rule):
+class Weighted(FusionRule):
     """Score fusion: every occurrence adds `weight * score`, after `normalize` is applied to each lane.
 
     With `combine="max"`, a candidate gets the greatest of these in place of their sum.
     """
 
-    weights: Sequence[float] | _Arg | None = None
-    limit: int | _Arg | None = None
-    normalize: _Normalize | _Arg | None = None
-    ties: _Ties | _Arg = "first_seen"
-    combine: _Combine | _Arg = "sum"
+    weights: Sequence[float] | None = None
+    limit: int | None = None
+    normalize: _Normalize | None = None
+    ties: _Ties = "first_seen"
+    combine: _Combine = "sum"
+
+    domains: ClassVar = FusionRule.domains | {
+        "normalize": _one_of(None, *get_args(_Normalize)),
+        "combine": _one_of(*get_args(_Combine)),
+    }
+    needs_scores = True
+
+    def totals(self, lanes: Sequence[Ranking]) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        for lane, weight in zip(lanes, self._weights(len(lanes)), strict=True):
+            shares = [weight * score for score in self._normalized(known_scores(lane))]
+            _add(totals, lane.ids, shares, greatest=self.combine == "max")
+        return totals
+
+    def _normalized(self, scores: list[float]) -> list[float]:
+        if self.normalize is None or not scores:
+            return scores
+        if self.normalize == "zscore":
+            mean = sum(scores) / len(scores)
+            spread = math.sqrt(sum((score - mean) ** 2 for score in scores) / len(scores))
+            return [(score - mean) / spread if spread else 0.0 for score in scores]
+        low, high = min(scores) if self.normalize == "minmax" else 0.0, max(scores)
+        return [(score - low) / (high - low) if high != low else 1.0 for score in scores]
 
 
 @dataclass(frozen=True)
 class Predicate(Rule):
     """Keeps or drops each candidate on its own, whatever its neighbours, rank or score. Order is unchanged."""
 
+    per_candidate = "verdict"
+    keeps_scores = True
+
 
 @dataclass(frozen=True)
 class Pointwise(Rule):
     """Scores each candidate on its own, whatever its neighbours, rank or score, then sorts stably."""
 
-    limit: int | _Arg | None = None
+    limit: int | None = None
     _: KW_ONLY
-    ascending: bool | _Arg = False
+    ascending: bool = False
+
+    domains: ClassVar = {"limit": _LIMIT, "ascending": _FLAG}
+    per_candidate = "score"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Boost(Rule):
     """Multiplies each score by, or adds to it, an amount that depends on the candidate alone, then sorts stably."""
 
-    mode: _Mode | _Arg = "multiply"
-    limit: int | _Arg | None = None
+    mode: _Mode = "multiply"
+    limit: int | None = None
+
+    domains: ClassVar = {"limit": _LIMIT, "mode": _one_of(*get_args(_Mode))}
+    needs_scores = True
 
 
 @dataclass(frozen=True)
 class Threshold(Rule):
     """Keeps the candidates whose score is within the limits. Order is unchanged."""
 
-    minimum: float | _Arg | None = None
-    maximum: float | _Arg | None = None
+    minimum: float | None = None
+    maximum: float | None = None
     _: KW_ONLY
-    inclusive: bool | _Arg = True
+    inclusive: bool = True
+
+    domains: ClassVar = {"minimum": _SCORE, "maximum": _SCORE, "inclusive": _FLAG}
+    computable = needs_scores = keeps_scores = True
+
+    def passes(self, score: float) -> bool:
+        low = -math.inf if self.minimum is None else self.minimum
+        high = math.inf if self.maximum is None else self.maximum
+        return bool(low <= score <= high and (self.inclusive or score not in (self.minimum, self.maximum)))
+
+    def select(self, ranking: Ranking) -> Sequence[int]:
+        return [place for place, score in enumerate(known_scores(ranking)) if self.passes(score)]
+
+    def missed_bound(self, score: float) -> tuple[str, float] | None:
+        if self.minimum is not None and score <= self.minimum:
+            return "minimum", self.minimum
+        return ("maximum", self.maximum) if self.maximum is not None and score >= self.maximum else None
 
 
 @dataclass(frozen=True)
 class TopK(Rule):
     """Keeps the first `limit` candidates."""
 
-    limit: int | _Arg | None
+    limit: int | None
+
+    computable = is_cut = keeps_scores = True
+
+    def select(self, ranking: Ranking) -> Sequence[int]:
+        return range(len(ranking.ids))
 
 
 @dataclass(frozen=True)
 class Dedupe(Rule):
     """Joins its inputs in order, and keeps the first occurrence of each id."""
 
-    limit: int | _Arg | None = None
+    limit: int | None = None
+
+    computable = keeps_scores = True
+
+    def select(self, ranking: Ranking) -> Sequence[int]:
+        return first_occurrences(ranking.ids)
 
 
 @dataclass(frozen=True)
 class Prefix(Rule):
     """A retriever whose result at a smaller `limit` is the start of its result at a larger one."""
 
-    limit: int | _Arg | None = _Arg("k")
+    limit: int | None = arg("k")
+
+    is_retriever = True
 
 
-_TYPES: dict[str, type[Rule]] = {kind.__name__: kind for kind in Rule.__subclasses__()}
+# Rules as they are declared and recorded.
 
-
-def arg(name: str) -> _Arg:
-    """Stands, in a rule, for the value of the operator's argument `name` in each call."""
-    return _Arg(name)
+_TYPES: dict[str, type[Rule]] = {name: globals()[name] for name in __all__ if name != "Rule"}
 
 
 def parameters(rule: Rule) -> dict[str, Any]:
@@ -165,8 +374,11 @@ def arguments_of(rule: Rule) -> dict[str, str]:
 
 
 def resolve(rule: Rule, arguments: Mapping[str, Any]) -> Rule:
-    """The rule of one call. Raises KeyError for a missing argument, ValueError for an unfit one."""
-    return type(rule)(**parameters(rule) | {name: arguments[source] for name, source in arguments_of(rule).items()})
+    """The rule of one call. Raises ValueError for an argument that is missing or unfit."""
+    try:
+        return replace(rule, **{name: arguments[source] for name, source in arguments_of(rule).items()})
+    except KeyError as error:
+        raise ValueError(f"the value of its argument {error} was not recorded") from None
 
 
 def to_json(rule: Rule) -> str:
@@ -179,6 +391,7 @@ def to_json(rule: Rule) -> str:
     return json.dumps({"type": type(rule).__name__, **parameters(rule)}, default=plain, separators=(",", ":"))
 
 
+@lru_cache(maxsize=256)
 def from_json(text: str) -> Rule:
     """Raises ValueError for anything but a rule that this release knows."""
     try:
@@ -189,64 +402,28 @@ def from_json(text: str) -> Rule:
         raise ValueError(f"unknown rule {text}") from error
 
 
-def fuse(rule: Any, lanes: Sequence[Ranking]) -> list[tuple[str, float]]:
-    """Every candidate of the lanes with its `RRF` or `Weighted` score, best first and not yet cut."""
-    totals: dict[str, float] = {}
-    # Rounding decides between sums that are equal on paper, so scaling takes the very steps that Haystack takes.
-    scaled = isinstance(rule, RRF) and rule.scaled
-    weights = [weight * len(lanes) if scaled else weight for weight in _given_weights(rule, len(lanes))]
-    greatest = not isinstance(rule, RRF) and rule.combine == "max"
-    for lane, weight in zip(lanes, weights, strict=True):
-        if isinstance(rule, RRF):
-            shares: Iterable[float] = reciprocal_ranks(weight, rule.constant, rule.first_rank, len(lane.ids))
-        else:
-            shares = [weight * score for score in _normalized(known_scores(lane), rule.normalize)]
-        for identifier, share in zip(lane.ids, shares, strict=True):
-            if identifier not in totals:
-                totals[identifier] = share
-            elif not greatest:
-                totals[identifier] += share
-            elif share > totals[identifier]:
-                totals[identifier] = share
-    fused = list(totals.items())
-    if scaled:
-        fused = [(key, total / (len(lanes) / (rule.constant + rule.first_rank))) for key, total in fused]
-    if rule.ties == "numeric_id":
-        fused.sort(key=lambda pair: int(pair[0]))
-    elif rule.ties != "first_seen":
-        fused.sort(reverse=rule.ties == "id_descending")
-    fused.sort(key=itemgetter(1), reverse=True)
-    return fused
+def argument_values(arguments: Iterable[Argument]) -> dict[str, Any]:
+    return {a.name: json.loads(a.value) for a in arguments if a.faithful and a.value is not None}
 
 
-def lane_weights(rule: Any, lanes: int) -> Sequence[float]:
-    """What each lane's reciprocal ranks or scores are multiplied by, in effect."""
-    scale = rule.constant + rule.first_rank if getattr(rule, "scaled", False) else 1
-    return [weight * scale for weight in _given_weights(rule, lanes)]
+def recorded(call: Call) -> Rule:
+    """A call's rule with its arguments filled in. Raises ValueError if it has none that this release can use."""
+    if call.wiring.rule is None:
+        raise ValueError("it has no rule")
+    return _recorded(call.wiring.rule, call.wiring.arguments)
 
 
-def _given_weights(rule: Any, lanes: int) -> Sequence[float]:
-    if rule.weights is not None and len(rule.weights) != lanes:
-        raise ValueError(f"{len(rule.weights)} weights for {lanes} lanes")
-    return [1.0] * lanes if rule.weights is None else rule.weights
+@lru_cache(maxsize=1024)
+def _recorded(text: str, arguments: tuple[Argument, ...]) -> Rule:
+    return resolve(from_json(text), argument_values(arguments))
 
 
-@lru_cache(maxsize=256)
-def reciprocal_ranks(weight: float, constant: float, first_rank: float, length: int) -> tuple[float, ...]:
-    if constant + first_rank <= 0:
-        raise ValueError("constant plus first_rank must be above 0")
-    return tuple(weight / (constant + (first_rank + place)) for place in range(length))
+# Operations on lists, which rules share.
 
 
-def _normalized(scores: list[float], how: str | None) -> list[float]:
-    if how is None or not scores:
-        return scores
-    if how == "zscore":
-        mean = sum(scores) / len(scores)
-        spread = math.sqrt(sum((score - mean) ** 2 for score in scores) / len(scores))
-        return [(score - mean) / spread if spread else 0.0 for score in scores]
-    low, high = min(scores) if how == "minmax" else 0.0, max(scores)
-    return [(score - low) / (high - low) if high != low else 1.0 for score in scores]
+def lanes_of(call: Call) -> list[Ranking]:
+    """Those of its inputs that are known."""
+    return [ranking for ranking in call.received if ranking is not None]
 
 
 def known_scores(ranking: Ranking) -> list[float]:
@@ -256,17 +433,23 @@ def known_scores(ranking: Ranking) -> list[float]:
     return scores
 
 
-def passes(rule: Any, score: float) -> bool:
-    low = -math.inf if rule.minimum is None else rule.minimum
-    high = math.inf if rule.maximum is None else rule.maximum
-    return bool(low <= score <= high and (rule.inclusive or score not in (rule.minimum, rule.maximum)))
+def has_new_scores(given: Ranking, output: Ranking) -> bool:
+    """Whether some candidate is returned with a score that it did not come with."""
+    arrived = set(zip(given.ids, given.scores or (), strict=False))
+    return not arrived.issuperset(zip(output.ids, output.scores or (), strict=False))
 
 
-def kept(rule: Any, ranking: Ranking) -> Sequence[int]:
-    """The places that a `TopK` or a `Threshold` keeps."""
-    if isinstance(rule, Threshold):
-        return [place for place, score in enumerate(known_scores(ranking)) if passes(rule, score)]
-    return range(len(ranking.ids))[: rule.limit]
+def check_length(expected: int, recorded: int) -> None:
+    if expected != recorded:
+        raise ValueError(f"the rule gives {expected:,} candidate{'s' * (expected != 1)}, and the record has {recorded}")
+
+
+def check_ids(expected: list[str], recorded: list[str]) -> None:
+    if expected != recorded:
+        for rank, (want, got) in enumerate(zip(expected, recorded, strict=False), 1):
+            if want != got:
+                raise ValueError(f"at rank {rank} the rule gives {want!r}, and the record has {got!r}")
+        check_length(len(expected), len(recorded))
 
 
 def first_occurrences(ids: Sequence[str]) -> list[int]:
@@ -296,3 +479,8 @@ def joined(rankings: Sequence[Ranking]) -> Ranking:
 def picked(ranking: Ranking, places: Sequence[int]) -> Ranking:
     ids, scores = ranking.ids, ranking.scores
     return Ranking([ids[place] for place in places], [scores[place] for place in places] if scores and places else None)
+
+
+def fuse(rule: Rule, lanes: Sequence[Ranking]) -> list[tuple[str, float]]:
+    fused = rule.apply(lanes, cut=False)
+    return list(zip(fused.ids, known_scores(fused), strict=True))

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from ranktrace import rules
 from ranktrace.internal import PIPELINE, Call, Ranking, Trace
-from ranktrace.rules import Pointwise, Predicate, Prefix
 from ranktrace_collector.store.interface import Learned
 from ranktrace_replay.change import Change
 from ranktrace_replay.known_scores import ContradictionError, KnownScores, close, observed
 from ranktrace_replay.pipeline_profile import RESULT, ROOT, Assumption, Facts, edges
-from ranktrace_replay.rule_table import check, recorded_rule
+from ranktrace_replay.rule_table import check
 
 
 class LiveSearch(NamedTuple):
@@ -155,16 +155,16 @@ class AssumptionChecker:
     def _breaks_rule(self, old: Call, call: Call, same_context: bool) -> str | None:
         assert call.output is not None and old.output is not None
         try:
-            rule: Any = recorded_rule(call.wiring.rule, call.wiring.arguments)
+            rule = rules.recorded(call)
             check(rule, call)
             if not same_context:
                 return None
-            if isinstance(rule, Prefix) and all(map(alike, old.received, call.received)):
-                rules: list[Any] = [rule, recorded_rule(old.wiring.rule, old.wiring.arguments)]
-                depth = min((each.limit for each in rules if each.limit is not None), default=None)
+            if rule.is_retriever and all(map(alike, old.received, call.received)):
+                limits = (rule.max_length, rules.recorded(old).max_length)
+                depth = min((limit for limit in limits if limit is not None), default=None)
                 same = old.output.ids[:depth] == call.output.ids[:depth]
                 return None if same else "its shallower result was not the start of its deeper one"
-            if isinstance(rule, Predicate | Pointwise):
+            if rule.per_candidate:
                 if call.name not in self._knowledge:
                     self._knowledge[call.name] = KnownScores.of(rule, old, self._known)
                 if self._knowledge[call.name].add(*observed(call)):

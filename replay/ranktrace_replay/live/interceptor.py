@@ -11,12 +11,9 @@ from typing import Any
 
 from ranktrace import ops, rules
 from ranktrace.internal import ActiveCall, Held, Received, Spec, Stop, given_query, is_lazy, shapes
-from ranktrace.rules import RRF, Dedupe, Threshold, TopK, Weighted
-from ranktrace_replay.change import Change
+from ranktrace_replay.change import Change, divide_settings
 from ranktrace_replay.live.memo import Memo, ReturnKind, Undo, as_return_kind, declared_return_kind, return_kind_of
-from ranktrace_replay.offline.engine import divide_settings
 from ranktrace_replay.pipeline_profile import ROOT, Assumption, Facts, Removal
-from ranktrace_replay.rule_table import resolved
 
 
 @dataclass
@@ -191,14 +188,14 @@ class ReplayInterceptor:
         """The code cannot be given the new value, so its checked rule runs in its place."""
         spec, facts = call.spec, self._bench.facts
         record = facts.operators[spec.name]
-        usable = isinstance(spec.rule, RRF | Weighted | TopK | Threshold | Dedupe) and spec.name not in facts.distrust
+        usable = spec.rule is not None and spec.rule.computable and spec.name not in facts.distrust
         fits = record.shapes_in <= record.shapes_out | {"list:"} and not any(received.reader for received in lists)
         # A fusion may follow its rule and yet hand on the scores that its candidates came with.
         scores_alike = record.scores_follow or record.rescores or record.shapes_out <= {"list:", "list:id"}
         if spec.rule is None or not (usable and fits and scores_alike) or spec.name in self._bench.meddlers:
             raise self._refuse(f"the code of {call.name} cannot be given that value; make it an argument of a function")
         values = {**spec.defaults, **{n: v.value if type(v) is Held else v for n, v in call.arguments.items()}}
-        rule = resolved(spec.rule, values)
+        rule = rules.resolve(spec.rule, values)
         self.by_rule.add(spec.name)
         return ops.apply(dataclasses.replace(rule, **fixed), [received.value for received in lists], call)
 

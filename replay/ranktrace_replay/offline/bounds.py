@@ -1,4 +1,4 @@
-"""The least and greatest value that a metric can take over the worlds of an outlook."""
+"""The least and greatest value that a metric can take over the completions of a partial ranking."""
 
 from __future__ import annotations
 
@@ -9,21 +9,29 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from ranktrace_evaluation.metrics import Judgments, Metric
-from ranktrace_replay.partial_ranking import DELIVERED, Key, PartialCandidate, PartialRanking, completions, play, sift
+from ranktrace_replay.partial_ranking import (
+    DELIVERED,
+    Key,
+    PartialCandidate,
+    PartialRanking,
+    apply_cuts,
+    completions,
+    filtered,
+)
 
 MAX_STATES = 20_000
 
 
-def limits(outlook: PartialRanking, metrics: Sequence[Metric], judgments: Judgments) -> list[tuple[float, float]]:
-    ranking = outlook
+def limits(ranking: PartialRanking, metrics: Sequence[Metric], judgments: Judgments) -> list[tuple[float, float]]:
+    counted = ranking
     if judgments.ignored:
-        ranking = sift(outlook, [entry.id not in judgments.ignored for entry in outlook.entries])
-    keys = [judgments.key(entry.id) for entry in ranking.entries]
+        counted = filtered(ranking, [entry.id not in judgments.ignored for entry in ranking.entries])
+    keys = [judgments.key(entry.id) for entry in counted.entries]
     repeats = len(set(keys)) < len(keys)
-    if (repeats or not outlook.tight or any(map(_is_share, metrics))) and (listed := completions(outlook)):
+    if (repeats or not ranking.tight or any(map(_is_share, metrics))) and (listed := completions(ranking)):
         values = [[metric.score(ids, judgments) for ids in listed] for metric in metrics]
         return [(min(column), max(column)) for column in values]
-    return [_limits(ranking, keys, repeats, metric, metric.gains(judgments)) for metric in metrics]
+    return [_limits(counted, keys, repeats, metric, metric.gains(judgments)) for metric in metrics]
 
 
 def _is_share(metric: Metric) -> bool:
@@ -32,66 +40,66 @@ def _is_share(metric: Metric) -> bool:
 
 
 def _limits(
-    outlook: PartialRanking, keys: list[str], repeats: bool, metric: Metric, worth: Mapping[str, float]
+    ranking: PartialRanking, keys: list[str], repeats: bool, metric: Metric, gain_of: Mapping[str, float]
 ) -> tuple[float, float]:
-    gains = sure_gains = [worth.get(key, 0.0) for key in keys]
+    gains = sure_gains = [gain_of.get(key, 0.0) for key in keys]
     if not any(gains):
         return 0.0, 0.0
     if repeats and not metric.credits_repeats:
         # A document is credited once. Any of its occurrences may earn that; the safest one earns at least as much.
-        safety = sorted(range(len(keys)), key=lambda at: (-outlook.entries[at].fates[0], outlook.entries[at].worst))
+        safety = sorted(range(len(keys)), key=lambda at: (-ranking.entries[at].reaches[0], ranking.entries[at].worst))
         credited = {keys[at]: at for at in reversed(safety)}
         sure_gains = [
             gain if credited[key] == at else 0.0 for at, (key, gain) in enumerate(zip(keys, gains, strict=True))
         ]
     depth = metric.k or math.inf
     worst, best = (
-        _by_levels(outlook, sure_gains, sure_gains, depth, False),
-        _by_levels(outlook, gains, sure_gains, depth, True),
+        _by_levels(ranking, sure_gains, sure_gains, depth, False),
+        _by_levels(ranking, gains, sure_gains, depth, True),
     )
     if _is_share(metric):
-        fewest, most = (len(_favouring(outlook, [True] * len(keys), depth, side)) for side in (False, True))
+        fewest, most = (len(_wanted_ranks(ranking, [True] * len(keys), depth, side)) for side in (False, True))
         return sum(worst) / max(most, 1), sum(best) / max(fewest, sum(best), 1)
-    if outlook.tight and not repeats and len({*gains, 0.0}) > 2:
-        worst = _by_search(outlook, gains, metric, worth, False) or worst
-        best = _by_search(outlook, gains, metric, worth, True) or best
-    return metric.value(worst, worth), min(1.0, metric.value(best, worth))
+    if ranking.tight and not repeats and len({*gains, 0.0}) > 2:
+        worst = _by_search(ranking, gains, metric, gain_of, False) or worst
+        best = _by_search(ranking, gains, metric, gain_of, True) or best
+    return metric.value(worst, gain_of), min(1.0, metric.value(best, gain_of))
 
 
 def _extreme_placement(entry: PartialCandidate, wanted: bool, upper: bool) -> tuple[Key, int]:
-    """The place and fate of an entry in the world that is best, or worst, for the wanted ones.
+    """The place and reach of an entry in the completion that is best, or worst, for the wanted ones.
 
-    Every cut keeps a start of the list, so an entry can only ever push others down or out. The best world has the
+    Every cut keeps a start of the list, so an entry can only ever push others down or out. The best completion has the
     wanted entries as early as they can be, and the rest as late and as soon dropped; the worst has the reverse.
     """
-    fates = entry.fates
+    reaches = entry.reaches
     if upper:
-        return (entry.best, DELIVERED) if wanted and fates[-1] == DELIVERED else (entry.worst, fates[0])
-    if not wanted or fates[-1] != DELIVERED:
-        return entry.best, fates[-1]
+        return (entry.best, DELIVERED) if wanted and reaches[-1] == DELIVERED else (entry.worst, reaches[0])
+    if not wanted or reaches[-1] != DELIVERED:
+        return entry.best, reaches[-1]
     # If it can be dropped late, it takes up room first.
-    return (entry.worst, DELIVERED) if len(fates) == 1 else (entry.best, fates[-2])
+    return (entry.worst, DELIVERED) if len(reaches) == 1 else (entry.best, reaches[-2])
 
 
-def _favouring(outlook: PartialRanking, wanted: Sequence[bool], depth: float, upper: bool) -> list[bool]:
-    """Which ranks hold a wanted entry, in the best or the worst world for them."""
+def _wanted_ranks(ranking: PartialRanking, wanted: Sequence[bool], depth: float, upper: bool) -> list[bool]:
+    """Which ranks hold a wanted entry, in the best or the worst completion for them."""
     placed = []
-    for entry, want in zip(outlook.entries, wanted, strict=True):
-        key, fate = _extreme_placement(entry, want, upper)
-        placed.append((key, (want and fate == DELIVERED) != upper, (want, fate)))
+    for entry, want in zip(ranking.entries, wanted, strict=True):
+        key, reach = _extreme_placement(entry, want, upper)
+        placed.append((key, (want and reach == DELIVERED) != upper, (want, reach)))
     placed.sort(key=itemgetter(0, 1))
-    return play(map(itemgetter(2), placed), outlook.cuts, depth)
+    return apply_cuts(map(itemgetter(2), placed), ranking.cuts, depth)
 
 
 def _by_levels(
-    outlook: PartialRanking, gains: list[float], once: list[float], depth: float, upper: bool
+    ranking: PartialRanking, gains: list[float], once: list[float], depth: float, upper: bool
 ) -> list[float]:
-    """The gain at each rank. Each level of gain takes its own extreme world: exact for one level, sound for more."""
+    """The gain at each rank. Each level of gain takes its own extreme: exact for one level, sound for more."""
     by_rank: list[float] = []
     below = 0.0
     for level in sorted(set(filter(None, gains))):
         documents = sum([gain >= level for gain in once])
-        ranks = _favouring(outlook, [gain >= level for gain in gains], depth, upper)
+        ranks = _wanted_ranks(ranking, [gain >= level for gain in gains], depth, upper)
         by_rank += [0.0] * (len(ranks) - len(by_rank))
         for rank in [rank for rank, wanted in enumerate(ranks) if wanted][:documents]:
             by_rank[rank] += level - below
@@ -103,7 +111,7 @@ class _Slot(NamedTuple):
     key: Key
     """Its own, or the best that it could have."""
     gain: float
-    fates: tuple[int, ...]
+    reaches: tuple[int, ...]
     arrival: float = -1
     """Of a loose entry: the place that breaks its ties, if that could put it between two that tie."""
 
@@ -116,66 +124,66 @@ class _State(NamedTuple):
 
 
 class _SearchSpace:
-    """Entries with no gain go where `_kindest` puts them. Those with a gain and no known score are loose."""
+    """Entries with no gain go where `_extreme_placement` puts them. Those with a gain and no known score are loose."""
 
-    def __init__(self, outlook: PartialRanking, gains: Sequence[float], upper: bool) -> None:
+    def __init__(self, ranking: PartialRanking, gains: Sequence[float], upper: bool) -> None:
         self._fixed: list[_Slot] = []
         loose: list[_Slot] = []
-        for entry, gain in zip(outlook.entries, gains, strict=True):
+        for entry, gain in zip(ranking.entries, gains, strict=True):
             if not gain:
-                key, fate = _extreme_placement(entry, False, upper)
-                self._fixed.append(_Slot(key, 0.0, (fate,)))
+                key, reach = _extreme_placement(entry, False, upper)
+                self._fixed.append(_Slot(key, 0.0, (reach,)))
             elif entry.best == entry.worst:
-                self._fixed.append(_Slot(entry.best, gain, entry.fates))
+                self._fixed.append(_Slot(entry.best, gain, entry.reaches))
             else:
-                loose.append(_Slot(entry.best, gain, entry.fates, entry.worst[1]))
+                loose.append(_Slot(entry.best, gain, entry.reaches, entry.worst[1]))
         self._fixed.sort()
-        last = {card.key[0]: card.key[1] for card in self._fixed if all(map(math.isfinite, card.key))}
+        last = {slot.key[0]: slot.key[1] for slot in self._fixed if all(map(math.isfinite, slot.key))}
         spans = [(place, last[score]) for (score, place), *_ in (*self._fixed, *loose) if score in last]
-        # Loose entries that differ in nothing that matters are dealt as one kind.
+        # Loose entries that differ in nothing that matters count as one kind.
         kinds = Counter(
-            card if any(start <= card.arrival < end for start, end in spans) else card._replace(arrival=-1)
-            for card in loose
+            slot if any(start <= slot.arrival < end for start, end in spans) else slot._replace(arrival=-1)
+            for slot in loose
         )
         self._kinds, self.start = list(kinds), _State(0, tuple(kinds.values()), -1)
 
-    def moves(self, deal: _State) -> Iterator[tuple[_Slot, _State]]:
-        used, left, tied = deal
+    def moves(self, state: _State) -> Iterator[tuple[_Slot, _State]]:
+        used, left, tied = state
         score = place = math.inf
         if used < len(self._fixed):
             score, place = self._fixed[used].key
             yield self._fixed[used], _State(used + 1, left, -1)
             if used and self._fixed[used - 1].key[0] == score:
                 tied = max(tied, self._fixed[used - 1].key[1])
-        for at, card in enumerate(self._kinds):
-            must_tie = math.isfinite(score + place) and (tied >= 0 or card.key[0] == score)
-            if left[at] and card.key <= (score, place) and (not must_tie or tied < card.arrival < place):
-                yield card, _State(used, (*left[:at], left[at] - 1, *left[at + 1 :]), card.arrival if must_tie else -1)
+        for at, slot in enumerate(self._kinds):
+            must_tie = math.isfinite(score + place) and (tied >= 0 or slot.key[0] == score)
+            if left[at] and slot.key <= (score, place) and (not must_tie or tied < slot.arrival < place):
+                yield slot, _State(used, (*left[:at], left[at] - 1, *left[at + 1 :]), slot.arrival if must_tie else -1)
 
 
 def _by_search(
-    outlook: PartialRanking, gains: list[float], metric: Metric, worth: Mapping[str, float], upper: bool
+    ranking: PartialRanking, gains: list[float], metric: Metric, gain_of: Mapping[str, float], upper: bool
 ) -> list[float] | None:
-    """The gain at each rank of the one extreme world, for graded gains. None if the search would be too long.
+    """The gain at each rank of the one extreme completion, for graded gains. None if the search would be too long.
 
-    Entries are dealt one at a time. Of the deals that leave the same entries and room, only the most extreme is kept.
+    Entries are placed one at a time. Of the orders that leave the same entries and room, only the most extreme is kept.
     """
-    deck, pick = _SearchSpace(outlook, gains, upper), max if upper else min
-    deals: dict[tuple[_State, tuple[int, ...], int], tuple[float, tuple[float, ...]]]
-    deals = {(deck.start, outlook.cuts, 0): (0.0, ())}
+    space, pick = _SearchSpace(ranking, gains, upper), max if upper else min
+    frontier: dict[tuple[_State, tuple[int, ...], int], tuple[float, tuple[float, ...]]]
+    frontier = {(space.start, ranking.cuts, 0): (0.0, ())}
     ends, states = [], 0
-    while deals:
-        if (states := states + len(deals)) > MAX_STATES:
+    while frontier:
+        if (states := states + len(frontier)) > MAX_STATES:
             return None
-        current, deals = deals, {}
-        for (deal, room, length), (value, by_rank) in current.items():
-            if 0 in room or length == metric.k or not (moves := list(deck.moves(deal))):
+        current, frontier = frontier, {}
+        for (state, room, length), (value, by_rank) in current.items():
+            if 0 in room or length == metric.k or not (moves := list(space.moves(state))):
                 ends.append((value, by_rank))
                 continue
-            for (_, gain, fates, _), following in moves:
-                for fate in fates:
-                    dealt = (*by_rank, gain) if fate == DELIVERED else by_rank
-                    reached = (metric.value(dealt, worth) if gain and fate == DELIVERED else value, dealt)
-                    state = (following, tuple(space - (stage < fate) for stage, space in enumerate(room)), len(dealt))
-                    deals[state] = pick(reached, deals.get(state, reached))
+            for (_, gain, reaches, _), following in moves:
+                for reach in reaches:
+                    placed = (*by_rank, gain) if reach == DELIVERED else by_rank
+                    reached = (metric.value(placed, gain_of) if gain and reach == DELIVERED else value, placed)
+                    key = (following, tuple(free - (stage < reach) for stage, free in enumerate(room)), len(placed))
+                    frontier[key] = pick(reached, frontier.get(key, reached))
     return list(pick(ends)[1]) or [0.0]

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from ranktrace import rules
 from ranktrace.internal import PIPELINE, Call, Input, Ranking, Trace
-from ranktrace.rules import Boost, Pointwise, Prefix
 from ranktrace_collector.store.interface import Learned
 from ranktrace_replay import rule_table
-from ranktrace_replay.change import Change
-from ranktrace_replay.partial_ranking import PartialRanking, completions
-from ranktrace_replay.pipeline_profile import ENOUGH, RESULT, ROOT, Assumption, Facts, Removal, edges
-from ranktrace_replay.rule_table import Value, argument_values, load_rule, recorded_rule, resolved
+from ranktrace_replay.change import Change, divide_settings
+from ranktrace_replay.partial_ranking import PartialRanking, Value, completions, longest, without_scores
+from ranktrace_replay.pipeline_profile import ENOUGH, RESULT, ROOT, Assumption, Facts, Removal, edges, known_rule
+from ranktrace_replay.rule_table import NeedsLiveError, ReplayedCall
 
 Label = Literal["exact", "bounded", "observed", "not_replayable"]
 _LIVE = "use --live"
@@ -67,25 +66,6 @@ def replay_trace(trace: Trace, change: Change, facts: Facts, learned: Sequence[L
     unsure = " and ".join(dict.fromkeys(replay.unsure)) or "the pipeline"
     reason = f"some scores or verdicts that {unsure} would give were never recorded; {_LIVE}"
     return ReplayAnswer("bounded", outcome, reason, replay.assumes, replay.sizes)
-
-
-def split_settings(call: Call, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """New values for the call's arguments, and for those parameters of its rule that are no argument."""
-    names = {argument.name for argument in call.wiring.arguments}
-    try:
-        rule = load_rule(call.wiring.rule) if call.wiring.rule else None
-    except ValueError:
-        rule = None
-    return divide_settings(settings, names, rule)
-
-
-def divide_settings(settings: dict[str, Any], names: set[str], rule: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    behind = rules.arguments_of(rule) if rule else {}
-    fixed = {name for name in (rules.parameters(rule) if rule else ()) if name not in behind and name not in names}
-    arguments = {
-        name if name in names else behind.get(name, name): v for name, v in settings.items() if name not in fixed
-    }
-    return arguments, {name: value for name, value in settings.items() if name in fixed}
 
 
 class _OfflineReplay:
@@ -153,7 +133,7 @@ class _OfflineReplay:
         if not call.complete:
             return Unknown(f"{name} failed, or its lists are not recorded in full; {_LIVE}")
         if inputs is not None:
-            self.sizes[name] = sum(map(rule_table.longest, inputs))
+            self.sizes[name] = sum(map(longest, inputs))
         if wiring.result is not None and not settings and (inside or wiring.rule is None):
             blocked = self._run_within(call.position, name)
             return blocked or self._incoming(name, RESULT, wiring.result, call.output, call.position, call.position)
@@ -270,7 +250,7 @@ class _OfflineReplay:
             return value
         if key in survey.copied:
             self.assumes.add(Assumption("copy", name, str(slot)))
-            if value is not None and rule_table.longest(value) > survey.longest[key]:
+            if value is not None and longest(value) > survey.longest[key]:
                 return Unknown(
                     f"{where} is a copy that was never seen to pass more than {survey.longest[key]} candidates, and "
                     f"may be a cut; make that an operator, or {_LIVE}"
@@ -279,7 +259,7 @@ class _OfflineReplay:
             if value is None and recorded is not None and not recorded.complete:
                 return Unknown(f"{where} is not recorded in full; {_LIVE}")
             value = value or recorded
-            value = value and rule_table.without_scores(value)
+            value = value and without_scores(value)
             # Only the order of the final ranking counts.
             if not name and isinstance(value, Ranking) and recorded is not None and value.ids == recorded.ids:
                 return None
@@ -287,8 +267,9 @@ class _OfflineReplay:
 
     def _by_rule(self, call: Call, inputs: list[Value] | None, settings: dict[str, Any]) -> Value | Unknown | None:
         name, wiring, operator = call.name, call.wiring, call.operator
-        arguments, fixed = split_settings(call, settings) if settings else ({}, {})
-        values = argument_values(wiring.arguments) if settings else {}
+        names = (argument.name for argument in wiring.arguments)
+        arguments, fixed = divide_settings(settings, names, known_rule(wiring.rule)) if settings else ({}, {})
+        values = rules.argument_values(wiring.arguments) if settings else {}
         arguments = {key: value for key, value in arguments.items() if key not in values or values[key] != value}
         if inputs is None and not arguments and not fixed:
             return None
@@ -300,46 +281,37 @@ class _OfflineReplay:
         if why := self.facts.distrust.get(operator):
             return Unknown(f"the rule of {name} is not trusted, as {why}; correct it, or {_LIVE}")
         self.assumes.add(Assumption("rule", operator))
+        given = inputs or self._as_recorded(call, [None] * len(call.received))
+        if isinstance(given, Unknown):
+            return given
         try:
-            rule: Any = recorded_rule(wiring.rule, wiring.arguments)
-            old_limit = getattr(rule, "limit", None)
+            rule = recorded = rules.recorded(call)
             if settings:
-                declared = load_rule(wiring.rule)
+                declared = rules.from_json(wiring.rule)
                 if foreign := arguments.keys() - rules.arguments_of(declared).values():
                     return Unknown(f"the rule of {name} does not say what `{min(foreign)}` does; {_LIVE}")
-                rule = resolved(declared, values | arguments)
-                rule = type(rule)(**rules.parameters(rule) | fixed)
-            if isinstance(rule, Prefix):
-                return self._shallower(call, inputs, rule.limit, old_limit)
-            if settings and isinstance(rule, Pointwise | Boost) and not self._only_limit(rule, call):
-                return Unknown(f"the record does not show how {name} scores with that setting; {_LIVE}")
-            given = inputs or self._as_recorded(call, [None] * len(call.received))
-            if isinstance(given, Unknown):
-                return given
-            value = rule_table.output(rule, given, call, self.learned)
+                rule = replace(rules.resolve(declared, values | arguments), **fixed)
+                if not rule.computable and _apart_from_limit(rule) != _apart_from_limit(recorded):
+                    return Unknown(f"the record does not show how {name} scores with that setting; {_LIVE}")
+            value = rule_table.output(rule, ReplayedCall(call, given, inputs is not None, self.learned))
+        except NeedsLiveError as error:
+            return Unknown(f"{name} {error}; {_LIVE}")
         except ValueError as error:
             return Unknown(f"the rule of {name} cannot be applied: {error}")
-        if isinstance(value, PartialRanking) and not (len(given) == 1 and _only_cuts(rule, given[0])):
+        if isinstance(value, PartialRanking) and not _inherits_doubt(rule, given):
             self.unsure.append(name)
-        return value if self.facts.operators[operator].scores_follow else rule_table.without_scores(value)
+        return value if self.facts.operators[operator].scores_follow else without_scores(value)
 
-    @staticmethod
-    def _only_limit(rule: Any, call: Call) -> bool:
-        recorded = recorded_rule(call.wiring.rule, call.wiring.arguments)
-        return rules.parameters(rule) | {"limit": 0} == rules.parameters(recorded) | {"limit": 0}
 
-    @staticmethod
-    def _shallower(call: Call, inputs: list[Value] | None, limit: Any, old_limit: Any) -> Value | Unknown:
-        if inputs is not None or call.output is None:
-            return Unknown(f"{call.name} would search with a new input; {_LIVE}")
-        if old_limit is not None and (limit is None or limit > old_limit):
-            return Unknown(f"{call.name} would search deeper than it did; {_LIVE}")
-        return rules.picked(call.output, range(len(call.output.ids))[:limit])
+def _apart_from_limit(rule: rules.Rule) -> dict[str, Any]:
+    return rules.parameters(rule) | {"limit": None}
 
 
 def _sources(call: Call) -> list[int]:
     return [source for _, edge in edges(call) for source in edge.sources]
 
 
-def _only_cuts(rule: Any, given: Value) -> bool:
-    return isinstance(given, PartialRanking) and type(rule).__name__ in ("TopK", "Dedupe")
+def _inherits_doubt(rule: rules.Rule, given: Sequence[Value]) -> bool:
+    """Whether its output is partly known only because its one input is."""
+    by_position = rule.computable and not (rule.is_fusion or rule.needs_scores)
+    return by_position and len(given) == 1 and isinstance(given[0], PartialRanking)
