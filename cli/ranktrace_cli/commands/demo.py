@@ -81,7 +81,7 @@ def _show_fix(result: Tour) -> None:
 
 
 def _show_next(result: Tour, db: str | None) -> None:
-    from ranktrace_collector.connection import is_collector
+    from ranktrace_collector import is_collector
 
     run, store = result.before.name, ["--db", db] if db else []
     say()

@@ -11,8 +11,7 @@ from opentelemetry.trace import NoOpTracerProvider
 
 import ranktrace as rt
 from ranktrace.internal import SUFFIX, lifecycle, spool_folder
-from ranktrace_collector import open_store
-from ranktrace_collector.store.interface import Selection
+from ranktrace_collector import Selection, open_store
 from ranktrace_evaluation import Evaluation, Explanation, evaluate, explain
 from ranktrace_evaluation.reports.summary import OperatorSummary
 from ranktrace_experiments.demo import data, pipeline

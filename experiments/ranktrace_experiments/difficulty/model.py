@@ -14,8 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from ranktrace.internal import InputError, Redactor
-from ranktrace_collector import open_store
-from ranktrace_collector.store.interface import Result, RunRecord, Store
+from ranktrace_collector import Result, RunRecord, Store, open_store
 from ranktrace_evaluation.runs import JudgedQuery, find_run, judged_queries
 
 WORDS = "particular words"

@@ -11,8 +11,7 @@ from typing import get_args
 import numpy as np
 
 from ranktrace.internal import InputError, require_extra
-from ranktrace_collector import open_store
-from ranktrace_collector.store.interface import RunRecord, Store
+from ranktrace_collector import RunRecord, Store, open_store
 from ranktrace_evaluation.diagnosis.explain import counted, cutoff
 from ranktrace_evaluation.metrics import Metric
 from ranktrace_evaluation.runs import JudgedQuery, find_run, judged_queries, model_caution, run_metrics

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ranktrace.internal import InputError
-from ranktrace_collector.store.interface import Result, Store
+from ranktrace_collector import Result, Store
 from ranktrace_evaluation.runs import listing
 
 VERSION = 1

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ranktrace.internal import InputError
-from ranktrace_collector import open_store
-from ranktrace_collector.connection import located
+from ranktrace_collector import located, open_store
 from ranktrace_evaluation import Evaluation, evaluate, score
 from ranktrace_evaluation.datasets import Document
 from ranktrace_evaluation.files import digest, save_bytes
