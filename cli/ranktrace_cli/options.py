@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -50,7 +51,10 @@ OneMetric = Annotated[
 Service = Annotated[str | None, typer.Option(metavar="NAME", help="This service's.", rich_help_panel=_TRAFFIC)]
 Pipeline = Annotated[str | None, typer.Option(metavar="NAME", help="This pipeline's.", rich_help_panel=_TRAFFIC)]
 Since = Annotated[
-    str | None, typer.Option(metavar="WHEN", help="From an age, such as 2h, or an ISO time.", rich_help_panel=_TRAFFIC)
+    str | None,
+    typer.Option(
+        metavar="WHEN", help="From an age, such as 2h, or an ISO time (UTC by default).", rich_help_panel=_TRAFFIC
+    ),
 ]
 Until = Annotated[str | None, typer.Option(metavar="WHEN", help="Up to an age or a time.", rich_help_panel=_TRAFFIC)]
 Limit = Annotated[int | None, typer.Option(metavar="N", help="Only the newest N.", rich_help_panel=_TRAFFIC)]
@@ -76,7 +80,6 @@ Restart = Annotated[bool, typer.Option("--restart", help="Do not resume an inter
 def source(
     run: str | None, service: str | None, pipeline: str | None, since: str | None, until: str | None, limit: int | None
 ) -> str | Traffic:
-    from ranktrace.internal import InputError
     from ranktrace_replay import Traffic
 
     traffic = Traffic(
@@ -88,7 +91,6 @@ def source(
 
 
 def code(runs_code: bool, callable: str | None, queries: Path | None, generate: bool, restart: bool) -> Code:
-    from ranktrace.internal import InputError
     from ranktrace_replay import Code
 
     chosen = Code(callable=callable, queries=queries, generate=generate, restart=restart)
@@ -98,13 +100,15 @@ def code(runs_code: bool, callable: str | None, queries: Path | None, generate: 
 
 
 def _time(text: str | None, option: str) -> datetime | None:
+    from ranktrace_evaluation.datasets import parse_time
 
     if text is None:
         return None
-    try:
-        return datetime.fromisoformat(text)
-    except ValueError:
-        return datetime.now(UTC) - timedelta(milliseconds=milliseconds(text, f"{option}, unless given an ISO time,"))
+    # `3600` is an age that lacks its unit, and no year.
+    if len(text.strip()) > 4:
+        with contextlib.suppress(ValueError):
+            return parse_time(text)
+    return datetime.now(UTC) - timedelta(milliseconds=milliseconds(text, f"{option}, unless given an ISO time,"))
 
 
 _TEXTS, _MODEL = "Texts", "Language model"
@@ -190,4 +194,5 @@ def readable_size(size: int) -> str:
 
 
 def local_time(nanoseconds: int) -> str:
-    return datetime.fromtimestamp(nanoseconds // 10**9).strftime("%Y-%m-%d %H:%M:%S")
+    """With its offset, since `--since` would take a time with none for UTC."""
+    return datetime.fromtimestamp(nanoseconds // 10**9).astimezone().isoformat(" ")

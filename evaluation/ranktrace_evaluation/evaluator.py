@@ -1,9 +1,8 @@
-"""Making a run: check the input, answer each judged query, store the traces, and score them."""
+"""`evaluate`: check the input, answer each judged query, store the traces, and score them."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ from typing import Any
 
 from ranktrace import __version__
 from ranktrace.internal import InputError, name_of
+from ranktrace_evaluation.callables import CallableRef
 from ranktrace_evaluation.datasets import Dataset, Source, aliases_from_pattern, load_dataset, read_trec_run
 from ranktrace_evaluation.datasets.corpus import corpus_source
 from ranktrace_evaluation.datasets.load import locate
@@ -22,7 +22,7 @@ from ranktrace_evaluation.fingerprint import fingerprinted
 from ranktrace_evaluation.identifiers import stored_query_id
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, Metric
 from ranktrace_evaluation.ray.cluster import Cluster, RaySettings, connected
-from ranktrace_evaluation.ray.pool import RayPool, RemoteCalls, ShippedCode, engaged
+from ranktrace_evaluation.ray.pool import RayPool, ShippedCode
 from ranktrace_evaluation.reports.summary import Evaluation, RunTotals, RunWarnings, parse_metrics, stale_of
 from ranktrace_evaluation.runner import provenance
 from ranktrace_evaluation.runner.attempts import CallOptions, answers
@@ -35,227 +35,11 @@ from ranktrace_evaluation.runner.cases import (
     trec_answers,
     workload,
 )
-from ranktrace_evaluation.runner.checkpoint import RunCheckpoint, answered
-from ranktrace_evaluation.runner.pool import CallerPool, is_url, open_crew
+from ranktrace_evaluation.runner.checkpoint import Checkpoint, answered
+from ranktrace_evaluation.runner.pool import CallerPool, is_url, open_pool
 from ranktrace_evaluation.runner.target import remember
 from ranktrace_evaluation.runner.writer import RunWriter
 from ranktrace_evaluation.runs import REVISIONS, Execution, JudgedQuery, Manifest, Options, listing
-
-
-@dataclass(frozen=True)
-class Job:
-    name: str | None
-    manifest: Manifest
-    """As much of it as the input tells."""
-    dataset: Dataset
-    cases: Sequence[Case]
-    metrics: Sequence[Metric]
-    revisions: Mapping[str, str]
-    cost_per_query: float | None
-    writer: RunWriter
-    progress: Callable[[int, int], None]
-
-
-def from_trec_run(job: Job, path: str | os.PathLike[str], *, store: bool) -> Evaluation:
-    rankings, name, cases = read_trec_run(path), job.name or Path(path).stem, job.cases
-    options, warnings = job.manifest.options, [*job.manifest.warnings, *map(provenance.scrubbed, rankings.warnings)]
-    unjudged = sum(query not in job.dataset.judgments for query in rankings)
-    if unjudged == len(rankings):
-        theirs, ours = (listing(list(map(stored_query_id, ids)), 3) for ids in (rankings, job.dataset.judgments))
-        warnings.append(f"no query of the run file ({theirs}) is among the judged ones ({ours}).")
-    unjudged = max(unjudged, job.dataset.unjudged)
-    if pattern := options.match_pattern:
-        cases = [
-            case.keyed(aliases_from_pattern(rankings[case.query.id].ids, pattern), options)
-            if case.query.id in rankings
-            else case
-            for case in cases
-        ]
-    if not store:
-        result = score_unstored(rankings, cases, job.metrics, name, unjudged, warnings)
-        stale = [each for case in cases if case.stale for each in stale_of(case.answered(None))]
-        return replace(result, missing=job.manifest.missing, stale=tuple(stale))
-    target = provenance.shown_path(path, Path.cwd())
-    manifest = replace(_placed(job), source="trec_run", target=target, unjudged=unjudged, warnings=tuple(warnings))
-
-    def announced() -> Iterator[JudgedQuery]:
-        for done, answer in enumerate(trec_answers(rankings, cases, name, job.writer.run)):
-            job.progress(done, len(cases))
-            yield answer
-        job.progress(len(cases), len(cases))
-
-    with job.writer:
-        return _publish(job, name, manifest, announced())
-
-
-def from_target(
-    job: Job,
-    target: str | Callable[..., Any],
-    k: int | None,
-    headers: Mapping[str, str],
-    fields: Mapping[str, str],
-    queries_file: Path | None,
-    *,
-    resume: bool,
-    ray: RaySettings | None,
-) -> Evaluation:
-    # Before the target is loaded, as it may change the working folder.
-    manifest, folder = _placed(job), Path.cwd()
-    execution, cases, writer = manifest.execution, job.cases, job.writer
-    # Excluded documents leave the ranking, and others must move up in their place.
-    depth = max(DEFAULT_K, *(metric.k or 0 for metric in job.metrics))
-    depth += max((len(case.judgments.ignored) for case in cases), default=0)
-    terms = CallOptions(manifest.options, k, depth, manifest.seed, execution.warmup)
-    key = writer.place, job.name, target if isinstance(target, str) else name_of(target)
-    team = engaged.get()
-    skipped = answered(key) if resume and (ray or team) else set()
-    with contextlib.ExitStack() as stack:
-        fingerprint = stack.enter_context(fingerprinted(folder, writer.place))
-        if ray is not None:
-            code = ShippedCode.of(target, folder)
-            cluster = stack.enter_context(connected(ray, None if is_url(target) else code.folder, writer.place))
-            team = stack.enter_context(RayPool(cluster, code))
-        if team is None:
-            crew = stack.enter_context(open_crew(target, terms, execution, headers, fields))
-        else:
-            crew = team.crew(target, RemoteCalls(terms, execution, headers, fields), cases, skipped)
-        stack.enter_context(writer)
-        profile = crew.profile
-        name = job.name or profile.name
-        conditions = {
-            "queries": (manifest.query_hash, [case.query.id for case in cases], [c.query.metadata for c in cases]),
-            "judgments": (manifest.label_hash, [case.stale for case in cases]),
-            "corpus": (manifest.corpus_hash, [(case.judgments.aliases, case.judgments.ages) for case in cases]),
-            "options": (profile.k, dataclasses.asdict(manifest.options), manifest.seed, dict(fields)),
-            "revisions": job.revisions,
-            "working folder": folder,
-            "code": profile.code_hash,
-            "dependencies": (manifest.ranktrace, manifest.dependencies),
-            "use of --ray": team is not None,
-        }
-        with contextlib.closing(RunCheckpoint(key, conditions, fingerprint)) as journal:
-            journal.open(writer.run, resume=resume)
-            if team and journal.earlier.keys() != skipped:
-                raise InputError("another process went on with this run meanwhile. Repeat the command.")
-            if journal.interrupted:
-                writer.discard(journal.interrupted)
-            done = len(journal.earlier)
-            manifest = replace(
-                manifest,
-                source="http" if crew.address else "callable",
-                target=_shown_target(crew, folder),
-                k=profile.k,
-                execution=replace(execution, resumed=done),
-            )
-
-            def finished(place: int, answer: JudgedQuery) -> None:
-                nonlocal done
-                journal.add(place, answer)
-                done += 1
-                job.progress(done, len(cases))
-
-            def closing_remarks() -> Iterator[str]:
-                if resume and not journal.earlier:
-                    yield "there was no interrupted run of this name and target to resume, so every query was run."
-                if not profile.takes_filters and any(case.query.filters for case in cases):
-                    yield f"some queries have filters, which were not applied: {profile.name} takes no `filters`."
-                yield from crew.warnings()
-                try:
-                    remember(writer.run, profile, crew.target, [case.query for case in cases], queries_file)
-                except OSError as error:
-                    yield f"a live replay will need --callable, as it could not be noted: {error.strerror}."
-
-            job.progress(done, len(cases))
-            with contextlib.closing(
-                answers(cases, crew.callers, execution.retries, journal.earlier, finished)
-            ) as found:
-                result = _publish(job, name, manifest, found, closing_remarks(), team.cluster if team else None)
-            journal.remove()
-            return result
-
-
-def _placed(job: Job) -> Manifest:
-    """With the facts that only a stored run needs."""
-    return replace(
-        job.manifest,
-        label_hash=provenance.label_hash(job.dataset, job.cases),
-        query_hash=provenance.query_hash(job.cases),
-        dependencies=provenance.dependencies(),
-        platform=provenance.machine(),
-        git=provenance.git_state(),
-    )
-
-
-def _shown_target(crew: CallerPool, folder: Path) -> str:
-    if crew.profile.spec is None:
-        return provenance.scrubbed(crew.address or crew.profile.name)
-    location, _, attributes = crew.profile.spec.rpartition(":")
-    return f"{provenance.shown_path(location, folder)}:{attributes}"
-
-
-def _publish(
-    job: Job,
-    name: str,
-    manifest: Manifest,
-    found: Iterable[JudgedQuery],
-    remarks: Iterable[str] = (),
-    cluster: Cluster | None = None,
-) -> Evaluation:
-    """`remarks` and `cluster` are read once every answer is in."""
-    tally, cautions, observed = RunTotals(job.metrics), RunWarnings(), provenance.ObservedPipeline(job.revisions)
-    incomplete = False
-    for answer in found:
-        answer = _stamped(answer, job)
-        job.writer.add(answer)
-        observed.add(answer, tally.add(answer))
-        cautions.add(answer)
-        incomplete |= answer.index_incomplete
-    revisions = observed.revisions()
-    warnings = [*manifest.warnings, *remarks]
-    warnings += [
-        f"this run mixes {counted(len(values), f'{kind} revision')}: {listing(values, 3)}."
-        for kind, values in revisions.items()
-        if len(values) > 1
-    ]
-    # A caution may quote an error, and an error a query, so cautions are worked out from the run and never kept.
-    result = tally.result(
-        job.writer.run, name, manifest.unjudged, [*cautions, *warnings], manifest.missing, manifest.unlabelled
-    )
-    manifest = replace(
-        manifest,
-        revisions=revisions,
-        pipeline=observed.pipeline(),
-        tags=tuple(map(provenance.scrubbed, manifest.tags)),
-        notes=manifest.notes and provenance.scrubbed(manifest.notes),
-        stale=result.stale,
-        index_incomplete=incomplete,
-        n=result.n,
-        failed=result.failed,
-        scores=result.metrics,
-        latency_ms=result.latency_ms,
-        cost_per_1000=result.cost_per_1000,
-        warnings=tuple(warnings),
-    )
-    if cluster is not None:
-        manifest, result = _timed_on(cluster, manifest), replace(result, workers=len(cluster.machines))
-    job.writer.publish(name, asdict(manifest))
-    return result
-
-
-def _timed_on(cluster: Cluster, manifest: Manifest) -> Manifest:
-    """The gate goes by these to tell whether two runs' latencies can be compared."""
-    machines = cluster.machines.values()
-    platform = {key: " or ".join(sorted({machine[key] for machine in machines})) for key in manifest.platform}
-    return replace(manifest, platform=platform, execution=replace(manifest.execution, workers=len(machines)))
-
-
-def _stamped(answer: JudgedQuery, job: Job) -> JudgedQuery:
-    """With what is declared for the whole run."""
-    trace = answer.trace and answer.trace._replace(run=job.writer.run)
-    if trace and trace.root and job.cost_per_query:
-        trace = trace._replace(root=trace.root._replace(wiring=trace.root.wiring._replace(cost=job.cost_per_query)))
-    return replace(answer, trace=trace, index_incomplete=answer.index_incomplete or job.manifest.index_incomplete)
-
 
 MAX_CONCURRENCY = 256
 MAX_RETRIES = 10
@@ -287,7 +71,7 @@ def evaluate(
     warmup: int = 0,
     seed: int | None = None,
     resume: bool = False,
-    ray: str | None = None,
+    ray: str | RayPool | None = None,
     headers: Mapping[str, str] | None = None,
     fields: Mapping[str, str] | None = None,
     name: str | None = None,
@@ -308,12 +92,12 @@ def evaluate(
     execution = Execution(concurrency, timeout, retries, warmup)
     tags = tuple(dict.fromkeys([tags] if isinstance(tags, str) else tags))
     revisions = {kind: str(value) for kind, value in (revisions or {}).items()}
-    calls = execution != Execution() or resume or ray is not None
-    _check_target(target, trec_run, store, k, calls, bool(headers or fields))
+    sets_calls = execution != Execution() or resume or ray is not None
+    _check_target(target, trec_run, store, k, sets_calls, bool(headers or fields))
     _check_numbers(execution, k, limit, cost_per_query)
     _check_words(name, tags, notes, revisions, options)
     measures = parse_metrics(metrics or DEFAULT_METRICS)
-    cluster = None if ray is None else RaySettings.checked(ray)
+    cluster = RaySettings.checked(ray) if isinstance(ray, str) else ray
 
     corpus = None if corpus is None else corpus_source(corpus)
     if include_unjudged and (metrics or approved_only or not store):
@@ -360,11 +144,15 @@ def evaluate(
     manifest = replace(manifest, warnings=(*map(provenance.scrubbed, labelled.warnings), *_label_warnings(manifest)))
     report = progress or (lambda done, total: None)
     writer = RunWriter(db, overlap=target is None)
-    job = Job(name, manifest, labelled, work.cases, measures, revisions, cost_per_query, writer, report)
+    job = _EvaluationJob(name, manifest, labelled, work.cases, measures, revisions, cost_per_query, writer, report)
     if target is None:
         assert trec_run is not None
-        return from_trec_run(job, trec_run, store=store)
-    return from_target(job, target, k, headers or {}, fields or {}, files.get("queries"), resume=resume, ray=cluster)
+        return _from_trec_run(job, trec_run, store=store)
+    # Excluded documents leave the ranking, and others must move up in their place.
+    depth = max(DEFAULT_K, *(metric.k or 0 for metric in measures))
+    depth += max((len(case.judgments.ignored) for case in work.cases), default=0)
+    calls = CallOptions(options, k, depth, seed, execution, headers or {}, fields or {})
+    return _from_target(job, target, calls, files.get("queries"), resume=resume, ray=cluster)
 
 
 def _check_target(target: object, trec_run: object, store: bool, k: int | None, calls: bool, http: bool) -> None:
@@ -448,3 +236,209 @@ def _label_warnings(manifest: Manifest) -> Iterator[str]:
         yield f"the pinned evidence of {counted(manifest.unverified, 'judgment')} was not checked: {remedy}."
     if manifest.pending:
         yield f"scored {counted(manifest.pending, 'judgment')} still awaiting review; --approved-only leaves those out."
+
+
+@dataclass(frozen=True)
+class _EvaluationJob:
+    """An evaluation whose input has been read and checked."""
+
+    name: str | None
+    manifest: Manifest
+    """As much of it as the input tells."""
+    dataset: Dataset
+    cases: Sequence[Case]
+    metrics: Sequence[Metric]
+    revisions: Mapping[str, str]
+    cost_per_query: float | None
+    writer: RunWriter
+    progress: Callable[[int, int], None]
+
+
+def _from_trec_run(job: _EvaluationJob, path: str | os.PathLike[str], *, store: bool) -> Evaluation:
+    rankings, name, cases = read_trec_run(path), job.name or Path(path).stem, job.cases
+    options, warnings = job.manifest.options, [*job.manifest.warnings, *map(provenance.scrubbed, rankings.warnings)]
+    unjudged = sum(query not in job.dataset.judgments for query in rankings)
+    if unjudged == len(rankings):
+        theirs, ours = (listing(list(map(stored_query_id, ids)), 3) for ids in (rankings, job.dataset.judgments))
+        warnings.append(f"no query of the run file ({theirs}) is among the judged ones ({ours}).")
+    unjudged = max(unjudged, job.dataset.unjudged)
+    if pattern := options.match_pattern:
+        cases = [
+            case.keyed(aliases_from_pattern(rankings[case.query.id].ids, pattern), options)
+            if case.query.id in rankings
+            else case
+            for case in cases
+        ]
+    if not store:
+        result = score_unstored(rankings, cases, job.metrics, name, unjudged, warnings)
+        stale = [each for case in cases if case.stale for each in stale_of(case.answered(None))]
+        return replace(result, missing=job.manifest.missing, stale=tuple(stale))
+    target = provenance.shown_path(path, Path.cwd())
+    manifest = replace(
+        _with_provenance(job), source="trec_run", target=target, unjudged=unjudged, warnings=tuple(warnings)
+    )
+
+    def announced() -> Iterator[JudgedQuery]:
+        for done, answer in enumerate(trec_answers(rankings, cases, name, job.writer.run)):
+            job.progress(done, len(cases))
+            yield answer
+        job.progress(len(cases), len(cases))
+
+    with job.writer:
+        return _publish(job, name, manifest, announced())
+
+
+def _from_target(
+    job: _EvaluationJob,
+    target: str | Callable[..., Any],
+    calls: CallOptions,
+    queries_file: Path | None,
+    *,
+    resume: bool,
+    ray: RaySettings | RayPool | None,
+) -> Evaluation:
+    # Before the target is loaded, as it may change the working folder.
+    manifest, folder = _with_provenance(job), Path.cwd()
+    cases, writer = job.cases, job.writer
+    key = writer.place, job.name, target if isinstance(target, str) else name_of(target)
+    skipped = answered(key) if resume and ray else set()
+    with contextlib.ExitStack() as stack:
+        fingerprint = stack.enter_context(fingerprinted(folder, writer.place))
+        if isinstance(ray, RaySettings):
+            code = ShippedCode.of(target, folder)
+            cluster = stack.enter_context(connected(ray, None if is_url(target) else code.folder, writer.place))
+            ray = stack.enter_context(RayPool(cluster, code))
+        pool = ray.callers_for(target, calls, cases, skipped) if ray else stack.enter_context(open_pool(target, calls))
+        stack.enter_context(writer)
+        profile = pool.profile
+        conditions = {
+            "queries": (manifest.query_hash, [case.query.id for case in cases], [c.query.metadata for c in cases]),
+            "judgments": (manifest.label_hash, [case.stale for case in cases]),
+            "corpus": (manifest.corpus_hash, [(case.judgments.aliases, case.judgments.ages) for case in cases]),
+            "options": (profile.k, asdict(manifest.options), manifest.seed, dict(calls.fields)),
+            "revisions": job.revisions,
+            "working folder": folder,
+            "code": profile.code_hash,
+            "dependencies": (manifest.ranktrace, manifest.dependencies),
+            "use of --ray": ray is not None,
+        }
+        checkpoint: Checkpoint[int, JudgedQuery] = stack.enter_context(
+            Checkpoint("run", key, conditions, fingerprint, resume=resume, run=writer.run)
+        )
+        if ray and checkpoint.earlier.keys() != skipped:
+            raise InputError("another process went on with this run meanwhile. Repeat the command.")
+        if checkpoint.interrupted:
+            writer.discard(checkpoint.interrupted)
+        done = len(checkpoint.earlier)
+        manifest = replace(
+            manifest,
+            source="http" if pool.address else "callable",
+            target=_shown_target(pool, folder),
+            k=profile.k,
+            execution=replace(calls.execution, resumed=done),
+        )
+
+        def finished(place: int, answer: JudgedQuery) -> None:
+            nonlocal done
+            checkpoint.add(place, answer)
+            done += 1
+            job.progress(done, len(cases))
+
+        def late_warnings() -> Iterator[str]:
+            if resume and not checkpoint.earlier:
+                yield "there was no interrupted run of this name and target to resume, so every query was run."
+            if not profile.takes_filters and any(case.query.filters for case in cases):
+                yield f"some queries have filters, which were not applied: {profile.name} takes no `filters`."
+            yield from pool.warnings()
+            try:
+                remember(writer.run, profile, pool.target, [case.query for case in cases], queries_file)
+            except OSError as error:
+                yield f"a live replay will need --callable, as it could not be noted: {error.strerror}."
+
+        job.progress(done, len(cases))
+        found = answers(cases, pool.callers, calls.execution.retries, checkpoint.earlier, finished)
+        stack.callback(found.close)
+        return _publish(job, job.name or profile.name, manifest, found, late_warnings(), ray.cluster if ray else None)
+
+
+def _with_provenance(job: _EvaluationJob) -> Manifest:
+    """With the facts that only a stored run needs."""
+    return replace(
+        job.manifest,
+        label_hash=provenance.label_hash(job.dataset, job.cases),
+        query_hash=provenance.query_hash(job.cases),
+        dependencies=provenance.dependencies(),
+        platform=provenance.machine(),
+        git=provenance.git_state(),
+    )
+
+
+def _shown_target(pool: CallerPool, folder: Path) -> str:
+    if pool.profile.spec is None:
+        return provenance.scrubbed(pool.address or pool.profile.name)
+    ref = CallableRef.parse(pool.profile.spec)
+    return str(ref._replace(location=provenance.shown_path(ref.location, folder)))
+
+
+def _publish(
+    job: _EvaluationJob,
+    name: str,
+    manifest: Manifest,
+    found: Iterable[JudgedQuery],
+    late_warnings: Iterable[str] = (),
+    cluster: Cluster | None = None,
+) -> Evaluation:
+    """`late_warnings` and `cluster` are read once every answer is in."""
+    totals, query_warnings, observed = RunTotals(job.metrics), RunWarnings(), provenance.ObservedPipeline(job.revisions)
+    incomplete = False
+    for answer in found:
+        answer = _with_run_settings(answer, job)
+        job.writer.add(answer)
+        observed.add(answer, totals.add(answer))
+        query_warnings.add(answer)
+        incomplete |= answer.index_incomplete
+    revisions = observed.revisions()
+    warnings = [*manifest.warnings, *late_warnings]
+    warnings += [
+        f"this run mixes {counted(len(values), f'{kind} revision')}: {listing(values, 3)}."
+        for kind, values in revisions.items()
+        if len(values) > 1
+    ]
+    # These may quote an error, and an error a query, so they are worked out from the run and never kept.
+    result = totals.result(
+        job.writer.run, name, manifest.unjudged, [*query_warnings, *warnings], manifest.missing, manifest.unlabelled
+    )
+    manifest = replace(
+        manifest,
+        revisions=revisions,
+        pipeline=observed.pipeline(),
+        tags=tuple(map(provenance.scrubbed, manifest.tags)),
+        notes=manifest.notes and provenance.scrubbed(manifest.notes),
+        stale=result.stale,
+        index_incomplete=incomplete,
+        n=result.n,
+        failed=result.failed,
+        scores=result.metrics,
+        latency_ms=result.latency_ms,
+        cost_per_1000=result.cost_per_1000,
+        warnings=tuple(warnings),
+    )
+    if cluster is not None:
+        manifest, result = _with_cluster(cluster, manifest), replace(result, workers=len(cluster.machines))
+    job.writer.publish(name, asdict(manifest))
+    return result
+
+
+def _with_cluster(cluster: Cluster, manifest: Manifest) -> Manifest:
+    """The gate goes by these to tell whether two runs' latencies can be compared."""
+    machines = cluster.machines.values()
+    platform = {key: " or ".join(sorted({machine[key] for machine in machines})) for key in manifest.platform}
+    return replace(manifest, platform=platform, execution=replace(manifest.execution, workers=len(machines)))
+
+
+def _with_run_settings(answer: JudgedQuery, job: _EvaluationJob) -> JudgedQuery:
+    """With what is declared for the whole run."""
+    trace = answer.trace and answer.trace._replace(run=job.writer.run)
+    if trace and trace.root and job.cost_per_query:
+        trace = trace._replace(root=trace.root._replace(wiring=trace.root.wiring._replace(cost=job.cost_per_query)))
+    return replace(answer, trace=trace, index_incomplete=answer.index_incomplete or job.manifest.index_incomplete)

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from ranktrace.internal import FOLDER_MODE, InputError, make_folder, private
+from ranktrace.internal import DRAFT, FOLDER_MODE, InputError, atomic, make_folder, private
 
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")
 
@@ -31,23 +31,24 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
             yield stream
         return
     path = Path(os.path.realpath(path))
-    old = path.stat() if path.exists() else None
-    if old and not os.access(path, os.W_OK):
+    if not path.exists():
+        with atomic(path) as draft, open(draft, "xb", opener=private) as new:
+            yield new
+        return
+    if not os.access(path, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-    beside = old is None or os.access(path.parent, os.W_OK)
-    descriptor, draft = tempfile.mkstemp(prefix=".ranktrace-", suffix=".tmp", dir=path.parent if beside else None)
-    try:
-        with open(descriptor, "wb") as file:
-            yield file
-            if old:
-                file.flush()
-                os.fsync(descriptor)
-        if old is None:
-            os.replace(draft, path)
-        elif not (beside and old.st_nlink == 1 and _replaced(path, draft, old)):
-            shutil.copyfile(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+    # Only trying tells whether it can be replaced, so the content is kept until then.
+    folder = path.parent if os.access(path.parent, os.W_OK) else None
+    with tempfile.NamedTemporaryFile(prefix=".ranktrace-", suffix=DRAFT, dir=folder) as content:
+        yield content.file
+        if not (folder and path.stat().st_nlink == 1 and _replaced(path, content)):
+            _copy(content, path)
+
+
+def _copy(content: IO[bytes], path: Path) -> None:
+    content.seek(0)
+    with open(path, "wb", opener=private) as file:
+        shutil.copyfileobj(content, file)
 
 
 def _is_stream(path: Path) -> bool:
@@ -57,13 +58,15 @@ def _is_stream(path: Path) -> bool:
     return shared or (path.exists() and not path.is_file())
 
 
-def _replaced(path: Path, draft: str, old: os.stat_result) -> bool:
+def _replaced(path: Path, content: IO[bytes]) -> bool:
     """False for a file that is another user's, or is mounted by itself."""
+    old = path.stat()
     try:
-        if sys.platform != "win32":
-            os.chown(draft, old.st_uid, old.st_gid)
-        os.chmod(draft, stat.S_IMODE(old.st_mode))
-        os.replace(draft, path)
+        with atomic(path, durable=True) as draft:
+            _copy(content, draft)
+            if sys.platform != "win32":
+                os.chown(draft, old.st_uid, old.st_gid)
+            draft.chmod(stat.S_IMODE(old.st_mode))
     except OSError as error:
         if error.errno not in (errno.EPERM, errno.EACCES, errno.EBUSY, errno.EXDEV, errno.EINVAL, errno.ENOTSUP):
             raise
@@ -81,8 +84,6 @@ def save_bytes(path: Path, content: bytes) -> None:
 @contextlib.contextmanager
 def exporting(path: str | os.PathLike[str], *, parents: bool = False) -> Iterator[IO[bytes]]:
     """For a file that the user named."""
-    from ranktrace_evaluation.fingerprint import note_output
-
     target = Path(path).expanduser()
     try:
         if parents:
@@ -99,6 +100,17 @@ def save(path: str | os.PathLike[str], pieces: Iterable[str], *, parents: bool =
         file.writelines(piece.encode(errors="backslashreplace") for piece in pieces)
 
 
+def note_output(path: Path) -> None:
+    """A report that ranktrace writes into the project is no change to it, and does not stop a run from resuming."""
+    with contextlib.suppress(OSError):
+        if any(unfinished_folder().glob("*.files")):
+            output_mark(path).touch()
+
+
+def output_mark(path: str | Path) -> Path:
+    return unfinished_folder() / f"{digest(os.path.realpath(path))[:32]}.output"
+
+
 def digest(value: object) -> str:
     """Of any JSON value, whatever the order of its keys. Anything else counts as its text."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
@@ -106,6 +118,11 @@ def digest(value: object) -> str:
 
 def state_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "ranktrace"
+
+
+def unfinished_folder() -> Path:
+    """Of checkpoints, and the fingerprints that they were made under."""
+    return state_folder() / "unfinished"
 
 
 def cache_folder(name: str) -> Path:

@@ -24,7 +24,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ranktrace.internal import PROJECT_FOLDER, make_folder, private
-from ranktrace_evaluation.files import cache_folder, digest, state_folder
+from ranktrace_evaluation.files import cache_folder, digest, output_mark, state_folder
+from ranktrace_evaluation.files import note_output as note_output
+from ranktrace_evaluation.files import unfinished_folder as unfinished_folder
 
 _KEPT_SECONDS = 7 * 86_400
 _MAX_LISTED = 10_000
@@ -170,24 +172,9 @@ def sync() -> None:
         recorder.sync()
 
 
-def note_output(path: Path) -> None:
-    """A report that ranktrace writes into the project is no change to it."""
-    with contextlib.suppress(OSError):
-        if any(unfinished_folder().glob("*.files")):
-            _output_mark(str(path)).touch()
-
-
-def unfinished_folder() -> Path:
-    return state_folder() / "unfinished"
-
-
 def _path(id: str) -> Path:
     # An id may come from a store, so it must not be able to name a path.
     return unfinished_folder() / f"{digest(id)[:32]}.files"
-
-
-def _output_mark(path: str) -> Path:
-    return unfinished_folder() / f"{digest(os.path.realpath(path))[:32]}.output"
 
 
 def _remove_expired() -> None:
@@ -272,7 +259,7 @@ class _FileUse(NamedTuple):
             if same:
                 continue
             is_output = path in self.unsettled or path in rewritten or (now is None and path in self.written)
-            if path in self.read or not (is_output or held.get(_inode(path)) or _output_mark(path).exists()):
+            if path in self.read or not (is_output or held.get(_inode(path)) or output_mark(path).exists()):
                 yield path
 
 

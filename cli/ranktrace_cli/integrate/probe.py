@@ -31,11 +31,12 @@ from ranktrace.internal import (
     is_lazy,
     shapes,
 )
-from ranktrace_cli import project as _project
 from ranktrace_cli.integrate.scan import subscript
 from ranktrace_cli.project import Project
+from ranktrace_evaluation.callables import CallableRef
 from ranktrace_evaluation.datasets import Query
 from ranktrace_evaluation.diagnosis.explain import ended
+from ranktrace_evaluation.runner.process import call_in_process
 from ranktrace_evaluation.runner.target import Target
 
 T = TypeVar("T")
@@ -61,10 +62,10 @@ class Probe:
 
     def in_fresh_process(self, job: Callable[[], T], project: Project) -> T:
         """It runs in the project's folder if the module is there, and else where the command was given."""
-        location = self.call.rpartition(":")[0]
-        top = project.root / (location if location.endswith(".py") else location.partition(".")[0])
+        ref = CallableRef.parse(self.call)
+        top = project.root / (ref.location if ref.is_file else ref.location.partition(".")[0])
         here = self.confined_to or os.path.exists(top) or os.path.exists(f"{top}.py")
-        return _project.call(job, project.root if here else Path.cwd(), self.timeout)
+        return call_in_process(job, project.root if here else Path.cwd(), self.timeout)
 
     def load(self) -> Target:
         if self.confined_to:

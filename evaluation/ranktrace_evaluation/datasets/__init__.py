@@ -1,6 +1,7 @@
 """Reading queries, judgments, corpora and TREC runs."""
 
 from ranktrace_evaluation.datasets.corpus import aliases_from_field, aliases_from_pattern, document_ages, read_corpus
+from ranktrace_evaluation.datasets.fields import parse_time
 from ranktrace_evaluation.datasets.load import load_dataset, read_queries
 from ranktrace_evaluation.datasets.model import Dataset, Document, Evidence, Query, Source
 from ranktrace_evaluation.datasets.qrels import read_qrels
@@ -19,6 +20,7 @@ __all__ = [
     "aliases_from_pattern",
     "document_ages",
     "load_dataset",
+    "parse_time",
     "read_corpus",
     "read_qrels",
     "read_queries",

@@ -109,7 +109,7 @@ def document_ages(dataset: Dataset, aliases: Mapping[str, str] | None = None) ->
 
 def _moment(value: Any, where: str) -> datetime:
     try:
-        return _fields.moment(value)
+        return _fields.parse_time(value)
     except ValueError as error:
         raise InputError(f"{where}: {error}.") from None
 

@@ -211,7 +211,7 @@ def grade(value: Any) -> float:
     return number
 
 
-def moment(value: Any) -> datetime:
+def parse_time(value: Any) -> datetime:
     """An ISO 8601 date or time (UTC unless it says otherwise), a year, or Unix seconds or milliseconds."""
     spelled = str(value).strip()
     try:

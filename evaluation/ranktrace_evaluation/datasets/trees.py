@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ranktrace.internal import InputError
-from ranktrace_evaluation.datasets.fields import Spelled, from_json
+from ranktrace_evaluation.datasets.fields import Spelled, from_json, plain
 from ranktrace_evaluation.datasets.files import MAX_SETTINGS, MIB, open_text, suffix
 from ranktrace_evaluation.datasets.model import shown
 
@@ -29,7 +29,15 @@ class SeveralValues(Exception):
     """A `.json` file that holds JSON Lines."""
 
 
-def read_tree(path: Path, limit: int = MAX_SETTINGS) -> Any:
+def read_settings(path: Path, limit: int = MAX_SETTINGS) -> Any:
+    """The value of a policy, a config or a plan, in which numbers and truth values are plain ones."""
+    try:
+        return read_tree(path, limit, keep_spelling=False)
+    except SeveralValues:
+        raise InputError(f"{path} holds several JSON values. Give it one object.") from None
+
+
+def read_tree(path: Path, limit: int = MAX_SETTINGS, *, keep_spelling: bool = True) -> Any:
     """The value of a file of at most `limit` bytes, or None if it is empty."""
     is_json = suffix(path) in (".json", *LINE_SUFFIXES)
     # Once parsed, JSON takes ten times the memory of its text, and YAML a hundred.
@@ -37,7 +45,7 @@ def read_tree(path: Path, limit: int = MAX_SETTINGS) -> Any:
     with open_text(path, limit, longest_line=limit) as file:
         text = file.read()
         try:
-            return (_json if is_json else _yaml)(path, text)
+            return _json(path, text) if is_json else _yaml(path, text, keep_spelling)
         except RecursionError:
             raise InputError(f"{path} is nested too deeply, or refers to itself. Flatten it.") from None
 
@@ -57,7 +65,7 @@ def _json(path: Path, text: str) -> Any:
         raise InputError(f"{path}: {error}.") from None
 
 
-def _yaml(path: Path, text: str) -> Any:
+def _yaml(path: Path, text: str, keep_spelling: bool) -> Any:
     """Built from the nodes, since a YAML loader reads the id `0010` as 8 and the query `no` as False."""
     import yaml
 
@@ -72,11 +80,12 @@ def _yaml(path: Path, text: str) -> Any:
         if isinstance(node, yaml.SequenceNode):
             return [build(item) for item in node.value]
         if isinstance(node, yaml.ScalarNode):
-            return node.value if node.style else _scalar(node.value)
+            scalar = node.value if node.style else _scalar(node.value)
+            return scalar if keep_spelling else plain(scalar)
         found, merged = Located(), Located()
         found.line = node.start_mark.line + 1
         for key, item in node.value:
-            name, value = str(build(key)), build(item)
+            name, value = key.value if isinstance(key, yaml.ScalarNode) else str(build(key)), build(item)
             if name in found:
                 line = key.start_mark.line + 1
                 raise InputError(f"{path}, line {line}: the key {shown(name)} occurs twice. Remove one.")

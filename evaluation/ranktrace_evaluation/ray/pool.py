@@ -1,29 +1,26 @@
-"""A crew on Ray. Each worker opens an ordinary crew of its own, so what it sends back is already redacted."""
+"""Answering queries on Ray. Each worker opens an ordinary `CallerPool`, so what it sends back is already redacted."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib
 import pickle
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from ranktrace.internal import InputError
+from ranktrace_evaluation.callables import CallableRef
+from ranktrace_evaluation.files import digest, save_bytes, state_folder
 from ranktrace_evaluation.ray.cluster import Cluster
 from ranktrace_evaluation.runner.attempts import Attempt, CallOptions, answers
 from ranktrace_evaluation.runner.cases import Case
-from ranktrace_evaluation.runner.pool import CallerPool, adopted, is_url, open_crew, portable_settings
-from ranktrace_evaluation.runner.target import Profile, Target
-from ranktrace_evaluation.runs import Execution, JudgedQuery
-
-_RECIPES = "ranktrace_experiments.sweeps.recipes"
-"""Its attributes are a sweep's pipelines. They are made from files that only this machine has, so it packs them."""
+from ranktrace_evaluation.runner.pool import CallerPool, adopted, is_url, open_pool, portable_settings
+from ranktrace_evaluation.runner.target import Profile, Target, target_name
+from ranktrace_evaluation.runs import JudgedQuery
 
 
 class Loaded(NamedTuple):
@@ -55,12 +52,13 @@ class ShippedCode:
                 "a function object is not sent to Ray, where the state it depends on could differ. Name it as "
                 "'MODULE:CALLABLE'."
             )
-        location, _, name = target.rpartition(":")
-        if location == _RECIPES:
-            packed: ShippedCode = importlib.import_module(_RECIPES).packed(name)
-            return packed
-        if Path(location).is_relative_to(folder):
-            target = f"{Path(location).relative_to(folder)}:{name}"
+        if not is_url(target):
+            ref = CallableRef.parse(target)
+            if ref.is_recipe:
+                packed: ShippedCode = ref._replace(name="pack_recipe").resolve(folder)(ref.name)
+                return packed
+            if Path(ref.location).is_relative_to(folder):
+                target = str(ref._replace(location=str(Path(ref.location).relative_to(folder))))
         return cls.loaded_by(_Named(target), folder)
 
 
@@ -78,8 +76,6 @@ _MOST_QUERIES = 64
 _Partition = Sequence[tuple[int, Case, bool]]
 """Each case with its place, and whether the first target has answered it already."""
 
-engaged: ContextVar[RayPool | None] = ContextVar("team", default=None)
-
 
 class _PartitionAnswers(NamedTuple):
     """One target's answers to one partition."""
@@ -91,23 +87,13 @@ class _PartitionAnswers(NamedTuple):
     reused: int
 
 
-@dataclass(frozen=True)
-class RemoteCalls:
-    """How a target is called."""
-
-    terms: CallOptions
-    execution: Execution
-    headers: Mapping[str, str]
-    fields: Mapping[str, str]
-
-
 class RayPool:
     """Answers the same cases for one target, or for several that are then evaluated one after another.
 
     One job serves them all, and a worker puts its queries to each target in turn. So it loads a model once, and runs
-    once what the targets share. The answers of later targets wait in a temporary file.
+    once what the targets part. The answers of later targets wait in a temporary file.
 
-    Every evaluation that is made within its `with` block is answered by it.
+    Within its `with` block, give it to `evaluate` as `ray`, once for each target and in their order.
     """
 
     def __init__(self, cluster: Cluster, code: ShippedCode) -> None:
@@ -115,42 +101,41 @@ class RayPool:
         self.reused = 0
         """Calls that a cache answered, for the targets so far."""
         self._stack = contextlib.ExitStack()
-        self._member = -1
+        self._position = -1
         self._first: Iterator[_PartitionAnswers] = iter(())
         self._offsets: dict[int, list[int]] = defaultdict(list)
 
     def __enter__(self) -> Self:
-        self._stack.callback(engaged.reset, engaged.set(self))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def crew(
-        self, target: str | Callable[..., Any], calls: RemoteCalls, cases: Sequence[Case], done: Collection[int]
+    def callers_for(
+        self, target: str | Callable[..., Any], calls: CallOptions, cases: Sequence[Case], done: Collection[int]
     ) -> CallerPool:
         """For the next target. Its one caller must be given the cases in order, less those at the places `done`."""
-        self._member += 1
-        if self._member:
-            shares = self._later()
+        self._position += 1
+        if self._position:
+            parts = self._later()
         else:
-            shares = self._first = self._started(calls, cases, done)
-        first, strays = next(shares), list[str]()
+            parts = self._first = self._started(calls, cases, done)
+        first, strays = next(parts), list[str]()
 
         def each() -> Iterator[JudgedQuery]:
-            for share in chain([first], shares):
-                strays.extend(share.strays)
-                self.reused += share.reused
-                yield from (answer for place, answer in share.answers.items() if place not in done)
+            for part in chain([first], parts):
+                strays.extend(part.strays)
+                self.reused += part.reused
+                yield from (answer for place, answer in part.answers.items() if place not in done)
 
         found, profile, loaded = each(), first.profile, None
         if not isinstance(target, str):
             loaded = Target.load(target)
         elif not is_url(target):
-            profile = replace(profile, name=target.rpartition(":")[2], spec=target, folder=Path.cwd())
+            profile = replace(profile, name=target_name(target), spec=target, folder=Path.cwd())
         return CallerPool(profile, [lambda case: Attempt(next(found))], [strays], loaded, first.address)
 
-    def _started(self, calls: RemoteCalls, cases: Sequence[Case], done: Collection[int]) -> Iterator[_PartitionAnswers]:
+    def _started(self, calls: CallOptions, cases: Sequence[Case], done: Collection[int]) -> Iterator[_PartitionAnswers]:
         listed = [(place, case, place in done) for place, case in enumerate(cases)]
         partitions = self.cluster.split(listed, _MOST_QUERIES * calls.execution.concurrency)
         results = self._stack.enter_context(
@@ -158,15 +143,15 @@ class RayPool:
         )
         self._file = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         for first, *later in results:
-            for member, share in enumerate(later, 1):
-                self._offsets[member].append(self._file.tell())
-                self._file.write(share)
+            for position, part in enumerate(later, 1):
+                self._offsets[position].append(self._file.tell())
+                self._file.write(part)
             yield pickle.loads(first)
 
     def _later(self) -> Iterator[_PartitionAnswers]:
         for _ in self._first:
             pass
-        for offset in self._offsets.pop(self._member):
+        for offset in self._offsets.pop(self._position):
             self._file.seek(offset)
             yield pickle.load(self._file)
 
@@ -174,29 +159,26 @@ class RayPool:
 @dataclass(frozen=True)
 class _EvaluationTask:
     code: ShippedCode
-    calls: RemoteCalls
+    calls: CallOptions
 
     def open(self, stack: contextlib.ExitStack, folder: Path) -> Callable[[_Partition], list[bytes]]:
-        terms, execution = self.calls.terms, self.calls.execution
+        retries = self.calls.execution.retries
         with adopted(self.code.settings):
             loaded = self.code.load(folder)
-            crews = [
-                stack.enter_context(open_crew(target, terms, execution, self.calls.headers, self.calls.fields))
-                for target in loaded.targets
-            ]
+            pools = [stack.enter_context(open_pool(target, self.calls)) for target in loaded.targets]
 
-        def share(crew: CallerPool, cases: Mapping[int, Case]) -> bytes:
-            for names in crew.strays:
+        def part(pool: CallerPool, cases: Mapping[int, Case]) -> bytes:
+            for names in pool.strays:
                 names.clear()
             before = loaded.reused()
-            found = answers([*cases.values()], crew.callers, execution.retries, {}, lambda *_: loaded.reused())
+            found = answers([*cases.values()], pool.callers, retries, {}, lambda *_: loaded.reused())
             by_place = dict(zip(cases, found, strict=True))
-            strays = [name for names in crew.strays for name in names]
+            strays = [name for names in pool.strays for name in names]
             return pickle.dumps(
-                _PartitionAnswers(crew.profile, crew.address, by_place, strays, loaded.reused() - before)
+                _PartitionAnswers(pool.profile, pool.address, by_place, strays, loaded.reused() - before)
             )
 
         return lambda partition: [
-            share(crew, {place: case for place, case, answered in partition if member or not answered})
-            for member, crew in enumerate(crews)
+            part(pool, {place: case for place, case, answered in partition if position or not answered})
+            for position, pool in enumerate(pools)
         ]

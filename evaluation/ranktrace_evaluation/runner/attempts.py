@@ -15,16 +15,18 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from ranktrace.internal import Session, Trace
+from ranktrace_evaluation.retries import Retries
 from ranktrace_evaluation.runner.cases import Case, candidate_keys
 from ranktrace_evaluation.runner.target import Target
-from ranktrace_evaluation.runs import JudgedQuery, Options, model_usage
+from ranktrace_evaluation.runs import Execution, JudgedQuery, Options, model_usage
 
+_ROUND_PER_CALLER = 64
 _UNREADABLE = (
     "it returned nothing that reads as a ranking. Return a list of ids, of (id, score) pairs, or of objects with an "
     "`id`; for any other shape, use @rt.pipeline(candidates=...)"
@@ -39,7 +41,10 @@ class CallOptions:
     k: int | None
     depth: int
     seed: int | None
-    warmup: int
+    execution: Execution
+    headers: Mapping[str, str] = field(repr=False)
+    fields: Mapping[str, str]
+    """These and the headers are for a service."""
 
 
 @dataclass(frozen=True)
@@ -57,14 +62,14 @@ Caller = Callable[[Case], Attempt]
 class QueryRunner:
     """Any number of threads may call it at once."""
 
-    def __init__(self, target: Target, session: Session, terms: CallOptions) -> None:
-        self._target, self._session, self._terms = target, session, terms
-        self._calls = itertools.count()
+    def __init__(self, target: Target, session: Session, calls: CallOptions) -> None:
+        self._target, self._session, self._calls = target, session, calls
+        self._count = itertools.count()
 
     def __call__(self, case: Case) -> Attempt:
-        options = self._terms.options
-        warmup = next(self._calls) < self._terms.warmup
-        seed_generators(self._terms.seed, case.query.id)
+        options = self._calls.options
+        warmup = next(self._count) < self._calls.execution.warmup
+        seed_generators(self._calls.seed, case.query.id)
         candidates: list[tuple[str, Any]] | None = [] if options.match_on or options.match_pattern else None
         trace = self._target.record(self._session, case.query, candidates=candidates)
         if candidates:
@@ -91,12 +96,6 @@ def seed_generators(seed: int | None, query_id: str = "") -> None:
 
 def timed_out(seconds: float) -> str:
     return f"timed out after {seconds:g} s"
-
-
-_FIRST_WAIT = 0.1
-_LONGEST_WAIT = 5.0
-_LONGEST_ASKED_WAIT = 30.0
-_ROUND_PER_CALLER = 64
 
 
 def answers(
@@ -163,20 +162,19 @@ def _taken(waiting: deque[tuple[int, Case]]) -> Iterator[tuple[int, Case]]:
 
 def pause(tries: int, asked: float) -> float:
     """The seconds to wait after this many tries, when the service asked for `asked`."""
-    return max(min(_FIRST_WAIT * 2.0 ** (tries - 1), _LONGEST_WAIT), min(asked, _LONGEST_ASKED_WAIT))
+    return max(min(0.1 * 2.0 ** (tries - 1), 5), min(asked, 30))
 
 
-def _answer(case: Case, caller: Caller, retries: int, stopped: threading.Event) -> JudgedQuery:
+def _answer(case: Case, caller: Caller, most_retries: int, stopped: threading.Event) -> JudgedQuery:
     began = last = time.perf_counter()
-    attempt, tries = caller(case), 1
-    while attempt.transient and tries <= retries:
-        if stopped.wait(pause(tries, attempt.wait)):
-            break
+    attempt, retries = caller(case), Retries(most_retries, stopped)
+    while attempt.transient and retries.again(attempt.wait):
         last = time.perf_counter()
-        attempt, tries = caller(case), tries + 1
-    if tries == 1:
+        attempt = caller(case)
+    if not retries.made:
         return attempt.query
-    return replace(attempt.query, attempts=tries, timing_ms={**attempt.query.timing_ms, "retry": (last - began) * 1000})
+    timing_ms = {**attempt.query.timing_ms, "retry": (last - began) * 1000}
+    return replace(attempt.query, attempts=retries.made + 1, timing_ms=timing_ms)
 
 
 _GRACE_SECONDS = 0.25

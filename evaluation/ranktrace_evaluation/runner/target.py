@@ -9,20 +9,17 @@ from __future__ import annotations
 import contextlib
 import copy
 import hashlib
-import importlib
-import importlib.util
 import inspect
 import json
-import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType
 from typing import Any
 
 from ranktrace.internal import InputError, Interceptor, Session, Trace, name_of, signature_of
 from ranktrace_evaluation import fingerprint
+from ranktrace_evaluation.callables import CallableRef
 from ranktrace_evaluation.datasets import Query, Source, read_queries
 from ranktrace_evaluation.files import digest, save_bytes, state_folder
 from ranktrace_evaluation.identifiers import stored_query_id
@@ -30,95 +27,7 @@ from ranktrace_evaluation.runs import Run, read_manifest
 
 
 def import_callable(spec: str, folder: Path) -> Callable[..., Any]:
-    location, _, attributes = spec.rpartition(":")
-    if not location or not attributes:
-        raise InputError(f"{spec!r} does not name a callable. Write MODULE:CALLABLE or path/to/file.py:callable.")
-    is_file = location.endswith(".py") or Path(location).name != location
-    if is_file and not (folder / location).is_file():
-        raise InputError(f"cannot import {spec}: there is no file {folder / location}. Check the path.")
-    _search_first(folder)
-    owner: object = None
-    try:
-        found: Any = _import_file((folder / location).resolve()) if is_file else importlib.import_module(location)
-        for attribute in attributes.split("."):
-            owner, found = found, getattr(found, attribute, _MISSING)
-            if found is _MISSING:
-                break
-    except (Exception, SystemExit) as error:
-        raise InputError(f"cannot import {spec}: {_failure(error, location, folder)}") from error
-    if found is _MISSING:
-        raise InputError(f"cannot import {spec}: {location} has no {attributes!r}. {_choices(owner)}")
-    if not callable(found):
-        raise InputError(f"{spec} is a {type(found).__name__}, which cannot be called. {_choices(found)}")
-    function: Callable[..., Any] = found
-    return function
-
-
-_MISSING = object()
-
-
-def _search_first(folder: Path) -> None:
-    # It stays there: the callable may import its neighbours when it first runs.
-    if str(folder) in sys.path:
-        sys.path.remove(str(folder))
-    sys.path.insert(0, str(folder))
-    importlib.invalidate_caches()
-
-
-def _import_file(path: Path) -> ModuleType:
-    """Under the name that its neighbours would import it by, so that it is loaded once and relative imports work."""
-    root, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
-    while (root / "__init__.py").is_file() and root != root.parent:
-        root, parts = root.parent, [root.name, *parts]
-    _search_first(root)
-    name = ".".join(parts)
-    if all(part.isidentifier() for part in parts):
-        loaded = sys.modules.get(name)
-        spec = loaded.__spec__ if loaded else importlib.util.find_spec(name)
-        if spec and spec.origin and Path(spec.origin).resolve() == path:
-            return importlib.import_module(name)
-    # Its name is another module's, or is no module name at all.
-    name = f"_ranktrace_target_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        if spec is None or spec.loader is None:
-            raise ImportError(f"{path.name} is not a .py file")
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
-
-
-def _failure(error: BaseException, location: str, folder: Path) -> str:
-    if isinstance(error, ModuleNotFoundError) and f"{location}.".startswith(f"{error.name}."):
-        return (
-            f"no module {location!r} in {folder} or installed. Run from its folder, or give path/to/file.py:callable."
-        )
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if frame.filename not in (__file__, importlib.__file__) and not frame.filename.startswith("<")
-    ]
-    own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
-    where = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
-    if isinstance(error, SystemExit):
-        return f'it exited{where}. Put what should run only as a script under `if __name__ == "__main__":`.'
-    remedy = "Install that beside ranktrace." if isinstance(error, ModuleNotFoundError) else "Fix that and try again."
-    return f"{type(error).__name__}{where}: {str(error).rstrip('.')}. {remedy}"
-
-
-def _choices(owner: object) -> str:
-    members = {**vars(type(owner)), **getattr(owner, "__dict__", {})}
-    module = owner.__name__ if isinstance(owner, ModuleType) else type(owner).__module__
-    names = [
-        name
-        for name, member in members.items()
-        if not name.startswith("_") and callable(member) and getattr(member, "__module__", None) == module
-    ]
-    return f"Name one of: {', '.join(names[:20])}." if names else "Name a function that takes the query's text."
+    return CallableRef.parse(spec).resolve(folder)
 
 
 _OFFERED = ("k", "filters", "query_id")
@@ -146,7 +55,7 @@ class Target:
         if isinstance(target, str):
             spec, folder = target, folder or Path.cwd()
             with _within(folder):
-                function = import_callable(spec, folder)
+                function = CallableRef.parse(spec).resolve(folder)
         elif callable(target):
             function = target
         else:
@@ -157,7 +66,7 @@ class Target:
             signature = _TEXT_ONLY
         if k is None and "k" in signature.parameters and signature.parameters["k"].default is _Parameter.empty:
             k = depth
-        loaded = cls(function, spec.rpartition(":")[2] if spec else name_of(function), signature, k, spec, folder)
+        loaded = cls(function, target_name(target), signature, k, spec, folder)
         if k is not None and not loaded.accepts_k:
             raise InputError(f"--k was given, but {loaded.name}{signature} takes no `k`. Add one, or leave out --k.")
         args, kwargs = loaded.arguments(Query("", ""))
@@ -226,6 +135,10 @@ class Target:
             yield replace(self, folder=None)
 
 
+def target_name(target: str | Callable[..., Any]) -> str:
+    return CallableRef.parse(target).name if isinstance(target, str) else name_of(target)
+
+
 def _within(folder: Path | None) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if folder is None or folder == Path.cwd() else contextlib.chdir(folder)
 
@@ -289,7 +202,7 @@ class Reference:
 
     @property
     def name(self) -> str:
-        return self.given.rpartition(":")[2] if isinstance(self.given, str) else name_of(self.given)
+        return target_name(self.given)
 
     def load(self) -> Target:
         if self.loaded is not None:

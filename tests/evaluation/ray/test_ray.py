@@ -246,8 +246,8 @@ def test_ctrl_c_leaves_nothing_of_a_local_cluster_and_the_run_resumes(cluster, p
     with subprocess.Popen([*command, "local"], env=env, stdout=PIPE, stderr=PIPE, text=True) as process:
         try:
             worker = until(lambda: process.poll() or project("paused"))[0]["pid"]
-            journals = Path(os.environ["XDG_STATE_HOME"])
-            until(lambda: any(b"q0 [redacted]" in path.read_bytes() for path in journals.rglob("*.journal")))
+            checkpoints = Path(os.environ["XDG_STATE_HOME"])
+            until(lambda: any(b"q0 [redacted]" in path.read_bytes() for path in checkpoints.rglob("*.checkpoint")))
             assert len(started()) > 3
         finally:
             process.send_signal(signal.SIGINT)

@@ -16,7 +16,7 @@ from ranktrace._redaction import Redactor
 from ranktrace_collector import open_store
 from ranktrace_collector.store import deletion
 from ranktrace_collector.store.interface import Retention
-from ranktrace_evaluation import InputError, evaluate, report, score
+from ranktrace_evaluation import InputError, evaluate, report, retries, score
 from ranktrace_evaluation.runner import attempts, writer
 from ranktrace_evaluation.runs import load_run
 from tests.support import eventually
@@ -154,7 +154,7 @@ def test_an_interruption_that_misses_its_call_goes_unheard(late, monkeypatch):
 
 
 def test_retries_are_bounded_and_their_time_is_kept_apart(monkeypatch):
-    monkeypatch.setattr(attempts, "_FIRST_WAIT", 0.02)
+    monkeypatch.setattr(retries, "_FIRST_WAIT", 0.02)
     asked = []
 
     def search(query):
@@ -211,7 +211,8 @@ def test_a_killed_run_resumes_even_after_the_store_swept_its_traces(monkeypatch)
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("killed.py").write_text(KILLED)
     script = (
-        "from ranktrace_evaluation import evaluate, publishing; publishing._BATCH_TRACES = 2; "
+        "from ranktrace_evaluation import evaluate; from ranktrace_evaluation.runner import writer; "
+        "writer._BATCH_TRACES = 2; "
         f"evaluate('killed.py:search', dataset={labelled(*'abcde')})"
     )
     assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode == -signal.SIGKILL
@@ -219,15 +220,15 @@ def test_a_killed_run_resumes_even_after_the_store_swept_its_traces(monkeypatch)
     monkeypatch.setattr(deletion, "_ABANDONED_MS", -60_000)
     with open_store(None) as store:
         assert (store.runs(), store.prune(Retention()).traces) == ([], 2)
-    [journal] = Path("state").rglob("*.journal")
-    journal.write_bytes(journal.read_bytes()[:-5])
+    [checkpoint] = Path("state").rglob("*.checkpoint")
+    checkpoint.write_bytes(checkpoint.read_bytes()[:-5])
     monkeypatch.setenv("SPARE", "1")
 
     with pytest.raises(InputError, match="queries and judgments"):
         evaluate("killed.py:search", dataset=labelled(*"abcdx"), resume=True)
     result = evaluate("killed.py:search", dataset=labelled(*"abcde"), resume=True)
     assert (Path("asked").read_text(), result.metrics["mrr@10"], result.warnings) == ("abcd" + "cde", 1, ())
-    assert (report(result.run).manifest.execution.resumed, spans(), journal.exists()) == (2, 5, False)
+    assert (report(result.run).manifest.execution.resumed, spans(), checkpoint.exists()) == (2, 5, False)
     assert score(result.run) == result
     del sys.modules["killed"]
 

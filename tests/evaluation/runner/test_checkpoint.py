@@ -1,5 +1,6 @@
 """Saved answers are resumed only with the files that gave them."""
 
+import contextlib
 import os
 import sqlite3
 import subprocess
@@ -11,6 +12,8 @@ import pytest
 
 from ranktrace_evaluation import InputError, evaluate, fingerprint, report
 from ranktrace_evaluation.files import save
+from ranktrace_evaluation.fingerprint import fingerprinted
+from ranktrace_evaluation.runner.checkpoint import Checkpoint
 from ranktrace_replay import Code, replay
 
 QUERIES = [{"id": text, "text": text, "relevant_doc_ids": [text]} for text in "abc"]
@@ -190,3 +193,26 @@ def test_a_live_replay_is_held_to_the_same_files():
     interrupt(live)
     write("prompt.txt")
     assert live(code=Code(restart=True)) == 0
+
+
+def test_a_checkpoint_keeps_each_part_s_last_result_until_its_block_completes():
+    @contextlib.contextmanager
+    def opened(config):
+        with (
+            fingerprinted(Path.cwd(), None) as files,
+            Checkpoint("sweep", "key", {"config": config}, files, resume=True) as checkpoint,
+        ):
+            yield checkpoint
+
+    with contextlib.suppress(KeyboardInterrupt), opened(1) as checkpoint:
+        for part, result in [("a", 1), ("b", 2), ("a", 3), ("b", None)]:
+            checkpoint.add(part, result)
+        with pytest.raises(InputError, match="sweep is still going"), opened(1):
+            pass
+        raise KeyboardInterrupt
+    with pytest.raises(InputError, match="its config changed"), opened(2):
+        pass
+    with opened(1) as checkpoint:
+        assert checkpoint.earlier == {"a": 3}
+    with opened(2) as checkpoint:
+        assert checkpoint.earlier == {}
