@@ -1,14 +1,9 @@
 """Labelled runs, metrics and diagnosis."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from ranktrace.internal import InputError
-from ranktrace_evaluation.diagnosis.explain import Explanation, explain
-from ranktrace_evaluation.evaluator import evaluate
-from ranktrace_evaluation.gate.baseline import save_baseline
-from ranktrace_evaluation.gate.comparison import compare
-from ranktrace_evaluation.gate.results import Comparison
-from ranktrace_evaluation.reports.summary import Evaluation, score
-from ranktrace_evaluation.reports.tables import Report, list_runs, report
-from ranktrace_evaluation.snapshots import Snapshot, snapshot
 
 __all__ = [
     "Comparison",
@@ -26,3 +21,35 @@ __all__ = [
     "score",
     "snapshot",
 ]
+
+_MODULES = {
+    "diagnosis.explain": ("Explanation", "explain"),
+    "evaluator": ("evaluate",),
+    "gate.baseline": ("save_baseline",),
+    "gate.comparison": ("compare",),
+    "gate.results": ("Comparison",),
+    "reports.summary": ("Evaluation", "score"),
+    "reports.tables": ("Report", "list_runs", "report"),
+    "snapshots": ("Snapshot", "snapshot"),
+}
+"""Each is imported on first use, so that importing one small module of this package does not load them all."""
+
+if TYPE_CHECKING:
+    from ranktrace_evaluation.diagnosis.explain import Explanation, explain
+    from ranktrace_evaluation.evaluator import evaluate
+    from ranktrace_evaluation.gate.baseline import save_baseline
+    from ranktrace_evaluation.gate.comparison import compare
+    from ranktrace_evaluation.gate.results import Comparison
+    from ranktrace_evaluation.reports.summary import Evaluation, score
+    from ranktrace_evaluation.reports.tables import Report, list_runs, report
+    from ranktrace_evaluation.snapshots import Snapshot, snapshot
+else:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, Self
 
 from ranktrace.internal import InputError
 from ranktrace_evaluation.callables import CallableRef
-from ranktrace_evaluation.files import digest, save_bytes, state_folder
 from ranktrace_evaluation.ray.cluster import Cluster
 from ranktrace_evaluation.runner.attempts import Attempt, CallOptions, answers
 from ranktrace_evaluation.runner.cases import Case
