@@ -15,7 +15,7 @@ from typing import Any, Literal
 from ranktrace.internal import MAX_TEXT, MAX_VALUE, PIPELINE, Call, InputError, Trace, name_of
 from ranktrace_collector import open_store
 from ranktrace_evaluation.datasets import Source
-from ranktrace_evaluation.diagnosis.explain import counted
+from ranktrace_evaluation.formats import counted
 from ranktrace_evaluation.runner.target import import_callable
 from ranktrace_evaluation.runs import JudgedQuery, Run, model_usage, search_cost
 from ranktrace_evaluation.statistics import interval

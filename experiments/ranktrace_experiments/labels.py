@@ -17,13 +17,13 @@ from statistics import fmean
 from ranktrace.internal import InputError
 from ranktrace_collector import open_store
 from ranktrace_evaluation.datasets import Source
-from ranktrace_evaluation.diagnosis.explain import counted
 from ranktrace_evaluation.files import digest
-from ranktrace_evaluation.metrics import DEFAULT_METRICS, Metric
-from ranktrace_evaluation.reports.summary import Evaluation, parse_metrics, summarize
+from ranktrace_evaluation.formats import counted, listing, some_queries
+from ranktrace_evaluation.metrics import DEFAULT_METRICS, Metric, parse_metrics
+from ranktrace_evaluation.reports.summary import Evaluation, summarize
 from ranktrace_evaluation.runner.provenance import revision
 from ranktrace_evaluation.runner.writer import RunWriter
-from ranktrace_evaluation.runs import JudgedQuery, ModelLabels, Run, listing, read_manifest
+from ranktrace_evaluation.runs import JudgedQuery, ModelLabels, Run, read_manifest
 from ranktrace_experiments.prompts import TOP_GRADE, Progress, checked, fill, grades, language_model, tagged
 from ranktrace_experiments.sweeps.record import Sweep, find_sweep, save_sweep, sweeps
 from ranktrace_experiments.texts import Db, Texts, stored_runs, text_of
@@ -200,7 +200,7 @@ def judge(
 
     warnings += found.warnings("those documents stay unjudged")
     if left := [query for query in pooled if query not in scored]:
-        warnings.append(f"left out {counted(len(left), 'query', 'queries')} ({listing(left, 3)}) that got no label.")
+        warnings.append(f"left out {some_queries(left)} that got no label.")
     if any(metric.k is None or metric.k > depth for metric in measures):
         warnings.append(f"a metric looks deeper than the top {depth}, where nothing was judged. Raise --depth.")
     unjudged = len(pairs) - len(graded)
@@ -284,8 +284,8 @@ def _prompts(
             ]
     gaps = []
     if textless:
-        some = counted(len(set(textless)), "query", "queries")
-        gaps.append(f"the text of {some} ({listing(textless, 3)}) was redacted or never recorded. Pass --queries.")
+        some = some_queries(list(dict.fromkeys(textless)))
+        gaps.append(f"the text of {some} was redacted or never recorded. Pass --queries.")
     if absent:
         some = counted(len(set(absent)), "returned document")
         gaps.append(f"the corpus has no text for {some} ({listing(absent, 3)}), which cannot be judged.")

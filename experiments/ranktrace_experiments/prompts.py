@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from ranktrace.internal import InputError
-from ranktrace_evaluation.diagnosis.explain import counted
+from ranktrace_evaluation.formats import counted
 from ranktrace_integrations.language_models import CallError, LanguageModel, Reply, Usage
 
 Progress = Callable[[int, int], None]

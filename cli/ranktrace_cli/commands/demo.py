@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import shlex
 import textwrap
 from typing import TYPE_CHECKING
 
-from ranktrace_cli.commands import replay as parts
 from ranktrace_cli.options import Db, Json
-from ranktrace_cli.output import emit, say, table, warn, working
+from ranktrace_cli.output import command, emit, say, table, warn, working
+from ranktrace_collector import is_collector
 
 if TYPE_CHECKING:
     from ranktrace_experiments.demo.tour import Tour
@@ -69,9 +68,10 @@ def _show_fix(result: Tour) -> None:
     say(f"{_INDENT}Running the code again: {effect.after:.3f} ({', '.join(result.live.labels)}).")
     say(f"{_INDENT}The scores learned on the way are kept, so the next step runs no code.")
     say()
-    say(f"3. Suggest. Of {found.tried} changes tried on {found.chosen_on} questions, the best is {_name(best.change)}.")
-    gain = f"{parts.span(best.effect.delta_low, best.effect.delta_high, '+.3f')} {metric}"
-    interval = parts.span(*best.effect.interval, "+.3f")
+    change = best.change.removeprefix("with ")
+    say(f"3. Suggest. Of {found.tried} changes tried on {found.chosen_on} questions, the best is {change}.")
+    gain = f"{_span(best.effect.delta_low, best.effect.delta_high)} {metric}"
+    interval = _span(*best.effect.interval)
     say(f"{_INDENT}On the other {found.tested_on}: {gain} ({best.label}; 95% interval {interval}).")
     say()
     old, new = result.before.metrics[metric], result.after.metrics[metric]
@@ -81,9 +81,7 @@ def _show_fix(result: Tour) -> None:
 
 
 def _show_next(result: Tour, db: str | None) -> None:
-    from ranktrace_collector import is_collector
-
-    run, store = result.before.name, ["--db", db] if db else []
+    run = result.before.name
     say()
     traffic = f", and {result.searches:,} unlabelled searches of {result.service}" if result.searches else ""
     say(f"Stored: the runs {run} and {result.after.name}{traffic}. Try next:")
@@ -94,14 +92,15 @@ def _show_next(result: Tour, db: str | None) -> None:
     ]
     if is_collector(db):
         commands.pop()
-    lines = [(shlex.join(["ranktrace", *words, *store]), purpose) for words, purpose in commands]
+    lines = [(command(*words, db=db), purpose) for words, purpose in commands]
     width = max(len(line) for line, _ in lines)
     for line, purpose in lines:
         say(f"{_INDENT}{line:<{width}}  # {purpose}")
 
 
-def _name(change: str) -> str:
-    return change.removeprefix("with ")
+def _span(low: float, high: float) -> str:
+    """To three places, as a first look needs no more."""
+    return " to ".join(dict.fromkeys(f"{limit:+.3f}" for limit in (low, high)))
 
 
 def _paragraph(text: str) -> None:

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
-import shlex
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ranktrace_cli import options as options
+from ranktrace.internal import InputError
+from ranktrace_cli import options
 from ranktrace_cli.options import Db, Json
-from ranktrace_cli.output import emit, say, table, warn, working
+from ranktrace_cli.output import command, emit, show_sections, warn, working
+from ranktrace_evaluation import formats
+from ranktrace_evaluation.sections import Section, Table
 
 if TYPE_CHECKING:
-    from ranktrace_experiments.answers import RunAnswers
+    from ranktrace_experiments.answers import AnswerScores, RunAnswers
     from ranktrace_experiments.difficulty import Difficulty
+    from ranktrace_experiments.difficulty.model import Predictions
     from ranktrace_experiments.labels import Judging
+
+
+difficulty = typer.Typer(help="Predict from its text whether a query will be hard.", no_args_is_help=True)
+_Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's name or id.")]
+_FEATURES_SHOWN = 6
 
 
 def judge(
@@ -69,42 +78,29 @@ def judge(
             db=db,
             progress=progress,
         )
-    if json:
-        emit(result)
-    else:
-        _show_labels(result, db)
-    for warning in result.warnings:
-        warn(warning)
+    _show(result, _label_sections(result, db), json)
 
 
-def _show_labels(result: Judging, db: str | None) -> None:
-    say(result.summary)
-    say()
-    metrics = list(result.runs[0].metrics)
-    columns = {
-        "run": [run.run for run in result.runs],
-        "name": [run.name for run in result.runs],
-        "queries": [f"{run.n:,}" for run in result.runs],
-        **{metric: [f"{run.metrics[metric]:.4f}" for run in result.runs] for metric in metrics},
-        f"{metrics[0]} on human labels": [
-            f"{run.human_metrics[metrics[0]]:.4f}" if run.human_metrics else "" for run in result.runs
-        ],
-    }
-    used = {name: cells for name, cells in columns.items() if any(cells)}
-    table(list(used), zip(*used.values(), strict=True), range(2, len(used)))
+def _label_sections(result: Judging, db: str | None) -> Iterator[Section]:
+    yield Section(sentences=[result.summary])
+    first = next(iter(result.runs[0].metrics))
+    rows = (
+        {"run": run.run, "name": run.name, "queries": formats.number(run.n)}
+        | {name: formats.metric(value) for name, value in run.metrics.items()}
+        | {f"{first} on human labels": formats.metric(run.human_metrics.get(first))}
+        for run in result.runs
+    )
+    yield Section(table=Table.of(rows, text=["run", "name"]))
     if agreed := result.agreement:
-        say()
-        rows = [
+        counts = [
             ("people: relevant", f"{agreed.both_relevant:,}", f"{agreed.human_only:,}"),
             ("people: not", f"{agreed.model_only:,}", f"{agreed.neither:,}"),
         ]
-        table(("", "model: relevant", "model: not"), rows, (1, 2))
-    say()
-    asked = result.labelled + result.unjudged
-    say(f"Labelled {result.labelled:,} of {asked:,} results. {options.spending(result.usage)}")
-    step = ["compare", *(run.run for run in result.runs[:2])] if result.runs[1:] else ["report", result.runs[0].run]
+        yield Section(table=Table(("", "model: relevant", "model: not"), counts, (1, 2)))
+    step = ["compare" if result.runs[1:] else "report", *(run.run for run in result.runs[:2])]
     step = ["tradeoffs", result.sweep] if result.sweep else step
-    say(f"Next: {shlex.join(['ranktrace', *step, *(['--db', db] if db else [])])}")
+    done = f"Labelled {result.labelled:,} of {result.labelled + result.unjudged:,} results."
+    yield Section(sentences=[f"{done} {options.spending(result.usage)}", f"Next: {command(*step, db=db)}"])
 
 
 def answers(
@@ -149,38 +145,25 @@ def answers(
             db=db,
             progress=progress,
         )
-    if json:
-        emit(result)
-    else:
-        for place, run in enumerate(result.runs):
-            if place:
-                say()
-            _show_answers(run)
-        if result.usage.replies:
-            say()
-            say(options.spending(result.usage))
-    for warning in result.warnings:
-        warn(warning)
+    spent = Section(sentences=[options.spending(result.usage)] if result.usage.replies else [])
+    _show(result, [*(section for run in result.runs for section in _answer_sections(run)), spent], json)
 
 
-def _show_answers(run: RunAnswers) -> None:
-    from ranktrace_evaluation.diagnosis.explain import counted
-    from ranktrace_evaluation.reports.text import amount
-
+def _answer_sections(run: RunAnswers) -> Iterator[Section]:
     failed = f", of which {run.failed:,} failed and scored zero" if run.failed else ""
-    say(f"{run.name} has {counted(run.n, 'query', 'queries')}{failed}.")
-    say()
-    results, span = run.metrics.values(), "{:.4f} to {:.4f}".format
-    columns = {
-        "metric": list(run.metrics),
-        "scored": [f"{each.n:,}" for each in results],
-        "mean": ["" if each.mean is None else f"{each.mean:.4f}" for each in results],
-        "95% interval": [span(*each.interval) if each.interval else "" for each in results],
-        "mean of all queries": [span(*each.bounds) if each.unscored else "" for each in results],
-        "model-labelled by": [each.model_labelled_by or "" for each in results],
-    }
-    used = {name: cells for name, cells in columns.items() if any(cells)}
-    table(list(used), zip(*used.values(), strict=True), (1, 2))
+    yield Section(sentences=[f"{run.name} has {formats.queries(run.n)}{failed}."])
+    rows = (
+        {
+            "metric": name,
+            "scored": formats.number(each.n),
+            "mean": formats.metric(each.mean),
+            "95% interval": formats.span(*each.interval) if each.interval else "",
+            "mean of all queries": formats.span(*each.bounds) if each.unscored else "",
+            "model-labelled by": each.model_labelled_by or "",
+        }
+        for name, each in run.metrics.items()
+    )
+    yield Section(table=Table.of(rows, text=["metric", "model-labelled by"]))
     unscored: dict[tuple[str, int], list[str]] = {}
     for name, each in run.metrics.items():
         for reason in each.unscored.items():
@@ -189,15 +172,8 @@ def _show_answers(run: RunAnswers) -> None:
     if run.input_tokens is not None:
         notes.append(f"A query's models read {run.input_tokens:,.0f} tokens and write {run.output_tokens:,.0f}.")
     if run.cost_per_1000 is not None:
-        notes.append(f"1,000 queries cost about {amount(run.cost_per_1000)}.")
-    if notes:
-        say()
-        say("\n".join(notes))
-
-
-difficulty = typer.Typer(help="Predict from its text whether a query will be hard.", no_args_is_help=True)
-_Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's name or id.")]
-_FEATURES_SHOWN = 6
+        notes.append(f"1,000 queries cost about {formats.amount(run.cost_per_1000)}.")
+    yield Section(sentences=notes)
 
 
 @difficulty.command()
@@ -213,7 +189,7 @@ def train(
     """Learn which of a run's queries are hard, and keep the model for every run on its dataset."""
     from ranktrace_experiments.difficulty import train_difficulty
 
-    (emit if json else _show_difficulty)(train_difficulty(run, metric=metric, below=below, db=db))
+    _show_difficulty(train_difficulty(run, metric=metric, below=below, db=db), json)
 
 
 @difficulty.command()
@@ -221,7 +197,7 @@ def report(run: _Run, db: Db = None, json: Json = False) -> None:
     """Show how good the model is, and this run's recall by predicted difficulty."""
     from ranktrace_experiments.difficulty import difficulty_report
 
-    (emit if json else _show_difficulty)(difficulty_report(run, db=db))
+    _show_difficulty(difficulty_report(run, db=db), json)
 
 
 @difficulty.command()
@@ -235,7 +211,6 @@ def predict(
     json: Json = False,
 ) -> None:
     """Give the chance that each query is hard, by the model of this run's dataset."""
-    from ranktrace.internal import InputError
     from ranktrace_evaluation.datasets import read_queries
     from ranktrace_experiments.difficulty import predict_difficulty
 
@@ -243,41 +218,40 @@ def predict(
         raise InputError("queries were given both as text and with --queries. Choose one.")
     asked = {query.id: query.text for query in read_queries(queries)} if queries else texts or None
     found = predict_difficulty(run, asked, db=db)
-    if json:
-        emit(found)
-    else:
-        rows = [(each.query_id or "", f"{each.probability:.2f}", each.bucket, each.query) for each in found.predictions]
-        skip = 1 if texts else 0
-        table(("id", "P(hard)", "bucket", "query")[skip:], [row[skip:] for row in rows], [1 - skip])
-    for warning in found.warnings:
-        warn(warning)
+    rows = (
+        {"id": each.query_id or "", "P(hard)": f"{each.probability:.2f}", "bucket": each.bucket, "query": each.query}
+        for each in found.predictions
+    )
+    _show(found, [Section(table=Table.of(rows, text=["id", "bucket", "query"]))], json)
 
 
-def _show_difficulty(result: Difficulty) -> None:
+def _show_difficulty(result: Difficulty, as_json: bool) -> None:
+    emit(result) if as_json else show_sections(_difficulty_sections(result))
+
+
+def _difficulty_sections(result: Difficulty) -> Iterator[Section]:
     found = result.validation
-    say(result.summary)
     left_out = f"; {found.left_out:,} more were left out" if found.left_out else ""
-    say(
-        f"{found.hard:,} of {found.n:,} queries in run {result.trained_on} are hard "
-        f"({result.metric} below {result.below:g}){left_out}."
-    )
-    say()
+    hard = f"{found.hard:,} of {found.n:,} queries in run {result.trained_on} are hard"
+    yield Section(sentences=[result.summary, f"{hard} ({result.metric} below {result.below:g}){left_out}."])
     scores = [("model", found.accuracy, found.brier), ("base rate", found.base_accuracy, found.base_brier)]
-    header = (f"{found.folds}-fold", "accuracy", "Brier score")
-    table(header, [(name, f"{accuracy:.3f}", f"{brier:.4f}") for name, accuracy, brier in scores], (1, 2))
-    say()
-    shown = found.importances[:_FEATURES_SHOWN]
-    rows = [(each.feature, f"{each.importance:+z.4f}", each.direction or "") for each in shown]
-    width = 3 if found.better else 2
-    table(("feature", "importance", "more of it is")[:width], [row[:width] for row in rows], [1])
-    for side, words in (("Harder", result.harder_words), ("Easier", result.easier_words)):
-        if words:
-            say(f"{side} with: {', '.join(words)}")
-    say()
-    table(
-        ("predicted", "queries", f"recall@{result.k}", "95% interval"),
-        [(e.bucket, f"{e.n:,}", f"{e.recall:.4f}", "{:.3f} to {:.3f}".format(*e.interval)) for e in result.buckets],
-        (1, 2, 3),
+    rows = [(name, *map(formats.metric, values)) for name, *values in scores]
+    yield Section(table=Table((f"{found.folds}-fold", "accuracy", "Brier score"), rows, (1, 2)))
+    features = (
+        {"feature": each.feature, "importance": formats.signed(each.importance), "more of it is": each.direction or ""}
+        for each in found.importances[:_FEATURES_SHOWN]
     )
+    sides = {"Harder": result.harder_words, "Easier": result.easier_words}
+    notes = [f"{side} with: {', '.join(words)}" for side, words in sides.items() if words]
+    yield Section(table=Table.of(features, text=["feature", "more of it is"]), notes=notes)
+    rows = [
+        (e.bucket, formats.number(e.n), formats.metric(e.recall), formats.span(*e.interval)) for e in result.buckets
+    ]
+    header = ("predicted", "queries", f"recall@{result.k}", "95% interval")
+    yield Section(table=Table(header, rows, (1, 2, 3)), warnings=result.warnings)
+
+
+def _show(result: Judging | AnswerScores | Predictions, sections: Iterable[Section], as_json: bool) -> None:
+    emit(result) if as_json else show_sections(sections)
     for warning in result.warnings:
         warn(warning)

@@ -11,12 +11,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ranktrace.internal import InputError
 from ranktrace_cli.options import Db, Json, Ray, say_workers
-from ranktrace_cli.output import emit, plain, printable, say, table, warn, working
+from ranktrace_cli.output import command, emit, plain, printable, say, show_sections, warn, working
+from ranktrace_evaluation import formats
+from ranktrace_evaluation.formats import counted
+from ranktrace_evaluation.sections import Section, Table
 
 if TYPE_CHECKING:
-    from ranktrace_experiments.sweeps.run import SweepResult
-    from ranktrace_experiments.tradeoffs.results import DatasetTradeoffs, Tradeoffs
+    from ranktrace_experiments.sweeps.run import RunResult, SweepResult
+    from ranktrace_experiments.tradeoffs.results import StageEffect, SweptPipeline, Tradeoffs
 
 
 Budget = Annotated[
@@ -25,94 +29,7 @@ Budget = Annotated[
 ]
 Csv = Annotated[Path | None, typer.Option("--csv", metavar="FILE", help="Write one row for each pipeline.")]
 Plot = Annotated[Path | None, typer.Option("--plot", metavar="FILE.svg", help="Draw quality against latency.")]
-_OTHER_METRICS = 1
-
-
-def check(budget: float | None, csv: Path | None, plot: Path | None, effects_csv: Path | None = None) -> None:
-    """Call this before any slow work."""
-    from ranktrace.internal import InputError
-    from ranktrace_experiments.tradeoffs.decision import check_limits
-
-    check_limits(budget)
-    if plot and plot.suffix.lower() != ".svg":
-        raise InputError(f"--plot writes SVG, and {plot} is not named so. End its name in .svg.")
-    files = [path.expanduser().resolve() for path in (csv, plot, effects_csv) if path]
-    for path in files:
-        if path.is_dir() or not path.parent.is_dir():
-            why = "it is a folder" if path.is_dir() else "its folder does not exist"
-            raise InputError(f"{path} cannot be written: {why}. Name another file.")
-        if files.count(path) > 1:
-            raise InputError(f"{path} is named for two outputs. Give each its own file.")
-
-
-def write(result: Tradeoffs, csv: Path | None, plot: Path | None, effects_csv: Path | None = None) -> None:
-    from ranktrace_evaluation.files import save
-
-    for path, text in ((csv, result.to_csv), (effects_csv, result.effects_to_csv), (plot, lambda: _plot(result))):
-        if path:
-            save(path, [text()])
-            print(f"Wrote {printable(str(path))}.", file=sys.stderr)
-
-
-def _plot(result: Tradeoffs) -> str:
-    from ranktrace_dashboard.charts import document
-
-    return document(result)
-
-
-def show(result: Tradeoffs) -> None:
-    say(result.verdict)
-    several = len(result.datasets) > 1
-    for part in result.datasets:
-        if several:
-            say(f"\n{part.dataset}: {part.verdict}")
-        say()
-        _pipelines(part, result.metric)
-        if part.effects:
-            say()
-            _effects(part, result.metric)
-        sys.stdout.flush()
-        for warning in part.warnings:
-            warn(f"{part.dataset}: {warning}" if several else warning)
-
-
-def _pipelines(part: DatasetTradeoffs, metric: str) -> None:
-    from ranktrace_evaluation.reports.text import amount, duration
-
-    rows = part.pipelines
-    others = list(rows[0].metrics)[1 : 1 + _OTHER_METRICS]
-    numbers = {
-        metric: [f"{each.metrics[metric]:.4f}" for each in rows],
-        "95% interval": ["{:.3f} to {:.3f}".format(*each.interval) for each in rows],
-        **{other: [f"{each.metrics[other]:.4f}" for each in rows] for other in others},
-        **{f"{at} ms": [duration(each.latency_ms.get(at)) for each in rows] for at in ("p50", "p95")},
-        "cost/1,000": [amount(each.cost_per_1000) for each in rows],
-        "failed": [f"{each.failed:,}" if each.failed else "" for each in rows],
-    }
-    words = {"undecided": "undecided against {}", "dominated": "dominated by {}", "unplaced": "not timed"}
-    notes = {
-        "standing": [words.get(each.standing, each.standing).format(each.behind) for each in rows],
-        "": ["choice" if e.label == part.choice else "over budget" if e.within_budget is False else "" for e in rows],
-    }
-    _columns({"pipeline": [each.label for each in rows]}, numbers, notes)
-
-
-def _effects(part: DatasetTradeoffs, metric: str) -> None:
-    rows = part.effects
-    numbers = {
-        metric: [f"{each.delta:+z.4f}" for each in rows],
-        "95% interval": ["{:+z.3f} to {:+z.3f}".format(*each.interval) for each in rows],
-        **{name: [f"{getattr(each, name):,}" for each in rows] for name in ("n", "wins", "losses", "ties")},
-        "p (adj.)": ["<0.001" if each.p_adjusted < 0.001 else f"{each.p_adjusted:.3f}" for each in rows],
-        "p95 ms": ["" if each.p95_delta_ms is None else f"{each.p95_delta_ms:+z,.1f}" for each in rows],
-    }
-    names = {"from": [each.before for each in rows], "change": [each.change for each in rows]}
-    _columns(names, numbers, {"finding": [each.finding for each in rows]})
-
-
-def _columns(names: dict[str, list[str]], numbers: dict[str, list[str]], notes: dict[str, list[str]]) -> None:
-    used = {name: cells for name, cells in (names | numbers | notes).items() if any(cells)}
-    table(list(used), zip(*used.values(), strict=True), [at for at, name in enumerate(used) if name in numbers])
+_STANDINGS = {"undecided": "undecided against {}", "dominated": "dominated by {}", "unplaced": "not timed"}
 
 
 def sweep(
@@ -128,54 +45,52 @@ def sweep(
     json: Json = False,
 ) -> None:
     """Run the pipelines of a config on your data, and weigh their quality, latency and cost."""
-    from ranktrace_experiments.sweeps import run as _run
+    from ranktrace_experiments.sweeps.run import sweep as run_sweep
     from ranktrace_experiments.tradeoffs import weigh
 
-    check(budget, csv, plot)
+    _check_outputs(budget, csv, plot)
     with _bars() as progress:
-        result = _run.sweep(
+        result = run_sweep(
             config, dataset=dataset, cache=not no_cache, resume=resume, ray=ray, db=db, progress=progress
         )
-    if result.unlabelled:
-        _unweighed(result, db, json, wanted=bool(budget or csv or plot))
-        return
-    weighed = weigh(result.sweep, latency_budget_ms=budget, db=db)
+    weighed = None if result.unlabelled else weigh(result.sweep, latency_budget_ms=budget, db=db)
     if json:
-        emit({**plain(weighed), **plain(result)})
+        emit({**plain(weighed or {}), **plain(result)})
     else:
-        show(weighed)
+        show_sections(_tradeoff_sections(weighed) if weighed else _unlabelled_sections(result))
         say_workers(result.workers, timed=True)
-        example = shlex.join(["ranktrace", "report", result.runs[-1].run, *(["--db", db] if db else [])])
-        say(f"\nStored as sweep {result.name} ({result.sweep}). Each pipeline is a run, as in: {example}")
+        report = command("report", result.runs[-1].run, db=db)
+        judge = command("judge", result.sweep, "--dataset", "DIR", "--model", "PROVIDER:NAME", db=db)
+        step = f"Each pipeline is a run, as in: {report}" if weighed else f"Next: {judge}"
+        say(f"\nStored as sweep {result.name} ({result.sweep}). {step}")
     for warning in result.warnings:
         warn(warning)
-    write(weighed, csv, plot)
-
-
-def _unweighed(result: SweepResult, db: str | None, as_json: bool, *, wanted: bool) -> None:
-    from ranktrace_evaluation.diagnosis.explain import counted
-    from ranktrace_evaluation.reports.text import amount, duration
-
-    if as_json:
-        emit(result)
-    else:
-        say(f"{counted(result.unlabelled, 'query has', 'queries have')} no judgments, so quality is not known yet.\n")
-        columns = {
-            "pipeline": [run.label for run in result.runs],
-            **{f"{at} ms": [duration(run.latency_ms.get(at)) for run in result.runs] for at in ("p50", "p95")},
-            "cost/1,000": [amount(run.cost_per_1000) for run in result.runs],
-            "failed": [f"{run.failed:,}" if run.failed else "" for run in result.runs],
-            "latency": [run.latency for run in result.runs],
-        }
-        used = {name: cells for name, cells in columns.items() if any(cells)}
-        table(list(used), zip(*used.values(), strict=True), range(1, len(used) - 1))
-        say_workers(result.workers, timed=True)
-        step = ["judge", result.sweep, "--dataset", "DIR", "--model", "PROVIDER:NAME", *(["--db", db] if db else [])]
-        say(f"\nStored as sweep {result.name} ({result.sweep}). Next: ranktrace {shlex.join(step)}")
-    for warning in result.warnings:
-        warn(warning)
-    if wanted:
+    if weighed:
+        _write_outputs(weighed, csv, plot)
+    elif budget or csv or plot:
         warn("a budget, --csv and --plot need labels. Give them to `ranktrace tradeoffs` after `ranktrace judge`.")
+
+
+def tradeoffs(
+    sweep: Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep's name or id.")],
+    budget: Budget = None,
+    min_gain: Annotated[float, typer.Option(metavar="X", help="The least gain that is worth any more time.")] = 0.0,
+    metric: Annotated[
+        str | None, typer.Option(metavar="M", help="The metric that decides.", show_default="the sweep's first")
+    ] = None,
+    csv: Csv = None,
+    effects_csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write what each stage adds.")] = None,
+    plot: Plot = None,
+    db: Db = None,
+    json: Json = False,
+) -> None:
+    """Weigh a stored sweep's quality against its latency and cost."""
+    from ranktrace_experiments.tradeoffs import weigh
+
+    _check_outputs(budget, csv, plot, effects_csv)
+    result = weigh(sweep, metric=metric, latency_budget_ms=budget, min_gain=min_gain, db=db)
+    _write_outputs(result, csv, plot, effects_csv)
+    emit(result) if json else show_sections(_tradeoff_sections(result))
 
 
 def init(
@@ -198,7 +113,6 @@ def init(
 
 
 def check_config(config: str, dataset: str | None, as_json: bool) -> None:
-    from ranktrace_evaluation.diagnosis.explain import counted
     from ranktrace_experiments.sweeps.config import ConfigError
     from ranktrace_experiments.sweeps.plan import plan
 
@@ -240,23 +154,83 @@ def _bars() -> Iterator[Callable[[str, int, int], None]]:
         yield progress
 
 
-def tradeoffs(
-    sweep: Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep's name or id.")],
-    budget: Budget = None,
-    min_gain: Annotated[float, typer.Option(metavar="X", help="The least gain that is worth any more time.")] = 0.0,
-    metric: Annotated[
-        str | None, typer.Option(metavar="M", help="The metric that decides.", show_default="the sweep's first")
-    ] = None,
-    csv: Csv = None,
-    effects_csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write what each stage adds.")] = None,
-    plot: Plot = None,
-    db: Db = None,
-    json: Json = False,
-) -> None:
-    """Weigh a stored sweep's quality against its latency and cost."""
-    from ranktrace_experiments.tradeoffs import weigh
+def _check_outputs(budget: float | None, csv: Path | None, plot: Path | None, effects_csv: Path | None = None) -> None:
+    """Call this before any slow work."""
+    from ranktrace_experiments.tradeoffs.decision import check_limits
 
-    check(budget, csv, plot, effects_csv)
-    result = weigh(sweep, metric=metric, latency_budget_ms=budget, min_gain=min_gain, db=db)
-    write(result, csv, plot, effects_csv)
-    (emit if json else show)(result)
+    check_limits(budget)
+    if plot and plot.suffix.lower() != ".svg":
+        raise InputError(f"--plot writes SVG, and {plot} is not named so. End its name in .svg.")
+    files = [path.expanduser().resolve() for path in (csv, plot, effects_csv) if path]
+    for path in files:
+        if path.is_dir() or not path.parent.is_dir():
+            why = "it is a folder" if path.is_dir() else "its folder does not exist"
+            raise InputError(f"{path} cannot be written: {why}. Name another file.")
+        if files.count(path) > 1:
+            raise InputError(f"{path} is named for two outputs. Give each its own file.")
+
+
+def _write_outputs(result: Tradeoffs, csv: Path | None, plot: Path | None, effects_csv: Path | None = None) -> None:
+    from ranktrace_evaluation.files import save
+
+    for path, text in ((csv, result.to_csv), (effects_csv, result.effects_to_csv), (plot, lambda: _plot(result))):
+        if path:
+            save(path, [text()])
+            print(f"Wrote {printable(str(path))}.", file=sys.stderr)
+
+
+def _plot(result: Tradeoffs) -> str:
+    from ranktrace_dashboard.charts import document
+
+    return document(result)
+
+
+def _tradeoff_sections(result: Tradeoffs) -> Iterator[Section]:
+    yield Section(sentences=[result.verdict])
+    for part in result.datasets:
+        prefix = f"{part.dataset}: " if len(result.datasets) > 1 else ""
+        yield Section(sentences=[prefix + part.verdict] if prefix else [])
+        pipelines = (_pipeline_row(each, result.metric, part.choice) for each in part.pipelines)
+        yield Section(table=Table.of(pipelines, text=["pipeline", "standing", ""]))
+        effects = Table.of((_effect_row(e, result.metric) for e in part.effects), text=["from", "change", "finding"])
+        yield Section(table=effects, warnings=[prefix + warning for warning in part.warnings])
+
+
+def _pipeline_row(pipeline: SweptPipeline, metric: str, choice: str | None) -> dict[str, str]:
+    return {
+        "pipeline": pipeline.label,
+        metric: formats.metric(pipeline.metrics[metric]),
+        "95% interval": formats.span(*pipeline.interval),
+        **{other: formats.metric(pipeline.metrics[other]) for other in list(pipeline.metrics)[1:2]},
+        **_expense_cells(pipeline),
+        "standing": _STANDINGS.get(pipeline.standing, pipeline.standing).format(pipeline.behind),
+        "": "choice" if pipeline.label == choice else "over budget" if pipeline.within_budget is False else "",
+    }
+
+
+def _expense_cells(run: SweptPipeline | RunResult) -> dict[str, str]:
+    return {
+        **{f"{at} ms": formats.milliseconds(run.latency_ms.get(at)) for at in ("p50", "p95")},
+        "cost/1,000": formats.amount(run.cost_per_1000),
+        "failed": formats.number(run.failed or None),
+    }
+
+
+def _effect_row(effect: StageEffect, metric: str) -> dict[str, str]:
+    return {
+        "from": effect.before,
+        "change": effect.change,
+        metric: formats.signed(effect.delta),
+        "95% interval": formats.span(*effect.interval, sign=True),
+        **{name: formats.number(getattr(effect, name)) for name in ("n", "wins", "losses", "ties")},
+        "p (adj.)": formats.p_value(effect.p_adjusted),
+        "p95 ms": formats.milliseconds(effect.p95_delta_ms, sign=True),
+        "finding": effect.finding,
+    }
+
+
+def _unlabelled_sections(result: SweepResult) -> Iterator[Section]:
+    lacking = counted(result.unlabelled, "query has", "queries have")
+    yield Section(sentences=[f"{lacking} no judgments, so quality is not known yet."])
+    rows = ({"pipeline": run.label, **_expense_cells(run), "latency": run.latency} for run in result.runs)
+    yield Section(table=Table.of(rows, text=["pipeline", "latency"]))

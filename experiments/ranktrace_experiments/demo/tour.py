@@ -13,7 +13,7 @@ import ranktrace as rt
 from ranktrace.internal import SUFFIX, lifecycle, spool_folder
 from ranktrace_collector import Selection, open_store
 from ranktrace_evaluation import Evaluation, Explanation, evaluate, explain
-from ranktrace_evaluation.reports.summary import OperatorSummary
+from ranktrace_evaluation.reports.rows import OperatorSummary
 from ranktrace_experiments.demo import data, pipeline
 from ranktrace_experiments.demo.data import PAGES
 from ranktrace_replay import Replay, Suggestions, replay, suggest

@@ -12,8 +12,8 @@ import numpy as np
 
 from ranktrace.internal import InputError, require_extra
 from ranktrace_collector import RunRecord, Store, open_store
-from ranktrace_evaluation.diagnosis.explain import counted, cutoff
-from ranktrace_evaluation.metrics import Metric
+from ranktrace_evaluation.formats import counted
+from ranktrace_evaluation.metrics import Metric, cutoff
 from ranktrace_evaluation.runs import JudgedQuery, find_run, judged_queries, model_caution, run_metrics
 from ranktrace_evaluation.statistics import interval
 from ranktrace_experiments.difficulty.model import (

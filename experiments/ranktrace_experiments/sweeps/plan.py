@@ -15,8 +15,7 @@ from typing import Any
 from ranktrace.internal import InputError, Redactor
 from ranktrace_evaluation.datasets import Dataset, Source, aliases_from_pattern, load_dataset
 from ranktrace_evaluation.datasets.corpus import corpus_source
-from ranktrace_evaluation.metrics import DEFAULT_METRICS
-from ranktrace_evaluation.reports.summary import parse_metrics
+from ranktrace_evaluation.metrics import DEFAULT_METRICS, parse_metrics
 from ranktrace_experiments.stages.base import Corpus, Stage, StageContext
 from ranktrace_experiments.stages.cache import StageCache, default_folder
 from ranktrace_experiments.sweeps.config import Config, ConfigError, ConfigSource, Data, choices, read_config, validated

@@ -18,7 +18,7 @@ from typing import Any, Literal
 
 from ranktrace.internal import InputError
 from ranktrace_collector import Result, Store
-from ranktrace_evaluation.runs import listing
+from ranktrace_evaluation.formats import listing
 
 VERSION = 1
 _SCOPE, _KIND = "sweeps", "sweep"

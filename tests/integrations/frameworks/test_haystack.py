@@ -16,7 +16,6 @@ from haystack.components.retrievers import (
 from haystack.components.writers import DocumentWriter
 from haystack.document_stores.in_memory import InMemoryDocumentStore
 
-from ranktrace import rules
 from ranktrace._lineage import Ranking
 from ranktrace.rules import RRF
 from ranktrace_integrations import haystack
@@ -36,8 +35,8 @@ def test_the_scaled_rule_is_the_joiner_to_the_last_bit():
         lanes = [generator.sample(documents, 100) for _ in range(generator.randint(1, 3))]
         joiner = DocumentJoiner("reciprocal_rank_fusion", [generator.randint(1, 3) for _ in lanes[: trial % 2 * 3]])
         rule = RRF(constant=61, weights=joiner.weights or [1 / len(lanes)] * len(lanes), first_rank=0, scaled=True)
-        fused = rules.fuse(rule, [Ranking([each.id for each in lane]) for lane in lanes])
-        assert fused == pairs(joiner.run(lanes)["documents"])
+        fused = rule.apply([Ranking([each.id for each in lane]) for lane in lanes])
+        assert list(zip(fused.ids, fused.scores, strict=True)) == pairs(joiner.run(lanes)["documents"])
 
 
 @pytest.mark.parametrize("mode", ["reciprocal_rank_fusion", "merge"])
