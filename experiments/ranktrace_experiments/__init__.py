@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from ranktrace_evaluation.callables import RECIPE
+
 if TYPE_CHECKING:
     from ranktrace_experiments.answers import Answer, AnswerScores, score_answers
     from ranktrace_experiments.difficulty import Difficulty, difficulty_report, predict_difficulty, train_difficulty
@@ -67,6 +69,10 @@ _MODULES = ("tradeoffs", "difficulty", "sweeps.plan", "sweeps.run", "labels", "a
 if not TYPE_CHECKING:  # Or a type checker would pass any misspelt name.
 
     def __getattr__(name: str) -> object:
+        # A stored sweep names its pipelines here; see `ranktrace_evaluation.callables.RECIPE`.
+        if name == "pack_recipe" or RECIPE.fullmatch(name):
+            recipes = importlib.import_module(f"{__name__}.sweeps.recipes")
+            return recipes.pack_recipe if name == "pack_recipe" else recipes.build_recipe(name)
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         for module in _MODULES:

@@ -14,9 +14,9 @@ from typing import Any, Literal
 
 from ranktrace.internal import MAX_TEXT, MAX_VALUE, PIPELINE, Call, InputError, Trace, name_of
 from ranktrace_collector import open_store
+from ranktrace_evaluation.callables import CallableRef
 from ranktrace_evaluation.datasets import Source
 from ranktrace_evaluation.formats import counted
-from ranktrace_evaluation.runner.target import import_callable
 from ranktrace_evaluation.runs import JudgedQuery, Run, model_usage, search_cost
 from ranktrace_evaluation.statistics import interval
 from ranktrace_experiments.prompts import TOP_GRADE, Grades, Progress, documents, fill, grades, language_model, tagged
@@ -148,7 +148,8 @@ def _metric(metric: str | Function) -> AnswerMetric:
     if callable(metric):
         return AnswerMetric(name_of(metric), function=metric)
     if ":" in metric:
-        return AnswerMetric(metric.rpartition(":")[2], function=import_callable(metric, Path.cwd()))
+        ref = CallableRef.parse(metric)
+        return AnswerMetric(ref.name, function=ref.resolve(Path.cwd()))
     if metric not in BUILT_IN:
         raise InputError(
             f"unknown answer metric {metric!r}. Use {', '.join(BUILT_IN)}, or MODULE:FUNCTION for your own."

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import importlib.machinery
 import importlib.util
 import inspect
 import sys
@@ -17,7 +16,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from ranktrace.internal import InputError, name_of, signature_of
 from ranktrace.ops import listed
-from ranktrace_evaluation.runner.target import import_callable
+from ranktrace_evaluation.callables import CallableRef
 from ranktrace_experiments.stages.base import (
     Generator,
     Hit,
@@ -73,9 +72,8 @@ class FactoryStage(Stage):
         made: Callable[..., Any] = self.made(context)
         if not callable(made) or inspect.iscoroutinefunction(made):
             found = "an async function" if callable(made) else f"a {type(made).__name__}"
-            raise InputError(
-                f"{self._named(self.factory).rpartition(':')[2]} returned {found}. A factory returns a plain function."
-            )
+            name = CallableRef.parse(self.factory).name if isinstance(self.factory, str) else name_of(self.factory)
+            raise InputError(f"{name} returned {found}. A factory returns a plain function.")
         return made
 
 
@@ -130,9 +128,9 @@ def _imported(spec: str, folder: Path, lasting: bool) -> Callable[..., Any]:
         # Bytecode goes by the source's size and its time in whole seconds.
         with contextlib.suppress(OSError):
             Path(importlib.util.cache_from_source(str(path))).unlink()
-    location, _, attribute = spec.rpartition(":")
-    taken = location in sys.modules and not _made_from(sys.modules[location], path)
-    make = import_callable(f"{path}:{attribute}" if taken else spec, folder)
+    ref = CallableRef.parse(spec)
+    taken = ref.location in sys.modules and not _made_from(sys.modules[ref.location], path)
+    make = (CallableRef(str(path), ref.name) if taken else ref).resolve(folder)
     _loaded[path] = code, sure or not held
     return make
 
@@ -148,19 +146,9 @@ def code_hash(spec: str, folder: Path) -> str:
 
 def source_file(spec: str, folder: Path) -> Path:
     """The file that defines it. It is found without being imported, which might load a model."""
-    location, _, attribute = spec.rpartition(":")
-    if not location or not attribute:
-        raise InputError(f"{spec!r} does not name a callable. Write MODULE:CALLABLE or path/to/file.py:callable.")
-    if location == "__main__":
+    ref = CallableRef.parse(spec)
+    if ref.location == "__main__":
         raise InputError("`__main__` cannot be imported. Give `factory` the function itself, or file.py:callable.")
-    path = folder / location
-    if not location.endswith(".py") and all(map(str.isidentifier, location.split("."))):
-        first, *rest = location.split(".")
-        find = importlib.machinery.PathFinder.find_spec
-        found = find(first, [str(folder)]) or importlib.util.find_spec(first)
-        for part in rest:
-            found = found and find(part, list(found.submodule_search_locations or ()))
-        path = Path(found.origin) if found and found.origin else folder / f"{location}.py"
-    if not path.is_file():
-        raise InputError(f"there is no {location} in {folder} or installed. Check the name.")
-    return path
+    if not (files := ref.sources(folder, prefer_folder=True)):
+        raise InputError(f"there is no {ref.location} in {folder} or installed. Check the name.")
+    return files[-1]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import functools
 import json
-import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -16,10 +15,10 @@ from pydantic import Field, model_validator
 
 import ranktrace as rt
 from ranktrace.internal import BackgroundLoop, InputError, field_of
+from ranktrace_evaluation.callables import CallableRef
 from ranktrace_evaluation.files import digest
-from ranktrace_evaluation.runner.attempts import pause
+from ranktrace_evaluation.retries import Retries
 from ranktrace_evaluation.runner.http import Exchange, HttpTarget, ServiceError, exchange
-from ranktrace_evaluation.runner.target import import_callable
 from ranktrace_experiments.stages.base import (
     Corpus,
     Count,
@@ -98,16 +97,15 @@ class Endpoint(Retriever):
             return await service.search(query, k, filters)
 
         def search(query: str, k: int, filters: Filters = None) -> Iterable[Hit]:
-            tries = 0
+            retries = Retries(self.retries)
             while True:
-                since, notes, tries = now(), Exchange(), tries + 1
+                since, notes = now(), Exchange()
                 try:
                     request = attempt(query, k, filters, notes)
                     return hits_in(asyncio.run_coroutine_threadsafe(request, background.loop).result())
                 except ServiceError as error:
-                    if not notes.transient or tries > self.retries:
+                    if not (notes.transient and retries.again(notes.retry_after)):
                         raise ServiceError(str(error).replace("--field", "`fields`:")) from None
-                time.sleep(pause(tries, notes.retry_after))
                 count_as(since, 0)  # As in `evaluate`, latency is that of the last try.
 
         def close() -> None:
@@ -234,7 +232,7 @@ class _VectorDatabase(Retriever):
 
     def _embedded(self, texts: list[str], context: StageContext) -> Any:
         assert self.embed is not None
-        vectors = np.asarray(import_callable(self.embed, context.folder)(texts), np.float32)
+        vectors = np.asarray(CallableRef.parse(self.embed).resolve(context.folder)(texts), np.float32)
         if vectors.ndim != 2 or len(vectors) != len(texts):
             raise InputError(f"{self.embed} must return one vector for each text of the list that it is given.")
         return vectors
@@ -252,7 +250,7 @@ class _VectorDatabase(Retriever):
 
     def searcher(self, context: StageContext, nearest: Callable[[Any, int], Iterable[Hit]]) -> Search:
         if self.embed is not None:
-            embed = import_callable(self.embed, context.folder)
+            embed = CallableRef.parse(self.embed).resolve(context.folder)
             return lambda query, k: nearest(embed([query])[0], k)
         model = self.encoder.loaded(context, "SentenceTransformer")
         prompt = self.encoder.query_prefix or None

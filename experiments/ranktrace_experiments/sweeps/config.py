@@ -16,8 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import SkipJsonSchema
 
 from ranktrace.internal import InputError
-from ranktrace_evaluation.datasets.fields import Spelled
-from ranktrace_evaluation.datasets.trees import SeveralValues, read_tree
+from ranktrace_evaluation.datasets.trees import read_settings
 from ranktrace_experiments.stages import BY_TYPE, STAGES
 from ranktrace_experiments.stages.base import Stage
 
@@ -86,7 +85,7 @@ class Config(_ConfigPart):
 def is_config(path: str) -> bool:
     """As opposed to a dataset, which may be YAML too."""
     try:
-        tree = read_tree(Path(path))
+        tree = read_settings(Path(path))
     except InputError:
         return False
     return isinstance(tree, Mapping) and not {"stages", "pipelines"}.isdisjoint(tree)
@@ -94,24 +93,24 @@ def is_config(path: str) -> bool:
 
 def read_config(source: ConfigSource, shown: str) -> Config:
     """Its `stages` are `Stage`s."""
-    try:
-        tree = source if isinstance(source, Mapping) else read_tree(Path(source), _MAX_BYTES)
-    except SeveralValues:
-        tree = None
+    tree = source if isinstance(source, Mapping) else read_settings(Path(source), _MAX_BYTES)
     if not isinstance(tree, Mapping):
         raise ConfigError(shown, [f"this is not a sweep. The smallest has {_SMALLEST}."])
-    given, problems = _plain(tree), []
+    given, problems = dict(tree), []
     if "dataset" in given:
         given["dataset"] = _data(given["dataset"])
     if isinstance(given.get("datasets"), list):
         given["datasets"] = list(map(_data, given["datasets"]))
-    for name, fields in given["stages"].items() if isinstance(given.get("stages"), dict) else ():
-        line = getattr(tree["stages"][name], "line", None)
+    stages = {}
+    if isinstance(given.get("stages"), Mapping):
+        given["stages"] = stages = dict(given["stages"])
+    for name, fields in stages.items():
+        line = getattr(fields, "line", None)
         place = f"stage {name}{f' (line {line})' if line else ''}"
         if not re.fullmatch(_NAME, str(name)):
             problems.append(f"{place}: a name is a letter, then up to 59 letters, digits, `_` or `-`.")
         try:
-            given["stages"][name] = stage_from(fields, place)
+            stages[name] = stage_from(fields, place)
         except ConfigError as error:
             problems += error.problems
     try:
@@ -162,14 +161,6 @@ def schema_text() -> str:
 
 def _data(given: Any) -> Any:
     return given if given is None or isinstance(given, Mapping | Data) else {"path": given}
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_plain, value))
-    return value.meaning if isinstance(value, Spelled) else value
 
 
 def _worded(error: ValidationError, model: type[BaseModel]) -> Iterator[str]:

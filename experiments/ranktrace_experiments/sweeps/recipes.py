@@ -1,6 +1,7 @@
 """A sweep's pipeline in a form from which a live replay or a Ray worker builds it again.
 
-Each pipeline is an attribute of this module, named by a digest of its recipe, so `evaluate` notes it like any callable.
+A pipeline is named by a digest of its recipe, and `ranktrace_experiments` gives it as an attribute, so `evaluate` notes
+it like any callable. That name is stored, and does not depend on where this module lies.
 Recipes are kept in the user's own state folder: a store never decides what is imported.
 """
 
@@ -8,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from filelock import FileLock
 
 from ranktrace.internal import InputError, make_folder
+from ranktrace_evaluation.callables import RECIPE
 from ranktrace_evaluation.datasets import Document
 from ranktrace_evaluation.datasets.corpus import corpus_source
 from ranktrace_evaluation.files import digest, save_bytes, state_folder
@@ -98,7 +99,7 @@ def target(pipeline: Pipeline, context: StageContext, corpus: Path | None, *, ca
     recipe = {
         "version": 1,
         "label": pipeline.label,
-        "chain": nested(pipeline.chain, lambda node: {"name": node.name, "stage": _written(node)}),
+        "chain": nested(pipeline.chain, lambda node: {"name": node.name, "stage": node.stage.model_dump(mode="json")}),
         "corpus": corpus and str(corpus),
         "folder": str(context.folder),
         "cached": cached,
@@ -109,41 +110,33 @@ def target(pipeline: Pipeline, context: StageContext, corpus: Path | None, *, ca
         save_bytes(_path(name), json.dumps(recipe).encode())
     _running[name] = search
     try:
-        yield f"{__name__}:{name}"
+        yield f"ranktrace_experiments:{name}"
     finally:
         del _running[name]
 
 
-def __getattr__(name: str) -> Search:
+def build_recipe(name: str) -> Search:
     if name in _running:
         return _running[name]
-    if (found := _read(name)) is None:
-        raise AttributeError(name)
-    pipeline, corpus, folder, cached = found
+    pipeline, corpus, folder, cached = _read(name)
     # A live replay is of the real code, so only indexes come from the cache.
     context = StageContext(corpus, StageCache(default_folder() if cached else None, results=False), folder)
     return build_checked([pipeline], context)[0]
 
 
-def packed(name: str) -> ShippedCode:
-    """The attribute of this name, for a live replay on Ray."""
-    if (found := _read(name)) is None:
-        raise InputError("this run's pipeline is no longer on record here. Run its sweep again, or give --callable.")
-    pipeline, corpus, folder, cached = found
+def pack_recipe(name: str) -> ShippedCode:
+    """For a live replay on Ray."""
+    pipeline, corpus, folder, cached = _read(name)
     return pack([pipeline], corpus, folder, indexes=cached, results=False)
 
 
-def _read(name: str) -> tuple[Pipeline, Corpus, Path, bool] | None:
-    if not re.fullmatch("pipeline_[0-9a-f]{24}", name) or not _path(name).is_file():
-        return None
+def _read(name: str) -> tuple[Pipeline, Corpus, Path, bool]:
+    if not RECIPE.fullmatch(name) or not _path(name).is_file():
+        raise InputError("this run's pipeline is no longer on record here. Run its sweep again, or give --callable.")
     recipe = json.loads(_path(name).read_bytes())
     chain = chain_of(recipe["chain"], lambda node: NamedStage(node["name"], stage_from(node["stage"], node["name"])))
     corpus = Corpus.of(recipe["corpus"] and corpus_source(recipe["corpus"]))
     return Pipeline(recipe["label"], chain), corpus, Path(recipe["folder"]), recipe["cached"]
-
-
-def _written(node: NamedStage) -> dict[str, Any]:
-    return node.stage.model_dump(mode="json", by_alias=True)
 
 
 def _path(name: str) -> Path:

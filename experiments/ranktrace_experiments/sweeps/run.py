@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import secrets
 import time
@@ -16,10 +15,10 @@ from ranktrace.internal import InputError
 from ranktrace_collector import located, open_store
 from ranktrace_evaluation import Evaluation, evaluate, score
 from ranktrace_evaluation.datasets import Document
-from ranktrace_evaluation.files import digest, save_bytes
-from ranktrace_evaluation.fingerprint import Fingerprint, fingerprinted, unfinished_folder
+from ranktrace_evaluation.fingerprint import fingerprinted
 from ranktrace_evaluation.ray.cluster import Cluster, RaySettings, connected
 from ranktrace_evaluation.ray.pool import RayPool
+from ranktrace_evaluation.runner.checkpoint import Checkpoint
 from ranktrace_experiments.stages.base import Progress, StageContext
 from ranktrace_experiments.stages.basic import PARENT
 from ranktrace_experiments.stages.cache import StageCache, default_folder
@@ -29,50 +28,10 @@ from ranktrace_experiments.sweeps.plan import SweepDataset, SweepPlan, plan, red
 from ranktrace_experiments.sweeps.recipes import check_portable, pack, target
 from ranktrace_experiments.sweeps.record import Sweep, SweepRun, SweptStage, save_sweep, unlabelled
 
-
-class SweepCheckpoint:
-    def __init__(self, key: object, conditions: object, fingerprint: Fingerprint, *, resume: bool) -> None:
-        """`key` says which sweep this is. It may be resumed only if the `conditions` and the files are the same."""
-        self._path = unfinished_folder() / f"{digest(key)[:32]}.sweep"
-        self._conditions, self._fingerprint = digest(conditions), fingerprint
-        earlier: dict[str, Any] = {"conditions": self._conditions, "fingerprints": [], "runs": {}}
-        with contextlib.suppress(OSError, ValueError):
-            earlier = json.loads(self._path.read_bytes()) if resume else earlier
-        self._resumed: list[str] = earlier["fingerprints"]
-        self.runs: dict[str, Any] = earlier["runs"]
-        """By name: each run's id, or None if it had only begun, and how many of its calls came from the cache."""
-        cause = fingerprint.changes_since(self._resumed)
-        if cause or earlier["conditions"] != self._conditions:
-            raise InputError(
-                f"the interrupted sweep cannot be resumed, as {cause or 'its config, data or options changed since'}. "
-                "Put that back, or leave out --resume to start again."
-            )
-
-    def note(self, name: str, run: str | None, cached: int) -> None:
-        # It is told after every query. An unfinished run's count need only show that there were some.
-        if run or name not in self.runs or (cached and not self.runs[name][1]):
-            self.runs[name] = run, cached
-            self._write()
-
-    def forget(self, name: str) -> None:
-        self.runs.pop(name, None)
-        self._write()
-
-    def _write(self) -> None:
-        # Where the home folder is read-only, a sweep still works, and a later --resume says it found nothing.
-        with contextlib.suppress(OSError):
-            fingerprints = [*self._resumed, self._fingerprint.cite()]
-            state = {"conditions": self._conditions, "fingerprints": fingerprints, "runs": self.runs}
-            save_bytes(self._path, json.dumps(state).encode())
-
-    def remove(self) -> None:
-        self._fingerprint.remove(self._resumed)
-        with contextlib.suppress(OSError):
-            self._path.unlink()
-
-
 Db = str | os.PathLike[str] | None
 _NOTE = "Made by a sweep. A call that came from its cache is recorded with the time that it took when it really ran."
+_Checkpoint = Checkpoint[str, tuple[str | None, int]]
+"""By name: each run's id, or None if it had only begun, and how many of its calls came from the cache."""
 
 
 @dataclass(frozen=True)
@@ -131,8 +90,9 @@ def sweep(
     with contextlib.ExitStack() as stack:
         fingerprint = stack.enter_context(fingerprinted(planned.folder, located(db)))
         key = located(db), planned.name, [data.name for data in planned.datasets]
-        checkpoint = SweepCheckpoint(key, [_conditions(planned, cache), ray is None], fingerprint, resume=resume)
-        if resume and not checkpoint.runs:
+        conditions = {"config, data or options": [_conditions(planned, cache), ray is None]}
+        checkpoint = stack.enter_context(_Checkpoint("sweep", key, conditions, fingerprint, resume=resume))
+        if resume and not checkpoint.earlier:
             warnings.append("no sweep of this config and data was interrupted, so every pipeline was run.")
         # This process may go on to a live replay, which must run the real code.
         stack.callback(setattr, shared, "results", False)
@@ -143,19 +103,14 @@ def sweep(
         for data in planned.datasets:
             context = StageContext(data.corpus, shared, planned.folder, progress or (lambda what, done, total: None))
             options = {"metrics": planned.metrics, **data.options, **_by_parent(data, planned.pipelines)}
+            options |= {"tags": [planned.name], "notes": _NOTE if cache else None, "db": db}
             prefix = f"{data.name}: " if len(planned.datasets) > 1 else ""
             named = {prefix + pipeline.label: pipeline for pipeline in planned.pipelines}
             finished = {name: found for name in named if (found := _finished(name, checkpoint, db))}
             with _ray_pool(cluster, [each for name, each in named.items() if name not in finished], context) as pool:
                 for name, pipeline in named.items():
                     what = f"{len(results) + 1} of {total}: {name}"
-                    given = {
-                        **options,
-                        "name": name,
-                        "tags": [planned.name],
-                        "notes": _NOTE if cache else None,
-                        "db": db,
-                    }
+                    given = {**options, "name": name}
                     run, cached = finished.get(name) or _run(pipeline, data, context, checkpoint, what, given, pool)
                     records.append(_record(pipeline, data, run, cached))
                     results.append(_result(records[-1], run))
@@ -165,7 +120,6 @@ def sweep(
         with open_store(db) as store:
             save_sweep(store, record)
             waiting = unlabelled(store, record)
-        checkpoint.remove()
     workers = cluster.workers if cluster else None
     return SweepResult(record.id, record.name, tuple(results), tuple(warnings), waiting, workers)
 
@@ -176,17 +130,17 @@ def _ray_pool(
     if cluster is None:
         return contextlib.nullcontext()
     cached = context.cache.results
-    code = pack(pipelines, context.corpus, context.folder, indexes=cached, results=cached)
-    return RayPool(cluster, code)
+    return RayPool(cluster, pack(pipelines, context.corpus, context.folder, indexes=cached, results=cached))
 
 
-def _finished(name: str, checkpoint: SweepCheckpoint, db: Db) -> tuple[Evaluation, int] | None:
+def _finished(name: str, checkpoint: _Checkpoint, db: Db) -> tuple[Evaluation, int] | None:
     """What `_run` gave before the sweep was interrupted."""
-    run, cached = checkpoint.runs.get(name, (None, 0))
+    run, cached = checkpoint.earlier.get(name, (None, 0))
     try:
         return (score(run, db=db), cached) if run else None
     except InputError:
-        checkpoint.forget(name)  # It has been deleted since.
+        del checkpoint.earlier[name]  # It has been deleted since.
+        checkpoint.add(name, None)
         return None
 
 
@@ -194,31 +148,35 @@ def _run(
     pipeline: Pipeline,
     data: SweepDataset,
     context: StageContext,
-    checkpoint: SweepCheckpoint,
+    checkpoint: _Checkpoint,
     what: str,
     options: dict[str, Any],
     pool: RayPool | None,
 ) -> tuple[Evaluation, int]:
     """The run, and how many of its calls came from the cache."""
     name, counter = options["name"], pool or context.cache
-    begun = name in checkpoint.runs
-    before = counter.reused - checkpoint.runs.get(name, (None, 0))[1]
+    before = counter.reused - checkpoint.earlier.get(name, (None, 0))[1]
+    noted: bool | None = None
 
     def progress(done: int, total: int) -> None:
+        nonlocal noted
         if context.fatal:
             raise InputError(str(context.fatal[0]))
-        checkpoint.note(name, None, counter.reused - before)
+        # An unfinished run's count need only show that some calls came from the cache.
+        if noted != (counter.reused > before):
+            noted = counter.reused > before
+            checkpoint.add(name, (None, counter.reused - before))
         context.progress(what, done, total)
 
     with target(pipeline, context, data.corpus_path, cached=context.cache.results) as search:
         # Queries that failed for want of a model or a key must not be resumed as failures.
         try:
-            run = evaluate(search, **options, resume=begun, progress=progress)
+            run = evaluate(search, **options, resume=name in checkpoint.earlier, ray=pool, progress=progress)
         except InputError:
             if context.fatal:
-                checkpoint.forget(name)
+                checkpoint.add(name, None)
             raise
-    checkpoint.note(name, run.run, counter.reused - before)
+    checkpoint.add(name, (run.run, counter.reused - before))
     return run, counter.reused - before
 
 
