@@ -125,7 +125,7 @@ def searches(
     return [found[id] for id in ids if id in found]
 
 
-def production_charts(result: Production) -> dict[str, charts.Chart | None]:
+def production_charts(result: Production) -> dict[str, charts.LineChart | None]:
     period = result.period
     times = range(period.since_ms // period.step_ms * period.step_ms, period.until_ms, period.step_ms)
     ticks = _ticks(times)

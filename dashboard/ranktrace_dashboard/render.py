@@ -90,7 +90,7 @@ def url(path: str, /, **parameters: Any) -> str:
     return f"{path}?{query}" if query else path
 
 
-def _clipped(text: str, most: int) -> str:
+def clipped(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 1] + "\N{HORIZONTAL ELLIPSIS}"
 
 
@@ -117,7 +117,7 @@ def _environment() -> Environment:
         "duration": duration,
         "moment": moment,
         "number": "{:,}".format,
-        "clipped": _clipped,
+        "clipped": clipped,
         "embedded": _embedded,
         "words": lambda name: name.replace("_", " "),
     }
@@ -125,6 +125,6 @@ def _environment() -> Environment:
 
 
 def render(template: str, /, **context: Any) -> str:
-    text = _environment().get_template(f"{template}.html").render({"offline": False, **context})
+    text = _environment().get_template(template).render({"offline": False, **context})
     # JSON in a trace's labels can hold half a surrogate pair, which UTF-8 cannot.
     return text.encode(errors="replace").decode()

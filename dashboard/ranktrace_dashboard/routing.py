@@ -36,7 +36,7 @@ def visiting(request: Request) -> AbstractContextManager[RequestStores]:
 
 
 def page(template: str, /, status: int = 200, **context: Any) -> Response:
-    return HTMLResponse(render(template, **context), status, HEADERS)
+    return HTMLResponse(render(f"{template}.html", **context), status, HEADERS)
 
 
 def refusal(request: Request, error: InputError) -> Response:

@@ -71,7 +71,7 @@ def summary(run: RunSummary) -> str:
     return f"{opening}."
 
 
-def recall_chart(run: RunSummary, references: Sequence[str]) -> charts.Chart | None:
+def recall_chart(run: RunSummary, references: Sequence[str]) -> charts.LineChart | None:
     deepest = max((k for curve in run.recall.values() for k, _ in curve), default=1)
     series = [
         charts.Series(name, [(math.log(k), recall) for k, recall in run.recall[name]])
@@ -155,4 +155,4 @@ def _offline(template: str, **context: Any) -> str:
     style = (files("ranktrace_dashboard") / "static" / "explorer.css").read_text(encoding="utf-8")
     hashed = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'sha256-{hashed}'; base-uri 'none'; form-action 'none'"
-    return render(template, offline=True, style=Markup(style), policy=policy, **context)
+    return render(f"{template}.html", offline=True, style=Markup(style), policy=policy, **context)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-from ranktrace_dashboard import charts
+from ranktrace_dashboard.charts import frontier
 from ranktrace_dashboard.stores import NamedStore, NotFound, RequestStores
 from ranktrace_evaluation.runs import listing
 from ranktrace_experiments.sweeps.record import Sweep, sweeps
@@ -88,8 +88,7 @@ def tradeoff_view(sweep: Sweep, result: Tradeoffs, dataset: str | None) -> dict[
         "stages": _stages(sweep, part),
         "additions": _additions(part),
         "reach": max((abs(limit) for each in part.effects for limit in each.interval), default=1),
-        "wide": charts.inline(result, part, 1000, 440),
-        "narrow": charts.inline(result, part, 380, 340),
+        "frontiers": [("wide", frontier(result, part, 908, 350)), ("narrow", frontier(result, part, 350, 316))],
         "budgets": _budgets(part, result.latency_budget_ms),
         "gains": sorted({*_GAINS, result.min_gain}),
     }
