@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from ranktrace_collector import queries as _queries
-from ranktrace_collector.store.interface import ServiceHealth, TraceSummary
-from ranktrace_dashboard import documents, production_page, run_page
-from ranktrace_dashboard.render import strict_json
-from ranktrace_dashboard.routing import API, Route, visiting
-from ranktrace_dashboard.run_page import Pairing, comparison
-from ranktrace_dashboard.run_summary import QueryFilter, QueryPage, QueryRow, paged, select
-from ranktrace_dashboard.stores import ListedRun, NotFound
-from ranktrace_dashboard.sweep_page import Limits, ListedSweep, listed_sweeps, weighed
-from ranktrace_dashboard.trace_page import Journey, journey
+from ranktrace_collector import ServiceHealth, TraceSummary
+from ranktrace_collector.queries import PipelineTraffic, pipelines
+from ranktrace_dashboard import run_page, strict_json
+from ranktrace_dashboard.production_page import SearchFilter, TrafficFilter
+from ranktrace_dashboard.routing import API, Route, stores_of
+from ranktrace_dashboard.run_page import Pairing, QueryFilter, comparison, select
+from ranktrace_dashboard.stores import DocumentLookup, ListedRun, NotFound
+from ranktrace_dashboard.sweep_page import Limits, ListedSweep, find_tradeoffs, listed_sweeps
 from ranktrace_dashboard.what_if_page import Question, WhatIf, stored_results
+from ranktrace_evaluation.diagnosis.documents import DocumentHistory
 from ranktrace_evaluation.diagnosis.explain import Explanation, explanation
+from ranktrace_evaluation.diagnosis.journey import Journey, journey
+from ranktrace_evaluation.diagnosis.production import (
+    JudgedSearches,
+    Production,
+    add_judgment,
+    find_searches,
+    judged_searches,
+)
+from ranktrace_evaluation.diagnosis.run_summary import Page, QueryRow, paged
 from ranktrace_evaluation.gate.results import Comparison
 from ranktrace_evaluation.reports.summary import Evaluation
 from ranktrace_experiments.difficulty import Difficulty
@@ -54,7 +62,7 @@ def described(openapi: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 
 
 def _json(value: Any, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(strict_json(value), headers=headers, media_type="application/json")
+    return Response(strict_json.dumps(value), headers=headers, media_type="application/json")
 
 
 @dataclass(frozen=True)
@@ -65,22 +73,22 @@ class Runs:
 @router.get("/runs", response_model=Runs)
 def runs(request: Request) -> Response:
     """The runs of every store, newest first."""
-    with visiting(request) as visit:
-        return _json(Runs(visit.listed_runs()))
+    with stores_of(request) as stores:
+        return _json(Runs(stores.listed_runs()))
 
 
 @router.get("/runs/{run}", response_model=Evaluation)
 def run(request: Request, run: str) -> Response:
     """A run's metrics, operators and misses, as `ranktrace evaluate --json` gives them."""
-    with visiting(request) as visit:
-        return _json(visit.digest(visit.run(run)).evaluation)
+    with stores_of(request) as stores:
+        return _json(stores.summary(run).evaluation)
 
 
-@router.get("/runs/{run}/queries", response_model=QueryPage[QueryRow])
+@router.get("/runs/{run}/queries", response_model=Page[QueryRow])
 def queries(request: Request, run: str, wanted: Annotated[QueryFilter, Query()]) -> Response:
     """A run's queries, 50 to a page."""
-    with visiting(request) as visit:
-        return _json(paged(select(visit.digest(visit.run(run)), wanted), wanted.page))
+    with stores_of(request) as stores:
+        return _json(paged(select(stores.summary(run), wanted), wanted.page))
 
 
 @router.get("/runs/{run}/attribution", response_model=Attribution)
@@ -96,8 +104,8 @@ def suggestions(request: Request, run: str) -> Response:
 
 
 def _newest(request: Request, run: str, kind: str, shape: type, verb: str) -> Response:
-    with visiting(request) as visit:
-        found = visit.run(run)
+    with stores_of(request) as stores:
+        found = stores.run(run)
         results: list[Any] = stored_results(found.store, found.record, kind, shape)
     if not results:
         raise NotFound(f"This run has no stored {kind}. Run `ranktrace {verb} {found.record.id}`.")
@@ -107,9 +115,9 @@ def _newest(request: Request, run: str, kind: str, shape: type, verb: str) -> Re
 @router.get("/runs/{run}/difficulty", response_model=Difficulty)
 def difficulty(request: Request, run: str) -> Response:
     """A run's recall by predicted difficulty, as `ranktrace difficulty report --json` gives it."""
-    with visiting(request) as visit:
-        found = visit.run(run)
-        if (result := run_page.difficulty(found.store, visit.digest(found))) is None:
+    with stores_of(request) as stores:
+        found = stores.run(run)
+        if (result := run_page.difficulty(found.store, stores.summary(found.record.id))) is None:
             raise NotFound(f"This run's dataset has no model. Run `ranktrace difficulty train {found.record.id}`.")
     return _json(result)
 
@@ -122,31 +130,30 @@ class Sweeps:
 @router.get("/sweeps", response_model=Sweeps)
 def sweeps(request: Request) -> Response:
     """The sweeps of every store, newest first."""
-    with visiting(request) as visit:
-        return _json(Sweeps(listed_sweeps(visit)))
+    with stores_of(request) as stores:
+        return _json(Sweeps(listed_sweeps(stores)))
 
 
 @router.get("/sweeps/{sweep}", response_model=Tradeoffs)
 def sweep(request: Request, sweep: str, limits: Annotated[Limits, Query()]) -> Response:
     """A sweep's verdict, frontier and stage effects, as `ranktrace tradeoffs --json` gives them."""
-    with visiting(request) as visit:
-        return _json(weighed(visit, sweep, limits)[1])
+    with stores_of(request) as stores:
+        return _json(find_tradeoffs(stores, sweep, limits)[1])
 
 
 @router.get("/traces/{trace}", response_model=Explanation)
 def trace(request: Request, trace: str) -> Response:
     """One search, operator by operator, as `ranktrace explain --json` gives it."""
-    with visiting(request) as visit:
-        search = visit.search(trace)
-    told = explanation(search.query, k=search.k)
-    return _json(replace(told, run=search.run.id if search.run else None))
+    with stores_of(request) as stores:
+        search = stores.search(trace)
+    return _json(explanation(search.query, search.run))
 
 
 @router.get("/traces/{trace}/candidate", response_model=Journey)
 def candidate(request: Request, trace: str, doc: str) -> Response:
     """One document's rank and score at each step of a search, and how far it missed the cut."""
-    with visiting(request) as visit:
-        search = visit.search(trace)
+    with stores_of(request) as stores:
+        search = stores.search(trace)
     return _json(journey(search.query, doc, search.k))
 
 
@@ -158,63 +165,64 @@ class NewJudgment(BaseModel):
 @router.post("/traces/{trace}/judgments", status_code=204)
 def judge(request: Request, trace: str, judgment: NewJudgment) -> Response:
     """Judge a document for a production search. The latest judgment stands."""
-    with visiting(request) as visit:
-        documents.judge(visit.search(trace), judgment.document, judgment.grade)
+    with stores_of(request) as stores:
+        search = stores.search(trace)
+        add_judgment(search.store, search.trace, judgment.document, judgment.grade)
     return Response(status_code=204)
 
 
-@router.get("/judgments", response_model=documents.JudgedSearches)
+@router.get("/judgments", response_model=JudgedSearches)
 def judgments(
     request: Request, db: str | None = None, service: str | None = None, pipeline: str | None = None
 ) -> Response:
     """The judgments of production searches, as a file for `ranktrace evaluate --dataset`."""
-    with visiting(request) as visit:
-        found, _ = documents.dataset(visit.store(visit.source(db)), service, pipeline)
+    with stores_of(request) as stores:
+        found, _ = judged_searches(stores.store(stores.source(db)), service, pipeline)
     return _json(found, {"Content-Disposition": 'attachment; filename="judgments.json"'})
 
 
-@router.get("/document", response_model=documents.DocumentHistory)
-def document(request: Request, wanted: Annotated[documents.Lookup, Query()]) -> Response:
+@router.get("/document", response_model=DocumentHistory)
+def document(request: Request, wanted: Annotated[DocumentLookup, Query()]) -> Response:
     """One document across a run's queries, or across the newest production searches."""
-    with visiting(request) as visit:
-        return _json(documents.document(visit, wanted))
+    with stores_of(request) as stores:
+        return _json(stores.document(wanted))
 
 
 @router.get("/replay", response_model=Replay)
 def replay(request: Request, question: Annotated[Question, Query()]) -> Response:
     """An offline replay, as `ranktrace replay --json` gives it. No code is run and nothing is stored."""
-    with visiting(request) as visit:
-        return _json(WhatIf(visit, question).offline())
+    with stores_of(request) as stores:
+        return _json(WhatIf(stores, question).offline())
 
 
 @router.get("/compare", response_model=Comparison)
 def compare(request: Request, pairing: Annotated[Pairing, Query()]) -> Response:
     """The gate's verdict under a policy of one check, as `ranktrace compare --json` gives it."""
-    with visiting(request) as visit:
-        return _json(comparison(visit, pairing))
+    with stores_of(request) as stores:
+        return _json(comparison(stores, pairing))
 
 
 @dataclass(frozen=True)
 class Services:
     services: list[ServiceHealth]
-    pipelines: list[_queries.PipelineTraffic]
+    pipelines: list[PipelineTraffic]
 
 
 @router.get("/services", response_model=Services)
 def services(request: Request, db: str | None = None) -> Response:
     """The services that have sent to a store, with their health and their pipelines."""
-    with visiting(request) as visit:
-        store = visit.store(visit.source(db))
-        return _json(Services(store.health(), _queries.pipelines(store)))
+    with stores_of(request) as stores:
+        store = stores.store(stores.source(db))
+        return _json(Services(store.health(), pipelines(store)))
 
 
-@router.get("/production", response_model=production_page.Production)
-def traffic_over_time(request: Request, scope: Annotated[production_page.TrafficFilter, Query()]) -> Response:
+@router.get("/production", response_model=Production)
+def traffic_over_time(request: Request, scope: Annotated[TrafficFilter, Query()]) -> Response:
     """A pipeline's volume and latency over every search, and its operators' figures over a sample."""
-    with visiting(request) as visit:
-        source = visit.source(scope.db)
-        period = production_page.period_of(_queries.pipelines(visit.store(source)), scope)
-        return _json(production_page.production(visit, source, period))
+    with stores_of(request) as stores:
+        source = stores.source(scope.db)
+        period = scope.period(pipelines(stores.store(source)))
+        return _json(stores.production(source, period))
 
 
 @dataclass(frozen=True)
@@ -223,9 +231,9 @@ class Searches:
 
 
 @router.get("/searches", response_model=Searches)
-def searches(request: Request, wanted: Annotated[production_page.SearchFilter, Query()]) -> Response:
+def searches(request: Request, wanted: Annotated[SearchFilter, Query()]) -> Response:
     """A pipeline's production searches, 50 to a page."""
-    with visiting(request) as visit:
-        store = visit.store(visit.source(wanted.db))
-        period = production_page.period_of(_queries.pipelines(store), wanted)
-        return _json(Searches(production_page.searches(store, period, wanted.show, wanted.q, wanted.page)))
+    with stores_of(request) as stores:
+        store = stores.store(stores.source(wanted.db))
+        period = wanted.period(pipelines(store))
+        return _json(Searches(find_searches(store, period, wanted.show, wanted.q, wanted.page)))

@@ -12,10 +12,8 @@ from fastapi import FastAPI, Request, Response
 from fastapi.staticfiles import StaticFiles
 
 from ranktrace.internal import InputError
-from ranktrace_collector import open_store
-from ranktrace_collector.connection import is_collector, located, reach
-from ranktrace_collector.server.auth import refuse
-from ranktrace_collector.store.interface import Store
+from ranktrace_collector import Store, is_collector, located, open_store, reach
+from ranktrace_collector.server import refuse
 from ranktrace_dashboard import api, pages
 from ranktrace_dashboard.routing import refusal
 from ranktrace_dashboard.stores import NamedStore, NotFound, Stores
@@ -33,7 +31,7 @@ def mount(app: FastAPI, db: str | None = None, others: Sequence[str] = (), *, re
         # A mistyped path should stop the command, not each page.
         with sources[-1].open():
             pass
-    app.state.library = Stores(sources, read_only=read_only)
+    app.state.stores = Stores(sources, read_only=read_only)
     app.include_router(api.router)
     app.include_router(pages.router)
     app.openapi = cache(partial(api.described, app.openapi))  # type: ignore[method-assign]

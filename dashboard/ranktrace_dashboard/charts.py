@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from ranktrace_dashboard.render import clipped, render
-from ranktrace_evaluation.reports.text import amount
+from ranktrace_evaluation.formats import amount
 from ranktrace_experiments.tradeoffs.results import DatasetTradeoffs, SweptPipeline, Tradeoffs
 
 _LONGEST_NAME = 40

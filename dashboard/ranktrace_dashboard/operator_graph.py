@@ -7,7 +7,13 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from ranktrace_dashboard.run_summary import RESULT, Link, RunSummary
+from ranktrace_evaluation.diagnosis.graph import RESULT
+from ranktrace_evaluation.diagnosis.run_summary import Link, RunSummary
+
+WIDTH, HEIGHT = 124, 76
+_GAP, _ROW_GAP, _PASSING, _MARGIN, _WIDEST = 52, 22, 18, 6, 26
+
+Point = tuple[float, float]
 
 
 def columns(names: Sequence[str], links: Iterable[tuple[str, str]]) -> dict[str, int]:
@@ -26,22 +32,13 @@ def columns(names: Sequence[str], links: Iterable[tuple[str, str]]) -> dict[str,
     return column
 
 
-WIDTH, HEIGHT = 124, 76
-_GAP, _ROW_GAP, _PASSING, _MARGIN, _WIDEST = 52, 22, 18, 6, 26
-
-Point = tuple[float, float]
-
-
 @dataclass(frozen=True)
 class Box:
     name: str
     kind: str
     x: float
     y: float
-    returned: int
     lost: int
-    dropped: int
-    recovered: int
 
 
 @dataclass(frozen=True)
@@ -92,21 +89,10 @@ def operator_graph(run: RunSummary) -> Drawing:
         width = max(1.5, _WIDEST * (link.relevant or 0) / max(1, run.evaluation.relevant))
         a, b = points[1:3] if len(route) > 2 else points[:2]
         ribbons.append(Ribbon(link, _path(points), round(width, 1), ((a[0] + b[0]) / 2, (a[1] + b[1]) / 2)))
-    boxes = [
-        Box(
-            name,
-            each.kind,
-            left(column[name]),
-            middles[name] - HEIGHT / 2,
-            p.returned,
-            each.lost,
-            p.dropped,
-            p.recovered,
-        )
-        for name, each in operators.items()
-        for p in [run.passing[name]]
-    ]
-    boxes.append(Box(RESULT, "result", left(column[RESULT]), middles[RESULT] - HEIGHT / 2, run.delivered, 0, 0, 0))
+    kinds = {name: (each.kind, each.lost) for name, each in operators.items()} | {RESULT: ("result", 0)}
+    boxes = (
+        Box(name, kind, left(column[name]), middles[name] - HEIGHT / 2, lost) for name, (kind, lost) in kinds.items()
+    )
     return Drawing(left(column[RESULT]) + WIDTH + _MARGIN, height, tuple(boxes), tuple(ribbons))
 
 

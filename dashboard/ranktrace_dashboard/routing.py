@@ -13,7 +13,7 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from ranktrace.internal import InputError
-from ranktrace_collector.server.auth import Refusal, refuse, status_of
+from ranktrace_collector.server import Refusal, refuse, status_of
 from ranktrace_dashboard.render import render
 from ranktrace_dashboard.stores import RequestStores, Stores
 
@@ -30,9 +30,9 @@ HEADERS = {
 }
 
 
-def visiting(request: Request) -> AbstractContextManager[RequestStores]:
-    library: Stores = request.app.state.library
-    return library.visit()
+def stores_of(request: Request) -> AbstractContextManager[RequestStores]:
+    stores: Stores = request.app.state.stores
+    return stores.for_request()
 
 
 def page(template: str, /, status: int = 200, **context: Any) -> Response:

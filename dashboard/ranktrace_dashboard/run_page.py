@@ -1,31 +1,71 @@
-"""What the Run page and the offline report both show."""
+"""What the pages of a run, its comparison with another, and their offline reports show."""
 
 from __future__ import annotations
 
-import base64
-import hashlib
 import math
-from collections.abc import Sequence
-from importlib.resources import files
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
-from markupsafe import Markup
 from pydantic import BaseModel, Field
 
 from ranktrace.internal import InputError
-from ranktrace_collector.store.interface import RunRecord, Store
+from ranktrace_collector import RunRecord, Store
 from ranktrace_dashboard import charts
 from ranktrace_dashboard.operator_graph import HEIGHT, WIDTH, operator_graph
-from ranktrace_dashboard.render import render
-from ranktrace_dashboard.run_summary import DEPTHS, RESULT, QueryFilter, RunSummary, digest, select
+from ranktrace_dashboard.render import render_offline
 from ranktrace_dashboard.stores import RequestStores
-from ranktrace_evaluation.diagnosis.explain import counted
+from ranktrace_evaluation.diagnosis.graph import RESULT
+from ranktrace_evaluation.diagnosis.run_summary import DEPTHS, QueryRow, RunSummary, run_summary
 from ranktrace_evaluation.gate.comparison import compare_runs
 from ranktrace_evaluation.gate.policy import DEFAULT_POLICY, load_policy
 from ranktrace_evaluation.gate.results import Comparison
-from ranktrace_evaluation.reports.text import unknown_quality
 from ranktrace_evaluation.runs import find_run, load_run, read_manifest
-from ranktrace_experiments.difficulty.report import Difficulty, difficulty_of
+from ranktrace_evaluation.slices import slice_values
+from ranktrace_experiments.difficulty import Difficulty, difficulty_of
+
+_WORST_IN_A_REPORT = 25
+[_DEFAULT] = DEFAULT_POLICY["checks"]
+
+
+class QueryFilter(BaseModel):
+    q: str = Field(default="", description="Text in the query or its id, in any case.")
+    cause: str = Field(default="", description="The diagnosis of a relevant document that missed the top k.")
+    operator: str = Field(default="", description="The operator that dropped that document.")
+    reason: str = Field(default="", description="The reason for that miss, as the run's `misses` word it.")
+    key: str = Field(default="", description="A key of the queries' metadata.")
+    value: str = Field(default="", description="Its value.")
+    sort: Literal["worst", "best", "missed", "slowest", "given"] = "worst"
+    page: int = Field(default=1, ge=1)
+
+    def admits(self, row: QueryRow) -> bool:
+        text = self.q.strip().casefold()
+        if text and text not in row.query_id.casefold() and text not in (row.query or "").casefold():
+            return False
+        if self.key and self.value not in slice_values(row.metadata, self.key):
+            return False
+        return not (self.cause or self.operator or self.reason) or any(
+            self.cause in ("", each.cause) and self.operator in ("", each.operator) and self.reason in ("", each.reason)
+            for each in row.missed
+        )
+
+
+def select(run: RunSummary, wanted: QueryFilter) -> list[QueryRow]:
+    orders: dict[str, Callable[[QueryRow], tuple[float, ...]]] = {
+        # Among equals, a loss that is attributed to an operator is the one that can be mended.
+        "worst": lambda row: (row.metrics[run.metric], -sum(each.operator is not None for each in row.missed)),
+        "best": lambda row: (-row.metrics[run.metric],),
+        "missed": lambda row: (-len(row.missed), row.metrics[run.metric]),
+        "slowest": lambda row: (-(row.milliseconds or 0),),
+        "given": lambda row: (),
+    }
+    return sorted(filter(wanted.admits, run.queries), key=orders[wanted.sort])
+
+
+def run_html(store: Store, run: str) -> str:
+    """`run` is a name or an id."""
+    return render_offline(
+        "run.html", **run_view(store, run_summary(store, find_run(store, run)), worst=_WORST_IN_A_REPORT)
+    )
 
 
 def run_view(store: Store, run: RunSummary, references: Sequence[str] = (), worst: int = 5) -> dict[str, Any]:
@@ -40,7 +80,6 @@ def run_view(store: Store, run: RunSummary, references: Sequence[str] = (), wors
         "run": run,
         "evaluation": run.evaluation,
         "manifest": read_manifest(run.record.manifest),
-        "summary": summary(run),
         "graph": operator_graph(run),
         "box": (WIDTH, HEIGHT),
         "recall": recall_chart(run, references),
@@ -49,26 +88,10 @@ def run_view(store: Store, run: RunSummary, references: Sequence[str] = (), wors
 
 
 def difficulty(store: Store, run: RunSummary) -> Difficulty | None:
-    """Never kept with the digest, as a model can be trained at any time."""
+    """Never kept with the summary, as a model can be trained at any time."""
     rows = [(text, row) for row in run.queries if (text := (row.query or "").strip())]
     recalls = [(text, len(row.found) / (len(row.found) + len(row.missed) or 1)) for text, row in rows]
     return difficulty_of(store, run.record, recalls)
-
-
-def summary(run: RunSummary) -> str:
-    evaluation = run.evaluation
-    if evaluation.failed == evaluation.n:
-        return "Every query failed, so this run says nothing of the pipeline."
-    if evaluation.unlabelled:
-        return unknown_quality(evaluation)
-    opening = f"{run.delivered:,} of {counted(evaluation.relevant, 'relevant document')} reached the top {evaluation.k}"
-    loser = max(evaluation.operators, key=lambda operator: operator.lost, default=None)
-    if loser and loser.lost and all(loser.lost >= miss.count for miss in evaluation.misses):
-        return f"{opening}; the largest loss is at {loser.name}, which dropped {loser.lost:,}."
-    if evaluation.misses:
-        miss = evaluation.misses[0]
-        return f"{opening}; of the rest, {miss.count:,} {'was' if miss.count == 1 else 'were'} {miss.reason}."
-    return f"{opening}."
 
 
 def recall_chart(run: RunSummary, references: Sequence[str]) -> charts.LineChart | None:
@@ -99,9 +122,6 @@ def _reference(text: str) -> tuple[str, float]:
     return f"{name.strip() or 'reference'} ({level:g})", level
 
 
-[_DEFAULT] = DEFAULT_POLICY["checks"]
-
-
 class Pairing(BaseModel):
     baseline: str = ""
     candidate: str = ""
@@ -109,36 +129,28 @@ class Pairing(BaseModel):
     margin: float = Field(_DEFAULT["max_regression"], description="How far it may fall.")
 
 
-def predecessors(visit: RequestStores) -> dict[str, RunRecord]:
+def predecessors(stores: RequestStores) -> dict[str, RunRecord]:
     """By a run's id, the newest earlier run with the same judgments. The gate would refuse any other."""
     latest: dict[str | None, RunRecord] = {}
     found = {}
-    for record in sorted((run.record for run in visit.runs()), key=lambda record: record.created_ns):
+    for record in sorted((run.record for run in stores.runs()), key=lambda record: record.created_ns):
         if (labels := record.manifest.get("label_hash")) in latest:
             found[record.id] = latest[labels]
         latest[labels] = record
     return found
 
 
-def comparison(visit: RequestStores, pairing: Pairing) -> Comparison:
+def comparison(stores: RequestStores, pairing: Pairing) -> Comparison:
     policy = load_policy({"checks": [{"metric": pairing.metric, "max_regression": pairing.margin}]})
-    old, new = visit.run(pairing.baseline), visit.run(pairing.candidate)
-    return visit.library.comparisons.get(
+    old, new = stores.run(pairing.baseline), stores.run(pairing.candidate)
+    return stores.library.comparisons.get(
         (old.record.id, new.record.id, pairing.metric, pairing.margin),
         lambda: compare_runs(load_run(old.store, old.record.id), load_run(new.store, new.record.id), policy),
     )
 
 
-_QUERIES = 25
-
-
-def run_html(store: Store, run: str) -> str:
-    """`run` is a name or an id."""
-    return _offline("run", **run_view(store, digest(store, find_run(store, run)), worst=_QUERIES))
-
-
 def comparison_html(comparison: Comparison) -> str:
-    return _offline("compare", **comparison_view(comparison))
+    return render_offline("compare.html", **comparison_view(comparison))
 
 
 def comparison_view(comparison: Comparison) -> dict[str, Any]:
@@ -149,10 +161,3 @@ def comparison_view(comparison: Comparison) -> dict[str, Any]:
         "losses": [pair for pair in moved if pair[1] < 0],
         "wins": [pair for pair in reversed(moved) if pair[1] > 0],
     }
-
-
-def _offline(template: str, **context: Any) -> str:
-    style = (files("ranktrace_dashboard") / "static" / "explorer.css").read_text(encoding="utf-8")
-    hashed = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
-    policy = f"default-src 'none'; style-src 'sha256-{hashed}'; base-uri 'none'; form-action 'none'"
-    return render(f"{template}.html", offline=True, style=Markup(style), policy=policy, **context)

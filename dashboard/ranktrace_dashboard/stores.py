@@ -1,24 +1,29 @@
-"""The stores that one explorer shows, and finding a run or a trace in any of them."""
+"""The stores that one explorer shows: finding a run or a trace in any of them, and keeping what is worked out."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, TypeVar
 
-from ranktrace.internal import Trace
-from ranktrace_collector.queries import Sample
-from ranktrace_collector.server.auth import Refusal
-from ranktrace_collector.store.interface import RunQuery, RunRecord, Selection, Store
-from ranktrace_dashboard.run_summary import RunSummary, digest
-from ranktrace_evaluation.diagnosis.explain import DEFAULT_K, cutoff
+from cachetools import LRUCache, cached
+from pydantic import BaseModel, Field
+
+from ranktrace.internal import InputError, Trace
+from ranktrace_collector import RunQuery, RunRecord, Store, Unavailable
+from ranktrace_collector.queries import Period, Sample
+from ranktrace_collector.server import Refusal
+from ranktrace_evaluation.diagnosis import documents
+from ranktrace_evaluation.diagnosis.explain import cutoff_of, find_query, find_trace, with_judgments
+from ranktrace_evaluation.diagnosis.production import Production, production
+from ranktrace_evaluation.diagnosis.run_summary import RunSummary, run_summary
+from ranktrace_evaluation.formats import listing
 from ranktrace_evaluation.gate.results import Comparison
-from ranktrace_evaluation.metrics import Judgments
-from ranktrace_evaluation.runs import JudgedQuery, judged_queries, listing, run_metrics
+from ranktrace_evaluation.runs import JudgedQuery, find_run
 from ranktrace_experiments.tradeoffs.decision import Analysis
 from ranktrace_replay.results import Replay
 from ranktrace_replay.source import TraceSource
@@ -30,27 +35,14 @@ class Cache(Generic[T]):
     """Makes one value at a time: each may hold a whole run in memory, and two requests often want the same one."""
 
     def __init__(self, size: int) -> None:
-        self._size = size
-        self._values: OrderedDict[Hashable, T] = OrderedDict()
-        self._looking, self._making = threading.Lock(), threading.Lock()
+        making = threading.Lock()
 
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        if (value := self._find(key)) is not None:
-            return value
-        with self._making:
-            if (value := self._find(key)) is None:
-                value = make()
-                with self._looking:
-                    self._values[key] = value
-                    while len(self._values) > self._size:
-                        self._values.popitem(last=False)
-            return value
+        @cached(LRUCache(size), key=lambda key, make: key, condition=threading.Condition())  # type: ignore[untyped-decorator]
+        def get(key: Hashable, make: Callable[[], T]) -> T:
+            with making:
+                return make()
 
-    def _find(self, key: Hashable) -> T | None:
-        with self._looking:
-            if key in self._values:
-                self._values.move_to_end(key)
-            return self._values.get(key)
+        self.get: Callable[[Hashable, Callable[[], T]], T] = get
 
 
 class NotFound(Refusal):
@@ -71,13 +63,6 @@ class NamedStore:
 
 
 @dataclass(frozen=True)
-class FoundRun:
-    source: NamedStore
-    store: Store
-    record: RunRecord
-
-
-@dataclass(frozen=True)
 class ListedRun:
     run: str
     name: str
@@ -86,6 +71,19 @@ class ListedRun:
     n: int
     failed: int
     metrics: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class FoundRun:
+    source: NamedStore
+    store: Store
+    record: RunRecord
+
+    @property
+    def listed(self) -> ListedRun:
+        run, manifest = self.record, self.record.manifest
+        n, failed, scores = manifest.get("n", 0), manifest.get("failed", 0), manifest.get("scores", {})
+        return ListedRun(run.id, run.name, self.source.name, run.created_ns, n, failed, scores)
 
 
 @dataclass(frozen=True)
@@ -100,13 +98,14 @@ class JudgedTrace:
 
     @property
     def k(self) -> int:
-        return cutoff(run_metrics(self.run)) if self.run else DEFAULT_K
+        return cutoff_of(self.run)
 
 
-@dataclass(frozen=True)
-class RunRows:
-    by_query: Mapping[str, RunQuery]
-    by_trace: Mapping[str | None, RunQuery]
+class DocumentLookup(BaseModel):
+    id: str
+    run: str | None = Field(None, description="Without a run, production searches are looked through.")
+    db: str | None = Field(None, description="For production: the store's name, if there are several.")
+    page: int = Field(1, ge=1)
 
 
 class Stores:
@@ -114,8 +113,8 @@ class Stores:
 
     def __init__(self, sources: Sequence[NamedStore], *, read_only: bool = False) -> None:
         self.sources, self.read_only = tuple(sources), read_only
-        self.rows: Cache[RunRows] = Cache(8)
-        self.digests: Cache[RunSummary] = Cache(8)
+        self.rows: Cache[Sequence[RunQuery]] = Cache(8)
+        self.summaries: Cache[RunSummary] = Cache(8)
         self.subjects: Cache[TraceSource] = Cache(16)
         self.replays: Cache[Replay] = Cache(8)
         self.comparisons: Cache[Comparison] = Cache(8)
@@ -124,7 +123,7 @@ class Stores:
         self._other_stores = threading.Lock()
 
     @contextlib.contextmanager
-    def visit(self) -> Iterator[RequestStores]:
+    def for_request(self) -> Iterator[RequestStores]:
         with contextlib.ExitStack() as stack:
             yield RequestStores(self, stack, self._other_stores)
 
@@ -158,58 +157,56 @@ class RequestStores:
             yield from (FoundRun(source, store, record) for record in store.runs())
 
     def listed_runs(self) -> list[ListedRun]:
-        listed = [
-            ListedRun(
-                r.id, r.name, found.source.name, r.created_ns, m.get("n", 0), m.get("failed", 0), m.get("scores", {})
-            )
-            for found in self.runs()
-            for r, m in [(found.record, found.record.manifest)]
-        ]
-        return sorted(listed, key=lambda run: -run.created_ns)
+        return sorted((run.listed for run in self.runs()), key=lambda run: -run.created_ns)
 
     def run(self, name_or_id: str) -> FoundRun:
-        """A name means the newest run of that name, in the first store that has one."""
+        """As a command would find it, in the first store that has it."""
         names = []
         for found in self.runs():
             if name_or_id in (found.record.id, found.record.name):
-                return found
+                return FoundRun(found.source, found.store, find_run(found.store, name_or_id))
             names.append(found.record.name)
         known = f"The runs, newest first: {listing(names)}." if names else "Make one with `ranktrace evaluate`."
         raise NotFound(f"There is no run {name_or_id!r}. {known}")
 
-    def rows(self, run: FoundRun) -> RunRows:
-        def read() -> RunRows:
-            rows = run.store.run_queries(run.record.id)
-            return RunRows({row.query_id: row for row in rows}, {row.trace: row for row in rows})
+    def _rows(self, store: Store, run_id: str) -> Sequence[RunQuery]:
+        return self.library.rows.get(run_id, lambda: store.run_queries(run_id))
 
-        return self.library.rows.get(run.record.id, read)
+    def summary(self, name_or_id: str) -> RunSummary:
+        run = self.run(name_or_id)
+        return self.library.summaries.get(run.record.id, lambda: run_summary(run.store, run.record))
 
-    def digest(self, run: FoundRun) -> RunSummary:
-        return self.library.digests.get(run.record.id, lambda: digest(run.store, run.record))
-
-    def query(self, run: FoundRun, query_id: str) -> JudgedQuery:
-        rows = self.rows(run).by_query
-        if query_id not in rows:
-            raise NotFound(f"The run {run.record.name} has no query {query_id!r}. Its queries: {listing(list(rows))}.")
-        return next(judged_queries(run.store, [rows[query_id]]))
+    def query(self, name_or_id: str, query_id: str) -> JudgedQuery:
+        run = self.run(name_or_id)
+        rows = self._rows(run.store, run.record.id)
+        try:
+            return find_query(run.store, run.record, rows, query_id)
+        except Unavailable:
+            raise
+        except InputError as error:
+            raise NotFound(f"The {error}") from None
 
     def search(self, trace_id: str) -> JudgedTrace:
         for source in self.library.sources:
-            store = self.store(source)
-            for [trace] in store.traces(Selection(ids=(trace_id.lower(),))):
-                return self._judged(source, store, trace)
+            if trace := find_trace(store := self.store(source), trace_id):
+                return JudgedTrace(source, store, trace, *with_judgments(store, trace, partial(self._rows, store)))
         raise NotFound(
             f"There is no trace {trace_id!r}. An id is 32 hex digits, from `rt.trace_id()` or `ranktrace traces`. "
             "A new trace may not have arrived yet, and an old one may have been pruned."
         )
 
-    def _judged(self, source: NamedStore, store: Store, trace: Trace) -> JudgedTrace:
-        for record in store.runs() if trace.run else ():
-            if record.id == trace.run and (row := self.rows(FoundRun(source, store, record)).by_trace.get(trace.id)):
-                return JudgedTrace(source, store, trace, next(judged_queries(store, [row])), record)
-        return JudgedTrace(source, store, trace, with_feedback(trace, store.feedback([trace.id])), None)
+    def document(self, wanted: DocumentLookup) -> documents.DocumentHistory:
+        id, page = wanted.id, wanted.page
+        if wanted.run is None:
+            if found := documents.in_production(self.store(self.source(wanted.db)), id, page):
+                return found
+            raise NotFound(f"No production search of the newest {documents.NEWEST:,} had {id!r} as a candidate.")
+        run = self.run(wanted.run)
+        rows = self._rows(run.store, run.record.id)
+        if found := documents.in_run(run.store, self.summary(run.record.id), rows, id, page):
+            return found
+        raise NotFound(f"No operator of {run.record.name} returned a document {id!r}, and no query has it as relevant.")
 
-
-def with_feedback(trace: Trace, feedback: Mapping[str, Mapping[str, float]]) -> JudgedQuery:
-    error = trace.root.error if trace.root else None
-    return JudgedQuery(trace.query_id or "", trace, Judgments(feedback.get(trace.id, {})), error=error)
+    def production(self, source: NamedStore, period: Period) -> Production:
+        kept = self.library.samples.get((source.name, period.pipeline.condition, period.step_ms), dict)
+        return production(self.store(source), period, kept)

@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from ranktrace_dashboard.charts import frontier
 from ranktrace_dashboard.stores import NamedStore, NotFound, RequestStores
-from ranktrace_evaluation.runs import listing
+from ranktrace_evaluation.formats import listing
 from ranktrace_experiments.sweeps.record import Sweep, sweeps
 from ranktrace_experiments.tradeoffs.decision import analyse
 from ranktrace_experiments.tradeoffs.results import DatasetTradeoffs, StageEffect, Tradeoffs
@@ -40,7 +40,7 @@ class ListedSweep:
     pipelines: int
 
 
-def listed_sweeps(visit: RequestStores) -> list[ListedSweep]:
+def listed_sweeps(stores: RequestStores) -> list[ListedSweep]:
     listed = [
         ListedSweep(
             sweep.id,
@@ -50,28 +50,28 @@ def listed_sweeps(visit: RequestStores) -> list[ListedSweep]:
             tuple(dict.fromkeys(run.dataset for run in sweep.runs)),
             len({run.label for run in sweep.runs}),
         )
-        for source, sweep in _sweeps(visit)
+        for source, sweep in _sweeps(stores)
     ]
     return sorted(listed, key=lambda sweep: -sweep.created_ns)
 
 
-def _sweeps(visit: RequestStores) -> Iterator[tuple[NamedStore, Sweep]]:
-    return ((source, sweep) for source in visit.library.sources for sweep in sweeps(visit.store(source)))
+def _sweeps(stores: RequestStores) -> Iterator[tuple[NamedStore, Sweep]]:
+    return ((source, sweep) for source in stores.library.sources for sweep in sweeps(stores.store(source)))
 
 
-def weighed(visit: RequestStores, name_or_id: str, limits: Limits) -> tuple[Sweep, Tradeoffs]:
+def find_tradeoffs(stores: RequestStores, name_or_id: str, limits: Limits) -> tuple[Sweep, Tradeoffs]:
     names = []
-    for source, sweep in _sweeps(visit):
+    for source, sweep in _sweeps(stores):
         if name_or_id in (sweep.id, sweep.name):
-            return sweep, _weigh(visit, source, sweep, limits)
+            return sweep, _tradeoffs(stores, source, sweep, limits)
         names.append(sweep.name)
     known = f"The sweeps, newest first: {listing(names)}." if names else "Make one with `ranktrace sweep`."
     raise NotFound(f"There is no sweep {name_or_id!r}. {known}")
 
 
-def _weigh(visit: RequestStores, source: NamedStore, sweep: Sweep, limits: Limits) -> Tradeoffs:
+def _tradeoffs(stores: RequestStores, source: NamedStore, sweep: Sweep, limits: Limits) -> Tradeoffs:
     key = sweep.id, tuple(run.run for run in sweep.runs), limits.metric or sweep.metrics[0]
-    analysis = visit.library.analyses.get(key, lambda: analyse(visit.store(source), sweep, limits.metric))
+    analysis = stores.library.analyses.get(key, lambda: analyse(stores.store(source), sweep, limits.metric))
     return analysis.tradeoffs(limits.latency_budget_ms, limits.min_gain)
 
 

@@ -59,6 +59,16 @@ def test_evaluate_then_explain(app):
     assert "rank 2, score 2" in followed
 
 
+def test_explain_says_by_how_much_a_document_missed(app):
+    cli("evaluate", "app:search", "--queries", "queries.jsonl")
+    asked = "explain", "search", "--query", "q1"
+    sentence = "It missed the top 1 by 1 place."
+    assert f"below the top 1; bm25 had it at rank 1. {sentence}" in cli(*asked, "--k", 1).stdout
+    assert cli(*asked, "--k", 1, "--doc", "a").stdout.splitlines()[0].endswith(sentence)
+    margins = {each["id"]: each["margin"] for each in cli_json(*asked, "--k", 1)["documents"]}
+    assert margins["a"] == {"places": 1, "score": None, "evidence": "recorded", "sentence": sentence}
+
+
 def test_the_printed_run_names_the_next_command(app):
     lines = cli("evaluate", "app.py:search", "--queries", "queries.jsonl", "--db", "my.duckdb").stdout.splitlines()
     assert lines[0].startswith("search scores ndcg@10 0.3869 on 1 query.")

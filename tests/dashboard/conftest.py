@@ -10,8 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from ranktrace._export.wire import encode_request
 from ranktrace_collector import open_store
-from ranktrace_collector.server.app import serving
-from ranktrace_collector.server.auth import Access
+from ranktrace_collector.server import Access, serving
 from ranktrace_dashboard.app import mount
 from ranktrace_evaluation import evaluate
 from tests.dashboard import pipelines

@@ -12,10 +12,10 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance, status_code_conformance
 
 from ranktrace._errors import InputError
-from ranktrace_cli.output import plain
 from ranktrace_collector import open_store
 from ranktrace_collector.store.interface import Selection
 from ranktrace_dashboard.api import router
+from ranktrace_dashboard.strict_json import plain
 from ranktrace_evaluation import compare, evaluate, explain
 from ranktrace_replay import replay
 from tests.collector.samples import put, search

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ranktrace_cli.options import Db, Json
-from ranktrace_cli.output import emit, say, table
+from ranktrace_cli.output import emit, show_sections
 
 if TYPE_CHECKING:
     from ranktrace_evaluation.diagnosis.explain import Explanation, OperatorView
+    from ranktrace_evaluation.sections import Section
 
 _PER_LINE = 5
 _ACCOUNTS = 10
@@ -36,35 +37,29 @@ def explain(
     if json:
         emit(result)
     else:
-        show(result, doc=doc is not None)
+        show_sections(sections(result, doc=doc is not None))
 
 
-def show(result: Explanation, *, doc: bool = False) -> None:
-    say(result.summary)
-    say()
-    if result.query_id or result.query:
-        say(" ".join(filter(None, ("query", result.query_id, result.query and _quoted(result.query, 200)))))
-    if result.trace:
-        say(f"trace {result.trace}")
-    if result.operators:
-        say()
-        subject = result.documents[0].id if doc else "relevant documents (#rank)" if result.documents else "first ids"
-        table(
-            ("operator", "kind", "in", "out", subject),
-            [_row(result, operator, doc) for operator in result.operators],
-            right=(2, 3),
-        )
-    closing = list(result.notes)
-    if len(result.documents) > 1 and result.error is None:
-        missed = [document.account for document in result.documents if document.cause != "delivered"]
-        if len(missed) > _ACCOUNTS:
-            missed[_ACCOUNTS:] = [f"--json has the other {len(missed) - _ACCOUNTS}; --doc ID follows any one."]
-        closing = missed + closing
-    if not result.documents:
-        closing.append("Follow any document with --doc ID.")
-    if closing:
-        say()
-        say("\n".join(closing))
+def sections(result: Explanation, *, doc: bool = False) -> Iterator[Section]:
+    from ranktrace_evaluation.sections import Section, Table
+
+    margins = {each.id: f" {each.margin.sentence}" for each in result.documents if each.margin}
+    # The summary of one document is its account.
+    alone = len(result.documents) == 1
+    yield Section(sentences=[result.summary + (margins.get(result.documents[0].id, "") if alone else "")])
+    query = " ".join(filter(None, (result.query_id, result.query and _quoted(result.query, 200))))
+    yield Section(sentences=[f"{name} {value}" for name, value in (("query", query), ("trace", result.trace)) if value])
+    subject = result.documents[0].id if doc else "relevant documents (#rank)" if result.documents else "first ids"
+    rows = [_row(result, operator, doc) for operator in result.operators]
+    yield Section(table=Table(("operator", "kind", "in", "out", subject), rows, right=(2, 3)))
+    missed = [each.account + margins.get(each.id, "") for each in result.documents if each.cause != "delivered"]
+    if alone or result.error is not None:
+        missed = []
+    elif len(missed) > _ACCOUNTS:
+        missed[_ACCOUNTS:] = [f"--json has the other {len(missed) - _ACCOUNTS}; --doc ID follows any one."]
+    yield Section(
+        sentences=[*missed, *result.notes, *([] if result.documents else ["Follow any document with --doc ID."])]
+    )
 
 
 def _row(result: Explanation, operator: OperatorView, doc: bool) -> tuple[str, ...]:

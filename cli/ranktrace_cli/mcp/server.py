@@ -21,7 +21,7 @@ from ranktrace.internal import DEFAULT_DB, InputError
 from ranktrace_cli import project as _project
 from ranktrace_cli.mcp.tools import Tools
 from ranktrace_cli.project import Project
-from ranktrace_collector.connection import located
+from ranktrace_collector import located
 
 _INSTRUCTIONS = """\
 ranktrace records every candidate through each operator of a retrieval pipeline, and says which operator earned or \

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import threading
-from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -14,105 +11,18 @@ from pydantic import Field
 from ranktrace.internal import InputError
 from ranktrace_cli import options as _options
 from ranktrace_cli import project as _project
-from ranktrace_cli.output import plain
+from ranktrace_cli.mcp.paging import Pages
 from ranktrace_cli.project import Project
+from ranktrace_collector import Selection, open_store
+from ranktrace_dashboard.strict_json import plain
 
-
-def evaluate(project: Project, callable: str, options: dict[str, Any]) -> Any:
-    import ranktrace_evaluation
-
-    project.check_callable(callable)
-    return plain(ranktrace_evaluation.evaluate(callable, **options))
-
-
-def live(project: Project, callable: str, function: str, source: Any, options: dict[str, Any]) -> Any:
-    import ranktrace_replay
-
-    project.check_callable(callable)
-    # Answers saved by an interrupted replay may be of the code as it was before an edit.
-    code = ranktrace_replay.Code(callable=callable, restart=True)
-    return plain(getattr(ranktrace_replay, function)(source, live=True, code=code, **options))
-
-
-HELD = 32
-_ITEMS = 10
-_INNER_ITEMS = 5
-_OPERATORS = 40
-_CHARACTERS = 6_000
-_INNER_CHARACTERS = 600
-
-
-class Pages:
-    def __init__(self) -> None:
-        self._held: OrderedDict[str, Any] = OrderedDict()
-        self._numbers = itertools.count(1)
-        self._lock = threading.Lock()
-
-    def first(self, result: Any) -> dict[str, Any]:
-        whole = plain(result)
-        cuts: dict[str, int] = {}
-        page: dict[str, Any] = _shortened(whole, (), cuts, top=1)
-        if not cuts:
-            return page
-        with self._lock:
-            name = f"r{next(self._numbers)}"
-            self._held[name] = whole
-            if len(self._held) > HELD:
-                self._held.popitem(last=False)
-        return page | {"result": name, "more": cuts}
-
-    def more(self, name: str, path: str, offset: int, limit: int) -> dict[str, Any]:
-        with self._lock:
-            if name not in self._held:
-                raise InputError(f"there is no result {name!r}; the last {HELD} are held. Call the tool again.")
-            self._held.move_to_end(name)
-            value = self._held[name]
-        steps = tuple(path.split("/"))
-        try:
-            for step in steps:
-                value = value[int(step)] if isinstance(value, list) else value[step]
-        except (LookupError, TypeError, ValueError):
-            value = None
-        if not isinstance(value, list | str):
-            raise InputError(f"{name} has no list or text at {path!r}. Use a path from its `more`.")
-        cuts: dict[str, int] = {}
-        end = offset + (_CHARACTERS if isinstance(value, str) else limit)
-        items = value[offset:end]
-        if isinstance(items, list):
-            items = [_shortened(item, (*steps, str(at)), cuts, top=0) for at, item in enumerate(items, offset)]
-        page = {"items": items, "total": len(value), "next_offset": end if end < len(value) else None}
-        return page | ({"result": name, "more": cuts} if cuts else {})
-
-
-def _shortened(value: Any, path: tuple[str, ...], cuts: dict[str, int], top: int) -> Any:
-    """`top` is the depth of the fields that are the result's own, which get more room than those of its rows."""
-    own = len(path) <= top
-    if isinstance(value, dict):
-        # Null stays: an unknown delta is not a missing one.
-        kept = {str(key): item for key, item in value.items() if len(path) < top or item not in ([], {})}
-        return {key: _shortened(item, (*path, key), cuts, top) for key, item in kept.items()}
-    if isinstance(value, float):
-        return float(f"{value:.6g}")
-    if isinstance(value, str):
-        room = _CHARACTERS if own else _INNER_CHARACTERS
-    elif isinstance(value, list):
-        room = _OPERATORS if path == ("operators",) else _ITEMS if own else _INNER_ITEMS
-    else:
-        return value
-    if len(value) > room:
-        cuts["/".join(path)] = len(value)
-    if isinstance(value, str):
-        return value[:room].encode(errors="backslashreplace").decode()
-    return [_shortened(item, (*path, str(at)), cuts, top) for at, item in enumerate(value[:room])]
-
-
-Run = Annotated[str, Field(description="A run's name or id.")]
+RunName = Annotated[str, Field(description="A run's name or id.")]
 RunOrTraffic = Annotated[str | None, Field(description="A run's name or id. For production traces, give `service`.")]
 Service = Annotated[str | None, Field(description="Use this service's newest 1,000 production traces, not a run.")]
-Code = Annotated[str, Field(description="MODULE:CALLABLE or path/to/file.py:callable, in the project.")]
-Call = Annotated[str | None, Field(description="MODULE:CALLABLE that runs one search from a query's text.")]
+CallableName = Annotated[str, Field(description="MODULE:CALLABLE or path/to/file.py:callable, in the project.")]
+SearchCall = Annotated[str | None, Field(description="MODULE:CALLABLE that runs one search from a query's text.")]
 Queries = Annotated[list[str] | None, Field(description="Texts for `call`.")]
-Metric = Annotated[str | None, Field(description="Such as ndcg@10 or recall@100. By default, the run's first.")]
+MetricName = Annotated[str | None, Field(description="Such as ndcg@10 or recall@100. By default, the run's first.")]
 Metrics = Annotated[list[str] | None, Field(description="Such as ndcg@10 or recall@100.")]
 Without = Annotated[list[str] | None, Field(description="Operators to remove.")]
 Settings = Annotated[dict[str, Any] | None, Field(description='Parameters to change, such as {"fusion.k": 50}.')]
@@ -148,14 +58,11 @@ class Tools:
 
     def list_traces(self, service: str | None = None, pipeline: str | None = None) -> Any:
         """List the newest 1,000 traces. Each is one search."""
-        from ranktrace_collector import open_store
-        from ranktrace_collector.store.interface import Selection
-
         with open_store(self.db) as store:
             total, found = store.summaries(Selection(service=service, pipeline=pipeline), _NEWEST)
         return {"total": total, "traces": found}
 
-    def report(self, run: Run, metrics: Metrics = None) -> Any:
+    def report(self, run: RunName, metrics: Metrics = None) -> Any:
         """A run's metrics, those after each operator, why documents were missed, and its queries, worst first."""
         from ranktrace_evaluation.reports.tables import report
 
@@ -171,7 +78,8 @@ class Tools:
         doc: Annotated[str | None, Field(description="Follow this document, not the relevant ones.")] = None,
         k: Annotated[int | None, Field(description="The last rank that counts.")] = None,
     ) -> Any:
-        """Show which operator found, dropped or recovered each relevant document of one search."""
+        """Show which operator found, dropped or recovered each relevant document of one search. A `margin` says by
+        how many places, and how much in score, a document missed the cut; it is null where the record cannot tell."""
         from ranktrace_evaluation.diagnosis.explain import explain
 
         return explain(run, query, trace=trace, doc=doc, k=k, db=self.db)
@@ -179,7 +87,7 @@ class Tools:
     def compare(
         self,
         baseline: Annotated[str, Field(description="A run's name or id, or a baseline file in the project.")],
-        candidate: Run,
+        candidate: RunName,
         policy: File = None,
     ) -> Any:
         """Decide whether a run may replace a baseline: PASS, FAIL, HOLD (inconclusive) or BLOCK (missing evidence)."""
@@ -191,7 +99,7 @@ class Tools:
 
     def evaluate(
         self,
-        callable: Code,
+        callable: CallableName,
         dataset: Annotated[str | None, Field(description="A BEIR folder, or one file, in the project.")] = None,
         queries: File = None,
         qrels: File = None,
@@ -207,7 +115,7 @@ class Tools:
         files = {"dataset": dataset, "queries": queries, "qrels": qrels, "corpus": corpus}
         options: dict[str, Any] = {part: self.project.data(path) for part, path in files.items() if path}
         options |= {"split": split, "name": name, "metrics": metrics, "limit": limit, "k": k, "db": self.db}
-        job = functools.partial(evaluate, self.project, callable, options)
+        job = functools.partial(_evaluate, self.project, callable, options)
         return _project.call(job, self.project.root, timeout)
 
     def replay(
@@ -224,7 +132,7 @@ class Tools:
 
     def replay_live(
         self,
-        callable: Code,
+        callable: CallableName,
         run: RunOrTraffic = None,
         without: Without = None,
         set: Settings = None,
@@ -235,30 +143,30 @@ class Tools:
         """As `replay`, but RUNS THE PROJECT'S CODE with the change. Use it where `replay` is not exact."""
         return self._what_if("replay", run, service, callable, timeout, without=without or (), set=set, metrics=metrics)
 
-    def attribute(self, run: RunOrTraffic = None, metric: Metric = None, service: Service = None) -> Any:
+    def attribute(self, run: RunOrTraffic = None, metric: MetricName = None, service: Service = None) -> Any:
         """What each operator earns, from the record alone: the effect of removing it, and its Shapley value."""
         return self._what_if("attribute", run, service, metric=metric)
 
     def attribute_live(
         self,
-        callable: Code,
+        callable: CallableName,
         run: RunOrTraffic = None,
-        metric: Metric = None,
+        metric: MetricName = None,
         service: Service = None,
         timeout: Timeout = _LONG,
     ) -> Any:
         """As `attribute`, but RUNS THE PROJECT'S CODE, many times for each query."""
         return self._what_if("attribute", run, service, callable, timeout, metric=metric)
 
-    def suggest(self, run: RunOrTraffic = None, metric: Metric = None, service: Service = None) -> Any:
+    def suggest(self, run: RunOrTraffic = None, metric: MetricName = None, service: Service = None) -> Any:
         """Find in the record one change that raises the metric or saves time, and test it on held-out queries."""
         return self._what_if("suggest", run, service, metric=metric)
 
     def suggest_live(
         self,
-        callable: Code,
+        callable: CallableName,
         run: RunOrTraffic = None,
-        metric: Metric = None,
+        metric: MetricName = None,
         service: Service = None,
         timeout: Timeout = _LONG,
     ) -> Any:
@@ -283,7 +191,7 @@ class Tools:
         if callable is None:
             result = plain(getattr(ranktrace_replay, function)(source, **options))
         else:
-            job = functools.partial(live, self.project, callable, function, source, options)
+            job = functools.partial(_live, self.project, callable, function, source, options)
             result = _project.call(job, self.project.root, timeout)
         # Only the first few are shown, so let them be those that may move most.
         result.get("queries", []).sort(key=_movement, reverse=True)
@@ -291,7 +199,7 @@ class Tools:
 
     def integrate_plan(
         self,
-        call: Call = None,
+        call: SearchCall = None,
         queries: Queries = None,
         force: Annotated[bool, Field(description="Replace a plan that has been edited.")] = False,
         timeout: Timeout = 300,
@@ -315,7 +223,7 @@ class Tools:
 
         return apply(self.project)
 
-    def integrate_verify(self, call: Call = None, queries: Queries = None, timeout: Timeout = 300) -> Any:
+    def integrate_verify(self, call: SearchCall = None, queries: Queries = None, timeout: Timeout = 300) -> Any:
         """Check on traces made since the edit that every planned operator is connected, and say what replay can do.
         With `call`, it RUNS THE PROJECT'S CODE to make them."""
         from ranktrace_cli.integrate.probe import Probe
@@ -332,3 +240,19 @@ class Tools:
 
 def _movement(query: dict[str, Any]) -> float:
     return max((abs(query[end] - query["before"]) for end in ("low", "high") if query[end] is not None), default=0.0)
+
+
+def _evaluate(project: Project, callable: str, options: dict[str, Any]) -> Any:
+    import ranktrace_evaluation
+
+    project.check_callable(callable)
+    return plain(ranktrace_evaluation.evaluate(callable, **options))
+
+
+def _live(project: Project, callable: str, function: str, source: Any, options: dict[str, Any]) -> Any:
+    import ranktrace_replay
+
+    project.check_callable(callable)
+    # Answers saved by an interrupted replay may be of the code as it was before an edit.
+    code = ranktrace_replay.Code(callable=callable, restart=True)
+    return plain(getattr(ranktrace_replay, function)(source, live=True, code=code, **options))

@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ranktrace.internal import InputError, Ranking, Trace
-from ranktrace_collector import open_store
-from ranktrace_collector.store.interface import RunQuery, RunRecord, Selection, Store
+from ranktrace_collector import RunQuery, RunRecord, Selection, Store, open_store
+from ranktrace_evaluation.diagnosis.cuts import Margin, margin_of
 from ranktrace_evaluation.diagnosis.graph import Graph
 from ranktrace_evaluation.diagnosis.outcomes import FOUND, DocumentOutcome, NodeRanks, follow
-from ranktrace_evaluation.diagnosis.sentences import account, counted, ended, headline, miss  # noqa: F401
+from ranktrace_evaluation.diagnosis.sentences import account as account
+from ranktrace_evaluation.diagnosis.sentences import headline
+from ranktrace_evaluation.diagnosis.sentences import miss as miss
+from ranktrace_evaluation.formats import counted as counted
+from ranktrace_evaluation.formats import ended as ended
+from ranktrace_evaluation.formats import listing
 from ranktrace_evaluation.identifiers import stored_id, stored_query_id
-from ranktrace_evaluation.metrics import Judgments, Metric
-from ranktrace_evaluation.runs import JudgedQuery, find_run, judged_queries, listing, run_metrics
+from ranktrace_evaluation.metrics import DEFAULT_K as DEFAULT_K
+from ranktrace_evaluation.metrics import Judgments
+from ranktrace_evaluation.metrics import cutoff as cutoff
+from ranktrace_evaluation.runs import JudgedQuery, find_run, judged_queries, run_metrics
 
-DEFAULT_K = 10
+diagnose = follow
 
 
 @dataclass(frozen=True)
-class Candidate:
+class RankedCandidate:
     rank: int
     id: str
     score: float | None
@@ -47,7 +54,7 @@ class OperatorView:
     error: str | None
     milliseconds: float | None
     inputs: tuple[InputSource, ...]
-    output: tuple[Candidate, ...]
+    output: tuple[RankedCandidate, ...]
     size: int | None
     """How many candidates it returned, recorded or not. None if it returned text, or nothing readable."""
     text: str | None
@@ -64,7 +71,9 @@ class DocumentView(DocumentOutcome):
     grade: float | None = None
     """None if it is not judged."""
     account: str = ""
-    """Its outcome, as a sentence."""
+    """What became of it, as a sentence."""
+    margin: Margin | None = None
+    """By how much it missed. None if it was delivered, or if the record does not show."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +87,7 @@ class Explanation:
     complete: bool
     k: int
     operators: tuple[OperatorView, ...]
-    ranking: tuple[Candidate, ...]
+    ranking: tuple[RankedCandidate, ...]
     documents: tuple[DocumentView, ...]
     """Those followed: the relevant ones, or the one asked for."""
     lost: tuple[DocumentView, ...]
@@ -104,81 +113,74 @@ def explain(
     if k is not None and k < 1:
         raise InputError(f"--k is {k}. Give 1 or more.")
     with open_store(db, create=False) as store:
-        if run is not None:
-            return explain_query(store, run, str(query), doc=doc, k=k)
-        return explain_trace(store, str(trace), doc=doc, k=k)
-
-
-def explain_query(
-    store: Store, run: str, query_id: str, *, doc: str | None = None, k: int | None = None
-) -> Explanation:
-    record = find_run(store, run)
-    rows = store.run_queries(record.id)
-    for row in rows:
-        if row.query_id in (query_id, stored_query_id(query_id)):
-            return _explain_row(store, record, row, doc, k)
-    ids = listing([row.query_id for row in rows])
-    raise InputError(f"run {record.name!r} has no judged query {query_id!r}. Its queries: {ids}.")
+        if run is None:
+            return explain_trace(store, str(trace), doc=doc, k=k)
+        record = find_run(store, run)
+        return explanation(find_query(store, record, store.run_queries(record.id), str(query)), record, doc=doc, k=k)
 
 
 def explain_trace(store: Store, trace_id: str, *, doc: str | None = None, k: int | None = None) -> Explanation:
-    """A run's trace has the run's judgments; any other has its feedback."""
-    trace = next((trace for batch in store.traces(Selection(ids=(trace_id.lower(),))) for trace in batch), None)
-    if trace is None:
+    if (trace := find_trace(store, trace_id)) is None:
         raise InputError(f"no trace {trace_id!r}. `ranktrace traces` lists the ids of those in this store.")
-    for record in store.runs() if trace.run else ():
-        for row in store.run_queries(record.id) if record.id == trace.run else ():
-            if row.trace == trace.id:
-                return _explain_row(store, record, row, doc, k)
-    query = JudgedQuery(trace.query_id or "", trace, Judgments(store.feedback([trace.id]).get(trace.id, {})))
-    return explanation(replace(query, error=trace.root.error if trace.root else None), doc=doc, k=k or DEFAULT_K)
+    return explanation(*with_judgments(store, trace, store.run_queries), doc=doc, k=k)
 
 
-def _explain_row(store: Store, record: RunRecord, row: RunQuery, doc: str | None, k: int | None) -> Explanation:
-    [query] = judged_queries(store, [row])
-    return replace(explanation(query, doc=doc, k=k or cutoff(run_metrics(record))), run=record.id)
+def find_query(store: Store, run: RunRecord, rows: Sequence[RunQuery], query_id: str) -> JudgedQuery:
+    """`rows` are the run's."""
+    wanted = query_id, stored_query_id(query_id)
+    for query in judged_queries(store, [row for row in rows if row.query_id in wanted][:1]):
+        return query
+    ids = listing(row.query_id for row in rows)
+    raise InputError(f"run {run.name!r} has no judged query {query_id!r}. Its queries: {ids}.")
 
 
-def cutoff(metrics: Collection[Metric]) -> int:
-    return next((metric.k for metric in metrics if metric.k), DEFAULT_K)
+def find_trace(store: Store, trace_id: str) -> Trace | None:
+    return next((trace for batch in store.traces(Selection(ids=(trace_id.lower(),))) for trace in batch), None)
 
 
-diagnose = follow
+def with_judgments(
+    store: Store, trace: Trace, rows_of: Callable[[str], Sequence[RunQuery]]
+) -> tuple[JudgedQuery, RunRecord | None]:
+    """A run's trace has the run's judgments, and comes with the run; any other has its feedback."""
+    if run := next((record for record in (store.runs() if trace.run else ()) if record.id == trace.run), None):
+        for query in judged_queries(store, [row for row in rows_of(run.id) if row.trace == trace.id]):
+            return query, run
+    return with_feedback(trace, store.feedback([trace.id])), None
 
 
-def explanation(query: JudgedQuery, *, doc: str | None = None, k: int = DEFAULT_K) -> Explanation:
-    trace, grades = query.trace, query.judgments.grades
+def with_feedback(trace: Trace, feedback: Mapping[str, Mapping[str, float]]) -> JudgedQuery:
+    error = trace.root.error if trace.root else None
+    return JudgedQuery(trace.query_id or "", trace, Judgments(feedback.get(trace.id, {})), error=error)
+
+
+def cutoff_of(run: RunRecord | None) -> int:
+    return cutoff(run_metrics(run)) if run else DEFAULT_K
+
+
+def explanation(
+    query: JudgedQuery, run: RunRecord | None = None, *, doc: str | None = None, k: int | None = None
+) -> Explanation:
+    trace, grades, k = query.trace, query.judgments.grades, k or cutoff_of(run)
     notes = _gaps(trace) if trace else []
     if query.model_labelled:
         share = f"{len(query.model_labelled):,} of this query's {len(grades):,}"
         notes.append(f"Model-labelled: a language model made {share} judgments.")
     if excluded := [f"{id} (#{rank})" for rank, id in enumerate(query.ids, 1) if id in query.judgments.ignored]:
         notes.append(f"Excluded before scoring, so the results below move up: {listing(excluded)}.")
-    documents, unmatched = query.relevant, None
-    if doc is not None:
-        key, unmatched = stored_id(doc, _every_id(query))
-        documents = [key]
-        if key in query.judgments.aliases:
-            # One chunk was asked for, not the document that it is judged under.
-            grades = {key: grades[parent]} if (parent := query.judgments.key(key)) in grades else {}
-            query = replace(query, judgments=replace(query.judgments, aliases={}))
-        if key != doc:
-            notes.append(f"Ids are hashed in this trace: {doc} is {key}.")
-    graph, node_ranks, found = follow(query, documents, k)
-    if unmatched:
-        found = [DocumentOutcome(documents[0], "unknown", diagnosis="unknown")]
-    views = tuple(
-        DocumentView(
-            **vars(outcome), grade=grades.get(outcome.id), account=unmatched or account(outcome, graph, node_ranks, k)
-        )
-        for outcome in sorted(
-            found, key=lambda outcome: (outcome.cause not in FOUND, outcome.cause in FOUND and outcome.rank)
-        )
-    )
+    if doc is None:
+        graph, node_ranks, outcomes = follow(query, query.relevant, k)
+        summary = headline(outcomes, graph, node_ranks, k, query.error)
+        outcomes.sort(key=lambda each: (each.cause not in FOUND, each.cause in FOUND and each.rank))
+        views = [_document_view(each, grades.get(each.id), graph, node_ranks, k) for each in outcomes]
+    else:
+        graph, node_ranks, view = follow_one(query, doc, k)
+        summary, views = view.account, [view]
+        if view.id != doc:
+            notes.append(f"Ids are hashed in this trace: {doc} is {view.id}.")
     return Explanation(
-        summary=views[0].account if doc is not None else headline(found, graph, node_ranks, k, query.error),
+        summary=summary,
         trace=trace.id if trace else None,
-        run=None,
+        run=run.id if run else None,
         query_id=query.id or None,
         query=trace.query if trace else None,
         error=query.error,
@@ -186,10 +188,30 @@ def explanation(query: JudgedQuery, *, doc: str | None = None, k: int = DEFAULT_
         k=k,
         operators=tuple(map(_operator_view, node_ranks)),
         ranking=_candidates(graph.result.ranking),
-        documents=views,
+        documents=tuple(views),
         lost=tuple(view for view in views if view.cause not in FOUND),
         notes=(*notes, *_ambiguities(graph)),
     )
+
+
+def follow_one(query: JudgedQuery, doc: str, k: int) -> tuple[Graph, list[NodeRanks], DocumentView]:
+    """Follow any document, judged or not, by the id that the user's code has for it."""
+    key, unmatched = stored_id(doc, _every_id(query))
+    grade = query.judgments.grades.get(query.judgments.key(key))
+    if key in query.judgments.aliases:
+        # One chunk was asked for, not the document that it is judged under.
+        query = replace(query, judgments=replace(query.judgments, aliases={}))
+    graph, node_ranks, [outcome] = follow(query, [key], k)
+    if unmatched:
+        return graph, node_ranks, DocumentView(key, "unknown", diagnosis="unknown", grade=grade, account=unmatched)
+    return graph, node_ranks, _document_view(outcome, grade, graph, node_ranks, k)
+
+
+def _document_view(
+    outcome: DocumentOutcome, grade: float | None, graph: Graph, node_ranks: Sequence[NodeRanks], k: int
+) -> DocumentView:
+    told = account(outcome, graph, node_ranks, k)
+    return DocumentView(**vars(outcome), grade=grade, account=told, margin=margin_of(outcome, graph, k))
 
 
 def _every_id(query: JudgedQuery) -> set[str]:
@@ -220,14 +242,15 @@ def _ambiguities(graph: Graph) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def _candidates(ranking: Ranking | None) -> tuple[Candidate, ...]:
+def _candidates(ranking: Ranking | None) -> tuple[RankedCandidate, ...]:
     if ranking is None:
         return ()
     scores = ranking.scores or [None] * len(ranking.ids)
-    return tuple(Candidate(rank, *pair) for rank, pair in enumerate(zip(ranking.ids, scores, strict=True), 1))
+    return tuple(RankedCandidate(rank, *pair) for rank, pair in enumerate(zip(ranking.ids, scores, strict=True), 1))
 
 
-def _size(ranking: Ranking | None) -> int | None:
+def size_of(ranking: Ranking | None) -> int | None:
+    """How many candidates a list had, recorded or not."""
     return len(ranking.ids) + ranking.omitted if ranking else None
 
 
@@ -241,9 +264,9 @@ def _operator_view(at: NodeRanks) -> OperatorView:
         complete=node.complete,
         error=node.error,
         milliseconds=node.call.milliseconds if node.call else None,
-        inputs=tuple(InputSource(edge.source, _size(edge.ranking), edge.alternatives) for edge in node.inputs),
+        inputs=tuple(InputSource(edge.source, size_of(edge.ranking), edge.alternatives) for edge in node.inputs),
         output=_candidates(node.output),
-        size=_size(node.output),
+        size=size_of(node.output),
         text=node.call.text if node.call else None,
         present=at.present,
         dropped=at.dropped,

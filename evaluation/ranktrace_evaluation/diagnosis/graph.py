@@ -6,9 +6,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 
-from ranktrace.internal import PIPELINE, TEXT_KINDS, Call, Input, Ranking, Trace
+from ranktrace.internal import PIPELINE, TEXT_KINDS, Call, Input, Ranking, Trace, Wiring
 
 UNTRACED = "untraced"
+RESULT = ""
+"""Among the operators' names and labels, the final ranking."""
+_FINDERS = frozenset({"retrieve", "expand"})
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,17 @@ class Graph:
         found = sorted((keys.index(key) + 1, key) for key in set(documents).intersection(keys))
         return {key: rank for rank, key in found}
 
+    def rank(self, ranking: Ranking | None, doc: str) -> int | None:
+        return self.ranks(ranking, [doc]).get(doc)
+
+    def dropped_count(self, node: Node) -> int | None:
+        """How many distinct candidates went into a node and not out. None if the record cannot tell."""
+        if not node.carried or node.result is not None:
+            return 0
+        call = Call(0, node.name, node.kind, Wiring(), tuple(node.carried), node.output, error=node.error)
+        # A missing span may be the very call that an untraced step would be blamed for.
+        return len(call.dropped or ()) if call.complete and (node.call or self.whole) else None
+
     def sources_of(self, node: Node, doc: str, *, nested: bool = False) -> list[tuple[Node, int]]:
         """The nodes that handed `doc` to `node`, in the order they finished, each with its rank of it.
 
@@ -98,10 +112,7 @@ class Graph:
         edges = (*node.inputs, node.result) if nested else node.inputs
         names = {edge.source for edge in edges if edge and edge.carried}
         sources = (source for source in self.nodes if source.name in names)
-        return [(source, rank) for source in sources for rank in self.ranks(source.output, [doc]).values()]
-
-
-_FINDERS = frozenset({"retrieve", "expand"})
+        return [(source, rank) for source in sources if (rank := self.rank(source.output, doc))]
 
 
 def build_graph(trace: Trace | None, aliases: Mapping[str, str] | None = None) -> Graph:
@@ -119,7 +130,7 @@ def _ids(ranking: Ranking | None) -> list[str]:
     return ranking.ids if ranking else []
 
 
-def _likeness(ranking: Ranking, source: Ranking) -> tuple[bool, bool, bool]:
+def _similarity(ranking: Ranking, source: Ranking) -> tuple[bool, bool, bool]:
     """Evidence that `ranking` was made from `source`. Scores outrank a prefix, which a short list is by chance."""
     ordered = _is_subsequence(ranking.ids, source.ids)
     scored = bool(ranking.scores and source.scores) and set(zip(ranking.ids, ranking.scores or (), strict=True)) <= set(
@@ -129,7 +140,7 @@ def _likeness(ranking: Ranking, source: Ranking) -> tuple[bool, bool, bool]:
 
 
 def _carries(call: Call, received: Ranking | None) -> bool:
-    """Whether the call answers for the list's candidates. `_Builder._claim` settles a partial overlap."""
+    """Whether the call may drop the list's candidates. `_Builder._claim` settles a partial overlap."""
     if call.kind in _FINDERS:
         return received is not None and call.output is not None and set(received.ids) <= set(call.output.ids)
     return call.kind not in TEXT_KINDS
@@ -185,7 +196,7 @@ class _Builder:
         self._mark_readers(finals)
         nodes = self._with_discards(finals) if self.trace.whole else list(self.nodes.values())
         if self.trace.imported:
-            nodes = [_excused(node, nodes) for node in nodes]
+            nodes = [_without_guessed_inputs(node, nodes) for node in nodes]
         result = replace(finals[0] if len(finals) == 1 else Edge(None, None), ranking=self.trace.ranking)
         delivering = frozenset(self._upstream(_sources(finals)))
         return Graph(tuple(nodes), result, delivering, self.trace.whole, self.trace.imported)
@@ -284,7 +295,7 @@ class _Builder:
             # An empty list is no evidence of its source; a list that nothing else took is the likelier one.
             if not wanted:
                 holders = [node for node in reversed(spare) if _ids(node.output)] or holders
-            best = max(holders, key=lambda node: _likeness(ranking, node.output or ranking))
+            best = max(holders, key=lambda node: _similarity(ranking, node.output or ranking))
             return (Edge(best.name, best.output),)
         chosen = {node.name for node in spare if not wanted.isdisjoint(_ids(node.output))}
         wanted.difference_update(*(_ids(self.nodes[name].output) for name in chosen))
@@ -329,7 +340,7 @@ class _Builder:
                 continue
             # Whatever received a list that we cannot see may have received this one.
             later = [self.nodes[other] for other in order[index + 1 :]]
-            hidden = (outer and outer.output is None) or any(map(_blind, later))
+            hidden = (outer and outer.output is None) or any(map(_has_unseen_input, later))
             discards[name] = Node(
                 self._fresh_name(),
                 UNTRACED,
@@ -339,7 +350,7 @@ class _Builder:
                 place=f"after {name}",
             )
         for name in self.visible:
-            self._spare_ancestors(self.nodes[name])
+            self._uncarry_ancestors(self.nodes[name])
         return [node for name in order for node in (self.nodes[name], discards.get(name)) if node]
 
     def _claim(self, source: Node) -> bool:
@@ -356,7 +367,7 @@ class _Builder:
                 return True
         return False
 
-    def _spare_ancestors(self, step: Node) -> None:
+    def _uncarry_ancestors(self, step: Node) -> None:
         """A step that tops up a filtered list from the unfiltered one is not who dropped what the filter did."""
         if len(step.inputs) > 1:
             above = self._upstream(
@@ -371,17 +382,17 @@ class _Builder:
             self.nodes[step.name] = replace(step, inputs=edges)
 
 
-def _excused(node: Node, nodes: list[Node]) -> Node:
+def _without_guessed_inputs(node: Node, nodes: list[Node]) -> Node:
     """Among several imported lists of which one is cut, which of them an untraced step was given is a guess."""
     outputs = [other.output for other in nodes if other.call and other.parent == node.parent] if not node.call else []
     if len(outputs) < 2 or all(output is not None and output.complete for output in outputs):
         return node
     if node.output is not None and not node.output.complete:
-        return node  # It answers for nothing as it is.
+        return node  # No drop is attributed to it as it is.
     return replace(node, inputs=tuple(replace(edge, carried=False) for edge in node.inputs))
 
 
-def _blind(node: Node) -> bool:
+def _has_unseen_input(node: Node) -> bool:
     """Whether a call works on candidates that the trace does not show it receiving."""
     if node.call is None or node.kind in TEXT_KINDS or node.kind == "retrieve":
         return False

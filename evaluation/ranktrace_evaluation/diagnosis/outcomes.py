@@ -1,4 +1,4 @@
-"""What became of each document in one search, and which node answers for it."""
+"""What became of each document in one search, and which node is responsible."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ def _node_ranks(graph: Graph, documents: Collection[str]) -> list[NodeRanks]:
         for ranking in node.carried:
             for key, rank in graph.ranks(ranking, documents).items():
                 entered[key] = min(rank, entered.get(key, rank))
-        # What a nested node received is that node's to answer for.
+        # A drop is attributed to the innermost node.
         delegated = taken_inside.get(node.name, set())
         taken_inside.setdefault(node.parent, set()).update(entered, delegated)
         missing = {key: rank for key, rank in entered.items() if key not in present and key not in delegated}
@@ -193,7 +193,7 @@ def _one_lane(doc: str, fusion: Node, graph: Graph) -> tuple[Diagnosis, str] | N
     if not all(lane is not None and lane.complete for lane in lanes):
         return None
     # Another lane may have found it too, and lost it on the way here.
-    finders = [node.name for node in graph.nodes if node.kind == "retrieve" and graph.ranks(node.output, [doc])]
+    finders = [node.name for node in graph.nodes if node.kind == "retrieve" and graph.rank(node.output, doc)]
     return ("one_lane", finders[0]) if len(finders) == 1 else None
 
 

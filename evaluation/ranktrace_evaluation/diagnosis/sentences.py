@@ -7,20 +7,7 @@ from collections.abc import Sequence
 
 from ranktrace_evaluation.diagnosis.graph import Graph
 from ranktrace_evaluation.diagnosis.outcomes import DocumentOutcome, NodeRanks
-
-
-def counted(n: int, noun: str, plural: str | None = None) -> str:
-    return f"{n:,} {noun if n == 1 else plural or noun + 's'}"
-
-
-def ended(text: str) -> str:
-    """With a full stop, unless it ends a sentence already, as an application's error may."""
-    text = text.rstrip()
-    return text if text.endswith((".", "?", "!")) else f"{text}."
-
-
-def _joined(parts: Sequence[str]) -> str:
-    return " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))
+from ranktrace_evaluation.formats import counted, ended, joined
 
 
 def account(outcome: DocumentOutcome, graph: Graph, node_ranks: Sequence[NodeRanks], k: int) -> str:
@@ -86,7 +73,7 @@ def _drop(outcome: DocumentOutcome, graph: Graph) -> str:
     kept = len(node.output.ids) if node.output else 0
     given = [id for ranking in node.carried if ranking for id in ranking.ids]
     distinct = len(set(given))
-    got = _joined(sources) if sources else f"at rank {outcome.rank}"
+    got = joined(sources) if sources else f"at rank {outcome.rank}"
     share = f"{kept:,}"
     if kept < distinct:
         share += f" of {distinct:,}" if distinct == len(given) else f" of {distinct:,} distinct candidates"
@@ -118,7 +105,7 @@ def headline(
     ]
     some = hits or ("Neither" if len(found) == 2 else "None")
     verb = "is" if hits < 2 else "are"
-    return f"{some} of the {len(found)} relevant documents {verb} in the top {k}: {_joined(parts)}."
+    return f"{some} of the {len(found)} relevant documents {verb} in the top {k}: {joined(parts)}."
 
 
 def miss(outcome: DocumentOutcome, graph: Graph, k: int) -> str:

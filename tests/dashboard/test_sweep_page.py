@@ -1,4 +1,4 @@
-"""The trade-off page, and predicted difficulty on the Run page."""
+"""The trade-off page."""
 
 import dataclasses
 import json
@@ -8,9 +8,7 @@ from playwright.sync_api import expect
 
 from ranktrace_collector import open_store
 from ranktrace_collector.store.interface import Result
-from ranktrace_dashboard.run_page import run_html
 from ranktrace_evaluation import evaluate
-from ranktrace_experiments.difficulty import difficulty_report, train_difficulty
 from ranktrace_experiments.tradeoffs import weigh
 from tests.dashboard.conftest import explorer
 from tests.dashboard.pipelines import MARKUP
@@ -89,22 +87,6 @@ def test_from_home_to_a_choice_by_keyboard_and_a_link_that_keeps_it(page, swept)
     assert page.evaluate("document.documentElement.scrollWidth") == 390
     page.locator("#datasets").get_by_role("link", name="shop").click()
     expect(page.get_by_role("spinbutton", name="Minimum gain")).to_have_value("0.001")
-
-
-def test_a_run_s_page_gains_its_buckets_once_a_model_is_trained(swept):
-    queries = planted(60)
-    evaluate(literal, dataset=queries, name="base", db=swept.db)
-    queries[0]["relevant_doc_ids"].append("other")
-    evaluate(literal, dataset=queries[:40], name="later", db=swept.db)
-    assert "predicted difficulty" not in swept.get("/runs/later").text
-    assert swept.get("/api/v1/runs/later/difficulty").status_code == 404
-    train_difficulty("base", db=swept.db)
-    expected = difficulty_report("later", db=swept.db)
-    assert swept.api("/runs/later/difficulty") == plain(expected)
-    with open_store(swept.db) as store:
-        for html in (swept.get("/runs/later").text, run_html(store, "later")):
-            card = html.partition('id="difficulty"')[2].partition("</section>")[0]
-            assert expected.summary in card and all(f">{each.recall:.4f}<" in card for each in expected.buckets)
 
 
 def test_a_sweep_or_a_model_of_a_newer_version_costs_no_other_part_of_a_page(serve, tmp_path):

@@ -1,0 +1,238 @@
+"""A run in brief, gathered in one pass and small enough to keep: its queries, operator graph, recall and slices."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from ranktrace.internal import TEXT_KINDS
+from ranktrace_collector import RunRecord, Store
+from ranktrace_evaluation.diagnosis.explain import cutoff_of
+from ranktrace_evaluation.diagnosis.graph import RESULT
+from ranktrace_evaluation.diagnosis.sentences import headline, miss
+from ranktrace_evaluation.formats import counted
+from ranktrace_evaluation.metrics import Judgments, Metric, score_all
+from ranktrace_evaluation.reports.rows import ScoredQuery
+from ranktrace_evaluation.reports.summary import Evaluation, summarize_stored
+from ranktrace_evaluation.reports.text import unknown_quality
+from ranktrace_evaluation.slices import slice_values, sliced
+from ranktrace_evaluation.statistics import interval
+
+DEPTHS = (1, 2, 3, 5, 10, 20, 30, 50, 100, 200, 500, 1000)
+_RECALLS = tuple(Metric("recall", k) for k in DEPTHS)
+_SLICE_VALUES, _SLICE_KEYS = 12, 6
+
+
+@dataclass(frozen=True, slots=True)
+class MissedDocument:
+    id: str
+    cause: str
+    operator: str | None
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class QueryRow:
+    query_id: str
+    query: str | None
+    trace: str | None
+    summary: str
+    metrics: Mapping[str, float]
+    milliseconds: float | None
+    error: str | None
+    metadata: Mapping[str, str | list[str]]
+    """As slices name it."""
+    found: tuple[str, ...]
+    """Its relevant documents that are in the top k."""
+    missed: tuple[MissedDocument, ...]
+
+
+@dataclass(frozen=True)
+class Link:
+    source: str
+    target: str
+    relevant: int | None
+    """The relevant documents that it carried, over all queries. None if the target only read the source's output."""
+
+
+@dataclass(frozen=True)
+class SliceMean:
+    key: str
+    value: str
+    n: int
+    mean: float
+    interval: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    record: RunRecord
+    evaluation: Evaluation
+    metric: str
+    """The run's first."""
+    queries: tuple[QueryRow, ...]
+    links: tuple[Link, ...]
+    counts: Mapping[str, Counter[str]]
+    """By operator: the relevant documents that it `returned`, `dropped` and `recovered`, over all queries."""
+    recall: Mapping[str, tuple[tuple[int, float], ...]]
+    """By operator: mean recall at each depth, as far as its longest list reaches."""
+    slices: tuple[SliceMean, ...]
+
+    @property
+    def delivered(self) -> int:
+        return self.evaluation.relevant - sum(each.count for each in self.evaluation.misses)
+
+    @property
+    def summary(self) -> str:
+        evaluation = self.evaluation
+        if evaluation.failed == evaluation.n:
+            return "Every query failed, so this run says nothing of the pipeline."
+        if evaluation.unlabelled:
+            return unknown_quality(evaluation)
+        opening = (
+            f"{self.delivered:,} of {counted(evaluation.relevant, 'relevant document')} reached the top {evaluation.k}"
+        )
+        loser = max(evaluation.operators, key=lambda operator: operator.lost, default=None)
+        if loser and loser.lost and all(loser.lost >= each.count for each in evaluation.misses):
+            return f"{opening}; the largest loss is at {loser.name}, which dropped {loser.lost:,}."
+        if evaluation.misses:
+            most = evaluation.misses[0]
+            return f"{opening}; of the rest, {most.count:,} {'was' if most.count == 1 else 'were'} {most.reason}."
+        return f"{opening}."
+
+
+def run_summary(store: Store, record: RunRecord) -> RunSummary:
+    totals = _RunTotals(cutoff_of(record))
+    evaluation = summarize_stored(store, record, each=totals.add)
+    metric = next(iter(evaluation.metrics))
+    return RunSummary(
+        record,
+        evaluation,
+        metric,
+        tuple(totals.rows),
+        tuple(Link(*ends, relevant) for ends, relevant in totals.links.items()),
+        totals.counts,
+        totals.curves({operator.name: operator.n for operator in evaluation.operators} | {RESULT: evaluation.n}),
+        tuple(_slices(totals.rows, metric)),
+    )
+
+
+def _query_row(scored: ScoredQuery, k: int) -> QueryRow:
+    query, graph = scored.query, scored.graph
+    labels = {node.name: node.label for node in graph.nodes}
+    values = {key: slice_values(query.metadata, key) for key in query.metadata}
+    return QueryRow(
+        query_id=query.id,
+        query=query.trace.query if query.trace else None,
+        trace=query.trace.id if query.trace else None,
+        summary=headline(scored.outcomes, graph, scored.ranks, k, query.error),
+        metrics=scored.scores,
+        milliseconds=query.milliseconds,
+        error=query.error,
+        metadata={
+            key: each if isinstance(query.metadata[key], list) else each[0] for key, each in values.items() if each
+        },
+        found=tuple(each.id for each in scored.outcomes if not each.diagnosis),
+        missed=tuple(
+            MissedDocument(each.id, each.diagnosis, labels.get(each.operator or ""), miss(each, graph, k))
+            for each in scored.outcomes
+            if each.diagnosis
+        ),
+    )
+
+
+class _RunTotals:
+    def __init__(self, k: int) -> None:
+        self._k = k
+        self.rows: list[QueryRow] = []
+        self.links: dict[tuple[str, str], int | None] = {}
+        self.counts: dict[str, Counter[str]] = defaultdict(Counter)
+        self._recall: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(DEPTHS))
+        self._longest: dict[str, int] = defaultdict(int)
+
+    def add(self, scored: ScoredQuery) -> None:
+        self.rows.append(_query_row(scored, self._k))
+        self._add_links(scored)
+        self._add_recall(RESULT, scored.query.ids, scored.query.judgments)
+        for at in scored.ranks:
+            node = at.node
+            self.counts[node.label].update(
+                returned=len(at.present), dropped=len(at.dropped), recovered=len(at.recovered)
+            )
+            if node.call and node.output and node.kind not in TEXT_KINDS:
+                self._add_recall(node.label, node.output.ids, scored.query.judgments)
+
+    def _add_links(self, scored: ScoredQuery) -> None:
+        graph = scored.graph
+        by_name = {at.node.name: at for at in scored.ranks}
+        names = {node.call.position: node.name for node in graph.nodes if node.call}
+        carried: dict[tuple[str, str], int] = {}
+        for node in graph.nodes:
+            for edge in filter(None, (*node.inputs, node.result)):
+                if (source := by_name.get(edge.source or "")) and edge.carried:
+                    carried[source.node.label, node.label] = len(source.present)
+                elif source:
+                    self.links.setdefault((source.node.label, node.label), None)
+            for argument in node.call.wiring.arguments if node.call else ():
+                if argument.origin == "output" and argument.sources and argument.sources[-1] in names:
+                    self.links.setdefault((names[argument.sources[-1]], node.label), None)
+        if last := by_name.get(graph.result.source or ""):
+            carried[last.node.label, RESULT] = len(last.present)
+        for ends, count in carried.items():
+            self.links[ends] = (self.links.get(ends) or 0) + count
+
+    def _add_recall(self, label: str, ids: Sequence[str], judgments: Judgments) -> None:
+        self._longest[label] = max(self._longest[label], len(ids))
+        # Past the end of the list, recall stays as it is.
+        scores = score_all(_RECALLS[: _reach(len(ids))], ids, judgments)
+        totals = self._recall[label]
+        for place in range(len(DEPTHS)):
+            totals[place] += scores[min(place, len(scores) - 1)]
+
+    def curves(self, sizes: Mapping[str, int]) -> dict[str, tuple[tuple[int, float], ...]]:
+        return {
+            label: tuple(
+                (min(k, longest), total / sizes[label])
+                for k, total in zip(DEPTHS[: _reach(longest)], self._recall[label], strict=False)
+            )
+            for label, longest in self._longest.items()
+            if longest and sizes.get(label)
+        }
+
+
+def _reach(length: int) -> int:
+    """How many of DEPTHS it takes to cover a list."""
+    return next((n for n, k in enumerate(DEPTHS, 1) if k >= length), len(DEPTHS))
+
+
+def _slices(rows: Sequence[QueryRow], metric: str) -> Iterator[SliceMean]:
+    groups = sliced((row.metrics[metric], row.metadata) for row in rows)
+    usable = [key for key, values in groups.items() if 1 < len(values) <= min(_SLICE_VALUES, len(rows) // 2)]
+    for key in usable[:_SLICE_KEYS]:
+        slices = (
+            SliceMean(key, value, len(scores), math.fsum(scores) / len(scores), interval(scores, low=0.0, high=1.0))
+            for value, scores in groups[key].items()
+        )
+        yield from sorted(slices, key=lambda each: each.mean)
+
+
+T = TypeVar("T")
+PAGE = 50
+
+
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    total: int
+    page: int
+    pages: int
+    items: tuple[T, ...]
+
+
+def paged(items: Sequence[T], page: int) -> Page[T]:
+    """A page past the last is the last."""
+    pages = max(1, -(-len(items) // PAGE))
+    page = min(page, pages)
+    return Page(len(items), page, pages, tuple(items[(page - 1) * PAGE : page * PAGE]))

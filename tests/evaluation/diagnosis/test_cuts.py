@@ -1,0 +1,101 @@
+"""Margins, against pipelines whose scores are known."""
+
+import pytest
+
+import ranktrace as rt
+from ranktrace._lineage import Ranking
+from ranktrace_evaluation.diagnosis.journey import journey
+from ranktrace_evaluation.metrics import Judgments
+from ranktrace_evaluation.runs import JudgedQuery
+from tests.evaluation.diagnosis.test_explain import edit_call, explained, lane, record, without
+
+SCORES = {"a": 9.0, "b": 7.0, "c": 4.0, "d": 1.5}
+bm25, dense = lane("bm25", SCORES.items()), lane("dense", [("b", 0.9), ("a", 0.8), ("x", 0.7), ("c", 0.1)])
+top = rt.ops.top_k(2, name="top")
+
+
+def margin(search, doc, **options):
+    [document] = explained(search, [doc], **options).documents
+    return document.margin and (document.margin.places, document.margin.score, document.margin.evidence)
+
+
+def fusion(declared, used=60, scored=True):
+    @rt.operator("fuse", rule=rt.rules.RRF(constant=declared, limit=2))
+    def fuse(*lanes):
+        totals = {}
+        for hits in lanes:
+            for rank, (id, _) in enumerate(hits, 1):
+                totals[id] = totals.get(id, 0) + 1 / (used + rank)
+        kept = sorted(totals.items(), key=lambda pair: -pair[1])[:2]
+        return kept if scored else [id for id, _ in kept]
+
+    return lambda query: fuse(bm25(query), dense(query))
+
+
+def test_a_cut_of_a_sorted_list():
+    assert margin(lambda query: top(bm25(query)), "d") == (2, 5.5, "order")
+    assert margin(lambda query: bm25(query)[:1], "c") == (2, 5.0, "order")
+    distances = lane("distances", [("a", 0.25), ("b", 0.5), ("c", 0.5), ("d", 2.0)])
+    assert margin(lambda query: top(distances(query)), "d") == (2, 1.5, "order")
+    [tied] = explained(lambda query: top(distances(query)), "c").lost
+    assert tied.margin.sentence == "It missed the cut by 1 place, on a tie in score."
+
+
+def test_a_reranker_that_reports_what_it_cut():
+    rerank = rt.ops.rescore(lambda query, hits: [10 - score for _, score in hits], 2, name="rerank")
+    assert margin(lambda query: rerank(query, bm25(query)), "a") == (2, 5.0, "recorded")
+
+
+def test_a_fusion_by_its_rule():
+    last_kept = 1 / 61 + 1 / 62
+    assert margin(fusion(60), "c") == (1, pytest.approx(last_kept - 1 / 63 - 1 / 64), "rule")
+    assert margin(fusion(60), "d") == (3, pytest.approx(last_kept - 1 / 64), "rule")
+    assert margin(fusion(60, scored=False), "d") == (3, None, "rule")
+
+
+def test_a_threshold_is_missed_in_score_by_the_nearest_chunk():
+    floor = rt.ops.threshold(5.0, name="floor")
+    assert margin(lambda query: floor(bm25(query)), "d") == (None, 3.5, "rule")
+    chunks = lane("chunks", [("a", 9.0), ("d1", 1.0), ("d2", 4.5)])
+    assert margin(lambda query: floor(chunks(query)), "d", aliases={"d1": "d", "d2": "d"}) == (None, 0.5, "rule")
+
+
+def test_below_k_is_missed_in_places():
+    assert margin(bm25, "d", k=1) == (3, None, "recorded")
+
+
+@pytest.mark.parametrize(
+    "hits",
+    [
+        [("a", 1.0), ("b", 3.0), ("c", 2.0), ("d", 8.0)],
+        [("a", 3.0), ("b", 2.0), ("c", 1.0), ("d", None)],
+        [("a", 3.0), ("b", 2.0), ("c", 1.0), ("d", float("nan"))],
+        [("a", 3.0), ("b", 2.0), ("c", 1.0), ("d", float("-inf"))],
+        "abcd",
+    ],
+)
+def test_no_gap_in_score_where_scores_did_not_decide(hits):
+    assert margin(lambda query: top(lane("hits", hits)(query)), "d") == (2, None, "order")
+
+
+def test_no_margin_that_the_record_cannot_support():
+    sort = rt.operator("rerank", name="sort")(lambda hits: hits[:2])
+    predicate = rt.operator("select", name="fresh", rule=rt.rules.Predicate())(lambda hits: hits[:2])
+    assert margin(fusion(60, used=1), "d") is None
+    assert margin(lambda query: sort(bm25(query)), "d") is None
+    assert margin(lambda query: predicate(bm25(query)), "d") is None
+    assert margin(lambda query: without("acl", "d")(lane("ids", "abcd")(query)), "d") is None
+    assert margin(lambda query: top(bm25(query)), "a") is margin(lambda query: top(bm25(query)), "z") is None
+    cut_short = edit_call("top", output=Ranking(["a"], [9.0], omitted=1))
+    assert margin(lambda query: top(bm25(query)), "d", edit=cut_short) is None
+
+
+def test_a_journey_has_the_same_margin_and_the_limit_that_would_keep_the_document():
+    result = journey(JudgedQuery("q", record(fusion(60)), Judgments({})), "d", 10)
+    assert result.margin == explained(fusion(60), "d").lost[0].margin.sentence
+    assert [(step.operator, step.state, step.rank) for step in result.steps] == [
+        ("bm25", "returned", 4),
+        ("dense", "absent", None),
+        ("fuse", "dropped", 5),
+    ]
+    assert result.set == "fuse.limit=5"

@@ -1,0 +1,22 @@
+from ranktrace_collector import open_store
+from ranktrace_evaluation import evaluate
+from ranktrace_evaluation.diagnosis import graph
+from ranktrace_evaluation.diagnosis.run_summary import run_summary
+from tests.evaluation.diagnosis.test_explain import left
+
+
+def test_a_list_puts_a_query_in_several_slices_and_each_graph_is_built_once(tmp_path, monkeypatch):
+    found = {"text": "q", "relevant_doc_ids": ["a"], "metadata": {"tag": ["x", "y"], "year": 2024}}
+    missed = {"text": "q", "relevant_doc_ids": ["z"], "metadata": {"tag": "y", "year": 2024.0}}
+    queries = [query | {"id": f"q{n}"} for n, query in enumerate([found, found, missed, missed])]
+    evaluate(left, dataset=queries, metrics=["mrr@10"], db=(db := tmp_path / "traces.duckdb"))
+    built, build = [], graph._Builder.build
+    monkeypatch.setattr(graph._Builder, "build", lambda builder: built.append(builder) or build(builder))
+    with open_store(db) as store:
+        summary = run_summary(store, store.runs()[0])
+    assert [(each.key, each.value, each.n, each.mean) for each in summary.slices] == [
+        ("tag", "y", 4, 0.5),
+        ("tag", "x", 2, 1.0),
+    ]
+    assert summary.queries[0].metadata == {"tag": ["x", "y"], "year": "2024"}
+    assert len(built) == 4
