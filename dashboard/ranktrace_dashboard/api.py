@@ -28,7 +28,7 @@ from ranktrace_evaluation.diagnosis.production import (
     find_searches,
     judged_searches,
 )
-from ranktrace_evaluation.diagnosis.run_summary import Page, QueryRow, paged
+from ranktrace_evaluation.diagnosis.run_summary import QueryPage, QueryRow, paged
 from ranktrace_evaluation.gate.results import Comparison
 from ranktrace_evaluation.reports.summary import Evaluation
 from ranktrace_experiments.difficulty import Difficulty
@@ -84,7 +84,7 @@ def run(request: Request, run: str) -> Response:
         return _json(stores.summary(run).evaluation)
 
 
-@router.get("/runs/{run}/queries", response_model=Page[QueryRow])
+@router.get("/runs/{run}/queries", response_model=QueryPage[QueryRow])
 def queries(request: Request, run: str, wanted: Annotated[QueryFilter, Query()]) -> Response:
     """A run's queries, 50 to a page."""
     with stores_of(request) as stores:

@@ -11,7 +11,7 @@ from ranktrace_collector.queries import traces_with
 from ranktrace_evaluation import formats
 from ranktrace_evaluation.diagnosis.explain import with_feedback
 from ranktrace_evaluation.diagnosis.journey import Journey, journey
-from ranktrace_evaluation.diagnosis.run_summary import Page, RunSummary, paged
+from ranktrace_evaluation.diagnosis.run_summary import QueryPage, RunSummary, paged
 from ranktrace_evaluation.formats import counted
 from ranktrace_evaluation.metrics import DEFAULT_K
 from ranktrace_evaluation.runs import JudgedQuery, judged_queries
@@ -35,7 +35,7 @@ class DocumentHistory:
     text: str | None
     exhaustive: bool
     """False if only the newest searches were looked through."""
-    appearances: Page[Appearance]
+    appearances: QueryPage[Appearance]
     """Those where it is relevant come first."""
 
 
@@ -80,11 +80,11 @@ def in_production(store: Store, id: str, page: int) -> DocumentHistory | None:
 
 
 def _history(
-    id: str, summary: str, exhaustive: bool, shown: Page[str], queries: Sequence[JudgedQuery], k: int
+    id: str, summary: str, exhaustive: bool, shown: QueryPage[str], queries: Sequence[JudgedQuery], k: int
 ) -> DocumentHistory:
     appearances = tuple(
         Appearance(q.trace.id if q.trace else None, q.id or None, q.trace.query if q.trace else None, journey(q, id, k))
         for q in queries
     )
     text = next(filter(None, (each.journey.text for each in appearances)), None)
-    return DocumentHistory(id, summary, text, exhaustive, Page(shown.total, shown.page, shown.pages, appearances))
+    return DocumentHistory(id, summary, text, exhaustive, QueryPage(shown.total, shown.page, shown.pages, appearances))

@@ -27,7 +27,7 @@ diagnose = follow
 
 
 @dataclass(frozen=True)
-class RankedCandidate:
+class Candidate:
     rank: int
     id: str
     score: float | None
@@ -54,7 +54,7 @@ class OperatorView:
     error: str | None
     milliseconds: float | None
     inputs: tuple[InputSource, ...]
-    output: tuple[RankedCandidate, ...]
+    output: tuple[Candidate, ...]
     size: int | None
     """How many candidates it returned, recorded or not. None if it returned text, or nothing readable."""
     text: str | None
@@ -87,7 +87,7 @@ class Explanation:
     complete: bool
     k: int
     operators: tuple[OperatorView, ...]
-    ranking: tuple[RankedCandidate, ...]
+    ranking: tuple[Candidate, ...]
     documents: tuple[DocumentView, ...]
     """Those followed: the relevant ones, or the one asked for."""
     lost: tuple[DocumentView, ...]
@@ -242,11 +242,11 @@ def _ambiguities(graph: Graph) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def _candidates(ranking: Ranking | None) -> tuple[RankedCandidate, ...]:
+def _candidates(ranking: Ranking | None) -> tuple[Candidate, ...]:
     if ranking is None:
         return ()
     scores = ranking.scores or [None] * len(ranking.ids)
-    return tuple(RankedCandidate(rank, *pair) for rank, pair in enumerate(zip(ranking.ids, scores, strict=True), 1))
+    return tuple(Candidate(rank, *pair) for rank, pair in enumerate(zip(ranking.ids, scores, strict=True), 1))
 
 
 def size_of(ranking: Ranking | None) -> int | None:

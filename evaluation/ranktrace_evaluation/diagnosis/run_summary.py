@@ -224,15 +224,15 @@ PAGE = 50
 
 
 @dataclass(frozen=True)
-class Page(Generic[T]):
+class QueryPage(Generic[T]):
     total: int
     page: int
     pages: int
     items: tuple[T, ...]
 
 
-def paged(items: Sequence[T], page: int) -> Page[T]:
+def paged(items: Sequence[T], page: int) -> QueryPage[T]:
     """A page past the last is the last."""
     pages = max(1, -(-len(items) // PAGE))
     page = min(page, pages)
-    return Page(len(items), page, pages, tuple(items[(page - 1) * PAGE : page * PAGE]))
+    return QueryPage(len(items), page, pages, tuple(items[(page - 1) * PAGE : page * PAGE]))
