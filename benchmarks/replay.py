@@ -35,7 +35,7 @@ def _measure(path: Path, size: int, change: dict[str, Any] | None) -> Measured:
     from ranktrace_collector.store.interface import Selection
     from ranktrace_replay import Traffic
     from ranktrace_replay.change import Change
-    from ranktrace_replay.counterfactual import replay_subject
+    from ranktrace_replay.counterfactual import replay_traces
     from ranktrace_replay.source import in_one_pass
 
     with contextlib.closing(Database(path, read_only=True)) as database:
@@ -44,7 +44,7 @@ def _measure(path: Path, size: int, change: dict[str, Any] | None) -> Measured:
             labels = {"read": sum(map(len, store.traces(Selection(production=True))))}
         else:
             made = Change.of(change["without"])
-            labels = in_one_pass(Traffic(), store, lambda found: replay_subject(found, made, found.metrics[:1])).labels
+            labels = in_one_pass(Traffic(), store, lambda found: replay_traces(found, made, found.metrics[:1])).labels
         seconds = time.process_time() - started
     if sum(labels.values()) != size or "not_replayable" in labels:
         raise SystemExit(f"Of {size:,} searches, the answers were {labels}")

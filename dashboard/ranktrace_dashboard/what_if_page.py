@@ -15,19 +15,20 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from ranktrace import rules
 from ranktrace.internal import InputError
-from ranktrace_collector.queries import lessons_revision, time_after
-from ranktrace_collector.store.arrow import time_ms
-from ranktrace_collector.store.interface import RunRecord, Store
+from ranktrace_collector import RunRecord, Store, time_ms
+from ranktrace_collector.queries import learned_revision, time_after
 from ranktrace_dashboard.render import moment
 from ranktrace_dashboard.stores import JudgedTrace, NamedStore, RequestStores
-from ranktrace_evaluation.diagnosis.explain import counted
 from ranktrace_evaluation.metrics import Metric
+from ranktrace_evaluation.sections import Section
+from ranktrace_replay import report
 from ranktrace_replay.change import Change, parse_settings
-from ranktrace_replay.counterfactual import replay_subject
-from ranktrace_replay.results import Attribution, QueryReplay, Replay, Suggestion, Suggestions, capital
-from ranktrace_replay.source import TraceSource, Traffic, operators_of, rule_of
+from ranktrace_replay.counterfactual import replay_traces
+from ranktrace_replay.results import Attribution, QueryReplay, Replay, Suggestion, Suggestions
+from ranktrace_replay.source import TraceSource, Traffic
 
 T = TypeVar("T")
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 NEIGHBOURS = 200
 """The production searches around a trace that serve as evidence of how its pipeline behaves."""
 _ISO = "%Y-%m-%dT%H:%M:%S.%f+00:00"
@@ -49,7 +50,7 @@ class Question(BaseModel):
 
 
 @dataclass(frozen=True)
-class Knob:
+class OperatorControl:
     name: str
     kind: str
     required: bool
@@ -75,12 +76,12 @@ class WhatIf:
             found = visit.run(str(question.run))
             self.source, self.store, self.run = found.source, found.store, found.record
             self._selected = found.record.id
-        self._key = self.source.name, self._selected, lessons_revision(self.store)
-        # The survey is kept, but the store that it was made from may since have been closed.
-        self.subject = copy.copy(self._library.subjects.get(self._key, lambda: TraceSource(self._selected, self.store)))
-        self.subject.db = self.store
+        self._key = self.source.name, self._selected, learned_revision(self.store)
+        # The profiles are kept, but the store that they were made from may since have been closed.
+        self.traces = copy.copy(self._library.subjects.get(self._key, lambda: TraceSource(self._selected, self.store)))
+        self.traces.db = self.store
         self._named = question.metric
-        self.metric = Metric.parse(question.metric) if question.metric else self.subject.metrics[0]
+        self.metric = Metric.parse(question.metric) if question.metric else self.traces.metrics[0]
 
     @property
     def case(self) -> str | None:
@@ -90,7 +91,7 @@ class WhatIf:
 
     def offline(self) -> Replay:
         def replay() -> Replay:
-            return replay_subject(self.subject, self.change, (self.metric,), None if self.case is None else [self.case])
+            return replay_traces(self.traces, self.change, (self.metric,), None if self.case is None else [self.case])
 
         return replay() if self.search else self._library.replays.get((self._key, self.change, self.metric), replay)
 
@@ -110,7 +111,14 @@ class WhatIf:
     def summary(self, shown: Replay) -> str:
         if self.search is None or (answer := self.answer(shown)) is None:
             return shown.summary
-        return f"{capital(str(self.change))}, {_outcome(answer, shown.metric, self.search)}."
+        return report.query_summary(self.change, answer, shown.metric, self.search.query.ids, self.search.k)
+
+    def evidence(self, shown: Replay) -> list[Section]:
+        nearby = (
+            () if self.run else (f"Rules and arguments were checked on up to {NEIGHBOURS} searches around this one.",)
+        )
+        assumes = shown.assumes and shown.assumes + nearby
+        return [section for section in report.evidence_sections(shown.live, shown.hints, assumes) if section.has_body]
 
     def attribution(self) -> Attribution | None:
         return next((each for each in self._read("attribution", Attribution) if each.metric == str(self.metric)), None)
@@ -121,30 +129,22 @@ class WhatIf:
     def _read(self, kind: str, shape: type[T]) -> list[T]:
         return stored_results(self.store, self.run, kind, shape) if self.run else []
 
-    def knobs(self) -> list[Knob]:
-        knobs = []
-        for name, record in operators_of(self.subject).items():
+    def controls(self) -> list[OperatorControl]:
+        controls = []
+        for name, record in self.traces.operators().items():
             values = {key: value for key, value in record.arguments.items() if value is not None}
-            if rule := rule_of(record):
+            if rule := record.rule:
                 fixed = rules.parameters(rule).items()
                 behind = rules.arguments_of(rule)
                 values |= {key: json.dumps(v) for key, v in fixed if key not in behind and key not in values}
-            knobs.append(Knob(name, record.kind, "required" in record.flags, values))
-        return knobs
+            controls.append(OperatorControl(name, record.kind, "required" in record.flags, values))
+        return controls
 
     def command(self, verb: str, *more: str) -> str:
         if isinstance(selected := self._selected, Traffic):
             until = moment(selected.until.timestamp() * 1000 if selected.until else None, _ISO)
-            words = [
-                "--service",
-                selected.service,
-                "--pipeline",
-                selected.pipeline,
-                "--until",
-                until,
-                "--limit",
-                NEIGHBOURS,
-            ]
+            chosen = {"service": selected.service, "pipeline": selected.pipeline, "until": until, "limit": NEIGHBOURS}
+            words: list[object] = [word for name, value in chosen.items() for word in (f"--{name}", value)]
         else:
             words = [selected]
         if verb == "replay":
@@ -152,22 +152,6 @@ class WhatIf:
             words += [*self.change.flags, *([] if self.run else ["--query", self.case])]
         words += ["--metric", str(self.metric)] if self._named else []
         return shlex.join(["ranktrace", verb, *map(str, words), *more, *self.source.flags])
-
-
-def _outcome(answer: QueryReplay, metric: str, search: JudgedTrace) -> str:
-    before, after = answer.before, answer.after
-    if before is not None and after == before:
-        return f"{metric} stays at {before:.4f}"
-    if before is not None and after is not None:
-        return f"{metric} {'rises' if after > before else 'falls'} from {before:.4f} to {after:.4f}"
-    if before is not None and answer.low is not None:
-        return f"{metric} goes from {before:.4f} to between {answer.low:.4f} and {answer.high:.4f}"
-    if answer.ranking is None:
-        return "what this search would return is unknown"
-    old, new = search.query.ids[: search.k], answer.ranking[: search.k]
-    if set(old) == set(new):
-        return f"the top {search.k} {'stays as it is' if old == new else 'has the same documents in another order'}"
-    return f"the top {search.k} gains {counted(len({*new} - {*old}), 'document')} and loses {len({*old} - {*new})}"
 
 
 def moved(result: Replay) -> list[QueryReplay]:
@@ -195,10 +179,4 @@ def _around(search: JudgedTrace) -> str | Traffic:
 
 def stored_results(store: Store, run: RunRecord, kind: str, shape: type[T]) -> list[T]:
     """Newest first."""
-    read: Callable[[Any], T] = _adapter(shape).validate_python  # type: ignore[arg-type]
-    return [read(result.body) for result in reversed(store.results(run.id, kind))]
-
-
-@cache
-def _adapter(shape: type) -> TypeAdapter[Any]:
-    return TypeAdapter(shape)
+    return [_adapter(shape).validate_python(result.body) for result in reversed(store.results(run.id, kind))]

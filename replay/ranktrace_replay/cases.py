@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from ranktrace.internal import Ranking
 from ranktrace_replay.change import Change
-from ranktrace_replay.live.engine import LiveEngine, Observation
-from ranktrace_replay.offline.engine import ReplayAnswer, replay_trace
+from ranktrace_replay.live.engine import LiveEngine, Observation, not_run
+from ranktrace_replay.offline.engine import ReplayAnswer, refused, replay_trace
 from ranktrace_replay.source import ReplayCase, TraceSource
 
 T = TypeVar("T")
+_NO_TRACE = "it has no trace in the store"
 
 
-class Row(NamedTuple):
+class CaseAnswers(NamedTuple):
     case: ReplayCase
     before: list[str]
     """The ranking to compare with: the record's, or that of an unchanged live run."""
@@ -31,34 +32,28 @@ class LiveCase(NamedTuple, Generic[T]):
     result: T
 
 
-def offline_row(subject: TraceSource, case: ReplayCase, changes: Sequence[Change]) -> Row:
-    if (trace := case.trace) is None:
-        return Row(case, case.ids, _traceless(changes))
-    facts = subject.facts_of(trace)
-    return Row(case, case.ids, [replay_trace(trace, change, facts, case.learned) for change in changes])
+@dataclass(frozen=True)
+class ReplayJob(Generic[T]):
+    """Changes to answer for each case, and what to make of the answers."""
 
+    traces: TraceSource
+    changes: Sequence[Change]
+    measure: Callable[[CaseAnswers], T]
 
-def trial(
-    laboratory: LiveEngine,
-    subject: TraceSource,
-    case: ReplayCase,
-    changes: Sequence[Change],
-    measure: Callable[[Row], T],
-    earlier: Observation | None,
-) -> LiveCase[T]:
-    """Nothing is run if there is an `earlier` observation, and nothing is stored."""
-    if earlier is not None or case.trace is None:
-        seen, scope = earlier or Observation(_traceless(changes)), ""
-    else:
-        seen, scope = laboratory.observe(case, changes, subject.facts_of(case.trace)), subject.scope_of(case.trace)
-        seen.disputed = {}  # Only an audit reads these, and a bounded claim cannot be pickled.
-    row = Row(case, case.ids if seen.baseline is None else seen.baseline, seen.answers)
-    return LiveCase(case.id, scope, seen, earlier is not None, measure(row))
+    def offline(self, case: ReplayCase) -> T:
+        if (trace := case.trace) is None:
+            return self.measure(CaseAnswers(case, case.ids, [refused(_NO_TRACE) for _ in self.changes]))
+        facts = self.traces.facts_of(trace)
+        return self.measure(
+            CaseAnswers(case, case.ids, [replay_trace(trace, c, facts, case.learned) for c in self.changes])
+        )
 
-
-def known_ids(outcome: object) -> list[str] | None:
-    return list(outcome.ids) if isinstance(outcome, Ranking) else None
-
-
-def _traceless(changes: Sequence[Change]) -> list[ReplayAnswer]:
-    return [ReplayAnswer("not_replayable", reason="it has no trace in the store") for _ in changes]
+    def live(self, engine: LiveEngine, case: ReplayCase, earlier: Observation | None) -> LiveCase[T]:
+        """Nothing is run if there is an `earlier` observation, and nothing is stored."""
+        if earlier is not None or (trace := case.trace) is None:
+            seen, scope = earlier or not_run(self.changes, _NO_TRACE), ""
+        else:
+            seen, scope = engine.observe(case, self.changes, self.traces.facts_of(trace)), self.traces.scope_of(trace)
+            seen.disputed = {}  # Only an audit reads these, and a bounded claim cannot be pickled.
+        row = CaseAnswers(case, case.ids if seen.baseline is None else seen.baseline, seen.answers)
+        return LiveCase(case.id, scope, seen, earlier is not None, self.measure(row))

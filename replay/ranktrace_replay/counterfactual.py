@@ -3,96 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache, partial
-from itertools import accumulate
+from dataclasses import replace
+from functools import partial
+from operator import add
 from typing import Any
 
-from ranktrace.internal import InputError, Ranking
-from ranktrace_collector.connection import Location
-from ranktrace_collector.store.interface import Result
-from ranktrace_evaluation.metrics import Metric
+from ranktrace import rules
+from ranktrace.internal import InputError
+from ranktrace_collector import Location
+from ranktrace_evaluation.metrics import Metric, parse_metrics
 from ranktrace_evaluation.ray.cluster import RaySettings
-from ranktrace_evaluation.reports.summary import need_labels, parse_metrics
-from ranktrace_replay import rule_fitting
-from ranktrace_replay.cases import Row, known_ids
-from ranktrace_replay.change import Change
-from ranktrace_replay.effects import ChangeTotals, Score, scored
+from ranktrace_evaluation.runs import need_labels
+from ranktrace_replay import report, rule_fitting
+from ranktrace_replay.cases import CaseAnswers
+from ranktrace_replay.change import Change, divide_settings
+from ranktrace_replay.effects import ChangeTotals, SearchEffect, overlap_limits, search_effect
 from ranktrace_replay.live.engine import Code
-from ranktrace_replay.partial_ranking import PartialRanking, places
-from ranktrace_replay.results import QueryReplay, Replay, Similarity, about_labels, assumptions, movement, verdict
-from ranktrace_replay.runner import Progress, ReplayRunner
-from ranktrace_replay.source import TraceSource, Traffic, held, in_one_pass, validate
-
-PERSISTENCE = 0.9
-"""Of rank-biased overlap: the first ten ranks carry most of the weight."""
-
-
-class Similarities:
-    def __init__(self, k: int) -> None:
-        self._k, self._n = k, 0
-        self._sums = [0.0] * 4
-
-    def add(self, compared: Sequence[float]) -> None:
-        """Take in what `compare` gave for one search."""
-        self._n += 1
-        for place, value in enumerate(compared):
-            self._sums[place] += value
-
-    def result(self) -> Similarity:
-        a, b, c, d = (total / max(self._n, 1) for total in self._sums)
-        return Similarity(self._k, (a, c), (b, d))
-
-
-def compare(before: Sequence[str], after: Ranking | PartialRanking | None, k: int) -> tuple[float, float, float, float]:
-    """Overlap at k and rank-biased overlap at their least, then both at their greatest."""
-    if after is None:
-        return 0.0, 0.0, 1.0, 1.0
-    top = _ranks(before[:k])
-    if isinstance(after, Ranking):
-        if not top:
-            return (float(not after.ids),) * 4
-        latest = earliest = _ranks(after.ids[:k])
-    else:
-        found = places(after, top or None)
-        if not top:
-            return 0.0, 0.0, *(float(not any(place.certain for place in found)),) * 2
-        earliest = {p.entry.id: p.first for p in reversed(found)}
-        latest = {p.entry.id: p.last for p in reversed(found) if p.certain}
-    least = _overlaps(top, latest, k)
-    return *least, *(least if latest is earliest else _overlaps(top, earliest, k))
-
-
-def _ranks(ids: Sequence[str]) -> dict[str, int]:
-    """Of each id's first occurrence."""
-    return dict(zip(reversed(ids), range(len(ids) - 1, -1, -1), strict=True))
-
-
-def _overlaps(top: dict[str, int], ranks: dict[str, int], k: int) -> tuple[float, float]:
-    """Agreement at a depth is the share of the old top that is in the new. Past k, it is taken to stay as it is."""
-    old, both = [0] * k, [0] * k
-    for identifier, rank in top.items():
-        old[rank] = 1
-        if (depth := ranks.get(identifier, k)) < k:
-            both[depth if depth > rank else rank] += 1
-    return _agreement(tuple(both), tuple(old))
-
-
-@lru_cache(maxsize=4096)
-def _agreement(both: tuple[int, ...], old: tuple[int, ...]) -> tuple[float, float]:
-    total, weight, agreement = 0.0, 1.0, 0.0
-    for shared, size in zip(accumulate(both), accumulate(old), strict=True):
-        agreement = shared / size
-        total += weight * agreement
-        weight *= PERSISTENCE
-    return agreement, min(1.0, (1 - PERSISTENCE) * total + weight * agreement)
-
+from ranktrace_replay.pipeline_profile import OperatorRecord
+from ranktrace_replay.results import QueryReplay, Replay, Similarity
+from ranktrace_replay.runner import Progress, ReplayOptions, ReplayRunner
+from ranktrace_replay.source import TraceSource, Traffic, in_one_pass
 
 _LISTED_SEARCHES = 1_000
 _DEFAULT_DEPTH = 10
 _DEEPEST = 1_000
+_OFFLINE = ReplayOptions()
 
 
 def replay(
@@ -127,92 +64,118 @@ def replay(
     if audit < 0:
         raise InputError("an audit takes a number of queries, from 1.")
     ids = None if only is None else [only] if isinstance(only, str) else list(only)
-    cluster = None if ray is None else RaySettings.checked(ray)
+    options = ReplayOptions(live, code, progress, None if ray is None else RaySettings.checked(ray), audit)
 
-    def answer(subject: TraceSource) -> Replay:
-        if chosen and subject.run is not None:
-            need_labels(subject.run, str(chosen[0]))
-        measures = chosen or subject.metrics[:1]
-        result = replay_subject(subject, change, measures, ids, live, audit, code, progress, cluster)
+    def answer(traces: TraceSource) -> Replay:
+        if chosen and traces.run is not None:
+            need_labels(traces.run, str(chosen[0]))
+        result = replay_traces(traces, change, chosen or traces.metrics[:1], ids, options)
         if ids is None:
-            key = json.dumps([change.flags, result.metric, "live" if live else "offline"])
-            subject.keep([Result(subject.scope, "replay", key, dataclasses.asdict(result))])
+            traces.keep_result("replay", result, change.flags)
         return result
 
-    if isinstance(source, Traffic) and ids is None and not (live or audit or cluster):
+    if isinstance(source, Traffic) and ids is None and not options.waits:
         return in_one_pass(source, db, answer)
-    with held(db, runs_code=bool(live or audit or cluster)) as store:
-        return answer(TraceSource(source, store, listed=bool(live or cluster)))
+    with options.reading(source, db, listed=bool(live or ray)) as traces:
+        return answer(traces)
 
 
-def replay_subject(
-    subject: TraceSource,
+def replay_traces(
+    traces: TraceSource,
     change: Change,
-    metrics: tuple[Metric, ...],
+    metrics: Sequence[Metric],
     ids: list[str] | None = None,
-    live: bool = False,
-    audit: int = 0,
-    code: Code | None = None,
-    progress: Progress | None = None,
-    ray: RaySettings | None = None,
+    options: ReplayOptions = _OFFLINE,
 ) -> Replay:
-    """For a caller that keeps a surveyed subject between replays. Stores nothing but what live runs teach."""
-    validate(change, subject)
+    """For a caller that keeps profiled traces between replays. Stores nothing but what live runs show."""
+    _validate(change, traces)
     if ids is not None:
-        wanted, ids = ids, [case.id for case in subject.cases(ids)]
+        wanted, ids = ids, [case.id for case in traces.cases(ids)]
         if missing := {*wanted}.difference(ids):
-            raise InputError(f"{subject.name} has no query or trace {min(missing)!r}. See `ranktrace traces`.")
-    study = ReplayRunner(subject, live, code, progress, audit=bool(audit), ray=ray)
-    audited = study.audit(change, audit, ids) if audit else None
+            raise InputError(f"{traces.name} has no query or trace {min(missing)!r}. See `ranktrace traces`.")
+    runner = ReplayRunner(traces, options)
+    audited = runner.audit(change, options.audit, ids) if options.audit else None
     depth = min(metrics[0].k or _DEFAULT_DEPTH, _DEEPEST)
-    tally = ChangeTotals(change, tuple(dict.fromkeys([*metrics, Metric("judged", depth)])))
-    similarities = Similarities(depth)
+    totals = ChangeTotals(change, tuple(dict.fromkeys([*metrics, Metric("judged", depth)])))
+    overlaps = [0.0] * 4
     queries: list[QueryReplay] = []
-    with contextlib.closing(study.measured([change], partial(_measure, change, tally.metrics, depth), ids)) as results:
+    with contextlib.closing(
+        runner.measured([change], partial(_measure, change, totals.metrics, depth), ids)
+    ) as results:
         for score, compared, ranking in results:
-            tally.add(score)
-            similarities.add(compared)
-            if subject.run is not None or len(queries) < _LISTED_SEARCHES:
+            totals.add(score)
+            overlaps = list(map(add, overlaps, compared))
+            if traces.run is not None or len(queries) < _LISTED_SEARCHES:
                 queries.append(_query(score, ranking))
-    effects = tuple(map(tally.effect, range(len(tally.metrics)))) if tally.ids else ()
-    labels = {str(label): count for label, count in tally.labels.most_common()}
-    similarity = similarities.result()
-    assumes = assumptions(tally.assumes, subject.facts.values())
-    sentences = [] if subject.run and effects else [movement(change, similarity, tally.n)]
+    effects = tuple(map(totals.effect, range(len(totals.metrics)))) if totals.ids else ()
+    least, least_biased, most, most_biased = (total / max(totals.n, 1) for total in overlaps)
+    similarity = Similarity(depth, (least, most), (least_biased, most_biased))
+    assumes = report.assumptions(totals.assumes, traces.facts.values())
+    sentences = [] if traces.run and effects else [report.overlap_summary(change, similarity, totals.n)]
     if effects:
-        sentences.append(verdict(change, effects[0], labels))
-        assumes += about_labels(subject.run)
+        sentences.append(report.effect_summary(change, effects[0], totals.label_counts))
+        assumes += report.label_warnings(traces.run)
     return Replay(
-        run=subject.run.id if subject.run else None,
+        run=traces.run.id if traces.run else None,
         without=tuple(sorted(change.without)),
         set=change.values,
         summary=" ".join(sentences),
-        n=tally.n,
-        labels=labels,
+        n=totals.n,
+        labels=totals.label_counts,
         metric=str(metrics[0]),
         delta=effects[0].delta if effects else None,
         effects=effects,
         similarity=similarity,
-        latency_delta_ms=tally.latency_ms,
-        cost_delta_per_1000=tally.cost_per_1000,
-        reasons=dict(tally.reasons.most_common()),
+        latency_delta_ms=totals.latency_ms,
+        cost_delta_per_1000=totals.cost_per_1000,
+        reasons=dict(totals.reasons.most_common()),
         assumes=assumes,
-        hints=rule_fitting.hints(subject) if any("rule" in reason for reason in tally.reasons) else (),
-        live=study.finish(),
+        hints=rule_fitting.hints(traces) if totals.wants_rules else (),
+        live=runner.finish(),
         audit=audited,
         queries=tuple(queries),
-        workers=study.workers,
+        workers=runner.workers,
     )
 
 
+def _validate(change: Change, traces: TraceSource) -> None:
+    operators = traces.operators()
+    calls = {call for facts in traces.facts.values() for call in facts.profile.calls}
+    if not change.operators:
+        raise InputError(f"say what to change, with --without or --set. The operators are: {', '.join(operators)}.")
+    if unknown := change.operators - operators.keys() - calls:
+        raise InputError(f"{traces.name} has no operator {min(unknown)!r}. Its operators are: {', '.join(operators)}.")
+    for name, parameter, text in change.settings:
+        record = operators[name.partition("#")[0]]
+        rule, value = record.rule, json.loads(text)
+        known = [*record.arguments, *(rules.parameters(rule) if rule else ())]
+        if parameter not in known:
+            has = f"It has: {', '.join(dict.fromkeys(known))}." if known else "It has none; give it an argument."
+            raise InputError(f"{name} has no parameter {parameter!r}. {has}")
+        if rule is not None:
+            try:
+                _check_value(rule, record, parameter, value)
+            except ValueError as error:
+                raise InputError(f"cannot set {name}.{parameter} to {text}. {error}.") from None
+
+
+def _check_value(rule: rules.Rule, record: OperatorRecord, parameter: str, value: Any) -> None:
+    arguments, values = divide_settings({parameter: value}, record.arguments, rule)
+    values |= {name: value for name, source in rules.arguments_of(rule).items() if source in arguments}
+    replace(rule, **values)
+    weighs_lanes = any(rule.domains[name].tuned_as == "lane_weights" for name in values)
+    if weighs_lanes and value is not None and len(value) != record.lanes:
+        raise ValueError(f"It fuses {record.lanes} lanes, and needs a weight for each")
+
+
 def _measure(
-    change: Change, metrics: Sequence[Metric], depth: int, row: Row
-) -> tuple[Score, Sequence[float], list[str] | None]:
+    change: Change, metrics: Sequence[Metric], depth: int, row: CaseAnswers
+) -> tuple[SearchEffect, Sequence[float], list[str] | None]:
     [answer] = row.answers
-    return scored(row, answer, change, metrics), compare(row.before, answer.outcome, depth), known_ids(answer.outcome)
+    return search_effect(row, answer, change, metrics), overlap_limits(row.before, answer.outcome, depth), answer.ids
 
 
-def _query(score: Score, ranking: list[str] | None) -> QueryReplay:
+def _query(score: SearchEffect, ranking: list[str] | None) -> QueryReplay:
     before, low, high = score.values[0] if score.values else (None, None, None)
     if score.label == "not_replayable":
         low = high = None

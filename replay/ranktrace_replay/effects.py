@@ -1,6 +1,6 @@
-"""Adding up one change's answers. Only labelled queries take memory, a few numbers each.
+"""What a change does to searches: to their metrics, their top k, their time and their cost.
 
-A live replay reuses calls, so its own clock would flatter the change.
+Each search is measured where its trace is. In the totals only labelled queries take memory, a few numbers each.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -16,19 +17,27 @@ import numpy as np
 from ranktrace.internal import PIPELINE, Call, Ranking, Trace
 from ranktrace_evaluation.metrics import Judgments, Metric
 from ranktrace_evaluation.runs import cost, size
-from ranktrace_replay.cases import Row
+from ranktrace_evaluation.statistics import TIE, PairedEffect, paired_effect
+from ranktrace_replay.cases import CaseAnswers
 from ranktrace_replay.change import Change
 from ranktrace_replay.offline import bounds
 from ranktrace_replay.offline.engine import Label, ReplayAnswer
+from ranktrace_replay.partial_ranking import Value, places
 from ranktrace_replay.pipeline_profile import Assumption
 from ranktrace_replay.results import Effect
 
 _PER_CANDIDATE = ("rerank", "filter")
 """Kinds whose time is taken to grow with their input."""
+_PERSISTENCE = 0.9
+"""Of rank-biased overlap: the first ten ranks carry most of the weight."""
+_MOST_REASONS = 50
 
 
 def estimate(trace: Trace, change: Change, sizes: Mapping[str, int]) -> tuple[float, float]:
-    """The change in milliseconds and in cost. `sizes` has the new number of candidates that calls are given."""
+    """The change in milliseconds and in cost. `sizes` has the new number of candidates that calls are given.
+
+    A live replay reuses calls, so its own clock would flatter the change.
+    """
     gone: set[int] = set()
     parents: set[int] = set()
     milliseconds = price = 0.0
@@ -59,23 +68,60 @@ def _busy(calls: Iterable[Call]) -> float:
     return total / 1e6
 
 
-SAME = 1e-12
-"""Metric values this near are one value, reached by sums in another order."""
-_MOST_REASONS = 50
-
-
 def limits(answer: ReplayAnswer, metrics: Sequence[Metric], judgments: Judgments) -> list[tuple[float, float]]:
     if answer.outcome is None:
         return [(0.0, float(bool(metric.gains(judgments)))) for metric in metrics]
     if isinstance(answer.outcome, Ranking):
         return [(value := metric.score(answer.outcome.ids, judgments), value) for metric in metrics]
-    return [
-        (low, low if high - low < SAME else high) for low, high in bounds.limits(answer.outcome, metrics, judgments)
-    ]
+    return [(low, low if high - low < TIE else high) for low, high in bounds.limits(answer.outcome, metrics, judgments)]
 
 
-class Score(NamedTuple):
-    """All that a tally needs of one answer. It is made where the trace is, and is far smaller."""
+def overlap_limits(before: Sequence[str], after: Value | None, k: int) -> tuple[float, float, float, float]:
+    """Overlap at k and rank-biased overlap at their least, then both at their greatest."""
+    if after is None:
+        return 0.0, 0.0, 1.0, 1.0
+    top = _ranks(before[:k])
+    if isinstance(after, Ranking):
+        if not top:
+            return (float(not after.ids),) * 4
+        latest = earliest = _ranks(after.ids[:k])
+    else:
+        found = places(after, top or None)
+        if not top:
+            return 0.0, 0.0, *(float(not any(place.certain for place in found)),) * 2
+        earliest = {p.entry.id: p.first for p in reversed(found)}
+        latest = {p.entry.id: p.last for p in reversed(found) if p.certain}
+    least = _overlaps(top, latest, k)
+    return *least, *(least if latest is earliest else _overlaps(top, earliest, k))
+
+
+def _ranks(ids: Sequence[str]) -> dict[str, int]:
+    """Of each id's first occurrence."""
+    return dict(zip(reversed(ids), range(len(ids) - 1, -1, -1), strict=True))
+
+
+def _overlaps(top: dict[str, int], ranks: dict[str, int], k: int) -> tuple[float, float]:
+    """Agreement at a depth is the share of the old top that is in the new. Past k, it is taken to stay as it is."""
+    old, both = [0] * k, [0] * k
+    for identifier, rank in top.items():
+        old[rank] = 1
+        if (depth := ranks.get(identifier, k)) < k:
+            both[depth if depth > rank else rank] += 1
+    return _agreement(tuple(both), tuple(old))
+
+
+@lru_cache(maxsize=4096)
+def _agreement(both: tuple[int, ...], old: tuple[int, ...]) -> tuple[float, float]:
+    total, weight, agreement = 0.0, 1.0, 0.0
+    for shared, length in zip(accumulate(both), accumulate(old), strict=True):
+        agreement = shared / length
+        total += weight * agreement
+        weight *= _PERSISTENCE
+    return agreement, min(1.0, (1 - _PERSISTENCE) * total + weight * agreement)
+
+
+class SearchEffect(NamedTuple):
+    """All that the totals need of one answer. It is far smaller than the trace."""
 
     id: str
     label: Label
@@ -87,16 +133,18 @@ class Score(NamedTuple):
     """For each metric: its value before, and its limits after. Empty if the query has no labels."""
 
 
-def scored(row: Row, answer: ReplayAnswer, change: Change, metrics: Sequence[Metric]) -> Score:
+def search_effect(row: CaseAnswers, answer: ReplayAnswer, change: Change, metrics: Sequence[Metric]) -> SearchEffect:
     case, values = row.case, []
     milliseconds, cost = (0.0, 0.0) if case.trace is None else estimate(case.trace, change, answer.sizes)
     if case.judgments is not None:
         after = zip(metrics, limits(answer, metrics, case.judgments), strict=True)
         values = [(metric.score(row.before, case.judgments), low, high) for metric, (low, high) in after]
-    return Score(case.id, answer.label, answer.reason, answer.assumes, milliseconds, cost, values)
+    return SearchEffect(case.id, answer.label, answer.reason, answer.assumes, milliseconds, cost, values)
 
 
 class ChangeTotals:
+    """One change's effects on many searches, added up."""
+
     def __init__(self, change: Change, metrics: Sequence[Metric]) -> None:
         self.change, self.metrics = change, metrics
         self.n = 0
@@ -107,7 +155,7 @@ class ChangeTotals:
         self._values = array("d")
         self._milliseconds = self._cost = 0.0
 
-    def add(self, score: Score) -> None:
+    def add(self, score: SearchEffect) -> None:
         self.n += 1
         self.labels[score.label] += 1
         self.assumes |= score.assumes
@@ -133,52 +181,47 @@ class ChangeTotals:
     def cost_per_1000(self) -> float:
         return 1000 * self._cost / max(self.n, 1)
 
+    @property
+    def label_counts(self) -> dict[str, int]:
+        return dict(self.labels.most_common())
+
+    @property
+    def wants_rules(self) -> bool:
+        return any("rule" in reason for reason in self.reasons)
+
     def values(self, metric: int = 0) -> np.ndarray:
         """A row for each labelled query: before, low, high."""
         return np.array(self._values).reshape(-1, len(self.metrics), 3)[:, metric]
+
+    def paired(self) -> PairedEffect:
+        """On the first metric."""
+        return _paired(self.values())
 
     def effect(self, metric: int = 0) -> Effect:
         return effect_of(self.metrics[metric], self.values(metric))
 
 
-def deltas(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The least and the greatest that each query's delta can be."""
-    ends = np.clip(values[:, 1:] - values[:, :1], -1, 1)
-    ends[np.abs(ends) < SAME] = 0.0
-    return ends[:, 0], ends[:, 1]
-
-
-@lru_cache(maxsize=64)
-def _interval(packed: bytes) -> tuple[float, float]:
-    """Finding one takes tens of milliseconds, and operators, slices and metrics often share their deltas."""
-    from ranktrace_evaluation.statistics import interval
-
-    return interval(np.frombuffer(packed), low=-1.0, high=1.0)
+def _paired(values: np.ndarray) -> PairedEffect:
+    before, low, high = values.T
+    return paired_effect(low - before, high - before)
 
 
 def effect_of(metric: Metric, values: np.ndarray) -> Effect:
-    # It loads SciPy, which unlabelled replays need not wait for.
-    from ranktrace_evaluation.statistics import margin_test
-
     before, low, high = map(float, values.mean(axis=0))
-    lows, highs = deltas(values)
-    known = bool((lows == highs).all())
-    lower, upper = (_interval(np.sort(ends).tobytes()) for ends in (lows, highs))
-    # Whatever the missing scores are, each delta is at least its low and at most its high.
-    p = min(1.0, 2 * min(margin_test(lows, 0).p_within, margin_test(highs, 0).p_beyond))
+    paired = _paired(values)
     return Effect(
         metric=str(metric),
-        n=len(values),
+        n=paired.n,
         before=before,
-        after=low if known else None,
+        after=low if paired.known else None,
         low=low,
         high=high,
-        delta=float(lows.mean()) if known else None,
-        delta_low=float(lows.mean()),
-        delta_high=float(highs.mean()),
-        interval=(lower[0], upper[1]),
-        p=p,
-        wins=int((lows > 0).sum()),
-        losses=int((highs < 0).sum()),
-        ties=int(((lows == 0) & (highs == 0)).sum()),
+        delta=paired.delta_low if paired.known else None,
+        delta_low=paired.delta_low,
+        delta_high=paired.delta_high,
+        interval=paired.interval,
+        p=paired.p,
+        wins=paired.wins,
+        losses=paired.losses,
+        ties=paired.ties,
     )

@@ -11,7 +11,7 @@ from typing import Any
 from ranktrace import rules
 from ranktrace.internal import Call
 from ranktrace.rules import Rule
-from ranktrace_collector.store.interface import Learned
+from ranktrace_collector import Learned
 from ranktrace_replay.partial_ranking import ANYTHING, PartialCandidate
 
 TOLERANCE = 1e-4

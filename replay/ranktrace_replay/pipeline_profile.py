@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ranktrace.internal import PIPELINE, TEXT_KINDS, Argument, Call, Input, Trace
 from ranktrace.rules import Rule, from_json, has_new_scores, joined, lanes_of, recorded
-from ranktrace_collector.store.interface import Learned
+from ranktrace_collector import Learned
 from ranktrace_replay.known_scores import ContradictionError, KnownScores
 from ranktrace_replay.rule_table import check
 
@@ -88,6 +88,8 @@ class ArgumentRecord:
 
 @dataclass(slots=True)
 class PipelineProfile:
+    """What the traces of one pipeline have shown so far."""
+
     operators: dict[str, OperatorRecord] = field(default_factory=dict)
     calls: set[str] = field(default_factory=set)
     searches: set[str] = field(default_factory=set)
@@ -215,9 +217,9 @@ class PipelineProfile:
             if (is_scorer or rule.is_fusion) and not record.rescores and call.output and call.output.ids:
                 record.scored, record.rescores = is_scorer, has_new_scores(joined(lanes_of(call)), call.output)
         except ValueError as error:
-            record.distrust = f"it fails its check on {label(trace)}: {error}"
+            record.distrust = f"it fails its check on {_search_name(trace)}: {error}"
         except ContradictionError:
-            record.distrust = f"live replays of {label(trace)} treated one candidate in two ways"
+            record.distrust = f"live replays of {_search_name(trace)} treated one candidate in two ways"
 
 
 def edges(call: Call) -> Iterable[tuple[int, Input]]:
@@ -226,7 +228,7 @@ def edges(call: Call) -> Iterable[tuple[int, Input]]:
         yield RESULT, call.wiring.result
 
 
-def label(trace: Trace) -> str:
+def _search_name(trace: Trace) -> str:
     return f"trace {trace.id}" if trace.query_id is None else f"query {trace.query_id}"
 
 
@@ -251,13 +253,15 @@ class Removal(enum.Enum):
 
 
 class Facts:
-    def __init__(self, survey: PipelineProfile, withdrawn: Mapping[Assumption, str] | None = None) -> None:
-        self.survey = survey
-        self.operators = survey.operators
+    """What a profile lets replay rely on, less the assumptions that live runs have withdrawn."""
+
+    def __init__(self, profile: PipelineProfile, withdrawn: Mapping[Assumption, str] | None = None) -> None:
+        self.profile = profile
+        self.operators = profile.operators
         self.withdrawn = withdrawn = withdrawn or {}
         self.distrust: dict[str, str] = {}
         """By operator: why its rule is not to be trusted."""
-        for name, record in survey.operators.items():
+        for name, record in profile.operators.items():
             echoes = (
                 "it only ever returns the scores that it was given" if record.scored and not record.rescores else None
             )
@@ -270,17 +274,17 @@ class Facts:
         self.deciders: dict[str, dict[str, str]] = {}
         """By enclosing call: the calls whose results may decide what else runs, each with one call that they may."""
         self._settle_branches()
-        self._unfed = survey.untraced | _chosen_slots(survey)
+        self._unfed = profile.untraced | _chosen_slots(profile)
         # Any code may make an empty list, so one that happens to equal an empty output shows nothing.
-        self._unfed.update(slot for slot in survey.copied if not survey.longest[slot])
+        self._unfed.update(slot for slot in profile.copied if not profile.longest[slot])
         self._unfed.update((name, int(slot)) for kind, name, slot in withdrawn if kind == "copy")
-        self.writers = {name for name, record in survey.operators.items() if record.lanes and not record.passes_on}
+        self.writers = {name for name, record in profile.operators.items() if record.lanes and not record.passes_on}
         """Operators that may give their candidates new scores."""
-        self.removals = {name: self._removal(name, record) for name, record in survey.operators.items()}
+        self.removals = {name: self._removal(name, record) for name, record in profile.operators.items()}
 
     def _settle_arguments(self) -> None:
-        survey = self.survey
-        for (call, name), record in survey.arguments.items():
+        profile = self.profile
+        for (call, name), record in profile.arguments.items():
             assumption = Assumption("argument", call, name)
             remedy = "compute it in a traced operator, or pass it to the pipeline"
             if assumption in self.withdrawn:
@@ -293,18 +297,18 @@ class Facts:
                     self.assumed.setdefault(call, []).append(assumption)
             elif record.varies:
                 self.hidden[call] = f"its argument `{name}` comes from untraced code and varies; {remedy}"
-            elif min(record.agreeing, len(survey.searches)) < ENOUGH:
+            elif min(record.agreeing, len(profile.searches)) < ENOUGH:
                 self.hidden[call] = (
                     f"its argument `{name}` comes from untraced code, and fewer than {ENOUGH} searches cannot show "
                     "that it is constant; record more, or make it the argument's default"
                 )
             else:
                 self.assumed.setdefault(call, []).append(assumption)
-        for call in survey.calls:
+        for call in profile.calls:
             flags = self.operators[call.partition("#")[0]].flags
             if reason := self.withdrawn.get(Assumption("pure", call)):
                 self.hidden[call] = f"it {reason}"
-            elif call in survey.irregular:
+            elif call in profile.irregular:
                 self.hidden[call] = "the lists or arguments that it is given differ in number from search to search"
             elif "undeclared" in flags and "step" in flags:
                 self.hidden[call] = (
@@ -314,11 +318,11 @@ class Facts:
                 self.hidden[call] = "it is defined inside the search, and can read its results; define it outside"
 
     def _settle_branches(self) -> None:
-        survey = self.survey
-        always = frozenset.intersection(*survey.graphs) if survey.graphs else frozenset()
-        for call in sorted(frozenset().union(*survey.graphs) - always):
-            deciders = self.deciders.setdefault(survey.parents[call], {})
-            for earlier in survey.before[call]:
+        profile = self.profile
+        always = frozenset.intersection(*profile.graphs) if profile.graphs else frozenset()
+        for call in sorted(frozenset().union(*profile.graphs) - always):
+            deciders = self.deciders.setdefault(profile.parents[call], {})
+            for earlier in profile.before[call]:
                 deciders.setdefault(earlier, f"whether {call} runs, which differs from search to search")
         for assumption, reason in self.withdrawn.items():
             if assumption.kind == "branch":
@@ -326,7 +330,7 @@ class Facts:
 
     def feeds(self, graph: frozenset[str], slot: Slot) -> frozenset[str]:
         """The calls that may be the source of a slot. None at all if untraced code decides what goes in."""
-        return frozenset() if slot in self._unfed else self.survey.graphs[graph].get(slot, frozenset())
+        return frozenset() if slot in self._unfed else self.profile.graphs[graph].get(slot, frozenset())
 
     def _removal(self, name: str, record: OperatorRecord) -> Removal | str:
         remedy = f"give {name} a bypass= function, and use --live"
@@ -383,10 +387,10 @@ class Facts:
         return False
 
 
-def _chosen_slots(survey: PipelineProfile) -> set[Slot]:
+def _chosen_slots(profile: PipelineProfile) -> set[Slot]:
     """Slots that got one list in some searches and another in others, though both were there to be had in each."""
     graphs: dict[Slot, dict[frozenset[str], list[frozenset[str]]]] = {}
-    for graph, feeds in survey.graphs.items():
+    for graph, feeds in profile.graphs.items():
         for slot, sources in feeds.items():
             graphs.setdefault(slot, {}).setdefault(sources, []).append(graph)
     return {

@@ -1,4 +1,4 @@
-"""A study on Ray. The subject has been surveyed whole, and workers get its facts with their cases.
+"""Replay on Ray. Every trace has been profiled here, and workers get the facts with their cases.
 
 Workers store nothing. Their results are added up here in the order of the cases, so a partition that is run twice
 counts once, and sums come out the same to the last bit.
@@ -14,15 +14,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ranktrace.internal import InputError, Session
-from ranktrace_collector.connection import located, shared
-from ranktrace_collector.store.arrow import uncollected
+from ranktrace_collector import located, shared, uncollected
 from ranktrace_evaluation.datasets import Query
 from ranktrace_evaluation.ray.cluster import FORWARDED, Cluster, RaySettings, connected
 from ranktrace_evaluation.ray.pool import ShippedCode
 from ranktrace_evaluation.runner.pool import adopted
 from ranktrace_evaluation.runner.target import Reference
-from ranktrace_replay.cases import LiveCase, Row, offline_row, trial
-from ranktrace_replay.change import Change
+from ranktrace_replay.cases import LiveCase, ReplayJob
 from ranktrace_replay.live.engine import LiveEngine, Observation
 from ranktrace_replay.source import ReplayCase, TraceSource, opened
 
@@ -47,42 +45,38 @@ class _PartitionRows(NamedTuple):
     """The cases for which the worker found no trace."""
 
 
-class _Live(NamedTuple):
+class _LiveCode(NamedTuple):
     code: ShippedCode
     k: int | None
     generate: bool
 
 
 class RayReplay:
-    def __init__(self, settings: RaySettings, subject: TraceSource) -> None:
-        self._settings, self._subject = settings, subject
-        assert subject.db is None or isinstance(subject.db, str | os.PathLike)
-        self._place = located(subject.db)
+    def __init__(self, settings: RaySettings, traces: TraceSource) -> None:
+        self._settings, self._traces = settings, traces
+        assert traces.db is None or isinstance(traces.db, str | os.PathLike)
+        self._place = located(traces.db)
         self._shared = self._place if shared(self._place) else None
         self.workers = 0
 
-    def offline(
-        self, changes: Sequence[Change], measure: Callable[[Row], T], ids: Sequence[str]
-    ) -> Generator[T, None, None]:
+    def offline(self, job: ReplayJob[T], ids: Sequence[str]) -> Generator[T, None, None]:
         with connected(self._settings) as cluster:
-            task = _ReplayTask(self._subject.at(self._shared), changes, measure, None)
-            yield from self._results(cluster, task, self._partitions(cluster.split(ids, _MOST_OFFLINE)))
+            yield from self._results(cluster, self._task(job), self._partitions(cluster.split(ids, _MOST_OFFLINE)))
 
     def live(
         self,
-        changes: Sequence[Change],
-        measure: Callable[[Row], T],
+        job: ReplayJob[T],
         ids: Sequence[str],
         target: Reference,
         queries: Mapping[str, Query],
         generate: bool,
         earlier: Callable[[str], Observation | None],
     ) -> Generator[LiveCase[T], None, None]:
-        """The consumer may withdraw an assumption between two trials. Those that follow then run again without it."""
-        live = _Live(ShippedCode.of(target.given, target.folder), target.k, generate)
+        """The consumer may withdraw an assumption between two cases. Those that follow then run again without it."""
+        live = _LiveCode(ShippedCode.of(target.given, target.folder), target.k, generate)
         with connected(self._settings, live.code.folder, self._place) as cluster:
             while ids:
-                task = _ReplayTask(self._subject.at(self._shared), changes, measure, live)
+                task = self._task(job, live)
                 partitions = (
                     each._replace(
                         queries={id: queries[id] for id in each.ids if id in queries},
@@ -90,21 +84,24 @@ class RayReplay:
                     )
                     for each in self._partitions(cluster.split(ids, _MOST_LIVE))
                 )
-                with contextlib.closing(self._results(cluster, task, partitions)) as trials:
-                    for each in trials:
+                with contextlib.closing(self._results(cluster, task, partitions)) as cases:
+                    for each in cases:
                         yield each
-                        if self._subject.facts != task.subject.facts:
+                        if self._traces.facts != task.job.traces.facts:
                             ids = ids[ids.index(each.case) + 1 :]
                             break
                     else:
                         return
 
+    def _task(self, job: ReplayJob[T], live: _LiveCode | None = None) -> _ReplayTask:
+        return _ReplayTask(replace(job, traces=self._traces.at(self._shared)), live)
+
     def _partitions(self, parts: Sequence[Sequence[str]]) -> Iterator[_Partition]:
         if self._shared:
             yield from (_Partition(ids, None, {}, {}) for ids in parts)
             return
-        with opened(self._subject.db) as store:
-            reader = self._subject.at(store)
+        with opened(self._traces.db) as store:
+            reader = self._traces.at(store)
             for ids in parts:
                 with uncollected():
                     cases = list(reader.cases(ids))
@@ -117,39 +114,37 @@ class RayReplay:
             for share in shares:
                 self.workers = cluster.workers
                 # A trace may have been deleted, but a folder of the same name on another node is another store.
-                if share.traceless and any(case.trace for case in self._subject.cases(share.traceless)):
+                if share.traceless and any(case.trace for case in self._traces.cases(share.traceless)):
                     raise InputError(f"a Ray worker did not find traces that this process does. {_SAME_STORE}.")
                 yield from share.results
 
 
 @dataclass(frozen=True)
 class _ReplayTask:
-    subject: TraceSource
-    changes: Sequence[Change]
-    measure: Callable[[Row], Any]
-    live: _Live | None
+    job: ReplayJob[Any]
+    live: _LiveCode | None
 
     def open(self, stack: contextlib.ExitStack, folder: Path) -> Callable[[_Partition], _PartitionRows]:
-        subject, changes, measure = self.subject, self.changes, self.measure
-        if subject.db is not None:
+        job, traces = self.job, self.job.traces
+        if traces.db is not None:
             try:
-                subject.db = stack.enter_context(opened(subject.db))
+                traces.db = stack.enter_context(opened(traces.db))
             except InputError as error:
                 raise InputError(f"{str(error).rstrip('.?')}. {_SAME_STORE}") from None
-        laboratory = None
+        engine = None
         if self.live is not None:
             with adopted(self.live.code.settings):
                 target = Reference(self.live.code.load(folder).targets[0], folder, self.live.k).load()
-            laboratory = LiveEngine(stack.enter_context(Session()), target, {}, self.live.generate)
+            engine = LiveEngine(stack.enter_context(Session()), target, {}, self.live.generate)
 
         def answer(partition: _Partition) -> _PartitionRows:
-            cases = list(subject.cases(partition.ids)) if partition.cases is None else partition.cases
-            if laboratory is None:
+            cases = list(traces.cases(partition.ids)) if partition.cases is None else partition.cases
+            if engine is None:
                 with uncollected():
-                    results = [measure(offline_row(subject, case, changes)) for case in cases]
+                    results = [job.offline(case) for case in cases]
             else:
-                own = replace(laboratory, queries=partition.queries)
-                results = [trial(own, subject, case, changes, measure, partition.earlier[case.id]) for case in cases]
+                own = replace(engine, queries=partition.queries)
+                results = [job.live(own, case, partition.earlier[case.id]) for case in cases]
             traced = {case.id for case in cases if case.trace is not None}
             return _PartitionRows(results, [id for id in partition.ids if id not in traced])
 

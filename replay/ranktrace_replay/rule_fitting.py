@@ -72,24 +72,24 @@ class _OperatorSample:
                 del self.fitting[source]
 
 
-def hints(subject: TraceSource) -> tuple[RuleHint, ...]:
+def hints(traces: TraceSource) -> tuple[RuleHint, ...]:
     wanting = {
         name
-        for facts in subject.facts.values()
+        for facts in traces.facts.values()
         for name, record in facts.operators.items()
         if record.kind in _KINDS and not record.encloses and (not record.rules or record.distrust)
     }
     if not wanting:
         return ()
     samples: dict[str, _OperatorSample] = {}
-    for call in _calls(subject, wanting):
+    for call in _calls(traces, wanting):
         assert call.output is not None
         whole = rules.joined(rules.lanes_of(call))
         samples.setdefault(call.operator, _OperatorSample(call)).add(call, whole, call.output)
     for sample in samples.values():
         # An operator that never changed a list fits every rule, and so shows none.
         sample.fitting = {_as_code(rule): rule for rule in _candidates(sample)} if sample.alters else {}
-    for call in _calls(subject, wanting):
+    for call in _calls(traces, wanting):
         samples[call.operator].drop_misfits(call)
     return tuple(hint for name, sample in samples.items() if (hint := _hint(name, sample)))
 
@@ -120,8 +120,8 @@ def _unsettled(fits: list[Rule], call: Call) -> list[str]:
     return [f"`{name}`" for name, known in seen.items() if len(known) > 1]
 
 
-def _calls(subject: TraceSource, operators: set[str]) -> Iterator[Call]:
-    for case in subject.cases():
+def _calls(traces: TraceSource, operators: set[str]) -> Iterator[Call]:
+    for case in traces.cases():
         for call in case.trace.calls if case.trace and case.trace.whole else ():
             if call.operator in operators and call.complete and call.received:
                 yield call

@@ -24,8 +24,8 @@ from ranktrace.rules import (
     TopK,
     Weighted,
 )
-from ranktrace_collector.store.interface import Learned
-from ranktrace_evaluation.diagnosis.explain import counted
+from ranktrace_collector import Learned
+from ranktrace_evaluation.formats import counted
 from ranktrace_replay import partial_ranking
 from ranktrace_replay.known_scores import KnownScores
 from ranktrace_replay.partial_ranking import (
@@ -47,7 +47,6 @@ from ranktrace_replay.partial_ranking import (
 
 R = TypeVar("R", bound=Rule)
 _ROUNDING = 1e-12
-load_rule, recorded_rule = rules.from_json, rules._recorded
 
 
 class NeedsLiveError(Exception):

@@ -1,8 +1,4 @@
-"""What is replayed: a run's queries, or a selection of production traces.
-
-Every trace must be surveyed before any answer stands. But the first batch usually shows all that the rest will. So each
-batch is surveyed and then replayed, for as long as the survey stays as it was. If it moves, replay starts again.
-"""
+"""What is replayed: a run's queries, or a selection of production traces, with the profile of each pipeline."""
 
 from __future__ import annotations
 
@@ -14,30 +10,37 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from itertools import count, islice
 from typing import Any, NamedTuple, TypeVar
 
-from ranktrace import rules
 from ranktrace.internal import InputError, Trace
-from ranktrace.rules import Rule
-from ranktrace_collector import open_store
-from ranktrace_collector.connection import Location
+from ranktrace_collector import (
+    Learned,
+    Location,
+    Result,
+    RunQuery,
+    RunRecord,
+    Selection,
+    Store,
+    open_store,
+    uncollected,
+)
 from ranktrace_collector.queries import traces_since
-from ranktrace_collector.store.arrow import uncollected
-from ranktrace_collector.store.interface import Learned, Result, RunQuery, RunRecord, Selection, Store
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, Judgments, Metric
-from ranktrace_evaluation.reports.summary import need_labels
-from ranktrace_evaluation.runs import find_run, judged_queries, run_metrics
-from ranktrace_replay.change import Change, divide_settings
+from ranktrace_evaluation.runs import find_run, judged_queries, need_labels, run_metrics
 from ranktrace_replay.pipeline_profile import Assumption, Facts, OperatorRecord, PipelineProfile
+from ranktrace_replay.results import Attribution, Replay, Suggestions
 
+T = TypeVar("T")
 Db = Location | Store
 MAX_NEWEST = 100_000
-_BATCH = 500
-_NAMED = 5_000
+_QUERIES_AT_ONCE = 500
+_IDS_AT_ONCE = 5_000
+BATCH = 1_000
+_COLLECT_EVERY = 10
+"""Batches. Each is freed without the cycle collector, which would otherwise go through it several times."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,16 +74,11 @@ def opened(db: Db) -> contextlib.AbstractContextManager[Store]:
     return open_store(db) if db is None or isinstance(db, str | os.PathLike) else contextlib.nullcontext(db)
 
 
-def held(db: Db, *, runs_code: bool) -> contextlib.AbstractContextManager[Db]:
-    """Opening a store is slow, so a command that waits for neither the user's code nor Ray opens it once."""
-    return contextlib.nullcontext(db) if runs_code else opened(db)
-
-
 class TraceSource:
     """Holds the store only while it reads or writes, never while users' code runs."""
 
-    def __init__(self, source: str | Traffic, db: Db, *, listed: bool = False) -> None:
-        """With `listed`, the survey keeps every id, which spares `ids` a pass over the traces."""
+    def __init__(self, source: str | Traffic | Selection, db: Db, *, listed: bool = False) -> None:
+        """With `listed`, every id is kept, which spares `ids` a pass over the traces."""
         self.db = db
         self._ids: list[str] | None = [] if listed else None
         self._rows: list[RunQuery] | None = None
@@ -93,23 +91,29 @@ class TraceSource:
         self.facts: dict[str, Facts] = {}
         """By the scope of each pipeline."""
         with opened(db) as store:
-            if isinstance(source, Traffic):
+            if isinstance(source, Selection):
+                self.selection, self._parts = source, [source]
+                self.name = self.scope = "the chosen traces"
+            elif isinstance(source, Traffic):
                 self.selection = _selection(store, source)
                 self._parts = _as_of_now(store, self.selection)
                 self.name = self.scope = f"traffic:{source.service or '*'}/{source.pipeline or '*'}"
             else:
                 self.run = find_run(store, source)
                 self.name, self.scope, self.metrics = self.run.name, self.run.id, run_metrics(self.run)
-        self.survey()
+        self.read_profiles()
         if not self.size:
             raise InputError("no production trace matches. See `ranktrace traces` for what is stored, or name a run.")
 
-    def survey(self) -> None:
-        surveys: dict[str, PipelineProfile] = defaultdict(PipelineProfile)
-        self._note(self.cases(), surveys)
-        self._conclude(surveys)
+    def read_profiles(self) -> None:
+        profiles: dict[str, PipelineProfile] = defaultdict(PipelineProfile)
+        self._note(self.cases(), profiles)
+        self._conclude(profiles)
 
-    def _note(self, cases: Iterable[ReplayCase], surveys: dict[str, PipelineProfile]) -> None:
+    def survey(self) -> None:
+        self.read_profiles()
+
+    def _note(self, cases: Iterable[ReplayCase], profiles: dict[str, PipelineProfile]) -> None:
         for case in cases:
             self.size += 1
             if self._ids is not None:
@@ -117,17 +121,37 @@ class TraceSource:
             if case.judgments is not None:
                 self.labelled.append(case.id)
             if case.trace is not None:
-                surveys[self.scope_of(case.trace)].add(case.trace, case.learned)
+                profiles[self.scope_of(case.trace)].add(case.trace, case.learned)
 
-    def _conclude(self, surveys: Mapping[str, PipelineProfile]) -> None:
+    def _conclude(self, profiles: Mapping[str, PipelineProfile]) -> None:
         with opened(self.db) as store:
-            for scope, survey in surveys.items():
+            for scope, profile in profiles.items():
                 stored = store.results(scope, "withdrawn")
-                self.facts[scope] = Facts(survey, {Assumption(*json.loads(r.key)): r.body["how"] for r in stored})
+                self.facts[scope] = Facts(profile, {Assumption(*json.loads(r.key)): r.body["how"] for r in stored})
 
     def expected(self) -> int:
         """How many cases there are, for showing progress."""
         return self.size
+
+    def operators(self) -> dict[str, OperatorRecord]:
+        records = {name: record for facts in self.facts.values() for name, record in facts.operators.items()}
+        if not records:
+            raise InputError(
+                f"{self.name} has no traced operators, so there is nothing to replay. "
+                "Put @ranktrace.operator on the pipeline's steps, and record it again. "
+                "A trace whose spans are not all in the store does not count."
+            )
+        return records
+
+    def labelled_ids(self) -> list[str]:
+        if self.run is not None:
+            need_labels(self.run)
+        if not self.labelled:
+            raise InputError(
+                "none of these traces has feedback, so there is no metric. Attach some with rt.feedback(), "
+                "or use `ranktrace replay`, which needs no labels."
+            )
+        return self.labelled
 
     def ids(self) -> list[str]:
         return [case.id for case in self.cases()] if self._ids is None else self._ids
@@ -161,31 +185,30 @@ class TraceSource:
             rows = [row for row in self._rows if wanted is None or row.query_id in wanted]
             # Any mean would count the queries that lack judgments as failures.
             queries, scored = judged_queries(store, rows), not self.run.manifest.get("unlabelled")
-            while batch := list(islice(queries, _BATCH)):
+            while batch := list(islice(queries, _QUERIES_AT_ONCE)):
                 learned = _learned(store, [query.trace for query in batch if query.trace])
                 for query in batch:
-                    lessons = learned.get(query.trace.id, ()) if query.trace else ()
-                    yield ReplayCase(
-                        query.id, query.trace, query.judgments if scored else None, query.metadata, lessons
-                    )
+                    own = learned.get(query.trace.id, ()) if query.trace else ()
+                    yield ReplayCase(query.id, query.trace, query.judgments if scored else None, query.metadata, own)
 
     def withdraw(self, scope: str, broken: Mapping[Assumption, str]) -> None:
         facts = self.facts[scope]
-        if news := {assumption: how for assumption, how in broken.items() if assumption not in facts.withdrawn}:
-            self.facts[scope] = Facts(facts.survey, {**facts.withdrawn, **news})
-            self.keep(Result(scope, "withdrawn", json.dumps(key), {"how": how}) for key, how in news.items())
+        if fresh := {assumption: how for assumption, how in broken.items() if assumption not in facts.withdrawn}:
+            self.facts[scope] = Facts(facts.profile, {**facts.withdrawn, **fresh})
+            self.keep(Result(scope, "withdrawn", json.dumps(key), {"how": how}) for key, how in fresh.items())
 
-    def keep(self, results: Iterable[Result], learned: Sequence[Learned] = ()) -> bool:
-        """False if the store will not take them. An answer is still worth having from a store that is read-only."""
-        try:
-            with opened(self.db) as store:
-                if learned:
-                    store.add_learned(learned)
-                for result in results:
-                    store.put_result(replace(result, created_ns=time.time_ns()))
-        except InputError:
-            return False
-        return True
+    def keep(self, results: Iterable[Result], learned: Sequence[Learned] = ()) -> None:
+        # An answer is still worth having from a store that is read-only.
+        with contextlib.suppress(InputError), opened(self.db) as store:
+            if learned:
+                store.add_learned(learned)
+            for result in results:
+                store.put_result(replace(result, created_ns=time.time_ns()))
+
+    def keep_result(self, kind: str, result: Replay | Attribution | Suggestions, *question: object) -> None:
+        """For the explorer. It replaces an earlier answer to the same question."""
+        key = json.dumps([*question, result.metric, "live" if result.live else "offline"])
+        self.keep([Result(self.scope, kind, key, asdict(result))])
 
 
 def _selection(store: Store, traffic: Traffic) -> Selection:
@@ -206,14 +229,14 @@ def _as_of_now(store: Store, selection: Selection) -> list[Selection]:
     since, later = max(now, selection.since_ms or 0), []
     if store.summaries(replace(selection, since_ms=since), 0)[0]:
         later = traces_since(store, selection.service, selection.pipeline, since)
-    named = (replace(selection, ids=tuple(later[n : n + _NAMED])) for n in range(0, len(later), _NAMED))
+    named = (replace(selection, ids=tuple(later[n : n + _IDS_AT_ONCE])) for n in range(0, len(later), _IDS_AT_ONCE))
     return [replace(selection, until_ms=now), *named]
 
 
 def _learned(store: Store, traces: Sequence[Trace]) -> dict[str, list[Learned]]:
     by_trace = defaultdict(list)
-    for lesson in store.learned([trace.id for trace in traces]):
-        by_trace[lesson.trace].append(lesson)
+    for each in store.learned([trace.id for trace in traces]):
+        by_trace[each.trace].append(each)
     return by_trace
 
 
@@ -225,46 +248,46 @@ def _traffic_cases(store: Store, traces: Sequence[Trace]) -> Iterator[ReplayCase
         yield ReplayCase(trace.id, trace, Judgments(grades) if grades else None, metadata, learned.get(trace.id, ()))
 
 
-T = TypeVar("T")
-BATCH = 1_000
-_COLLECT_EVERY = 10
-"""Batches. Each is freed without the cycle collector, which would otherwise go through it several times."""
-
-
 def in_one_pass(traffic: Traffic, db: Db, answer: Callable[[TraceSource], T]) -> T:
-    """`answer` must go through all the cases, run no code of the user's, and store nothing before it has."""
+    """Read the traces once, where that is enough.
+
+    Every trace must be profiled before any answer stands. But the first batch usually shows all that the rest will. So
+    each batch is profiled and then replayed, for as long as the profile stays as it was. If not, replay starts again.
+
+    `answer` must go through all the cases, run no code of the user's, and store nothing before it has.
+    """
     with opened(db) as store:
-        subject = _Provisional(traffic, store)
+        traces = _OnePassSource(traffic, store)
         try:
             with uncollected():
-                return answer(subject)
-        except (_SurveyMovedError, InputError):  # An operator that the first batch lacks may come later.
-            if subject.settled:
+                return answer(traces)
+        except (_ProfileChangedError, InputError):  # An operator that the first batch lacks may come later.
+            if traces.settled:
                 raise
-        subject.settle()
-        return answer(subject)
+        traces.settle()
+        return answer(traces)
 
 
-class _SurveyMovedError(Exception):
+class _ProfileChangedError(Exception):
     pass
 
 
-class _Provisional(TraceSource):
-    def survey(self) -> None:
+class _OnePassSource(TraceSource):
+    def read_profiles(self) -> None:
         self.settled = False
-        self._surveys: dict[str, PipelineProfile] = defaultdict(PipelineProfile)
+        self._profiles: dict[str, PipelineProfile] = defaultdict(PipelineProfile)
         self._unread = super().cases()
         self._read()
-        self._first = deepcopy(self._surveys)
-        self._conclude(deepcopy(self._surveys))
+        self._first = copy.deepcopy(self._profiles)
+        self._conclude(copy.deepcopy(self._profiles))
 
     def _read(self) -> None:
         self._batch = list(islice(self._unread, BATCH))
-        self._note(self._batch, self._surveys)
+        self._note(self._batch, self._profiles)
 
     def settle(self) -> None:
-        self._note(self._unread, self._surveys)
-        self._conclude(self._surveys)
+        self._note(self._unread, self._profiles)
+        self._conclude(self._profiles)
         self.settled = True
 
     def expected(self) -> int:
@@ -283,62 +306,6 @@ class _Provisional(TraceSource):
             if not next(batches) % _COLLECT_EVERY:
                 gc.collect(1)
             self._read()
-            if self._surveys != self._first:
-                raise _SurveyMovedError
+            if self._profiles != self._first:
+                raise _ProfileChangedError
         self.settled = True
-
-
-def operators_of(subject: TraceSource) -> dict[str, OperatorRecord]:
-    records = {name: record for facts in subject.facts.values() for name, record in facts.operators.items()}
-    if not records:
-        raise InputError(
-            f"{subject.name} has no traced operators, so there is nothing to replay. "
-            "Put @ranktrace.operator on the pipeline's steps, and record it again. "
-            "A trace whose spans are not all in the store does not count."
-        )
-    return records
-
-
-def rule_of(record: OperatorRecord) -> Rule | None:
-    return record.rule
-
-
-def validate(change: Change, subject: TraceSource) -> None:
-    operators = operators_of(subject)
-    calls = {call for facts in subject.facts.values() for call in facts.survey.calls}
-    if not change.operators:
-        raise InputError(f"say what to change, with --without or --set. The operators are: {', '.join(operators)}.")
-    if unknown := change.operators - operators.keys() - calls:
-        raise InputError(f"{subject.name} has no operator {min(unknown)!r}. Its operators are: {', '.join(operators)}.")
-    for name, parameter, text in change.settings:
-        record = operators[name.partition("#")[0]]
-        rule, value = record.rule, json.loads(text)
-        known = [*record.arguments, *(rules.parameters(rule) if rule else ())]
-        if parameter not in known:
-            has = f"It has: {', '.join(dict.fromkeys(known))}." if known else "It has none; give it an argument."
-            raise InputError(f"{name} has no parameter {parameter!r}. {has}")
-        if rule is not None:
-            try:
-                _check_value(rule, record, parameter, value)
-            except ValueError as error:
-                raise InputError(f"cannot set {name}.{parameter} to {text}. {error}.") from None
-
-
-def _check_value(rule: Rule, record: OperatorRecord, parameter: str, value: Any) -> None:
-    arguments, values = divide_settings({parameter: value}, record.arguments, rule)
-    values |= {name: value for name, source in rules.arguments_of(rule).items() if source in arguments}
-    replace(rule, **values)
-    weighs_lanes = any(rule.domains[name].tuned_as == "lane_weights" for name in values)
-    if weighs_lanes and value is not None and len(value) != record.lanes:
-        raise ValueError(f"It fuses {record.lanes} lanes, and needs a weight for each")
-
-
-def labelled_ids(subject: TraceSource) -> list[str]:
-    if subject.run is not None:
-        need_labels(subject.run)
-    if not subject.labelled:
-        raise InputError(
-            "none of these traces has feedback, so there is no metric. Attach some with rt.feedback(), "
-            "or use `ranktrace replay`, which needs no labels."
-        )
-    return subject.labelled

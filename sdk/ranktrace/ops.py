@@ -75,7 +75,7 @@ class Scoring:
             self._places = [p for p in rules.first_occurrences(self._ids) if self._ids[p] not in self._known]
         self.wanted = [self._items[place] for place in self._places]
 
-    def ranked(self, given: Iterable[float], rule: Pointwise) -> list[Any]:
+    def ranked(self, given: Any, rule: Pointwise) -> list[Any]:
         scores = list(map(float, given))
         if len(scores) != len(self._places):
             raise ValueError(f"the scorer gave {len(scores)} scores for {len(self._places)} candidates")

@@ -479,8 +479,3 @@ def joined(rankings: Sequence[Ranking]) -> Ranking:
 def picked(ranking: Ranking, places: Sequence[int]) -> Ranking:
     ids, scores = ranking.ids, ranking.scores
     return Ranking([ids[place] for place in places], [scores[place] for place in places] if scores and places else None)
-
-
-def fuse(rule: Rule, lanes: Sequence[Ranking]) -> list[tuple[str, float]]:
-    fused = rule.apply(lanes, cut=False)
-    return list(zip(fused.ids, known_scores(fused), strict=True))

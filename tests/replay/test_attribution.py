@@ -8,7 +8,7 @@ import ranktrace as rt
 from ranktrace_collector import open_store
 from ranktrace_evaluation import InputError, evaluate
 from ranktrace_replay import attribute, replay, suggest
-from ranktrace_replay.attribution import Design
+from ranktrace_replay.attribution import ShapleyDesign
 from tests.replay.toy import lane, noise, record
 
 top = rt.ops.top_k(10, name="top")
@@ -57,6 +57,21 @@ def test_slices_cost_and_the_stored_result():
         attribute("run", by="number")
 
 
+def test_slices_are_those_of_the_gate():
+    metadata = [{"tag": ["x", "y"], "year": 2024}, {"tag": "x", "year": 2024.0}, {"tag": [], "year": None}]
+    queries = [{"id": f"q{n}", "text": f"q{n}", "metadata": each} for n, each in enumerate(metadata)]
+    qrels = [{"query_id": query["id"], "doc_id": "d0", "score": 1} for query in queries]
+    evaluate(fused(finder("one", lambda n: True)), queries=queries, qrels=qrels, name="run")
+    slices = by_name(attribute("run", by=["tag", "year"]))["one"].slices
+    assert {(each.key, each.value): each.effect.n for each in slices} == {
+        ("tag", "x"): 2,
+        ("tag", "y"): 1,
+        ("tag", "(none)"): 1,
+        ("year", "2024"): 2,
+        ("year", "(none)"): 1,
+    }
+
+
 def test_what_cannot_be_removed_is_held_fixed():
     answer = rt.operator("generate", name="answer")(lambda hits: "text")
     search = fused(finder("one", lambda n: True))
@@ -83,7 +98,7 @@ def test_offline_limits_hold_the_live_values():
 
 
 def shapley_of(players, worth):
-    design = Design(players)
+    design = ShapleyDesign(players)
     means = np.array([worth(set(players) - gone) for gone in design.removals])
     return design.values(means, means)
 

@@ -10,7 +10,7 @@ from ranktrace_collector.store.interface import Deletion
 from ranktrace_collector.store.local import Reader
 from ranktrace_evaluation import InputError
 from ranktrace_replay import Code, Traffic, attribute, replay, source
-from ranktrace_replay.counterfactual import compare
+from ranktrace_replay.effects import overlap_limits
 from ranktrace_replay.source import TraceSource, opened
 from tests.replay.toy import lane
 from tests.sdk.delivery_support import fresh_sdk  # noqa: F401
@@ -108,19 +108,19 @@ def test_rank_biased_overlap_follows_its_definition():
     old, new, p = list("abcde"), list("baxed"), 0.9
     agreement = [len({*old[:depth]} & {*new[:depth]}) / depth for depth in range(1, 6)]
     expected = (1 - p) / p * sum(a * p**depth for depth, a in enumerate(agreement, 1)) + agreement[-1] * p**5
-    assert compare(old, Ranking(new), 5) == pytest.approx((0.8, expected) * 2)
+    assert overlap_limits(old, Ranking(new), 5) == pytest.approx((0.8, expected) * 2)
 
 
 def test_traces_that_expire_after_the_survey_count_in_no_mean(monkeypatch):
-    survey = TraceSource.survey
+    read_profiles = TraceSource.read_profiles
 
     def then_one_expires(subject):
-        survey(subject)
+        read_profiles(subject)
         with opened(subject.db) as store:
             assert store.delete(Deletion(traces=(subject.labelled[0],))).traces == 1
 
     serve("click a", "click b")
-    monkeypatch.setattr(TraceSource, "survey", then_one_expires)
+    monkeypatch.setattr(TraceSource, "read_profiles", then_one_expires)
     result = attribute(SHOP, metric="mrr@10")
     assert (result.n, result.total) == (1, 1.0)
     with pytest.raises(InputError, match="deleted while"):

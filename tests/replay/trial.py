@@ -7,7 +7,7 @@ from ranktrace._lineage import Ranking
 from ranktrace_evaluation.datasets import Query
 from ranktrace_evaluation.metrics import Metric
 from ranktrace_evaluation.runner.target import Target
-from ranktrace_replay import counterfactual, effects, partial_ranking
+from ranktrace_replay import effects, partial_ranking
 from ranktrace_replay.change import Change
 from ranktrace_replay.live.engine import LiveEngine
 from ranktrace_replay.offline.engine import replay_trace
@@ -31,36 +31,36 @@ class Trial:
         self.edits = [programs.change(rng, program) for _ in range(CHANGES)]
         self.metrics = rng.sample(METRICS, 3)
         target, queries = Target.load(Instrumented(program).search), {q: Query(q, q) for q in program.queries}
-        self.laboratory = LiveEngine(session, target, queries)
+        self.engine = LiveEngine(session, target, queries)
         self.cases = [
             ReplayCase(q, target.record(session, queries[q]), programs.judgments(rng), {}, []) for q in queries
         ]
         self.recorded = {query: oracle(program, query) for query in queries}
-        self.survey = self.surveyed()
-        self.edits = [edit for edit in self.edits if Change.of(*edit).operators <= self.survey.calls]
+        self.profile = self.profiled()
+        self.edits = [edit for edit in self.edits if Change.of(*edit).operators <= self.profile.calls]
         self.changes = [Change.of(*edit) for edit in self.edits]
         self.truths = {query: [oracle(program, query, *edit) for edit in self.edits] for query in queries}
 
-    def surveyed(self):
-        survey = PipelineProfile()
+    def profiled(self):
+        profile = PipelineProfile()
         for case in self.cases:
-            survey.add(case.trace, case.learned)
-        return survey
+            profile.add(case.trace, case.learned)
+        return profile
 
     def run(self):
-        facts = Facts(self.survey)
+        facts = Facts(self.profile)
         self.offline(facts, "first")
         withdrawn = {}
         for case in self.cases:
             # Only some changes run live, so that the rest are answered from partial knowledge.
-            seen = self.laboratory.observe(case, self.changes[:3], facts)
+            seen = self.engine.observe(case, self.changes[:3], facts)
             assert seen.drift is None, (self.seed, case.id, "drift", seen.drift)
             for change, answer, truth in zip(self.changes, seen.answers, self.truths[case.id], strict=False):
                 self.live(case, change, answer, truth)
-            case.learned.extend(seen.lessons)
+            case.learned.extend(seen.learned)
             withdrawn |= seen.broken
         self.blameless(withdrawn)
-        self.offline(Facts(self.surveyed(), withdrawn), "learned")
+        self.offline(Facts(self.profiled(), withdrawn), "learned")
         return self.counts
 
     def live(self, case, change, answer, truth):
@@ -91,7 +91,7 @@ class Trial:
                 about = (self.seed, case.id, stage, str(change), answer, truth.ranking)
                 assert answer.assumes & self.broken(case, truth), about
                 self.counts[stage, "excused"] += 1
-                seen = self.laboratory.observe(case, [change], facts, audit=True)
+                seen = self.engine.observe(case, [change], facts, audit=True)
                 if truth.ranking is not None and seen.baseline is not None and seen.answers[0].outcome is None:
                     blocks = {op.name for op in self.program.operators if op.form == "block"}
                     reason = seen.answers[0].reason
@@ -101,7 +101,7 @@ class Trial:
                     continue
                 assert seen.broken, ("not caught", *about)
                 after = replay_trace(
-                    case.trace, change, Facts(facts.survey, facts.withdrawn | seen.broken), case.learned
+                    case.trace, change, Facts(facts.profile, facts.withdrawn | seen.broken), case.learned
                 )
                 assert self.right(after, case, truth), ("still wrong", *about, seen.broken)
 
@@ -114,9 +114,9 @@ class Trial:
             return answer.outcome.ids == truth.ranking
         limits = effects.limits(answer, self.metrics, case.judgments)
         values = [metric.score(truth.ranking, case.judgments) for metric in self.metrics]
-        moved = counterfactual.compare(case.ids, answer.outcome, 3)
+        moved = effects.overlap_limits(case.ids, answer.outcome, 3)
         limits += zip(moved[:2], moved[2:], strict=True)
-        values += counterfactual.compare(case.ids, Ranking(truth.ranking), 3)[:2]
+        values += effects.overlap_limits(case.ids, Ranking(truth.ranking), 3)[:2]
         within = all(low - 1e-9 <= value <= high + 1e-9 for (low, high), value in zip(limits, values, strict=True))
         return within and partial_ranking.admits(answer.outcome, truth.ranking)
 

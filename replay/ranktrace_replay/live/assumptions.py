@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ranktrace import rules
 from ranktrace.internal import PIPELINE, Call, Ranking, Trace
-from ranktrace_collector.store.interface import Learned
+from ranktrace_collector import Learned
 from ranktrace_replay.change import Change
 from ranktrace_replay.known_scores import ContradictionError, KnownScores, close, observed
 from ranktrace_replay.pipeline_profile import RESULT, ROOT, Assumption, Facts, edges
@@ -60,16 +60,16 @@ def drift(recorded: Trace, live: Trace) -> str | None:
 
 
 class AssumptionChecker:
-    """Examines the variants of one search whose unchanged run matched its record."""
+    """Checks the variants of one search whose unchanged run matched its record."""
 
     def __init__(self, recorded: Trace, baseline: LiveSearch, facts: Facts, learned: list[Learned]) -> None:
         self._recorded, self._baseline, self._facts = recorded, baseline, facts
         self._old = _up_to_answer(recorded)
-        self._known = learned
-        self._knowledge: dict[str, KnownScores] = {}
-        self.lessons: list[Learned] = []
+        self._learned_before = learned
+        self._known_scores: dict[str, KnownScores] = {}
+        self.learned: list[Learned] = []
 
-    def examine(self, run: LiveSearch) -> Iterator[tuple[Assumption, str]]:
+    def broken_by(self, run: LiveSearch) -> Iterator[tuple[Assumption, str]]:
         """Learn the run's new scores and verdicts, and yield each assumption that it breaks, with how."""
         trace, calls = run.trace, _up_to_answer(run.trace)
         where = f"in a live run {run.change}"
@@ -121,8 +121,8 @@ class AssumptionChecker:
         name = ROOT if call.position == PIPELINE else call.name
         graph = frozenset(recorded.name for recorded in self._recorded.calls)
         outputs = {other.name: other.output for other in trace.calls}
-        survey = self._facts.survey
-        for slot, _ in edges(call) if graph in survey.graphs else ():
+        profile = self._facts.profile
+        for slot, _ in edges(call) if graph in profile.graphs else ():
             got = call.output if slot == RESULT else call.received[slot]
             sources = [outputs.get(source) for source in self._facts.feeds(graph, (name, slot))]
             if got is None or not sources or None in sources:
@@ -141,7 +141,7 @@ class AssumptionChecker:
         if len(call.received) != len(old.received):
             yield Assumption("pure", call.name), f"was given another number of lists {where}"
         for argument in call.wiring.arguments if not run.change.sets(call.name) else ():
-            record = self._facts.survey.arguments.get((call.name, argument.name))
+            record = self._facts.profile.arguments.get((call.name, argument.name))
             was = before.get(argument.name)
             if record is None or was is None or record.sources.intersection(changed):
                 continue
@@ -165,10 +165,10 @@ class AssumptionChecker:
                 same = old.output.ids[:depth] == call.output.ids[:depth]
                 return None if same else "its shallower result was not the start of its deeper one"
             if rule.per_candidate:
-                if call.name not in self._knowledge:
-                    self._knowledge[call.name] = KnownScores.of(rule, old, self._known)
-                if self._knowledge[call.name].add(*observed(call)):
-                    self.lessons.append(Learned(self._recorded.id, call.name, *observed(call)))
+                if call.name not in self._known_scores:
+                    self._known_scores[call.name] = KnownScores.of(rule, old, self._learned_before)
+                if self._known_scores[call.name].add(*observed(call)):
+                    self.learned.append(Learned(self._recorded.id, call.name, *observed(call)))
         except ValueError as error:
             return str(error)
         except ContradictionError:

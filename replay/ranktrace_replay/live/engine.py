@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ranktrace.internal import InputError, Ranking, Session, Trace
-from ranktrace_collector.store.interface import Learned
+from ranktrace_collector import Learned
 from ranktrace_evaluation.datasets import Query, Source
 from ranktrace_evaluation.identifiers import named_as_recorded
 from ranktrace_evaluation.runner.target import Reference, Target, live_setup
@@ -18,7 +18,7 @@ from ranktrace_replay import partial_ranking
 from ranktrace_replay.change import Change
 from ranktrace_replay.live.assumptions import AssumptionChecker, LiveSearch, drift
 from ranktrace_replay.live.interceptor import QueryState, ReplayInterceptor, ignored_output
-from ranktrace_replay.offline.engine import IMPORTED, ReplayAnswer, replay_trace
+from ranktrace_replay.offline.engine import IMPORTED, ReplayAnswer, refused, replay_trace
 from ranktrace_replay.pipeline_profile import Assumption, Facts, edges
 from ranktrace_replay.source import ReplayCase, TraceSource, opened
 
@@ -46,17 +46,17 @@ class Observation:
     """The first call at which it differed from the record."""
     unsteady: str | None = None
     """The first call that differed between two unchanged runs."""
-    lessons: list[Learned] = field(default_factory=list)
+    learned: list[Learned] = field(default_factory=list)
     broken: dict[Assumption, str] = field(default_factory=dict)
     disputed: dict[int, tuple[ReplayAnswer, list[Assumption]]] = field(default_factory=dict)
     """By change: an offline answer that the live run belies, and the assumptions to blame."""
     work: Counter[str] = field(default_factory=Counter)
 
 
-def setup(subject: TraceSource, code: Code) -> tuple[Reference, Mapping[str, Query]]:
-    if subject.run is not None:
-        with opened(subject.db) as store:
-            run = load_run(store, subject.run.id)
+def setup(traces: TraceSource, code: Code) -> tuple[Reference, Mapping[str, Query]]:
+    if traces.run is not None:
+        with opened(traces.db) as store:
+            run = load_run(store, traces.run.id)
         return live_setup(run, callable=code.callable, queries=code.queries)
     if code.callable is None:
         raise InputError("a trace is never trusted to name code. Name the pipeline with --callable MODULE:CALLABLE.")
@@ -73,71 +73,72 @@ class LiveEngine:
     def observe(self, case: ReplayCase, changes: Sequence[Change], facts: Facts, *, audit: bool = False) -> Observation:
         """An audit reuses nothing, and runs the unchanged search twice."""
         trace = case.trace
-        if trace is not None and trace.imported:
-            return _refused(changes, IMPORTED)
+        assert trace is not None
+        if trace.imported:
+            return not_run(changes, IMPORTED)
         query = self.queries.get(case.id)
-        if query is None and trace is not None and trace.query is not None and trace.query_intact:
+        if query is None and trace.query is not None and trace.query_intact:
             query = Query(case.id, trace.query)
-        if trace is None or query is None:
+        if query is None:
             reason = "its query was redacted, and the raw text cannot be found; give --queries with a file that has it"
-            return _refused(changes, reason if trace else "its trace is no longer in the store")
+            return not_run(changes, reason)
         for call in trace.calls:
             flags = call.wiring.flags
             if "side_effects" in flags and "remote" in flags:
-                return _refused(changes, f"{call.name} has side effects, and its service would run it again")
+                return not_run(changes, f"{call.name} has side effects, and its service would run it again")
             if "side_effects" in flags and "bypass" not in flags and (self.generate or "answer" not in flags):
-                return _refused(changes, f"{call.name} has side effects, so it is not run again; give it a bypass=")
+                return not_run(changes, f"{call.name} has side effects, so it is not run again; give it a bypass=")
         answer = next((call.name for call in trace.calls if "answer" in call.wiring.flags), None)
-        bench = QueryState(facts, None if self.generate else answer)
-        baseline, refusal = self._run(case, query, bench, Change(), audit)
+        state = QueryState(facts, None if self.generate else answer)
+        baseline, refusal = self._run(case, query, state, Change(), audit)
         if refusal is not None:
-            return _refused(changes, refusal)
+            return not_run(changes, refusal)
         ranking = baseline.trace.ranking
-        seen = Observation([], ranking.ids if ranking else [], drift(trace, baseline.trace), work=bench.work)
+        seen = Observation([], ranking.ids if ranking else [], drift(trace, baseline.trace), work=state.work)
         if audit:
-            seen.unsteady = drift(baseline.trace, self._run(case, query, bench, Change(), audit)[0].trace)
+            seen.unsteady = drift(baseline.trace, self._run(case, query, state, Change(), audit)[0].trace)
         steady = seen.drift is None and seen.unsteady is None and trace.whole and ranking is not None
-        examiner = AssumptionChecker(trace, baseline, facts, list(case.learned)) if steady else None
+        checker = AssumptionChecker(trace, baseline, facts, list(case.learned)) if steady else None
         for place, change in enumerate(changes):
             if remote := [name for name in change.operators if _is_remote(name, facts)]:
                 reason = f"{min(remote)} runs in another service, which a live replay cannot change; replay offline"
-                seen.answers.append(ReplayAnswer("not_replayable", reason=reason))
+                seen.answers.append(refused(reason))
                 continue
-            run, refusal = self._run(case, query, bench, change, audit)
+            run, refusal = self._run(case, query, state, change, audit)
             seen.answers.append(_answer(run, baseline.trace, refusal))
-            if examiner is None or refusal is not None:
+            if checker is None or refusal is not None:
                 continue
-            broken = dict(examiner.examine(run))
+            broken = dict(checker.broken_by(run))
             claim = replay_trace(trace, change, facts, case.learned)
             if claim.outcome is not None and not _admits(claim, run.trace.ranking):
                 # With nothing narrower to blame, no offline answer about these operators stands.
-                again = replay_trace(trace, change, Facts(facts.survey, {**facts.withdrawn, **broken}), case.learned)
+                again = replay_trace(trace, change, Facts(facts.profile, {**facts.withdrawn, **broken}), case.learned)
                 if again.outcome is not None and not _admits(again, run.trace.ranking):
                     how = f"was belied by a live run {change}"
                     broken |= {Assumption("outcome", name): how for name in change.operators}
                 seen.disputed[place] = claim, list(broken)
             seen.broken |= broken
-        seen.lessons = examiner.lessons if examiner else []
+        seen.learned = checker.learned if checker else []
         return seen
 
     def _run(
-        self, case: ReplayCase, query: Query, bench: QueryState, change: Change, audit: bool
+        self, case: ReplayCase, query: Query, state: QueryState, change: Change, audit: bool
     ) -> tuple[LiveSearch, str | None]:
-        steering = ReplayInterceptor(bench, change, reuse=not audit)
+        interceptor = ReplayInterceptor(state, change, reuse=not audit)
         self.session.strays.clear()
-        trace = self.target.record(self.session, query, interceptor=steering)
+        trace = self.target.record(self.session, query, interceptor=interceptor)
         trace = named_as_recorded(trace, case.trace, case.judgments)
-        refusal = steering.refusal
-        if steering.unfinished and refusal is None:
-            refusal = f"{min(steering.unfinished)} is a block that ended before its output(); make it a function"
+        refusal = interceptor.refusal
+        if interceptor.unfinished and refusal is None:
+            refusal = f"{min(interceptor.unfinished)} is a block that ended before its output(); make it a function"
         if strays := change.operators.intersection(self.session.strays):
             refusal = f"{min(strays)} ran outside the search; start its thread with contextvars.copy_context().run"
-        if steering.replaced and trace.root is not None and trace.root.error is None:
+        if interceptor.replaced and trace.root is not None and trace.root.error is None:
             used = {s for call in (*trace.calls, trace.root) for _, edge in edges(call) for s in edge.sources}
             for call in trace.calls:
-                if call.name in steering.replaced and call.position not in used:
+                if call.name in interceptor.replaced and call.position not in used:
                     refusal = refusal or ignored_output(call.name)
-        return LiveSearch(change, trace, steering.contexts, frozenset(steering.by_rule)), refusal
+        return LiveSearch(change, trace, interceptor.contexts, frozenset(interceptor.by_rule)), refusal
 
 
 def _is_remote(call: str, facts: Facts) -> bool:
@@ -145,14 +146,14 @@ def _is_remote(call: str, facts: Facts) -> bool:
     return record is not None and "remote" in record.flags
 
 
-def _refused(changes: Sequence[Change], reason: str) -> Observation:
-    return Observation([ReplayAnswer("not_replayable", reason=reason) for _ in changes])
+def not_run(changes: Sequence[Change], reason: str) -> Observation:
+    return Observation([refused(reason) for _ in changes])
 
 
 def _answer(run: LiveSearch, baseline: Trace, refusal: str | None) -> ReplayAnswer:
     trace = run.trace
     if refusal is not None:
-        return ReplayAnswer("not_replayable", reason=refusal)
+        return refused(refusal)
     sizes = {call.name: sum(len(ranking.ids) for ranking in call.received if ranking) for call in trace.calls}
     assumes = {Assumption("reuse"), *(Assumption("stand_in", name) for name in run.by_rule)}
     if trace.ranking is not None:
@@ -165,7 +166,7 @@ def _answer(run: LiveSearch, baseline: Trace, refusal: str | None) -> ReplayAnsw
         return ReplayAnswer("observed", Ranking([]), "with nothing retrieved, the search fails", assumes)
     failed = next((call.name for call in trace.calls if call.error), "the pipeline")
     reason = f"with the change, {failed} fails ({error}); let it take that input, or give what is removed a bypass="
-    return ReplayAnswer("not_replayable", reason=reason)
+    return refused(reason)
 
 
 def _admits(claim: ReplayAnswer, live: Ranking | None) -> bool:

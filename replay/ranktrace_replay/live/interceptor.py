@@ -25,17 +25,17 @@ class QueryState:
     """The `generate` call at which a search ends, unless answers were asked for."""
     memo: Memo = field(default_factory=Memo)
     scores: dict[Hashable, dict[str, float]] = field(default_factory=dict)
-    flavours: dict[str, ReturnKind] = field(default_factory=dict)
-    meddlers: set[str] = field(default_factory=set)
+    return_kinds: dict[str, ReturnKind] = field(default_factory=dict)
+    mutates_inputs: set[str] = field(default_factory=set)
     """Operators whose changes to their inputs may reach another operator, which a rule in their place would not do."""
     work: Counter[str] = field(default_factory=Counter)
 
 
 class ReplayInterceptor:
-    """Steers one search. With `reuse` off, every operator really runs."""
+    """Applies a change to one search. With `reuse` off, every operator really runs."""
 
-    def __init__(self, bench: QueryState, change: Change, *, reuse: bool = True) -> None:
-        self._bench, self._change, self._reuse = bench, change, reuse
+    def __init__(self, state: QueryState, change: Change, *, reuse: bool = True) -> None:
+        self._state, self._change, self._reuse = state, change, reuse
         self._counts: Counter[str] = Counter()
         self._undo: dict[str, Undo] = {}
         """A block still runs when it is removed or changed, and may alter its inputs in place."""
@@ -67,15 +67,15 @@ class ReplayInterceptor:
         return self._settings(spec, name, bound)[0]
 
     def function(self, call: ActiveCall, function: Callable[..., Any] | None) -> Any:
-        bench, spec = self._bench, call.spec
+        state, spec = self._state, call.spec
         limit = rules.arguments_of(spec.rule).get("limit", "") if spec.rule else ""
-        self.contexts[call.name] = bench.memo.context(call, [limit])
+        self.contexts[call.name] = state.memo.context(call, [limit])
         for value in call.arguments.values():
             if type(value) is str and value in self._withheld:
                 raise self._refuse(ignored_output(self._withheld[value]))
         removed = self._change.removes(call.name)
-        if call.name == bench.stop_at:
-            if removed and isinstance(refusal := bench.facts.removals[spec.name], str):
+        if call.name == state.stop_at:
+            if removed and isinstance(refusal := state.facts.removals[spec.name], str):
                 raise self._refuse(refusal)
             return self._stopping(call, function)
         if "side_effects" in spec.flags and (function is None or not (removed or spec.bypass)):
@@ -90,32 +90,32 @@ class ReplayInterceptor:
             return None
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            flavour = bench.flavours.get(spec.name) or declared_return_kind(function)
+            return_kind = state.return_kinds.get(spec.name) or declared_return_kind(function)
             if spec.bypass is not None and (removed or "side_effects" in spec.flags):
-                return as_return_kind(spec.bypass(*args, **kwargs), flavour)
+                return as_return_kind(spec.bypass(*args, **kwargs), return_kind)
             if removed or fixed:
                 if any(isasyncgen(received.value) for received in call.lists):
-                    return as_return_kind(self._stand_in_later(call, fixed), flavour)
-                return as_return_kind(self._stand_in(call, call.lists, fixed), flavour)
+                    return as_return_kind(self._stand_in_later(call, fixed), return_kind)
+                return as_return_kind(self._stand_in(call, call.lists, fixed), return_kind)
             if self._may_reuse(call):
-                value, remembered = bench.memo.run(call, lambda: function(*args, **kwargs), flavour)
+                value, remembered = state.memo.run(call, lambda: function(*args, **kwargs), return_kind)
             else:
                 value, remembered = function(*args, **kwargs), False
-            bench.work["calls_saved" if remembered else "calls"] += 1
-            bench.flavours[spec.name] = return_kind_of(value)
+            state.work["calls_saved" if remembered else "calls"] += 1
+            state.return_kinds[spec.name] = return_kind_of(value)
             self._watch(call, value)
             return value
 
         return run
 
     def _watch(self, call: ActiveCall, value: Any) -> None:
-        noticed = any(name != ROOT for name, _ in self._bench.facts.survey.rescored)
+        noticed = any(name != ROOT for name, _ in self._state.facts.profile.rescored)
         for given in call.lists if call.spec.rule else ():
             if value is given.value or (noticed and shapes.read(given.value, given.reader) != given.snapshot):
-                self._bench.meddlers.add(call.spec.name)
+                self._state.mutates_inputs.add(call.spec.name)
 
     def _may_reuse(self, call: ActiveCall) -> bool:
-        facts = self._bench.facts
+        facts = self._state.facts
         record = facts.operators.get(call.spec.name)
         # What an operator reads or runs besides its arguments may be just what the change altered.
         self_contained = record is not None and not record.encloses and "undeclared" not in call.spec.flags
@@ -163,7 +163,7 @@ class ReplayInterceptor:
     def _stand_in(self, call: ActiveCall, lists: list[Received], fixed: dict[str, Any]) -> Any:
         if not self._change.removes(call.name):
             return self._by_rule(call, lists, fixed)
-        facts = self._bench.facts
+        facts = self._state.facts
         removal = facts.removals[call.spec.name]
         if isinstance(removal, str):
             raise self._refuse(removal)
@@ -186,13 +186,13 @@ class ReplayInterceptor:
 
     def _by_rule(self, call: ActiveCall, lists: list[Received], fixed: dict[str, Any]) -> Any:
         """The code cannot be given the new value, so its checked rule runs in its place."""
-        spec, facts = call.spec, self._bench.facts
+        spec, facts = call.spec, self._state.facts
         record = facts.operators[spec.name]
         usable = spec.rule is not None and spec.rule.computable and spec.name not in facts.distrust
         fits = record.shapes_in <= record.shapes_out | {"list:"} and not any(received.reader for received in lists)
         # A fusion may follow its rule and yet hand on the scores that its candidates came with.
         scores_alike = record.scores_follow or record.rescores or record.shapes_out <= {"list:", "list:id"}
-        if spec.rule is None or not (usable and fits and scores_alike) or spec.name in self._bench.meddlers:
+        if spec.rule is None or not (usable and fits and scores_alike) or spec.name in self._state.mutates_inputs:
             raise self._refuse(f"the code of {call.name} cannot be given that value; make it an argument of a function")
         values = {**spec.defaults, **{n: v.value if type(v) is Held else v for n, v in call.arguments.items()}}
         rule = rules.resolve(spec.rule, values)
@@ -200,12 +200,12 @@ class ReplayInterceptor:
         return ops.apply(dataclasses.replace(rule, **fixed), [received.value for received in lists], call)
 
     def known_scores(self, call: ActiveCall) -> dict[str, float] | None:
-        bench = self._bench
-        if not self._reuse or call.spec.name in bench.facts.distrust:
+        state = self._state
+        if not self._reuse or call.spec.name in state.facts.distrust:
             return None
-        known = bench.scores.setdefault((call.name, self.contexts[call.name]), {})
+        known = state.scores.setdefault((call.name, self.contexts[call.name]), {})
         snapshot = call.lists[0].snapshot if call.lists else None
-        bench.work["scores_saved"] += sum(key in known for key in snapshot[0].ids) if snapshot else 0
+        state.work["scores_saved"] += sum(key in known for key in snapshot[0].ids) if snapshot else 0
         return known
 
 

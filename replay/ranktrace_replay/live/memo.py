@@ -99,7 +99,7 @@ def declared_return_kind(function: Any) -> ReturnKind:
     return "coroutine" if inspect.iscoroutinefunction(function) else "value"
 
 
-def as_return_kind(value: Any, flavour: ReturnKind) -> Any:
+def as_return_kind(value: Any, return_kind: ReturnKind) -> Any:
     """A ready value, in the form that the operator's callers expect."""
 
     async def later() -> Any:
@@ -109,9 +109,15 @@ def as_return_kind(value: Any, flavour: ReturnKind) -> Any:
         for item in await later():
             yield item
 
-    if flavour == "value" or flavour == return_kind_of(value):
+    if return_kind == "value" or return_kind == return_kind_of(value):
         return value
-    return later() if flavour == "coroutine" else each_later() if flavour == "async_iterator" else (x for x in value)
+    return (
+        later()
+        if return_kind == "coroutine"
+        else each_later()
+        if return_kind == "async_iterator"
+        else (x for x in value)
+    )
 
 
 class _Kept(NamedTuple):
@@ -161,11 +167,11 @@ class Memo:
         except Exception:  # Whatever cannot be compared is run again.
             return None
 
-    def run(self, call: ActiveCall, compute: Callable[[], Any], flavour: ReturnKind) -> tuple[Any, bool]:
+    def run(self, call: ActiveCall, compute: Callable[[], Any], return_kind: ReturnKind) -> tuple[Any, bool]:
         """The call's result, and whether it was remembered."""
         key = self._key(call)
         if key in self._outputs:
-            return as_return_kind(self._recall(call, key), flavour), True
+            return as_return_kind(self._recall(call, key), return_kind), True
         value = compute()
         if key is None:
             return value, False

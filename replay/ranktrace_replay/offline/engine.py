@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from ranktrace import rules
 from ranktrace.internal import PIPELINE, Call, Input, Ranking, Trace
-from ranktrace_collector.store.interface import Learned
+from ranktrace_collector import Learned
 from ranktrace_replay import rule_table
 from ranktrace_replay.change import Change, divide_settings
 from ranktrace_replay.partial_ranking import PartialRanking, Value, completions, longest, without_scores
@@ -35,6 +35,14 @@ class ReplayAnswer:
     sizes: dict[str, int] = field(default_factory=dict)
     """How many candidates each call with a changed input gets, at most."""
 
+    @property
+    def ids(self) -> list[str] | None:
+        return list(self.outcome.ids) if isinstance(self.outcome, Ranking) else None
+
+
+def refused(reason: str) -> ReplayAnswer:
+    return ReplayAnswer("not_replayable", reason=reason)
+
 
 class Unknown(NamedTuple):
     reason: str
@@ -43,18 +51,16 @@ class Unknown(NamedTuple):
 def replay_trace(trace: Trace, change: Change, facts: Facts, learned: Sequence[Learned] = ()) -> ReplayAnswer:
     root = trace.root
     if trace.imported:
-        return ReplayAnswer("not_replayable", reason=IMPORTED)
+        return refused(IMPORTED)
     if root is None or not trace.whole:
-        return ReplayAnswer("not_replayable", reason="some of its spans are missing from the store; record it again")
+        return refused("some of its spans are missing from the store; record it again")
     if root.error is not None:
-        return ReplayAnswer("not_replayable", reason=f"the search failed, and might not with the change; {_LIVE}")
+        return refused(f"the search failed, and might not with the change; {_LIVE}")
     if root.output is None or not root.output.complete:
-        return ReplayAnswer(
-            "not_replayable", reason="its final ranking is not recorded in full; see `ranktrace explain`"
-        )
+        return refused("its final ranking is not recorded in full; see `ranktrace explain`")
     replay = _OfflineReplay(trace, change, facts, learned)
-    if replay.graph not in facts.survey.graphs:
-        return ReplayAnswer("not_replayable", reason="it arrived while the replay was running; run the replay again")
+    if replay.graph not in facts.profile.graphs:
+        return refused("it arrived while the replay was running; run the replay again")
     outcome = replay.final(root) or root.output
     if isinstance(outcome, Unknown):
         return ReplayAnswer("not_replayable", reason=outcome.reason, sizes=replay.sizes)
@@ -74,7 +80,7 @@ class _OfflineReplay:
         self.graph = frozenset([call.name for call in trace.calls])
         self.new: dict[int, Value | Unknown] = {}
         """The output of each call for which it is, or may be, other than recorded."""
-        self.kin: set[int] = set()
+        self.sharing: set[int] = set()
         """The calls whose outputs may now share objects that they did not share when recorded."""
         self.assumes: set[Assumption] = set()
         self.sizes: dict[str, int] = {}
@@ -107,7 +113,7 @@ class _OfflineReplay:
             if call.wiring.parent == parent and (value := self._output(call)) is not None and value != call.output:
                 self.new[call.position] = value
                 # A handful of searches cannot show that no operator overwrites a list that another reads later.
-                if len(self.facts.survey.searches) < ENOUGH:
+                if len(self.facts.profile.searches) < ENOUGH:
                     self._expose(call)
         if deciders := self.facts.deciders.get(name):
             for position in self.new:
@@ -159,7 +165,7 @@ class _OfflineReplay:
             for source in argument.sources:
                 if (
                     source in self.new
-                    and self.calls[source].name in self.facts.survey.arguments[name, argument.name].sources
+                    and self.calls[source].name in self.facts.profile.arguments[name, argument.name].sources
                 ):
                     cause = self.new[source]
                     if self.change.removes(self.calls[source].name) or not isinstance(cause, Unknown):
@@ -184,7 +190,7 @@ class _OfflineReplay:
             return self._disturbed(call) if "echo" in call.wiring.flags else Unknown("its query is restored")
         if removal is Removal.NOTHING:
             return Ranking([])
-        if call.name in self.facts.survey.irregular and (disturbed := self._disturbed(call)):
+        if call.name in self.facts.profile.irregular and (disturbed := self._disturbed(call)):
             return disturbed
         inputs = self._inputs(call) or self._as_recorded(call, [None] * len(call.received))
         if isinstance(inputs, Unknown):
@@ -194,19 +200,19 @@ class _OfflineReplay:
 
     def _expose(self, changed: Call) -> None:
         """Objects from its inputs now go where they did not, and an operator there may overwrite their scores."""
-        kin = {changed.position}
+        sharing = {changed.position}
         for call in reversed(self.calls[: changed.position + 1]):
-            if call.position in kin:
-                kin.update(_sources(call))
+            if call.position in sharing:
+                sharing.update(_sources(call))
         for call in self.calls:
-            if not kin.isdisjoint(_sources(call)):
-                kin.add(call.position)
-        self.kin |= kin
+            if not sharing.isdisjoint(_sources(call)):
+                sharing.add(call.position)
+        self.sharing |= sharing
 
     def _overwritten(self, source: int, reader: int) -> bool:
         """Whether an operator that ran between the two may now have changed the source's scores in place."""
-        return source in self.kin and any(
-            call.position in self.kin and call.operator in self.facts.writers and not self.change.removes(call.name)
+        return source in self.sharing and any(
+            call.position in self.sharing and call.operator in self.facts.writers and not self.change.removes(call.name)
             for call in self.calls[source + 1 : reader]
         )
 
@@ -233,9 +239,9 @@ class _OfflineReplay:
         self, name: str, slot: int, edge: Input | None, recorded: Ranking | None, after: int, position: int
     ) -> Value | Unknown | None:
         """What a slot gets now. None if that is what it got."""
-        if (earlier := self._changed_before(after)) is None and not self.kin:
+        if (earlier := self._changed_before(after)) is None and not self.sharing:
             return None
-        survey, key = self.facts.survey, (name, slot)
+        profile, key = self.facts.profile, (name, slot)
         feeds = self.facts.feeds(self.graph, key)
         sources = [source for source in edge.sources if self.calls[source].name in feeds] if edge else []
         where = f"the input of {name}" if slot != RESULT else f"what {name or 'the pipeline'} returns"
@@ -248,14 +254,14 @@ class _OfflineReplay:
             return Unknown(f"{where} could be a copy of {either}; pass the list itself, or {_LIVE}")
         if isinstance(value, Unknown):
             return value
-        if key in survey.copied:
+        if key in profile.copied:
             self.assumes.add(Assumption("copy", name, str(slot)))
-            if value is not None and longest(value) > survey.longest[key]:
+            if value is not None and longest(value) > profile.longest[key]:
                 return Unknown(
-                    f"{where} is a copy that was never seen to pass more than {survey.longest[key]} candidates, and "
+                    f"{where} is a copy that was never seen to pass more than {profile.longest[key]} candidates, and "
                     f"may be a cut; make that an operator, or {_LIVE}"
                 )
-        if key in survey.rescored or self._overwritten(sources[-1], position):
+        if key in profile.rescored or self._overwritten(sources[-1], position):
             if value is None and recorded is not None and not recorded.complete:
                 return Unknown(f"{where} is not recorded in full; {_LIVE}")
             value = value or recorded

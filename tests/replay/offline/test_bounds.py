@@ -17,7 +17,7 @@ from ranktrace_replay.pipeline_profile import Facts, PipelineProfile
 NAMES = [f"{family}{cut}" for family in FAMILIES for cut in ("", "@1", "@3")] + ["ndcg(gain=exp)@4", "map(rel=2)"]
 METRICS = [Metric.parse(name) for name in NAMES]
 SHARES = [metric for metric in METRICS if metric.family == "judged" or str(metric) == "precision"]
-MOST_WORLDS = 6_000
+MOST_COMPLETIONS = 6_000
 
 
 def stage(kind, k, table, ids):
@@ -63,9 +63,9 @@ class Chain:
 
         with Session() as session:
             trace = session.record(search, ["q"], {}, query="q")
-        survey = PipelineProfile()
-        survey.add(trace)
-        return replay_trace(trace, Change.of("s0"), Facts(survey))
+        profile = PipelineProfile()
+        profile.add(trace)
+        return replay_trace(trace, Change.of("s0"), Facts(profile))
 
     def rankings(self):
         """Every final ranking that the record allows, or None if there are too many tables to try."""
@@ -76,7 +76,7 @@ class Chain:
             known = self.ids if kind == "cut" else recorded if kind == "keep" else output
             unknown = sorted(reach.difference(known))
             values = [True, False] if kind == "keep" else between({table[each] for each in output}, len(unknown))
-            if len(values) ** len(unknown) * len(lists) > MOST_WORLDS:
+            if len(values) ** len(unknown) * len(lists) > MOST_COMPLETIONS:
                 return None
             tables = (table | dict(zip(unknown, each, strict=True)) for each in product(values, repeat=len(unknown)))
             allowed = [each for each in tables if stage(kind, k, each, recorded) == output]
@@ -115,7 +115,7 @@ def test_bounds_on_small_chains_are_attained(seed):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_closed_form_is_attained_with_one_scorer_on_long_lists(seed):
-    """No cut stands before the scorer, and the lists are too long for their worlds to be listed."""
+    """No cut stands before the scorer, and the lists are too long for their completions to be listed."""
     rng, bounded = random.Random(seed), 0
     for _ in range(50):
         before, after = ["keep"] * rng.randint(0, 1), rng.choices(["keep", "cut"], k=rng.randint(0, 3))

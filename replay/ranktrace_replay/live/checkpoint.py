@@ -1,0 +1,64 @@
+"""The answers of a live replay so far, kept in the store so that an interrupted one can be resumed."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from ranktrace.internal import InputError, Ranking
+from ranktrace_collector import Result
+from ranktrace_evaluation.fingerprint import Fingerprint, is_on_record
+from ranktrace_replay.live.engine import Observation
+from ranktrace_replay.offline.engine import ReplayAnswer
+from ranktrace_replay.pipeline_profile import Assumption
+from ranktrace_replay.source import TraceSource, opened
+
+_SAVE_EVERY_SECONDS = 5.0
+_SAVE_EVERY_SEARCHES = 200
+
+
+class ReplayCheckpoint:
+    def __init__(self, traces: TraceSource, kind: str, fingerprint: Fingerprint, restart: bool) -> None:
+        self._traces, self.kind, self._fingerprint = traces, kind, fingerprint
+        self._pending: dict[str, Observation] = {}
+        self._saved_at = time.monotonic()
+        with opened(traces.db) as store:
+            if restart:
+                store.delete_results(traces.scope, kind)
+            parts = store.results(traces.scope, kind)
+        # Of answers from another machine, nothing says what code gave them.
+        parts = [part for part in parts if is_on_record(part.key.partition(":")[0])]
+        self.resumed = [part.key.partition(":")[0] for part in parts]
+        """The fingerprints that the earlier answers were made under."""
+        if cause := fingerprint.changes_since(self.resumed):
+            raise InputError(
+                f"an interrupted replay of this cannot be resumed, as {cause}. Put that back, or pass --restart."
+            )
+        self._earlier = {key: seen for part in parts for key, seen in part.body.items()}
+
+    def earlier(self, case: str) -> Observation | None:
+        if (saved := self._earlier.get(case)) is None:
+            return None
+        answers = [
+            ReplayAnswer(label, None if ids is None else Ranking(ids), reason, {Assumption(*a) for a in assumes}, sizes)
+            for label, ids, reason, assumes, sizes in saved["answers"]
+        ]
+        return Observation(answers, saved["baseline"], saved["drift"])
+
+    def add(self, case: str, seen: Observation) -> None:
+        self._pending[case] = seen
+        if time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS or len(self._pending) >= _SAVE_EVERY_SEARCHES:
+            self.close()
+
+    def close(self) -> None:
+        if self._pending:
+            body = {case: _plain(seen) for case, seen in self._pending.items()}
+            learned = [lesson for seen in self._pending.values() for lesson in seen.learned]
+            key = f"{self._fingerprint.cite()}:{next(iter(body))}"
+            self._traces.keep([Result(self._traces.scope, self.kind, key, body)], learned)
+        self._pending, self._saved_at = {}, time.monotonic()
+
+
+def _plain(seen: Observation) -> dict[str, Any]:
+    answers = [(a.label, a.ids, a.reason, sorted(a.assumes), a.sizes) for a in seen.answers]
+    return {"answers": answers, "baseline": seen.baseline, "drift": seen.drift}

@@ -1,0 +1,316 @@
+"""Replay's results in words: one-sentence summaries, assumptions, and the sections that commands and pages show."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+from ranktrace_collector import RunRecord
+from ranktrace_evaluation import formats
+from ranktrace_evaluation.formats import counted, span
+from ranktrace_evaluation.runs import model_caution
+from ranktrace_evaluation.sections import Section, Table
+from ranktrace_replay.change import Change
+from ranktrace_replay.pipeline_profile import RESULT, Assumption, Facts, known_rule
+from ranktrace_replay.results import (
+    Attribution,
+    Audit,
+    Contribution,
+    Effect,
+    LiveReport,
+    QueryReplay,
+    Replay,
+    RuleHint,
+    Similarity,
+    Suggestion,
+    Suggestions,
+)
+
+_LISTED = 5
+_FEEDBACK = "Feedback stands in for labels. Only what was shown could get any, so it favours the recorded ranking."
+_GENERAL = {
+    "pure": (
+        "Operators are deterministic, read only their arguments, and know a candidate by its id and score. "
+        "What one changes in place matters only through what it returns, unless a recorded search shows otherwise."
+    ),
+    "branch": (
+        "The change sends no search down a branch that no recorded search with the same calls took. "
+        "Untraced code that never cut or sorted a list in place would not now."
+    ),
+    "reuse": "An operator gives the same result for the same arguments, so repeated calls were reused.",
+}
+
+
+def label_warnings(run: RunRecord | None) -> tuple[str, ...]:
+    return model_caution(run.manifest) if run else (_FEEDBACK,)
+
+
+def assumptions(assumes: Iterable[Assumption], all_facts: Collection[Facts]) -> tuple[str, ...]:
+    """The particular ones first."""
+    ordered = sorted(
+        assumes, key=lambda assumption: (assumption.kind in _GENERAL, assumption.kind != "rule", assumption)
+    )
+    return tuple(_assumption(assumption, all_facts) for assumption in ordered)
+
+
+def _assumption(assumption: Assumption, all_facts: Collection[Facts]) -> str:
+    kind, name, detail = assumption
+    if kind in _GENERAL:
+        return _GENERAL[kind]
+    if kind == "copy":
+        return f"{_capital(_slot(name, detail))} is a copy that never cut or reordered anything, and would not now."
+    if kind == "argument":
+        record = next(f.profile.arguments[name, detail] for f in all_facts if (name, detail) in f.profile.arguments)
+        if record.sources:
+            return f"The argument `{detail}` of {name} always equalled one that was traced, and would still."
+        always = record.first.value if record.first.faithful else "the same"
+        return f"The argument `{detail}` of {name} was always {always}, and does not depend on earlier results."
+    texts = {text for facts in all_facts if name in facts.operators for text in facts.operators[name].rules}
+    types = " or ".join(sorted({type(rule).__name__ for rule in map(known_rule, texts) if rule}))
+    if kind == "stand_in":
+        return f"The code of {name} cannot be given the new value, so its {types} rule ran in its place."
+    return f"{name} follows its {types} rule beyond the inputs that it was recorded with."
+
+
+def withdrawal(assumption: Assumption, how: str) -> str:
+    kind, name, detail = assumption
+    opening = {
+        "rule": f"The rule of {name} is wrong:",
+        "argument": f"The argument `{detail}` of {name} depends on earlier results: it",
+        "copy": f"{_capital(_slot(name, detail if kind == 'copy' else '0'))} is no plain copy: it",
+        "branch": f"What {name} returns decides which operators run: it",
+        "pure": f"{name} depends on more than its arguments: it",
+    }.get(kind, f"An offline answer about {name}")
+    return f"{opening} {how}."
+
+
+def _slot(name: str, slot: str) -> str:
+    return f"what {name or 'the pipeline'} returns" if int(slot) == RESULT else f"input {int(slot) + 1} of {name}"
+
+
+def _capital(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
+def effect_summary(change: Change, effect: Effect, labels: Mapping[str, int]) -> str:
+    """One sentence, worded by the informative side of the limits."""
+    metric, low, high = effect.metric, effect.delta_low, effect.delta_high
+    opening = _capital(str(change))
+    if labels.get("not_replayable", 0) == sum(labels.values()):
+        return f"{opening}, {metric} is unknown: no query can be replayed."
+    if effect.delta is not None and effect.after is not None:
+        if not effect.wins and not effect.losses:
+            return f"{opening}, {metric} stays at {effect.before:.4f} on every query."
+        move = "rises" if effect.delta > 0 else "falls" if effect.delta < 0 else "goes"
+        moved = f"{opening}, {metric} {move} from {effect.before:.4f} to {effect.after:.4f} ({effect.delta:+.4f})"
+        return moved + (
+            ", which could be chance." if effect.n > 1 and effect.interval[0] < 0 < effect.interval[1] else "."
+        )
+    name = next(iter(change.without)) if len(change.without) == 1 and not change.settings else None
+    if high < 0:
+        least = _down(-high)
+        finding = (
+            f"{name} earns at least {least} of {metric}" if name else f"{opening}, {metric} falls by at least {least}"
+        )
+    elif low > 0:
+        least = _down(low)
+        finding = (
+            f"{name} costs at least {least} of {metric}" if name else f"{opening}, {metric} rises by at least {least}"
+        )
+    elif high <= -low:
+        finding = f"{opening}, {metric} " + (f"could rise by at most {_up(high)}" if high else "cannot rise")
+    else:
+        finding = f"{opening}, {metric} " + (f"could fall by at most {_up(-low)}" if low else "cannot fall")
+    return f"{finding}: it would go from {effect.before:.4f} to between {effect.low:.4f} and {effect.high:.4f}."
+
+
+def _down(value: float) -> str:
+    """Rounded so that the claim stays true."""
+    return f"{int(value * 1000 + 1e-9) / 1000:.3f}" if value >= 0.001 else f"{value:.1e}"
+
+
+def _up(value: float) -> str:
+    return f"{math.ceil(value * 1000 - 1e-9) / 1000:.3f}"
+
+
+def overlap_summary(change: Change, similarity: Similarity, n: int) -> str:
+    low, high = similarity.overlap
+    share = f"{low:.1%}" if high - low < 5e-4 else f"between {low:.1%} and {high:.1%}"
+    order = " but changes order" if low == 1 and similarity.rank_biased_overlap[1] < 1 - 5e-4 else ""
+    searches = counted(n, "search", "searches")
+    return f"{_capital(str(change))}, {share} of the top {similarity.k} stays{order}, over {searches}."
+
+
+def query_summary(change: Change, answer: QueryReplay, metric: str, recorded: Sequence[str], k: int) -> str:
+    before, after, opening = answer.before, answer.after, _capital(str(change))
+    if before is not None and after == before:
+        return f"{opening}, {metric} stays at {before:.4f}."
+    if before is not None and after is not None:
+        return f"{opening}, {metric} {'rises' if after > before else 'falls'} from {before:.4f} to {after:.4f}."
+    if before is not None and answer.low is not None:
+        return f"{opening}, {metric} goes from {before:.4f} to between {answer.low:.4f} and {answer.high:.4f}."
+    if answer.ranking is None:
+        return f"{opening}, what this search would return is unknown."
+    old, new = recorded[:k], answer.ranking[:k]
+    if set(old) == set(new):
+        return (
+            f"{opening}, the top {k} {'stays as it is' if old == new else 'has the same documents in another order'}."
+        )
+    return f"{opening}, the top {k} gains {counted(len({*new} - {*old}), 'document')} and loses {len({*old} - {*new})}."
+
+
+def attribution_summary(contributions: Sequence[Contribution], metric: str) -> str:
+    def amount(contribution: Contribution, value: float) -> str:
+        return f"{value:.4f}" if contribution.delta is not None else f"at least {_down(value)}"
+
+    shown = [contribution for contribution in contributions if contribution.significant]
+    earner = min((c for c in shown if c.effect.delta_high < 0), key=lambda c: c.effect.delta_high, default=None)
+    harmer = max((c for c in shown if c.effect.delta_low > 0), key=lambda c: c.effect.delta_low, default=None)
+    parts = [f"{earner.name} earns {amount(earner, -earner.effect.delta_high)}"] if earner else []
+    parts += [f"{harmer.name} costs {amount(harmer, harmer.effect.delta_low)}"] if harmer else []
+    unknown = [
+        contribution.name for contribution in contributions if contribution.label in ("bounded", "not_replayable")
+    ]
+    finding = f"Of {metric}, {' and '.join(parts)}." if parts else f"No one operator is shown to move {metric}."
+    return finding + (f" For {', '.join(unknown)}, only limits are known." if unknown else "")
+
+
+def suggestions_summary(confirmed: Sequence[Suggestion], metric: str, tried: int, unsettled: int) -> str:
+    """`unsettled` counts the changes that only a live run could settle."""
+    if not confirmed:
+        return (
+            f"No change is supported: of {tried} tried, none is shown to raise {metric} or to save time without harm."
+            + (f" The record cannot settle {unsettled} of them; --live would." if unsettled else "")
+        )
+    best = confirmed[0]
+    opening, effect = _capital(best.change), best.effect
+    if best.goal == "latency":
+        return f"{opening}, a search is about {-best.latency_delta_ms:,.0f} ms faster, and {metric} holds."
+    gain = f"at least {_down(effect.delta_low)}" if effect.delta is None else f"{effect.delta:.4f}"
+    return f"{opening}, {metric} rises by {gain} on {effect.n:,} queries that had no say in the choice."
+
+
+def replay_sections(result: Replay) -> Iterator[Section]:
+    answers = ", ".join(f"{count:,} {label}" for label, count in result.labels.items())
+    yield Section(sentences=[result.summary, f"Answers: {answers}."])
+    if result.labels.get("not_replayable") != result.n:
+        rows = (
+            {"metric": e.metric, "before": formats.metric(e.before), "after": span(e.low, e.high), **_cells(e, "delta")}
+            for e in result.effects
+        )
+        yield Section(table=Table.of(rows, text=["metric"]))
+        yield Section(sentences=list(_other_effects(result)))
+    yield Section("Why", items=[f"{count:,}: {reason}" for reason, count in result.reasons.items()][:_LISTED])
+    if result.audit is not None:
+        yield from _audit_sections(result.audit)
+    yield from evidence_sections(result.live, result.hints, result.assumes)
+
+
+def _cells(effect: Effect, delta: str) -> dict[str, str]:
+    undecided = f", {effect.undecided} open" if effect.undecided else ""
+    return {
+        delta: span(effect.delta_low, effect.delta_high, sign=True),
+        "95% interval": span(*effect.interval, sign=True),
+        "win/loss/tie": f"{effect.wins}/{effect.losses}/{effect.ties}{undecided}",
+    }
+
+
+def _other_effects(result: Replay) -> Iterator[str]:
+    similarity, cost = result.similarity, result.cost_delta_per_1000
+    overlap, biased = span(*similarity.overlap), span(*similarity.rank_biased_overlap)
+    yield f"Overlap at {similarity.k}: {overlap}. Rank-biased overlap: {biased}."
+    priced = f", and {formats.amount(cost, sign=True)} in cost per 1,000" if cost else ""
+    yield f"Estimated from the record: {formats.duration(result.latency_delta_ms, sign=True)} a search{priced}."
+    if len(result.queries) == 1 and result.queries[0].ranking is not None:
+        yield f"New ranking: {' '.join(result.queries[0].ranking) or '(empty)'}"
+
+
+def _audit_sections(audit: Audit) -> Iterator[Section]:
+    found = "no offline answer disagrees" if audit.compared else "nothing was checked, and --live shows why"
+    if audit.disagreements:
+        found = f"{len(audit.disagreements):,} offline answers disagree"
+    items = [f"{each.query_id} ({each.label}): {each.reason}" for each in audit.disagreements[:_LISTED]]
+    if audit.drifted:
+        items.append(f"{audit.drifted:,} differ from their record even unchanged.")
+    if audit.nondeterministic:
+        items.append(f"Not deterministic: {', '.join(audit.nondeterministic)}.")
+    sentence = f"Audit: of {audit.sampled:,} sampled, {audit.compared:,} could be compared with a live run; {found}."
+    yield Section(sentences=[sentence], items=items)
+    yield Section("Withdrawn, here and in later replays", items=audit.withdrawn)
+
+
+def evidence_sections(live: LiveReport | None, hints: Sequence[RuleHint], assumes: Sequence[str]) -> Iterator[Section]:
+    """What a result rests on, and which rules would make it stronger."""
+    if live is not None and live.searches:
+        yield Section(sentences=list(_live_sentences(live)))
+        yield Section("Withdrawn from offline replay", items=live.withdrawn)
+    lines = [line for hint in hints for line in (f"{hint.operator}: {hint.rule}", f"  Use it only if {hint.promise}.")]
+    yield Section("These rules reproduce every recorded call", items=lines)
+    yield Section("Assumes", items=assumes)
+
+
+def _live_sentences(live: LiveReport) -> Iterator[str]:
+    resumed = f" ({live.resumed:,} resumed)" if live.resumed else ""
+    saved = f", and {counted(live.scores_saved, 'score')}" if live.scores_saved else ""
+    ran = f"{counted(live.searches, 'search', 'searches')}{resumed} in {counted(live.calls, 'operator call')}"
+    yield f"Ran {ran}; reuse saved {counted(live.calls_saved, 'call')}{saved}."
+    if live.drifted:
+        where = ", ".join(f"{name} ({count:,})" for name, count in live.drift_at.items())
+        differ = counted(live.drifted, "unchanged search differs from its", "unchanged searches differ from their")
+        yield f"Drift: {differ} record, first at {where}."
+        yield "Their deltas compare the two live runs, and nothing was learned from them."
+    else:
+        yield "No drift: every unchanged search matched its record."
+
+
+def attribution_sections(result: Attribution) -> Iterator[Section]:
+    whole = f"The whole pipeline scores {result.total:.4f} on {formats.queries(result.n)}."
+    yield Section(sentences=[result.summary, whole])
+    priced = any(operator.cost_per_1000 for operator in result.operators)
+    yield Section(table=Table.of((_operator_row(o, priced) for o in result.operators), text=["operator", "label"]))
+    slices = (
+        {"operator": operator.name, "slice": f"{each.key}={each.value}", "n": f"{each.effect.n:,}"}
+        | _cells(each.effect, "without it")
+        | {"win/loss/tie": "", "p (adj.)": formats.p_value(each.p_adjusted)}
+        for operator in result.operators
+        for each in operator.slices
+    )
+    yield Section(table=Table.of(slices, text=["operator", "slice"]))
+    yield Section("Why", items=[f"{each.name}: {each.reason}" for each in result.operators if each.reason])
+    yield from evidence_sections(result.live, result.hints, result.assumes)
+
+
+def _operator_row(operator: Contribution, priced: bool) -> dict[str, str]:
+    figures = _cells(operator.effect, "without it") | {"p (adj.)": formats.p_value(operator.p_adjusted)}
+    share = ""
+    if shapley := operator.shapley:
+        share = span(shapley.low, shapley.high, sign=True) + (f" ± {shapley.error:.4f}" if shapley.error else "")
+    return {
+        "operator": operator.name,
+        "label": operator.label,
+        **(dict.fromkeys(figures, "") if operator.label == "not_replayable" else figures),
+        "Shapley": share,
+        "ms": formats.milliseconds(operator.milliseconds),
+        "cost/1,000": formats.amount(operator.cost_per_1000 if priced else None),
+    }
+
+
+def suggestions_sections(result: Suggestions) -> Iterator[Section]:
+    def listed(standing: str, suggestions: Sequence[Suggestion]) -> Section:
+        rows = (
+            {standing: each.change, "for": each.goal, "label": each.label}
+            | _cells(each.effect, result.metric)
+            | {"ms": formats.milliseconds(each.latency_delta_ms, sign=True)}
+            for each in suggestions
+        )
+        return Section(table=Table.of(rows, text=[standing, "for", "label"]))
+
+    tried = f"Tried {result.tried} changes on {result.chosen_on:,} queries"
+    yield Section(sentences=[result.summary, f"{tried}, keeping {result.tested_on:,} aside to test the best."])
+    yield listed("confirmed", result.suggestions)
+    for best in result.suggestions[:1]:
+        helps, hurts = (formats.some_queries(ids) if ids else "none" for ids in (best.helps, best.hurts))
+        yield Section(sentences=[f"It helps {helps}, and hurts {hurts}."])
+    yield listed("not confirmed", result.unconfirmed)
+    yield listed("unsettled, without --live", result.open)
+    yield from evidence_sections(result.live, (), result.assumes)
