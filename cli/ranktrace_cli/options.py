@@ -12,6 +12,7 @@ import typer
 
 from ranktrace.internal import InputError
 from ranktrace_cli.output import say
+from ranktrace_evaluation.formats import amount, counted
 
 if TYPE_CHECKING:
     from ranktrace_integrations.language_models import LanguageModel, Usage
@@ -38,7 +39,7 @@ Ray = Annotated[
 def say_workers(workers: int | None, *, timed: bool = False) -> None:
     if workers:
         times = ", and was timed there" if timed else ""
-        say(f"\nRan on {workers:,} Ray {'worker' if workers == 1 else 'workers'}{times}.")
+        say(f"\nRan on {counted(workers, 'Ray worker')}{times}.")
 
 
 _TRAFFIC = "Production traces, in place of a run"
@@ -156,8 +157,6 @@ def language_model(
 
 
 def spending(usage: Usage) -> str:
-    from ranktrace_evaluation.diagnosis.explain import counted
-    from ranktrace_evaluation.reports.text import amount
 
     text = f"The judge gave {counted(usage.replies, 'reply', 'replies')}"
     if usage.cached == usage.replies:

@@ -17,29 +17,24 @@ from ranktrace_evaluation.datasets import Dataset, Source, aliases_from_pattern,
 from ranktrace_evaluation.datasets.corpus import corpus_source
 from ranktrace_evaluation.datasets.load import locate
 from ranktrace_evaluation.datasets.records import path_of
-from ranktrace_evaluation.diagnosis.explain import DEFAULT_K, counted
 from ranktrace_evaluation.fingerprint import fingerprinted
+from ranktrace_evaluation.formats import counted, listing
 from ranktrace_evaluation.identifiers import stored_query_id
-from ranktrace_evaluation.metrics import DEFAULT_METRICS, Metric
+from ranktrace_evaluation.metrics import DEFAULT_K, DEFAULT_METRICS, Metric, parse_metrics
 from ranktrace_evaluation.ray.cluster import Cluster, RaySettings, connected
 from ranktrace_evaluation.ray.pool import RayPool, ShippedCode
-from ranktrace_evaluation.reports.summary import Evaluation, RunTotals, RunWarnings, parse_metrics, stale_of
+from ranktrace_evaluation.reports.rows import ScoredQuery
+from ranktrace_evaluation.reports.summary import Evaluation, RunTotals, stale_of
+from ranktrace_evaluation.reports.warnings import RunWarnings
 from ranktrace_evaluation.runner import provenance
 from ranktrace_evaluation.runner.attempts import CallOptions, answers
-from ranktrace_evaluation.runner.cases import (
-    Case,
-    Workload,
-    approved,
-    exclusions,
-    score_unstored,
-    trec_answers,
-    workload,
-)
+from ranktrace_evaluation.runner.cases import Case, Workload, approved, exclusions, workload
 from ranktrace_evaluation.runner.checkpoint import Checkpoint, answered
 from ranktrace_evaluation.runner.pool import CallerPool, is_url, open_pool
 from ranktrace_evaluation.runner.target import remember
+from ranktrace_evaluation.runner.trec import score_unstored, trec_answers
 from ranktrace_evaluation.runner.writer import RunWriter
-from ranktrace_evaluation.runs import REVISIONS, Execution, JudgedQuery, Manifest, Options, listing
+from ranktrace_evaluation.runs import REVISIONS, Execution, JudgedQuery, Manifest, Options
 
 MAX_CONCURRENCY = 256
 MAX_RETRIES = 10
@@ -256,23 +251,24 @@ class _EvaluationJob:
 
 def _from_trec_run(job: _EvaluationJob, path: str | os.PathLike[str], *, store: bool) -> Evaluation:
     rankings, name, cases = read_trec_run(path), job.name or Path(path).stem, job.cases
-    options, warnings = job.manifest.options, [*job.manifest.warnings, *map(provenance.scrubbed, rankings.warnings)]
+    warnings = [*job.manifest.warnings, *map(provenance.scrubbed, rankings.warnings)]
     unjudged = sum(query not in job.dataset.judgments for query in rankings)
     if unjudged == len(rankings):
         theirs, ours = (listing(list(map(stored_query_id, ids)), 3) for ids in (rankings, job.dataset.judgments))
         warnings.append(f"no query of the run file ({theirs}) is among the judged ones ({ours}).")
     unjudged = max(unjudged, job.dataset.unjudged)
-    if pattern := options.match_pattern:
+    if pattern := job.manifest.options.match_pattern:
         cases = [
-            case.keyed(aliases_from_pattern(rankings[case.query.id].ids, pattern), options)
+            case.keyed(aliases_from_pattern(rankings[case.query.id].ids, pattern))
             if case.query.id in rankings
             else case
             for case in cases
         ]
     if not store:
-        result = score_unstored(rankings, cases, job.metrics, name, unjudged, warnings)
+        totals, query_warnings = score_unstored(rankings, cases, job.metrics)
+        result = totals.result("", name, unjudged, [*query_warnings, *warnings], job.manifest.missing)
         stale = [each for case in cases if case.stale for each in stale_of(case.answered(None))]
-        return replace(result, missing=job.manifest.missing, stale=tuple(stale))
+        return replace(result, stale=tuple(stale))
     target = provenance.shown_path(path, Path.cwd())
     manifest = replace(
         _with_provenance(job), source="trec_run", target=target, unjudged=unjudged, warnings=tuple(warnings)
@@ -394,7 +390,8 @@ def _publish(
     for answer in found:
         answer = _with_run_settings(answer, job)
         job.writer.add(answer)
-        observed.add(answer, totals.add(answer))
+        totals.add(row := ScoredQuery(answer, job.metrics))
+        observed.add(answer, row.graph)
         query_warnings.add(answer)
         incomplete |= answer.index_incomplete
     revisions = observed.revisions()

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ranktrace.internal import InputError
 from ranktrace_cli.options import Json
-from ranktrace_cli.output import emit, say, working
+from ranktrace_cli.output import emit, show_sections, working
+from ranktrace_evaluation.formats import counted
+from ranktrace_evaluation.sections import Section
+
+if TYPE_CHECKING:
+    from ranktrace_evaluation.datasets import Validation
 
 _SHOWN_PER_KIND = 10
+_LISTED = 20
 
 
 def validate(
@@ -36,9 +44,7 @@ def validate(
 
     Exits with 2 on any error.
     """
-    from ranktrace.internal import InputError
     from ranktrace_evaluation.datasets import validate_dataset
-    from ranktrace_evaluation.diagnosis.explain import counted
 
     if folder is not None and folder.lower().endswith((".yaml", ".yml")):
         from ranktrace_cli.commands.sweep import check_config
@@ -60,30 +66,28 @@ def validate(
             match_on=match_on,
             match_pattern=match_pattern,
         )
-    if as_json:
-        emit(result)
-    else:
-        for kind, count in result.counts.items():
-            for problem in [problem for problem in result.problems if problem.kind == kind][:_SHOWN_PER_KIND]:
-                say(f"{problem.severity}: {problem.message}")
-            if count > _SHOWN_PER_KIND:
-                say(f"... and {count - _SHOWN_PER_KIND:,} more of this kind ({kind.replace('_', ' ')}).")
-        sizes = [
-            (result.queries, "query", "queries"),
-            (result.judged_queries, "judged query", "judged queries"),
-            (result.judgments, "judgment", "judgments"),
-            (result.documents, "document", "documents"),
-        ]
-        read = ", ".join(counted(count, one, many) for count, one, many in sizes if count is not None)
-        found = f"{counted(result.error_count, 'error')}, {counted(result.warning_count, 'warning')}"
-        say(f"{found if result.counts else 'No problems'}{' in ' if read else ''}{read}.")
-        if result.judgments and result.documents is None:
-            say("No corpus was read, so the judged document ids were not checked.")
+    emit(result) if as_json else show_sections([Section(sentences=list(_findings(result)))])
     if not result.valid:
         raise typer.Exit(2)
 
 
-_LISTED = 20
+def _findings(result: Validation) -> Iterator[str]:
+    for kind, count in result.counts.items():
+        for problem in [problem for problem in result.problems if problem.kind == kind][:_SHOWN_PER_KIND]:
+            yield f"{problem.severity}: {problem.message}"
+        if count > _SHOWN_PER_KIND:
+            yield f"... and {count - _SHOWN_PER_KIND:,} more of this kind ({kind.replace('_', ' ')})."
+    sizes = [
+        (result.queries, "query", "queries"),
+        (result.judged_queries, "judged query", "judged queries"),
+        (result.judgments, "judgment", "judgments"),
+        (result.documents, "document", "documents"),
+    ]
+    read = ", ".join(counted(count, one, many) for count, one, many in sizes if count is not None)
+    found = f"{counted(result.error_count, 'error')}, {counted(result.warning_count, 'warning')}"
+    yield f"{found if result.counts else 'No problems'}{' in ' if read else ''}{read}."
+    if result.judgments and result.documents is None:
+        yield "No corpus was read, so the judged document ids were not checked."
 
 
 def snapshot(
@@ -99,9 +103,7 @@ def snapshot(
     json: Json = False,
 ) -> None:
     """Record a corpus by content hash, compare it with an earlier one, and find stale judgments."""
-    from ranktrace.internal import InputError
     from ranktrace_evaluation import snapshots
-    from ranktrace_evaluation.diagnosis.explain import counted
 
     if pin is not None and qrels is None:
         raise InputError("--pin writes the judgments that --qrels names. Pass --qrels too.")
@@ -118,23 +120,23 @@ def snapshot(
     if json:
         return emit({"documents": len(now.documents), "hash": now.hash, "changes": changes, "review": review})
     saved = f"Saved as {out}." if out else "" if since or qrels else "Keep it with --out FILE."
-    say(f"{corpus} has {counted(len(now.documents), 'document')}, with corpus hash {now.hash[:12]}. {saved}".strip())
+    summary = f"{corpus} has {counted(len(now.documents), 'document')}, with corpus hash {now.hash[:12]}. {saved}"
+    sections = [Section(sentences=[summary.strip()])]
     if changes is not None:
         lists = vars(changes) | {"moved": [f"{old} -> {new}" for old, new in changes.moved.items()]}
         counts = ", ".join(f"{len(ids):,} {change}" for change, ids in lists.items() if ids)
-        say(f"\nSince {since}: {counts or 'no change'}.")
-        for change, ids in lists.items():
-            _list([f"{change:<7}  {id}" for id in ids])
+        items = [line for change, ids in lists.items() for line in _first([f"{change:<7}  {id}" for id in ids])]
+        sections.append(Section(sentences=[f"Since {since}: {counts or 'no change'}."], items=items))
     if review is not None:
-        say(
-            f"\n{pin or qrels} has {counted(review.judgments, 'judgment')}: {len(review.stale):,} stale, "
+        summary = (
+            f"{pin or qrels} has {counted(review.judgments, 'judgment')}: {len(review.stale):,} stale, "
             f"{review.unpinned:,} not pinned, {review.pending:,} awaiting review."
         )
-        _list([f"{each.change:<7}  {each.doc_id} (query {each.query_id})" for each in review.stale])
+        items = _first([f"{each.change:<7}  {each.doc_id} (query {each.query_id})" for each in review.stale])
+        sections.append(Section(sentences=[summary], items=items))
+    show_sections(sections)
 
 
-def _list(lines: list[str]) -> None:
-    for line in lines[:_LISTED]:
-        say("  " + line.replace("\n", " "))
-    if len(lines) > _LISTED:
-        say(f"  and {len(lines) - _LISTED:,} more, which --json lists")
+def _first(lines: list[str]) -> list[str]:
+    more = len(lines) - _LISTED
+    return [*lines[:_LISTED], f"and {more:,} more, which --json lists"] if more > 0 else lines

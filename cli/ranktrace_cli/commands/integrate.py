@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ranktrace_cli.commands.replay import section
+from ranktrace.internal import InputError, require_extra
 from ranktrace_cli.options import Db, Json
-from ranktrace_cli.output import emit, say, table
+from ranktrace_cli.output import command, emit, show_sections
+from ranktrace_evaluation.formats import number
+from ranktrace_evaluation.sections import Section, Table
 
 if TYPE_CHECKING:
-    from ranktrace_cli.integrate.apply import Changed, Preview
+    from ranktrace_cli.integrate.apply import Preview
     from ranktrace_cli.integrate.verify import Verification
 
 _PHASES = ("plan", "diff", "apply", "verify", "revert")
@@ -36,8 +38,6 @@ def integrate(
 
     verify exits 0 if the project is ready, and 1 if not.
     """
-    from ranktrace.internal import InputError, require_extra
-
     require_extra("integrate", "libcst")
     from ranktrace_cli.integrate import apply, plan
     from ranktrace_cli.integrate.probe import Probe
@@ -45,78 +45,66 @@ def integrate(
 
     if phase not in _PHASES or (str(path) in _PHASES and not path.is_dir()):
         raise InputError(f"give the folder and then one of {', '.join(_PHASES)}, as in `ranktrace integrate . apply`.")
-    project, trial = Project.at(path), Probe.of(call, query or (), timeout)
-    if (trial and phase not in ("plan", "verify")) or (force and phase != "plan"):
+    project, probe = Project.at(path), Probe.of(call, query or (), timeout)
+    if (probe and phase not in ("plan", "verify")) or (force and phase != "plan"):
         raise InputError(f"{phase} takes no {'--force' if force else '--call'}. Leave it out.")
     if phase == "verify":
         from ranktrace_cli.integrate.verify import verify
 
-        verified = verify(project, trial, db)
-        emit(verified) if json else _show_verification(verified)
+        verified = verify(project, probe, db)
+        emit(verified) if json else show_sections(_verification(verified))
         raise typer.Exit(0 if verified.ready else 1)
     if phase in ("plan", "diff"):
-        preview = plan.plan(project, trial, force=force) if phase == "plan" else apply.preview(project)
-        emit(preview) if json else _show_preview(preview, path)
+        preview = plan.plan(project, probe, force=force) if phase == "plan" else apply.preview(project)
+        emit(preview) if json else show_sections(_preview(preview, path))
     else:
         changed = apply.apply(project) if phase == "apply" else apply.revert(project)
-        emit(changed) if json else _show_changed(changed, path if phase == "apply" else None)
+        then = [f"Run some searches, then: {_command(path, 'verify')}"] if phase == "apply" else []
+        emit(changed) if json else show_sections([Section("", [changed.summary], changed.files, notes=then)])
 
 
 def _command(path: Path, phase: str) -> str:
-    return f"ranktrace integrate {shlex.quote(str(path))} {phase}"
+    return command("integrate", str(path), phase, db=None)
 
 
-def _show_preview(result: Preview, path: Path) -> None:
-    say(result.summary)
+def _preview(result: Preview, path: Path) -> Iterator[Section]:
     rows = [
         (str(e["name"]), str(e.get("kind", "pipeline") or "?"), *(str(e[key] or "") for key in _COLUMNS))
         for e in (*result.pipelines, *result.operators)
     ]
-    if rows:
-        say()
-        table(("name", "kind", *_COLUMNS), rows)
-    if result.diff:
-        say()
-        say(result.diff.expandtabs(4).rstrip("\n"))
-    section("Unresolved:", result.unresolved)
-    section("Notes:", result.notes)
-    say()
-    say(f"{'Settle those in' if result.unresolved else 'Review'} {result.plan}, then: {_command(path, 'apply')}")
+    yield Section(sentences=[result.summary])
+    yield Section(table=Table(("name", "kind", *_COLUMNS), rows))
+    yield Section(sentences=result.diff.expandtabs(4).rstrip("\n").split("\n") if result.diff else ())
+    yield Section("Unresolved", items=result.unresolved)
+    yield Section("Notes", items=result.notes)
+    action = "Settle those in" if result.unresolved else "Review"
+    yield Section(sentences=[f"{action} {result.plan}, then: {_command(path, 'apply')}"])
 
 
-def _show_changed(result: Changed, path: Path | None) -> None:
-    say(result.summary)
-    for file in result.files:
-        say(f"  {file}")
-    if path is not None:
-        say(f"Run some searches, then: {_command(path, 'verify')}")
-
-
-def _show_verification(result: Verification) -> None:
-    say(result.summary)
-    section("To mend:", result.problems)
-    if result.operators:
-        say()
-        rows = [
-            (
-                each.name,
-                each.kind,
-                f"{each.connected:,}",
-                ", ".join(f"{count:,} {label}" for label, count in each.offline.items()) or "-",
-                "yes" if each.live else "no",
-            )
-            for each in result.operators
-        ]
-        table(("operator", "kind", "connected in", "replay without it: offline", "live"), rows, right=[2])
-    connected = [each for each in result.operators if each.connected]
-    section("Not exact offline:", (f"{each.name}: {each.offline_reason}" for each in connected if each.offline_reason))
-    section("Not removable live:", (f"{each.name}: {each.live_reason}" for each in connected if each.live_reason))
-    section("Untraced code changes the list. Make it a function, and add that to the plan:", result.untraced)
-    section(
-        "These rules reproduce every recorded call. Put them in the plan, and apply it again:",
-        (f"{h.operator}: rule: {h.rule.removeprefix('rule=')}\n    Use it only if {h.promise}." for h in result.hints),
-    )
-    section("Notes:", result.notes)
+def _verification(result: Verification) -> Iterator[Section]:
+    yield Section(sentences=[result.summary])
+    yield Section("To mend", items=result.problems)
+    rows = [
+        (
+            each.name,
+            each.kind,
+            number(each.connected),
+            ", ".join(f"{count:,} {label}" for label, count in each.offline.items()) or "-",
+            "yes" if each.live else "no",
+        )
+        for each in result.operators
+    ]
+    yield Section(table=Table(("operator", "kind", "connected in", "replay without it: offline", "live"), rows, [2]))
+    seen = [each for each in result.operators if each.connected]
+    yield Section("Not exact offline", items=[f"{e.name}: {e.offline_reason}" for e in seen if e.offline_reason])
+    yield Section("Not removable live", items=[f"{e.name}: {e.live_reason}" for e in seen if e.live_reason])
+    yield Section("Untraced code changes the list. Make it a function, and add that to the plan", items=result.untraced)
+    hints = [
+        line
+        for hint in result.hints
+        for line in (f"{hint.operator}: rule: {hint.rule.removeprefix('rule=')}", f"  Use it only if {hint.promise}.")
+    ]
+    yield Section("These rules reproduce every recorded call. Put them in the plan, and apply it again", items=hints)
+    yield Section("Notes", items=result.notes)
     if result.example:
-        say()
-        say(f"See one: ranktrace explain --trace {result.example} --db {shlex.quote(result.db or 'URL')}")
+        yield Section(sentences=[f"See one: {command('explain', '--trace', result.example, db=result.db or 'URL')}"])

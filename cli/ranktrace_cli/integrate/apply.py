@@ -4,92 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 import shutil
 import stat
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from ranktrace.internal import PROJECT_FOLDER, InputError, make_folder, private
+from ranktrace.internal import PROJECT_FOLDER, InputError, atomic, make_folder, private
 from ranktrace_cli.integrate import edit as _edit
 from ranktrace_cli.integrate import plan_file
 from ranktrace_cli.integrate.plan_file import Plan, PlannedFunction, PlannedOperator, digest
 from ranktrace_cli.project import Project
 from ranktrace_evaluation.datasets.files import reading
-from ranktrace_evaluation.diagnosis.explain import counted
-
-
-def replace_all(contents: Mapping[Path, bytes | None]) -> None:
-    """Give each file its content, in order; None deletes it. Modes and owners stay, and a new file is private.
-
-    Both the new and the old contents are on disk before anything is renamed, so undoing needs no space. Ranktrace's
-    own folder goes if nothing is left in it.
-    """
-    drafts: list[Path] = []
-    moves: list[tuple[Path, Path | None, Path | None]] = []
-    begun = 0
-    path = None
-    try:
-        for path, content in contents.items():
-            old = _draft(path, path.read_bytes(), drafts) if path.exists() else None
-            moves.append((path, None if content is None else _draft(path, content, drafts), old))
-        for path, new, _ in moves:
-            _put(new, path)
-            begun += 1
-    except BaseException as error:
-        stuck = []
-        # An interrupt may fall between a rename and its count.
-        for written, _, old in reversed(moves[: begun + (not isinstance(error, OSError))]):
-            try:
-                _put(old, written)
-            except OSError:
-                # The journal comes first, and must outlast any file that is still edited.
-                stuck.append(written)
-                break
-        if not isinstance(error, OSError):
-            raise
-        state = f"{stuck[0]} could not be put back; run `revert`" if stuck else "Nothing was changed"
-        raise InputError(f"cannot write {path}: {error.strerror}. {state}. Mend that, and try again.") from None
-    finally:
-        for draft in drafts:
-            with contextlib.suppress(OSError):
-                draft.unlink()
-        for folder in {path.parent for path in contents if path.parent.name == PROJECT_FOLDER}:
-            with contextlib.suppress(OSError):
-                if os.listdir(folder) == [".gitignore"]:
-                    shutil.rmtree(folder)
-
-
-def _put(draft: Path | None, path: Path) -> None:
-    if draft is None:
-        path.unlink(missing_ok=True)
-    else:
-        os.replace(draft, path)
-
-
-def _draft(path: Path, content: bytes, drafts: list[Path]) -> Path:
-    make_folder(path.parent)
-    drafts.append(draft := path.with_name(f".ranktrace-{secrets.token_hex(6)}.tmp"))
-    with open(draft, "xb", opener=private) as file:
-        if path.exists():
-            status = path.stat()
-            if sys.platform != "win32":
-                with contextlib.suppress(PermissionError):
-                    os.chown(draft, status.st_uid, status.st_gid)
-            draft.chmod(stat.S_IMODE(status.st_mode))
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    return draft
-
+from ranktrace_evaluation.formats import counted
 
 JOURNAL = ".ranktrace/integration.json"
+_StagedWrite = Generator[None, None, None]
 
 
 class Edit(BaseModel):
@@ -155,7 +90,7 @@ def preview(project: Project) -> Preview:
     found = f"{counted(len(plan.operators), 'operator')} in {counted(len(plan.pipelines), 'pipeline')}"
     state = f"{len(plan.questions)} unresolved" if plan.questions else "nothing unresolved"
     return Preview(
-        summary=f"The plan has {found}, with {state}. Applying it edits {_files(len(edits))}.",
+        summary=f"The plan has {found}, with {state}. Applying it edits {counted(len(edits), 'file')}.",
         plan=str(path),
         unresolved=plan.questions,
         pipelines=tuple(entry.model_dump() for entry in plan.pipelines),
@@ -173,13 +108,12 @@ def apply(project: Project) -> Changed:
         raise InputError(f"nothing was changed, since {plan_file.FILE} is unresolved. Settle these there:{asked}")
     journal = read_journal(project)
     edits = _edits(project, plan, journal)
-    wanted = {file: edit.original for file, edit in journal.files.items()} if journal else {}
-    wanted |= {file: edited for file, (_, edited) in edits.items()}
+    earlier = {file: edit.original for file, edit in journal.files.items()} if journal else {}
+    wanted = earlier | {file: edited for file, (_, edited) in edits.items()}
     now = {file: _bytes(source_path(project, file)) for file in wanted}
     writes = {file: content for file, content in wanted.items() if content != now[file]}
     if journal and not writes and journal.plan == plan:
         return Changed("The plan is already applied. Nothing was changed.", ())
-    earlier = {file: edit.original for file, edit in journal.files.items()} if journal else {}
     originals = earlier | {file: original for file, (original, _) in edits.items()}
     record = Journal(
         version=1,
@@ -193,7 +127,7 @@ def apply(project: Project) -> Changed:
     )
     sources = {source_path(project, file): content for file, content in writes.items()}
     replace_all({project.path(JOURNAL): record.model_dump_json().encode(), **sources})
-    return Changed(f"Edited {_files(len(writes))}.", tuple(writes))
+    return Changed(f"Edited {counted(len(writes), 'file')}.", tuple(writes))
 
 
 def revert(project: Project) -> Changed:
@@ -204,10 +138,10 @@ def revert(project: Project) -> Changed:
     paths = {file: source_path(project, file) for file in journal.files}
     restored = {file: edit.original for file, edit in journal.files.items() if _bytes(paths[file]) != edit.original}
     replace_all({**{paths[file]: content for file, content in restored.items()}, project.path(JOURNAL): None})
-    return Changed(f"Restored {_files(len(restored))}.", tuple(restored))
+    return Changed(f"Restored {counted(len(restored), 'file')}.", tuple(restored))
 
 
-def edited_since(project: Project, journal: Journal) -> list[str]:
+def _edited_since(project: Project, journal: Journal) -> list[str]:
     def untouched(file: str, edit: Edit) -> bool:
         path = source_path(project, file)
         return path.is_file() and digest(_bytes(path)) in (*edit.written, digest(edit.original))
@@ -216,7 +150,7 @@ def edited_since(project: Project, journal: Journal) -> list[str]:
 
 
 def _refuse_later_edits(project: Project, journal: Journal) -> None:
-    if changed := edited_since(project, journal):
+    if changed := _edited_since(project, journal):
         raise InputError(
             f"{', '.join(changed)} changed after the plan was applied, and those changes would be lost. Nothing was "
             f"changed. Undo them first; or edit the decorators by hand, and delete {JOURNAL} to start afresh."
@@ -251,5 +185,66 @@ def _bytes(path: Path) -> bytes:
         return path.read_bytes()
 
 
-def _files(count: int) -> str:
-    return counted(count, "file")
+def replace_all(contents: Mapping[Path, bytes | None]) -> None:
+    """Give each file its content, in order; None deletes it. Modes and owners stay, and a new file is private.
+
+    Both the new and the old contents are on disk before anything is renamed, so undoing needs no space. Ranktrace's
+    own folder goes if nothing is left in it.
+    """
+    writes: list[_StagedWrite] = []
+    moves: list[tuple[Path, _StagedWrite, _StagedWrite]] = []
+    begun = 0
+    path = None
+    try:
+        for path, content in contents.items():
+            old, new = _staged(path, path.read_bytes() if path.exists() else None), _staged(path, content)
+            writes += old, new
+            next(old)
+            next(new)
+            moves.append((path, new, old))
+        for path, new, _ in moves:  # noqa: B007 (the error names the path)
+            next(new, None)
+            begun += 1
+    except BaseException as error:
+        stuck = []
+        # An interrupt may fall between a rename and its count.
+        for written, _, old in reversed(moves[: begun + (not isinstance(error, OSError))]):
+            try:
+                next(old, None)
+            except OSError:
+                # The journal comes first, and must outlast any file that is still edited.
+                stuck.append(written)
+                break
+        if not isinstance(error, OSError):
+            raise
+        state = f"{stuck[0]} could not be put back; run `revert`" if stuck else "Nothing was changed"
+        raise InputError(f"cannot write {path}: {error.strerror}. {state}. Mend that, and try again.") from None
+    finally:
+        for write in writes:
+            with contextlib.suppress(OSError):
+                write.close()
+        for folder in {path.parent for path in contents if path.parent.name == PROJECT_FOLDER}:
+            with contextlib.suppress(OSError):
+                if os.listdir(folder) == [".gitignore"]:
+                    shutil.rmtree(folder)
+
+
+def _staged(path: Path, content: bytes | None) -> _StagedWrite:
+    """Its first step writes a draft, and its second puts that in place. Closing it between the two leaves nothing."""
+    if content is None:
+        yield
+        path.unlink(missing_ok=True)
+        return
+    make_folder(path.parent)
+    with atomic(path) as draft:
+        with open(draft, "xb", opener=private) as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            status = path.stat()
+            if sys.platform != "win32":
+                with contextlib.suppress(PermissionError):
+                    os.chown(draft, status.st_uid, status.st_gid)
+            draft.chmod(stat.S_IMODE(status.st_mode))
+        yield

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ranktrace.internal import KINDS, TEXT_KINDS
-from ranktrace_cli.integrate.probe import Listed, Seen
+from ranktrace_cli.integrate.probe import WatchedCall, WatchedList
 from ranktrace_cli.integrate.scan import Function
 
 _ACCESS = "acl|permissions?|permitted|authori[sz]ed?|authori[sz]ation|tenant|entitle\\w*|access|visible|allowed"
@@ -46,6 +46,10 @@ _LISTS = re.compile(
     r"|runs|ranked|scored)"
 )
 _SCALAR = re.compile(r"(str|bytes|int|float|bool|None|(np\.|numpy\.)?ndarray|[lL]ist\[(float|[lL]ist\[float\])\])")
+TRANSFORMS = ("rerank", "fuse", "filter", "select", "expand")
+_UNREADABLE = (
+    "It returned a list in which no ids were found. Give `candidates`, such as: lambda item: (item.key, item.weight)"
+)
 
 
 def words(name: str) -> str:
@@ -195,7 +199,7 @@ class Behaviour:
         return f"when watched it {taken}returned {'text' if self.returned is None else f'{self.returned} candidates'}"
 
 
-def behaviours(calls: Sequence[Seen]) -> dict[str, Behaviour]:
+def behaviours(calls: Sequence[WatchedCall]) -> dict[str, Behaviour]:
     known = _candidate_ids(calls)
     found = {call.function: Behaviour() for call in calls}
     made: set[str] = set()
@@ -229,7 +233,7 @@ def behaviours(calls: Sequence[Seen]) -> dict[str, Behaviour]:
     return found
 
 
-def _candidate_ids(calls: Sequence[Seen]) -> set[str]:
+def _candidate_ids(calls: Sequence[WatchedCall]) -> set[str]:
     """Words, prompts and weights also come in lists. Candidates are those that end in a result, or travel with them."""
     outputs = [each for call in calls for each in call.outputs]
     final = [each for call in calls if call.caller is None for each in call.outputs]
@@ -243,13 +247,13 @@ def _candidate_ids(calls: Sequence[Seen]) -> set[str]:
     return known
 
 
-def _is_records(listed: Listed) -> bool:
+def _is_records(listed: WatchedList) -> bool:
     if listed.shape.startswith("map") or listed.shape.endswith(":id") or not listed.ranking.ids:
         return False
     return listed.ranking.scores is not None or listed.shape != "list:dict" or listed.ranking.ids[0][:5] != "text:"
 
 
-def _kind(inputs: Sequence[Listed], output: Listed) -> str | None:
+def _kind(inputs: Sequence[WatchedList], output: WatchedList) -> str | None:
     if len(inputs) != 1:
         return "fuse" if inputs else "retrieve"
     before, after = inputs[0].ranking, output.ranking
@@ -263,12 +267,6 @@ def _kind(inputs: Sequence[Listed], output: Listed) -> str | None:
     if after.ids == before.ids:
         return None
     return "select" if after.ids == before.ids[: len(after.ids)] else "filter"
-
-
-TRANSFORMS = ("rerank", "fuse", "filter", "select", "expand")
-_UNREADABLE = (
-    "It returned a list in which no ids were found. Give `candidates`, such as: lambda item: (item.key, item.weight)"
-)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def edit(file: str, content: bytes, entries: Sequence[PlannedFunction], service:
         raise InputError(f"{file} cannot be edited: {error.message}. Upgrade libcst, or decorate it by hand.") from None
     if module.bytes != content:
         raise InputError(f"{file} has layout that an edit would not keep. Run a formatter on it, and plan again.")
-    module = module.visit(_Decorating(wanted))
+    module = module.visit(_AddDecorators(wanted))
     try:
         edited = _with_preamble(module, alias, service).bytes
     except UnicodeEncodeError as error:
@@ -111,7 +111,7 @@ def _bare(code: str) -> str:
     return ast.get_source_segment(code, ast.parse(code, mode="eval").body) or code
 
 
-class _Decorating(cst.CSTTransformer):
+class _AddDecorators(cst.CSTTransformer):
     def __init__(self, wanted: dict[str, str]) -> None:
         self._wanted = wanted
         self._scope: list[str] = []

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ranktrace.internal import InputError
-from ranktrace_cli.integrate import apply, classify, plan_file, probe
+from ranktrace_cli.integrate import apply, classify, plan_file
 from ranktrace_cli.integrate.apply import replace_all
 from ranktrace_cli.integrate.classify import TRANSFORMS, Behaviour, Guess, Use, behaviours, guess
 from ranktrace_cli.integrate.plan_file import Plan, PlannedFunction, PlannedOperator
-from ranktrace_cli.integrate.probe import Probe
+from ranktrace_cli.integrate.probe import Probe, watch
 from ranktrace_cli.integrate.scan import CallSite, Function, Module, Origins, Resolver, read_project, trace_flow
 from ranktrace_cli.project import Project
 
@@ -26,7 +26,94 @@ _NO_RANKING = (
 )
 
 
-class Chooser:
+_FRAMEWORKS = {"langchain": "LangChain", "llama_index": "LlamaIndex", "haystack": "Haystack", "dspy": "DSPy"}
+
+
+def plan(project: Project, probe: Probe | None = None, *, force: bool = False) -> apply.Preview:
+    path = project.path(plan_file.FILE)
+    if apply.read_journal(project):
+        raise InputError(
+            f"a plan is already applied. Amend {plan_file.FILE} and apply it again, or revert first. To keep the "
+            f"edits and plan more, delete {apply.JOURNAL}; they can then no longer be reverted."
+        )
+    if path.exists() and not force and plan_file.was_edited(path):
+        raise InputError(f"{path} has been edited. See its edits with the `diff` phase, or replace it with --force.")
+    modules, notes = read_project(project)
+    if not modules:
+        raise InputError(" ".join([f"{project.root} has no Python files to read. Name your code's folder.", *notes]))
+    watched = None
+    if probe:
+        keys = frozenset(function.key for module in modules for function in module.functions.values())
+        job = functools.partial(watch, probe, project.root, keys)
+        if not (watched := behaviours(probe.in_fresh_process(job, project))):
+            raise InputError(f"{probe.call} ran no function in {project.root}. Name one that runs a search there.")
+    made = _plan(project, modules, Planner(project.root, modules, watched))
+    replace_all({path: plan_file.to_text(made).encode()})
+    return replace(apply.preview(project), notes=(*notes, *_advice(made, modules, probe)))
+
+
+def _plan(project: Project, modules: Sequence[Module], planner: Planner) -> Plan:
+    pipelines = planner.pipelines()
+    operators = {step: planner.operator(step) for pipeline in pipelines for step in planner.steps(pipeline)}
+    names = _names(pipelines, _pipeline_name) | _names(operators, classify.title)
+
+    def entry(function: Function, guess: Guess) -> dict[str, Any]:
+        return {
+            "function": function.key,
+            "name": names[function],
+            "candidates": f"lambda result: result{guess.place}" if guess.place and not function.declared else None,
+            "confidence": guess.confidence,
+            "reason": guess.reason,
+            "unresolved": guess.unresolved,
+        }
+
+    def required(function: Function, guess: Guess) -> bool:
+        return guess.kind == "filter" and not function.declared and classify.guards_access(function)
+
+    configured = any("ranktrace.configure" in module.called for module in modules)
+    return Plan(
+        version=1,
+        service=None if configured else project.root.name or "search",
+        pipelines=tuple(PlannedFunction(**entry(*each)) for each in pipelines.items()),
+        operators=tuple(
+            PlannedOperator.model_validate(entry(*each) | {"kind": each[1].kind, "required": required(*each)})
+            for each in operators.items()
+        ),
+        files={function.module.file: function.module.digest for function in names},
+    )
+
+
+def _pipeline_name(function: Function) -> str:
+    return classify.title(function) if function.name in ("__call__", "run") else function.name
+
+
+def _names(functions: Iterable[Function], usual: Callable[[Function], str]) -> dict[Function, str]:
+    """For each, the shortest name that no other has."""
+
+    def choices(function: Function) -> tuple[str, ...]:
+        if function.declared:
+            return (function.declared[1],)
+        module, title = function.module.dotted, classify.title(function)
+        longer = f"{module.rpartition('.')[2]}.{title}", f"{module}.{function.qualname}"
+        return usual(function), title, *(name.replace(".", "_") for name in longer)
+
+    options = {function: choices(function) for function in functions}
+    uses = Counter(name for names in options.values() for name in set(names))
+    return {each: next((name for name in names if uses[name] == 1), names[-1]) for each, names in options.items()}
+
+
+def _advice(made: Plan, modules: Sequence[Module], probe: Probe | None) -> Iterator[str]:
+    imported = {name.partition(".")[0] for module in modules for name in module.imports.values()}
+    for package, framework in _FRAMEWORKS.items():
+        if any(name.startswith(package) for name in imported):
+            yield f"The project uses {framework}. Its components are traced by that integration's `instrument()`."
+    if not made.operators:
+        yield "If the steps are written inline in one function, mark each with `ranktrace.step` by hand."
+    if probe is None:
+        yield "No code was run. With --call MODULE:CALLABLE --query TEXT, a real search shows what each function does."
+
+
+class Planner:
     def __init__(self, root: Path, modules: Sequence[Module], watched: Mapping[str, Behaviour] | None) -> None:
         resolver = Resolver(root, modules)
         self._functions = {function.key: function for module in modules for function in module.functions.values()}
@@ -210,90 +297,3 @@ class Chooser:
         listed = self._are_candidates(self._flows[function].returns) and not classify.returns_no_list(function)
         readable = generates or bool(place) or (listed and not response)
         return Guess(None, "medium", reason, None if readable else _NO_RANKING, place)
-
-
-_FRAMEWORKS = {"langchain": "LangChain", "llama_index": "LlamaIndex", "haystack": "Haystack", "dspy": "DSPy"}
-
-
-def plan(project: Project, trial: Probe | None = None, *, force: bool = False) -> apply.Preview:
-    path = project.path(plan_file.FILE)
-    if apply.read_journal(project):
-        raise InputError(
-            f"a plan is already applied. Amend {plan_file.FILE} and apply it again, or revert first. To keep the "
-            f"edits and plan more, delete {apply.JOURNAL}; they can then no longer be reverted."
-        )
-    if path.exists() and not force and plan_file.was_edited(path):
-        raise InputError(f"{path} has been edited. See its edits with the `diff` phase, or replace it with --force.")
-    modules, notes = read_project(project)
-    if not modules:
-        raise InputError(" ".join([f"{project.root} has no Python files to read. Name your code's folder.", *notes]))
-    watched = None
-    if trial:
-        keys = frozenset(function.key for module in modules for function in module.functions.values())
-        job = functools.partial(probe.watch, trial, project.root, keys)
-        if not (watched := behaviours(trial.in_fresh_process(job, project))):
-            raise InputError(f"{trial.call} ran no function in {project.root}. Name one that runs a search there.")
-    made = _plan(project, modules, Chooser(project.root, modules, watched))
-    replace_all({path: plan_file.to_text(made).encode()})
-    return replace(apply.preview(project), notes=(*notes, *_advice(made, modules, trial)))
-
-
-def _plan(project: Project, modules: Sequence[Module], chooser: Chooser) -> Plan:
-    pipelines = chooser.pipelines()
-    operators = {step: chooser.operator(step) for pipeline in pipelines for step in chooser.steps(pipeline)}
-    names = _names(pipelines, _pipeline_name) | _names(operators, classify.title)
-
-    def entry(function: Function, guess: Guess) -> dict[str, Any]:
-        return {
-            "function": function.key,
-            "name": names[function],
-            "candidates": f"lambda result: result{guess.place}" if guess.place and not function.declared else None,
-            "confidence": guess.confidence,
-            "reason": guess.reason,
-            "unresolved": guess.unresolved,
-        }
-
-    def required(function: Function, guess: Guess) -> bool:
-        return guess.kind == "filter" and not function.declared and classify.guards_access(function)
-
-    configured = any("ranktrace.configure" in module.called for module in modules)
-    return Plan(
-        version=1,
-        service=None if configured else project.root.name or "search",
-        pipelines=tuple(PlannedFunction(**entry(*each)) for each in pipelines.items()),
-        operators=tuple(
-            PlannedOperator.model_validate(entry(*each) | {"kind": each[1].kind, "required": required(*each)})
-            for each in operators.items()
-        ),
-        files={function.module.file: function.module.digest for function in names},
-    )
-
-
-def _pipeline_name(function: Function) -> str:
-    return classify.title(function) if function.name in ("__call__", "run") else function.name
-
-
-def _names(functions: Iterable[Function], usual: Callable[[Function], str]) -> dict[Function, str]:
-    """For each, the shortest name that no other has."""
-
-    def choices(function: Function) -> tuple[str, ...]:
-        if function.declared:
-            return (function.declared[1],)
-        module, title = function.module.dotted, classify.title(function)
-        longer = f"{module.rpartition('.')[2]}.{title}", f"{module}.{function.qualname}"
-        return usual(function), title, *(name.replace(".", "_") for name in longer)
-
-    options = {function: choices(function) for function in functions}
-    uses = Counter(name for names in options.values() for name in set(names))
-    return {each: next((name for name in names if uses[name] == 1), names[-1]) for each, names in options.items()}
-
-
-def _advice(made: Plan, modules: Sequence[Module], trial: Probe | None) -> Iterator[str]:
-    imported = {name.partition(".")[0] for module in modules for name in module.imports.values()}
-    for package, framework in _FRAMEWORKS.items():
-        if any(name.startswith(package) for name in imported):
-            yield f"The project uses {framework}. Its components are traced by that integration's `instrument()`."
-    if not made.operators:
-        yield "If the steps are written inline in one function, mark each with `ranktrace.step` by hand."
-    if trial is None:
-        yield "No code was run. With --call MODULE:CALLABLE --query TEXT, a real search shows what each function does."

@@ -13,8 +13,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from ranktrace import rules
 from ranktrace.internal import KINDS, InputError, Kind, Spec
+from ranktrace_evaluation.callables import CallableRef
 from ranktrace_evaluation.datasets.files import open_text
-from ranktrace_evaluation.datasets.trees import read_tree
+from ranktrace_evaluation.datasets.trees import read_settings
 
 FILE = "ranktrace-plan.yaml"
 _MAX_BYTES = 1 << 20
@@ -45,11 +46,11 @@ class PlannedFunction(BaseModel):
 
     @property
     def file(self) -> str:
-        return self.function.rpartition(":")[0]
+        return CallableRef.parse(self.function).location
 
     @property
     def qualname(self) -> str:
-        return self.function.rpartition(":")[2]
+        return CallableRef.parse(self.function).name
 
     @property
     def question(self) -> str | None:
@@ -58,8 +59,8 @@ class PlannedFunction(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _named(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("name") is None:
-            return given | {"name": str(given.get("function")).rpartition(":")[2].rpartition(".")[2]}
+        if isinstance(given, dict) and given.get("name") is None and "function" in given:
+            return given | {"name": CallableRef.parse(str(given["function"])).name.rpartition(".")[2]}
         return given
 
     @model_validator(mode="after")
@@ -181,12 +182,7 @@ def read(path: Path) -> Plan:
     if not path.exists():
         raise InputError(f"there is no plan at {path}. Run the `plan` phase first.")
     try:
-        with open_text(path, _MAX_BYTES) as file:
-            text = file.read()
-        read_tree(path, _MAX_BYTES)  # It refuses aliases that expand without bound, which `safe_load` would follow.
-        return Plan.model_validate(yaml.safe_load(text))
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not YAML: {' '.join(str(error).split())}. Quote any value with a colon.") from None
+        return Plan.model_validate(read_settings(path, _MAX_BYTES))
     except ValidationError as error:
         slips = (
             " ".join([*(str(at + 1 if isinstance(at, int) else at) for at in slip["loc"])] or ["the plan"])

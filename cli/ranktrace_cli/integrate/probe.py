@@ -35,12 +35,16 @@ from ranktrace_cli.integrate.scan import subscript
 from ranktrace_cli.project import Project
 from ranktrace_evaluation.callables import CallableRef
 from ranktrace_evaluation.datasets import Query
-from ranktrace_evaluation.diagnosis.explain import ended
+from ranktrace_evaluation.formats import ended
 from ranktrace_evaluation.runner.process import call_in_process
 from ranktrace_evaluation.runner.target import Target
 
 T = TypeVar("T")
 TIMEOUT = 300.0
+_CALLS_EACH = 20
+"""Calls of one function that are looked at. A helper may be called once for each document."""
+_MOST_LANES = 32
+_YIELDS = {dis.opmap["YIELD_VALUE"], dis.opmap["RESUME"]}
 
 
 @dataclass(frozen=True)
@@ -113,13 +117,7 @@ async def _finished(result: Any) -> Any:
     return [item async for item in result] if inspect.isasyncgen(result) else result
 
 
-_CALLS_EACH = 20
-"""Calls of one function that are looked at. A helper may be called once for each document."""
-_MOST_LANES = 32
-_YIELDS = {dis.opmap["YIELD_VALUE"], dis.opmap["RESUME"]}
-
-
-class Listed(NamedTuple):
+class WatchedList(NamedTuple):
     ranking: Ranking
     shape: str
     place: str = ""
@@ -127,31 +125,31 @@ class Listed(NamedTuple):
 
 
 @dataclass
-class Seen:
+class WatchedCall:
     """One call. Its lists only look like candidates: a list of words would too."""
 
     function: str
     caller: str | None
     takes_text: bool
-    inputs: list[Listed]
-    outputs: list[Listed] = field(default_factory=list)
+    inputs: list[WatchedList]
+    outputs: list[WatchedList] = field(default_factory=list)
     """The result; or, if that is a record, each list in it."""
     returns: str = "nothing"
     """`nothing`, `text`, `objects` for a list of unknown ones, `stream` for one that was not read, or `other`."""
 
 
-def watch(trial: Probe, root: Path, functions: frozenset[str]) -> list[Seen]:
+def watch(probe: Probe, root: Path, functions: frozenset[str]) -> list[WatchedCall]:
     """Calls in the order they finished. This changes the interpreter for good, so it is for a fresh process."""
     # These calls are no traffic, even if the application configures ranktrace.
     intercept_settings(lambda settings: Settings(redactor=settings.redactor))
     watcher = _Watcher(root, functions)
     _carry_context_into_pools()
     threading.setprofile(watcher.notice)
-    target = trial.load()
+    target = probe.load()
     watcher.on = True
     sys.setprofile(watcher.notice)
     try:
-        trial.run(target)
+        probe.run(target)
     finally:
         sys.setprofile(None)
         watcher.on = False
@@ -168,8 +166,8 @@ def _carry_context_into_pools() -> None:
 
 
 @dataclass
-class _Open:
-    seen: Seen
+class _RunningCall:
+    seen: WatchedCall
     yielded: list[Any] = field(default_factory=list)
     resumed_from: str | None = None
 
@@ -177,11 +175,11 @@ class _Open:
 class _Watcher:
     def __init__(self, root: Path, functions: frozenset[str]) -> None:
         self.on = False
-        self.finished: list[Seen] = []
+        self.finished: list[WatchedCall] = []
         self._root, self._functions = root, functions
         self._keys: dict[tuple[str, str], str | None] = {}
         self._counts: Counter[str] = Counter()
-        self._open: dict[FrameType, _Open] = {}
+        self._open: dict[FrameType, _RunningCall] = {}
         self._current: contextvars.ContextVar[str | None] = contextvars.ContextVar("caller", default=None)
 
     def notice(self, frame: FrameType, event: str, value: Any) -> None:
@@ -213,7 +211,7 @@ class _Watcher:
             values += given.locals[given.varargs] if given.varargs else ()
             inputs = [found for value in values for found in _given(value)]
             takes_text = any(isinstance(value, str) for value in values)
-            self._open[frame] = _Open(Seen(key, self._current.get(), takes_text, inputs))
+            self._open[frame] = _RunningCall(WatchedCall(key, self._current.get(), takes_text, inputs))
         self._open[frame].resumed_from = self._current.get()
         self._current.set(key)
 
@@ -232,24 +230,24 @@ class _Watcher:
             call.seen.returns = "stream"
         elif value is not None:
             call.seen.outputs = _returned(value)
-            call.seen.returns = _nature(value)
+            call.seen.returns = _return_kind(value)
 
 
-def _nature(value: Any) -> str:
+def _return_kind(value: Any) -> str:
     first = value[0] if isinstance(value, list) and value else value
     if isinstance(first, str):
         return "text"
     return "objects" if first is not value and not isinstance(first, int | float | list) else "other"
 
 
-def _read(value: Any, place: str = "") -> list[Listed]:
+def _read(value: Any, place: str = "") -> list[WatchedList]:
     with contextlib.suppress(Exception):
         if (found := shapes.read(value)) is not None:
-            return [Listed(*found, place)]
+            return [WatchedList(*found, place)]
     return []
 
 
-def _given(value: Any) -> list[Listed]:
+def _given(value: Any) -> list[WatchedList]:
     lanes = list(value.values()) if isinstance(value, Mapping) else value
     if isinstance(lanes, list | tuple) and 0 < len(lanes) <= _MOST_LANES and all(map(_is_lane, lanes)):
         return [found for lane in lanes for found in _read(lane)]
@@ -260,7 +258,7 @@ def _is_lane(value: Any) -> bool:
     return isinstance(value, list) and not (len(value) == 2 and isinstance(value[1], float))
 
 
-def _returned(value: Any) -> list[Listed]:
+def _returned(value: Any) -> list[WatchedList]:
     fields: Sequence[tuple[str, Any]]
     if isinstance(value, tuple) and any(isinstance(item, list) for item in value):
         fields = [(subscript(at), item) for at, item in enumerate(value)]

@@ -23,6 +23,12 @@ _OTHER_FOLDERS = re.compile(r"\..*|tests?|__pycache__|build|dist|venv|vendor|thi
 _OTHER_FILES = re.compile(r"(\..*|test_.*|.*_test|tests|conftest|setup)\.py")
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
+_BUILT_IN = frozenset(name for kind in (str, list, dict, set) for name in dir(kind))
+_DEPTH = 6
+_MOST_NAMESAKES = 8
+"""Where more classes have a method of one name, such as `run`, the name says nothing."""
+_RUNNERS = ("submit", "to_thread", "run_in_executor", "run_in_threadpool", "run_sync", "map", "spawn", "start_soon")
+_GROWERS = ("append", "extend", "update", "insert", "add")
 
 
 @dataclass(eq=False)
@@ -181,17 +187,11 @@ def _within(nodes: list[ast.stmt]) -> Iterator[ast.AST]:
             waiting += reversed(list(ast.iter_child_nodes(node)))
 
 
-_BUILT_IN = frozenset(name for kind in (str, list, dict, set) for name in dir(kind))
-_DEPTH = 6
-_MOST_NAMESAKES = 8
-"""Where more classes have a method of one name, such as `run`, the name says nothing."""
-
-
-class Foreign:
+class LibraryValue:
     """A value that was made by a library, so that its methods are not the project's."""
 
 
-Meaning = Function | Class | Module | type[Foreign]
+Meaning = Function | Class | Module | type[LibraryValue]
 """A class stands for its instances too, and anything for a collection of its like."""
 
 
@@ -209,8 +209,8 @@ class Resolver:
             for name, method in owner.methods.items():
                 self._methods[name].append(method)
         self._made = {name.rpartition(".")[2] for module in modules for name in module.called}
-        self._lineage = cache(self._find_lineage)
-        self._family = cache(self._find_family)
+        self._ancestors = cache(self._find_ancestors)
+        self._subclasses = cache(self._find_subclasses)
         self._bindings = cache(_bindings)
 
     def callees(self, node: ast.expr, caller: Function) -> tuple[list[Function], bool]:
@@ -229,7 +229,7 @@ class Resolver:
 
     def _is_used(self, method: Function) -> bool:
         assert method.owner is not None
-        return any(each.node.name in self._made for each in self._family(method.owner))
+        return any(each.node.name in self._made for each in self._subclasses(method.owner))
 
     def _meanings(self, node: ast.expr | None, module: Module, scope: Function | None, depth: int) -> list[Meaning]:
         def of(*nodes: ast.expr | None) -> list[Meaning]:
@@ -250,7 +250,7 @@ class Resolver:
                 return [found for each in of(function) for found in self._made_by(each, depth)]
             case ast.Subscript(value, index):
                 # An item of a collection, or an annotation such as list[Retriever].
-                return [each for each in of(value, index) if each is not Foreign]
+                return [each for each in of(value, index) if each is not LibraryValue]
             case ast.List(items) | ast.Tuple(items) | ast.Dict(_, items) | ast.BoolOp(_, items):
                 return of(*items)
             case ast.BinOp(left, _, right) | ast.IfExp(_, left, right):
@@ -285,7 +285,7 @@ class Resolver:
                 return [whole]
             if parent := self._module(name[:-1], importer):
                 return self._named(name[-1], parent, None, depth - 1)
-        return [] if parts[0] == "typing" else [Foreign]
+        return [] if parts[0] == "typing" else [LibraryValue]
 
     def _module(self, parts: list[str], importer: Module) -> Module | None:
         found = [each for each in self._modules.get(".".join(parts), ()) if each is not importer]
@@ -297,9 +297,9 @@ class Resolver:
             inner = self._module([*owner.dotted.split("."), name], owner)
             return [inner] if inner else self._named(name, owner, None, depth)
         if not isinstance(owner, Class):
-            return [] if isinstance(owner, Function) else [Foreign]
+            return [] if isinstance(owner, Function) else [LibraryValue]
         found: list[Meaning] = [*self._method(owner, name)]
-        for each in () if found else self._lineage(owner):
+        for each in () if found else self._ancestors(owner):
             for scope in (each, *each.methods.values()):
                 inside = scope if isinstance(scope, Function) else None
                 for value in self._bindings(scope).get(f"self.{name}" if inside else name, ()):
@@ -308,11 +308,11 @@ class Resolver:
 
     def _method(self, owner: Class, name: str) -> list[Function]:
         """The one that it has or inherits, and those that override it in classes that are used."""
-        own = next(([each.methods[name]] for each in self._lineage(owner) if name in each.methods), [])
-        others = [each.methods[name] for each in self._family(owner) if each is not owner and name in each.methods]
+        own = next(([each.methods[name]] for each in self._ancestors(owner) if name in each.methods), [])
+        others = [each.methods[name] for each in self._subclasses(owner) if each is not owner and name in each.methods]
         return [method for method in (*own, *filter(self._is_used, others)) if method.returned]
 
-    def _find_lineage(self, start: Class) -> list[Class]:
+    def _find_ancestors(self, start: Class) -> list[Class]:
         found = [start]
         for each in found:
             bases = (base.value if isinstance(base, ast.Subscript) else base for base in each.node.bases)
@@ -322,8 +322,8 @@ class Resolver:
             found += [base for base in meanings if isinstance(base, Class) and base not in found]
         return found
 
-    def _find_family(self, base: Class) -> list[Class]:
-        return [each for each in self._classes if base in self._lineage(each)]
+    def _find_subclasses(self, base: Class) -> list[Class]:
+        return [each for each in self._classes if base in self._ancestors(each)]
 
 
 def _annotation(node: ast.expr | None) -> ast.expr | None:
@@ -386,8 +386,6 @@ def target_names(target: ast.expr) -> Iterator[str]:
 
 
 Origins = frozenset[Function]
-_RUNNERS = ("submit", "to_thread", "run_in_executor", "run_in_threadpool", "run_sync", "map", "spawn", "start_soon")
-_GROWERS = ("append", "extend", "update", "insert", "add")
 
 
 @dataclass(frozen=True)

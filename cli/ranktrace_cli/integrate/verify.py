@@ -13,11 +13,9 @@ from ranktrace_cli.integrate import apply, plan_file
 from ranktrace_cli.integrate.plan_file import Plan, PlannedOperator
 from ranktrace_cli.integrate.probe import Probe
 from ranktrace_cli.project import Project
-from ranktrace_collector import open_store
-from ranktrace_collector.connection import is_collector
-from ranktrace_collector.store.interface import Selection, Store
-from ranktrace_evaluation.diagnosis.explain import counted, ended
+from ranktrace_collector import Selection, Store, is_collector, open_store
 from ranktrace_evaluation.diagnosis.graph import Graph, Node, build_graph
+from ranktrace_evaluation.formats import counted, ended
 from ranktrace_replay import rule_fitting
 from ranktrace_replay.change import Change
 from ranktrace_replay.offline.engine import replay_trace
@@ -70,41 +68,39 @@ class _Chosen(TraceSource):
         self.survey()
 
 
-def verify(project: Project, trial: Probe | None = None, db: str | None = None) -> Verification:
+def verify(project: Project, probe: Probe | None = None, db: str | None = None) -> Verification:
     journal = apply.read_journal(project)
     if journal is None:
         raise InputError(f"no plan is applied in {project.root}. Run the `apply` phase first.")
     plan, since = journal.plan, _last_edit(project, journal)
     db = db or _default_store(project)
-    if trial:
+    if probe:
         # These calls are of the code as it is now, in files that the plan knows and in any other.
         since = time.time_ns() // 10**6
-        body = trial.in_fresh_process(trial.record, project)
+        body = probe.in_fresh_process(probe.record, project)
         if not body:
-            return _unready(f"{trial.call} made no trace. Name a function that runs {plan.pipelines[0].function}.")
+            return _unready(f"{probe.call} made no trace. Name a function that runs {plan.pipelines[0].function}.")
     elif "://" not in db and not _exists(Path(db)):
         return _unready(_no_trace(plan, db))
     with open_store(db, create=True) as store:
-        if trial and (receipt := store.ingest(body)).rejected:
+        if probe and (receipt := store.ingest(body)).rejected:
             return _unready(f"The store refused the traces: {receipt.reason}.")
-        service = None if trial else plan.service
+        recent = Selection(service=None if probe else plan.service, since_ms=since)
         ids = {
             summary.id
             for pipeline in plan.pipelines
-            for summary in store.summaries(Selection(service=service, pipeline=pipeline.name, since_ms=since), NEWEST)[
-                1
-            ]
+            for summary in store.summaries(replace(recent, pipeline=pipeline.name), NEWEST)[1]
         }
         if not ids:
             return _unready(_no_trace(plan, db))
-        subject = _Chosen(store, sorted(ids))
-        traces = [case.trace for case in subject.cases() if case.trace]
-        result = replace(_judge(plan, traces, subject, [*_amended(project, plan)]), db=None if "://" in db else db)
+        recorded = _Chosen(store, sorted(ids))
+        traces = [case.trace for case in recorded.cases() if case.trace]
+        result = replace(_check(plan, traces, recorded, [*_amended(project, plan)]), db=None if "://" in db else db)
         # A few searches fit the wrong rule by chance.
         if len({trace.query_id or trace.query or trace.id for trace in traces}) < ENOUGH:
             more = f"With {ENOUGH} different queries, verify also finds rules for offline replay."
             return replace(result, notes=(*result.notes, more))
-        return replace(result, hints=rule_fitting.hints(subject))
+        return replace(result, hints=rule_fitting.hints(recorded))
 
 
 def _default_store(project: Project) -> str:
@@ -148,7 +144,7 @@ def _unready(problem: str) -> Verification:
     return Verification(False, "Not ready: no trace was seen.", 0, (problem,))
 
 
-def _judge(plan: Plan, traces: list[Trace], subject: TraceSource, problems: list[str]) -> Verification:
+def _check(plan: Plan, traces: list[Trace], recorded: TraceSource, problems: list[str]) -> Verification:
     sound = [trace for trace in traces if _flaw(trace) is None]
     graphs = [build_graph(trace) for trace in sound]
     for pipeline in plan.pipelines:
@@ -163,7 +159,7 @@ def _judge(plan: Plan, traces: list[Trace], subject: TraceSource, problems: list
         if sound and not connected:
             never = "never ran in a trace. Try a query that reaches it, or take it out of the plan."
             problems.append(f"{operator.name} {next((found[0] for found in gaps if found), never)}")
-        checks.append(_replayability(operator, connected, subject))
+        checks.append(_replayability(operator, connected, recorded))
     seen = counted(len(traces), "trace")
     done = sum(bool(check.connected) for check in checks)
     return Verification(
@@ -237,10 +233,10 @@ def _is_taken(node: Node, graph: Graph) -> bool:
     return graph.result.source is None or node.name in (graph.result.source, *graph.result.alternatives)
 
 
-def _replayability(operator: PlannedOperator, traces: Sequence[Trace], subject: TraceSource) -> OperatorCheck:
-    answers = [replay_trace(trace, Change.of(operator.name), subject.facts_of(trace)) for trace in traces]
+def _replayability(operator: PlannedOperator, traces: Sequence[Trace], recorded: TraceSource) -> OperatorCheck:
+    answers = [replay_trace(trace, Change.of(operator.name), recorded.facts_of(trace)) for trace in traces]
     reasons = Counter(answer.reason for answer in answers if answer.reason)
-    obstacle = _live_obstacle(operator, traces[-1], subject) if traces else "it is not connected"
+    obstacle = _live_obstacle(operator, traces[-1], recorded) if traces else "it is not connected"
     return OperatorCheck(
         name=operator.name,
         kind=str(operator.kind),
@@ -252,10 +248,10 @@ def _replayability(operator: PlannedOperator, traces: Sequence[Trace], subject: 
     )
 
 
-def _live_obstacle(operator: PlannedOperator, trace: Trace, subject: TraceSource) -> str | None:
+def _live_obstacle(operator: PlannedOperator, trace: Trace, recorded: TraceSource) -> str | None:
     for call in trace.calls:
         flags = call.wiring.flags
         if "side_effects" in flags and "bypass" not in flags and "answer" not in flags:
             return f"{call.operator} has side effects; give it a bypass= function"
-    removal = subject.facts_of(trace).removals[operator.name]
+    removal = recorded.facts_of(trace).removals[operator.name]
     return removal if isinstance(removal, str) else None

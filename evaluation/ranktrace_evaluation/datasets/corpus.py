@@ -19,6 +19,7 @@ from ranktrace_evaluation.datasets.records import Record, name_of, path_of, reco
 
 _TIMESTAMPS = ("timestamp", "published_at", "date", "created_at")
 _DAY = 86_400
+_TEXT_SUFFIXES = (".txt", ".md", ".markdown")
 
 
 def read_corpus(source: Source) -> Iterator[Document]:
@@ -40,6 +41,38 @@ def placed_documents(source: Source, report: Report) -> Iterator[tuple[Record, D
             report(record.problem("malformed", error))
         else:
             yield record, document
+
+
+def corpus_source(corpus: Source) -> Source:
+    """What `read_corpus` takes, for a corpus that may be a folder."""
+    path = path_of(corpus)
+    if path is None or not path.is_dir():
+        return corpus
+    return path / "corpus.jsonl" if (path / "corpus.jsonl").is_file() else _TextFolder(path)
+
+
+@dataclass(frozen=True)
+class _TextFolder:
+    """Its text and Markdown files, each a document whose id is its path in the folder."""
+
+    root: Path
+
+    def __iter__(self) -> Iterator[Document]:
+        found = False
+        for folder, folders, files in os.walk(self.root, onerror=_unreadable):
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
+            for path in (Path(folder, name) for name in sorted(files) if not name.startswith(".")):
+                if path.suffix.lower() in _TEXT_SUFFIXES:
+                    found = True
+                    with open_text(path, MAX_LINE) as text:
+                        content = text.read()
+                    yield Document(path.relative_to(self.root).as_posix(), text=content)
+        if not found:
+            raise InputError(f"{self.root} holds no .txt or .md file. Name a folder of them, or a corpus file.")
+
+
+def _unreadable(error: OSError) -> None:
+    raise InputError(f"{error.filename} cannot be read: {error.strerror}. Its documents would look deleted.")
 
 
 def key_from_field(document: Document, field: str) -> str:
@@ -112,38 +145,3 @@ def _moment(value: Any, where: str) -> datetime:
         return _fields.parse_time(value)
     except ValueError as error:
         raise InputError(f"{where}: {error}.") from None
-
-
-_TEXT_SUFFIXES = (".txt", ".md", ".markdown")
-
-
-@dataclass(frozen=True)
-class _TextFolder:
-    """Its text and Markdown files, each a document whose id is its path in the folder."""
-
-    root: Path
-
-    def __iter__(self) -> Iterator[Document]:
-        found = False
-        for folder, folders, files in os.walk(self.root, onerror=_unreadable):
-            folders[:] = sorted(name for name in folders if not name.startswith("."))
-            for path in (Path(folder, name) for name in sorted(files) if not name.startswith(".")):
-                if path.suffix.lower() in _TEXT_SUFFIXES:
-                    found = True
-                    with open_text(path, MAX_LINE) as text:
-                        content = text.read()
-                    yield Document(path.relative_to(self.root).as_posix(), text=content)
-        if not found:
-            raise InputError(f"{self.root} holds no .txt or .md file. Name a folder of them, or a corpus file.")
-
-
-def _unreadable(error: OSError) -> None:
-    raise InputError(f"{error.filename} cannot be read: {error.strerror}. Its documents would look deleted.")
-
-
-def corpus_source(corpus: Source) -> Source:
-    """What `read_corpus` takes, for a corpus that may be a folder."""
-    path = path_of(corpus)
-    if path is None or not path.is_dir():
-        return corpus
-    return path / "corpus.jsonl" if (path / "corpus.jsonl").is_file() else _TextFolder(path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -10,43 +11,45 @@ import sys
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import httpx
 
-from ranktrace.internal import InputError
+from ranktrace.internal import InputError, require_extra
 from ranktrace_evaluation.files import cache_folder
 
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
+
 _BEIR_URL = "https://public.ukp.informatik.tu-darmstadt.de/thakur/BEIR/datasets"
-_HUB_URL = "https://huggingface.co"
 _NAME = r"[A-Za-z0-9][\w.-]*"
 _BEIR_MEMBER = re.compile(rf"(?:{_NAME}/)?(corpus\.jsonl|queries\.jsonl|qrels\.tsv|qrels/{_NAME}\.tsv)")
+_EXPORT: dict[str, Any] = {"repo_type": "dataset", "revision": "refs/convert/parquet"}
+"""The branch on which the hub keeps every dataset as Parquet files."""
+_SHARD = re.compile(rf"({_NAME})/({_NAME}?)(?:-part[0-9]+)?/{_NAME}\.parquet")
+_Shards = tuple[str, list[str]]
+"""A repository, and files in it."""
 
 
 def download(name: str) -> Path:
     """The dataset's folder. It appears in the cache only when it is whole."""
-    beir = re.fullmatch(rf"beir/({_NAME})", name)
+    if found := re.fullmatch(rf"beir/({_NAME})", name):
+        host, fetch = "beir", _from_beir
     # A path that has been through pathlib has lost one of its two slashes.
-    hub = re.fullmatch(rf"hf:/{{0,2}}(?:datasets/)?({_NAME}/{_NAME})", name)
-    cache = cache_folder("datasets")
-    if beir:
-        folder = cache / "beir" / beir[1]
-    elif hub:
-        folder = cache / "hf" / hub[1]
+    elif found := re.fullmatch(rf"hf:/{{0,2}}(?:datasets/)?({_NAME}/{_NAME})", name):
+        host, fetch = "hf", _from_hub
     else:
         raise InputError(f"{name} does not exist. Give a folder or a file, beir/NAME, or hf://OWNER/NAME.")
+    folder = cache_folder("datasets") / host / found[1]
     if not folder.is_dir():
         print(f"Downloading {name} to {folder}", file=sys.stderr)
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
-                staged = Path(scratch) / "dataset"
-                staged.mkdir()
-                if beir:
-                    _from_beir(beir[1], staged)
-                elif hub:
-                    _from_hub(hub[1], staged)
+                (staged := Path(scratch, "dataset")).mkdir()
+                fetch(found[1], staged)
                 if not folder.is_dir():
                     staged.rename(folder)
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
@@ -55,25 +58,20 @@ def download(name: str) -> Path:
 
 
 def _cause(error: Exception) -> str:
-    if not isinstance(error, httpx.HTTPStatusError):
-        return f"{error or type(error).__name__}. Try again, or fetch it yourself and name its folder"
+    if (response := getattr(error, "response", None)) is None:
+        return f"{str(error) or type(error).__name__}. Try again, or fetch it yourself and name its folder"
     remedy = {401: "Check the name, and set HF_TOKEN if it is private", 404: "Check the name"}
-    status = error.response.status_code
-    return f"{error.request.url.copy_with(query=None)} answered {status}. {remedy.get(status, 'Try again later')}"
-
-
-def _fetch(url: str, target: Path, headers: dict[str, str] | None = None) -> Path:
-    with httpx.stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as response:
-        response.raise_for_status()
-        with target.open("wb") as file:
-            file.writelines(response.iter_bytes())
-    return target
+    status = response.status_code
+    return f"{response.url.copy_with(query=None)} answered {status}. {remedy.get(status, 'Try again later')}"
 
 
 def _from_beir(name: str, staged: Path) -> None:
     url = f"{os.environ.get('RANKTRACE_BEIR_URL', _BEIR_URL).rstrip('/')}/{name}.zip"
+    zipped = staged.parent / "archive.zip"
+    with httpx.stream("GET", url, follow_redirects=True, timeout=60) as response, zipped.open("wb") as file:
+        file.writelines(response.raise_for_status().iter_bytes())
     try:
-        with zipfile.ZipFile(_fetch(url, staged.parent / "archive.zip")) as archive:
+        with zipfile.ZipFile(zipped) as archive:
             # Only the dataset's own files are taken, so no name in the archive can lead out of the folder.
             for member in filter(None, map(_BEIR_MEMBER.fullmatch, archive.namelist())):
                 (staged / member[1]).parent.mkdir(exist_ok=True)
@@ -86,68 +84,74 @@ def _from_beir(name: str, staged: Path) -> None:
 
 
 def _from_hub(repository: str, staged: Path) -> None:
-    """The hub lists every dataset as Parquet files, by subset and split."""
-    subsets = _listing(repository)
+    require_extra("hub", "huggingface_hub")
+    from huggingface_hub import HfApi, constants, errors
+
+    hub = HfApi(os.environ.get("HF_ENDPOINT", "").rstrip("/") or None, token=os.environ.get("HF_TOKEN") or False)
+    with contextlib.ExitStack() as stack:
+        # The library reads the variable of this name only on import, which may be past.
+        stack.callback(setattr, constants, "HF_HUB_DISABLE_TELEMETRY", constants.HF_HUB_DISABLE_TELEMETRY)
+        constants.HF_HUB_DISABLE_TELEMETRY = True
+        try:
+            for name, (source, shards) in _hub_files(hub, repository).items():
+                fetch = functools.partial(hub.hf_hub_download, source, cache_dir=staged.parent / "hub", **_EXPORT)
+                _join(map(fetch, shards), staged / f"{name}.parquet")
+        except InputError:
+            raise
+        except (errors.HTTPError, ValueError) as error:
+            raise InputError(f"hf://{repository} could not be downloaded: {_cause(error)}.") from None
+
+
+def _hub_files(hub: HfApi, repository: str) -> dict[str, _Shards]:
+    """For each file of the folder, by its name without a suffix, what it is made from."""
+    from huggingface_hub.errors import HfHubHTTPError
+
+    subsets = _subsets(hub, repository)
     if "queries" not in subsets:
         if len(subsets) != 1:
             raise InputError(
                 f"hf://{repository} has the subsets {', '.join(subsets) or '(none)'}, and none is named queries. "
                 "Export the one you want, and name its file."
             )
-        for split, urls in next(iter(subsets.values())).items():
-            _join(urls, staged / "queries" / f"{split}.parquet")
-        return
-    for part in ("queries", "corpus"):
-        splits = subsets.get(part, {})
-        for split, urls in splits.items():
-            _join(urls, staged / (f"{part}.parquet" if len(splits) == 1 else f"{part}/{split}.parquet"))
+        return {f"queries/{split}": shards for split, shards in next(iter(subsets.values())).items()}
+    files = {
+        part if len(subsets[part]) == 1 else f"{part}/{split}": shards
+        for part in ("queries", "corpus")
+        for split, shards in subsets.get(part, {}).items()
+    }
     qrels = subsets.get("qrels") or subsets.get("default")
     if qrels is None:
         # BEIR's own copies keep their judgments in a second repository. Without one, they may be inline.
         try:
-            qrels = _listing(f"{repository}-qrels").get("default")
-        except httpx.HTTPStatusError as error:
+            qrels = _subsets(hub, f"{repository}-qrels").get("default")
+        except HfHubHTTPError as error:
             if error.response.status_code not in (401, 404):
                 raise
-    for split, urls in (qrels or {}).items():
-        _join(urls, staged / "qrels" / f"{split}.parquet")
+    return files | {f"qrels/{split}": shards for split, shards in (qrels or {}).items()}
 
 
-def _hub() -> str:
-    return os.environ.get("HF_ENDPOINT", _HUB_URL).rstrip("/")
+def _subsets(hub: HfApi, repository: str) -> dict[str, dict[str, _Shards]]:
+    """By subset, and then by split."""
+    subsets: dict[str, dict[str, _Shards]] = {}
+    for shard in filter(None, map(_SHARD.fullmatch, sorted(hub.list_repo_files(repository, **_EXPORT)))):
+        if shard[2].startswith("partial-"):
+            raise InputError(
+                f"the hub exports only a part of hf://{repository}. Fetch it yourself, and name its folder."
+            )
+        subsets.setdefault(shard[1], {}).setdefault(shard[2], (repository, []))[1].append(shard[0])
+    return subsets
 
 
-def _credentials(url: str) -> dict[str, str]:
-    token = os.environ.get("HF_TOKEN")
-    return {"Authorization": f"Bearer {token}"} if token and url.startswith(f"{_hub()}/") else {}
-
-
-def _listing(repository: str) -> dict[str, dict[str, list[str]]]:
-    url = f"{_hub()}/api/datasets/{repository}/parquet"
-    response = httpx.get(url, headers=_credentials(url), follow_redirects=True, timeout=60).raise_for_status()
-    try:
-        return {
-            subset: {split: [str(url) for url in urls] for split, urls in splits.items() if re.fullmatch(_NAME, split)}
-            for subset, splits in response.json().items()
-        }
-    except (ValueError, AttributeError, TypeError):
-        raise InputError(f"{url} did not answer with a list of Parquet files. Check HF_ENDPOINT.") from None
-
-
-def _join(urls: list[str], target: Path) -> None:
-    import pyarrow as pa
+def _join(shards: Iterable[str], target: Path) -> None:
+    """Each shard is deleted once it is copied, so that a corpus is not on the disk twice."""
     import pyarrow.parquet as pq
 
     target.parent.mkdir(exist_ok=True)
-    shard = target.with_suffix(".shard")
     writer: Any = None
     with contextlib.ExitStack() as stack:
-        for url in urls:
-            try:
-                with pq.ParquetFile(_fetch(url, shard, _credentials(url))) as part:
-                    writer = writer or stack.enter_context(pq.ParquetWriter(target, part.schema_arrow))
-                    for batch in part.iter_batches(batch_size=8192):
-                        writer.write_batch(batch)
-            except (pa.ArrowException, ValueError) as error:
-                raise InputError(f"{url} is not a whole Parquet file ({error}). Try again later.") from None
-            shard.unlink()
+        for shard in shards:
+            with pq.ParquetFile(shard) as part:
+                writer = writer or stack.enter_context(pq.ParquetWriter(target, part.schema_arrow))
+                for batch in part.iter_batches(batch_size=8192):
+                    writer.write_batch(batch)
+            Path(shard).resolve().unlink()

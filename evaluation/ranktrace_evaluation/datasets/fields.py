@@ -17,6 +17,17 @@ from ranktrace.internal import InputError
 from ranktrace_evaluation.datasets.files import GIB
 from ranktrace_evaluation.datasets.model import repeated, shown
 
+_QUERY_ID = ("query_id", "qid", "question_id", "topic_id")
+_RELEVANT = (
+    *("relevant_doc_ids", "relevant_docs", "relevant_ids", "relevant_documents", "relevant_doc_id"),
+    *("gold_doc_ids", "judgments", "qrels"),
+)
+_EXCLUDED = ("excluded_ids", "excluded_doc_ids")
+_MAY_BE_TEXTS = ("query", "doc", "document", "relevant_docs", "relevant_documents")
+_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
+_MAX_DEPTH = 100
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Layout:
@@ -69,14 +80,6 @@ def rivals_of(layout: Layout, keys: tuple[Any, ...]) -> list[tuple[Any, Any]]:
 def bare(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.lower())
 
-
-_QUERY_ID = ("query_id", "qid", "question_id", "topic_id")
-_RELEVANT = (
-    *("relevant_doc_ids", "relevant_docs", "relevant_ids", "relevant_documents", "relevant_doc_id"),
-    *("gold_doc_ids", "judgments", "qrels"),
-)
-_EXCLUDED = ("excluded_ids", "excluded_doc_ids")
-_MAY_BE_TEXTS = ("query", "doc", "document", "relevant_docs", "relevant_documents")
 
 QUERIES = Layout(
     name="queries",
@@ -153,11 +156,6 @@ CORPUS = Layout(
     max_bytes=64 * GIB,
     max_records=100_000_000,
 )
-
-
-_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
-_MAX_DEPTH = 100
 
 
 class Spelled(str):

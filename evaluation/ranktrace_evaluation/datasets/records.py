@@ -33,60 +33,6 @@ _BATCH = 32
 _BYTES_PER_VALUE = 4
 
 
-def parquet_rows(path: Path, layout: Layout) -> Iterator[dict[str, Any]]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    size, total = checked_size(path, layout.max_bytes), 0
-    with reading(path), path.open("rb") as file:
-        try:
-            table = pq.ParquetFile(file)
-            if table.metadata.num_rows > layout.max_records:
-                raise layout.too_many(str(path))
-            groups = map(table.metadata.row_group, range(table.num_row_groups))
-            chunks = (group.column(at) for group in groups for at in range(group.num_columns))
-            least = sum(max(chunk.total_uncompressed_size, chunk.num_values * _BYTES_PER_VALUE) for chunk in chunks)
-            check_unpacked(path, size, least, layout.max_bytes)
-            structs = _structs(str(path), table.schema_arrow)
-            for batch in table.iter_batches(batch_size=_BATCH, use_threads=False):
-                unpacked = batch.get_total_buffer_size()
-                check_unpacked(path, size, total := total + unpacked, layout.max_bytes)
-                if unpacked > MAX_LINE * batch.num_rows:
-                    raise InputError(f"{path} has a row larger than the limit of {in_units(MAX_LINE)}. Split it.")
-                yield from _rows(batch, structs)
-        except MemoryError:
-            raise
-        except (pa.ArrowException, KeyError) as error:
-            raise InputError(f"{path} cannot be read as Parquet: {error}. Export it again.") from None
-
-
-def arrow_rows(name: str, table: Any) -> list[Any]:
-    return _rows(table, _structs(name, table.schema)) if hasattr(table, "schema") else list(table.to_pylist())
-
-
-def _structs(name: str, schema: Any) -> dict[str, list[str]]:
-    """For each column of mappings, the keys that some row has a value for."""
-    import pyarrow as pa
-
-    check_columns(name, schema.names)
-    return {
-        column.name: [key.name for key in column.type if not pa.types.is_null(key.type)]
-        for column in schema
-        if pa.types.is_struct(column.type)
-    }
-
-
-def _rows(table: Any, structs: dict[str, list[str]]) -> list[dict[str, Any]]:
-    """Arrow gives every row the keys of all rows, as nulls. They are taken out again."""
-    rows: list[dict[str, Any]] = table.to_pylist(maps_as_pydicts="strict")
-    for column, keys in structs.items():
-        for mapping in filter(None, (row[column] for row in rows)):
-            for key in keys:
-                if mapping[key] is None:
-                    del mapping[key]
-    return rows
-
-
 _TOPIC = re.compile(r"<(top|topic)\b(?:\s+number=[\"']([^\"']*)[\"'])?[^>]*>(.*?)</\1>", re.DOTALL | re.IGNORECASE)
 _TOPIC_TAG = re.compile(r"<(/?)top(?:ic)?[\s>]", re.IGNORECASE)
 _TOPIC_FIELD = re.compile(r"<(\w+)[^>]*>\s*(?:(?:Number|Topic|Description|Narrative):)?([^<]*)")
@@ -201,7 +147,7 @@ def _in_file(path: Path, layout: Layout, report: Report) -> Iterator[_Item] | No
         raise InputError(f"{path} is a workbook. Save the sheet as CSV UTF-8.")
     if kind == ".parquet":
         place = f"{path}, row"
-        return ((place, number, row) for number, row in enumerate(parquet_rows(path, layout), 1))
+        return ((place, number, row) for number, row in enumerate(_parquet_rows(path, layout), 1))
     with open_text(path, layout.max_bytes) as text:
         start = text.read(4096).lstrip()
     if layout is QUERIES and start.startswith("<") and kind not in TREE_SUFFIXES:
@@ -220,7 +166,7 @@ def _in_memory(name: str, data: Any, layout: Layout) -> Iterator[_Item]:
     if isinstance(data, Mapping):
         data = [data] if layout.is_header(list(data)) else [_keyed(*pair, layout) for pair in data.items()]
     elif hasattr(data, "to_pylist"):
-        data = arrow_rows(name, data)
+        data = _arrow_rows(name, data)
     elif hasattr(data, "iter_rows"):
         data = data.iter_rows(named=True)
     elif hasattr(data, "iloc"):
@@ -293,3 +239,57 @@ def _topics(path: Path) -> Iterator[_Item]:
         # Some give a query both in keywords and as a question.
         beside = {"metadata": {"question": found.pop("question")}} if {"query", "question"} <= found.keys() else {}
         yield f"{path}, topic", number, {**found, **beside, "id": query_id}
+
+
+def _parquet_rows(path: Path, layout: Layout) -> Iterator[dict[str, Any]]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    size, total = checked_size(path, layout.max_bytes), 0
+    with reading(path), path.open("rb") as file:
+        try:
+            table = pq.ParquetFile(file)
+            if table.metadata.num_rows > layout.max_records:
+                raise layout.too_many(str(path))
+            groups = map(table.metadata.row_group, range(table.num_row_groups))
+            chunks = (group.column(at) for group in groups for at in range(group.num_columns))
+            least = sum(max(chunk.total_uncompressed_size, chunk.num_values * _BYTES_PER_VALUE) for chunk in chunks)
+            check_unpacked(path, size, least, layout.max_bytes)
+            structs = _structs(str(path), table.schema_arrow)
+            for batch in table.iter_batches(batch_size=_BATCH, use_threads=False):
+                unpacked = batch.get_total_buffer_size()
+                check_unpacked(path, size, total := total + unpacked, layout.max_bytes)
+                if unpacked > MAX_LINE * batch.num_rows:
+                    raise InputError(f"{path} has a row larger than the limit of {in_units(MAX_LINE)}. Split it.")
+                yield from _rows(batch, structs)
+        except MemoryError:
+            raise
+        except (pa.ArrowException, KeyError) as error:
+            raise InputError(f"{path} cannot be read as Parquet: {error}. Export it again.") from None
+
+
+def _arrow_rows(name: str, table: Any) -> list[Any]:
+    return _rows(table, _structs(name, table.schema)) if hasattr(table, "schema") else list(table.to_pylist())
+
+
+def _structs(name: str, schema: Any) -> dict[str, list[str]]:
+    """For each column of mappings, the keys that some row has a value for."""
+    import pyarrow as pa
+
+    check_columns(name, schema.names)
+    return {
+        column.name: [key.name for key in column.type if not pa.types.is_null(key.type)]
+        for column in schema
+        if pa.types.is_struct(column.type)
+    }
+
+
+def _rows(table: Any, structs: dict[str, list[str]]) -> list[dict[str, Any]]:
+    """Arrow gives every row the keys of all rows, as nulls. They are taken out again."""
+    rows: list[dict[str, Any]] = table.to_pylist(maps_as_pydicts="strict")
+    for column, keys in structs.items():
+        for mapping in filter(None, (row[column] for row in rows)):
+            for key in keys:
+                if mapping[key] is None:
+                    del mapping[key]
+    return rows

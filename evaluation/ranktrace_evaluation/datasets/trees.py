@@ -108,7 +108,9 @@ def _yaml(path: Path, text: str, keep_spelling: bool) -> Any:
             raise InputError(f"{path}, line {line}: this has a no-break space. Type a plain space there.") from None
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else str(path)
-        raise InputError(f"{where}: this is not YAML ({getattr(error, 'problem', error)}). Correct it.") from None
+        cause = str(getattr(error, "problem", error))
+        remedy = "Quote any value with a colon" if "mapping values" in cause else "Correct it"
+        raise InputError(f"{where}: this is not YAML ({cause}). {remedy}.") from None
     return None if root is None else build(root)
 
 

@@ -32,6 +32,16 @@ CPUS, GPUS, FORWARDED = "RANKTRACE_RAY_CPUS", "RANKTRACE_RAY_GPUS", "RANKTRACE_R
 _CONNECT_SECONDS = 5.0
 _HTTP2_PREFACE, _SETTINGS_FRAME = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
 _FORMS = "`local`, `auto`, or the HOST:PORT that `ray start --head` prints, usually port 6379"
+T = TypeVar("T")
+P = TypeVar("P", contravariant=True)
+R = TypeVar("R", covariant=True)
+RETRIES = 2
+"""Of a partition whose worker died. Ray would try one that crashes its process for ever."""
+_PER_WORKER = 8
+"""Partitions, so that a slow one does not leave the other workers idle for long."""
+_STARTING_SECONDS = 300
+_FREEING_SECONDS = 3.0
+_UV = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,7 @@ class RaySettings:
             raise InputError(f"{CPUS} is 0. Give each worker some.")
         named = os.environ.get("RAY_ADDRESS") or address if address == "auto" else address
         if named not in ("local", "auto"):
-            _knock(named)
+            _check_address(named)
         return settings
 
 
@@ -68,7 +78,7 @@ def _amount(name: str, default: float) -> float:
     return amount
 
 
-def _knock(address: str) -> None:
+def _check_address(address: str) -> None:
     """Ray itself would try a wrong address for minutes."""
     if "://" in address:
         raise InputError(f"--ray takes {_FORMS}. Ray Data works through neither a ray:// nor a dashboard address.")
@@ -90,17 +100,6 @@ def _knock(address: str) -> None:
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or str(error)
     raise InputError(f"there is no Ray cluster at {address}: {cause}. --ray takes {_FORMS}.")
-
-
-T = TypeVar("T")
-P = TypeVar("P", contravariant=True)
-R = TypeVar("R", covariant=True)
-
-RETRIES = 2
-"""Of a partition whose worker died. Ray would try one that crashes its process for ever."""
-_PER_WORKER = 8
-"""Partitions, so that a slow one does not leave the other workers idle for long."""
-_STARTING_SECONDS = 300
 
 
 class Task(Protocol[P, R]):
@@ -183,10 +182,10 @@ class Cluster:
         except ray.exceptions.RayTaskError:
             raise
         except ray.exceptions.RayError as error:
-            raise InputError(f"Ray could not finish: {gist(error)}. See its logs, and try again.") from None
+            raise InputError(f"Ray could not finish: {_first_line(error)}. See its logs, and try again.") from None
 
 
-def gist(error: BaseException) -> str:
+def _first_line(error: BaseException) -> str:
     return (str(error).strip().partition("\n")[0] or type(error).__name__).rstrip(".")
 
 
@@ -205,7 +204,7 @@ def _actor() -> type:
             self.refusal = f"Ray's node {socket.gethostname()} has {f'ranktrace {found}' if found else 'no ranktrace'}"
             self.refusal += f'. Run there: pip install "ranktrace[ray]=={version}"'
             here = importlib.import_module("ranktrace_evaluation.ray.cluster") if found == version else None
-            self.worker = here and here.Worker(setup)
+            self.worker = here and here.RayActor(setup)
 
         def __call__(self, batch: Any) -> Any:
             import pyarrow as pa
@@ -272,10 +271,6 @@ class _CrashError(InputError):
     pass
 
 
-_FREEING_SECONDS = 3.0
-_UV = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
-
-
 @contextlib.contextmanager
 def connected(settings: RaySettings, folder: Path | None = None, store: str | None = None) -> Iterator[Cluster]:
     """`folder` holds the code that workers will load. The store at `store` is not sent with it."""
@@ -289,12 +284,12 @@ def connected(settings: RaySettings, folder: Path | None = None, store: str | No
         # At any lower level, Ray's core reports an error in every job, about arguments that Ray Data itself passes.
         level = os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")
         for name, value in {"RAY_USAGE_STATS_ENABLED": "0", "RAY_BACKEND_LOG_LEVEL": level}.items():
-            stack.callback(_set, name, os.environ.get(name))
-            _set(name, value)
+            stack.callback(_set_variable, name, os.environ.get(name))
+            _set_variable(name, value)
         import ray
         import ray.data
 
-        stack.enter_context(_hushed("ray.data"))
+        stack.enter_context(_silenced("ray.data"))
         if not ray.is_initialized():
             stack.enter_context(_initialised(settings.address, archive))
         elif settings.address not in ("auto", ray.get_runtime_context().gcs_address):
@@ -307,7 +302,7 @@ def connected(settings: RaySettings, folder: Path | None = None, store: str | No
         else:
             site = ProjectLocation(folder or here, here, None)
         needs = {"CPU": settings.cpus, "GPU": settings.gpus} if folder else {"CPU": settings.cpus, "GPU": 0.0}
-        yield Cluster(_room({name: amount for name, amount in needs.items() if amount}), needs, settings, site)
+        yield Cluster(_free_workers({name: amount for name, amount in needs.items() if amount}), needs, settings, site)
 
 
 def _joined() -> bool:
@@ -351,12 +346,12 @@ def _refusal(address: str, error: Exception) -> str:
     if "Version mismatch" in said:
         return f"{said}. Install the same versions of Ray and Python here and on every node."
     if address == "local":
-        return f"Ray could not be started: {gist(error)}."
+        return f"Ray could not be started: {_first_line(error)}."
     remedy = "" if "token" in said else " Run this on one of its nodes, or use --ray local."
     return f"cannot join the Ray cluster ({address}): {said}.{remedy}"
 
 
-def _set(name: str, value: str | None) -> None:
+def _set_variable(name: str, value: str | None) -> None:
     if value is None:
         os.environ.pop(name, None)
     else:
@@ -364,7 +359,7 @@ def _set(name: str, value: str | None) -> None:
 
 
 @contextlib.contextmanager
-def _hushed(name: str) -> Iterator[None]:
+def _silenced(name: str) -> Iterator[None]:
     """Off the terminal. Ray's own log files keep everything."""
     handlers = [each for each in logging.getLogger(name).handlers if each.name == "console"]
     with contextlib.ExitStack() as stack:
@@ -374,7 +369,7 @@ def _hushed(name: str) -> Iterator[None]:
         yield
 
 
-def _room(needs: dict[str, float]) -> int:
+def _free_workers(needs: dict[str, float]) -> int:
     """How many workers fit. A job that has just ended takes a moment to free what it had."""
     import ray
 

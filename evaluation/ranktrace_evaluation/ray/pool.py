@@ -21,6 +21,11 @@ from ranktrace_evaluation.runner.pool import CallerPool, adopted, is_url, open_p
 from ranktrace_evaluation.runner.target import Profile, Target, target_name
 from ranktrace_evaluation.runs import JudgedQuery
 
+_MOST_QUERIES = 64
+"""In a partition, for each call that may be in flight."""
+_Partition = Sequence[tuple[int, Case, bool]]
+"""Each case with its place, and whether the first target has answered it already."""
+
 
 class Loaded(NamedTuple):
     targets: Sequence[str | Callable[..., Any]]
@@ -67,13 +72,6 @@ class _Named:
 
     def __call__(self, folder: Path) -> Loaded:
         return Loaded([self.target])
-
-
-_MOST_QUERIES = 64
-"""In a partition, for each call that may be in flight."""
-
-_Partition = Sequence[tuple[int, Case, bool]]
-"""Each case with its place, and whether the first target has answered it already."""
 
 
 class _PartitionAnswers(NamedTuple):

@@ -10,6 +10,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from ranktrace.internal import InputError, spool_folder
+from ranktrace_evaluation.datasets.files import open_text
 
 MAX_BYTES = 100_000_000
 MAX_FILES = 20_000
@@ -69,7 +70,10 @@ def _ignored(path: Path, rules: _Rules) -> bool:
 
 
 def _listed(file: Path) -> GitIgnoreSpec:
-    lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines() if file.is_file() else []
+    lines: list[str] = []
+    if file.is_file():
+        with open_text(file) as text:
+            lines = text.read().splitlines()
     try:
         return GitIgnoreSpec.from_lines(lines)
     except ValueError as error:

@@ -31,6 +31,7 @@ _UNREADABLE = (
     "it returned nothing that reads as a ranking. Return a list of ids, of (id, score) pairs, or of objects with an "
     "`id`; for any other shape, use @rt.pipeline(candidates=...)"
 )
+_GRACE_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class QueryRunner:
         candidates: list[tuple[str, Any]] | None = [] if options.match_on or options.match_pattern else None
         trace = self._target.record(self._session, case.query, candidates=candidates)
         if candidates:
-            case = case.keyed(candidate_keys(candidates, options), options)
+            case = case.keyed(candidate_keys(candidates, options))
         raised = trace.root.error if trace.root else None
         query = case.answered(trace, raised or (_UNREADABLE if trace.ranking is None else None))
         warmup = warmup or bool(model_usage(trace).get("cached"))  # A cached reply took none of a model's time.
@@ -176,8 +177,6 @@ def _answer(case: Case, caller: Caller, most_retries: int, stopped: threading.Ev
     timing_ms = {**attempt.query.timing_ms, "retry": (last - began) * 1000}
     return replace(attempt.query, attempts=retries.made + 1, timing_ms=timing_ms)
 
-
-_GRACE_SECONDS = 0.25
 
 _Jobs = queue.SimpleQueue[tuple[Case, Future[Attempt]] | None]
 

@@ -3,25 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ranktrace.internal import (
-    MAX_CANDIDATES,
-    InputError,
-    Trace,
-    current_settings,
-    field_of,
-    ranking_trace,
-)
-from ranktrace.internal import Ranking as Recorded
+from ranktrace.internal import InputError, Trace, current_settings, field_of
 from ranktrace_evaluation.datasets import (
     Dataset,
     Document,
     Query,
-    TrecRanking,
     aliases_from_field,
     aliases_from_pattern,
     document_ages,
@@ -29,15 +19,12 @@ from ranktrace_evaluation.datasets import (
     read_corpus,
 )
 from ranktrace_evaluation.datasets.corpus import key_from_field
-from ranktrace_evaluation.datasets.trec_run import TrecRun
-from ranktrace_evaluation.diagnosis.explain import counted, cutoff
 from ranktrace_evaluation.files import digest
-from ranktrace_evaluation.identifiers import HASHED, any_hashed, originals, redacted, stored_query_id
-from ranktrace_evaluation.metrics import Judgments, Metric, score_all
-from ranktrace_evaluation.reports.summary import Evaluation, Failure, RunWarnings
+from ranktrace_evaluation.formats import counted
+from ranktrace_evaluation.identifiers import originals, redacted, stored_query_id
+from ranktrace_evaluation.metrics import Judgments
 from ranktrace_evaluation.runs import JudgedQuery, Options
 from ranktrace_evaluation.snapshots import CorpusHash
-from ranktrace_evaluation.statistics import interval
 
 
 @dataclass(frozen=True)
@@ -60,7 +47,7 @@ class Case:
             {redactor.identifier(id): change for id, change in self.stale.items()},
         )
 
-    def keyed(self, keys: Mapping[str, str], options: Options) -> Case:
+    def keyed(self, keys: Mapping[str, str]) -> Case:
         """With those of the candidates' keys that bear on this query. What it knew already stands.
 
         Every score leaves out `Judgments.ignored`, so the chunks of an excluded document are added to that.
@@ -131,24 +118,24 @@ def workload(dataset: Dataset, options: Options, limit: int | None = None, *, te
         for query in queries
     }
     wanted.update(*excluded.values())
-    survey = None if dataset.corpus_source is None else _CorpusScan(dataset, wanted, options)
-    ages = _ages(dataset, survey.keys if survey else {}, needed=temporal)
+    scan = None if dataset.corpus_source is None else _CorpusScan(dataset, wanted, options)
+    ages = _ages(dataset, scan.keys if scan else {}, needed=temporal)
     cases, unverified = [], 0
     for query in queries:
         grades = dataset.judgments[query.id]
         ignored = excluded[query.id]
         case = Case(query, Judgments(grades, ignored=ignored, ages=ages.get(query.id, {})))
         pins = {id: each.hash for id, each in dataset.evidence.get(query.id, {}).items() if each.hash and id in grades}
-        states = {id: survey.state(id, pin) if survey else "unverified" for id, pin in pins.items()}
+        states = {id: scan.state(id, pin) if scan else "unverified" for id, pin in pins.items()}
         unverified += sum(state == "unverified" for state in states.values())
-        if survey:
+        if scan:
             case = replace(
-                case.keyed(survey.keys_about([*grades, *ignored]), options),
-                not_in_corpus=tuple(id for id, grade in grades.items() if grade > 0 and id not in survey.contents),
+                case.keyed(scan.keys_about([*grades, *ignored])),
+                not_in_corpus=tuple(id for id, grade in grades.items() if grade > 0 and id not in scan.contents),
                 stale={id: state for id, state in states.items() if state in ("deleted", "edited")},
             )
         cases.append(case)
-    return Workload(cases, survey.hash if survey else None, unverified)
+    return Workload(cases, scan.hash if scan else None, unverified)
 
 
 def _with_corpus_ids(dataset: Dataset, options: Options) -> Dataset:
@@ -216,69 +203,3 @@ class _CorpusScan:
             return "current"
         # The hash of a whole document cannot be told from its chunks.
         return "edited" if key in self.contents[key] else "unverified"
-
-
-_ABSENT = "the run file has no results for it"
-
-
-def trec_answers(
-    rankings: Mapping[str, TrecRanking], cases: Iterable[Case], name: str, run: str
-) -> Iterator[JudgedQuery]:
-    """A judged query that the file lacks has failed."""
-    for case in cases:
-        query = case.query
-        if query.id not in rankings:
-            yield case.answered(None, _ABSENT)
-            continue
-        ids, scores = rankings[query.id]
-        # Capture reads an application's objects one by one. These are columns already, so it is shown only the first.
-        trace = ranking_trace(
-            name, ids[:1], scores[:1], run=run, query_id=stored_query_id(query.id), query=query.text or None
-        )
-        kept = current_settings().redactor.ids(ids[:MAX_CANDIDATES])
-        output = Recorded(kept, list(scores[:MAX_CANDIDATES]), len(ids) - len(kept))
-        # Making the trace took time, but the search's own is not known.
-        root = trace.root and trace.root._replace(output=output, end_ns=trace.root.start_ns)
-        yield case.answered(trace._replace(root=root))
-
-
-def score_unstored(
-    rankings: TrecRun, cases: Sequence[Case], metrics: Sequence[Metric], name: str, unjudged: int, warnings: list[str]
-) -> Evaluation:
-    """The metrics alone, without the traces that take most of a stored run's time. The result's `run` is empty."""
-    rows, failures, cautions = [], [], RunWarnings()
-    matched, hashed, redactor = False, rankings.has_prefix(HASHED), current_settings().redactor
-    for case in cases:
-        query, judgments = case.query, case.judgments
-        present = query.id in rankings
-        ids = rankings.ids(query.id) if present else []
-        if hashed or any_hashed((*judgments.grades, *judgments.ignored)):
-            ids, judgments = redactor.ids(ids), redacted(judgments, redactor)
-        rows.append(score_all(metrics, ids, judgments))
-        if not present:
-            failures.append(Failure(stored_query_id(query.id), _ABSENT))
-        if present and matched:
-            unremarkable = not case.not_in_corpus and max(judgments.grades.values()) > 0
-            cautions.add(JudgedQuery(query.id, None, judgments) if unremarkable else case.answered(None))
-            cautions.compare(query.id, judgments, ids)
-        else:
-            # Until one id has matched, a warning may have to show returned ids, redacted as a trace's are.
-            cautions.add(next(trec_answers(rankings, [case], name, "")))
-            matched = matched or not judgments.grades.keys().isdisjoint(map(judgments.key, ids))
-    columns = dict(zip(map(str, metrics), zip(*rows, strict=True), strict=True))
-    return Evaluation(
-        run="",
-        name=name,
-        n=len(rows),
-        failed=len(failures),
-        unjudged=unjudged,
-        metrics={metric: math.fsum(values) / len(values) for metric, values in columns.items()},
-        intervals={metric: interval(values, low=0.0, high=1.0) for metric, values in columns.items()},
-        operators=(),
-        latency_ms={},
-        k=cutoff(metrics),
-        relevant=sum(grade > 0 for case in cases for grade in case.judgments.grades.values()),
-        misses=(),
-        failures=tuple(failures),
-        warnings=(*cautions, *warnings),
-    )

@@ -17,7 +17,7 @@ from typing import IO, Any
 from ranktrace import Redaction
 from ranktrace.internal import InputError, Redactor, Session, Settings, current_settings, use_settings
 from ranktrace_evaluation import fingerprint
-from ranktrace_evaluation.diagnosis.explain import counted
+from ranktrace_evaluation.formats import counted, listing
 from ranktrace_evaluation.runner.attempts import (
     Attempt,
     Caller,
@@ -30,7 +30,9 @@ from ranktrace_evaluation.runner.attempts import (
 from ranktrace_evaluation.runner.cases import Case
 from ranktrace_evaluation.runner.process import ENDED, EXIT_SECONDS, ChildProcess, write
 from ranktrace_evaluation.runner.target import Profile, Target
-from ranktrace_evaluation.runs import listing
+
+_SLACK_SECONDS = 5.0
+"""Beyond the time limit, after which a worker and its parent each give up on the other."""
 
 
 @dataclass(frozen=True)
@@ -145,10 +147,6 @@ def adopted(settings: bytes) -> Iterator[None]:
     yield
     if redaction != Redaction() and current_settings().redactor.redaction == Redaction():
         use_settings(replace(current_settings(), redactor=Redactor(redaction)))
-
-
-_SLACK_SECONDS = 5.0
-"""Beyond the time limit, after which a worker and its parent each give up on the other."""
 
 
 @dataclass(frozen=True)

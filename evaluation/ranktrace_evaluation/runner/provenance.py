@@ -16,6 +16,7 @@ from ranktrace.internal import Argument, Call, Redactor, current_settings
 from ranktrace_evaluation.datasets import Dataset
 from ranktrace_evaluation.diagnosis.graph import Edge, Graph
 from ranktrace_evaluation.files import digest
+from ranktrace_evaluation.reports.rows import extend_order
 from ranktrace_evaluation.runner.cases import Case
 from ranktrace_evaluation.runs import REVISIONS, Git, JudgedQuery, ManifestOperator
 
@@ -87,10 +88,15 @@ def dependencies() -> dict[str, str]:
 
 
 def git_state() -> Git | None:
-    status = _git("status", "--porcelain=v2", "--branch", "--untracked-files=no")
-    if status is None:
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
+    try:
+        status = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_GIT_SECONDS, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
         return None
-    lines = status.decode(errors="replace").splitlines()
+    # A branch's name may be any bytes, and is only shown: it is no reason to refuse a run.
+    lines = status.stdout.decode(errors="replace").splitlines()
     headers = dict(line[2:].split(" ", 1) for line in lines if line.startswith("# "))
     commit, branch = headers.get("branch.oid"), headers.get("branch.head", "(detached)")
     return Git(
@@ -98,16 +104,6 @@ def git_state() -> Git | None:
         None if branch == "(detached)" else scrubbed(branch),
         dirty=len(headers) < len(lines),
     )
-
-
-def _git(*arguments: str) -> bytes | None:
-    command = ["git", "--no-optional-locks", *arguments]
-    try:
-        return subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_GIT_SECONDS, check=True
-        ).stdout
-    except (OSError, subprocess.SubprocessError):
-        return None
 
 
 @dataclass
@@ -127,7 +123,7 @@ class ObservedPipeline:
 
     def __init__(self, declared: Mapping[str, str]) -> None:
         self._folder = Path.cwd()
-        self._stages: dict[str, _ObservedOperator] = {}
+        self._operators: dict[str, _ObservedOperator] = {}
         self._order: list[str] = []
         self._root: tuple[str, _ObservedOperator] | None = None
         self._revisions = {kind: dict.fromkeys([declared[kind]] if kind in declared else ()) for kind in REVISIONS}
@@ -142,13 +138,10 @@ class ObservedPipeline:
         if query.error is not None or trace.root is None:
             return
         labels = {node.name: node.label for node in graph.nodes}
-        place = 0
+        extend_order(self._order, (node.label for node in graph.nodes))
         for node in graph.nodes:
-            if node.label not in self._stages:
-                self._stages[node.label] = _ObservedOperator(node.kind)
-                self._order.insert(place, node.label)
-            place = max(place, self._order.index(node.label) + 1)
-            _note(self._stages[node.label], node.call, (*node.inputs, node.result), labels, trace.query)
+            operator = self._operators.setdefault(node.label, _ObservedOperator(node.kind))
+            _note(operator, node.call, (*node.inputs, node.result), labels, trace.query)
         self._root = self._root or (trace.pipeline, _ObservedOperator("pipeline"))
         _note(self._root[1], trace.root, (graph.result,), labels, trace.query)
 
@@ -156,24 +149,24 @@ class ObservedPipeline:
         return {kind: tuple(sorted(map(revision, values))) for kind, values in self._revisions.items() if values}
 
     def pipeline(self) -> tuple[ManifestOperator, ...]:
-        stages = [(name, self._stages[name]) for name in self._order] + ([self._root] if self._root else [])
-        return tuple(self._stage(name, stage) for name, stage in stages)
+        operators = [(name, self._operators[name]) for name in self._order] + ([self._root] if self._root else [])
+        return tuple(self._operator(name, operator) for name, operator in operators)
 
-    def _stage(self, name: str, stage: _ObservedOperator) -> ManifestOperator:
+    def _operator(self, name: str, operator: _ObservedOperator) -> ManifestOperator:
         parameters = {}
-        for key, (argument, _) in stage.first.items():
-            if argument.value is None or key in stage.varying or key == "query_id":
+        for key, (argument, _) in operator.first.items():
+            if argument.value is None or key in operator.varying or key == "query_id":
                 continue
             # Text that was seen with one query only may be that query's, reworded.
-            if '"' not in argument.value or argument.origin == "default" or key in stage.repeated:
+            if '"' not in argument.value or argument.origin == "default" or key in operator.repeated:
                 parameters[key] = _short(json.loads(argument.value, parse_constant=str), self._folder)
-        wiring = stage.call.wiring if stage.call else None
+        wiring = operator.call.wiring if operator.call else None
         return ManifestOperator(
             name,
-            stage.kind,
-            tuple(stage.inputs),
+            operator.kind,
+            tuple(operator.inputs),
             parameters,
-            tuple(key for key in stage.first if key not in parameters),
+            tuple(key for key in operator.first if key not in parameters),
             json.loads(wiring.rule, parse_constant=str) if wiring and wiring.rule else None,
             wiring.cost if wiring else 0.0,
             wiring.cost_per_candidate if wiring else 0.0,
@@ -181,18 +174,20 @@ class ObservedPipeline:
 
 
 def _note(
-    stage: _ObservedOperator,
+    operator: _ObservedOperator,
     call: Call | None,
     edges: Sequence[Edge | None],
     labels: Mapping[str, str],
     text: str | None,
 ) -> None:
-    stage.inputs.update((labels[edge.source], None) for edge in edges if edge and edge.source and edge.source in labels)
-    stage.call = stage.call or call
+    operator.inputs.update(
+        (labels[edge.source], None) for edge in edges if edge and edge.source and edge.source in labels
+    )
+    operator.call = operator.call or call
     words = " ".join((text or "").lower().split())
     for argument in call.wiring.arguments if call else ():
-        first, seen_with = stage.first.setdefault(argument.name, (argument, words))
+        first, seen_with = operator.first.setdefault(argument.name, (argument, words))
         if first.value != argument.value:
-            stage.varying.add(argument.name)
+            operator.varying.add(argument.name)
         elif seen_with != words:
-            stage.repeated.add(argument.name)
+            operator.repeated.add(argument.name)

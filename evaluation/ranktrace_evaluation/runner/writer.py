@@ -10,9 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from ranktrace.internal import InputError, Trace, encode_request
-from ranktrace_collector import open_store
-from ranktrace_collector.connection import Location, located
-from ranktrace_collector.store.interface import RunQuery, RunRecord
+from ranktrace_collector import Location, RunQuery, RunRecord, located, open_store
 from ranktrace_evaluation.runs import JudgedQuery, to_row
 
 _BATCH_TRACES = 1_000

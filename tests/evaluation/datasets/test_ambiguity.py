@@ -39,6 +39,7 @@ REFUSED_QRELS = {
     "null.yaml": ("q:\n  a: 1\n  b:\n", "grade is missing.*'b'"),
     "twice.jsonl": ('{"query_id": "q", "doc_id": "a", "grade": 1, "grade": 0}', "line 1: the key 'grade'"),
     "pipes.csv": ("query_id|doc_id|grade\nq|a|1\n", "line 1: "),
+    "minus.csv": ("query_id,doc_id,grade\nq,a,\N{MINUS SIGN}1\n", "line 2: .*not a number"),
     "fence.csv": ("```\nquery_id,doc_id\nq,a\n```\n", "line 4: "),
 }
 REFUSED_QUERIES = {

@@ -1,10 +1,13 @@
+import hashlib
 import io
 import json
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
+import huggingface_hub
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -19,19 +22,26 @@ QRELS = [{"query-id": "q", "corpus-id": 1, "score": 2}]
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     """Stands in for both BEIR's host and the Hugging Face hub."""
-    files, requests = {}, []
+    files, requests, agents = {}, [], []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             requests.append((self.path, self.headers["Authorization"]))
-            body = files.get(self.path, b"")
+            agents.append(self.headers["User-Agent"])
+            body = files.get(self.path.partition("?")[0], b"")
             self.send_response(302 if isinstance(body, str) else 200 if body else 404)
+            self.send_header("X-Repo-Commit", "0" * 40)
+            self.send_header("ETag", hashlib.sha256(self.path.encode()).hexdigest())
             if isinstance(body, str):
                 self.send_header("Location", body)
+                self.send_header("X-Linked-Size", str(len(files[urlsplit(body).path])))
                 body = b""
             self.send_header("Content-Length", str(len(body) + ("cut" in self.path)))
             self.end_headers()
-            self.wfile.write(body)
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        do_HEAD = do_GET
 
         def log_message(self, *_):
             pass
@@ -41,10 +51,10 @@ def server(tmp_path, monkeypatch):
         monkeypatch.setenv("RANKTRACE_BEIR_URL", url)
         monkeypatch.setenv("HF_ENDPOINT", f"{url}/hub")
         monkeypatch.setenv("HF_TOKEN", "made-up")
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
-        yield SimpleNamespace(url=url, files=files, requests=requests)
+        yield SimpleNamespace(url=url, files=files, requests=requests, agents=agents)
         http.shutdown()
 
 
@@ -57,15 +67,18 @@ def archive(**more):
     return buffer.getvalue()
 
 
-def publish(server, repository, subsets, folder="hub/files"):
-    listing = {}
+def publish(server, repository, subsets, elsewhere=False):
+    """With `elsewhere`, the hub redirects to another host for a file's content, as the real one does."""
+    listing, branch = [], "refs%2Fconvert%2Fparquet"
     for (subset, split), shards in subsets.items():
         for number, rows in enumerate(shards):
-            path, buffer = f"/{folder}/{repository}/{subset}/{split}/{number}.parquet", io.BytesIO()
+            name, buffer = f"{subset}/{split}/{number:04}.parquet", io.BytesIO()
             pq.write_table(pa.Table.from_pylist(rows), buffer)
-            server.files[path] = buffer.getvalue()
-            listing.setdefault(subset, {}).setdefault(split, []).append(server.url + path)
-    server.files[f"/hub/api/datasets/{repository}/parquet"] = json.dumps(listing).encode()
+            server.files[f"/content/{name}"] = content = buffer.getvalue()
+            moved = f"{server.url.replace('127.0.0.1', 'localhost')}/content/{name}"
+            server.files[f"/hub/datasets/{repository}/resolve/{branch}/{name}"] = moved if elsewhere else content
+            listing.append({"type": "file", "path": name, "size": len(content), "oid": "0" * 40})
+    server.files[f"/hub/api/datasets/{repository}/tree/{branch}"] = json.dumps(listing).encode()
 
 
 def written(folder):
@@ -105,8 +118,32 @@ def test_the_hub_layouts_of_mteb_and_beir(server, qrels_in):
 
 def test_a_hub_dataset_with_judgments_inline_and_the_token_stays_with_the_hub(server):
     rows = [{"question": "text", "relevant_doc_ids": ["d"]}]
-    publish(server, "org/golden", {("default", "train"): [rows]}, folder="elsewhere")
+    publish(server, "org/golden", {("default", "train"): [rows]}, elsewhere=True)
     assert load_dataset("hf://datasets/org/golden", split="train").judgments == {"1": {"d": 1}}
-    assert [token for _, token in server.requests] == ["Bearer made-up", None]
+    assert {(path.split("/")[1], token) for path, token in server.requests} == {
+        ("hub", "Bearer made-up"),
+        ("content", None),
+    }
     with pytest.raises(InputError, match="it has: train"):
         load_dataset("hf://org/golden")
+
+
+def test_the_hub_is_sent_no_telemetry(server, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", False)
+    monkeypatch.setattr("huggingface_hub.utils._headers.detect_agent", lambda: "some-agent")
+    publish(server, "org/golden", {("default", "test"): [[{"question": "text", "relevant_doc_ids": ["d"]}]]})
+    load_dataset("hf://org/golden")
+    assert [agent for agent in server.agents if "agent/" in agent] == []
+    assert not huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY
+
+
+@pytest.mark.parametrize(
+    ("name", "says"), [("absent", "answered 404"), ("large", "only a part"), ("page", "could not be downloaded")]
+)
+def test_a_failed_download_from_the_hub_leaves_nothing(server, tmp_path, name, says):
+    publish(server, "org/large", {("queries", "queries"): [QUERIES], ("corpus", "partial-corpus"): [QUERIES]})
+    publish(server, "org/page", {("default", "test"): [QUERIES]})
+    server.files.update({path: b"<html>" for path in server.files if "/page/resolve/" in path})
+    with pytest.raises(InputError, match=says):
+        load_dataset(f"hf://org/{name}")
+    assert written(tmp_path) == []

@@ -123,6 +123,13 @@ def test_environments_secrets_and_the_store_are_left_out():
     assert packed(str(Path("app/traces").resolve())) == sent
 
 
+def test_an_ignore_file_that_is_not_utf_8_is_refused_and_not_misread():
+    write("app/app.py", "app/café.json")
+    Path("app/.gitignore").write_text("*.log\ncafé.json\n", encoding="latin-1")
+    with pytest.raises(InputError, match=r"\.gitignore, line 2: .*UTF-8"):
+        packed()
+
+
 def test_a_module_that_is_named_like_a_folder_of_segments_is_sent():
     write("app/search.py", "app/search/segment.parquet", "app/search.spool/one")
     assert packed(f"{Path('app/search').resolve()}/") == ["search.py"]
