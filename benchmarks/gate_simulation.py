@@ -8,11 +8,11 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
+from ranktrace_evaluation.gate.results import severest
 from ranktrace_evaluation.gate.significance import (
     Sampled,
     cost_evidence,
     decide,
-    gravest,
     increase_evidence,
     mean_evidence,
     percentile_evidence,
@@ -53,7 +53,7 @@ SHAPES: dict[str, Shape] = {"sparse": sparse, "skewed": skewed, "dense": dense, 
 
 
 def verdict(*checks: Sampled) -> str:
-    return gravest(decision.verdict for decision in decide(checks, CONFIDENCE))
+    return severest(decision.verdict for decision in decide(checks, CONFIDENCE))
 
 
 def _shares(verdicts: list[str]) -> tuple[float, float]:

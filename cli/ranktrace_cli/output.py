@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import json
-import math
 import re
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from ranktrace_dashboard.strict_json import dumps
+from ranktrace_dashboard.strict_json import plain as plain
 
 if TYPE_CHECKING:
-    from ranktrace_evaluation.gate.report import Section as OldSection
-    from ranktrace_evaluation.reports.summary import Evaluation
     from ranktrace_evaluation.sections import Section
-
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -31,27 +28,13 @@ def say(text: str = "") -> None:
 
 
 def warn(text: str) -> None:
-    print(f"warning: {printable(text)}", file=sys.stderr)
+    """On one line, as in `show_sections`."""
+    print("warning:", printable(text).replace("\n", " "), file=sys.stderr)
 
 
-def emit(result: Any) -> None:
-    """Print a dataclass or mapping as strict JSON, in which NaN and the infinities are strings."""
-    print(json.dumps(plain(result), allow_nan=False))
-
-
-def plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        items = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-        return {
-            field.name: plain(item) for field, item in items if item is not None or "optional" not in field.metadata
-        }
-    if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    return value
+def emit(result: object) -> None:
+    """Print a dataclass or mapping as strict JSON."""
+    print(dumps(result))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], right: Iterable[int] = ()) -> None:
@@ -87,7 +70,7 @@ def show_sections(sections: Iterable[Section]) -> None:
         # Where both streams go to one pipe, a warning follows what it is about.
         sys.stdout.flush()
         for warning in section.warnings:
-            warn(warning.replace("\n", " "))
+            warn(warning)
 
 
 def command(*words: str, db: str | None) -> str:
@@ -107,20 +90,3 @@ def working(description: str) -> Iterator[Callable[[int, int], None]]:
     with contextlib.redirect_stdout(sys.stderr), bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
-
-
-def show(result: Evaluation, db: str | None, *, every_metric: bool = False, more: Iterable[OldSection] = ()) -> None:
-    from ranktrace_evaluation.reports.text import figures, headline
-
-    say(headline(result))
-    for section in (*figures(result, every_metric=every_metric), *more):
-        say()
-        if section.title:
-            say(f"{section.title}:")
-        for item in section.items:
-            say("  " + item.replace("\n", " "))
-        if section.rows:
-            table(section.header, section.rows, section.right)
-    if miss := next((miss for miss in result.misses if miss.cause == "dropped"), next(iter(result.misses), None)):
-        say()
-        say(f"See one: {command('explain', result.run, '--query', miss.example, db=db)}")

@@ -1,8 +1,4 @@
-"""A stored run: its manifest, and each judged query with its trace.
-
-The store keeps a manifest as JSON; `read_manifest(run.manifest)` gives this view of it. Ids in it are as the store has
-them. It holds no query text, header value or URL credential, and no absolute path.
-"""
+"""A stored run: each judged query with its trace, the manifest that says how it was made, and what it cost."""
 
 from __future__ import annotations
 
@@ -114,10 +110,10 @@ def judged_queries(store: Store, rows: Sequence[RunQuery]) -> Iterator[JudgedQue
         ids = tuple(row.trace for row in part if row.trace)
         traces = {trace.id: trace for batch in (store.traces(Selection(ids=ids)) if ids else ()) for trace in batch}
         for row in part:
-            yield _from_row(row, traces.get(row.trace or ""))
+            yield judged_query(row, traces.get(row.trace or ""))
 
 
-def _from_row(row: RunQuery, trace: Trace | None) -> JudgedQuery:
+def judged_query(row: RunQuery, trace: Trace | None) -> JudgedQuery:
     details = row.details or {}
     by_model = details.get("model_grades", {})
     judgments = Judgments(
@@ -244,11 +240,16 @@ class ModelLabels:
     """People's judgments stand, and the model's fill the gaps. Otherwise only the model's are scored."""
     prompt_hash: str
     caution: str
-    """The sentence that goes with every score, with how far the model agreed with people."""
+    """The warning that goes with every score, with how far the model agreed with people. Stored runs use this key."""
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The store keeps it as JSON, which `read_manifest` reads. Ids in it are as the store has them.
+
+    It holds no query text, header value or URL credential, and no absolute path.
+    """
+
     ranktrace: str = ""
     source: Literal["callable", "http", "trec_run"] = "callable"
     target: str = ""
@@ -319,9 +320,12 @@ def read_manifest(stored: Mapping[str, Any]) -> Manifest:
     return manifest
 
 
-def model_caution(stored: Mapping[str, Any]) -> tuple[str, ...]:
+def model_warnings(stored: Mapping[str, Any]) -> tuple[str, ...]:
     """What must be said beside the scores of a run with this manifest: nothing, unless it is model-labelled."""
     return (stored["model_labels"]["caution"],) if stored.get("model_labels") else ()
+
+
+model_caution = model_warnings  # TEMPORARY
 
 
 @functools.cache

@@ -19,7 +19,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from ranktrace.internal import InputError
 
-TIE = 1e-12
+_TIE_DIGITS = 12
+TIE = 10.0**-_TIE_DIGITS
 """Values this near are one value, reached by sums in another order."""
 _GRID = 512
 _ROUNDING = 1e-9
@@ -305,10 +306,15 @@ class PairedEffect:
         """Two-sided, against the two systems being interchangeable. It is the more sensitive, but needs `known`."""
         if not self.known:
             raise ValueError("a sign-flip test needs every delta")
-        return paired_p(np.repeat(self.lows, self.counts).round(12))
+        return paired_p(np.repeat(self.lows, self.counts).round(_TIE_DIGITS))
 
     def _sample(self, deltas: NDArray[np.float64]) -> Sample:
         return Sample.of(deltas, -1.0, 1.0, self.counts)
+
+
+def rounded(value: float) -> float:
+    """To a multiple of `TIE`, for sorting: figures that differ only by the error of their arithmetic are equal."""
+    return round(value, _TIE_DIGITS)
 
 
 def paired_effect(

@@ -17,7 +17,8 @@ from ranktrace_dashboard.charts import document
 from ranktrace_experiments.sweeps.record import Sweep, SweepRun, SweptStage
 from ranktrace_experiments.tradeoffs import weigh
 from ranktrace_experiments.tradeoffs.decision import Analysis
-from ranktrace_experiments.tradeoffs.effects import PipelinePair, RunFigures, evidence, pairs
+from ranktrace_experiments.tradeoffs.effects import RunFigures, dataset_effects
+from ranktrace_experiments.tradeoffs.pairs import PipelinePair, pairs
 from ranktrace_experiments.tradeoffs.results import SweptPipeline
 from tests.evaluation.commands import cli, cli_json
 from tests.experiments.swept import (
@@ -57,7 +58,7 @@ def made(label, scores, p95=None, cost=None, failed=0):
 
 
 def weighed(*measured, budget=None, min_gain=0.0, paired=()):
-    analysis = Analysis(Sweep("id", "name", 0, ("m",), ()), "m", (evidence("data", measured, paired),))
+    analysis = Analysis(Sweep("id", "name", 0, ("m",), ()), "m", (dataset_effects("data", measured, paired),))
     return analysis.tradeoffs(budget, min_gain)
 
 

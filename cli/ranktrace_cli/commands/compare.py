@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ranktrace.internal import InputError
 from ranktrace_cli.options import Db, Json
-from ranktrace_cli.output import emit, say, table, warn
+from ranktrace_cli.output import command, emit, say, show_sections, warn
 
 if TYPE_CHECKING:
     from ranktrace_evaluation.gate.results import Comparison
@@ -38,33 +38,26 @@ def compare(
     """
 
     from ranktrace_evaluation.files import save
-    from ranktrace_evaluation.gate import comparison
-    from ranktrace_evaluation.gate.report import (
-        EXIT_CODES,
-        build_verdict,
-        comparison_junit,
-        comparison_markdown,
-        parse_fail_on,
-    )
+    from ranktrace_evaluation.gate import comparison, report
 
-    failing = parse_fail_on(fail_on or None)
+    failing = report.parse_fail_on(fail_on or None)
     _check_outputs([markdown, junit, html], [Path(baseline), Path(candidate), policy, Path(db) if db else None])
     result = comparison.compare(baseline, candidate, policy=policy, db=db)
     if markdown:
-        save(markdown, [comparison_markdown(result)], parents=True)
+        save(markdown, [report.comparison_markdown(result)], parents=True)
     if junit:
-        save(junit, [comparison_junit(result, failing)], parents=True)
+        save(junit, [report.comparison_junit(result, failing)], parents=True)
     if html:
         from ranktrace_dashboard.run_page import comparison_html
 
         save(html, [comparison_html(result)], parents=True)
     if json:
         emit(result)
+        for warning in result.warnings:
+            warn(warning)
     else:
-        show(result, db)
-    for warning in result.warnings:
-        warn(warning.replace("\n", " "))
-    code = EXIT_CODES[build_verdict(result, failing)]
+        _show(result, db)
+    code = report.EXIT_CODES[report.build_verdict(result, failing)]
     if result.verdict != "PASS" and not code:
         warn(f"the verdict is {result.verdict}, which --fail-on lets through.")
     raise typer.Exit(code)
@@ -77,22 +70,20 @@ def baseline(
     json: Json = False,
 ) -> None:
     """Save a run as one file, which `compare` takes in its place on any machine."""
-    from ranktrace_evaluation.diagnosis.explain import counted
+    from ranktrace_evaluation.formats import queries
     from ranktrace_evaluation.gate.baseline import save_baseline
 
     saved = save_baseline(run, file, db=db)
     if json:
         emit(saved)
     else:
-        queries = counted(saved.n, "query", "queries")
-        say(f"Saved {saved.name} (run {saved.run}, {queries}) as {saved.path}: {max(saved.bytes / 1000, 1):,.0f} kB.")
+        size = f"{max(saved.bytes / 1000, 1):,.0f} kB"
+        say(f"Saved {saved.name} (run {saved.run}, {queries(saved.n)}) as {saved.path}: {size}.")
     if saved.failed:
         warn(f"{saved.failed:,} of its queries failed, which blocks a comparison unless the policy allows failures.")
 
 
 def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
-    from ranktrace.internal import InputError
-
     taken = {path.resolve() for path in inputs if path and path.is_file()}
     for path in filter(None, outputs):
         if path.resolve() in taken:
@@ -100,40 +91,23 @@ def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> Non
         taken.add(path.resolve())
 
 
-def show(result: Comparison, db: str | None) -> None:
+def _show(result: Comparison, db: str | None) -> None:
     from ranktrace_evaluation.gate.report import headline, sections, subtitle
+    from ranktrace_evaluation.sections import Section
 
-    _line(f"{result.verdict}: {headline(result)}")
-    _line(subtitle(result))
-    for section in sections(result):
-        say()
-        if section.title:
-            _line(section.title + (":" if section.items or section.rows else "."))
-        for item in section.items:
-            _line(f"  {item}")
-        if section.rows:
-            table(section.header, section.rows, section.right)
-        if section.note:
-            _line(section.note)
-    if result.verdict != "PASS" and result.candidate.path is None:
-        _example(result, db)
+    opening = Section(sentences=[f"{result.verdict}: {headline(result)}", subtitle(result)])
+    show_sections([opening, *sections(result), Section(sentences=_example(result, db))])
 
 
-def _example(result: Comparison, db: str | None) -> None:
-    worst = next(iter(result.queries), None)
+def _example(result: Comparison, db: str | None) -> list[str]:
+    if result.verdict == "PASS" or result.candidate.path is not None:
+        return []
+    explain = "explain", result.candidate.run, "--query"
     if result.lost:
         lost = result.lost[0].documents[0]
-        say()
-        _line(f"For query {lost.query_id} the baseline had {lost.id} at rank {lost.baseline_rank}. {lost.account}")
-        what = ["--query", lost.query_id, "--doc", lost.id]
-    elif worst and worst.candidate[result.metric] < worst.baseline[result.metric]:
-        say()
-        what = ["--query", worst.query_id]
-    else:
-        return
-    _line(f"See it: {shlex.join(['ranktrace', 'explain', result.candidate.run, *what, *(['--db', db] if db else [])])}")
-
-
-def _line(text: str) -> None:
-    """A line break in users' text must not start a line of its own, which a CI runner may take for a command."""
-    say(text.replace("\n", " "))
+        return [
+            f"For query {lost.query_id} the baseline had {lost.id} at rank {lost.baseline_rank}. {lost.account}",
+            f"See it: {command(*explain, lost.query_id, '--doc', lost.id, db=db)}",
+        ]
+    fallen = [query for query in result.queries[:1] if query.candidate[result.metric] < query.baseline[result.metric]]
+    return [f"See it: {command(*explain, query.query_id, db=db)}" for query in fallen]

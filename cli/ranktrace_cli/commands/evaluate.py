@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from ranktrace.internal import InputError
+from ranktrace_cli.commands.runs import show_run
 from ranktrace_cli.options import Db, Json, Ray, say_workers
 from ranktrace_cli.output import emit, warn, working
 
@@ -83,7 +85,6 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Run labelled queries through a pipeline, and score its result and each of its operators."""
-    from ranktrace_cli.output import show
     from ranktrace_evaluation import evaluator
 
     with working("evaluating") as progress:
@@ -125,15 +126,13 @@ def evaluate(
     if json:
         emit(result)
     else:
-        show(result, db, every_metric=bool(metric))
+        show_run(result, db, every_metric=bool(metric))
         say_workers(result.workers, timed=True)
     for warning in result.warnings:
         warn(warning)
 
 
 def _pairs(given: list[str] | None, separator: str, usage: str) -> dict[str, str]:
-    from ranktrace.internal import InputError
-
     parts = [each.partition(separator) for each in given or ()]
     pairs = {name.strip(): value.strip() for name, found, value in parts if found}
     if len(pairs) < len(parts):

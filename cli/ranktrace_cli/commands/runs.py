@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ranktrace.internal import InputError
 from ranktrace_cli.options import Db, Json
-from ranktrace_cli.output import emit, plain, printable, say, table, warn
+from ranktrace_cli.output import command, emit, printable, say, show_sections, warn
+from ranktrace_dashboard.strict_json import dumps, plain
 
 if TYPE_CHECKING:
-    from ranktrace_evaluation.gate.report import Section
+    from ranktrace_evaluation.reports.summary import Evaluation
+    from ranktrace_evaluation.sections import Section
 
 _Metrics = Annotated[
     list[str] | None, typer.Option("--metric", metavar="M", help="Any metric, from the stored rankings. Repeatable.")
@@ -35,7 +37,8 @@ def runs(
     json: Json = False,
 ) -> None:
     """List runs side by side, newest first."""
-    from ranktrace_evaluation.reports import tables
+    from ranktrace_evaluation import sections
+    from ranktrace_evaluation.reports import exports, tables
 
     form = _form(json=json, csv=csv, markdown=markdown)
     found = tables.list_runs(names or (), metrics=metric, tags=tag or (), limit=limit, db=db)
@@ -44,17 +47,15 @@ def runs(
     if form == "json":
         emit({"runs": [_run_json(row, metrics) for row in rows]})
     elif form == "csv":
-        _print(tables.csv_text(found))
+        _print(exports.csv_text(found.column_names, rows))
     elif not rows:
         say(f"No run has the tag {' and '.join(tag)}." if tag else "No runs yet. Make one with `ranktrace evaluate`.")
     else:
         section = _runs_section(rows, metrics if metric else metrics[:_SHOWN_METRICS])
         if form == "markdown":
-            _print(tables.markdown([section]))
+            _print(sections.markdown([section]))
         else:
-            table(section.header, section.rows, section.right)
-            if section.note:
-                say(section.note)
+            show_sections([section])
 
 
 def _run_json(row: dict[str, Any], metrics: list[str]) -> dict[str, Any]:
@@ -63,34 +64,37 @@ def _run_json(row: dict[str, Any], metrics: list[str]) -> dict[str, Any]:
     return rest | {"created": row["created"].isoformat(), "metrics": scores}
 
 
-def _runs_section(rows: list[dict[str, Any]], metrics: list[str]) -> Section:
-    from ranktrace_evaluation.gate.report import Section
-    from ranktrace_evaluation.reports.text import amount, duration
+def _runs_section(runs: list[dict[str, Any]], metrics: list[str]) -> Section:
+    from ranktrace_evaluation import formats
+    from ranktrace_evaluation.reports.text import time_and_cost
+    from ranktrace_evaluation.sections import Section, Table
 
-    labels = list(dict.fromkeys(row["labels"] for row in rows))
-    numbers = {
-        "queries": [f"{row['n']:,}" for row in rows],
-        "failed": [f"{row['failed']:,}" if row["failed"] else "" for row in rows],
-        **{metric: ["" if row[metric] is None else f"{row[metric]:.4f}" for row in rows] for metric in metrics},
-        "p50 ms": [duration(row["p50_ms"]) for row in rows],
-        "p95 ms": [duration(row["p95_ms"]) for row in rows],
-        "cost/1,000": [amount(row["cost_per_1000"]) for row in rows],
-    }
-    columns = {
-        "run": [row["run"] for row in rows],
-        "name": [row["name"] for row in rows],
-        "created": [f"{row['created'].astimezone():%Y-%m-%d %H:%M}" for row in rows],
-        **numbers,
-        "labels": [f"set {labels.index(row['labels']) + 1}" if len(labels) > 1 else "" for row in rows],
-        "tags": [", ".join(row["tags"]) for row in rows],
-    }
-    used = {name: cells for name, cells in columns.items() if any(cells)}
-    return Section(
-        header=list(used),
-        rows=list(zip(*used.values(), strict=True)),
-        right=[at for at, name in enumerate(used) if name in numbers],
-        note="Scores on different sets of labels cannot be compared." if len(labels) > 1 else "",
-    )
+    labels = list(dict.fromkeys(run["labels"] for run in runs))
+    rows = [
+        {
+            "run": run["run"],
+            "name": run["name"],
+            "created": f"{run['created'].astimezone():%Y-%m-%d %H:%M}",
+            "queries": formats.number(run["n"]),
+            "failed": formats.number(run["failed"] or None),
+            **{metric: formats.metric(run[metric]) for metric in metrics},
+            **time_and_cost({"p50": run["p50_ms"], "p95": run["p95_ms"]}, run["cost_per_1000"]),
+            "labels": f"set {labels.index(run['labels']) + 1}" if len(labels) > 1 else "",
+            "tags": ", ".join(run["tags"]),
+        }
+        for run in runs
+    ]
+    notes = ["Scores on different sets of labels cannot be compared."] if len(labels) > 1 else []
+    return Section(table=Table.of(rows, text=("run", "name", "created", "labels", "tags")), notes=notes)
+
+
+def show_run(result: Evaluation, db: str | None, *, every_metric: bool, more: Iterable[Section] = ()) -> None:
+    from ranktrace_evaluation.reports.text import figures
+    from ranktrace_evaluation.sections import Section
+
+    misses = sorted(result.misses, key=lambda miss: miss.cause != "dropped")
+    example = [f"See one: {command('explain', result.run, '--query', miss.example, db=db)}" for miss in misses[:1]]
+    show_sections([*figures(result, every_metric=every_metric), *more, Section(sentences=example)])
 
 
 def report(
@@ -107,8 +111,6 @@ def report(
     json: Json = False,
 ) -> None:
     """Show one run in full, or export it."""
-    from ranktrace.internal import InputError
-    from ranktrace_cli.output import show
     from ranktrace_evaluation.files import save
     from ranktrace_evaluation.reports import tables
     from ranktrace_evaluation.reports.text import background
@@ -120,7 +122,7 @@ def report(
         raise InputError(f"--metric has no effect on --{form}. Leave it out.")
     if form is None:
         found = tables.report(run, metrics=metric, db=db)
-        show(found.evaluation, db, every_metric=bool(metric), more=background(found.evaluation, found.manifest))
+        show_run(found.evaluation, db, every_metric=bool(metric), more=background(found.evaluation, found.manifest))
         for warning in found.evaluation.warnings:
             warn(warning)
     elif file is None:
@@ -142,14 +144,10 @@ def _document(run: str, metrics: list[str] | None, db: str | None, form: str) ->
     found = tables.report(run, metrics=metrics, db=db)
     if form != "json":
         return {"csv": found.to_csv, "markdown": found.to_markdown, "trec": found.to_trec}[form]()
-    with contextlib.redirect_stdout(io.StringIO()) as text:
-        emit(plain(found.evaluation) | {"manifest": found.manifest, "queries": found.queries.to_pylist()})
-    return text.getvalue()
+    return dumps(plain(found.evaluation) | {"manifest": found.manifest, "queries": found.queries.to_pylist()}) + "\n"
 
 
 def _form(**flags: bool) -> str | None:
-    from ranktrace.internal import InputError
-
     chosen = [name for name, given in flags.items() if given]
     if len(chosen) > 1:
         raise InputError(f"--{chosen[0]} and --{chosen[1]} are two formats. Choose one.")

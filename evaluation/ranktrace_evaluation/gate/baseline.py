@@ -6,23 +6,20 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 from pydantic import BaseModel, ConfigDict, FiniteFloat, ValidationError
 
 from ranktrace import __version__
 from ranktrace.internal import InputError, Trace, encode_request
-from ranktrace_collector import open_store
-from ranktrace_collector.connection import Location
-from ranktrace_collector.ingest.request import decode_request
-from ranktrace_collector.store.arrow import assemble, span_table
-from ranktrace_collector.store.interface import RunQuery, RunRecord, Selection, Store
+from ranktrace_collector import Location, RunQuery, RunRecord, Selection, Store, open_store
+from ranktrace_collector.otlp_files import traces_in
 from ranktrace_evaluation.datasets.files import checked_size, reading
 from ranktrace_evaluation.files import exporting
-from ranktrace_evaluation.runs import Run, find_run, judged_queries, run_metrics
+from ranktrace_evaluation.runs import Run, find_run, judged_query, run_metrics
 
 FORMAT = "ranktrace-baseline"
 VERSION = 1
@@ -77,11 +74,11 @@ def _write(file: IO[bytes], store: Store, record: RunRecord, rows: Sequence[RunQ
             add(members[-1], encode_request(trace for batch in store.traces(part) for trace in batch))
         index = {"format": FORMAT, "version": VERSION, "ranktrace": __version__, **vars(record), "traces": members}
         add(INDEX, json.dumps(index | {"queries": [row._asdict() for row in rows]}))
-        if cause := excess(archive):
+        if cause := _size_limit_passed(archive):
             raise InputError(f"this run {cause}. Compare it in its store instead.")
 
 
-def excess(archive: zipfile.ZipFile) -> str | None:
+def _size_limit_passed(archive: zipfile.ZipFile) -> str | None:
     """The limit that it would pass if it were unpacked."""
     unpacked = sum(member.file_size for member in archive.infolist())
     if unpacked > MAX_UNPACKED:
@@ -139,7 +136,7 @@ def read_baseline(path: Path) -> Run:
 
 
 def _read(path: Path, archive: zipfile.ZipFile) -> Run:
-    if cause := excess(archive):
+    if cause := _size_limit_passed(archive):
         raise InputError(f"{path} {cause}.")
     fields = json.loads(_member(archive, INDEX))
     if fields["format"] != FORMAT:
@@ -153,9 +150,9 @@ def _read(path: Path, archive: zipfile.ZipFile) -> Run:
     rows = [RunQuery(**vars(query)) for query in index.queries]
     if len({row.query_id for row in rows}) < len(rows):
         raise ValueError("a query occurs twice")
-    traces = _Traces({trace.id: trace for name in set(index.traces) for trace in _decoded(_member(archive, name))})
+    traces = {trace.id: trace for name in set(index.traces) for trace in _decoded(_member(archive, name))}
     record = RunRecord(index.id, index.name, index.created_ns, index.manifest)
-    queries = tuple(judged_queries(cast(Store, traces), rows))
+    queries = tuple(judged_query(row, traces.get(row.trace or "")) for row in rows)
     return Run(record.id, record.name, record.manifest, run_metrics(record), queries)
 
 
@@ -171,22 +168,6 @@ def _member(archive: zipfile.ZipFile, name: str) -> bytes:
 def _decoded(body: bytes) -> list[Trace]:
     """By the same checks and assembly as a store's, so that a file and a stored run cannot differ."""
     try:
-        delivery = decode_request(body)
+        return traces_in(body)
     except InputError as error:
         raise ValueError(str(error)) from None
-    if delivery.rejected:
-        raise ValueError(delivery.reason)
-    if not delivery.spans:
-        return []
-    [batch] = span_table(delivery.spans, [False] * len(delivery.spans)).combine_chunks().to_batches()
-    return [trace for traces in assemble(batch) for trace in traces]
-
-
-@dataclass(frozen=True)
-class _Traces:
-    """As much of a store as joining queries to their traces needs."""
-
-    by_id: dict[str, Trace]
-
-    def traces(self, selection: Selection) -> Iterator[list[Trace]]:
-        yield [self.by_id[id] for id in selection.ids or () if id in self.by_id]

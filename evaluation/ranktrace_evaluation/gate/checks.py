@@ -9,22 +9,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ranktrace.internal import PIPELINE, TEXT_KINDS, Call, InputError
-from ranktrace_evaluation.diagnosis.explain import counted
+from ranktrace_evaluation import formats
+from ranktrace_evaluation.formats import counted, exact_percent, listing, some_queries
 from ranktrace_evaluation.gate import significance
-from ranktrace_evaluation.gate.comparability import TIE, QueryPair, call_of, in_slice, tags
+from ranktrace_evaluation.gate.comparability import QueryPair, call_of
 from ranktrace_evaluation.gate.policy import COST, BudgetCheck, Check, CheckScope, Policy, QualityCheck
-from ranktrace_evaluation.gate.results import CheckResult, figure, percent, some_queries
-from ranktrace_evaluation.gate.significance import (
-    COST_HEADROOM,
-    Decision,
-    Evidence,
-    FixedSuiteTest,
-    Sampled,
-    Values,
-    decide,
-)
+from ranktrace_evaluation.gate.results import CheckResult, figure
+from ranktrace_evaluation.gate.significance import COST_HEADROOM, Decision, Evidence, FixedSuiteTest, Sampled, Values
 from ranktrace_evaluation.metrics import Metric
-from ranktrace_evaluation.runs import JudgedQuery, cost, listing
+from ranktrace_evaluation.runs import JudgedQuery, cost
+from ranktrace_evaluation.slices import sliced
+from ranktrace_evaluation.statistics import TIE, paired_effect
 
 
 class NoEvidence(Exception):
@@ -43,7 +38,24 @@ class CheckValues:
     judged: tuple[float, float] | None = None
 
 
-def measure(check: Check, pairs: Sequence[QueryPair], *, fixed_suite: bool) -> CheckValues:
+def check_results(policy: Policy, pairs: Sequence[QueryPair], timing_difference: str | None) -> list[CheckResult]:
+    """In the policy's order. `timing_difference` is why the runs' latencies are not comparable, if they are not."""
+    measured, results = {}, {}
+    for check in policy.checks:
+        try:
+            if timing_difference and isinstance(check, BudgetCheck) and check.percentile and check.relative:
+                raise NoEvidence(f"{timing_difference}. Evaluate both alike on one machine, or set a `max` instead")
+            measured[check] = _measure(check, pairs, fixed_suite=policy.fixed_suite)
+        except (NoEvidence, InputError) as cause:
+            reason = f"{check.name} cannot be judged: {str(cause).rstrip('.')}."
+            results[check] = CheckResult(check.name, str(check.metric), _limit(check), "BLOCK", reason)
+    decisions = significance.decide([each.evidence for each in measured.values()], policy.confidence)
+    for (check, found), decision in zip(measured.items(), decisions, strict=True):
+        results[check] = _result(check, found, decision, policy)
+    return [results[check] for check in policy.checks]
+
+
+def _measure(check: Check, pairs: Sequence[QueryPair], *, fixed_suite: bool) -> CheckValues:
     """`pairs` are those on which the baseline did not fail. Raises NoEvidence."""
     if not pairs:
         raise NoEvidence("there is no query that both runs have and that the baseline answered")
@@ -61,21 +73,19 @@ def measure(check: Check, pairs: Sequence[QueryPair], *, fixed_suite: bool) -> C
 
 
 def _sliced(pairs: Sequence[QueryPair], scope: CheckScope) -> Sequence[QueryPair]:
-    chosen = [pair for pair in pairs if in_slice(pair.before, scope)]
-    if moved := [pair.id for pair in pairs if in_slice(pair.before, scope) != in_slice(pair.after, scope)]:
+    if moved := [p.id for p in pairs if scope.includes(p.before.metadata) != scope.includes(p.after.metadata)]:
         raise NoEvidence(
             f"the runs disagree on whether {some_queries(moved)} belong to the slice. "
             "Evaluate both with the same queries file"
         )
-    if chosen:
+    if chosen := [pair for pair in pairs if scope.includes(pair.before.metadata)]:
         return chosen
-    keys = sorted({key for pair in pairs for key in pair.before.metadata})
+    slices = sliced((pair, pair.before.metadata) for pair in pairs)
     for key, _ in scope.slice:
-        if key not in keys:
-            known = f"The keys are {listing(keys)}" if keys else "These queries have no metadata"
+        if key not in slices:
+            known = f"The keys are {listing(sorted(slices))}" if slices else "These queries have no metadata"
             raise NoEvidence(f"no query has the metadata key {key!r}. {known}")
-    values = {key: sorted({tag for pair in pairs for tag in tags(pair.before.metadata, key)}) for key, _ in scope.slice}
-    known = "; ".join(f"{key} is one of {listing(found)}" for key, found in values.items())
+    known = "; ".join(f"{key} is one of {listing(sorted(slices[key]))}" for key, _ in scope.slice)
     raise NoEvidence(f"no query is in the slice. In these queries, {known}")
 
 
@@ -205,28 +215,11 @@ def _ids(pairs: Sequence[QueryPair]) -> tuple[str, ...]:
     return tuple(pair.id for pair in pairs)
 
 
-def judge(policy: Policy, pairs: Sequence[QueryPair], timing_difference: str | None) -> list[CheckResult]:
-    """In the policy's order. `timing_difference` is why the runs' latencies are not comparable, if they are not."""
-    measured, results = {}, {}
-    for check in policy.checks:
-        try:
-            if timing_difference and isinstance(check, BudgetCheck) and check.percentile and check.relative:
-                raise NoEvidence(f"{timing_difference}. Evaluate both alike on one machine, or set a `max` instead")
-            measured[check] = measure(check, pairs, fixed_suite=policy.fixed_suite)
-        except (NoEvidence, InputError) as cause:
-            reason = f"{check.name} cannot be judged: {str(cause).rstrip('.')}."
-            results[check] = CheckResult(check.name, str(check.metric), _limit(check), "BLOCK", reason)
-    decisions = decide([each.evidence for each in measured.values()], policy.confidence)
-    for (check, found), decision in zip(measured.items(), decisions, strict=True):
-        results[check] = _result(check, found, decision, policy)
-    return [results[check] for check in policy.checks]
-
-
 def _limit(check: Check) -> str:
     if isinstance(check, QualityCheck):
         return f"a fall of {check.margin:g}" if check.margin else "no fall"
     if check.relative:
-        return f"a rise of {percent(check.limit)}" if check.limit else "no rise"
+        return f"a rise of {exact_percent(check.limit)}" if check.limit else "no rise"
     return f"{check.limit:,.12g}{' ms' if check.percentile else ''}"
 
 
@@ -250,9 +243,8 @@ def _result(check: Check, found: CheckValues, decision: Decision, policy: Policy
         p_beyond=decision.p_beyond,
     )
     if isinstance(check, QualityCheck):
-        deltas = found.after - found.before
-        wins, losses = int(np.sum(deltas > TIE)), int(np.sum(deltas < -TIE))
-        result = replace(result, wins=wins, losses=losses, ties=len(deltas) - wins - losses)
+        effect = paired_effect(found.after - found.before)
+        result = replace(result, wins=effect.wins, losses=effect.losses, ties=effect.ties)
     elif not check.relative or check.percentile:
         result = replace(result, interval_of="increase" if check.relative else "candidate")
     needed = None
@@ -290,19 +282,22 @@ def _finding(check: Check, result: CheckResult, found: CheckValues, policy: Poli
         bound = f"the margin of {check.margin:g}"
         breach = f"a fall of more than {check.margin:g}" if check.margin else "a fall"
     elif check.relative:
-        bound, breach = f"the limit of +{percent(check.limit)}", f"a rise of more than {percent(check.limit)}"
+        bound, breach = (
+            f"the limit of +{exact_percent(check.limit)}",
+            f"a rise of more than {exact_percent(check.limit)}",
+        )
     else:
         bound, breach = f"the limit of {result.limit}", f"more than {result.limit}"
     if not isinstance(found.evidence, Sampled):
         return f" on the fixed suite, {'within' if result.verdict == 'PASS' else 'beyond'} {bound}"
-    sure = f"with {percent(policy.confidence)} confidence"
+    sure = f"with {exact_percent(policy.confidence)} confidence"
     if result.verdict == "PASS" and check.metric == COST:
         return f", which rules out {breach} {sure}, if no search costs over {COST_HEADROOM} times the dearest seen"
     if result.verdict == "PASS":
         return f", which rules out {breach} {sure}"
     if result.verdict == "FAIL":
         return f", which is beyond {bound} {sure}"
-    queries = counted(result.n, "query", "queries")
+    queries = formats.queries(result.n)
     if found.evidence.p_beyond <= 1 - policy.confidence:
         doubt = f", which is beyond {bound} taken alone, but may be chance among several checks"
     elif found.evidence.p_beyond < found.evidence.p_within and _past(check, result):
@@ -325,7 +320,7 @@ def _past(check: QualityCheck | BudgetCheck, result: CheckResult) -> bool:
 
 def _of_listed(check: QualityCheck, found: CheckValues) -> str:
     fallen = [
-        f"{id} ({old:.4f} to {new:.4f})"
+        f"{id} ({formats.metric(old)} to {formats.metric(new)})"
         for id, old, new in sorted(zip(found.ids, found.before, found.after, strict=True), key=lambda q: q[2] - q[1])
         if old - new > check.margin + TIE
     ]

@@ -5,33 +5,34 @@ from __future__ import annotations
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ranktrace.internal import InputError
-from ranktrace_collector import open_store
-from ranktrace_collector.connection import Location
-from ranktrace_collector.store.interface import Store
-from ranktrace_evaluation.diagnosis.explain import counted, cutoff
-from ranktrace_evaluation.gate.baseline import SUFFIX, is_baseline
-from ranktrace_evaluation.gate.checks import judge
-from ranktrace_evaluation.gate.comparability import (
-    TIE,
-    QueryPair,
-    Side,
-    changes,
-    in_slice,
-    objections,
-    shared,
-    timing_difference,
-)
+from ranktrace_collector import Location, Store, open_store
+from ranktrace_evaluation.formats import counted
+from ranktrace_evaluation.gate.baseline import SUFFIX, is_baseline, read_baseline
+from ranktrace_evaluation.gate.changes import changes
+from ranktrace_evaluation.gate.checks import check_results
+from ranktrace_evaluation.gate.comparability import QueryPair, Side, blocks_and_warnings, shared, timing_difference
 from ranktrace_evaluation.gate.policy import Check, Policy, PolicySource, QualityCheck, load_policy
-from ranktrace_evaluation.gate.regressions import losses, operator_results, symptoms, weak_checks
-from ranktrace_evaluation.gate.results import CheckResult, ComparedRun, Comparison, Loss, OperatorResult, QueryResult
-from ranktrace_evaluation.gate.significance import GRAVEST_FIRST, gravest
-from ranktrace_evaluation.metrics import Metric
+from ranktrace_evaluation.gate.regressions import ScoredPair, losses, operator_results
+from ranktrace_evaluation.gate.results import (
+    SEVEREST_FIRST,
+    CheckResult,
+    ComparedRun,
+    Comparison,
+    Loss,
+    OperatorResult,
+    QueryResult,
+    severest,
+)
+from ranktrace_evaluation.gate.warnings import candidate_warnings, policy_warnings
+from ranktrace_evaluation.metrics import cutoff
+from ranktrace_evaluation.reports.rows import ScoredQuery
 from ranktrace_evaluation.runs import Run, load_run, read_manifest
+from ranktrace_evaluation.statistics import TIE
 
 RunOrFile = str | os.PathLike[str]
 
@@ -44,9 +45,6 @@ def compare(
     `policy` is a YAML or JSON file, or a mapping of the same form. Bad input raises `InputError`; runs that cannot be
     compared give the verdict BLOCK.
     """
-    # It loads Arrow and pydantic, which importing this package should not wait for.
-    from ranktrace_evaluation.gate.baseline import read_baseline
-
     rules = load_policy(policy)
     files = [_file(baseline), _file(candidate)]
     with contextlib.ExitStack() as stack:
@@ -91,27 +89,29 @@ def compare_runs(baseline: Run, candidate: Run, policy: Policy) -> Comparison:
     old = Side("baseline", baseline, read_manifest(baseline.manifest))
     new = Side("candidate", candidate, read_manifest(candidate.manifest))
     common = shared(baseline, candidate)
-    found = list(objections(old, new, common, policy))
-    blocks = tuple(each.text for each in found if each.blocks)
+    blocks, warnings = blocks_and_warnings(old, new, common, policy)
     # A failed baseline query is no evidence: scored as zero, it would be a win for any candidate.
     pairs = [pair for pair in common if pair.before.error is None]
-    checks = judge(policy, pairs, timing_difference(old.manifest, new.manifest))
-    ranked = sorted(zip(policy.checks, checks, strict=True), key=lambda both: GRAVEST_FIRST.index(both[1].verdict))
-    reasons = blocks + tuple(r.reason for _, r in ranked if r.verdict in (("BLOCK",) if blocks else GRAVEST_FIRST[:-1]))
+    checks = check_results(policy, pairs, timing_difference(old.manifest, new.manifest))
+    ranked = sorted(zip(policy.checks, checks, strict=True), key=lambda both: SEVEREST_FIRST.index(both[1].verdict))
+    reasons = (*blocks, *(r.reason for _, r in ranked if (r.verdict == "BLOCK" if blocks else r.verdict != "PASS")))
     quality = [check for check, result in ranked if isinstance(check, QualityCheck) and result.n]
     metrics = list(dict.fromkeys(check.metric for check in quality)) or [candidate.metrics[0]]
     metric, k = metrics[0], cutoff(metrics[:1])
     if blocks:
         checks = [result if result.verdict == "BLOCK" else _undecided(result) for result in checks]
-    queries = _queries(pairs, metrics)
-    by_id = {pair.id: pair for pair in pairs}
-    lost, gained = losses([by_id[query.query_id] for query in queries], metric, k)
-    operators = operator_results([pair for pair in pairs if pair.after.error is None], metric)
+    scored = [
+        ScoredPair(p.before, p.after, ScoredQuery(p.before, metrics, k), ScoredQuery(p.after, metrics, k))
+        for p in pairs
+    ]
+    furthest_first = sorted(scored, key=lambda pair: pair.delta(metric))
+    lost, gained = losses(furthest_first, metric, k)
+    operators = tuple(operator_results(scored, metric))
     return Comparison(
-        verdict=gravest(result.verdict for result in checks),
-        summary=_summary(reasons, checks, "" if blocks else _blame(*ranked[0], lost, operators, by_id, k)),
+        verdict=severest(result.verdict for result in checks),
+        summary=_summary(reasons, checks, "" if blocks else _blame(*ranked[0], lost, operators, pairs, k)),
         reasons=reasons,
-        blocks=blocks,
+        blocks=tuple(blocks),
         baseline=_compared(baseline),
         candidate=_compared(candidate),
         n=len(pairs),
@@ -120,16 +120,12 @@ def compare_runs(baseline: Run, candidate: Run, policy: Policy) -> Comparison:
         checks=tuple(checks),
         metric=str(metric),
         k=k,
-        queries=queries,
+        queries=tuple(map(_query_result, furthest_first)),
         lost=lost,
         gained=gained,
         operators=operators,
         changes=tuple(changes(old.manifest, new.manifest)),
-        warnings=(
-            *(each.text for each in found if not each.blocks),
-            *symptoms(pairs, metric, k),
-            *weak_checks(policy, checks),
-        ),
+        warnings=(*warnings, *candidate_warnings(scored, metric, k), *policy_warnings(policy, checks)),
     )
 
 
@@ -155,16 +151,16 @@ def _blame(
     result: CheckResult,
     lost: Sequence[Loss],
     operators: Sequence[OperatorResult],
-    pairs: Mapping[str, QueryPair],
+    pairs: Sequence[QueryPair],
     k: int,
 ) -> str:
     """The operator behind most of what a failed check lost, counted on that check's own queries."""
     if result.verdict != "FAIL" or not isinstance(check, QualityCheck) or check.scope.operator:
         return ""
-    ids = set(check.queries) or {id for id, pair in pairs.items() if in_slice(pair.before, check.scope)}
+    ids = set(check.queries) or {pair.id for pair in pairs if check.scope.includes(pair.before.metadata)}
     origins = Counter(loss.origin for loss in lost for document in loss.documents if document.query_id in ids)
     origin, count = next(iter(origins.most_common(1)), (None, 0))
-    if not all(pair.same_ids for pair in pairs.values()):
+    if not all(pair.same_ids for pair in pairs):
         return ""
     if not origins and check.name == str(check.metric):
         fallen = (o.name for o in operators if o.value[1] is not None and o.value[1] < (o.value[0] or 0) - TIE)
@@ -181,13 +177,8 @@ def _compared(run: Run) -> ComparedRun:
     return ComparedRun(run.id, run.name, len(run.queries), sum(query.error is not None for query in run.queries), None)
 
 
-def _queries(pairs: Sequence[QueryPair], metrics: Sequence[Metric]) -> tuple[QueryResult, ...]:
-    results = []
-    for pair in pairs:
-        sides = (pair.before, pair.after)
-        old, new = ({str(metric): metric.score(side.ids, side.judgments) for metric in metrics} for side in sides)
-        text = next((side.trace.query for side in sides if side.trace and side.trace.query), None)
-        old_trace, new_trace = (side.trace.id if side.trace else None for side in sides)
-        results.append(QueryResult(pair.id, text, old, new, old_trace, new_trace, pair.after.error))
-    lead = str(metrics[0])
-    return tuple(sorted(results, key=lambda query: query.candidate[lead] - query.baseline[lead]))
+def _query_result(pair: ScoredPair) -> QueryResult:
+    traces = pair.before.trace, pair.after.trace
+    text = next((trace.query for trace in traces if trace and trace.query), None)
+    old, new = (trace.id if trace else None for trace in traces)
+    return QueryResult(pair.id, text, pair.old.scores, pair.new.scores, old, new, pair.after.error)

@@ -15,9 +15,11 @@ from typing import Any, TypeAlias
 from ranktrace.internal import InputError
 from ranktrace_evaluation.datasets.model import shown
 from ranktrace_evaluation.datasets.trees import SeveralValues, read_tree
-from ranktrace_evaluation.diagnosis.explain import counted
+from ranktrace_evaluation.formats import counted
 from ranktrace_evaluation.identifiers import stored_query_id
 from ranktrace_evaluation.metrics import Metric
+from ranktrace_evaluation.slices import as_text as as_text
+from ranktrace_evaluation.slices import slice_values
 
 PolicySource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -36,6 +38,9 @@ class CheckScope:
     operator: str | None = None
     slice: tuple[tuple[str, tuple[str, ...]], ...] = ()
     """Metadata keys, each with the values that put a query in the slice."""
+
+    def includes(self, metadata: Mapping[str, object]) -> bool:
+        return all(not set(values).isdisjoint(slice_values(metadata, key)) for key, values in self.slice)
 
     def __str__(self) -> str:
         conditions = ", ".join(f"{key}={'|'.join(values)}" for key, values in self.slice)
@@ -93,14 +98,6 @@ def load_policy(source: PolicySource) -> Policy:
         return _policy(read_tree(Path(source), _MAX_BYTES), str(source))
     except SeveralValues:
         raise InputError(f"{source} holds several JSON values. A policy is one object.") from None
-
-
-def as_text(value: Any) -> str:
-    """Slices match on this, so that `2024`, `2024.0` and `"2024"` are one value."""
-    value = _meaning(value)
-    if isinstance(value, bool):
-        return str(value).lower()
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
 
 
 @contextlib.contextmanager

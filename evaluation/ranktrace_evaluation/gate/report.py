@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from xml.etree import ElementTree
 
 from ranktrace.internal import InputError
-from ranktrace_evaluation.diagnosis.explain import counted
-from ranktrace_evaluation.gate.comparability import OPERATOR, TIE
+from ranktrace_evaluation import formats
+from ranktrace_evaluation.formats import counted, exact_percent, shortened
+from ranktrace_evaluation.gate.changes import OPERATOR
 from ranktrace_evaluation.gate.policy import COST
 from ranktrace_evaluation.gate.results import (
     CheckResult,
@@ -18,27 +18,16 @@ from ranktrace_evaluation.gate.results import (
     PipelineChange,
     Verdict,
     figure,
-    percent,
+    severest,
 )
-from ranktrace_evaluation.gate.significance import COST_HEADROOM, gravest
+from ranktrace_evaluation.gate.significance import COST_HEADROOM
+from ranktrace_evaluation.sections import Section, Table, markdown
+from ranktrace_evaluation.statistics import TIE
 
 _WAYS = 6
 _QUERIES = 5
 _CHANGES = 20
 _TEXT = 60
-
-
-@dataclass(frozen=True)
-class Section:
-    """Nothing here is escaped."""
-
-    title: str = ""
-    items: Sequence[str] = ()
-    header: Sequence[str] = ()
-    rows: Sequence[Sequence[str]] = ()
-    right: Sequence[int] = ()
-    """The columns of numbers."""
-    note: str = ""
 
 
 def headline(result: Comparison) -> str:
@@ -47,7 +36,7 @@ def headline(result: Comparison) -> str:
 
 
 def subtitle(result: Comparison) -> str:
-    queries = ("a fixed suite of " if result.fixed_suite else "") + counted(result.n, "query", "queries")
+    queries = ("a fixed suite of " if result.fixed_suite else "") + formats.queries(result.n)
     return f"Candidate {_run(result.candidate)} against baseline {_run(result.baseline)}, on {queries}."
 
 
@@ -56,38 +45,33 @@ def _run(run: ComparedRun) -> str:
 
 
 def sections(result: Comparison) -> Iterator[Section]:
-    """What follows the headline. The warnings are left to each view."""
-    if len(result.reasons) > 1:
-        yield Section("Also in the way", result.reasons[1:])
+    """What follows the headline."""
+    yield Section("Also in the way", items=result.reasons[1:])
     yield _checks(result)
-    if not result.n:
-        return
-    yield _changes(result)
-    if result.lost or result.gained:
-        yield _losses(result)
-    if any(len({*o.value}) + len({*o.recall}) + len({*o.candidates}) > 3 for o in result.operators):
-        yield _operators(result)
-    if (fallen := _queries(result)).rows:
-        yield fallen
+    if result.n:
+        yield _changes(result)
+        if result.lost or result.gained:
+            yield _losses(result)
+        if any(len({*o.value}) + len({*o.recall}) + len({*o.candidates}) > 3 for o in result.operators):
+            yield _operators(result)
+        yield _queries(result)
 
 
-def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]], text: range, note: str = "") -> Section:
-    """Without the columns that no row fills. Those outside `text` hold numbers."""
-    kept = [column for column in range(len(header)) if any(row[column] for row in rows)]
-    right = [place for place, column in enumerate(kept) if column not in text]
-    return Section(title, (), [header[c] for c in kept], [[row[c] for c in kept] for row in rows], right, note)
+def comparison_markdown(result: Comparison) -> str:
+    opening = Section(sentences=[headline(result), subtitle(result)])
+    return markdown([opening, *sections(result)], f"Retrieval gate: {result.verdict}")
 
 
-def check_figures(check: CheckResult, confidence: float) -> dict[str, str]:
+def _figures(check: CheckResult, confidence: float) -> dict[str, str]:
     """By column heading."""
     return {
         "baseline": figure(check.metric, check.baseline),
         "candidate": figure(check.metric, check.candidate),
         "change": figure(check.metric, check.delta, signed=True),
-        f"{percent(2 * confidence - 1)} interval": _interval(check),
+        f"{exact_percent(2 * confidence - 1)} interval": _interval(check),
         "n": f"{check.n:,}" if check.n else "",
         "won/lost/tied": "" if check.wins is None else f"{check.wins}/{check.losses}/{check.ties}",
-        "judged": _pair(check.judged, ".2f") if check.judged else "",
+        "judged": _pair(check.judged, "{:.2f}".format) if check.judged else "",
     }
 
 
@@ -106,8 +90,10 @@ def _interval(check: CheckResult) -> str:
 
 
 def _checks(result: Comparison) -> Section:
-    figures = [check_figures(check, result.confidence) for check in result.checks]
-    rows = [[c.verdict, c.name, c.limit, *found.values()] for c, found in zip(result.checks, figures, strict=True)]
+    rows = [
+        {"": check.verdict, "check": check.name, "allows": check.limit, **_figures(check, result.confidence)}
+        for check in result.checks
+    ]
     notes = []
     if result.blocks and any(check.n for check in result.checks):
         notes.append("While the comparison is blocked, these figures decide nothing.")
@@ -116,7 +102,7 @@ def _checks(result: Comparison) -> Section:
     if any(check.metric == COST and check.n for check in result.checks):
         bound = f", and its interval assumes that no search costs over {COST_HEADROOM} times the dearest seen"
         notes.append(f"Cost is an estimate from declared prices{'' if result.fixed_suite else bound}.")
-    return _table("", ["", "check", "allows", *figures[0]], rows, range(3), " ".join(notes))
+    return Section(table=Table.of(rows, text=("", "check", "allows")), notes=notes, warnings=result.warnings)
 
 
 def _change(change: PipelineChange) -> str:
@@ -129,7 +115,9 @@ def _changes(result: Comparison) -> Section:
     items = list(map(_change, result.changes))
     if len(items) > _CHANGES:
         items[_CHANGES - 1 :] = [f"and {len(items) - _CHANGES + 1} more, which --json lists"]
-    return Section("What changed", items or ["nothing that is recorded: no operator, parameter, revision or commit"])
+    return Section(
+        "What changed", items=items or ["nothing that is recorded: no operator, parameter, revision or commit"]
+    )
 
 
 def _losses(result: Comparison) -> Section:
@@ -139,80 +127,42 @@ def _losses(result: Comparison) -> Section:
         items.append(f"{rest:,} lost in other ways")
     left = counted(total, "relevant document") if total else "No relevant document"
     entered = f"{result.gained:,}" if result.gained else "none"
-    return Section(f"{left} left the top {result.k}, and {entered} entered it", items)
+    title = f"{left} left the top {result.k}, and {entered} entered it"
+    return Section(title, items=items) if items else Section(sentences=[f"{title}."])
 
 
-def _pair(values: tuple[float | None, float | None], form: str) -> str:
-    old, new = ("none" if value is None else format(value, form) for value in values)
+def _pair(values: tuple[float | None, float | None], form: Callable[[float], str] = formats.metric) -> str:
+    old, new = ("none" if value is None else form(value) for value in values)
     return new if old == new else f"{old} -> {new}"
 
 
 def _operators(result: Comparison) -> Section:
     rows = [
-        [o.name, o.kind, _pair(o.value, ".4f"), _pair(o.recall, ".4f"), _pair(o.candidates, ",.1f")]
-        for o in result.operators
+        {
+            "operator": each.name,
+            "kind": each.kind,
+            result.metric: _pair(each.value),
+            "recall@all": _pair(each.recall),
+            "candidates": _pair(each.candidates, "{:,.1f}".format),
+        }
+        for each in result.operators
     ]
-    return _table(
-        "After each operator", ["operator", "kind", result.metric, "recall@all", "candidates"], rows, range(2)
-    )
+    return Section("After each operator", table=Table.of(rows, text=("operator", "kind")))
 
 
 def _queries(result: Comparison) -> Section:
     metric = result.metric
     fallen = [query for query in result.queries if query.candidate[metric] < query.baseline[metric] - TIE]
     rows = [
-        [
-            query.query_id,
-            _pair((query.baseline[metric], query.candidate[metric]), ".4f"),
-            _short(query.query or "") if query.error is None else _short(f"failed: {query.error}"),
-        ]
+        {
+            "query": query.query_id,
+            metric: _pair((query.baseline[metric], query.candidate[metric])),
+            "text": shortened(query.query or "" if query.error is None else f"failed: {query.error}", _TEXT),
+        }
         for query in fallen[:_QUERIES]
     ]
-    title = f"{counted(len(fallen), 'query', 'queries')} fell" + ("; the furthest" if len(fallen) > _QUERIES else "")
-    return _table(title, ["query", metric, "text"], rows, range(3))
-
-
-def _short(text: str) -> str:
-    return text if len(text) <= _TEXT else f"{text[: _TEXT - 3]}..."
-
-
-_UNPRINTABLE = re.compile(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
-_MARKUP = re.compile(r"[\\`*\[\]<|~$&]|(?<![^\W_])_|_(?![^\W_])|^[#>]|^[-+](?!\d)")
-_NUMBERED = re.compile(r"^(\d+)([.)])(?= |$)")
-# A code host links these even when they are escaped: mentions, issue numbers, addresses and emoji.
-_LINKED = re.compile(r"@(?=[^\W\d])|(?<!\w)@|#(?=\d)|:(?=//|[\w+-]+:)|\bwww(?=\.)", re.IGNORECASE)
-_LONGEST = 600
-
-
-def comparison_markdown(result: Comparison) -> str:
-    opening = [f"## Retrieval gate: {result.verdict}", _text(headline(result)), _text(subtitle(result))]
-    parts = list(sections(result))
-    if result.warnings:
-        parts.insert(1 + (len(result.reasons) > 1), Section("Warnings", result.warnings))
-    return "\n\n".join([*opening, *(block for section in parts for block in _blocks(section))]) + "\n"
-
-
-def _blocks(section: Section) -> Iterator[str]:
-    if section.title:
-        yield f"### {_text(section.title)}"
-    if section.items:
-        yield "\n".join(f"- {_text(item)}" for item in section.items)
-    if section.rows:
-        rule = "|" + "".join("--:|" if column in section.right else "---|" for column in range(len(section.header)))
-        yield "\n".join([_row(section.header), rule, *map(_row, section.rows)])
-    if section.note:
-        yield _text(section.note)
-
-
-def _row(cells: Sequence[str]) -> str:
-    return f"| {' | '.join(map(_text, cells))} |"
-
-
-def _text(text: str) -> str:
-    line = _UNPRINTABLE.sub(" ", text).strip()
-    line = line if len(line) <= _LONGEST else f"{line[:_LONGEST]}..."
-    escaped = _NUMBERED.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", line))
-    return _LINKED.sub(r"\g<0>&#8203;", escaped)
+    title = f"{formats.queries(len(fallen))} fell" + ("; the furthest" if len(fallen) > _QUERIES else "")
+    return Section(title, table=Table.of(rows, text=("query", metric, "text")))
 
 
 _NOT_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -223,7 +173,7 @@ def comparison_junit(result: Comparison, fail_on: Collection[Verdict]) -> str:
     comparable: Verdict = "BLOCK" if result.blocks else "PASS"
     cases = [("the runs are comparable", comparable, "\n".join(result.blocks), subtitle(result))]
     for check in result.checks:
-        details = [f"{name}: {value}" for name, value in check_figures(check, result.confidence).items() if value]
+        details = [f"{name}: {value}" for name, value in _figures(check, result.confidence).items() if value]
         if check.name == result.metric:
             details += [f"left the top {result.k}: {loss.count:,} {loss.reason}" for loss in result.lost]
         cases.append((f"{check.name} allows {check.limit}", check.verdict, check.reason, "\n".join(details)))
@@ -263,5 +213,5 @@ def parse_fail_on(given: str | Iterable[str] | None) -> frozenset[Verdict]:
 
 
 def build_verdict(result: Comparison, fail_on: frozenset[Verdict]) -> Verdict:
-    """The gravest verdict that fails the build, so that a tolerated BLOCK on one check hides no FAIL on another."""
-    return gravest(["PASS", *(check.verdict for check in result.checks if check.verdict in fail_on)])
+    """The most severe verdict that fails the build, so that a tolerated BLOCK on one check hides no FAIL on another."""
+    return severest(["PASS", *(check.verdict for check in result.checks if check.verdict in fail_on)])

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from ranktrace_evaluation.diagnosis.explain import counted
+from ranktrace_evaluation import formats
 from ranktrace_evaluation.gate.policy import COST
-from ranktrace_evaluation.runs import listing
 
 Verdict = Literal["PASS", "FAIL", "HOLD", "BLOCK"]
+SEVEREST_FIRST: tuple[Verdict, ...] = ("BLOCK", "FAIL", "HOLD", "PASS")
+
+
+def severest(verdicts: Iterable[Verdict]) -> Verdict:
+    return min(verdicts, key=SEVEREST_FIRST.index, default="BLOCK")
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ class LostDocument:
     id: str
     baseline_rank: int
     account: str
-    """Its fate in the candidate, as a sentence."""
+    """What became of it in the candidate, as a sentence."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,7 @@ class Loss:
 
 @dataclass(frozen=True)
 class OperatorResult:
-    """Each pair is the baseline's mean and the candidate's, over the queries that called it."""
+    """Each pair is the baseline's mean and the candidate's. A search that failed before it counts as zero."""
 
     name: str
     kind: str
@@ -122,7 +126,7 @@ class Comparison:
     summary: str
     """One sentence."""
     reasons: tuple[str, ...]
-    """Everything that stands between the candidate and a PASS, gravest first."""
+    """Everything that stands between the candidate and a PASS, the most severe first."""
     blocks: tuple[str, ...]
     """Those of the reasons that concern the runs as a whole. If there are any, no check is decided."""
     baseline: ComparedRun
@@ -133,7 +137,7 @@ class Comparison:
     fixed_suite: bool
     checks: tuple[CheckResult, ...]
     metric: str
-    """The leading metric, by which queries and operators are shown: that of the gravest check on quality."""
+    """The leading metric, by which queries and operators are shown: that of the check on quality that fared worst."""
     k: int
     queries: tuple[QueryResult, ...]
     """Those that fell furthest come first."""
@@ -147,19 +151,9 @@ class Comparison:
 
 
 def figure(metric: str, value: float | None, *, signed: bool = False) -> str:
-    if value is None:
-        return ""
-    sign = "+" if signed else ""
+    """A check's value, in the unit of its metric."""
     if metric.startswith("latency"):
-        return f"{value:{sign}z,.{2 if abs(value) < 10 else 1 if abs(value) < 100 else 0}f} ms"
+        return formats.duration(value, sign=signed)
     if metric == COST:
-        return f"{value:{sign}z,.{2 if abs(value) >= 1 or not value else 4}f}"
-    return f"{value:{sign}z.4f}"
-
-
-def percent(share: float) -> str:
-    return f"{100 * share:.6g}%"
-
-
-def some_queries(ids: Sequence[str]) -> str:
-    return f"{counted(len(ids), 'query', 'queries')} ({listing(ids, 3)})"
+        return formats.amount(value, sign=signed)
+    return formats.signed(value) if signed else formats.metric(value)

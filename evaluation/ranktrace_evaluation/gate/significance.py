@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 from ranktrace_evaluation.gate.results import Verdict
 from ranktrace_evaluation.statistics import holm, interval, margin_test, queries_to_settle
 
-GRAVEST_FIRST: tuple[Verdict, ...] = ("BLOCK", "FAIL", "HOLD", "PASS")
+Values = NDArray[np.float64]
+
+COST_HEADROOM = 2
+"""No test of a mean works without a bound, so no search is taken to cost more than this times the dearest seen."""
+_MOST_TIMINGS = 200_000
 
 
 @dataclass(frozen=True)
@@ -58,17 +62,6 @@ def decide(evidence: Sequence[Evidence], confidence: float) -> list[Decision]:
                 Decision("FAIL" if beyond <= alpha else "PASS" if each.p_within <= alpha else "HOLD", beyond)
             )
     return decisions
-
-
-def gravest(verdicts: Iterable[Verdict]) -> Verdict:
-    return min(verdicts, key=GRAVEST_FIRST.index, default="BLOCK")
-
-
-Values = NDArray[np.float64]
-
-COST_HEADROOM = 2
-"""No test of a mean works without a bound, so no search is taken to cost more than this times the dearest seen."""
-_MOST_TIMINGS = 200_000
 
 
 def mean_evidence(deltas: ArrayLike, margin: float, low: float = -1.0, high: float = 1.0) -> Sampled:

@@ -24,6 +24,8 @@ class ScoredQuery:
 
     query: JudgedQuery
     metrics: Sequence[Metric]
+    k: int | None = None
+    """The last rank at which a document counts as delivered, if it is not the metrics' own cut-off."""
     ranking: Sequence[str] | None = None
     """What is scored, for a query that has no trace to say so."""
 
@@ -35,7 +37,7 @@ class ScoredQuery:
 
     @cached_property
     def _followed(self) -> tuple[Graph, list[NodeRanks], list[DocumentOutcome]]:
-        return follow(self.query, self.query.relevant, cutoff(self.metrics))
+        return follow(self.query, self.query.relevant, self.k or cutoff(self.metrics))
 
     @property
     def graph(self) -> Graph:

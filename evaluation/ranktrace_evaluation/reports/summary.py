@@ -15,7 +15,16 @@ from ranktrace_evaluation.metrics import parse_metrics as parse_metrics
 from ranktrace_evaluation.reports.rows import OperatorSummary as OperatorSummary
 from ranktrace_evaluation.reports.rows import OperatorTotals, ScoredQuery
 from ranktrace_evaluation.reports.warnings import RunWarnings as RunWarnings
-from ranktrace_evaluation.runs import JudgedQuery, Run, Stale, judged_queries, load_run, run_metrics, search_cost
+from ranktrace_evaluation.runs import (
+    JudgedQuery,
+    Run,
+    Stale,
+    judged_queries,
+    load_run,
+    model_warnings,
+    run_metrics,
+    search_cost,
+)
 from ranktrace_evaluation.runs import need_labels as need_labels
 from ranktrace_evaluation.statistics import interval
 
@@ -111,7 +120,7 @@ def summarize_rows(run: Run | RunRecord, metrics: Sequence[Metric], rows: Iterab
         totals.add(row)
         found.add(row.query)
     manifest, labels = run.manifest, run.manifest.get("model_labels") or {}
-    warnings = dict.fromkeys(filter(None, [labels.get("caution"), *found, *manifest.get("warnings", ())]))
+    warnings = dict.fromkeys([*model_warnings(manifest), *found, *manifest.get("warnings", ())])
     unjudged, missing = manifest.get("unjudged", 0), manifest.get("missing", ())
     result = totals.result(run.id, run.name, unjudged, warnings, missing, manifest.get("unlabelled", 0))
     return replace(result, model_labelled_by=labels.get("model"))

@@ -2,89 +2,22 @@
 
 from __future__ import annotations
 
-import csv
 import functools
-import io
-import os
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from ranktrace.internal import InputError
-from ranktrace_collector import open_store
-from ranktrace_collector.store.interface import RunRecord, Store
-from ranktrace_evaluation.datasets.model import shown
-from ranktrace_evaluation.diagnosis.explain import diagnose
-from ranktrace_evaluation.gate.report import Section, _blocks, _text
-from ranktrace_evaluation.metrics import Metric
-from ranktrace_evaluation.reports.summary import Evaluation, parse_metrics, scorable, summarize
-from ranktrace_evaluation.reports.text import background, figures, headline
-from ranktrace_evaluation.runs import (
-    JudgedQuery,
-    Manifest,
-    Run,
-    find_run,
-    judged_queries,
-    load_run,
-    read_manifest,
-    search_cost,
-)
+from ranktrace_collector import Location, RunRecord, Store, open_store
+from ranktrace_evaluation.metrics import Metric, parse_metrics
+from ranktrace_evaluation.reports.exports import csv_text, trec_lines
+from ranktrace_evaluation.reports.rows import ScoredQuery
+from ranktrace_evaluation.reports.summary import Evaluation, RunTotals, scorable, summarize_rows
+from ranktrace_evaluation.reports.text import background, figures
+from ranktrace_evaluation.runs import Manifest, Run, find_run, judged_queries, load_run, read_manifest, search_cost
+from ranktrace_evaluation.sections import Section, markdown
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-
-# Where the list separator is a semicolon, a spreadsheet starts a new cell after one, quoted or not.
-_FORMULA = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[-=+@\uff1d\uff0b\uff0d\uff20])|^(?=[\t\r])")
-_SPACE = re.compile(r"[\s\x00-\x1f]+")
-
-
-def csv_text(table: pa.Table) -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe first. Numbers stay numbers."""
-    text = io.StringIO()
-    rows = (table.column_names, *zip(*(column.to_pylist() for column in table.columns), strict=True))
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(map(_cell, row) for row in rows)
-    return text.getvalue()
-
-
-def _cell(value: object) -> object:
-    if isinstance(value, list):
-        value = ", ".join(value)
-    return _FORMULA.sub("'", value) if isinstance(value, str) else value
-
-
-def trec_lines(run: Run) -> Iterator[str]:
-    """The rankings as they were scored, so that trec_eval gives the run's figures. A failed query has no lines."""
-    tag = _SPACE.sub("_", run.name)
-    for query in run.queries:
-        ids, scores = _as_scored(query)
-        if bad := next((id for id in (query.id, *ids) if not id or _SPACE.search(id)), None):
-            raise InputError(f"the id {shown(bad)} has white space, which a TREC run cannot hold. Use --csv or --json.")
-        yield from (
-            f"{query.id} Q0 {id} {rank} {score!r} {tag}\n"
-            for rank, (id, score) in enumerate(zip(ids, scores, strict=True), 1)
-        )
-
-
-def _as_scored(query: JudgedQuery) -> tuple[list[str], list[float]]:
-    served = query.ids
-    ranking = query.trace.ranking if query.trace and served else None
-    ids: dict[str, float | None] = {}
-    for id, score in zip(served, (ranking and ranking.scores) or [None] * len(served), strict=True):
-        if id not in query.judgments.ignored:
-            key = query.judgments.key(id) or "#empty"
-            # A repeat keeps its rank and earns nothing, and trec_eval refuses the same id twice.
-            ids[f"{key}#repeat{len(ids) + 1}" if key in ids else key] = score
-    scores = np.array(list(ids.values()), dtype=np.float64)
-    # trec_eval orders by score alone, in single precision, so scores stay only if they give the served order.
-    with np.errstate(over="ignore"):
-        single = scores.astype(np.float32)
-    if not (np.isfinite(single).all() and (single[1:] < single[:-1]).all()):
-        scores = np.arange(len(ids), 0, -1, dtype=np.float64)
-    return list(ids), scores.tolist()
 
 
 _LABEL_DIGITS = 8
@@ -98,11 +31,12 @@ class Report:
     def __init__(self, run: Run, metrics: Iterable[str] | None) -> None:
         self._run = run
         self._metrics = scorable(run, metrics)
+        self._rows = [ScoredQuery(query, self._metrics) for query in run.queries]
         self.manifest = read_manifest(run.manifest)
 
     @functools.cached_property
     def evaluation(self) -> Evaluation:
-        return summarize(self._run, self._metrics)
+        return summarize_rows(self._run, self._metrics, self._rows)
 
     @functools.cached_property
     def queries(self) -> pa.Table:
@@ -110,7 +44,7 @@ class Report:
             (
                 query.id,
                 query.trace and query.trace.query,
-                *(metric.score(query.ids, query.judgments) for metric in self._metrics),
+                *row.scores.values(),
                 len(query.ids),
                 query.milliseconds,
                 query.trace and search_cost(query.trace),
@@ -118,7 +52,7 @@ class Report:
                 query.error,
                 query.trace and query.trace.id,
             )
-            for query in self._run.queries
+            for query, row in zip(self._run.queries, self._rows, strict=True)
         ]
         after = {"returned": int, "milliseconds": float, "cost": float, "attempts": int, "error": str, "trace": str}
         if made := self.manifest.model_labels:
@@ -144,10 +78,10 @@ class Report:
     @functools.cached_property
     def misses(self) -> pa.Table:
         rows = [
-            (query.id, fate.id, query.judgments.grades[fate.id], fate.diagnosis, fate.operator, fate.by, fate.rank)
-            for query in self._run.queries
-            for fate in diagnose(query, query.relevant, self.evaluation.k)[2]
-            if fate.diagnosis
+            (row.query.id, o.id, row.query.judgments.grades[o.id], o.diagnosis, o.operator, o.by, o.rank)
+            for row in self._rows
+            for o in row.outcomes
+            if o.diagnosis
         ]
         columns = {"query_id": str, "doc_id": str, "grade": float, "diagnosis": str, "operator": str, "by": str}
         return _table(columns | {"rank": int}, rows)
@@ -168,23 +102,18 @@ class Report:
 
     def to_csv(self) -> str:
         """The `queries` table."""
-        return csv_text(self.queries)
+        return csv_text(self.queries.column_names, self.queries.to_pylist())
 
     def to_markdown(self) -> str:
         result = self.evaluation
-        warnings = [Section("Warnings", result.warnings)] if result.warnings else []
-        sections = [*figures(result), *warnings, *background(result, self.manifest)]
-        return markdown(sections, f"## Run {_text(result.name)}", _text(headline(result)))
+        sections = [*figures(result), Section(warnings=result.warnings), *background(result, self.manifest)]
+        return markdown(sections, f"Run {result.name}")
 
     def to_trec(self) -> str:
         return "".join(trec_lines(self._run))
 
 
-def markdown(sections: Iterable[Section], *opening: str) -> str:
-    return "\n\n".join([*opening, *(block for section in sections for block in _blocks(section))]) + "\n"
-
-
-def report(run: str, *, metrics: Iterable[str] | None = None, db: str | os.PathLike[str] | None = None) -> Report:
+def report(run: str, *, metrics: Iterable[str] | None = None, db: Location = None) -> Report:
     """A stored run, by name or id, on its own metrics or any others."""
     with open_store(db) as store:
         return Report(load_run(store, run), metrics)
@@ -196,7 +125,7 @@ def list_runs(
     metrics: Iterable[str] | None = None,
     tags: Iterable[str] = (),
     limit: int | None = None,
-    db: str | os.PathLike[str] | None = None,
+    db: Location = None,
 ) -> pa.Table:
     """One row a run: those named, or else all, newest first. Only runs with every one of `tags` are listed.
 
@@ -227,15 +156,14 @@ def list_runs(
 
 def _scores(store: Store, record: RunRecord, manifest: Manifest, asked: Sequence[Metric]) -> Mapping[str, float]:
     known = [metric for metric in asked if metric.family == "judged" or not manifest.unlabelled]
-    totals = {metric: 0.0 for metric in known if str(metric) not in manifest.scores}
-    rows = store.run_queries(record.id) if totals else []
-    for query in judged_queries(store, rows):
-        for metric in totals:
-            totals[metric] += metric.score(query.ids, query.judgments)
-    return {**manifest.scores, **{str(metric): total / len(rows) for metric, total in totals.items() if rows}}
+    missing = [metric for metric in known if str(metric) not in manifest.scores]
+    totals = RunTotals(missing)
+    for query in judged_queries(store, store.run_queries(record.id) if missing else []):
+        totals.add_result(ScoredQuery(query, missing))
+    return {**manifest.scores, **totals.means}
 
 
-def _table(columns: Mapping[str, type], rows: Sequence[Sequence[Any]]) -> pa.Table:
+def _table(columns: Mapping[str, type], rows: Sequence[Sequence[object]]) -> pa.Table:
     """Typed even when it is empty, or a column is all null."""
     import pyarrow as pa
 

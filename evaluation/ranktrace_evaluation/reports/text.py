@@ -4,25 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from ranktrace_evaluation.diagnosis.explain import counted
-from ranktrace_evaluation.gate.report import Section
+from ranktrace_evaluation import formats
+from ranktrace_evaluation.formats import amount as amount
+from ranktrace_evaluation.formats import counted, listing, milliseconds, number, span
 from ranktrace_evaluation.reports.summary import Evaluation
-from ranktrace_evaluation.runs import Execution, Manifest, ManifestOperator, listing
+from ranktrace_evaluation.runs import Execution, Manifest, ManifestOperator
+from ranktrace_evaluation.sections import Section, Table
 
 _OPERATOR_METRICS = 2
 _LISTED = 10
 _HASH = 12
 
 
-def headline(result: Evaluation) -> str:
+def _headline(result: Evaluation) -> str:
     stored = f" Stored as run {result.run}." if result.run else ""
     if result.unlabelled:
         return f"{unknown_quality(result)}{stored}"
     first, value = next(iter(result.metrics.items()))
     failed = f", of which {result.failed:,} failed and scored zero" if result.failed else ""
-    text = f"{result.name} scores {first} {value:.4f} on {counted(result.n, 'query', 'queries')}{failed}.{stored}"
+    text = f"{result.name} scores {first} {formats.metric(value)} on {formats.queries(result.n)}{failed}.{stored}"
     if result.unjudged:
-        text += f" Left out for having no judgments: {counted(result.unjudged, 'query', 'queries')}."
+        text += f" Left out for having no judgments: {formats.queries(result.unjudged)}."
     return text
 
 
@@ -30,49 +32,50 @@ def unknown_quality(result: Evaluation) -> str:
     """Of a run that has `unlabelled` queries."""
     share = "none" if result.unlabelled == result.n else f"only {result.n - result.unlabelled:,}"
     failed = f"; {result.failed:,} failed" if result.failed else ""
-    ran = counted(result.n, "query", "queries")
+    ran = formats.queries(result.n)
     return f"The quality of {result.name} is not known: it ran {ran}, {share} with judgments{failed}."
 
 
 def figures(result: Evaluation, *, every_metric: bool = False) -> Iterator[Section]:
+    """The headline, and then the run's numbers."""
+    yield Section(sentences=[_headline(result)])
     metrics = {} if result.unlabelled else result.metrics
-    if rows := [(m, f"{v:.4f}", "{:.4f} to {:.4f}".format(*result.intervals[m])) for m, v in metrics.items()]:
-        yield Section(header=("metric", "mean", "95% interval"), rows=rows, right=(1,))
-    if result.operators:
-        yield _operators(result, list(metrics)[: None if every_metric else _OPERATOR_METRICS])
-    if spending := list(_spending(result)):
-        yield Section("Time and cost", spending)
-    if result.misses:
-        missed, width = sum(miss.count for miss in result.misses), len(f"{result.misses[0].count:,}")
-        yield Section(
-            f"Relevant documents that are not in the top {result.k} ({missed:,} of {result.relevant:,})",
-            [f"{miss.count:>{width},} {miss.reason}" for miss in result.misses],
-        )
-    if result.stale:
-        yield Section(
-            f"Stale evidence ({counted(len(result.stale), 'judgment')})",
-            _few([f"{each.doc_id} was {each.change} (query {each.query_id})" for each in result.stale]),
-        )
+    rows = [(name, formats.metric(mean), span(*result.intervals[name])) for name, mean in metrics.items()]
+    yield Section(table=Table(("metric", "mean", "95% interval"), rows, right=[1]))
+    yield _operators(result, list(metrics)[: None if every_metric else _OPERATOR_METRICS])
+    yield Section("Time and cost", items=list(_spending(result)))
+    missed = [miss.count for miss in result.misses]
+    yield Section(
+        f"Relevant documents that are not in the top {result.k} ({sum(missed):,} of {result.relevant:,})",
+        items=[f"{miss.count:>{len(number(missed[0]))},} {miss.reason}" for miss in result.misses],
+    )
+    stale = [f"{each.doc_id} was {each.change} (query {each.query_id})" for each in result.stale]
+    yield Section(f"Stale evidence ({counted(len(stale), 'judgment')})", items=_few(stale))
 
 
 def _operators(result: Evaluation, metrics: list[str]) -> Section:
-    operators = [operator for operator in result.operators if operator.n or operator.lost]
-    columns = {
-        "operator": [operator.name for operator in operators],
-        "kind": [operator.kind for operator in operators],
-        **{metric: [_number(operator.metrics.get(metric), ".4f") for operator in operators] for metric in metrics},
-        "recall@all": [_number(operator.recall, ".4f") for operator in operators],
-        "candidates": [_number(operator.candidates, ",.0f") for operator in operators],
-        "lost": [_number(operator.lost or None, ",") for operator in operators],
-        **{f"{p} ms": [duration(operator.latency_ms.get(p)) for operator in operators] for p in ("p50", "p95")},
-    }
-    if result.unlabelled:
-        del columns["recall@all"], columns["lost"]
-    if any(operator.cost_per_1000 for operator in operators):
-        columns["cost/1,000"] = [amount(operator.cost_per_1000) for operator in operators]
-    if any(operator.n not in (0, result.n) for operator in operators):
-        columns["queries"] = [_number(operator.n or None, ",") for operator in operators]
-    return Section(header=list(columns), rows=list(zip(*columns.values(), strict=True)), right=range(2, len(columns)))
+    some_skipped = any(operator.n not in (0, result.n) for operator in result.operators)
+    rows = [
+        {
+            "operator": each.name,
+            "kind": each.kind,
+            **{metric: formats.metric(each.metrics.get(metric)) for metric in metrics},
+            "recall@all": formats.metric(each.recall),
+            "candidates": number(each.candidates),
+            "lost": "" if result.unlabelled else number(each.lost or None),
+            **time_and_cost(each.latency_ms, each.cost_per_1000),
+            "queries": number(each.n or None) if some_skipped else "",
+        }
+        for each in result.operators
+        if each.n or each.lost
+    ]
+    return Section(table=Table.of(rows, text=("operator", "kind"), keep=() if result.unlabelled else ["lost"]))
+
+
+def time_and_cost(latency_ms: Mapping[str, float], cost_per_1000: float | None) -> dict[str, str]:
+    """Three cells of a table, by heading."""
+    times = {f"{at} ms": milliseconds(latency_ms.get(at)) for at in ("p50", "p95")}
+    return times | {"cost/1,000": amount(cost_per_1000)}
 
 
 def _spending(result: Evaluation) -> Iterator[str]:
@@ -83,18 +86,17 @@ def _spending(result: Evaluation) -> Iterator[str]:
             yield f"of it {label}: {_spread(result.timing_ms[part])}"
     if result.retried:
         spent = f", which took a further {_spread(result.timing_ms['retry'])}" if "retry" in result.timing_ms else ""
-        yield f"retried: {counted(result.retried, 'query', 'queries')}{spent}"
+        yield f"retried: {formats.queries(result.retried)}{spent}"
     if result.cost_per_1000 is not None:
         yield f"cost: about {amount(result.cost_per_1000)} per 1,000 queries, an estimate from declared prices"
 
 
 def background(result: Evaluation, manifest: Manifest) -> Iterator[Section]:
     """What a report has beyond the figures."""
-    if result.failures:
-        yield Section("Failures", _few([f"{failure.query_id}: {failure.error}" for failure in result.failures]))
+    yield Section("Failures", items=_few([f"{failure.query_id}: {failure.error}" for failure in result.failures]))
     if len(manifest.pipeline) > 1:
-        rows = [(stage.name, ", ".join(stage.inputs), _parameters(stage)) for stage in manifest.pipeline]
-        yield Section("Pipeline", header=("operator", "takes", "parameters"), rows=rows)
+        rows = [(each.name, ", ".join(each.inputs), _parameters(each)) for each in manifest.pipeline]
+        yield Section("Pipeline", table=Table(("operator", "takes", "parameters"), rows))
     git, machine = manifest.git, manifest.platform
     hashes = {"labels": manifest.label_hash, "queries": manifest.query_hash, "corpus": manifest.corpus_hash}
     facts = {
@@ -112,15 +114,15 @@ def background(result: Evaluation, manifest: Manifest) -> Iterator[Section]:
         "tags": ", ".join(manifest.tags),
         "notes": manifest.notes,
     }
-    yield Section("Manifest", [f"{name}: {value}" for name, value in facts.items() if value])
+    yield Section("Manifest", items=[f"{name}: {value}" for name, value in facts.items() if value])
 
 
 def _settings(values: Mapping[str, object]) -> str:
     return ", ".join(name if value is True else f"{name}={value}" for name, value in values.items() if value)
 
 
-def _parameters(stage: ManifestOperator) -> str:
-    return ", ".join(f"{name}={value!r}" for name, value in stage.parameters.items())
+def _parameters(operator: ManifestOperator) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in operator.parameters.items())
 
 
 def _few(items: list[str]) -> list[str]:
@@ -128,18 +130,7 @@ def _few(items: list[str]) -> list[str]:
 
 
 def _spread(percentiles: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {duration(milliseconds)} ms" for name, milliseconds in percentiles.items())
+    return ", ".join(f"{name} {formats.duration(ms)}" for name, ms in percentiles.items())
 
 
-def _number(value: float | None, form: str) -> str:
-    return "" if value is None else format(value, form)
-
-
-def duration(milliseconds: float | None) -> str:
-    if milliseconds is None:
-        return ""
-    return f"{milliseconds:,.{2 if milliseconds < 1 else 1 if milliseconds < 100 else 0}f}"
-
-
-def amount(cost: float | None) -> str:
-    return _number(cost, ",.2f" if cost and cost >= 0.1 else "#.2g")
+duration = milliseconds  # TEMPORARY

@@ -78,8 +78,8 @@ class RunWarnings:
             )
         if joined := dict.fromkeys(stored_query_id(id) for id, marks in self._joined if marks - self._separators):
             yield (
-                f"in {some_queries(list(joined))} a judged or excluded id matches nothing, though a part of it was returned. "
-                'Write several ids as a|b or as a list, and grades as {"a": 2}.'
+                f"in {some_queries(list(joined))} a judged or excluded id matches nothing, though a part of it "
+                'was returned. Write several ids as a|b or as a list, and grades as {"a": 2}.'
             )
         if not self._returned and len(self._errors) < self._queries:
             yield "no query returned any document."

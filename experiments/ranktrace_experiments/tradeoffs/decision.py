@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ranktrace.internal import InputError
-from ranktrace_collector import open_store
-from ranktrace_collector.store.interface import Store
-from ranktrace_evaluation.diagnosis.explain import counted
-from ranktrace_evaluation.gate.results import figure
-from ranktrace_evaluation.reports.summary import parse_metrics
-from ranktrace_evaluation.reports.text import amount
-from ranktrace_evaluation.runs import ModelLabels, listing, read_manifest
+from ranktrace_collector import Location, Store, open_store
+from ranktrace_evaluation import formats
+from ranktrace_evaluation.formats import amount, counted, duration, listing
+from ranktrace_evaluation.metrics import parse_metrics
+from ranktrace_evaluation.runs import ModelLabels, read_manifest
+from ranktrace_evaluation.statistics import rounded
 from ranktrace_experiments.sweeps.record import Sweep, find_sweep, manifests, unlabelled
 from ranktrace_experiments.tradeoffs.effects import (
     LEVEL,
@@ -22,18 +20,75 @@ from ranktrace_experiments.tradeoffs.effects import (
     DatasetEffects,
     RunFigures,
     best_first,
-    evidence,
+    dataset_effects,
     measure,
-    pairs,
-    rounded,
 )
+from ranktrace_experiments.tradeoffs.pairs import pairs
 from ranktrace_experiments.tradeoffs.results import DatasetTradeoffs, Finding, StageEffect, Tradeoffs
 
 _FEW = 20
 """Below this many times, the 95th percentile is little more than the slowest."""
 
 
-def decide(found: DatasetEffects, metric: str, budget: float | None, min_gain: float) -> DatasetTradeoffs:
+@dataclass(frozen=True)
+class Analysis:
+    sweep: Sweep
+    metric: str
+    datasets: tuple[DatasetEffects, ...]
+    labels: ModelLabels | None = None
+
+    def tradeoffs(self, latency_budget_ms: float | None = None, min_gain: float = 0.0) -> Tradeoffs:
+        check_limits(latency_budget_ms, min_gain)
+        parts = tuple(_decide(each, self.metric, latency_budget_ms, min_gain) for each in self.datasets)
+        model = None
+        if self.labels:
+            model, warning = self.labels.model, self.labels.caution
+            parts = tuple(
+                replace(part, verdict=f"Model-labelled: {part.verdict}", warnings=(warning, *part.warnings))
+                for part in parts
+            )
+        asked = self.sweep.id, self.sweep.name, self.metric, latency_budget_ms, min_gain
+        return Tradeoffs(*asked, _overall(parts, latency_budget_ms), parts, model)
+
+
+def analyse(store: Store, sweep: Sweep, metric: str | None = None) -> Analysis:
+    if waiting := unlabelled(store, sweep):
+        raise InputError(
+            f"sweep {sweep.name} has {formats.queries(waiting)} with no judgments, so quality cannot be "
+            f"weighed. Have a model label them: ranktrace judge {sweep.id} --dataset DIR --model PROVIDER:NAME"
+        )
+    metrics = parse_metrics([metric, *sweep.metrics] if metric else sweep.metrics)
+    found = []
+    for dataset in dict.fromkeys(run.dataset for run in sweep.runs):
+        runs = [run for run in sweep.runs if run.dataset == dataset]
+        found.append(dataset_effects(dataset, [measure(store, run, metrics) for run in runs], pairs(runs)))
+    # One `judge` labels all of a sweep's runs, or none.
+    labels = next((read_manifest(manifest).model_labels for manifest in manifests(store, sweep)), None)
+    return Analysis(sweep, str(metrics[0]), tuple(found), labels)
+
+
+def weigh(
+    sweep: str,
+    *,
+    metric: str | None = None,
+    latency_budget_ms: float | None = None,
+    min_gain: float = 0.0,
+    db: Location = None,
+) -> Tradeoffs:
+    """The trade-offs of a stored sweep, by name or id. No code is run. By default its first metric decides."""
+    check_limits(latency_budget_ms, min_gain)
+    with open_store(db) as store:
+        return analyse(store, find_sweep(store, sweep), metric).tradeoffs(latency_budget_ms, min_gain)
+
+
+def check_limits(latency_budget_ms: float | None, min_gain: float = 0.0) -> None:
+    if latency_budget_ms is not None and not 0 < latency_budget_ms < math.inf:
+        raise InputError(f"a latency budget of {latency_budget_ms:g} cannot be met. Give milliseconds, above zero.")
+    if not 0 <= min_gain <= 1:
+        raise InputError(f"a minimum gain of {min_gain:g} is out of range. Give one from 0 to 1, such as 0.01.")
+
+
+def _decide(found: DatasetEffects, metric: str, budget: float | None, min_gain: float) -> DatasetTradeoffs:
     """The fastest pipeline within the budget that gives up less than `min_gain` to the best one there."""
     working = [each for each in found.measured if each.pipeline.failed < each.pipeline.n]
     fitting = [each for each in working if budget is None or each.p95 <= budget]
@@ -62,7 +117,7 @@ def decide(found: DatasetEffects, metric: str, budget: float | None, min_gain: f
     )
 
 
-def overall(parts: Sequence[DatasetTradeoffs], budget: float | None) -> str:
+def _overall(parts: Sequence[DatasetTradeoffs], budget: float | None) -> str:
     if len(parts) == 1:
         return parts[0].verdict
     choices: dict[str | None, list[str]] = {}
@@ -106,7 +161,8 @@ def _chosen(
     if choice is best:
         said = f"{opening}, {choice.label} {'ties for the best score' if tied else 'scores best'} ({figures})"
     else:
-        gain = f"{best.label} gains only {best.quality - choice.quality:.4f}, under the minimum of {min_gain:g}"
+        lead = formats.metric(best.quality - choice.quality)
+        gain = f"{best.label} gains only {lead}, under the minimum of {min_gain:g}"
         said = f"{opening}, choose {choice.label} ({figures}), as {gain}"
     if rival:
         leaner = "faster" if rival.p95 < choice.p95 else "cheaper"
@@ -123,7 +179,8 @@ def _none(working: Sequence[RunFigures], budget: float | None) -> str:
         return "Every query failed, so there is nothing to choose between."
     if math.isinf(fastest.p95):
         return f"No pipeline was timed, so none is known to answer within {budget:,.10g} ms."
-    return f"No pipeline answers within {budget:,.10g} ms at p95; the fastest, {fastest.label}, takes {_time(fastest)}."
+    time = duration(fastest.p95)
+    return f"No pipeline answers within {budget:,.10g} ms at p95; the fastest, {fastest.label}, takes {time}."
 
 
 def _opening(budget: float | None) -> str:
@@ -131,13 +188,9 @@ def _opening(budget: float | None) -> str:
 
 
 def _figures(each: RunFigures) -> str:
-    time = ", latency not measured" if math.isinf(each.p95) else f" in {_time(each)}"
+    time = ", latency not measured" if math.isinf(each.p95) else f" in {duration(each.p95)}"
     cost = f", costing {amount(each.cost)} per 1,000 queries" if each.cost else ""
-    return f"{each.quality:.4f}{time}{cost}"
-
-
-def _time(each: RunFigures) -> str:
-    return figure("latency", each.p95)
+    return f"{formats.metric(each.quality)}{time}{cost}"
 
 
 def _finding(effect: StageEffect, min_gain: float) -> Finding:
@@ -152,7 +205,7 @@ def _warnings(measured: Sequence[RunFigures], choice: RunFigures | None, budget:
     pipelines = [each.pipeline for each in measured]
     for each in pipelines:
         if each.failed:
-            failures = f"{each.failed:,} of {counted(each.n, 'query', 'queries')}"
+            failures = f"{each.failed:,} of {formats.queries(each.n)}"
             yield f"{failures} failed in {each.label}. They score zero, and are in no time or cost."
     if untimed := [each.label for each in pipelines if each.latency == "unmeasured"]:
         yield f"Latency was not measured for {listing(untimed, 3)}: no place on the frontier, nor in any budget."
@@ -166,62 +219,4 @@ def _warnings(measured: Sequence[RunFigures], choice: RunFigures | None, budget:
         if close := [each.label for each in able if abs(each.p95 - budget) <= NOISE * budget]:
             yield f"Within {NOISE:.0%} of the budget, and may cross it in another run: {listing(close, 3)}."
         if (timed := choice.pipeline.n - choice.pipeline.failed) < _FEW:
-            yield f"A 95th percentile of {counted(timed, 'query', 'queries')} is rough. Time {_FEW} or more."
-
-
-@dataclass(frozen=True)
-class Analysis:
-    sweep: Sweep
-    metric: str
-    datasets: tuple[DatasetEffects, ...]
-    labels: ModelLabels | None = None
-
-    def tradeoffs(self, latency_budget_ms: float | None = None, min_gain: float = 0.0) -> Tradeoffs:
-        check_limits(latency_budget_ms, min_gain)
-        parts = tuple(decide(each, self.metric, latency_budget_ms, min_gain) for each in self.datasets)
-        model = None
-        if self.labels:
-            model, caution = self.labels.model, self.labels.caution
-            parts = tuple(
-                replace(part, verdict=f"Model-labelled: {part.verdict}", warnings=(caution, *part.warnings))
-                for part in parts
-            )
-        asked = self.sweep.id, self.sweep.name, self.metric, latency_budget_ms, min_gain
-        return Tradeoffs(*asked, overall(parts, latency_budget_ms), parts, model)
-
-
-def analyse(store: Store, sweep: Sweep, metric: str | None = None) -> Analysis:
-    if waiting := unlabelled(store, sweep):
-        raise InputError(
-            f"sweep {sweep.name} has {counted(waiting, 'query', 'queries')} with no judgments, so quality cannot be "
-            f"weighed. Have a model label them: ranktrace judge {sweep.id} --dataset DIR --model PROVIDER:NAME"
-        )
-    metrics = parse_metrics([metric, *sweep.metrics] if metric else sweep.metrics)
-    found = []
-    for dataset in dict.fromkeys(run.dataset for run in sweep.runs):
-        runs = [run for run in sweep.runs if run.dataset == dataset]
-        found.append(evidence(dataset, [measure(store, run, metrics) for run in runs], pairs(runs)))
-    # One `judge` labels all of a sweep's runs, or none.
-    labels = next((read_manifest(manifest).model_labels for manifest in manifests(store, sweep)), None)
-    return Analysis(sweep, str(metrics[0]), tuple(found), labels)
-
-
-def weigh(
-    sweep: str,
-    *,
-    metric: str | None = None,
-    latency_budget_ms: float | None = None,
-    min_gain: float = 0.0,
-    db: str | os.PathLike[str] | None = None,
-) -> Tradeoffs:
-    """The trade-offs of a stored sweep, by name or id. No code is run. By default its first metric decides."""
-    check_limits(latency_budget_ms, min_gain)
-    with open_store(db) as store:
-        return analyse(store, find_sweep(store, sweep), metric).tradeoffs(latency_budget_ms, min_gain)
-
-
-def check_limits(latency_budget_ms: float | None, min_gain: float = 0.0) -> None:
-    if latency_budget_ms is not None and not 0 < latency_budget_ms < math.inf:
-        raise InputError(f"a latency budget of {latency_budget_ms:g} cannot be met. Give milliseconds, above zero.")
-    if not 0 <= min_gain <= 1:
-        raise InputError(f"a minimum gain of {min_gain:g} is out of range. Give one from 0 to 1, such as 0.01.")
+            yield f"A 95th percentile of {formats.queries(timed)} is rough. Time {_FEW} or more."

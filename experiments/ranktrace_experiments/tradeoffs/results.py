@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from ranktrace_evaluation.reports.tables import csv_text
+from ranktrace_evaluation.reports.exports import csv_text
 
 Standing = Literal["frontier", "undecided", "dominated", "unplaced"]
 Finding = Literal["gain", "small gain", "loss", "not shown", "no change"]
@@ -88,19 +88,18 @@ class Tradeoffs:
 
     def to_csv(self) -> str:
         """One row for each pipeline on each dataset."""
-        return _csv(
-            [
-                {"dataset": part.dataset, "pipeline": each.label, "run": each.run, "n": each.n, "failed": each.failed}
-                | dict(each.metrics)
-                | {"low": each.interval[0], "high": each.interval[1]}
-                | {"p50_ms": each.latency_ms.get("p50"), "p95_ms": each.latency_ms.get("p95")}
-                | _fields(each, "latency cost_per_1000 standing behind within_budget")
-                | {"chosen": each.label == part.choice}
-                | self._mark
-                for part in self.datasets
-                for each in part.pipelines
-            ]
-        )
+        rows = [
+            {"dataset": part.dataset, "pipeline": each.label, "run": each.run, "n": each.n, "failed": each.failed}
+            | dict(each.metrics)
+            | {"low": each.interval[0], "high": each.interval[1]}
+            | {"p50_ms": each.latency_ms.get("p50"), "p95_ms": each.latency_ms.get("p95")}
+            | _fields(each, "latency cost_per_1000 standing behind within_budget")
+            | {"chosen": each.label == part.choice}
+            | self._mark
+            for part in self.datasets
+            for each in part.pipelines
+        ]
+        return csv_text(list(rows[0]), rows)
 
     def effects_to_csv(self) -> str:
         """One row for each pair of pipelines that differ by one stage."""
@@ -115,14 +114,8 @@ class Tradeoffs:
             for part in self.datasets
             for each in part.effects
         ]
-        return _csv(rows, [*f"dataset metric {first} low high {last}".split(), *self._mark])
+        return csv_text([*f"dataset metric {first} low high {last}".split(), *self._mark], rows)
 
 
-def _fields(item: object, names: str) -> dict[str, Any]:
+def _fields(item: object, names: str) -> dict[str, object]:
     return {name: getattr(item, name) for name in names.split()}
-
-
-def _csv(rows: list[dict[str, Any]], columns: list[str] | None = None) -> str:
-    import pyarrow as pa
-
-    return csv_text(pa.table({name: [row.get(name) for row in rows] for name in columns or rows[0]}))

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from ranktrace_evaluation.gate.results import severest
 from ranktrace_evaluation.gate.significance import (
     FixedSuiteTest,
     Sampled,
     cost_evidence,
     decide,
-    gravest,
     increase_evidence,
     mean_evidence,
     percentile,
@@ -29,8 +29,8 @@ def test_a_failure_is_corrected_for_the_number_of_checks_and_a_pass_is_not():
     assert verdicts(FixedSuiteTest(True), failing, FixedSuiteTest(False)) == ["PASS", "FAIL", "FAIL"]
 
 
-def test_the_gravest_verdict_stands_and_no_check_is_no_pass():
-    assert [gravest(each) for each in (["PASS", "HOLD"], ["HOLD", "FAIL"], ["FAIL", "BLOCK"], [])] == [
+def test_the_severest_verdict_stands_and_no_check_is_no_pass():
+    assert [severest(each) for each in (["PASS", "HOLD"], ["HOLD", "FAIL"], ["FAIL", "BLOCK"], [])] == [
         "HOLD",
         "FAIL",
         "BLOCK",
