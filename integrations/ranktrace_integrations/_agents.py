@@ -22,7 +22,7 @@ from ranktrace_integrations._patching import Intercepted, recording
 _RETRIEVES = re.compile("search|retriev|look_?up", re.IGNORECASE)
 
 
-class Agents(Integration):
+class AgentIntegration(Integration):
     retrieval_tools: frozenset[str] | None = None
 
     def choose(self, names: Iterable[str] | None) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import importlib
 import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ from ranktrace.internal import (
     Spec,
     flags_of,
     receive,
+    require_extra,
     traced_operator,
 )
 from ranktrace.rules import Rule, TopK, to_json
@@ -185,7 +187,8 @@ class Integration(Hooks):
         self._required: frozenset[str] = frozenset()
 
     def begin(self, module: str, rules: Mapping[str, Rule] | None = None, required: Iterable[str] = ()) -> None:
-        self.load(module)
+        require_extra(self.extra, module)
+        importlib.import_module(module)  # A broken installation is an error, not an unknown version.
         for rule in (rules or {}).values():
             to_json(rule)
         self._rules = dict(rules or {})

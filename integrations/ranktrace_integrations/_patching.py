@@ -13,7 +13,6 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import ModuleType
 from typing import Any
 
 from ranktrace.internal import (
@@ -21,7 +20,6 @@ from ranktrace.internal import (
     capture_failed,
     context,
     current_settings,
-    require_extra,
     signature_of,
     warn_once,
 )
@@ -141,10 +139,6 @@ class Hooks:
         self.installed = False
         self._changes: dict[tuple[Any, str], tuple[Any, Any]] = {}
         self._lock = threading.RLock()
-
-    def load(self, name: str) -> ModuleType:
-        require_extra(self.extra, name)
-        return importlib.import_module(name)
 
     def wrap(self, path: str, hook: Hook, *names: str) -> None:
         """Hook methods of the class at `module:Class`, or functions of a module. What is not there is passed over."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -25,7 +26,7 @@ from ranktrace_integrations._framework import (
     settings_of,
     with_attributes,
 )
-from ranktrace_integrations._patching import Hook, Intercepted, recording, stock_class, twins
+from ranktrace_integrations._patching import Intercepted, recording, stock_class, twins
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -47,9 +48,9 @@ def instrument(*, rules: Mapping[str, Rule] | None = None, required: Iterable[st
         required: The operators that must stay (access control, say): their removal is never suggested.
     """
     _INTEGRATION.begin(_CORE, rules, required)
-    retrievers: dict[str, Hook] = {"retrieve": _retrieve, "aretrieve": _retrieve, "_simple_fusion": _fuse}
-    retrievers |= {"_reciprocal_rerank_fusion": _fuse_ranks, "_relative_score_fusion": _fuse_scores}
-    retrievers |= {"_get_queries": _rewrite, "_aget_queries": _rewrite}
+    retrievers = twins("retrieve", _retrieve) | {"_get_queries": _rewrite, "_aget_queries": _rewrite}
+    for method in ("_simple_fusion", "_reciprocal_rerank_fusion", "_relative_score_fusion"):
+        retrievers[method] = functools.partial(_fuse, method=method)
     family = _INTEGRATION.wrap_family
     family(f"{_CORE}.retrievers:BaseRetriever", retrievers)
     family(f"{_CORE}.postprocessor.types:BaseNodePostprocessor", twins("postprocess_nodes", _postprocess))
@@ -145,15 +146,7 @@ async def _cut(scope: ComponentCall, fused: list[Any], result: list[Any], limit:
     return scope.output
 
 
-async def _fuse_ranks(call: Intercepted) -> Any:
-    return await _fuse(call, "_reciprocal_rerank_fusion")
-
-
-async def _fuse_scores(call: Intercepted) -> Any:
-    return await _fuse(call, "_relative_score_fusion")
-
-
-async def _fuse(call: Intercepted, method: str = "_simple_fusion") -> Any:
+async def _fuse(call: Intercepted, method: str) -> Any:
     component, scope = call.component, _framework.current()
     if scope is None or scope.component is not component:
         return await call.proceed()
@@ -248,8 +241,7 @@ async def _synthesize(call: Intercepted) -> Any:
     if frame is None or not frame.search.calls or not isinstance(call[1], list):
         return await call.proceed()
 
-    async def run(changes: Changes) -> Any:
-        return await call.proceed()
-
     with entered(call.component, _names, {}) as scope:
-        return await _INTEGRATION.operate(scope, ComponentStep("generate", scope.name, run, [call[1]]))
+        return await _INTEGRATION.operate(
+            scope, ComponentStep("generate", scope.name, lambda _: call.proceed(), [call[1]])
+        )

@@ -6,13 +6,13 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ranktrace_integrations._agents import Agents
+from ranktrace_integrations._agents import AgentIntegration
 from ranktrace_integrations._framework import Changes
 from ranktrace_integrations._patching import Intercepted
 
 __all__ = ["instrument", "uninstrument"]
 
-_INTEGRATION = Agents("openai-agents")
+_INTEGRATION = AgentIntegration("openai-agents")
 
 
 def instrument(*, retrieval_tools: Iterable[str] | None = None) -> None:

@@ -37,6 +37,7 @@ _CHATTER = (
     "{person} says the {service} {symptom}. Is the data backed up, and where? Closed as a duplicate.",
     "Was there an outage of the {service} on {day}? It {symptom} for {person}, but works for everyone else.",
 )
+_WORDINGS = {"plain": 13, "typo": 4, "loose": 3}
 _THREADS = 14
 _RESTRICTED_SHARE = 0.3
 
@@ -127,9 +128,6 @@ def _service_pages(service: WikiService, rng: random.Random) -> Iterator[WikiPag
 
 SERVICES = tuple(_services(random.Random(1)))
 PAGES = tuple(_pages(random.Random(2)))
-
-
-_WORDINGS = {"plain": 13, "typo": 4, "loose": 3}
 
 
 def labelled(count: int) -> list[dict[str, Any]]:

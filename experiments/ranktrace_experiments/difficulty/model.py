@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import hashlib
 import math
 import os
 import re
 import time
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 from ranktrace.internal import InputError, Redactor
 from ranktrace_collector import Result, RunRecord, Store, open_store
 from ranktrace_evaluation.runs import JudgedQuery, find_run, judged_queries
 
+VERSION = 1
+MIN_QUERIES, MIN_EACH = 50, 10
+_SCOPE, _KIND = "difficulty", "model"
+
+Bucket = Literal["easy", "medium", "hard"]
 WORDS = "particular words"
 """Among the features, the vocabulary as a whole."""
 
@@ -58,13 +62,6 @@ def shape(text: str) -> dict[str, float]:
 
 def terms(text: str, vocabulary: Container[str]) -> list[str]:
     return sorted(word for word in set(words(text)) if word in vocabulary)
-
-
-VERSION = 1
-MIN_QUERIES, MIN_EACH = 50, 10
-_SCOPE, _KIND = "difficulty", "model"
-
-Bucket = Literal["easy", "medium", "hard"]
 
 
 @dataclass(frozen=True)
@@ -125,6 +122,15 @@ class Prediction:
 
 
 @dataclass(frozen=True)
+class Predictions:
+    trained_on: str
+    better: bool
+    """Whether the model is shown to be better than the base rate."""
+    predictions: tuple[Prediction, ...]
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Model:
     run: str
     trace: str
@@ -156,45 +162,29 @@ def save_model(store: Store, model: Model) -> None:
 def model_for(store: Store, run: RunRecord, texts: Collection[str]) -> Model | None:
     """The run's own; or else the newest that was trained on its corpus, or on most of its queries."""
     stored = sorted(store.results(_SCOPE, _KIND), key=lambda result: (result.key != run.id, -result.created_ns))
-    prints = set(map(fingerprint, texts)) if stored else set()
-    corpus = run.manifest.get("corpus_hash")
-    for model in map(_read, stored):
+    if not stored:
+        return None
+    prints, corpus = set(map(fingerprint, texts)), run.manifest.get("corpus_hash")
+    for model in _read(stored):
         shared = len(prints.intersection(model.held_out))
         if model.run == run.id or (corpus and corpus == model.corpus_hash) or 2 * shared > len(prints):
             return model
     return None
 
 
-def _read(result: Result) -> Model:
-    from pydantic import ValidationError
+def _read(results: Iterable[Result]) -> Iterator[Model]:
+    from pydantic import TypeAdapter, ValidationError
 
-    if result.body.get("version") != VERSION:
-        raise InputError(
-            f"the difficulty model of run {result.key} was stored by a newer ranktrace. Upgrade to use it."
-        )
-    try:
-        model: Model = _adapter().validate_python(dict(result.body))
-    except ValidationError as error:
-        raise InputError(
-            f"a difficulty model is damaged: {error.errors()[0]['msg']}. Run `ranktrace difficulty train {result.key}`."
-        ) from None
-    return model
-
-
-@functools.cache
-def _adapter() -> Any:
-    from pydantic import TypeAdapter
-
-    return TypeAdapter(Model)
-
-
-@dataclass(frozen=True)
-class Predictions:
-    trained_on: str
-    better: bool
-    """Whether the model is shown to be better than the base rate."""
-    predictions: tuple[Prediction, ...]
-    warnings: tuple[str, ...]
+    adapter = TypeAdapter(Model)
+    for result in results:
+        which = f"the difficulty model of run {result.key}"
+        if result.body.get("version") != VERSION:
+            raise InputError(f"{which} was stored by a newer ranktrace. Upgrade to use it.")
+        try:
+            yield adapter.validate_python(dict(result.body))
+        except ValidationError as error:
+            cause = error.errors()[0]["msg"]
+            raise InputError(f"{which} is damaged: {cause}. Run `ranktrace difficulty train {result.key}`.") from None
 
 
 def predict_difficulty(

@@ -1,32 +1,15 @@
 """The parts that a sweep builds its pipelines from. Importing them loads no model and no client."""
 
+import inspect
+
 from ranktrace_experiments.stages import basic, factories, llm, local, remote
 from ranktrace_experiments.stages.base import Stage
 
-STAGES: tuple[type[Stage], ...] = (
-    local.BM25,
-    local.Dense,
-    local.Sparse,
-    local.CrossEncoder,
-    local.Rescore,
-    basic.Chunk,
-    factories.RetrieverFactory,
-    factories.RerankerFactory,
-    factories.RewriterFactory,
-    factories.GeneratorFactory,
-    remote.Endpoint,
-    remote.LangChain,
-    remote.LlamaIndex,
-    remote.Cohere,
-    remote.PgVector,
-    remote.Qdrant,
-    llm.HyDE,
-    llm.Spelling,
-    llm.Intent,
-    llm.Answering,
-    basic.RRF,
-    basic.Weighted,
-    basic.TopK,
-)
-"""Every stage that a config can name by its `type`."""
-BY_TYPE: dict[str, type[Stage]] = {stage.model_fields["type"].default: stage for stage in STAGES}
+BY_TYPE: dict[str, type[Stage]] = {
+    each.model_fields["type"].default: each
+    for module in (local, factories, remote, llm, basic)
+    for each in vars(module).values()
+    if inspect.isclass(each) and issubclass(each, Stage) and not each.model_fields["type"].is_required()
+}
+"""Every stage that a config can name: each class in these modules that gives its `type` a value."""
+STAGES = tuple(BY_TYPE.values())

@@ -9,7 +9,7 @@ from typing import Any
 import ranktrace as rt
 from ranktrace.internal import MAX_NAME, InputError
 from ranktrace_experiments.stages.base import Operator, Stage, StageContext
-from ranktrace_experiments.stages.basic import Chunk
+from ranktrace_experiments.stages.basic import Chunk, Fusion
 
 
 @dataclass(frozen=True)
@@ -93,9 +93,9 @@ def order_problem(chain: Chain, *, lane: bool = False) -> str | None:
             )
         elif kind == "fuse" and not lanes:
             return f"{step.name} fuses lanes, so put a list of them before it: `[[bm25, dense], {step.name}]`."
-        elif kind == "fuse" and (weights := getattr(step.stage, "weights", None)) is not None and len(weights) != lanes:
+        elif isinstance(step.stage, Fusion) and (weights := step.stage.weights) is not None and len(weights) != lanes:
             return f"{step.name} has {len(weights)} weights for {lanes} lanes. Give one for each."
-        elif kind == "fuse" and weights and not any(weights):
+        elif isinstance(step.stage, Fusion) and weights and not any(weights):
             return f"every weight of {step.name} is 0, so it would rank nothing. Give a lane more."
         elif kind in ("rerank", "select", "generate") and not has_candidates:
             return f"{step.name} needs candidates, so put a retriever before it."

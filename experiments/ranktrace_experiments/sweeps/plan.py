@@ -17,6 +17,7 @@ from ranktrace_evaluation.datasets import Dataset, Source, aliases_from_pattern,
 from ranktrace_evaluation.datasets.corpus import corpus_source
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, parse_metrics
 from ranktrace_experiments.stages.base import Corpus, Stage, StageContext
+from ranktrace_experiments.stages.basic import Fusion
 from ranktrace_experiments.stages.cache import StageCache, default_folder
 from ranktrace_experiments.sweeps.config import Config, ConfigError, ConfigSource, Data, choices, read_config, validated
 from ranktrace_experiments.sweeps.pipeline import (
@@ -169,10 +170,9 @@ def _without(chain: Chain, gone: Collection[int]) -> Chain:
             shorter += lanes[left[0]] if len(left) == 1 else [tuple(filter(None, lanes))]
         elif next(place) in gone or (step.stage.kind == "fuse" and len(left) < 2):
             continue
-        elif step.stage.kind == "fuse" and (weights := getattr(step.stage, "weights", None)):
-            shorter.append(
-                NamedStage(step.name, step.stage.model_copy(update={"weights": tuple(weights[n] for n in left)}))
-            )
+        elif isinstance(step.stage, Fusion) and step.stage.weights:
+            weights = tuple(step.stage.weights[number] for number in left)
+            shorter.append(NamedStage(step.name, step.stage.model_copy(update={"weights": weights})))
         else:
             shorter.append(step)
     return tuple(shorter)

@@ -11,8 +11,7 @@ took when it really ran; `SweepRun.latency` says whether that happened.
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -73,8 +72,9 @@ def save_sweep(store: Store, sweep: Sweep) -> None:
 
 def sweeps(store: Store) -> list[Sweep]:
     """Newest first. Runs that have since been deleted are left out, and so is a sweep with none left."""
-    stored = [_read(result) for result in reversed(store.results(_SCOPE, _KIND))]
-    present = {run.id for run in store.runs()} if stored else set()
+    if not (results := store.results(_SCOPE, _KIND)):
+        return []
+    stored, present = _read(reversed(results)), {run.id for run in store.runs()}
     found = [replace(sweep, runs=tuple(each for each in sweep.runs if each.run in present)) for sweep in stored]
     return [sweep for sweep in found if sweep.runs]
 
@@ -98,20 +98,14 @@ def unlabelled(store: Store, sweep: Sweep) -> int:
     return max((int(manifest.get("unlabelled", 0)) for manifest in manifests(store, sweep)), default=0)
 
 
-def _read(result: Result) -> Sweep:
-    from pydantic import ValidationError
+def _read(results: Iterable[Result]) -> Iterator[Sweep]:
+    from pydantic import TypeAdapter, ValidationError
 
-    if result.body.get("version") != VERSION:
-        raise InputError(f"sweep {result.key} was stored by a newer ranktrace. Upgrade to read it.")
-    try:
-        sweep: Sweep = _adapter().validate_python(dict(result.body))
-    except ValidationError as error:
-        raise InputError(f"sweep {result.key} is damaged: {error.errors()[0]['msg']}. Run it again.") from None
-    return sweep
-
-
-@functools.cache
-def _adapter() -> Any:
-    from pydantic import TypeAdapter
-
-    return TypeAdapter(Sweep)
+    adapter = TypeAdapter(Sweep)
+    for result in results:
+        if result.body.get("version") != VERSION:
+            raise InputError(f"sweep {result.key} was stored by a newer ranktrace. Upgrade to read it.")
+        try:
+            yield adapter.validate_python(dict(result.body))
+        except ValidationError as error:
+            raise InputError(f"sweep {result.key} is damaged: {error.errors()[0]['msg']}. Run it again.") from None

@@ -5,7 +5,9 @@ import jsonschema_rs
 import pytest
 import yaml
 
+import ranktrace_experiments
 from ranktrace_evaluation import InputError
+from ranktrace_experiments.stages import BY_TYPE
 from ranktrace_experiments.sweeps.plan import plan
 from tests.evaluation.commands import cli, cli_json
 from tests.experiments.orchard import config, mine, orchard  # noqa: F401
@@ -130,6 +132,17 @@ def test_a_config_saved_on_windows_is_read_from_any_folder(monkeypatch):
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     assert cli_json("validate", "../sweep.yaml")["datasets"] == ["data"]
+
+
+def test_every_stage_that_a_config_can_name_is_exported():
+    for stage in BY_TYPE.values():
+        assert stage.__name__ in ranktrace_experiments.__all__, "add it to ranktrace_experiments/__init__.py"
+        assert getattr(ranktrace_experiments, stage.__name__) is stage
+
+
+def test_every_exported_name_is_the_package_s_own():
+    for name in ranktrace_experiments.__all__:
+        assert getattr(ranktrace_experiments, name).__module__.startswith("ranktrace_experiments.")
 
 
 def test_the_published_schema_is_current():
