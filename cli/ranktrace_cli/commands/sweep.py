@@ -13,7 +13,7 @@ import typer
 
 from ranktrace.internal import InputError
 from ranktrace_cli.options import Db, Json, Ray, say_workers
-from ranktrace_cli.output import command, emit, plain, printable, say, show_sections, warn, working
+from ranktrace_cli.output import command, emit, printable, say, show_sections, warn, working
 from ranktrace_evaluation import formats
 from ranktrace_evaluation.formats import counted
 from ranktrace_evaluation.sections import Section, Table
@@ -45,6 +45,7 @@ def sweep(
     json: Json = False,
 ) -> None:
     """Run the pipelines of a config on your data, and weigh their quality, latency and cost."""
+    from ranktrace_dashboard.strict_json import plain
     from ranktrace_experiments.sweeps.run import sweep as run_sweep
     from ranktrace_experiments.tradeoffs import weigh
 

@@ -29,8 +29,8 @@ from ranktrace_experiments.sweeps.config import stage_from
 from ranktrace_experiments.sweeps.pipeline import NamedStage, Pipeline, build, build_checked, chain_of, nested, nodes
 
 T = TypeVar("T")
-Search = Callable[[str], Any]
-_running: dict[str, Search] = {}
+_Traced = Callable[[str], Any]
+_running: dict[str, _Traced] = {}
 
 
 def holds_objects(pipeline: Pipeline) -> bool:
@@ -90,7 +90,7 @@ class _NodeCache(StageCache):
 
 
 @contextlib.contextmanager
-def target(pipeline: Pipeline, context: StageContext, corpus: Path | None, *, cached: bool) -> Iterator[str | Search]:
+def target(pipeline: Pipeline, context: StageContext, corpus: Path | None, *, cached: bool) -> Iterator[str | _Traced]:
     """What to give `evaluate`: a name that outlasts this process, unless the pipeline holds Python objects."""
     search = build(pipeline, context)
     if holds_objects(pipeline) or (context.corpus.given and corpus is None):
@@ -115,7 +115,7 @@ def target(pipeline: Pipeline, context: StageContext, corpus: Path | None, *, ca
         del _running[name]
 
 
-def build_recipe(name: str) -> Search:
+def build_recipe(name: str) -> _Traced:
     if name in _running:
         return _running[name]
     pipeline, corpus, folder, cached = _read(name)
