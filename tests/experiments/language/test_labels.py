@@ -85,7 +85,7 @@ def test_only_unjudged_keeps_people_s_grades_apart_and_takes_their_scale(server,
 def test_every_view_of_a_copy_says_that_it_is_model_labelled(model, runs):
 
     copy = judge(runs, model, corpus=CORPUS).runs[1].run
-    caution = "model-labelled: vllm:judge judged the top 10 of 2 runs. It agrees with 2 of 3 human labels (kappa 0.40)."
+    summary = "model-labelled: vllm:judge judged the top 10 of 2 runs. It agrees with 2 of 3 human labels (kappa 0.40)."
     assert (score(copy).model_labelled_by, score(runs[1]).model_labelled_by) == ("vllm:judge", None)
     for command in (["report"], ["report", "--json"], ["report", "--markdown"], ["report", "--html"], ["attribute"]):
         done = cli(*command, copy)
@@ -94,7 +94,7 @@ def test_every_view_of_a_copy_says_that_it_is_model_labelled(model, runs):
     assert "new:model-labelled" in cli("runs").stdout
     assert any("Model-labelled" in note for note in explain(copy, "q1").notes)
     for live in (False, True):
-        assert any(caution in text for text in replay(copy, without="top", live=live).assumes)
+        assert any(summary in text for text in replay(copy, without="top", live=live).assumes)
     assert not any("model" in text for text in replay(runs[1], without="top").assumes)
     trace = explain(copy, "q1").trace
     with explorer(Path(".ranktrace/traces.duckdb").absolute()) as client:
