@@ -36,7 +36,7 @@ class CallableRef(NamedTuple):
         location, _, name = text.rpartition(":")
         if not location or not name:
             raise InputError(f"{text!r} does not name a callable. Write MODULE:CALLABLE or path/to/file.py:callable.")
-        return cls(location, name)
+        return cls(location.partition(".")[0] if RECIPE.fullmatch(name) else location, name)
 
     def __str__(self) -> str:
         return f"{self.location}:{self.name}"

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 _FIRST_WAIT = 0.1
 _LONGEST_WAIT = 5.0
-_LONGEST_ASKED_WAIT = 30.0
 
 
 @dataclass
@@ -17,6 +16,8 @@ class Retries:
 
     most: int
     stopped: threading.Event | None = None
+    longest_asked: float = 30.0
+    """The longest wait, in seconds, that a service is granted."""
     made: int = 0
 
     def again(self, asked: float = 0.0) -> bool:
@@ -26,7 +27,7 @@ class Retries:
         """
         if self.made >= self.most:
             return False
-        seconds = max(min(_FIRST_WAIT * 2.0**self.made, _LONGEST_WAIT), min(asked, _LONGEST_ASKED_WAIT))
+        seconds = max(min(_FIRST_WAIT * 2.0**self.made, _LONGEST_WAIT), min(asked, self.longest_asked))
         if self.stopped is None:
             time.sleep(seconds)
         elif self.stopped.wait(seconds):

@@ -33,6 +33,11 @@ def test_both_halves_are_needed(text):
         CallableRef.parse(text)
 
 
+def test_a_recipe_is_looked_up_in_the_top_level_package():
+    ref = CallableRef.parse(f"shop.moved.recipes:pipeline_{'a' * 24}")
+    assert (ref.location, ref.is_recipe) == ("shop", True)
+
+
 def test_a_dotted_name_is_resolved():
     assert CallableRef.parse("pathlib:Path.exists").resolve(Path.cwd()) is Path.exists
 

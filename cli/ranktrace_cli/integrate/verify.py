@@ -13,7 +13,7 @@ from ranktrace_cli.integrate import apply, plan_file
 from ranktrace_cli.integrate.plan_file import Plan, PlannedOperator
 from ranktrace_cli.integrate.probe import Probe
 from ranktrace_cli.project import Project
-from ranktrace_collector import Selection, Store, is_collector, open_store
+from ranktrace_collector import Selection, is_collector, open_store
 from ranktrace_evaluation.diagnosis.graph import Graph, Node, build_graph
 from ranktrace_evaluation.formats import counted, ended
 from ranktrace_replay import rule_fitting
@@ -58,16 +58,6 @@ class Verification:
     """The store that holds it. None for a collector, whose URL may hold a secret."""
 
 
-class _Chosen(TraceSource):
-    """Traces by id, whether of runs or of production."""
-
-    def __init__(self, store: Store, ids: Sequence[str]) -> None:
-        self.db, self.run, self.selection, self.facts = store, None, Selection(ids=tuple(ids)), {}
-        self.size, self.labelled, self._ids, self._rows = 0, [], None, None
-        self._parts = [self.selection]
-        self.survey()
-
-
 def verify(project: Project, probe: Probe | None = None, db: str | None = None) -> Verification:
     journal = apply.read_journal(project)
     if journal is None:
@@ -93,7 +83,7 @@ def verify(project: Project, probe: Probe | None = None, db: str | None = None) 
         }
         if not ids:
             return _unready(_no_trace(plan, db))
-        recorded = _Chosen(store, sorted(ids))
+        recorded = TraceSource(Selection(ids=tuple(sorted(ids))), store)
         traces = [case.trace for case in recorded.cases() if case.trace]
         result = replace(_check(plan, traces, recorded, [*_amended(project, plan)]), db=None if "://" in db else db)
         # A few searches fit the wrong rule by chance.

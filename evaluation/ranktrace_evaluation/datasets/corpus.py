@@ -75,7 +75,14 @@ def _unreadable(error: OSError) -> None:
     raise InputError(f"{error.filename} cannot be read: {error.strerror}. Its documents would look deleted.")
 
 
-def key_from_field(document: Document, field: str) -> str:
+def judged_key(document: Document, match_on: str | None, match_pattern: str | None) -> str:
+    if match_on:
+        return _key_from_field(document, match_on)
+    aliases = aliases_from_pattern([document.id], match_pattern) if match_pattern else {}
+    return aliases.get(document.id, document.id)
+
+
+def _key_from_field(document: Document, field: str) -> str:
     """The id that a document is judged under: its title or a metadata field (dots go deeper), else its own id."""
     value: Any = document.title if field == "title" else document.metadata.get(field)
     if value is None:
@@ -93,7 +100,7 @@ def aliases_from_field(corpus: Source, field: str) -> dict[str, str]:
     aliases: dict[str, str] = {}
     seen: dict[str, None] = {}
     for document in read_corpus(corpus):
-        if (key := key_from_field(document, field)) != document.id:
+        if (key := _key_from_field(document, field)) != document.id:
             aliases[document.id] = key
         elif not aliases:
             seen.update(dict.fromkeys(document.metadata))

@@ -36,10 +36,10 @@ _Shards = tuple[str, list[str]]
 def download(name: str) -> Path:
     """The dataset's folder. It appears in the cache only when it is whole."""
     if found := re.fullmatch(rf"beir/({_NAME})", name):
-        host, fetch = "beir", _from_beir
+        host = "beir"
     # A path that has been through pathlib has lost one of its two slashes.
     elif found := re.fullmatch(rf"hf:/{{0,2}}(?:datasets/)?({_NAME}/{_NAME})", name):
-        host, fetch = "hf", _from_hub
+        host = "hf"
     else:
         raise InputError(f"{name} does not exist. Give a folder or a file, beir/NAME, or hf://OWNER/NAME.")
     folder = cache_folder("datasets") / host / found[1]
@@ -49,7 +49,7 @@ def download(name: str) -> Path:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
                 (staged := Path(scratch, "dataset")).mkdir()
-                fetch(found[1], staged)
+                (_from_beir if host == "beir" else _from_hub)(found[1], staged)
                 if not folder.is_dir():
                     staged.rename(folder)
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
@@ -85,7 +85,7 @@ def _from_beir(name: str, staged: Path) -> None:
 
 def _from_hub(repository: str, staged: Path) -> None:
     require_extra("hub", "huggingface_hub")
-    from huggingface_hub import HfApi, constants, errors
+    from huggingface_hub import HfApi, constants
 
     hub = HfApi(os.environ.get("HF_ENDPOINT", "").rstrip("/") or None, token=os.environ.get("HF_TOKEN") or False)
     with contextlib.ExitStack() as stack:
@@ -98,7 +98,7 @@ def _from_hub(repository: str, staged: Path) -> None:
                 _join(map(fetch, shards), staged / f"{name}.parquet")
         except InputError:
             raise
-        except (errors.HTTPError, ValueError) as error:
+        except Exception as error:  # Its errors, and those of its HTTP client, have no common class.
             raise InputError(f"hf://{repository} could not be downloaded: {_cause(error)}.") from None
 
 

@@ -24,7 +24,7 @@ from ranktrace_evaluation.datasets.model import (
     refuse,
     shown,
 )
-from ranktrace_evaluation.datasets.qrels import Labels, excluded_ids
+from ranktrace_evaluation.datasets.qrels import QrelsReader, excluded_ids
 from ranktrace_evaluation.datasets.records import Record, name_of, path_of, records
 from ranktrace_evaluation.datasets.trees import TREE_SUFFIXES, SeveralValues, read_tree
 
@@ -49,7 +49,7 @@ class Parts:
     unread: tuple[Path, ...] = ()
     """Files of a folder that have the name of its judgments or queries, in another format."""
 
-    def gather_queries(self, labels: Labels) -> dict[str, Query]:
+    def gather_queries(self, labels: QrelsReader) -> dict[str, Query]:
         for file in self.unread:
             labels.report(passed_over(file.name, "this is not read, since another file has its name. Keep one"))
         if self.queries is None:
@@ -82,7 +82,7 @@ def load_dataset(
     if parts.queries is None and parts.qrels is None:
         raise InputError("no dataset was given. Pass --dataset, or --queries and --qrels.")
     warnings: list[str] = []
-    labels = Labels(_loading(parts, warnings))
+    labels = QrelsReader(_loading(parts, warnings))
     found = parts.gather_queries(labels)
     if parts.qrels is not None:
         labels.read(parts.qrels)
@@ -227,7 +227,9 @@ def read_queries(source: Source) -> list[Query]:
     return list(gather_queries(source, refuse, None).values())
 
 
-def gather_queries(source: Source, report: Report, labels: Labels | None, *, inline: bool = True) -> dict[str, Query]:
+def gather_queries(
+    source: Source, report: Report, labels: QrelsReader | None, *, inline: bool = True
+) -> dict[str, Query]:
     """The queries by id. Excluded ids go to `labels`, and so do judgments beside them, unless `inline` is false."""
     found: dict[str, Query] = {}
     remarked: set[str | None] = set()

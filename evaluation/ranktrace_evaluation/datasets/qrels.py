@@ -28,8 +28,8 @@ _OF_ONE_JUDGMENT = ("document", "grade", "hash", "status")
 
 
 @dataclass(slots=True)
-class Labels:
-    """Judgments as they are gathered."""
+class QrelsReader:
+    """Gathers judgments, from a file of their own or from beside their queries."""
 
     report: Report
     keep_places: bool = False
@@ -114,7 +114,7 @@ class Labels:
 
 def read_qrels(source: Source) -> dict[str, dict[str, float]]:
     """Query id, then document id, to grade."""
-    labels = Labels(refuse)
+    labels = QrelsReader(refuse)
     labels.read(source)
     if not labels.grades:
         raise InputError(f"there are no judgments in {name_of(source, QRELS)}. {QRELS.hint}.")

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ranktrace.internal import InputError
-from ranktrace_evaluation.datasets.corpus import aliases_from_pattern, corpus_source, key_from_field, placed_documents
+from ranktrace_evaluation.datasets.corpus import aliases_from_pattern, corpus_source, judged_key, placed_documents
 from ranktrace_evaluation.datasets.fields import CORPUS, QRELS, QUERIES, Layout
 from ranktrace_evaluation.datasets.load import locate
 from ranktrace_evaluation.datasets.model import Problem, Query, Severity, Source, examples, passed_over, shown
-from ranktrace_evaluation.datasets.qrels import Labels
+from ranktrace_evaluation.datasets.qrels import QrelsReader
 from ranktrace_evaluation.datasets.records import name_of, path_of
 from ranktrace_evaluation.identifiers import any_hashed, hashes_of
 
@@ -84,7 +84,7 @@ def validate_dataset(
             raise InputError("judgments match on a field or on an id pattern, not both. Leave one out.")
         aliases_from_pattern((), match_pattern)
     findings = _Findings()
-    labels = Labels(findings.add, keep_places=True)
+    labels = QrelsReader(findings.add, keep_places=True)
     found: dict[str, Query] | None = None
     documents: int | None = None
     if parts.queries is not None:
@@ -118,7 +118,7 @@ def validate_dataset(
     )
 
 
-def _check_queries(found: dict[str, Query] | None, labels: Labels) -> None:
+def _check_queries(found: dict[str, Query] | None, labels: QrelsReader) -> None:
     for query, grades in labels.grades.items():
         where = labels.places[query, next(iter(grades))]
         if found is not None and query not in found:
@@ -136,7 +136,7 @@ def _check_queries(found: dict[str, Query] | None, labels: Labels) -> None:
                 labels.report(Problem("pending_review", f"{labels.places[query, document]}: {cause}.", "warning"))
 
 
-def _check_corpus(corpus: Source, labels: Labels, match_on: str | None, match_pattern: str | None) -> int:
+def _check_corpus(corpus: Source, labels: QrelsReader, match_on: str | None, match_pattern: str | None) -> int:
     judged = {document for _, document in labels.places}
     seen: set[str] = set()
     whole: set[str] = set()
@@ -155,9 +155,7 @@ def _check_corpus(corpus: Source, labels: Labels, match_on: str | None, match_pa
             remarked = True
             cause = f"only the title is read as text. If {examples(record.rest, 6)} holds it, name that field `text`"
             labels.report(passed_over(record.where, cause))
-        key = document.id if match_on is None else key_from_field(document, match_on)
-        if match_pattern is not None:
-            key = aliases_from_pattern([key], match_pattern).get(key, key)
+        key = judged_key(document, match_on, match_pattern)
         forms = judged & {key, *(hashes_of(key) if hashed else ())}
         for form in forms:
             hashes.setdefault(form, set()).add(document.content_hash)

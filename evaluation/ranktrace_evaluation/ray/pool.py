@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 import tempfile
 from collections import defaultdict
@@ -63,15 +64,11 @@ class ShippedCode:
                 return packed
             if Path(ref.location).is_relative_to(folder):
                 target = str(ref._replace(location=str(Path(ref.location).relative_to(folder))))
-        return cls.loaded_by(_Named(target), folder)
+        return cls.loaded_by(functools.partial(_named, target), folder)
 
 
-@dataclass(frozen=True)
-class _Named:
-    target: str
-
-    def __call__(self, folder: Path) -> Loaded:
-        return Loaded([self.target])
+def _named(target: str, folder: Path) -> Loaded:
+    return Loaded([target])
 
 
 class _PartitionAnswers(NamedTuple):
@@ -88,7 +85,7 @@ class RayPool:
     """Answers the same cases for one target, or for several that are then evaluated one after another.
 
     One job serves them all, and a worker puts its queries to each target in turn. So it loads a model once, and runs
-    once what the targets part. The answers of later targets wait in a temporary file.
+    once what the targets share. The answers of later targets wait in a temporary file.
 
     Within its `with` block, give it to `evaluate` as `ray`, once for each target and in their order.
     """
@@ -164,7 +161,7 @@ class _EvaluationTask:
             loaded = self.code.load(folder)
             pools = [stack.enter_context(open_pool(target, self.calls)) for target in loaded.targets]
 
-        def part(pool: CallerPool, cases: Mapping[int, Case]) -> bytes:
+        def answer(pool: CallerPool, cases: Mapping[int, Case]) -> bytes:
             for names in pool.strays:
                 names.clear()
             before = loaded.reused()
@@ -176,6 +173,6 @@ class _EvaluationTask:
             )
 
         return lambda partition: [
-            part(pool, {place: case for place, case, answered in partition if position or not answered})
+            answer(pool, {place: case for place, case, answered in partition if position or not answered})
             for position, pool in enumerate(pools)
         ]

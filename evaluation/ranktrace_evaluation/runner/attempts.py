@@ -161,11 +161,6 @@ def _taken(waiting: deque[tuple[int, Case]]) -> Iterator[tuple[int, Case]]:
             return
 
 
-def pause(tries: int, asked: float) -> float:
-    """The seconds to wait after this many tries, when the service asked for `asked`."""
-    return max(min(0.1 * 2.0 ** (tries - 1), 5), min(asked, 30))
-
-
 def _answer(case: Case, caller: Caller, most_retries: int, stopped: threading.Event) -> JudgedQuery:
     began = last = time.perf_counter()
     attempt, retries = caller(case), Retries(most_retries, stopped)

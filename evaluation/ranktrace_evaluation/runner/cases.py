@@ -10,7 +10,6 @@ from typing import Any
 from ranktrace.internal import InputError, Trace, current_settings, field_of
 from ranktrace_evaluation.datasets import (
     Dataset,
-    Document,
     Query,
     aliases_from_field,
     aliases_from_pattern,
@@ -18,7 +17,7 @@ from ranktrace_evaluation.datasets import (
     fields,
     read_corpus,
 )
-from ranktrace_evaluation.datasets.corpus import key_from_field
+from ranktrace_evaluation.datasets.corpus import judged_key
 from ranktrace_evaluation.files import digest
 from ranktrace_evaluation.formats import counted
 from ranktrace_evaluation.identifiers import originals, redacted, stored_query_id
@@ -142,7 +141,11 @@ def _with_corpus_ids(dataset: Dataset, options: Options) -> Dataset:
     """Judgments that came from a store may have hashed ids. The corpus has the plain ones."""
     if dataset.corpus_source is None:
         return dataset
-    ids = (id for document in read_corpus(dataset.corpus_source) for id in (document.id, _key(document, options)))
+    ids = (
+        id
+        for document in read_corpus(dataset.corpus_source)
+        for id in (document.id, judged_key(document, options.match_on, options.match_pattern))
+    )
     labelled = (id for each in (*dataset.judgments.values(), *dataset.excluded.values()) for id in each)
     if not (plain := originals(labelled, ids)):
         return dataset
@@ -152,13 +155,6 @@ def _with_corpus_ids(dataset: Dataset, options: Options) -> Dataset:
 
     excluded = {query: frozenset(plain.get(id, id) for id in each) for query, each in dataset.excluded.items()}
     return replace(dataset, judgments=renamed(dataset.judgments), evidence=renamed(dataset.evidence), excluded=excluded)
-
-
-def _key(document: Document, options: Options) -> str:
-    if options.match_on:
-        return key_from_field(document, options.match_on)
-    pattern = options.match_pattern
-    return aliases_from_pattern([document.id], pattern).get(document.id, document.id) if pattern else document.id
 
 
 def _ages(dataset: Dataset, keys: Mapping[str, str], *, needed: bool) -> dict[str, dict[str, float]]:
@@ -180,7 +176,7 @@ class _CorpusScan:
         """By key, the id and content hash of each document that is judged under it."""
         total, matched = CorpusHash(), False
         for document in read_corpus(dataset.corpus_source):
-            id, key = document.id, _key(document, options)
+            id, key = document.id, judged_key(document, options.match_on, options.match_pattern)
             matched |= key != id
             content = document.content_hash
             total.add(id, content)

@@ -94,7 +94,7 @@ class Checkpoint(Generic[K, V]):
 
     def _read(self) -> None:
         with contextlib.closing(_entries(self._path)) as entries:
-            self.interrupted, conditions, *fingerprints = next(entries, (None, {}))
+            self.interrupted, conditions, *fingerprints = next(entries, (None, self._conditions))
             if not self._resume:
                 return
             earlier = {part: result for part, result in dict(entries).items() if result is not None}

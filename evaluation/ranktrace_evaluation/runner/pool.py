@@ -210,7 +210,7 @@ class _Worker:
     def _start(self) -> None:
         self._idle = False
         main = functools.partial(_answer_requests, self._setup)
-        self._process = ChildProcess(main, self._setup.folder, sys.path)
+        self._process: ChildProcess = ChildProcess(main, self._setup.folder, sys.path)
 
     def _begin(self, case: Case) -> Any:
         self._idle = False

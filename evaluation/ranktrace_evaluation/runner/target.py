@@ -25,11 +25,6 @@ from ranktrace_evaluation.files import digest, save_bytes, state_folder
 from ranktrace_evaluation.identifiers import stored_query_id
 from ranktrace_evaluation.runs import Run, read_manifest
 
-
-def import_callable(spec: str, folder: Path) -> Callable[..., Any]:
-    return CallableRef.parse(spec).resolve(folder)
-
-
 _OFFERED = ("k", "filters", "query_id")
 _Parameter = inspect.Parameter
 _TEXT_ONLY = inspect.Signature([_Parameter("query", _Parameter.POSITIONAL_ONLY)])
