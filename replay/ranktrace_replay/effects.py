@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ranktrace.internal import PIPELINE, Call, Ranking, Trace
+from ranktrace.internal import Call, Ranking, Trace
 from ranktrace_evaluation.metrics import Judgments, Metric
 from ranktrace_evaluation.runs import cost, size
 from ranktrace_evaluation.statistics import TIE, PairedEffect, paired_effect
@@ -43,7 +43,7 @@ def estimate(trace: Trace, change: Change, sizes: Mapping[str, int]) -> tuple[fl
     milliseconds = price = 0.0
     for call in reversed(trace.calls):
         parent = call.wiring.parent
-        if (parent != PIPELINE and parent in gone) or change.removes(call.name):
+        if parent in gone or change.removes(call.name):
             gone.add(call.position)
             price -= cost(call)
             if parent not in gone:

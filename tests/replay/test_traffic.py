@@ -96,7 +96,7 @@ def test_traces_are_read_once_unless_a_late_one_shows_something_new(last, change
     assert rt.flush()
     reads, traces = [], Reader.traces
     monkeypatch.setattr(source, "BATCH", 12)
-    monkeypatch.setattr("ranktrace_replay.rule_fitting.hints", lambda subject: ())
+    monkeypatch.setattr("ranktrace_replay.rule_fitting.hints", lambda traces: ())
     monkeypatch.setattr(Reader, "traces", lambda *arguments: reads.append(1) or traces(*arguments))
     result = replay(SHOP, **change)
     assert (result.labels, len(result.queries), len(reads)) == (labels, 31, passes)
@@ -111,13 +111,13 @@ def test_rank_biased_overlap_follows_its_definition():
     assert overlap_limits(old, Ranking(new), 5) == pytest.approx((0.8, expected) * 2)
 
 
-def test_traces_that_expire_after_the_survey_count_in_no_mean(monkeypatch):
+def test_traces_that_expire_after_they_are_profiled_count_in_no_mean(monkeypatch):
     read_profiles = TraceSource.read_profiles
 
-    def then_one_expires(subject):
-        read_profiles(subject)
-        with opened(subject.db) as store:
-            assert store.delete(Deletion(traces=(subject.labelled[0],))).traces == 1
+    def then_one_expires(traces):
+        read_profiles(traces)
+        with opened(traces.db) as store:
+            assert store.delete(Deletion(traces=(traces.labelled[0],))).traces == 1
 
     serve("click a", "click b")
     monkeypatch.setattr(TraceSource, "read_profiles", then_one_expires)

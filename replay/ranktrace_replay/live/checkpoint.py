@@ -53,7 +53,7 @@ class ReplayCheckpoint:
     def close(self) -> None:
         if self._pending:
             body = {case: _plain(seen) for case, seen in self._pending.items()}
-            learned = [lesson for seen in self._pending.values() for lesson in seen.learned]
+            learned = [each for seen in self._pending.values() for each in seen.learned]
             key = f"{self._fingerprint.cite()}:{next(iter(body))}"
             self._traces.keep([Result(self._traces.scope, self.kind, key, body)], learned)
         self._pending, self._saved_at = {}, time.monotonic()

@@ -13,7 +13,7 @@ from ranktrace_collector import Learned
 from ranktrace_evaluation.datasets import Query, Source
 from ranktrace_evaluation.identifiers import named_as_recorded
 from ranktrace_evaluation.runner.target import Reference, Target, live_setup
-from ranktrace_evaluation.runs import load_run
+from ranktrace_evaluation.runs import load_run, size
 from ranktrace_replay import partial_ranking
 from ranktrace_replay.change import Change
 from ranktrace_replay.live.assumptions import AssumptionChecker, LiveSearch, drift
@@ -154,7 +154,7 @@ def _answer(run: LiveSearch, baseline: Trace, refusal: str | None) -> ReplayAnsw
     trace = run.trace
     if refusal is not None:
         return refused(refusal)
-    sizes = {call.name: sum(len(ranking.ids) for ranking in call.received if ranking) for call in trace.calls}
+    sizes = {call.name: size(call) for call in trace.calls}
     assumes = {Assumption("reuse"), *(Assumption("stand_in", name) for name in run.by_rule)}
     if trace.ranking is not None:
         return ReplayAnswer("observed", Ranking(trace.ranking.ids), None, assumes, sizes)
