@@ -8,6 +8,7 @@ constant bet against m, prod(1 + bet * (x_i - m)), so the test rejects whenever 
 
 from __future__ import annotations
 
+import bisect
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -206,19 +207,12 @@ def queries_to_settle(
         return None
     if sample.mean < -margin:
         sample, margin = sample.negated(), -margin
-    too_few, enough = 0, _MAX_QUERIES
-    if sample.resized(enough).p_above(-margin) > alpha:
-        return None
-    while enough - too_few > 1:
-        middle = (too_few + enough) // 2
-        if sample.resized(middle).p_above(-margin) <= alpha:
-            enough = middle
-        else:
-            too_few = middle
-    return enough
+    sizes = range(_MAX_QUERIES + 1)
+    enough = bisect.bisect_left(sizes, True, lo=1, key=lambda n: sample.resized(n).p_above(-margin) <= alpha)
+    return enough if enough in sizes else None
 
 
-def paired_p(deltas: ArrayLike, *, seed: int = 0) -> float:
+def paired_p(deltas: ArrayLike) -> float:
     """The two-sided p-value of a sign-flip test that two systems are interchangeable on every query."""
     values = np.asarray(deltas, dtype=np.float64)
     if not np.isfinite(values).all():
@@ -234,7 +228,7 @@ def paired_p(deltas: ArrayLike, *, seed: int = 0) -> float:
         for size in sizes:
             sums = np.concatenate([sums - size, sums + size])
         return float(np.mean(np.abs(sums) >= observed))
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng(0)
     distinct, counts = np.unique(sizes, return_counts=True)
     rest = sizes[:0]
     if len(distinct) > _FLIPPED:

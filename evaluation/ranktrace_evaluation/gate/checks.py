@@ -292,7 +292,7 @@ def _finding(check: Check, result: CheckResult, found: CheckValues, policy: Poli
         return f" on the fixed suite, {'within' if result.verdict == 'PASS' else 'beyond'} {bound}"
     sure = f"with {exact_percent(policy.confidence)} confidence"
     if result.verdict == "PASS" and check.metric == COST:
-        return f", which rules out {breach} {sure}, if no search costs over {COST_HEADROOM} times the dearest seen"
+        return f", which rules out {breach} {sure}, if no search costs over {COST_HEADROOM} times the costliest seen"
     if result.verdict == "PASS":
         return f", which rules out {breach} {sure}"
     if result.verdict == "FAIL":

@@ -9,8 +9,11 @@ from ranktrace.internal import Call
 from ranktrace_evaluation import formats
 from ranktrace_evaluation.formats import counted, exact_percent, listing, some_queries
 from ranktrace_evaluation.gate.policy import Policy
+from ranktrace_evaluation.identifiers import any_hashed
 from ranktrace_evaluation.reports.warnings import commonest_cause
 from ranktrace_evaluation.runs import JudgedQuery, Manifest, Options, Run
+
+_JUDGE_TOGETHER = "Give both original runs to one `ranktrace judge`, and compare its copies."
 
 
 @dataclass(frozen=True)
@@ -120,8 +123,7 @@ def _failures(side: Side, pairs: Sequence[QueryPair], rate: float) -> Iterator[s
     if not (errors := {query.id: query.error for query in queries if query.error is not None}):
         return
     cause = commonest_cause(errors)
-    failed = f"{side.role} failed on {len(errors):,} of {formats.queries(len(queries))}"
-    failed += f" ({listing(errors, 3)})"
+    failed = f"{side.role} failed on {len(errors):,} of {formats.queries(len(queries))} ({listing(errors, 3)})"
     if len(errors) / len(queries) > rate:
         yield f"The {failed}, and the policy allows {exact_percent(rate) if rate else 'none'}. {cause}"
     else:
@@ -137,35 +139,31 @@ def _labellers(old: Side, new: Side) -> Iterator[str]:
                 "`ranktrace judge` and compare its copies, or evaluate without --include-unjudged."
             )
     was, now = old.manifest.model_labels, new.manifest.model_labels
-    together = "Give both original runs to one `ranktrace judge`, and compare its copies."
     if was and now and (was.model, was.only_unjudged) != (now.model, now.only_unjudged):
-        yield f"The runs were model-labelled in different ways. {together}"
+        yield f"The runs were model-labelled in different ways. {_JUDGE_TOGETHER}"
     elif was and now:
         yield from (_Warning(text) for text in dict.fromkeys([now.caution, was.caution]))
     elif was or now:
         one, other = (old, new) if was else (new, old)
-        yield f"The {one.role} is model-labelled, and the {other.role} is not. {together}"
+        yield f"The {one.role} is model-labelled, and the {other.role} is not. {_JUDGE_TOGETHER}"
 
 
 def _labels(old: Side, new: Side, pairs: Sequence[QueryPair]) -> Iterator[str]:
     was, now = old.manifest, new.manifest
     relabelled = [pair for pair in pairs if pair.before.judgments.grades != pair.after.judgments.grades]
+    some = some_queries([pair.id for pair in relabelled])
     # The hash is of raw ids, so it sees through redaction; but it is of a whole run, so it cannot speak for a part.
     if relabelled and was.label_hash is not None and was.label_hash == now.label_hash:
         yield _Warning(
-            f"the runs hash document ids differently, so on {some_queries([pair.id for pair in relabelled])} no "
-            "document can be followed from one to the other. The scores are not affected."
+            f"the runs hash document ids differently, so on {some} no document can be followed from one to the other. "
+            "The scores are not affected."
         )
     elif relabelled and was.model_labels and now.model_labels:
-        yield (
-            f"The runs have different model-made labels for {some_queries([pair.id for pair in relabelled])}. "
-            "Give both original runs to one `ranktrace judge`, and compare its copies."
-        )
+        yield f"The runs have different model-made labels for {some}. {_JUDGE_TOGETHER}"
     elif relabelled and not (was.model_labels or now.model_labels):
-        hashed = any(id.startswith("hash:") for q in (relabelled[0].before, relabelled[0].after) for id in q.relevant)
+        hashed = any_hashed([*relabelled[0].before.relevant, *relabelled[0].after.relevant])
         yield (
-            f"The runs have different judgments for {some_queries([pair.id for pair in relabelled])}"
-            f"{', or hash ids with different keys' if hashed else ''}. "
+            f"The runs have different judgments for {some}{', or hash ids with different keys' if hashed else ''}. "
             "Evaluate the baseline again with the candidate's judgments."
         )
     for option in fields(Options):

@@ -61,14 +61,6 @@ def compare(
     )
 
 
-def compare_stored(store: Store, baseline: str, candidate: str, *, policy: PolicySource = None) -> Comparison:
-    """The same, for two runs of an open store. Neither name is ever taken for a file, so both may come from a URL."""
-    rules = load_policy(policy)
-    if baseline == candidate:
-        _refuse_shared_name(store, baseline)
-    return compare_runs(load_run(store, baseline), load_run(store, candidate), rules)
-
-
 def _refuse_shared_name(store: Store, name: str) -> None:
     """Whoever names two runs alike and gives that name twice means both, and would get a PASS of one against itself."""
     if len(ids := [run.id for run in store.runs() if run.name == name]) > 1:

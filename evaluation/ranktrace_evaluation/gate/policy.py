@@ -95,6 +95,7 @@ def load_policy(source: PolicySource) -> Policy:
     if source is None or isinstance(source, Mapping):
         return _policy(DEFAULT_POLICY if source is None else source, "the policy")
     try:
+        # With its spelling, so that the id or slice 1.10 is not taken for 1.1.
         return _policy(read_tree(Path(source), _MAX_BYTES), str(source))
     except SeveralValues:
         raise InputError(f"{source} holds several JSON values. A policy is one object.") from None

@@ -100,7 +100,7 @@ def _checks(result: Comparison) -> Section:
     if result.verdict == "HOLD" and not result.fixed_suite:
         notes.append("If these queries are a fixed suite and not a sample, put `fixed_suite: true` in the policy.")
     if any(check.metric == COST and check.n for check in result.checks):
-        bound = f", and its interval assumes that no search costs over {COST_HEADROOM} times the dearest seen"
+        bound = f", and its interval assumes that no search costs over {COST_HEADROOM} times the costliest seen"
         notes.append(f"Cost is an estimate from declared prices{'' if result.fixed_suite else bound}.")
     return Section(table=Table.of(rows, text=("", "check", "allows")), notes=notes, warnings=result.warnings)
 

@@ -15,7 +15,7 @@ from ranktrace_evaluation.statistics import holm, interval, margin_test, queries
 Values = NDArray[np.float64]
 
 COST_HEADROOM = 2
-"""No test of a mean works without a bound, so no search is taken to cost more than this times the dearest seen."""
+"""No test of a mean works without a bound, so no search is taken to cost more than this times the costliest seen."""
 _MOST_TIMINGS = 200_000
 
 

@@ -1,4 +1,4 @@
-"""Signs of trouble in a candidate that no check looks for. They leave the verdict as it is."""
+"""Warnings about a candidate and a policy, on what no check looks for. They leave the verdict as it is."""
 
 from __future__ import annotations
 

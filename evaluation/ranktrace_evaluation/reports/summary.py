@@ -149,10 +149,6 @@ class RunTotals:
         self._stale: list[Stale] = []
 
     def add(self, row: ScoredQuery) -> None:
-        if isinstance(row, JudgedQuery):  # TEMPORARY
-            row = ScoredQuery(row, self._operators._metrics)
-            self.add(row)
-            return row.graph
         self.add_result(row)
         self._operators.add(row)
         for outcome in row.outcomes:

@@ -103,7 +103,7 @@ def test_a_damaged_absent_or_oversized_file_is_refused(monkeypatch):
         read_baseline(rewritten(traces=b"\xff\xff"))
     with pytest.raises(InputError, match="does not exist"):
         compare("absent.baseline", VERSION_1)
-    monkeypatch.setattr("ranktrace_evaluation.gate.baseline.MAX_UNPACKED", 1000)
+    monkeypatch.setattr("ranktrace_evaluation.gate.baseline.MAX_UNPACKED", VERSION_1.stat().st_size)
     with pytest.raises(InputError, match="the limit for a baseline"):
         read_baseline(VERSION_1)
 

@@ -10,7 +10,7 @@ from ranktrace import _settings
 from ranktrace._redaction import Redactor
 from ranktrace_collector import open_store
 from ranktrace_evaluation import InputError, compare, evaluate, save_baseline
-from ranktrace_evaluation.gate.comparison import compare_runs, compare_stored
+from ranktrace_evaluation.gate.comparison import compare_runs
 from ranktrace_evaluation.gate.policy import load_policy
 from ranktrace_evaluation.gate.significance import mean_evidence
 from ranktrace_evaluation.runs import load_run
@@ -393,9 +393,9 @@ def test_an_open_store_gives_the_same_and_reads_no_file(db, made):
     expected = compare(old, new, db=db)
     save_baseline(old, "main.baseline", db=db)
     with open_store(db) as store:
-        assert compare_stored(store, old, new) == expected
+        assert compare_runs(load_run(store, old), load_run(store, new), load_policy(None)) == expected
         with pytest.raises(InputError, match="no run"):
-            compare_stored(store, "main.baseline", new)
+            load_run(store, "main.baseline")
 
 
 def test_judged_queries_that_neither_run_had_text_for_block():
