@@ -56,7 +56,7 @@ def compare(
         for warning in result.warnings:
             warn(warning)
     else:
-        _show(result, db)
+        show(result, db)
     code = report.EXIT_CODES[report.build_verdict(result, failing)]
     if result.verdict != "PASS" and not code:
         warn(f"the verdict is {result.verdict}, which --fail-on lets through.")
@@ -91,7 +91,7 @@ def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> Non
         taken.add(path.resolve())
 
 
-def _show(result: Comparison, db: str | None) -> None:
+def show(result: Comparison, db: str | None) -> None:
     from ranktrace_evaluation.gate.report import headline, sections, subtitle
     from ranktrace_evaluation.sections import Section
 
