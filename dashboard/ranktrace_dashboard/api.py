@@ -14,13 +14,12 @@ from ranktrace_collector.queries import PipelineTraffic, pipelines
 from ranktrace_dashboard import run_page, strict_json
 from ranktrace_dashboard.production_page import SearchFilter, TrafficFilter
 from ranktrace_dashboard.routing import API, Route, stores_of
-from ranktrace_dashboard.run_page import Pairing, QueryFilter, comparison, select
+from ranktrace_dashboard.run_page import QueryFilter, RunPair, comparison, select
 from ranktrace_dashboard.stores import DocumentLookup, ListedRun, NotFound
 from ranktrace_dashboard.sweep_page import Limits, ListedSweep, find_tradeoffs, listed_sweeps
 from ranktrace_dashboard.what_if_page import Question, WhatIf, stored_results
-from ranktrace_evaluation.diagnosis.documents import DocumentHistory
+from ranktrace_evaluation.diagnosis.documents import DocumentHistory, Journey, journey
 from ranktrace_evaluation.diagnosis.explain import Explanation, explanation
-from ranktrace_evaluation.diagnosis.journey import Journey, journey
 from ranktrace_evaluation.diagnosis.production import (
     JudgedSearches,
     Production,
@@ -196,10 +195,10 @@ def replay(request: Request, question: Annotated[Question, Query()]) -> Response
 
 
 @router.get("/compare", response_model=Comparison)
-def compare(request: Request, pairing: Annotated[Pairing, Query()]) -> Response:
+def compare(request: Request, pair: Annotated[RunPair, Query()]) -> Response:
     """The gate's verdict under a policy of one check, as `ranktrace compare --json` gives it."""
     with stores_of(request) as stores:
-        return _json(comparison(stores, pairing))
+        return _json(comparison(stores, pair))
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ def lines(
     xs = [*ticks, *(x for each in series for x, _ in each.points)]
     levels = _round_levels(top or max(y or 0 for each in series for _, y in each.points), whole)
     y = Axis(0, levels[-1], 182, 8, {level: label(level) for level in levels})
-    left = 16 + _LETTER * max(map(len, y.ticks.values()))
+    left = 16 + _LETTER * max(3, *map(len, y.ticks.values()))
     return LineChart(title, Axis(min(xs), max(xs), left, 520, ticks), y, series)
 
 
@@ -136,7 +136,7 @@ document = frontier_svg
 
 
 def _log_axis(least: float, most: float, start: float, end: float) -> Axis:
-    spare, room = max(0.08 * (most - least), 0.2), (end - start) // 80
+    spare, room = max(0.08 * (most - least), 0.2), (end - start) // 75
     low, high = least - spare, most + spare
     powers = range(math.floor(low), math.ceil(high) + 1)
     for multiples in ((1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)):

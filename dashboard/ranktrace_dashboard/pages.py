@@ -16,8 +16,8 @@ from ranktrace_dashboard.production_page import SearchFilter, TrafficFilter, pro
 from ranktrace_dashboard.render import url
 from ranktrace_dashboard.routing import Route, page, stores_of
 from ranktrace_dashboard.run_page import (
-    Pairing,
     QueryFilter,
+    RunPair,
     comparison,
     comparison_view,
     predecessors,
@@ -28,9 +28,8 @@ from ranktrace_dashboard.stores import DocumentLookup, JudgedTrace, NotFound
 from ranktrace_dashboard.sweep_page import Limits, find_tradeoffs, listed_sweeps, tradeoff_view
 from ranktrace_dashboard.trace_page import delivered, flow, timeline
 from ranktrace_dashboard.what_if_page import NEIGHBOURS, Question, WhatIf, as_parameters, moved
-from ranktrace_evaluation.diagnosis.documents import NEWEST
+from ranktrace_evaluation.diagnosis.documents import NEWEST, journey, texts
 from ranktrace_evaluation.diagnosis.explain import explanation
-from ranktrace_evaluation.diagnosis.journey import journey, texts
 from ranktrace_evaluation.diagnosis.production import drop_rate, find_searches, judged_searches, sdk_losses
 from ranktrace_evaluation.diagnosis.run_summary import PAGE, paged
 
@@ -41,7 +40,7 @@ _DELIVERED_ROWS = 100
 @router.get("/")
 def home(request: Request, number: Annotated[int, Query(alias="page", ge=1)] = 1) -> Response:
     with stores_of(request) as stores:
-        opened = [(source.name, stores.store(source)) for source in stores.library.sources]
+        opened = [(source.name, stores.store(source)) for source in stores.shared.sources]
         services = [(name, store.health(), pipelines(store)) for name, store in opened]
         try:
             sweeps, unreadable = listed_sweeps(stores), []
@@ -57,7 +56,7 @@ def home(request: Request, number: Annotated[int, Query(alias="page", ge=1)] = 1
             searches=sum(each.searches for _, _, known in services for each in known),
             sdk_losses=sdk_losses,
             endpoint=str(request.base_url).rstrip("/"),
-            flags=stores.library.sources[0].flags,
+            flags=stores.shared.sources[0].flags,
         )
 
 
@@ -178,7 +177,7 @@ def what_if(request: Request, question: Annotated[_PagedQuestion, Query()]) -> R
         )
 
 
-class _ComparePage(Pairing):
+class _ComparePage(RunPair):
     query: str | None = None
     page: int = Field(1, ge=1)
 
@@ -217,7 +216,7 @@ def live_traffic(request: Request, scope: Annotated[TrafficFilter, Query()]) -> 
         source = stores.source(scope.db)
         known = pipelines(store := stores.store(source))
         if not known and scope.service is None:
-            others = stores.library.sources[1:] if scope.db is None else ()
+            others = stores.shared.sources[1:] if scope.db is None else ()
             if other := next((each for each in others if pipelines(stores.store(each))), None):
                 return RedirectResponse(url("/production", db=other.name), 303)
             return page("no_traffic", endpoint=str(request.base_url).rstrip("/"))

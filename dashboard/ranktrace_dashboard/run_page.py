@@ -122,7 +122,7 @@ def _reference(text: str) -> tuple[str, float]:
     return f"{name.strip() or 'reference'} ({level:g})", level
 
 
-class Pairing(BaseModel):
+class RunPair(BaseModel):
     baseline: str = ""
     candidate: str = ""
     metric: str = Field(_DEFAULT["metric"], description="What the policy's one check is on.")
@@ -140,11 +140,11 @@ def predecessors(stores: RequestStores) -> dict[str, RunRecord]:
     return found
 
 
-def comparison(stores: RequestStores, pairing: Pairing) -> Comparison:
-    policy = load_policy({"checks": [{"metric": pairing.metric, "max_regression": pairing.margin}]})
-    old, new = stores.run(pairing.baseline), stores.run(pairing.candidate)
-    return stores.library.comparisons.get(
-        (old.record.id, new.record.id, pairing.metric, pairing.margin),
+def comparison(stores: RequestStores, pair: RunPair) -> Comparison:
+    policy = load_policy({"checks": [{"metric": pair.metric, "max_regression": pair.margin}]})
+    old, new = stores.run(pair.baseline), stores.run(pair.candidate)
+    return stores.shared.comparisons.get(
+        (old.record.id, new.record.id, pair.metric, pair.margin),
         lambda: compare_runs(load_run(old.store, old.record.id), load_run(new.store, new.record.id), policy),
     )
 

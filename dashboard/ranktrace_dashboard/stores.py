@@ -131,28 +131,29 @@ class Stores:
 class RequestStores:
     """One request. A store that the server does not own is held only this long, so that commands can still use it."""
 
-    def __init__(self, library: Stores, stack: contextlib.ExitStack, other_stores: threading.Lock) -> None:
-        self.library, self._stack, self._other_stores = library, stack, other_stores
+    def __init__(self, shared: Stores, stack: contextlib.ExitStack, other_stores: threading.Lock) -> None:
+        self.shared, self._stack, self._other_stores = shared, stack, other_stores
+        self.library = shared
         self._opened: dict[str, Store] = {}
         self._holding = False
 
     def store(self, source: NamedStore) -> Store:
         if source.name not in self._opened:
             # One request at a time, or two that open the same files in another order would wait for each other.
-            if source is not self.library.sources[0] and not self._holding:
+            if source is not self.shared.sources[0] and not self._holding:
                 self._holding = self._stack.enter_context(self._other_stores)
             self._opened[source.name] = self._stack.enter_context(source.open())
         return self._opened[source.name]
 
     def source(self, name: str | None) -> NamedStore:
-        for source in self.library.sources:
+        for source in self.shared.sources:
             if name in (None, source.name):
                 return source
-        raise NotFound(f"No store is named {name!r}. The stores: {listing([s.name for s in self.library.sources])}.")
+        raise NotFound(f"No store is named {name!r}. The stores: {listing([s.name for s in self.shared.sources])}.")
 
     def runs(self) -> Iterator[FoundRun]:
         """Store by store, newest first."""
-        for source in self.library.sources:
+        for source in self.shared.sources:
             store = self.store(source)
             yield from (FoundRun(source, store, record) for record in store.runs())
 
@@ -170,11 +171,11 @@ class RequestStores:
         raise NotFound(f"There is no run {name_or_id!r}. {known}")
 
     def _rows(self, store: Store, run_id: str) -> Sequence[RunQuery]:
-        return self.library.rows.get(run_id, lambda: store.run_queries(run_id))
+        return self.shared.rows.get(run_id, lambda: store.run_queries(run_id))
 
     def summary(self, name_or_id: str) -> RunSummary:
         run = self.run(name_or_id)
-        return self.library.summaries.get(run.record.id, lambda: run_summary(run.store, run.record))
+        return self.shared.summaries.get(run.record.id, lambda: run_summary(run.store, run.record))
 
     def query(self, name_or_id: str, query_id: str) -> JudgedQuery:
         run = self.run(name_or_id)
@@ -187,7 +188,7 @@ class RequestStores:
             raise NotFound(f"The {error}") from None
 
     def search(self, trace_id: str) -> JudgedTrace:
-        for source in self.library.sources:
+        for source in self.shared.sources:
             if trace := find_trace(store := self.store(source), trace_id):
                 return JudgedTrace(source, store, trace, *with_judgments(store, trace, partial(self._rows, store)))
         raise NotFound(
@@ -208,5 +209,5 @@ class RequestStores:
         raise NotFound(f"No operator of {run.record.name} returned a document {id!r}, and no query has it as relevant.")
 
     def production(self, source: NamedStore, period: Period) -> Production:
-        kept = self.library.samples.get((source.name, period.pipeline.condition, period.step_ms), dict)
+        kept = self.shared.samples.get((source.name, period.pipeline.condition, period.step_ms), dict)
         return production(self.store(source), period, kept)

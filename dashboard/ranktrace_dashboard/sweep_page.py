@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field
@@ -14,7 +15,7 @@ from ranktrace_dashboard.stores import NamedStore, NotFound, RequestStores
 from ranktrace_evaluation.formats import listing
 from ranktrace_experiments.sweeps.record import Sweep, sweeps
 from ranktrace_experiments.tradeoffs.decision import analyse
-from ranktrace_experiments.tradeoffs.results import DatasetTradeoffs, StageEffect, Tradeoffs
+from ranktrace_experiments.tradeoffs.results import DatasetTradeoffs, Tradeoffs
 
 _ROUND = (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
 _GAINS = (0, 0.001, 0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5)
@@ -56,23 +57,19 @@ def listed_sweeps(stores: RequestStores) -> list[ListedSweep]:
 
 
 def _sweeps(stores: RequestStores) -> Iterator[tuple[NamedStore, Sweep]]:
-    return ((source, sweep) for source in stores.library.sources for sweep in sweeps(stores.store(source)))
+    return ((source, sweep) for source in stores.shared.sources for sweep in sweeps(stores.store(source)))
 
 
 def find_tradeoffs(stores: RequestStores, name_or_id: str, limits: Limits) -> tuple[Sweep, Tradeoffs]:
     names = []
     for source, sweep in _sweeps(stores):
         if name_or_id in (sweep.id, sweep.name):
-            return sweep, _tradeoffs(stores, source, sweep, limits)
+            key = sweep.id, tuple(run.run for run in sweep.runs), limits.metric or sweep.metrics[0]
+            analysis = stores.shared.analyses.get(key, partial(analyse, stores.store(source), sweep, limits.metric))
+            return sweep, analysis.tradeoffs(limits.latency_budget_ms, limits.min_gain)
         names.append(sweep.name)
     known = f"The sweeps, newest first: {listing(names)}." if names else "Make one with `ranktrace sweep`."
     raise NotFound(f"There is no sweep {name_or_id!r}. {known}")
-
-
-def _tradeoffs(stores: RequestStores, source: NamedStore, sweep: Sweep, limits: Limits) -> Tradeoffs:
-    key = sweep.id, tuple(run.run for run in sweep.runs), limits.metric or sweep.metrics[0]
-    analysis = stores.library.analyses.get(key, lambda: analyse(stores.store(source), sweep, limits.metric))
-    return analysis.tradeoffs(limits.latency_budget_ms, limits.min_gain)
 
 
 def tradeoff_view(sweep: Sweep, result: Tradeoffs, dataset: str | None) -> dict[str, Any]:
@@ -86,7 +83,7 @@ def tradeoff_view(sweep: Sweep, result: Tradeoffs, dataset: str | None) -> dict[
         "part": part,
         "runs": {each.label: each.run for each in part.pipelines},
         "stages": _stages(sweep, part),
-        "additions": _additions(part),
+        "additions": {(each.after, each.stage): each for each in part.effects if each.added},
         "reach": max((abs(limit) for each in part.effects for limit in each.interval), default=1),
         "frontiers": [("wide", frontier(result, part, 908, 350)), ("narrow", frontier(result, part, 350, 316))],
         "budgets": _budgets(part, result.latency_budget_ms),
@@ -100,10 +97,6 @@ def _stages(sweep: Sweep, part: DatasetTradeoffs) -> list[str]:
     order = {kind: at for at, kind in enumerate(kinds)}
     steps = {step.name: step.kind for run in sweep.runs if run.dataset == part.dataset for step in run.steps}
     return sorted(steps, key=lambda name: order.get(steps[name], len(kinds)))
-
-
-def _additions(part: DatasetTradeoffs) -> dict[tuple[str, str], StageEffect]:
-    return {(each.after, each.stage): each for each in part.effects if each.added}
 
 
 def _budgets(part: DatasetTradeoffs, budget: float | None) -> list[float | None]:

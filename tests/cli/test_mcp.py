@@ -11,13 +11,18 @@ from pathlib import Path
 import pytest
 from mcp import Client, StdioServerParameters
 
+import ranktrace as rt
 from ranktrace._errors import InputError
+from ranktrace_cli.mcp.paging import HELD, Pages
 from ranktrace_cli.mcp.server import build
-from ranktrace_cli.mcp.tools import HELD, Pages, Tools
+from ranktrace_cli.mcp.tools import Tools
 from ranktrace_cli.project import Project
 from ranktrace_collector import open_store
+from ranktrace_evaluation import evaluate
 from ranktrace_replay import replay
 from tests.cli.samples import SAMPLES, copy, sources
+from tests.evaluation.diagnosis.test_cuts import SCORES
+from tests.evaluation.diagnosis.test_explain import lane
 
 NOISE = '\nimport os\nos.write(1, b"not JSON\\n")\nprint("loading", flush=True)\n'
 
@@ -235,3 +240,12 @@ def test_whatever_is_cut_can_be_read_to_its_end():
         pages.first(whole)
     with pytest.raises(InputError, match="Call the tool again"):
         read("rows")
+
+
+def test_explain_gives_an_agent_the_margin(tmp_path):
+    search = rt.pipeline(lambda query: rt.ops.top_k(1, name="top")(lane("bm25", SCORES.items())(query)))
+    queries = [{"id": "q", "text": "socks", "relevant_doc_ids": ["c"]}]
+    run = evaluate(search, dataset=queries, db=(db := str(tmp_path / "traces.duckdb"))).run
+    tools = Tools(Project.at(tmp_path), db)
+    [lost] = tools.pages.first(tools.explain(run, "q"))["lost"]
+    assert (lost["margin"]["places"], lost["margin"]["score"]) == (2, SCORES["a"] - SCORES["c"])

@@ -9,10 +9,11 @@ import typer
 
 from ranktrace_cli.options import Db, Json
 from ranktrace_cli.output import emit, show_sections
+from ranktrace_evaluation.formats import shortened
+from ranktrace_evaluation.sections import Section, Table
 
 if TYPE_CHECKING:
     from ranktrace_evaluation.diagnosis.explain import Explanation, OperatorView
-    from ranktrace_evaluation.sections import Section
 
 _PER_LINE = 5
 _ACCOUNTS = 10
@@ -41,8 +42,6 @@ def explain(
 
 
 def sections(result: Explanation, *, doc: bool = False) -> Iterator[Section]:
-    from ranktrace_evaluation.sections import Section, Table
-
     margins = {each.id: f" {each.margin.sentence}" for each in result.documents if each.margin}
     # The summary of one document is its account.
     alone = len(result.documents) == 1
@@ -107,5 +106,4 @@ def _few(items: Sequence[str], prefix: str = "") -> str:
 
 
 def _quoted(text: str, most: int) -> str:
-    line = " ".join(text.split())
-    return f'"{line if len(line) <= most else line[: most - 3] + "..."}"'
+    return '"' + shortened(" ".join(text.split()), most) + '"'

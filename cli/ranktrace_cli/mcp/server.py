@@ -18,10 +18,10 @@ from mcp.types import CallToolResult, TextContent, ToolAnnotations
 
 from ranktrace import __version__
 from ranktrace.internal import DEFAULT_DB, InputError
-from ranktrace_cli import project as _project
 from ranktrace_cli.mcp.tools import Tools
 from ranktrace_cli.project import Project
 from ranktrace_collector import located
+from ranktrace_evaluation.runner import process
 
 _INSTRUCTIONS = """\
 ranktrace records every candidate through each operator of a retrieval pipeline, and says which operator earned or \
@@ -88,7 +88,7 @@ def _offered(
     shorten: Callable[[Any], dict[str, Any]],
 ) -> Callable[..., Any]:
     def work(arguments: dict[str, Any], cancelled: threading.Event) -> dict[str, Any]:
-        _project.cancelled.set(cancelled)
+        process.cancelled.set(cancelled)
         with turn:
             if cancelled.is_set():
                 raise InputError("the call was cancelled.")

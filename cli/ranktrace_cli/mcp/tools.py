@@ -10,11 +10,11 @@ from pydantic import Field
 
 from ranktrace.internal import InputError
 from ranktrace_cli import options as _options
-from ranktrace_cli import project as _project
 from ranktrace_cli.mcp.paging import Pages
 from ranktrace_cli.project import Project
 from ranktrace_collector import Selection, open_store
 from ranktrace_dashboard.strict_json import plain
+from ranktrace_evaluation.runner.process import call_in_process
 
 RunName = Annotated[str, Field(description="A run's name or id.")]
 RunOrTraffic = Annotated[str | None, Field(description="A run's name or id. For production traces, give `service`.")]
@@ -116,7 +116,7 @@ class Tools:
         options: dict[str, Any] = {part: self.project.data(path) for part, path in files.items() if path}
         options |= {"split": split, "name": name, "metrics": metrics, "limit": limit, "k": k, "db": self.db}
         job = functools.partial(_evaluate, self.project, callable, options)
-        return _project.call(job, self.project.root, timeout)
+        return call_in_process(job, self.project.root, timeout)
 
     def replay(
         self,
@@ -192,7 +192,7 @@ class Tools:
             result = plain(getattr(ranktrace_replay, function)(source, **options))
         else:
             job = functools.partial(_live, self.project, callable, function, source, options)
-            result = _project.call(job, self.project.root, timeout)
+            result = call_in_process(job, self.project.root, timeout)
         # Only the first few are shown, so let them be those that may move most.
         result.get("queries", []).sort(key=_movement, reverse=True)
         return result

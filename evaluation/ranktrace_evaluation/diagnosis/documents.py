@@ -1,23 +1,91 @@
-"""One document across searches: where it is found, and where it is lost."""
+"""One document: its rank and score at each step of a search, and where it is found and lost across searches."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
+from ranktrace.internal import Ranking, Trace
 from ranktrace_collector import RunQuery, Selection, Store
 from ranktrace_collector.queries import traces_with
-from ranktrace_evaluation import formats
-from ranktrace_evaluation.diagnosis.explain import with_feedback
-from ranktrace_evaluation.diagnosis.journey import Journey, journey
+from ranktrace_evaluation.diagnosis.cuts import cut_of, limit_parameter
+from ranktrace_evaluation.diagnosis.explain import follow_one, size_of, with_feedback
+from ranktrace_evaluation.diagnosis.graph import Graph
+from ranktrace_evaluation.diagnosis.outcomes import NodeRanks
 from ranktrace_evaluation.diagnosis.run_summary import QueryPage, RunSummary, paged
-from ranktrace_evaluation.formats import counted
+from ranktrace_evaluation.formats import counted, queries
 from ranktrace_evaluation.metrics import DEFAULT_K
 from ranktrace_evaluation.runs import JudgedQuery, judged_queries
 
 NEWEST = 5_000
 """Searches that are looked through."""
+StepState = Literal["returned", "recovered", "dropped", "absent", "failed", "unknown"]
+
+
+@dataclass(frozen=True)
+class JourneyStep:
+    operator: str
+    state: StepState
+    rank: int | None
+    """In the output; for a drop, the rank that it would have had without the cut, if that is known."""
+    score: float | None
+    size: int | None
+
+
+@dataclass(frozen=True)
+class Journey:
+    id: str
+    account: str
+    cause: str
+    grade: float | None
+    text: str | None
+    steps: tuple[JourneyStep, ...]
+    margin: str | None
+    """How far it missed the cut, as a sentence."""
+    without: str | None
+    set: str | None
+    """A change that would let it past the operator that dropped it, as `replay` takes it."""
+
+
+def journey(query: JudgedQuery, document: str, k: int) -> Journey:
+    graph, node_ranks, view = follow_one(query, document, k)
+    steps = {at.node.name: step for at in node_ranks if (step := _step(view.id, at, graph))}
+    without = setting = None
+    if view.operator and (call := graph.node(view.operator).call):
+        if (rank := steps[call.name].rank) and (limit := limit_parameter(call)):
+            setting = f"{call.name}.{limit}={rank}"
+        else:
+            without = call.name
+    text = next((text for id, text in texts(query.trace).items() if graph.aliases.get(id, id) == view.id), None)
+    margin = view.margin.sentence if view.margin else None
+    return Journey(view.id, view.account, view.cause, view.grade, text, tuple(steps.values()), margin, without, setting)
+
+
+def texts(trace: Trace | None) -> dict[str, str]:
+    """By id, the text of those documents whose text was recorded."""
+    documents = (trace.documents if trace else None) or {}
+    return {id: each["text"] for id, each in documents.items() if isinstance(each.get("text"), str)}
+
+
+def _step(doc: str, at: NodeRanks, graph: Graph) -> JourneyStep | None:
+    """None for a step that never met the document, unless it was one that might have found it."""
+    node, size = at.node, size_of(at.node.output)
+    if rank := at.present.get(doc):
+        state: StepState = "recovered" if doc in at.recovered else "returned"
+        return JourneyStep(node.label, state, rank, _score(node.output, rank), size)
+    if doc in at.dropped:
+        if (cut := cut_of(node)) and (place := graph.rank(cut.below, doc)):
+            return JourneyStep(node.label, "dropped", (size or 0) + place, _score(cut.below, place), size)
+        return JourneyStep(node.label, "dropped", None, None, size)
+    if doc in at.unknown:
+        return JourneyStep(node.label, "unknown" if node.error is None else "failed", None, None, size)
+    return JourneyStep(node.label, "absent", None, None, size) if node.kind in ("retrieve", "expand") else None
+
+
+def _score(ranking: Ranking | None, rank: int) -> float | None:
+    return ranking.scores[rank - 1] if ranking and ranking.scores else None
 
 
 @dataclass(frozen=True)
@@ -41,20 +109,19 @@ class DocumentHistory:
 
 def in_run(store: Store, run: RunSummary, rows: Sequence[RunQuery], id: str, page: int) -> DocumentHistory | None:
     """`rows` are the run's. None if no operator returned the document, and no query has it as relevant."""
-    queries, k = run.queries, run.evaluation.k
+    k = run.evaluation.k
     traces, exhaustive = traces_with(store, id, run.record.id, NEWEST)
     by_trace, by_query = {row.trace: row for row in rows}, {row.query_id: row for row in rows}
-    misses = {row.query_id: each.reason for row in queries for each in row.missed if each.id == id}
-    relevant = [*misses, *(row.query_id for row in queries if id in row.found)]
+    misses = {row.query_id: each.reason for row in run.queries for each in row.missed if each.id == id}
+    relevant = [*misses, *(row.query_id for row in run.queries if id in row.found)]
     met = [by_trace[trace].query_id for trace in reversed(traces) if trace in by_trace]
     if not relevant and not met:
         return None
-    summary = f"It is relevant to no query, and was a candidate in {formats.queries(len(met))}."
+    summary = f"It is relevant to no query, and was a candidate in {queries(len(met))}."
     if relevant:
         reasons = "".join(f"; {reason} in {n:,}" for reason, n in Counter(misses.values()).most_common(3))
         reached = len(relevant) - len(misses) or "none"
-        wanted_by = formats.queries(len(relevant))
-        summary = f"It is relevant to {wanted_by}, and reached the top {k} in {reached}{reasons}."
+        summary = f"It is relevant to {queries(len(relevant))}, and reached the top {k} in {reached}{reasons}."
     shown = paged(list(dict.fromkeys([*relevant, *met])), page)
     judged = list(judged_queries(store, [by_query[query] for query in shown.items]))
     return _history(id, summary, exhaustive, shown, judged, k)
@@ -80,11 +147,11 @@ def in_production(store: Store, id: str, page: int) -> DocumentHistory | None:
 
 
 def _history(
-    id: str, summary: str, exhaustive: bool, shown: QueryPage[str], queries: Sequence[JudgedQuery], k: int
+    id: str, summary: str, exhaustive: bool, shown: QueryPage[str], judged: Sequence[JudgedQuery], k: int
 ) -> DocumentHistory:
     appearances = tuple(
         Appearance(q.trace.id if q.trace else None, q.id or None, q.trace.query if q.trace else None, journey(q, id, k))
-        for q in queries
+        for q in judged
     )
     text = next(filter(None, (each.journey.text for each in appearances)), None)
     return DocumentHistory(id, summary, text, exhaustive, QueryPage(shown.total, shown.page, shown.pages, appearances))

@@ -11,19 +11,12 @@ from ranktrace_collector import RunQuery, RunRecord, Selection, Store, open_stor
 from ranktrace_evaluation.diagnosis.cuts import Margin, margin_of
 from ranktrace_evaluation.diagnosis.graph import Graph
 from ranktrace_evaluation.diagnosis.outcomes import FOUND, DocumentOutcome, NodeRanks, follow
-from ranktrace_evaluation.diagnosis.sentences import account as account
-from ranktrace_evaluation.diagnosis.sentences import headline
-from ranktrace_evaluation.diagnosis.sentences import miss as miss
+from ranktrace_evaluation.diagnosis.sentences import account, headline
 from ranktrace_evaluation.formats import counted as counted
-from ranktrace_evaluation.formats import ended as ended
 from ranktrace_evaluation.formats import listing
 from ranktrace_evaluation.identifiers import stored_id, stored_query_id
-from ranktrace_evaluation.metrics import DEFAULT_K as DEFAULT_K
-from ranktrace_evaluation.metrics import Judgments
-from ranktrace_evaluation.metrics import cutoff as cutoff
+from ranktrace_evaluation.metrics import DEFAULT_K, Judgments, cutoff
 from ranktrace_evaluation.runs import JudgedQuery, find_run, judged_queries, run_metrics
-
-diagnose = follow
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -105,7 +106,7 @@ class RunSummary:
 
 
 def run_summary(store: Store, record: RunRecord) -> RunSummary:
-    totals = _RunTotals(cutoff_of(record))
+    totals = _Accumulator(cutoff_of(record))
     evaluation = summarize_stored(store, record, each=totals.add)
     metric = next(iter(evaluation.metrics))
     return RunSummary(
@@ -144,7 +145,7 @@ def _query_row(scored: ScoredQuery, k: int) -> QueryRow:
     )
 
 
-class _RunTotals:
+class _Accumulator:
     def __init__(self, k: int) -> None:
         self._k = k
         self.rows: list[QueryRow] = []
@@ -187,7 +188,7 @@ class _RunTotals:
     def _add_recall(self, label: str, ids: Sequence[str], judgments: Judgments) -> None:
         self._longest[label] = max(self._longest[label], len(ids))
         # Past the end of the list, recall stays as it is.
-        scores = score_all(_RECALLS[: _reach(len(ids))], ids, judgments)
+        scores = score_all(_RECALLS[: bisect_left(DEPTHS, len(ids)) + 1], ids, judgments)
         totals = self._recall[label]
         for place in range(len(DEPTHS)):
             totals[place] += scores[min(place, len(scores) - 1)]
@@ -196,16 +197,11 @@ class _RunTotals:
         return {
             label: tuple(
                 (min(k, longest), total / sizes[label])
-                for k, total in zip(DEPTHS[: _reach(longest)], self._recall[label], strict=False)
+                for k, total in zip(DEPTHS[: bisect_left(DEPTHS, longest) + 1], self._recall[label], strict=False)
             )
             for label, longest in self._longest.items()
             if longest and sizes.get(label)
         }
-
-
-def _reach(length: int) -> int:
-    """How many of DEPTHS it takes to cover a list."""
-    return next((n for n, k in enumerate(DEPTHS, 1) if k >= length), len(DEPTHS))
 
 
 def _slices(rows: Sequence[QueryRow], metric: str) -> Iterator[SliceMean]:

@@ -4,7 +4,7 @@ import pytest
 
 import ranktrace as rt
 from ranktrace._lineage import Ranking
-from ranktrace_evaluation.diagnosis.journey import journey
+from ranktrace_evaluation.diagnosis.documents import journey
 from ranktrace_evaluation.metrics import Judgments
 from ranktrace_evaluation.runs import JudgedQuery
 from tests.evaluation.diagnosis.test_explain import edit_call, explained, lane, record, without
