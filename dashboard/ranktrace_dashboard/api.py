@@ -18,7 +18,7 @@ from ranktrace_dashboard.run_page import QueryFilter, RunPair, comparison, selec
 from ranktrace_dashboard.stores import DocumentLookup, ListedRun, NotFound
 from ranktrace_dashboard.sweep_page import Limits, ListedSweep, find_tradeoffs, listed_sweeps
 from ranktrace_dashboard.what_if_page import Question, WhatIf, stored_results
-from ranktrace_evaluation.diagnosis.documents import DocumentHistory, Journey, journey
+from ranktrace_evaluation.diagnosis.documents import DocumentHistory, Journey, QueryPage, journey, paged
 from ranktrace_evaluation.diagnosis.explain import Explanation, explanation
 from ranktrace_evaluation.diagnosis.production import (
     JudgedSearches,
@@ -27,8 +27,8 @@ from ranktrace_evaluation.diagnosis.production import (
     find_searches,
     judged_searches,
 )
-from ranktrace_evaluation.diagnosis.run_summary import QueryPage, QueryRow, paged
 from ranktrace_evaluation.gate.results import Comparison
+from ranktrace_evaluation.reports.run_summary import QueryRow
 from ranktrace_evaluation.reports.summary import Evaluation
 from ranktrace_experiments.difficulty import Difficulty
 from ranktrace_experiments.tradeoffs import Tradeoffs

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ranktrace_evaluation.diagnosis.graph import RESULT
-from ranktrace_evaluation.diagnosis.run_summary import Link, RunSummary
+from ranktrace_evaluation.reports.run_summary import Link, RunSummary
 
 WIDTH, HEIGHT = 124, 76
 _GAP, _ROW_GAP, _PASSING, _MARGIN, _WIDEST = 52, 22, 18, 6, 26

@@ -27,11 +27,10 @@ from ranktrace_dashboard.run_page import (
 from ranktrace_dashboard.stores import DocumentLookup, JudgedTrace, NotFound
 from ranktrace_dashboard.sweep_page import Limits, find_tradeoffs, listed_sweeps, tradeoff_view
 from ranktrace_dashboard.trace_page import delivered, flow, timeline
-from ranktrace_dashboard.what_if_page import NEIGHBOURS, Question, WhatIf, as_parameters, moved
-from ranktrace_evaluation.diagnosis.documents import NEWEST, journey, texts
+from ranktrace_dashboard.what_if_page import Question, WhatIf, as_parameters, moved
+from ranktrace_evaluation.diagnosis.documents import NEWEST, PAGE, journey, paged, texts
 from ranktrace_evaluation.diagnosis.explain import explanation
 from ranktrace_evaluation.diagnosis.production import drop_rate, find_searches, judged_searches, sdk_losses
-from ranktrace_evaluation.diagnosis.run_summary import PAGE, paged
 
 router = APIRouter(route_class=Route, include_in_schema=False)
 _DELIVERED_ROWS = 100
@@ -171,7 +170,6 @@ def what_if(request: Request, question: Annotated[_PagedQuestion, Query()]) -> R
             moved=paged(moved(shown) if shown else [], question.page),
             rows={row.query_id: row for row in run.queries} if run else {},
             problem=problem,
-            neighbours=NEIGHBOURS,
             as_parameters=as_parameters,
             texts=texts(asked.search.trace if asked.search else None),
         )

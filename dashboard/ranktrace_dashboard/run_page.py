@@ -15,10 +15,10 @@ from ranktrace_dashboard.operator_graph import HEIGHT, WIDTH, operator_graph
 from ranktrace_dashboard.render import render_offline
 from ranktrace_dashboard.stores import RequestStores
 from ranktrace_evaluation.diagnosis.graph import RESULT
-from ranktrace_evaluation.diagnosis.run_summary import DEPTHS, QueryRow, RunSummary, run_summary
 from ranktrace_evaluation.gate.comparison import compare_runs
 from ranktrace_evaluation.gate.policy import DEFAULT_POLICY, load_policy
 from ranktrace_evaluation.gate.results import Comparison
+from ranktrace_evaluation.reports.run_summary import DEPTHS, QueryRow, RunSummary, run_summary
 from ranktrace_evaluation.runs import find_run, load_run, read_manifest
 from ranktrace_evaluation.slices import slice_values
 from ranktrace_experiments.difficulty.report import Difficulty, difficulty_of

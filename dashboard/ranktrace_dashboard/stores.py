@@ -17,12 +17,12 @@ from ranktrace.internal import InputError, Trace
 from ranktrace_collector import RunQuery, RunRecord, Store, Unavailable
 from ranktrace_collector.queries import Period, Sample
 from ranktrace_collector.server import Refusal
-from ranktrace_evaluation.diagnosis import documents
+from ranktrace_evaluation.diagnosis.documents import NEWEST, DocumentHistory, document_in_production
 from ranktrace_evaluation.diagnosis.explain import cutoff_of, find_query, find_trace, with_judgments
 from ranktrace_evaluation.diagnosis.production import Production, production
-from ranktrace_evaluation.diagnosis.run_summary import RunSummary, run_summary
 from ranktrace_evaluation.formats import listing
 from ranktrace_evaluation.gate.results import Comparison
+from ranktrace_evaluation.reports.run_summary import RunSummary, document_in_run, run_summary
 from ranktrace_evaluation.runs import JudgedQuery, find_run
 from ranktrace_experiments.tradeoffs.decision import Analysis
 from ranktrace_replay.results import Replay
@@ -37,7 +37,7 @@ class Cache(Generic[T]):
     def __init__(self, size: int) -> None:
         making = threading.Lock()
 
-        @cached(LRUCache(size), key=lambda key, make: key, condition=threading.Condition())  # type: ignore[untyped-decorator]
+        @cached(LRUCache(size), key=lambda key, make: key, condition=threading.Condition())
         def get(key: Hashable, make: Callable[[], T]) -> T:
             with making:
                 return make()
@@ -133,7 +133,6 @@ class RequestStores:
 
     def __init__(self, shared: Stores, stack: contextlib.ExitStack, other_stores: threading.Lock) -> None:
         self.shared, self._stack, self._other_stores = shared, stack, other_stores
-        self.library = shared
         self._opened: dict[str, Store] = {}
         self._holding = False
 
@@ -196,15 +195,15 @@ class RequestStores:
             "A new trace may not have arrived yet, and an old one may have been pruned."
         )
 
-    def document(self, wanted: DocumentLookup) -> documents.DocumentHistory:
+    def document(self, wanted: DocumentLookup) -> DocumentHistory:
         id, page = wanted.id, wanted.page
         if wanted.run is None:
-            if found := documents.in_production(self.store(self.source(wanted.db)), id, page):
+            if found := document_in_production(self.store(self.source(wanted.db)), id, page):
                 return found
-            raise NotFound(f"No production search of the newest {documents.NEWEST:,} had {id!r} as a candidate.")
+            raise NotFound(f"No production search of the newest {NEWEST:,} had {id!r} as a candidate.")
         run = self.run(wanted.run)
         rows = self._rows(run.store, run.record.id)
-        if found := documents.in_run(run.store, self.summary(run.record.id), rows, id, page):
+        if found := document_in_run(run.store, self.summary(run.record.id), rows, id, page):
             return found
         raise NotFound(f"No operator of {run.record.name} returned a document {id!r}, and no query has it as relevant.")
 

@@ -61,24 +61,24 @@ class OperatorControl:
 class WhatIf:
     """A run, or one search of a run or of production, ready to be replayed."""
 
-    def __init__(self, visit: RequestStores, question: Question) -> None:
+    def __init__(self, stores: RequestStores, question: Question) -> None:
         if (question.run is None) == (question.trace is None):
             raise InputError("Say what to replay: either a run or a trace.")
-        self._library, self.change = visit.library, question.change
+        self._shared, self.change = stores.shared, question.change
         self.search: JudgedTrace | None = None
         self.run: RunRecord | None
         self.source: NamedStore
         if question.trace is not None:
-            self.search = search = visit.search(question.trace)
+            self.search = search = stores.search(question.trace)
             self.source, self.store, self.run = search.source, search.store, search.run
             self._selected = search.run.id if search.run else _around(search)
         else:
-            found = visit.run(str(question.run))
+            found = stores.run(str(question.run))
             self.source, self.store, self.run = found.source, found.store, found.record
             self._selected = found.record.id
         self._key = self.source.name, self._selected, learned_revision(self.store)
         # The profiles are kept, but the store that they were made from may since have been closed.
-        self.traces = copy.copy(self._library.subjects.get(self._key, lambda: TraceSource(self._selected, self.store)))
+        self.traces = copy.copy(self._shared.subjects.get(self._key, lambda: TraceSource(self._selected, self.store)))
         self.traces.db = self.store
         self._named = question.metric
         self.metric = Metric.parse(question.metric) if question.metric else self.traces.metrics[0]
@@ -93,7 +93,7 @@ class WhatIf:
         def replay() -> Replay:
             return replay_traces(self.traces, self.change, (self.metric,), None if self.case is None else [self.case])
 
-        return replay() if self.search else self._library.replays.get((self._key, self.change, self.metric), replay)
+        return replay() if self.search else self._shared.replays.get((self._key, self.change, self.metric), replay)
 
     def stored(self) -> list[Replay]:
         """The run's, newest first."""

@@ -2,6 +2,6 @@
 
 One search: `graph` connects its lists, `outcomes` follows documents through them, `cuts` measures by how much one
 missed, and `sentences` words all that. `explain` puts it together.
-Many searches: `documents` for one document, `run_summary` for a run, and `production` for a pipeline's live traffic,
-which is where a check that needs no judgments belongs.
+Many searches: `documents` for one document, and `production` for a pipeline's live traffic, which is where a check
+that needs no judgments belongs. A whole run is summed up in `reports`, which imports this package.
 """

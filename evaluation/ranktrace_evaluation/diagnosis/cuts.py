@@ -76,8 +76,8 @@ def limit_parameter(call: Call | None) -> str | None:
 def margin_of(outcome: DocumentOutcome, graph: Graph, k: int) -> Margin | None:
     """By how much a document missed the top k, or the cut of the operator that dropped it."""
     if outcome.cause == "below_k" and outcome.rank:
-        places = outcome.rank - k
-        return Margin(places, None, "recorded", f"It missed the top {k} by {counted(places, 'place')}.")
+        below = outcome.rank - k
+        return Margin(below, None, "recorded", f"It missed the top {k} by {counted(below, 'place')}.")
     if outcome.operator is None:
         return None
     node = graph.node(outcome.operator)

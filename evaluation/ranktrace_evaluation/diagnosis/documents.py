@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Generic, Literal, TypeVar
 
 from ranktrace.internal import Ranking, Trace
-from ranktrace_collector import RunQuery, Selection, Store
+from ranktrace_collector import Selection, Store
 from ranktrace_collector.queries import traces_with
 from ranktrace_evaluation.diagnosis.cuts import cut_of, limit_parameter
 from ranktrace_evaluation.diagnosis.explain import follow_one, size_of, with_feedback
 from ranktrace_evaluation.diagnosis.graph import Graph
 from ranktrace_evaluation.diagnosis.outcomes import NodeRanks
-from ranktrace_evaluation.diagnosis.run_summary import QueryPage, RunSummary, paged
-from ranktrace_evaluation.formats import counted, queries
+from ranktrace_evaluation.formats import counted
 from ranktrace_evaluation.metrics import DEFAULT_K
-from ranktrace_evaluation.runs import JudgedQuery, judged_queries
+from ranktrace_evaluation.runs import JudgedQuery
 
+T = TypeVar("T")
+PAGE = 50
 NEWEST = 5_000
 """Searches that are looked through."""
 StepState = Literal["returned", "recovered", "dropped", "absent", "failed", "unknown"]
@@ -89,6 +89,21 @@ def _score(ranking: Ranking | None, rank: int) -> float | None:
 
 
 @dataclass(frozen=True)
+class QueryPage(Generic[T]):
+    total: int
+    page: int
+    pages: int
+    items: tuple[T, ...]
+
+
+def paged(items: Sequence[T], page: int) -> QueryPage[T]:
+    """A page past the last is the last."""
+    pages = max(1, -(-len(items) // PAGE))
+    page = min(page, pages)
+    return QueryPage(len(items), page, pages, tuple(items[(page - 1) * PAGE : page * PAGE]))
+
+
+@dataclass(frozen=True)
 class Appearance:
     trace: str | None
     query_id: str | None
@@ -107,27 +122,7 @@ class DocumentHistory:
     """Those where it is relevant come first."""
 
 
-def in_run(store: Store, run: RunSummary, rows: Sequence[RunQuery], id: str, page: int) -> DocumentHistory | None:
-    """`rows` are the run's. None if no operator returned the document, and no query has it as relevant."""
-    k = run.evaluation.k
-    traces, exhaustive = traces_with(store, id, run.record.id, NEWEST)
-    by_trace, by_query = {row.trace: row for row in rows}, {row.query_id: row for row in rows}
-    misses = {row.query_id: each.reason for row in run.queries for each in row.missed if each.id == id}
-    relevant = [*misses, *(row.query_id for row in run.queries if id in row.found)]
-    met = [by_trace[trace].query_id for trace in reversed(traces) if trace in by_trace]
-    if not relevant and not met:
-        return None
-    summary = f"It is relevant to no query, and was a candidate in {queries(len(met))}."
-    if relevant:
-        reasons = "".join(f"; {reason} in {n:,}" for reason, n in Counter(misses.values()).most_common(3))
-        reached = len(relevant) - len(misses) or "none"
-        summary = f"It is relevant to {queries(len(relevant))}, and reached the top {k} in {reached}{reasons}."
-    shown = paged(list(dict.fromkeys([*relevant, *met])), page)
-    judged = list(judged_queries(store, [by_query[query] for query in shown.items]))
-    return _history(id, summary, exhaustive, shown, judged, k)
-
-
-def in_production(store: Store, id: str, page: int) -> DocumentHistory | None:
+def document_in_production(store: Store, id: str, page: int) -> DocumentHistory | None:
     """None if no search had the document as a candidate."""
     ids, exhaustive = traces_with(store, id, None, NEWEST)
     among = "" if exhaustive else f" of the newest {NEWEST:,}"
@@ -143,10 +138,10 @@ def in_production(store: Store, id: str, page: int) -> DocumentHistory | None:
         f"It was a candidate in {counted(len(ids), 'production search', 'production searches')}{among}, "
         f"and reached the top {DEFAULT_K} in {delivered or 'none'} of {these}."
     )
-    return _history(id, summary, exhaustive, shown, judged, DEFAULT_K)
+    return history(id, summary, exhaustive, shown, judged, DEFAULT_K)
 
 
-def _history(
+def history(
     id: str, summary: str, exhaustive: bool, shown: QueryPage[str], judged: Sequence[JudgedQuery], k: int
 ) -> DocumentHistory:
     appearances = tuple(

@@ -10,7 +10,7 @@ from typing import Literal
 from ranktrace.internal import Feedback, InputError, Trace, encode_request
 from ranktrace_collector import Selection, ServiceHealth, Store, TraceSummary, queries
 from ranktrace_collector.queries import CallSample, Period, PipelineTraffic, Sample, Show, Volume
-from ranktrace_evaluation.diagnosis.run_summary import PAGE
+from ranktrace_evaluation.diagnosis.documents import PAGE
 from ranktrace_evaluation.formats import counted, duration, percent
 
 Window = Literal["1h", "24h", "7d", "30d", "all"]

@@ -7,18 +7,20 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 from ranktrace.internal import TEXT_KINDS
-from ranktrace_collector import RunRecord, Store
+from ranktrace_collector import RunQuery, RunRecord, Store
+from ranktrace_collector.queries import traces_with
+from ranktrace_evaluation.diagnosis.documents import NEWEST, DocumentHistory, history, paged
 from ranktrace_evaluation.diagnosis.explain import cutoff_of
 from ranktrace_evaluation.diagnosis.graph import RESULT
 from ranktrace_evaluation.diagnosis.sentences import headline, miss
-from ranktrace_evaluation.formats import counted
+from ranktrace_evaluation.formats import counted, queries
 from ranktrace_evaluation.metrics import Judgments, Metric, score_all
 from ranktrace_evaluation.reports.rows import ScoredQuery
 from ranktrace_evaluation.reports.summary import Evaluation, summarize_stored
 from ranktrace_evaluation.reports.text import unknown_quality
+from ranktrace_evaluation.runs import judged_queries
 from ranktrace_evaluation.slices import slice_values, sliced
 from ranktrace_evaluation.statistics import interval
 
@@ -215,20 +217,23 @@ def _slices(rows: Sequence[QueryRow], metric: str) -> Iterator[SliceMean]:
         yield from sorted(slices, key=lambda each: each.mean)
 
 
-T = TypeVar("T")
-PAGE = 50
-
-
-@dataclass(frozen=True)
-class QueryPage(Generic[T]):
-    total: int
-    page: int
-    pages: int
-    items: tuple[T, ...]
-
-
-def paged(items: Sequence[T], page: int) -> QueryPage[T]:
-    """A page past the last is the last."""
-    pages = max(1, -(-len(items) // PAGE))
-    page = min(page, pages)
-    return QueryPage(len(items), page, pages, tuple(items[(page - 1) * PAGE : page * PAGE]))
+def document_in_run(
+    store: Store, run: RunSummary, rows: Sequence[RunQuery], id: str, page: int
+) -> DocumentHistory | None:
+    """`rows` are the run's. None if no operator returned the document, and no query has it as relevant."""
+    k = run.evaluation.k
+    traces, exhaustive = traces_with(store, id, run.record.id, NEWEST)
+    by_trace, by_query = {row.trace: row for row in rows}, {row.query_id: row for row in rows}
+    misses = {row.query_id: each.reason for row in run.queries for each in row.missed if each.id == id}
+    relevant = [*misses, *(row.query_id for row in run.queries if id in row.found)]
+    met = [by_trace[trace].query_id for trace in reversed(traces) if trace in by_trace]
+    if not relevant and not met:
+        return None
+    summary = f"It is relevant to no query, and was a candidate in {queries(len(met))}."
+    if relevant:
+        reasons = "".join(f"; {reason} in {n:,}" for reason, n in Counter(misses.values()).most_common(3))
+        reached = len(relevant) - len(misses) or "none"
+        summary = f"It is relevant to {queries(len(relevant))}, and reached the top {k} in {reached}{reasons}."
+    shown = paged(list(dict.fromkeys([*relevant, *met])), page)
+    judged = list(judged_queries(store, [by_query[query] for query in shown.items]))
+    return history(id, summary, exhaustive, shown, judged, k)

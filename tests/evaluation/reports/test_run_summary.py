@@ -1,7 +1,7 @@
 from ranktrace_collector import open_store
 from ranktrace_evaluation import evaluate
 from ranktrace_evaluation.diagnosis import graph
-from ranktrace_evaluation.diagnosis.run_summary import run_summary
+from ranktrace_evaluation.reports.run_summary import run_summary
 from tests.evaluation.diagnosis.test_explain import left
 
 
