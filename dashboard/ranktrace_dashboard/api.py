@@ -61,7 +61,7 @@ def described(openapi: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 
 
 def _json(value: Any, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(strict_json.dumps(value), headers=headers, media_type="application/json")
+    return Response(strict_json.dumps(value, compact=True), headers=headers, media_type="application/json")
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def moment(unix_ms: float | None, form: str = "%d %b %Y, %H:%M:%S UTC") -> str:
 
 
 def _embedded(value: Any) -> Markup:
-    return Markup(strict_json.dumps(value).translate(_IN_SCRIPT))
+    return Markup(strict_json.dumps(value, compact=True).translate(_IN_SCRIPT))
 
 
 def url(path: str, /, **parameters: Any) -> str:

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 
 
-def dumps(result: object) -> str:
+def dumps(result: object, *, compact: bool = False) -> str:
     """Only ASCII, so that neither a control character nor half a surrogate pair in users' text does harm."""
-    return json.dumps(plain(result), allow_nan=False)
+    return json.dumps(plain(result), allow_nan=False, separators=(",", ":") if compact else None)
 
 
 def plain(value: object) -> Any:
