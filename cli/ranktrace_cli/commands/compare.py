@@ -10,6 +10,8 @@ import typer
 from ranktrace.internal import InputError
 from ranktrace_cli.options import Db, Json
 from ranktrace_cli.output import command, emit, say, show_sections, warn
+from ranktrace_evaluation.formats import queries
+from ranktrace_evaluation.sections import Section
 
 if TYPE_CHECKING:
     from ranktrace_evaluation.gate.results import Comparison
@@ -70,7 +72,6 @@ def baseline(
     json: Json = False,
 ) -> None:
     """Save a run as one file, which `compare` takes in its place on any machine."""
-    from ranktrace_evaluation.formats import queries
     from ranktrace_evaluation.gate.baseline import save_baseline
 
     saved = save_baseline(run, file, db=db)
@@ -93,7 +94,6 @@ def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> Non
 
 def show(result: Comparison, db: str | None) -> None:
     from ranktrace_evaluation.gate.report import headline, sections, subtitle
-    from ranktrace_evaluation.sections import Section
 
     opening = Section(sentences=[f"{result.verdict}: {headline(result)}", subtitle(result)])
     show_sections([opening, *sections(result), Section(sentences=_example(result, db))])

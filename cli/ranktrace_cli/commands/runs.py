@@ -13,10 +13,11 @@ from ranktrace.internal import InputError
 from ranktrace_cli.options import Db, Json
 from ranktrace_cli.output import command, emit, printable, say, show_sections, warn
 from ranktrace_dashboard.strict_json import dumps, plain
+from ranktrace_evaluation import formats, sections
+from ranktrace_evaluation.sections import Section, Table
 
 if TYPE_CHECKING:
     from ranktrace_evaluation.reports.summary import Evaluation
-    from ranktrace_evaluation.sections import Section
 
 _Metrics = Annotated[
     list[str] | None, typer.Option("--metric", metavar="M", help="Any metric, from the stored rankings. Repeatable.")
@@ -37,7 +38,6 @@ def runs(
     json: Json = False,
 ) -> None:
     """List runs side by side, newest first."""
-    from ranktrace_evaluation import sections
     from ranktrace_evaluation.reports import exports, tables
 
     form = _form(json=json, csv=csv, markdown=markdown)
@@ -65,9 +65,7 @@ def _run_json(row: dict[str, Any], metrics: list[str]) -> dict[str, Any]:
 
 
 def _runs_section(runs: list[dict[str, Any]], metrics: list[str]) -> Section:
-    from ranktrace_evaluation import formats
     from ranktrace_evaluation.reports.text import time_and_cost
-    from ranktrace_evaluation.sections import Section, Table
 
     labels = list(dict.fromkeys(run["labels"] for run in runs))
     rows = [
@@ -90,7 +88,6 @@ def _runs_section(runs: list[dict[str, Any]], metrics: list[str]) -> Section:
 
 def show_run(result: Evaluation, db: str | None, *, every_metric: bool, more: Iterable[Section] = ()) -> None:
     from ranktrace_evaluation.reports.text import figures
-    from ranktrace_evaluation.sections import Section
 
     misses = sorted(result.misses, key=lambda miss: miss.cause != "dropped")
     example = [f"See one: {command('explain', result.run, '--query', miss.example, db=db)}" for miss in misses[:1]]
