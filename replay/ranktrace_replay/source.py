@@ -45,7 +45,10 @@ _COLLECT_EVERY = 10
 
 @dataclass(frozen=True, kw_only=True)
 class Traffic:
-    """Production traces that meet every condition given. Feedback on them serves as labels."""
+    """Production traces that meet every condition given. Feedback on them serves as labels.
+
+    A time with no zone is local, as everywhere in Python.
+    """
 
     service: str | None = None
     pipeline: str | None = None
@@ -109,9 +112,6 @@ class TraceSource:
         profiles: dict[str, PipelineProfile] = defaultdict(PipelineProfile)
         self._note(self.cases(), profiles)
         self._conclude(profiles)
-
-    def survey(self) -> None:
-        self.read_profiles()
 
     def _note(self, cases: Iterable[ReplayCase], profiles: dict[str, PipelineProfile]) -> None:
         for case in cases:
