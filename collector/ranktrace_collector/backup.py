@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import tempfile
 from collections.abc import Generator, Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ranktrace.internal import FILE_MODE, InputError, make_folder
+from ranktrace.internal import FILE_MODE, InputError, atomic, make_folder
 from ranktrace_collector.connection import Location, is_collector, is_segments, located, need_segments, store_path
 from ranktrace_collector.store import database
 from ranktrace_collector.store.interface import Store, retried
@@ -51,8 +50,10 @@ def _back_up(store: Store, target: Location) -> dict[str, int]:
 
 def _fill_file(target: Path, tables: Iterator[tuple[str, pa.Table]]) -> None:
     with _drafted(target) as draft:
-        database.create(draft)
-        with contextlib.closing(database.Database(draft)) as copy:
+        database.create(draft, database.Permissions(FILE_MODE, user=-1, group=-1))
+        with contextlib.ExitStack() as stack:
+            stack.callback(Path(f"{draft}.wal").unlink, missing_ok=True)
+            copy = stack.enter_context(contextlib.closing(database.Database(draft)))
             for name, rows in tables:
                 with copy.transaction() as cursor:
                     database.insert(cursor, name, rows)
@@ -86,13 +87,11 @@ def _export(store: Store, folder: Path) -> dict[str, int]:
     with _drafted(folder) as draft:
         make_folder(draft)
         for name, group in groupby(store.dump(list(VIEWS)), itemgetter(0)):
-            (draft / f"{name}.parquet").touch(FILE_MODE)
-            with contextlib.ExitStack() as stack:
-                writer = None
-                for _, batch in group:
-                    writer = writer or stack.enter_context(
-                        pq.ParquetWriter(draft / f"{name}.parquet", batch.schema, compression="zstd")
-                    )
+            (path := draft / f"{name}.parquet").touch(FILE_MODE)
+            batches = map(itemgetter(1), group)
+            first = next(batches)
+            with pq.ParquetWriter(path, first.schema, compression="zstd") as writer:
+                for batch in chain([first], batches):
                     writer.write_batch(batch)
                     counts[name] += batch.num_rows
     return counts
@@ -106,8 +105,7 @@ def _drafted(target: Path) -> Iterator[Path]:
             raise InputError(f"{target} exists, and nothing is overwritten; choose another name or remove it")
         target = target.resolve()
         make_folder(target.parent)
-        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-            yield (draft := Path(scratch) / target.name)
-            draft.replace(target)
+        with atomic(target, durable=True) as draft:
+            yield draft
     except OSError as error:
         raise InputError(f"cannot write {target}: {error.strerror or error}; choose another place") from None

@@ -40,12 +40,11 @@ def open_store(db: Location, *, create: bool = False) -> Iterator[Store]:
                     log.warning("%s", each.description)
         return
     from ranktrace_collector.store.local import LocalStore
-    from ranktrace_collector.store.spool import Intake
 
     with reach(db, create=create) as store:
         if isinstance(store, LocalStore):
             try:
-                Intake(store).take()
+                store.take_spool()
             except Unavailable as error:
                 # With a full disk, `prune` and `delete` must still open the store.
                 log.warning("some spooled traces are not in the store yet: %s", error)
@@ -81,6 +80,11 @@ def located(db: Location) -> str:
     path = store_path(db)
     folder = os.path.isdir(path) or (isinstance(db, str) and db.endswith(("/", os.sep)))
     return os.path.join(path, "") if folder else str(path)
+
+
+def writable(path: Path) -> bool:
+    """Nobody locks a store that cannot be written, so every command reads it directly."""
+    return os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
 
 
 def owner_file(path: Path) -> Path:
@@ -131,7 +135,7 @@ def _reach_now(path: Path, read_only: bool, settings: dict[str, Any]) -> Iterato
 
     with contextlib.ExitStack() as stack:
         store: FileStore | RemoteStore
-        frozen = path.exists() and not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK))
+        frozen = path.exists() and not writable(path)
         try:
             if not frozen:
                 make_folder(path.parent)
@@ -140,7 +144,7 @@ def _reach_now(path: Path, read_only: bool, settings: dict[str, Any]) -> Iterato
                 stack.enter_context(FileLock(f"{path}.lock", timeout=0, mode=mode, thread_local=False))
                 owner_file(path).unlink(missing_ok=True)
                 if not path.exists():
-                    database.create(path)
+                    database.create(path, database.Permissions.inside(path.parent)._replace(mode=FILE_MODE))
             opened = database.Database(path, read_only=read_only or frozen, **settings)
             store = FileStore(stack.enter_context(contextlib.closing(opened)))
         except Timeout:

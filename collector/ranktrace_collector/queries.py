@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ranktrace_collector.store.arrow import future_ms, storable
-from ranktrace_collector.store.interface import Store
-from ranktrace_collector.store.local import among, feedback_order, newest_first
+from ranktrace_collector.store.arrow import storable
+from ranktrace_collector.store.interface import Store, future_ms
+from ranktrace_collector.store.schema import among, feedback_order, newest_first
 
 SAMPLE = 2_000
 """Searches whose lists are read for one period. Reading those of a million would take minutes."""

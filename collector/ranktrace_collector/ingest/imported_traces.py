@@ -19,25 +19,25 @@ _FINDERS = ("retrieve", STORE)
 
 @dataclass(eq=False)
 class _SpanNode:
-    piece: ImportedSpan
+    content: ImportedSpan
     envelope: Envelope
     children: list[_SpanNode] = field(default_factory=list)
 
 
-def searches(pieces: Iterable[tuple[ImportedSpan, Envelope]]) -> Iterator[Trace]:
-    ordered = sorted(pieces, key=lambda pair: (pair[1].end_ns, pair[1].start_ns, pair[1].span_id))
-    spans = {envelope.span_id: _SpanNode(piece, envelope) for piece, envelope in ordered}
+def searches(received: Iterable[tuple[ImportedSpan, Envelope]]) -> Iterator[Trace]:
+    ordered = sorted(received, key=lambda pair: (pair[1].end_ns, pair[1].start_ns, pair[1].span_id))
+    spans = {envelope.span_id: _SpanNode(content, envelope) for content, envelope in ordered}
     roots: dict[int, list[_SpanNode]] = defaultdict(list)
     for span in spans.values():
         parent = span.envelope.parent_span_id
         (spans[parent].children if parent in spans else roots[parent]).append(span)
     # Spans that name each other as parents hang from no root, and are never reached.
-    waiting = [(siblings, bool(parent) and not siblings[0].piece.remote_parent) for parent, siblings in roots.items()]
+    waiting = [(siblings, bool(parent) and not siblings[0].content.remote_parent) for parent, siblings in roots.items()]
     while waiting:
         siblings, orphaned = waiting.pop()
         tops = []
         for span in siblings:
-            if span.piece.role in (PLAIN, BOUNDARY):
+            if span.content.role in (PLAIN, BOUNDARY):
                 waiting.append((span.children, False))
             else:
                 search = _ImportedSearch(span)
@@ -45,7 +45,7 @@ def searches(pieces: Iterable[tuple[ImportedSpan, Envelope]]) -> Iterator[Trace]
                 tops += [search] if search.operators else []
         for group in [tops] if orphaned and tops else _reranked_together(tops):
             # A chain that only passes documents along has searched nothing.
-            if any(span.piece.role in (*_FINDERS, "rerank") for search in group for span in search.operators):
+            if any(span.content.role in (*_FINDERS, "rerank") for search in group for span in search.operators):
                 yield _trace(group, orphaned)
 
 
@@ -62,36 +62,36 @@ class _ImportedSearch:
         """The outermost. Their children are operators too."""
 
     def _operators(self, span: _SpanNode, depth: int, *, inside: bool) -> list[_SpanNode]:
-        piece, children = _merged(span)
-        if piece.role == BOUNDARY:
+        content, children = _merged(span)
+        if content.role == BOUNDARY:
             self.boundaries += [] if inside else [span]
             return []
         self.too_deep |= depth > _MAX_DEPTH
-        if depth > _MAX_DEPTH or (piece.role == STORE and inside):
+        if depth > _MAX_DEPTH or (content.role == STORE and inside):
             return []
-        named = piece.role in (*_FINDERS, "rerank")
+        named = content.role in (*_FINDERS, "rerank")
         nested = [found for child in children for found in self._operators(child, depth + 1, inside=inside or named)]
-        if named or (piece.role in KINDS and not nested):
-            return [_SpanNode(piece, span.envelope, nested)]
-        if piece.role != PLAIN and not inside:
-            self.chains.append(_SpanNode(piece._replace(role=CHAIN), span.envelope))
+        if named or (content.role in KINDS and not nested):
+            return [_SpanNode(content, span.envelope, nested)]
+        if content.role != PLAIN and not inside:
+            self.chains.append(_SpanNode(content._replace(role=CHAIN), span.envelope))
         return nested
 
 
 def _merged(span: _SpanNode) -> tuple[ImportedSpan, list[_SpanNode]]:
     """LlamaIndex makes one span for `retrieve` and another for the `_retrieve` in it, which no limit cuts."""
-    piece, children = span.piece, span.children
-    component, _, method = piece.name.rpartition(".")
-    if len(children) == 1 and component and children[0].piece.role == piece.role:
-        inner = children[0].piece
+    content, children = span.content, span.children
+    component, _, method = content.name.rpartition(".")
+    if len(children) == 1 and component and children[0].content.role == content.role:
+        inner = children[0].content
         if inner.name.endswith(f"._{method}"):
             name = f"{inner.name.rpartition('.')[0]}.{method}"
-            output = None if piece.error else fuller(piece.output, inner.output)
-            piece = piece._replace(name=name, output=output, inputs=piece.inputs or inner.inputs)
-            if piece.query is None:
-                piece = piece._replace(query=inner.query, query_intact=inner.query_intact)
+            output = None if content.error else fuller(content.output, inner.output)
+            content = content._replace(name=name, output=output, inputs=content.inputs or inner.inputs)
+            if content.query is None:
+                content = content._replace(query=inner.query, query_intact=inner.query_intact)
             children = children[0].children
-    return piece, children
+    return content, children
 
 
 def _reranked_together(tops: list[_ImportedSearch]) -> Iterator[list[_ImportedSearch]]:
@@ -106,7 +106,7 @@ def _reranked_together(tops: list[_ImportedSearch]) -> Iterator[list[_ImportedSe
 
 
 def _reranks(search: _ImportedSearch) -> bool:
-    return search.operators[0].piece.role not in _FINDERS
+    return search.operators[0].content.role not in _FINDERS
 
 
 def _component(name: str) -> str:
@@ -119,13 +119,13 @@ def _trace(group: list[_ImportedSearch], orphaned: bool) -> Trace:
     first, last = min((search.top.envelope for search in group), key=lambda e: e.start_ns), group[-1].top
     operators = [span for search in group for span in search.operators]
     calls = _CallNumbering(operators)
-    final = None if orphaned or last.piece.error else _final(group, operators, calls)
+    final = None if orphaned or last.content.error else _final(group, operators, calls)
     result = final and calls.edge("return", final, calls.outermost)
     wiring = Wiring(after=len(calls.made), result=result, shape=_SHAPE, flags=("imported",))
-    name = _component(last.piece.name)
+    name = _component(last.content.name)
     times = first.start_ns, last.envelope.end_ns, last.envelope.span_id, last.envelope.parent_span_id
-    root = Call(PIPELINE, name, "pipeline", wiring, (), final, None, None, last.piece.error, *times)
-    asked = min(calls.spans, key=lambda span: (span.piece.query is None, span.envelope.start_ns)).piece
+    root = Call(PIPELINE, name, "pipeline", wiring, (), final, None, None, last.content.error, *times)
+    asked = min(calls.spans, key=lambda span: (span.content.query is None, span.envelope.start_ns)).content
     digest = hashlib.blake2b(f"{first.otel_trace_id}{first.span_id}".encode(), digest_size=10).hexdigest()
     missing = orphaned or len(calls.spans) >= MAX_CALLS or any(search.too_deep for search in group)
     return Trace(
@@ -146,9 +146,9 @@ def _final(group: list[_ImportedSearch], operators: list[_SpanNode], calls: _Cal
     """The last list that a chain returned or was given once the operators were done; else the one that is left."""
     done = max(span.envelope.end_ns for span in operators)
     for chain in reversed([chain for search in group for chain in search.chains if chain.envelope.end_ns >= done]):
-        if chain.piece.output is not None:
-            return chain.piece.output
-        if chain.envelope.start_ns >= done and len(given := list(filter(None, chain.piece.inputs))) == 1:
+        if chain.content.output is not None:
+            return chain.content.output
+        if chain.envelope.start_ns >= done and len(given := list(filter(None, chain.content.inputs))) == 1:
             return given[0]
     spare = calls.spare(calls.outermost)
     # A reranker whose input is unknown has been given something, and is the end of the line.
@@ -164,7 +164,7 @@ class _CallNumbering:
         self._names: dict[_SpanNode, str] = {}
         counts: Counter[str] = Counter()
         for span in sorted(self._positions, key=lambda span: span.envelope.start_ns):
-            counts[name := _component(span.piece.name)] += 1
+            counts[name := _component(span.content.name)] += 1
             self._names[span] = name if counts[name] == 1 else f"{name}#{counts[name]}"
         self.made: list[Call] = []
         self._taken: set[int] = set()
@@ -173,19 +173,19 @@ class _CallNumbering:
     def _add(self, siblings: list[_SpanNode], parent: int, outer: list[Call]) -> list[Call]:
         added: list[Call] = []
         for span in siblings:
-            piece, envelope, visible, after = span.piece, span.envelope, [*outer, *added], len(self.made)
+            content, envelope, visible, after = span.content, span.envelope, [*outer, *added], len(self.made)
             position = self._positions.get(span, PIPELINE)
-            inputs = tuple(self.edge(f"inputs[{slot}]", given, visible) for slot, given in enumerate(piece.inputs))
+            inputs = tuple(self.edge(f"inputs[{slot}]", given, visible) for slot, given in enumerate(content.inputs))
             nested = self._add(span.children, position, visible)
             if position == PIPELINE:
                 break
-            result = self.edge("return", piece.output, nested) if nested and piece.output else None
+            result = self.edge("return", content.output, nested) if nested and content.output else None
             self._taken.update(source for edge in inputs for source in edge.sources)
             wiring = Wiring(parent, after, inputs, (), result, _SHAPE)
-            kind = "retrieve" if piece.role == STORE else piece.role
+            kind = "retrieve" if content.role == STORE else content.role
             times = envelope.start_ns, envelope.end_ns, envelope.span_id, envelope.parent_span_id
-            lists = piece.inputs, piece.output, None
-            added.append(Call(position, self._names[span], kind, wiring, *lists, None, piece.error, *times))
+            lists = content.inputs, content.output, None
+            added.append(Call(position, self._names[span], kind, wiring, *lists, None, content.error, *times))
             self.made.append(added[-1])
         return added
 

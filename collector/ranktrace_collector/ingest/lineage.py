@@ -1,14 +1,13 @@
-"""Reading a lineage attribute that anyone may have sent. Only the collector needs this."""
+"""Reading a lineage attribute that anyone may have sent."""
 
 from __future__ import annotations
 
 import json
-import math
-import re
 from functools import lru_cache
-from typing import Any, NamedTuple, get_args
+from typing import Annotated, Any, NamedTuple, Self
 
 from google.protobuf.message import DecodeError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ranktrace.internal import (
     KINDS,
@@ -74,6 +73,10 @@ class Decoded(NamedTuple):
     labels: str | None = None
     documents: str | None = None
 
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.trace, self.position
+
 
 def decode_lineage(packed: bytes) -> Decoded:
     """Check everything that readers rely on, so that no stored span can crash one. Raises WireError."""
@@ -99,35 +102,36 @@ def decode_lineage(packed: bytes) -> Decoded:
         raise WireError("the operator has no name")
     has = message.HasField
     return Decoded(
-        trace,
-        position,
-        parent,
-        _text(message.pipeline),
-        name,
-        kind,
-        wiring,
-        _unpack(message.output) if has("output") else None,
-        _unpack(message.cut) if has("cut") else None,
-        _inputs(message.inputs, slots) if message.inputs else None,
-        _text(message.text) if has("text") else None,
-        _text(message.error) if has("error") else None,
-        message.complete,
-        message.received,
-        message.dropped if has("dropped") else None,
-        _text(message.run) if has("run") else None,
-        _text(message.query_id) if has("query_id") else None,
-        *(_search_fields(message) if position == PIPELINE else ()),
+        trace=trace,
+        position=position,
+        parent=parent,
+        pipeline=_text(message.pipeline),
+        name=name,
+        kind=kind,
+        wiring=wiring,
+        output=_unpack(message.output) if has("output") else None,
+        cut=_unpack(message.cut) if has("cut") else None,
+        inputs=_inputs(message.inputs, slots) if message.inputs else None,
+        text=_text(message.text) if has("text") else None,
+        error=_text(message.error) if has("error") else None,
+        complete=message.complete,
+        received=message.received,
+        dropped=message.dropped if has("dropped") else None,
+        run=_text(message.run) if has("run") else None,
+        query_id=_text(message.query_id) if has("query_id") else None,
+        **(_search_fields(message) if position == PIPELINE else {}),
     )
 
 
-def _search_fields(message: Any) -> tuple[Any, ...]:
+def _search_fields(message: Any) -> dict[str, Any]:
     labels, documents = _text(message.labels) or None, _text(message.documents) or None
     if labels:
         decode_object(labels, "labels")
     if documents and not all(type(entry) is dict for entry in decode_object(documents, "documents").values()):
         raise WireError("an entry of `documents` is not an object")
     query = _text(message.query) if message.HasField("query") else None
-    return message.operators, query, message.query_intact, labels, documents
+    fields = {"operators": message.operators, "query_intact": message.query_intact}
+    return fields | {"query": query, "labels": labels, "documents": documents}
 
 
 def _text(value: str | bytes) -> str:
@@ -181,83 +185,82 @@ def decode_object(text: str, what: str) -> dict[str, Any]:
     return value
 
 
-_REQUIRED: Any = object()
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
+class Checked(BaseModel):
+    """A JSON object in a span. Unknown members are ignored, so that later versions can add some."""
+
+    # With a bound on its length, a string is also refused if it has a lone surrogate, which cannot be stored.
+    model_config = ConfigDict(strict=True, str_min_length=0, defer_build=True)
+
+    @classmethod
+    def decode(cls, text: str, what: str) -> Self:
+        try:
+            return cls.model_validate(decode_object(text, what))
+        except ValidationError as error:
+            first = error.errors()[0]
+            # The rest of the path may be the sender's own text.
+            member = first["loc"][0] if first["loc"] else what
+            raise WireError(f"`{member}` in `{what}` is not valid: {first['msg']}") from None
 
 
-def typed_field(fields: Any, name: str, *types: type, default: Any = _REQUIRED) -> Any:
-    """A member of a JSON object. It may be null only if that is its default."""
-    value = fields.get(name, default) if type(fields) is dict else _REQUIRED
-    if value is None and default is None:
-        return None
-    if type(value) not in types or (type(value) is str and _SURROGATE.search(value)):
-        raise WireError(f"`{name}` is missing or of the wrong type")
-    return value
+Finite = Annotated[float, Field(ge=-1e300, le=1e300, allow_inf_nan=False)]
+_Position = Annotated[int, Field(ge=PIPELINE, lt=MAX_CALLS)]
 
 
-def finite_field(fields: Any, name: str, default: Any = _REQUIRED) -> float:
-    value = typed_field(fields, name, int, float, default=default)
-    if abs(value) > 1e300 or math.isnan(value):
-        raise WireError(f"`{name}` is not a finite number")
-    return float(value)
+class _InputJson(Checked):
+    argument: str
+    match: Match
+    sources: list[Annotated[int, Field(ge=0, lt=MAX_CALLS)]]
+    shape: str
+
+    def read(self) -> Input:
+        if not self.sources and self.match in ("same", "copy", "rescored"):
+            raise WireError("a matched input names no source")
+        return Input(**vars(self) | {"sources": tuple(self.sources)})
 
 
-def _choice(value: Any, choices: Any, name: str) -> Any:
-    if value not in get_args(choices):
-        raise WireError(f"`{name}` has an unknown value")
-    return value
+class _ArgumentJson(Checked):
+    name: str
+    origin: Origin
+    value: str | None = None
+    sources: list[_Position] = []
+    faithful: bool = True
+    fresh: bool | None = False
+
+    def read(self) -> Argument:
+        if self.value is not None:
+            decode_json(self.value, "value")
+        return Argument(**vars(self) | {"sources": tuple(self.sources)})
 
 
-def _position(value: Any, lowest: int, highest: int = MAX_CALLS - 1) -> int:
-    if type(value) is not int or not lowest <= value <= highest:
-        raise WireError("the wiring holds a position that is out of range")
-    return value
-
-
-def _edge(fields: Any) -> Input:
-    match = _choice(typed_field(fields, "match", str), Match, "match")
-    sources = tuple(_position(source, 0) for source in typed_field(fields, "sources", list))
-    if not sources and match in ("same", "copy", "rescored"):
-        raise WireError("a matched input names no source")
-    return Input(typed_field(fields, "argument", str), match, sources, typed_field(fields, "shape", str))
-
-
-def _argument(fields: Any) -> Argument:
-    if (value := typed_field(fields, "value", str, default=None)) is not None:
-        decode_json(value, "value")
-    return Argument(
-        typed_field(fields, "name", str),
-        _choice(typed_field(fields, "origin", str), Origin, "origin"),
-        value,
-        tuple(_position(source, PIPELINE) for source in typed_field(fields, "sources", list, default=[])),
-        typed_field(fields, "faithful", bool, default=True),
-        typed_field(fields, "fresh", bool, default=None) if "fresh" in fields else False,
-    )
+class _WiringJson(Checked):
+    parent: _Position = PIPELINE
+    after: int = Field(0, ge=0, le=MAX_CALLS)
+    inputs: list[_InputJson] = []
+    arguments: list[_ArgumentJson] = []
+    result: _InputJson | None = None
+    shape: str = ""
+    rule: str | None = None
+    flags: list[Flag] = []
+    cost: Finite = 0.0
+    cost_per_candidate: Finite = 0.0
 
 
 def decode_wiring(text: str) -> Wiring:
-    """Equal texts give the same object. Unknown members are ignored, so that later versions can add some."""
+    """Equal texts give the same object."""
     return _cached_wiring(text) if len(text) <= _CACHED_LENGTH else _wiring(text)
 
 
 def _wiring(text: str) -> Wiring:
     if len(text) > MAX_WIRING:
         raise WireError(f"the wiring is longer than {MAX_WIRING:,} characters")
-    fields = decode_object(text, "wiring")
-    if (rule := typed_field(fields, "rule", str, default=None)) is not None:
-        decode_object(rule, "rule")
-    result = typed_field(fields, "result", dict, default=None)
-    return Wiring(
-        parent=_position(fields.get("parent", PIPELINE), PIPELINE),
-        after=_position(fields.get("after", 0), 0, MAX_CALLS),
-        inputs=tuple(map(_edge, typed_field(fields, "inputs", list, default=[]))),
-        arguments=tuple(map(_argument, typed_field(fields, "arguments", list, default=[]))),
-        result=None if result is None else _edge(result),
-        shape=typed_field(fields, "shape", str, default=""),
-        rule=rule,
-        flags=tuple(_choice(flag, Flag, "flags") for flag in typed_field(fields, "flags", list, default=[])),
-        cost=finite_field(fields, "cost", 0.0),
-        cost_per_candidate=finite_field(fields, "cost_per_candidate", 0.0),
+    given = _WiringJson.decode(text, "wiring")
+    if given.rule is not None:
+        decode_object(given.rule, "rule")
+    return Wiring(**vars(given))._replace(
+        inputs=tuple(each.read() for each in given.inputs),
+        arguments=tuple(each.read() for each in given.arguments),
+        result=given.result.read() if given.result else None,
+        flags=tuple(given.flags),
     )
 
 

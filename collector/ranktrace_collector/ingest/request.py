@@ -7,23 +7,24 @@ import json
 import time
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from google.protobuf import json_format
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from pydantic import Field
 
 from ranktrace.internal import FEEDBACK_KEY, HEALTH_KEY, LINEAGE_KEY, PARTS_SCOPE, SCOPE, TRACE_ID, Feedback, InputError
-from ranktrace_collector.ingest.imported_spans import PLAIN, ImportedSpan, read_piece
-from ranktrace_collector.ingest.lineage import (
-    Decoded,
-    WireError,
-    decode_lineage,
-    decode_object,
-    finite_field,
-    typed_field,
-)
+from ranktrace_collector.ingest.imported_spans import PLAIN, ImportedSpan, read_span
+from ranktrace_collector.ingest.lineage import Checked, Decoded, Finite, WireError, decode_lineage
 
+MAX_BODY = 64 << 20
+"""Bytes of a request over the network, before and after decompression."""
+MAX_SAVED = 256 << 20
+"""Bytes of a request in a file, after decompression."""
+
+_LATEST_NS = 9 * 10**18  # In the year 2255, and within a signed 64-bit integer.
+_MAX_SERVICE = 1024
 _MAX_PARSED = 1 << 30
 _SMALL = 6 << 20
 """Bytes that stay within `_MAX_PARSED` whatever they hold. An empty span takes two, and hundreds once parsed."""
@@ -33,69 +34,6 @@ _FIXED_SIZES = {1: 8, 5: 4}
 class TooLargeError(InputError):
     def __init__(self) -> None:
         super().__init__("the request has too many spans or attributes to hold in memory; use smaller batches")
-
-
-def parse_request(body: bytes) -> ExportTraceServiceRequest:
-    """Raises protobuf's DecodeError, or TooLargeError."""
-    try:
-        if len(body) > _SMALL:
-            _room_left(body, 0, len(body), ExportTraceServiceRequest.DESCRIPTOR, _MAX_PARSED)
-        return ExportTraceServiceRequest.FromString(body)
-    except (IndexError, KeyError, RecursionError, UnicodeDecodeError):
-        raise DecodeError from None
-
-
-def check_json(body: bytes) -> None:
-    """OTLP's JSON has an object or an array in about every 30 bytes."""
-    if body.count(b"{") + body.count(b"[") > max(1 << 20, len(body) // 12):
-        raise TooLargeError
-
-
-def _room_left(body: bytes, at: int, end: int, message: Any, room: int) -> int:
-    """Protobuf's parser takes no limit on memory, so the messages are counted before it runs."""
-    size, nested = _layout(message)
-    if (room := room - size) < 0:
-        raise TooLargeError
-    while at < end:
-        tag, at = _varint(body, at)
-        if tag & 7 == 0:
-            _, at = _varint(body, at)
-        elif tag & 7 == 2:
-            length, at = _varint(body, at)
-            if inner := nested.get(tag >> 3):
-                room = _room_left(body, at, at + length, inner, room)
-            at += length
-        else:
-            at += _FIXED_SIZES[tag & 7]
-    if at > end:
-        raise DecodeError
-    return room
-
-
-@cache
-def _layout(message: Any) -> tuple[int, dict[int, Any]]:
-    """About how many bytes one such message takes in memory, and the types of those in it by field number."""
-    slots = 2 + sum(field.containing_oneof is None for field in message.fields)
-    return 16 * slots, {field.number: field.message_type for field in message.fields if field.message_type}
-
-
-def _varint(body: bytes, at: int) -> tuple[int, int]:
-    value = 0
-    for shift in range(0, 70, 7):
-        byte, at = body[at], at + 1
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value, at
-    raise DecodeError
-
-
-MAX_BODY = 64 << 20
-"""Bytes of a request over the network, before and after decompression."""
-MAX_SAVED = 256 << 20
-"""Bytes of a request in a file, after decompression."""
-
-_LATEST_NS = 9 * 10**18  # In the year 2255, and within a signed 64-bit integer.
-_MAX_SERVICE = 1024
 
 
 class Envelope(NamedTuple):
@@ -115,6 +53,21 @@ class ReceivedHealth(NamedTuple):
     process: str
     time_ns: int
     counts: str
+
+
+class _FeedbackJson(Checked):
+    id: str
+    trace: str = Field(pattern=f"^{TRACE_ID.pattern}$")
+    document: str
+    kind: Literal["click", "judgment"]
+    grade: Finite
+    time_ns: int = Field(ge=0, le=_LATEST_NS)
+
+
+class _HealthJson(Checked):
+    process: str
+    time_ns: int = Field(ge=0, le=_LATEST_NS)
+    counts: dict[str, Annotated[int, Field(ge=0, lt=1 << 63)]]
 
 
 @dataclass
@@ -174,16 +127,19 @@ def _add(delivery: Delivery, service: str, scope: str, span: Any) -> None:
                 delivery.spans.append((lineage, envelope))
             return
         if key == FEEDBACK_KEY:
-            delivery.feedback.append(_feedback(decode_object(attribute.value.string_value, key)))
+            delivery.feedback.append(Feedback(**vars(_FeedbackJson.decode(attribute.value.string_value, key))))
             return
         if key == HEALTH_KEY:
-            delivery.reports.append(_report(service, decode_object(attribute.value.string_value, key)))
+            report = _HealthJson.decode(attribute.value.string_value, key)
+            if not all(map(str.isprintable, report.counts)):
+                raise WireError("a health count has a name that is not printable")
+            delivery.reports.append(ReceivedHealth(service, report.process, report.time_ns, json.dumps(report.counts)))
             return
-    piece = read_piece(span, ours=scope == SCOPE)
+    imported = read_span(span, ours=scope == SCOPE)
     try:
-        delivery.staged.append((piece, _envelope(service, span, 0)))
+        delivery.staged.append((imported, _envelope(service, span, 0)))
     except WireError:
-        if piece.role != PLAIN:
+        if imported.role != PLAIN:
             raise
 
 
@@ -191,50 +147,75 @@ def _envelope(service: str, span: Any, size: int) -> Envelope:
     trace_id, span_id, parent_id = span.trace_id, span.span_id, span.parent_span_id
     if len(trace_id) != 16 or len(span_id) != 8 or len(parent_id) not in (0, 8):
         raise WireError("an OpenTelemetry trace id has 16 bytes and a span id has 8")
-    start, end = _time(span.start_time_unix_nano), _time(span.end_time_unix_nano)
+    if (start := span.start_time_unix_nano) > _LATEST_NS or (end := span.end_time_unix_nano) > _LATEST_NS:
+        raise WireError("a time is out of range")
     return Envelope(service, trace_id.hex(), int.from_bytes(span_id), int.from_bytes(parent_id), start, end, size)
 
 
-def _time(nanoseconds: int) -> int:
-    if not 0 <= nanoseconds <= _LATEST_NS:
-        raise WireError("a time is out of range")
-    return nanoseconds
+def parse_request(body: bytes) -> ExportTraceServiceRequest:
+    """Raises protobuf's DecodeError, or TooLargeError."""
+    try:
+        if len(body) > _SMALL:
+            _room_left(body, 0, len(body), ExportTraceServiceRequest.DESCRIPTOR, _MAX_PARSED)
+        return ExportTraceServiceRequest.FromString(body)
+    except (IndexError, KeyError, RecursionError, UnicodeDecodeError):
+        raise DecodeError from None
 
 
-def _feedback(fields: dict[str, Any]) -> Feedback:
-    trace, kind = typed_field(fields, "trace", str), typed_field(fields, "kind", str)
-    if not TRACE_ID.fullmatch(trace):
-        raise WireError("the trace id of feedback is not 32 hex digits")
-    if kind not in ("click", "judgment"):
-        raise WireError("feedback is a click or a judgment")
-    return Feedback(
-        typed_field(fields, "id", str),
-        trace,
-        typed_field(fields, "document", str),
-        kind,
-        finite_field(fields, "grade"),
-        _time(typed_field(fields, "time_ns", int)),
-    )
+def _check_json(body: bytes) -> None:
+    """OTLP's JSON has an object or an array in about every 30 bytes."""
+    if body.count(b"{") + body.count(b"[") > max(1 << 20, len(body) // 12):
+        raise TooLargeError
 
 
-def _report(service: str, fields: dict[str, Any]) -> ReceivedHealth:
-    counts = typed_field(fields, "counts", dict)
-    if not all(name.isprintable() and type(count) is int and 0 <= count < 1 << 63 for name, count in counts.items()):
-        raise WireError("a health count is a whole number under a printable name")
-    time_ns = _time(typed_field(fields, "time_ns", int))
-    return ReceivedHealth(service, typed_field(fields, "process", str), time_ns, json.dumps(counts))
+def _room_left(body: bytes, at: int, end: int, message: Any, room: int) -> int:
+    """Protobuf's parser takes no limit on memory, so the messages are counted before it runs."""
+    size, nested = _layout(message)
+    if (room := room - size) < 0:
+        raise TooLargeError
+    while at < end:
+        tag, at = _varint(body, at)
+        if tag & 7 == 0:
+            _, at = _varint(body, at)
+        elif tag & 7 == 2:
+            length, at = _varint(body, at)
+            if inner := nested.get(tag >> 3):
+                room = _room_left(body, at, at + length, inner, room)
+            at += length
+        else:
+            at += _FIXED_SIZES[tag & 7]
+    if at > end:
+        raise DecodeError
+    return room
+
+
+@cache
+def _layout(message: Any) -> tuple[int, dict[int, Any]]:
+    """About how many bytes one such message takes in memory, and the types of those in it by field number."""
+    slots = 2 + sum(field.containing_oneof is None for field in message.fields)
+    return 16 * slots, {field.number: field.message_type for field in message.fields if field.message_type}
+
+
+def _varint(body: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        byte, at = body[at], at + 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, at
+    raise DecodeError
 
 
 def is_json_object(line: bytes) -> bool:
     try:
-        check_json(line)
+        _check_json(line)
         return json.loads(line, object_pairs_hook=lambda pairs: ...) is ...
     except (ValueError, RecursionError):
         return False
 
 
 def from_json(body: bytes) -> bytes:
-    check_json(body)
+    _check_json(body)
     try:
         fields = json.loads(body, object_hook=_ids_as_base64)
         if not isinstance(fields, dict):

@@ -25,6 +25,7 @@ from ranktrace_collector.segments.files import (
     Segment,
     Unreadable,
     decoding,
+    format_of,
     hour_name,
     hour_start,
     overlapping,
@@ -34,14 +35,19 @@ from ranktrace_collector.segments.files import (
     slug,
 )
 from ranktrace_collector.segments.objects import Missing, Objects, together
-from ranktrace_collector.store.arrow import span_order, storable, time_ms
-from ranktrace_collector.store.interface import Outdated, Selection, Unavailable
+from ranktrace_collector.store.arrow import span_order, storable
+from ranktrace_collector.store.interface import Outdated, Selection, Unavailable, time_ms
 from ranktrace_collector.store.local import EVERY
+from ranktrace_collector.store.migrations import readable
 from ranktrace_collector.store.staging import NEAR_NS
 
 _NAME = re.compile(r"log/(\d+)-([0-9a-f]+)\.(retired\.json|removed\.parquet|horizon)", re.ASCII)
 _REMOVED, _APPLIED = ".removed.parquet", ".applied"
 _KEYS = pa.schema({"source": pa.string(), "key": pa.string(), "time_ms": pa.int64(), "written_ns": pa.int64()})
+
+_HOURS_LISTED = 32
+_CLOCKS_DIFFER_NS = 60 * 10**9
+_TIMED = ("spans", "run_spans", "staged", "joined", "notes", "learned")
 
 REMOVAL_NS = 3_600 * 10**9
 """A removal outlasts its rows, for a compaction that read them before it."""
@@ -224,11 +230,6 @@ def write(objects: Objects, parts: Sequence[Part], written_ns: int, *, new: bool
     return together(put, [part for part in parts if any(table.num_rows for table in part.tables)])
 
 
-_HOURS_LISTED = 32
-_CLOCKS_DIFFER_NS = 60 * 10**9
-_TIMED = ("spans", "run_spans", "staged", "joined", "notes", "learned")
-
-
 @dataclass(frozen=True)
 class Times:
     """Stretches of one length, by their starts in order."""
@@ -276,6 +277,8 @@ def list_store(files: Files, tables: Collection[str], within: Selection = EVERY)
         taken_ns = time.time_ns()
         before = read_log(files)
         found = _find(files.objects, tables, within)
+        # A newer version may have begun to write here since the store was opened.
+        readable(files.objects.place, max((format_of(each.name) for each in found if ".v" in each.name), default=1))
         after = read_log(files)
         # Segments retired meanwhile still count, as their successors may have been missed. But they may be gone too.
         if all(time_in(name) > time.time_ns() + _CLOCKS_DIFFER_NS for name in after.retired.keys() - before.retired):

@@ -14,6 +14,7 @@ import secrets
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -25,7 +26,8 @@ from cachetools import LRUCache, TTLCache
 from ranktrace.internal import InputError
 from ranktrace_collector.segments.objects import Objects, together
 from ranktrace_collector.store.interface import Damage, Outdated, Unavailable
-from ranktrace_collector.store.schema import SPANS, TABLES
+from ranktrace_collector.store.migrations import FORMAT, tables_at
+from ranktrace_collector.store.schema import TABLES
 
 HOUR_MS = 3_600_000
 END_MS = 1 << 48
@@ -37,16 +39,54 @@ TARGET = 64 << 20
 KINDS = {name: name for name in TABLES} | {"run_spans": "spans", "joined": "staged"}
 """The table in each top folder. `joined` holds staged spans together with the rows of `spans` that they make."""
 
-_KEPT = pa.schema({"time_ms": pa.int64(), "written_ns": pa.int64()})
-SCHEMAS = {kind: pa.unify_schemas([TABLES[table], _KEPT]) for kind, table in KINDS.items()}
-SCHEMAS["joined"] = pa.unify_schemas([SPANS, SCHEMAS["staged"]])
+KEPT = pa.schema({"time_ms": pa.int64(), "written_ns": pa.int64()})
+"""The columns that every segment has."""
+
+
+@cache
+def _schemas_at(version: int) -> dict[str, pa.Schema]:
+    tables = tables_at(version)
+    schemas = {kind: pa.unify_schemas([tables[table], KEPT]) for kind, table in KINDS.items()}
+    return schemas | {"joined": pa.unify_schemas([tables["spans"], schemas["staged"]])}
+
+
+SCHEMAS = _schemas_at(FORMAT)
 
 DAMAGED = ".damaged"
 """Added to the name of an object that is set aside."""
 
 _NAME = re.compile(
-    r"(\w+)(?:/[\w-]+)*/(\d+)-(\d+)-(\d+)-(\d+)-[0-9a-f]+\.(new|merged)\.parquet(?:\.damaged)?", re.ASCII
+    r"\w+(?:/[\w-]+)*/(?P<first>\d+)-(?P<last>\d+)-(?P<weight>\d+)-(?P<written>\d+)-[0-9a-f]+"
+    r"(?:\.v(?P<format>\d+))?\.(?P<state>new|merged)\.parquet(?:\.damaged)?",
+    re.ASCII,
 )
+
+_ROW_GROUP = 4_096
+"""About 2 MB of lists of 100, which is what reading one trace costs."""
+_SMALL = 4 << 20
+"""Up to this size, one request for the whole costs less than several for parts."""
+_NARROW = 128 << 10
+_FOOTER = 256 << 10
+_REMEMBERED = 128 << 20
+_FILTERED = ["trace", "time_ms", "run", "position", "otel_trace_id", "start_ns", "end_ns", "time_ns", "scope", "kind"]
+
+_SECONDS = 600
+_CONTENTS = {
+    "spans": "searches",
+    "run_spans": "a run's searches",
+    "staged": "searches across services or from other instrumentation",
+    "joined": "searches across services or from other instrumentation",
+    "notes": "feedback",
+    "reports": "health reports",
+    "runs": "runs",
+    "run_queries": "a run's queries",
+    "learned": "scores learned in live replays",
+    "results": "stored results",
+}
+
+log = logging.getLogger("ranktrace.collector")
+
+Answer = TypeVar("Answer")
 
 
 class Segment(NamedTuple):
@@ -76,16 +116,23 @@ class Segment(NamedTuple):
 
 
 def segment_name(folder: str, first_ms: int, last_ms: int, weight: int, written_ns: int, *, new: bool) -> str:
-    state = "new" if new else "merged"
+    """The format is in the name, so that an older version never takes a new column for damage."""
+    state = f"v{FORMAT}." * (FORMAT > 1) + ("new" if new else "merged")
     return f"{folder}/{first_ms}-{last_ms}-{weight}-{written_ns}-{secrets.token_hex(8)}.{state}.parquet"
+
+
+def format_of(name: str) -> int:
+    return int(found["format"] or 1) if (found := _NAME.fullmatch(name)) else 1
 
 
 def segments_of(sizes: dict[str, int]) -> list[Segment]:
     """Other files, such as those a desktop leaves, are passed over."""
     return [
-        Segment(int(found[2]), int(found[3]), name, size, int(found[4]), int(found[5]), found[6] == "new")
+        Segment(
+            int(at["first"]), int(at["last"]), name, size, int(at["weight"]), int(at["written"]), at["state"] == "new"
+        )
         for name, size in sizes.items()
-        if (found := _NAME.fullmatch(name))
+        if (at := _NAME.fullmatch(name))
     ]
 
 
@@ -137,23 +184,6 @@ def time_holding(amount: float, shares: Sequence[tuple[int, int, float]]) -> int
     return low
 
 
-_SECONDS = 600
-_CONTENTS = {
-    "spans": "searches",
-    "run_spans": "a run's searches",
-    "staged": "searches across services or from other instrumentation",
-    "joined": "searches across services or from other instrumentation",
-    "notes": "feedback",
-    "reports": "health reports",
-    "runs": "runs",
-    "run_queries": "a run's queries",
-    "learned": "scores learned in live replays",
-    "results": "stored results",
-}
-
-log = logging.getLogger("ranktrace.collector")
-
-
 class Unreadable(Exception):
     """The bytes are not what was written."""
 
@@ -169,15 +199,19 @@ def decoding() -> Iterator[None]:
         raise Unreadable(str(error).partition("\n")[0]) from None
 
 
-def footer(kind: str, tail: pa.Buffer) -> pq.FileMetaData:
+def footer(name: str, tail: pa.Buffer) -> pq.FileMetaData:
     with decoding():
         file = pq.ParquetFile(pa.BufferReader(tail))
-        if not file.schema_arrow.equals(SCHEMAS[kind]):
+        if _types(file.schema_arrow) != _types(_schemas_at(format_of(name))[name.partition("/")[0]]):
             raise Unreadable("its columns are not those of its table")
         metadata = file.metadata
         if metadata.num_rows != sum(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)):
             raise Unreadable("its footer miscounts its rows")
     return metadata
+
+
+def _types(schema: pa.Schema) -> dict[str, pa.DataType]:
+    return dict(zip(schema.names, schema.types, strict=True))
 
 
 def column_extents(metadata: pq.FileMetaData, size: int) -> np.ndarray:
@@ -244,18 +278,6 @@ class Damages:
             f"the store is missing {_CONTENTS[segment.kind]}{when}: {self._objects.place.rstrip('/')}/{segment.name} "
             "is damaged and set aside. Put a sound copy back as a .parquet file, or move it away to accept the loss"
         )
-
-
-_ROW_GROUP = 4_096
-"""About 2 MB of lists of 100, which is what reading one trace costs."""
-_SMALL = 4 << 20
-"""Up to this size, one request for the whole costs less than several for parts."""
-_NARROW = 128 << 10
-_FOOTER = 256 << 10
-_REMEMBERED = 128 << 20
-_FILTERED = ["trace", "time_ms", "run", "position", "otel_trace_id", "start_ns", "end_ns", "time_ns", "scope", "kind"]
-
-Answer = TypeVar("Answer")
 
 
 def parquet(tables: Sequence[pa.Table]) -> pa.Buffer:
@@ -352,7 +374,7 @@ class Files:
 
     def _small(self, name: str, size: int) -> pa.Buffer:
         def check(content: pa.Buffer) -> None:
-            metadata = footer(name.partition("/")[0], content)
+            metadata = footer(name, content)
             every = dict.fromkeys(range(metadata.num_row_groups), range(metadata.num_columns))
             check_pages(metadata, content, every)
 
@@ -364,7 +386,7 @@ class Files:
             # A Parquet file ends with its footer, that footer's length, and four letters.
             if tail.size < (length := int.from_bytes(tail.to_pybytes()[-8:-4], "little") + 8) <= size:
                 tail = self._fetch(name, size, size - length, length)
-            extents = column_extents(metadata := footer(name.partition("/")[0], tail), size)
+            extents = column_extents(metadata := footer(name, tail), size)
             return _Columns(metadata, extents, np.zeros(extents.shape[:2], bool))
 
         return cast(_Columns, self._remembered(self._columns, name, lambda: self._sound(name, attempt)))

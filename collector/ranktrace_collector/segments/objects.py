@@ -15,13 +15,11 @@ from typing import TypeVar
 import pyarrow as pa
 from pyarrow import fs
 
-from ranktrace.internal import FOLDER_MODE, InputError, make_folder, private
+from ranktrace.internal import DRAFT, FOLDER_MODE, InputError, make_folder, private, sync
 from ranktrace_collector.store.arrow import storable
-from ranktrace_collector.store.database import sync_folder
+from ranktrace_collector.store.database import Permissions
 from ranktrace_collector.store.interface import S3, Outdated, Unavailable
-from ranktrace_collector.store.permissions import Permissions
 
-_DRAFT = ".part"
 _AT_ONCE = 16
 _LISTINGS = _WRITES = 3
 
@@ -131,12 +129,12 @@ class _Folder(Objects):
     def make(self) -> None:
         try:
             make_folder(Path(self._root))
-            sync_folder(Path(self._root).parent)
+            sync(Path(self._root).parent)
         except OSError as error:
             raise InputError(f"cannot make a store at {self.place}: {error.strerror}; choose another place") from None
 
     def tidy(self, seconds: float) -> None:
-        for draft in Path(self._root).glob(f".*{_DRAFT}"):
+        for draft in Path(self._root).glob(f".*{DRAFT}"):
             with contextlib.suppress(OSError):
                 if draft.stat().st_mtime <= time.time() - seconds:
                     (draft.rmdir if draft.is_dir() else draft.unlink)()
@@ -172,7 +170,7 @@ class _Folder(Objects):
                     self._make_inside(folder, permissions)
             draft.replace(root / name)
         for folder in folders:
-            sync_folder(folder)
+            sync(folder)
 
     def _make_inside(self, folder: Path, permissions: Permissions) -> None:
         """It appears with its permissions, or a killed writer could leave one that other users cannot list."""
@@ -188,7 +186,7 @@ class _Folder(Objects):
     @contextlib.contextmanager
     def _draft(self) -> Iterator[Path]:
         """Beside the marker, where a draft that a killed process left is cheap to find."""
-        draft = Path(self._root, f".{secrets.token_hex(8)}{_DRAFT}")
+        draft = Path(self._root, f".{secrets.token_hex(8)}{DRAFT}")
         try:
             yield draft
         finally:

@@ -6,12 +6,9 @@ A collector cannot join staged spans, since the others may have gone to any coll
 
 from __future__ import annotations
 
-import contextlib
-import json
-import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -19,35 +16,61 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from cachetools import LRUCache
 
-from ranktrace.internal import InputError, Trace, encode_request
-from ranktrace_collector.ingest.imported_spans import PLAIN
+from ranktrace.internal import Trace, encode_request
+from ranktrace_collector.ingest.imported_spans import PLAIN, stored_field
 from ranktrace_collector.ingest.lineage import Decoded
 from ranktrace_collector.ingest.request import Envelope, decode_request
-from ranktrace_collector.segments.catalog import Listing, Times, in_order, list_store, narrowed, shaped
-from ranktrace_collector.segments.engine import Engine, address, scan
+from ranktrace_collector.segments.catalog import Listing, Times, in_order, shaped
 from ranktrace_collector.segments.files import (
+    KEPT,
     KINDS,
     SCHEMAS,
     Files,
     Segment,
-    Unreadable,
     by_folder,
+    format_of,
     holding,
     overlapping,
     repeated,
 )
-from ranktrace_collector.segments.objects import Missing, Objects
 from ranktrace_collector.store import deletion, staging
 from ranktrace_collector.store.arrow import span_table
 from ranktrace_collector.store.database import Cursor
-from ranktrace_collector.store.interface import Outdated, Selection
-from ranktrace_collector.store.local import EVERY, among
-from ranktrace_collector.store.schema import FORMAT, KEYS, TABLES, VIEWS
+from ranktrace_collector.store.migrations import select_list
+from ranktrace_collector.store.schema import KEYS, TABLES, VIEWS, among, literal, sql_type
 
 # Feedback from a fast clock is dated anew each time that it is sent, and the first copy stands.
 _LATEST = {"notes": "-time_ns", "reports": "time_ns", "learned": "added_ns", "results": "added_ns"}
 _HOLDS = {"spans": "trace IS NOT NULL", "staged": "trace IS NULL"}
 """Each table's rows in a `joined` segment."""
+_TELLS = f"coalesce({stored_field('role')}, '') != '{PLAIN}'"
+"""An application's other spans are kept only to link those of a search."""
+SCHEME = "segment://"
+
+
+def address(segment: Segment) -> str:
+    return f"{SCHEME}{segment.size}/{segment.name}"
+
+
+def scan(segments: Iterable[Segment]) -> str:
+    return f"read_parquet([{', '.join(literal(address(each)) for each in segments)}], hive_partitioning = false)"
+
+
+def _select(table: str, segments: Iterable[Segment], also: str = "") -> str:
+    """A query for the table's rows in these segments, whatever their formats."""
+    groups = defaultdict(list)
+    for each in segments:
+        groups[format_of(each.name), each.kind == "joined"].append(each)
+    kept = "".join(f", {name}" for name in KEPT.names if name not in TABLES[table].names)
+    return " UNION ALL ".join(
+        f"SELECT {select_list(table, version)}{kept}{also} FROM {scan(own)} WHERE {_HOLDS[table] if joined else 'true'}"
+        for (version, joined), own in groups.items()
+    )
+
+
+@cache
+def _nothing(table: str) -> str:
+    return ", ".join(f'NULL::{sql_type(each.type)} AS "{each.name}"' for each in SCHEMAS[table])
 
 
 def removal_key(table: str) -> str:
@@ -56,24 +79,6 @@ def removal_key(table: str) -> str:
         return "trace"
     parts = ("array_to_string(received, chr(10))" if part == "received" else part for part in KEYS[table])
     return f"md5(concat_ws(chr(10), {', '.join(parts)}))"
-
-
-def columns(table: str) -> str:
-    return ", ".join(f'"{name}"' for name in SCHEMAS[table].names)
-
-
-@cache
-def _nothing(table: str) -> str:
-    return ", ".join(f'NULL::{_sql_type(each.type)} AS "{each.name}"' for each in SCHEMAS[table])
-
-
-def _sql_type(kind: pa.DataType) -> str:
-    if pa.types.is_list(kind):
-        return f"{_sql_type(kind.value_type)}[]"
-    if pa.types.is_struct(kind):
-        return f"STRUCT({', '.join(f'{each.name} {_sql_type(each.type)}' for each in kind)})"
-    # DuckDB knows the other types by Arrow's names.
-    return str(kind)
 
 
 def distinct(table: str, rows: str) -> str:
@@ -118,14 +123,9 @@ class StoreView:
 
     def visible(self, table: str, segments: Sequence[Segment], also: str = "") -> str:
         """A query for the table's rows in these segments that the log leaves."""
-        joined = [each for each in segments if each.kind == "joined"]
-        plain = [each for each in segments if each.kind != "joined"]
-        scans = [f"SELECT {columns(table)}{also} FROM {scan(plain)}"] if plain else []
-        if joined:
-            scans.append(f"SELECT {columns(table)}{also} FROM {scan(joined)} WHERE {_HOLDS[table]}")
-        if not scans:
+        if not segments:
             return f"SELECT {_nothing(table)} WHERE false"
-        return self.left(table, " UNION ALL ".join(scans), segments)
+        return self.left(table, _select(table, segments, also), segments)
 
     def left(self, table: str, rows: str, segments: Sequence[Segment]) -> str:
         """What the log leaves of rows from the time of these segments."""
@@ -149,8 +149,8 @@ class StoreView:
                 times = pc.min_max(keys["time_ms"]).as_py()
                 near = {address(s): s for s in of_kind if s.first_ms <= times["max"] and s.last_ms >= times["min"]}
                 if near:
-                    where = f"{_HOLDS[table] if kind == 'joined' else 'true'} AND {self._is_removed(table, keys)}"
-                    query = f"SELECT DISTINCT filename FROM {scan(near.values())} WHERE {where}"
+                    rows = _select(table, near.values(), ", filename")
+                    query = f"SELECT DISTINCT filename FROM ({rows}) WHERE {self._is_removed(table, keys)}"
                     found |= {near[name] for (name,) in self.cursor.execute(query).fetchall()}
         return found
 
@@ -173,7 +173,7 @@ class StoreView:
             FROM ({rows}) LEFT JOIN ({chosen}) USING (time_ms, trace, position, filename)
             WHERE heads IS NOT NULL OR trace NOT IN (FROM {name})"""
         others = sorted(set(segments).difference(mixed))
-        return f"FROM ({self.visible('spans', others)}) UNION ALL {once}" if others else once
+        return f"FROM ({self.visible('spans', others)}) UNION ALL BY NAME {once}" if others else once
 
     def show(self, table: str, rows: str, once: str | None = None) -> None:
         """Make the table of the store from a query for its rows, and one for each of them `once`."""
@@ -200,10 +200,6 @@ class StoreView:
             self.cursor.execute(f"CREATE TEMP VIEW {name} AS {VIEWS[name]}")
 
 
-_TELLS = f"coalesce(piece ->> 0, '') != '{PLAIN}'"
-"""An application's other spans are kept only to link those of a search."""
-
-
 class _JoinedTrace(NamedTuple):
     trace: Trace
     imported: bool
@@ -223,7 +219,9 @@ class Assembled(NamedTuple):
         """A query for spans of `joined` segments, brought up to date."""
         if len(self.replaced):
             stored = f"FROM ({stored}) ANTI JOIN {snapshot.named(self.replaced)} ON trace = id"
-        return f"FROM ({stored}) UNION ALL FROM {snapshot.named(self.spans)}" if self.spans.num_rows else stored
+        if not self.spans.num_rows:
+            return stored
+        return f"FROM ({stored}) UNION ALL BY NAME FROM {snapshot.named(self.spans)}"
 
 
 _NOTHING = Assembled(SCHEMAS["spans"].empty_table(), pa.array([], pa.string()), [])
@@ -247,7 +245,7 @@ class Assembler:
         def show(assembled: Assembled) -> Assembled:
             nonlocal shown
             if assembled is not shown:
-                rows, shown = f"FROM ({own}) UNION ALL FROM ({assembled.over(snapshot, stored)})", assembled
+                rows, shown = f"FROM ({own}) UNION ALL BY NAME FROM ({assembled.over(snapshot, stored)})", assembled
                 snapshot.show("spans", rows, rows)
             return assembled
 
@@ -298,8 +296,7 @@ class Assembler:
         if unknown := {state[0]: state for state in states if state[0] not in made}:
             name = snapshot.named(pa.array(unknown, pa.string()))
             query = distinct("staged", f"FROM ({rows}) SEMI JOIN {name} ON otel_trace_id = id")
-            spans = snapshot.cursor.execute(f"SELECT {', '.join(TABLES['staged'].names)} FROM ({query})").fetchall()
-            across, imported = staging.made_of(list(map(staging.from_row, spans)))
+            across, imported = staging.made_of(staging.read(snapshot.cursor, query))
             fresh = defaultdict(list)
             for number, trace in enumerate([*across, *imported]):
                 decoded = decode_request(encode_request([trace])).spans
@@ -325,7 +322,7 @@ def _rows(searches: list[_JoinedTrace]) -> pa.Table:
     if not (spans := [span for search in searches for span in search.spans]):
         return SCHEMAS["spans"].empty_table()
     written = pa.array([search.written_ns for search in searches for _ in search.spans], pa.int64())
-    return in_order(shaped("spans", span_table(spans, [False] * len(spans)).append_column("written_ns", written)))
+    return in_order(shaped("spans", span_table(spans).append_column("written_ns", written)))
 
 
 def _doubles(cursor: Cursor, imported: list[Trace]) -> list[str]:
@@ -355,78 +352,3 @@ def _doubled(snapshot: StoreView, joined: list[Segment], own: list[Segment]) -> 
     if doubles := staging.unlinked_doubles(cursor, cursor.execute(alike).fetchall()):
         found += cursor.sql(f"SELECT otel_trace_id FROM spans WHERE {among(doubles)}").to_arrow_table()[0].chunks
     return found
-
-
-MARKER = "ranktrace.json"
-_BAD_FOOTER = re.compile("TProtocolException|don't know what type|metadata is corrupt|Failed to read file")
-
-
-def is_store(objects: Objects) -> bool:
-    try:
-        version = json.loads(objects.get(MARKER).to_pybytes())["format"]
-    except Missing:
-        return False
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
-        raise InputError(
-            f"{objects.place} is not a ranktrace store; give --db another place, "
-            f'or if only its {MARKER} is damaged, write {{"format": {FORMAT}}} to that'
-        ) from None
-    if version != FORMAT:
-        raise InputError(f"{objects.place} has format {version}, and this version reads {FORMAT}; upgrade ranktrace")
-    return True
-
-
-def contents(objects: Objects) -> list[str]:
-    """At the top, less what an empty volume holds."""
-    return [name for name in objects.children("") if not name.startswith(".") and name != "lost+found"]
-
-
-def mark(objects: Objects) -> None:
-    objects.put(MARKER, json.dumps({"format": FORMAT}).encode())
-
-
-class SegmentReader:
-    def __init__(self, objects: Objects, memory: int, *, read_only: bool = False) -> None:
-        self.objects, self.files = objects, Files(objects, read_only=read_only)
-        self.engine, self.assembler = Engine(self.files, memory), Assembler()
-
-    def list(self, tables: Collection[str], within: Selection = EVERY) -> Listing:
-        return narrowed(self.files, list_store(self.files, tables, within))
-
-    @contextlib.contextmanager
-    def bare(self, listing: Listing) -> Iterator[StoreView]:
-        """With no table shown yet."""
-        try:
-            with self.engine.cursor() as cursor:
-                yield StoreView(self.files, cursor, listing)
-        except InputError as error:
-            if _BAD_FOOTER.search(str(error)):
-                self._find_bad_footer(listing)
-            raise
-
-    def _find_bad_footer(self, listing: Listing) -> None:
-        """DuckDB refuses some that pyarrow takes, and seldom says whose it was."""
-        for segment in listing.live:
-            try:
-                with self.engine.cursor() as cursor:
-                    cursor.execute(f"SELECT max(hash(rows)) FROM {scan([segment])} rows").fetchall()
-            except InputError as error:
-                if not _BAD_FOOTER.search(str(error)):
-                    raise
-                self.files.damages.set_aside(segment.name, Unreadable("its footer cannot be decoded"))
-                raise Outdated(f"{segment.name} is damaged and was set aside; try again to go on without it") from None
-
-    @contextlib.contextmanager
-    def snapshot(self, tables: Collection[str], within: Selection = EVERY) -> Iterator[StoreView]:
-        if "staged" in tables:
-            tables = {*tables, "spans"}
-        with self.bare(listing := self.list(tables, within)) as snapshot:
-            self.files.fetch(listing.live)
-            snapshot.show_small(tables)
-            if "spans" in tables:
-                self.assembler.show(snapshot)
-            if "staged" in tables:
-                staged = snapshot.visible("staged", listing.of("staged", "joined"))
-                snapshot.show("staged", staged, distinct("staged", telling(staged)))
-            snapshot.show_views(tables)
-            yield snapshot

@@ -1,4 +1,4 @@
-"""The store's interface over segments."""
+"""The store's interface over segments, and a backup's way of filling new ones."""
 
 from __future__ import annotations
 
@@ -18,14 +18,20 @@ import pyarrow.compute as pc
 
 from ranktrace.internal import InputError, spool_folder
 from ranktrace_collector.ingest.request import Delivery
-from ranktrace_collector.segments import compaction, files
-from ranktrace_collector.segments import retention as _retention
-from ranktrace_collector.segments.catalog import parts_of, time_of, write
+from ranktrace_collector.segments import catalog, compaction, files
+from ranktrace_collector.segments.catalog import Listing, Times, parts_of, time_of, write
+from ranktrace_collector.segments.compaction import (
+    PRODUCTION,
+    behind_horizon,
+    join_staged,
+    shares_left,
+    sweep,
+    used_bytes,
+)
 from ranktrace_collector.segments.files import KINDS
 from ranktrace_collector.segments.objects import objects_at, together
-from ranktrace_collector.segments.retention import sweep
-from ranktrace_collector.segments.rewrite import GRACE_MS, Rewriting, join
-from ranktrace_collector.segments.snapshot import MARKER, SegmentReader, contents, is_store, mark
+from ranktrace_collector.segments.reader import MARKER, SegmentReader, contents, mark, marked_format
+from ranktrace_collector.segments.snapshot import removal_key
 from ranktrace_collector.store import deletion as _deletion
 from ranktrace_collector.store import staging
 from ranktrace_collector.store.arrow import span_table, table_of
@@ -42,13 +48,17 @@ from ranktrace_collector.store.interface import (
     retried,
 )
 from ranktrace_collector.store.local import EVERY, TRACES, LocalStore, following
+from ranktrace_collector.store.migrations import FORMAT
 from ranktrace_collector.store.schema import COMPLETE, TABLES
 
 _RECENT = 200_000
-
+_UNFINISHED = "log/deleting"
+"""There from a deletion's entry until its bytes are gone."""
+_GRACE_MS = 3_600_000
+"""For segments that retention takes. They are few and large, so they can wait for the longest reads."""
 _OF_RUNS = ("run_spans", "run_queries", "staged", "joined")
 
-Part = TypeVar("Part")
+Item = TypeVar("Item")
 
 log = logging.getLogger("ranktrace.collector")
 
@@ -60,7 +70,7 @@ def open_segments(
     objects = objects_at(place)
     spool = None if objects.remote else spool_folder(Path(place))
     # Another collector may be making the store at this moment.
-    if not is_store(objects) and MARKER not in (found := contents(objects)):
+    if not marked_format(objects) and MARKER not in (found := contents(objects)):
         if found:
             file = "" if spool is None else f", or a file such as {Path(place, 'traces.duckdb')}"
             raise InputError(f"{place} holds other things, and is no store; give --db an empty folder or prefix{file}")
@@ -68,30 +78,25 @@ def open_segments(
             raise InputError(f"there is no store at {place}; `ranktrace serve --db` makes one there")
         objects.make()
         mark(objects)
-    shelf = SegmentReader(objects, memory, read_only=read_only)
-    with contextlib.closing(shelf.engine):
-        yield SegmentStore(shelf, read_only=read_only, spool=spool)
+    reader = SegmentReader(objects, memory, read_only=read_only)
+    with contextlib.closing(reader.engine):
+        yield SegmentStore(reader, read_only=read_only, spool=spool)
 
 
 class SegmentStore(LocalStore):
-    def __init__(self, shelf: SegmentReader, *, read_only: bool, spool: Path | None) -> None:
-        super().__init__(threading.Lock(), shelf.engine.spill, read_only=read_only, spool=spool)
-        self._shelf = shelf
+    def __init__(self, reader: SegmentReader, *, read_only: bool, spool: Path | None) -> None:
+        super().__init__(threading.Lock(), reader.engine.spill, read_only=read_only, spool=spool)
+        self._reader, self._marked = reader, False
         self._recent: tuple[set[int], set[int]] = set(), set()
         """Hashes of what this process wrote lately. They count retries, but spare no write: it may be deleted since."""
 
     @contextlib.contextmanager
     def _cursor(self, tables: Collection[str], within: Selection = EVERY) -> Iterator[Cursor]:
-        with self._shelf.snapshot(tables, within) as snapshot:
+        with self._reader.snapshot(tables, within) as snapshot:
             if not snapshot.listing.live:
                 # A replay must not take a lost mount for the end of its traces.
                 self.check()
             yield snapshot.cursor
-
-    def _rows(
-        self, tables: Collection[str], query: str, *parameters: Any, within: Selection = EVERY
-    ) -> list[tuple[Any, ...]]:
-        return retried(partial(super()._rows, tables, query, *parameters, within=within))
 
     def summaries(self, selection: Selection, limit: int) -> tuple[int, list[TraceSummary]]:
         return retried(partial(super().summaries, selection, limit))
@@ -100,12 +105,12 @@ class SegmentStore(LocalStore):
         return _begun(partial(super().sql, query, seconds=seconds))
 
     def dump(self, names: Sequence[str]) -> Iterator[tuple[str, pa.RecordBatch]]:
-        """A run that lacks a piece is left out, since nothing in the copy would show that it does."""
+        """A run that lacks a segment is left out, since nothing in the copy would show that it does."""
         lacking: list[str] = []
         if "runs" in names:
             runs = self.runs()
-            retried(lambda: self._shelf.files.check(self._shelf.list(["run_queries", "spans"]).of(*_OF_RUNS)))
-            if self._shelf.list(["run_queries", "spans"]).damaged:
+            retried(lambda: self._reader.files.check(self._reader.list(["run_queries", "spans"]).of(*_OF_RUNS)))
+            if self._reader.list(["run_queries", "spans"]).damaged:
                 lacking = [run.id for run in runs if retried(partial(self._lacking, run.id))]
         for run in lacking:
             log.warning("the run %s lacks a damaged segment, and is left out", run)
@@ -116,28 +121,28 @@ class SegmentStore(LocalStore):
     def run_queries(self, run: str) -> list[RunQuery]:
         """All that scores a run starts here, and a part of one would give wrong figures."""
         if lacking := retried(partial(self._lacking, run)):
-            raise InputError(f"the run {run} cannot be used, as {self._shelf.files.damages.describe(lacking[0])}")
+            raise InputError(f"the run {run} cannot be used, as {self._reader.files.damages.describe(lacking[0])}")
         return super().run_queries(run)
 
     def _lacking(self, run: str) -> list[files.Segment]:
         within = Selection(run=run)
-        listing = self._shelf.list(["run_queries", "spans"], within)
-        self._shelf.files.check(listing.of("run_spans", "run_queries"))
+        listing = self._reader.list(["run_queries", "spans"], within)
+        self._reader.files.check(listing.of("run_spans", "run_queries"))
         if own := [each for each in listing.damaged if each.kind in ("run_spans", "run_queries")]:
             return own
         if not (listing.of("staged", "joined") or listing.damaged):
             return []
         # Searches across services lie among production's.
         rows = self._rows(["run_queries"], "SELECT trace FROM run_queries WHERE run = ?", run, within=within)
-        near = self._shelf.list(["staged"], replace(within, ids=tuple(trace for (trace,) in rows if trace)))
-        self._shelf.files.check(near.live)
+        near = self._reader.list(["staged"], replace(within, ids=tuple(trace for (trace,) in rows if trace)))
+        self._reader.files.check(near.live)
         whole = f"SELECT trace FROM spans WHERE run = ? GROUP BY trace HAVING {COMPLETE}"
         if near.damaged and set(rows).difference([(None,)], self._rows(["spans"], whole, run, within=within)):
             return list(near.damaged)
         return []
 
     def damage(self) -> list[Damage]:
-        return self._shelf.files.damages.recent()
+        return self._reader.files.damages.recent()
 
     def page(self, selection: Selection, after: str) -> pa.RecordBatch:
         return retried(partial(self._page, selection, after))
@@ -145,7 +150,7 @@ class SegmentStore(LocalStore):
     def _page(self, selection: Selection, after: str) -> pa.RecordBatch:
         """A page opens only the next few segments."""
         selection = following(selection, after)
-        ahead = [] if selection.ids else self._shelf.list(TRACES, selection).of("spans", "run_spans", "joined")
+        ahead = [] if selection.ids else self._reader.list(TRACES, selection).of("spans", "run_spans", "joined")
         since, end = selection.since_ms or 0, files.END_MS if selection.until_ms is None else selection.until_ms
         shares = [(max(since, each.first_ms), each.last_ms, each.weight) for each in ahead if each.last_ms >= since]
         weight = files.TARGET
@@ -156,22 +161,28 @@ class SegmentStore(LocalStore):
         return super().page(replace(selection, since_ms=since), after)
 
     def check(self) -> None:
-        if not is_store(self._shelf.objects):
-            raise Unavailable(f"the store at {self._shelf.objects.place} has gone; is it mounted?")
+        self._format()
 
-    @property
-    def _changed(self) -> SegmentReader:
+    def _format(self) -> int:
+        if (version := marked_format(self._reader.objects)) is None:
+            raise Unavailable(f"the store at {self._reader.objects.place} has gone; is it mounted?")
+        return version
+
+    def _check_writable(self) -> None:
+        objects = self._reader.objects
         if self.read_only:
-            raise InputError(f"the store {self._shelf.objects.place} is read-only here")
-        if not self._shelf.objects.remote:
-            # Without its mount, a shared folder is a local one that nobody reads.
-            self.check()
-        return self._shelf
+            raise InputError(f"the store {objects.place} is read-only here")
+        # Without its mount, a shared folder is a local one that nobody reads.
+        if not (objects.remote and self._marked) and self._format() < FORMAT:
+            # Before the first segment of this format, so that older versions refuse the store and not miss rows.
+            mark(objects)
+        self._marked = True
 
     def _write(self, tables: dict[str, pa.Table], written_ns: int = 0) -> None:
         written_ns = written_ns or time.time_ns()
         parts = [part for table, rows in tables.items() for part in parts_of(table, rows, written_ns)]
-        write(self._changed.objects, parts, written_ns, new=True)
+        self._check_writable()
+        write(self._reader.objects, parts, written_ns, new=True)
 
     def _keep(self, deliveries: Sequence[Delivery]) -> list[int]:
         rows: dict[str, dict[Hashable, Any]] = {"spans": {}, "staged": {}, "notes": {}, "reports": {}}
@@ -179,12 +190,12 @@ class SegmentStore(LocalStore):
         for number, delivery in enumerate(deliveries):
             for table, key, row, counted in _arrivals(delivery):
                 rows[table].setdefault(key, row)
-                if counted and not ((mark := hash(key)) in fresh or mark in young or mark in old):
-                    fresh.add(mark)
+                if counted and not ((seen := hash(key)) in fresh or seen in young or seen in old):
+                    fresh.add(seen)
                     counts[number] += 1
         spans = list(rows.pop("spans").values())
         tables = {table: table_of(table, found.values()) for table, found in rows.items() if found}
-        self._write(tables | ({"spans": span_table(spans, [False] * len(spans))} if spans else {}))
+        self._write(tables | ({"spans": span_table(spans)} if spans else {}))
         young |= fresh
         if len(young) > _RECENT:
             self._recent = young, set()
@@ -199,49 +210,126 @@ class SegmentStore(LocalStore):
     def _replace(self, table: str, rows: pa.Table) -> None:
         self._write({table: rows})
 
-    def discard_run(self, run: str) -> None:
-        def discard() -> None:
-            with _retention.erasing(self._changed) as (cursor, erase):
-                _deletion.discard_run(cursor, erase, run)
+    @contextlib.contextmanager
+    def _erasing(self, tables: Collection[str] = TABLES) -> Iterator[tuple[Cursor, _deletion.Erase]]:
+        """It takes effect with one entry in the log; compaction then takes the bytes."""
+        self._check_writable()
+        keys = []
+        with self._reader.snapshot(tables) as snapshot:
 
-        if self._rows(["spans"], "SELECT 1 FROM spans WHERE run = ? LIMIT 1", run, within=Selection(run=run)):
-            retried(discard)
+            def erase(table: str, condition: str, parameters: Any = None) -> None:
+                if table != "spans" and not any(KINDS[each.kind] == table for each in snapshot.listing.live):
+                    return
+                found = snapshot.cursor.sql(
+                    f"""SELECT '{table}' AS source, {removal_key(table)} AS key, time_ms, max(written_ns) AS written_ns
+                    FROM ({snapshot.rows[table]}) WHERE {condition} GROUP BY 2, 3""",
+                    params=parameters,
+                )
+                keys.append(found.to_arrow_table())
 
-    def delete_results(self, scope: str, kind: str) -> None:
-        def delete() -> None:
-            with _retention.erasing(self._changed, ["results"]) as (_, erase):
-                _deletion.delete_results(erase, scope, kind)
-
-        retried(delete)
+            yield snapshot.cursor, erase
+        if keys:
+            catalog.remove(self._reader.objects, pa.concat_tables(keys))
 
     def delete(self, deletion: Deletion) -> Removed:
-        shelf = self._changed
-        resumed = _retention.UNFINISHED in shelf.objects.under("log")
-        traces, runs = retried(lambda: _retention.delete(shelf, self.spool, deletion))
+        def erase_rows() -> tuple[int, tuple[str, ...]]:
+            join_staged(self._reader)
+            with self._erasing() as (cursor, erase):
+                removed = _deletion.delete(cursor, erase, self.spool, deletion)
+                objects.put(_UNFINISHED, b"")
+            return removed
+
+        self._check_writable()
+        objects = self._reader.objects
+        resumed = _UNFINISHED in objects.under("log")
+        traces, runs = retried(erase_rows)
         try:
-            compaction.purge(shelf)
+            compaction.purge(self._reader)
         except InputError as error:
             raise InputError(f"{error}. {_deletion.UNFINISHED}") from None
-        listing = shelf.list(TABLES)
+        listing = self._reader.list(TABLES)
         if unsearched := [each.name for each in listing.damaged if _may_hold(each, deletion)]:
             raise InputError(
-                f"the rest is deleted, but {unsearched[0]} in {shelf.objects.place} is damaged and may hold some of "
+                f"the rest is deleted, but {unsearched[0]} in {objects.place} is damaged and may hold some of "
                 "it; put a sound copy back or destroy that file, and run the same command again"
             )
-        shelf.objects.delete(_retention.UNFINISHED)
-        return Removed(traces, runs, _retention.used_bytes(listing), resumed)
+        objects.delete(_UNFINISHED)
+        return Removed(traces, runs, used_bytes(listing), resumed)
 
     def prune(self, retention: Retention) -> Removed:
-        return retried(lambda: _retention.prune(self._changed, retention))
+        return retried(lambda: self._prune(retention))
 
-    def compact(self, grace_ms: int = GRACE_MS) -> compaction.Compacted:
-        return compaction.compact(self._changed, grace_ms)
+    def _prune(self, retention: Retention) -> Removed:
+        self._check_writable()
+        traces = self._discard_abandoned()
+        listing = self._reader.list(TABLES)
+        too_large = retention.max_bytes is not None and used_bytes(listing) > retention.max_bytes
+        if (age_ms := 0 if too_large else retention.max_age_ms) is not None:
+            traces += self._delete_after(listing, age_ms)
+            listing = self._reader.list(TABLES)
+        before = 0 if retention.max_age_ms is None else _deletion.ago(retention.max_age_ms)
+        shares = shares_left(listing, listing.of(*PRODUCTION))
+        if shares and retention.max_bytes is not None and (used := used_bytes(listing)) > retention.max_bytes:
+            # Runs may exceed the limit alone. A horizon in the future would then take feedback yet to come.
+            newest = max(last for _, last, _ in shares)
+            before = max(
+                before,
+                min(files.time_holding(used - 0.95 * retention.max_bytes, shares), newest + 1, _deletion.ahead(0)),
+            )
+        if before:
+            if any(each.first_ms < before for each in listing.of("staged")):
+                join_staged(self._reader)
+            with self._erasing(TABLES.keys() - {"results"}) as (cursor, erase):
+                traces += _deletion.erase_about_older(cursor, erase, before)
+            if any(first < before for first, _, _ in shares):
+                catalog.set_horizon(self._reader.objects, before)
+            listing = self._reader.list(TABLES)
+        taken = [each.name for each in listing.of("spans") if behind_horizon(each, listing.log) > each.last_ms]
+        catalog.retire(self._reader.objects, taken, _GRACE_MS)
+        sweep(self._reader)
+        return Removed(traces, (), used_bytes(listing))
+
+    def _delete_after(self, listing: Listing, age_ms: int) -> int:
+        time_ms = _deletion.ahead(age_ms)
+        if not any(each.last_ms > time_ms for each in listing.of(*PRODUCTION, "notes", "learned")):
+            return 0
+        if any(each.last_ms > time_ms for each in listing.of("staged")):
+            join_staged(self._reader)
+        with self._erasing() as (cursor, erase):
+            minutes = cursor.execute(_deletion.arrived_since(_deletion.ago(age_ms))).fetchall()
+            traces = _deletion.erase_later(cursor, erase, age_ms)
+        kept = Times(tuple(sorted(minute * _deletion.MINUTE_MS for (minute,) in minutes)), _deletion.MINUTE_MS)
+        later = (each for each in listing.of("spans") if each.first_ms > time_ms)
+        taken = [each.name for each in later if not kept.meet(each.first_ms, each.last_ms)]
+        catalog.retire(self._reader.objects, taken, _GRACE_MS)
+        return traces
+
+    def _discard_abandoned(self) -> int:
+        with self._reader.snapshot(["runs"]) as snapshot:
+            published = {
+                f"run_spans/{files.slug(run)}" for (run,) in snapshot.cursor.execute("SELECT id FROM runs").fetchall()
+            }
+        since, until = _deletion.in_progress()
+        old = [
+            each
+            for each in self._reader.list(["spans"]).of("run_spans")
+            if each.first_ms < since or each.last_ms > until
+        ]
+        # A run whose record is set aside was not abandoned.
+        if snapshot.listing.damaged or all(each.folder in published for each in old):
+            return 0
+        with self._erasing() as (cursor, erase):
+            return _deletion.discard_abandoned(cursor, erase)
+
+    def compact(self, grace_ms: int = compaction.GRACE_MS) -> compaction.Compacted:
+        self._check_writable()
+        return compaction.compact(self._reader, grace_ms)
 
 
-def _begun(read: Callable[[], Iterator[Part]]) -> Iterator[Part]:
+def _begun(read: Callable[[], Iterator[Item]]) -> Iterator[Item]:
     """A read can be made again only until its first part is given out."""
 
-    def begin() -> tuple[list[Part], Iterator[Part]]:
+    def begin() -> tuple[list[Item], Iterator[Item]]:
         parts = read()
         return list(islice(parts, 1)), parts
 
@@ -267,14 +355,14 @@ def _may_hold(segment: files.Segment, deletion: Deletion) -> bool:
 def _arrivals(delivery: Delivery) -> Iterator[tuple[str, Hashable, Any, bool]]:
     """Each span's table, key and row, and whether a receipt counts it."""
     for span in delivery.spans:
-        yield "spans", span[0][:2], span, True
+        yield "spans", span[0].key, span, True
     for content, envelope in delivery.staged:
         staged = staging.Staged(envelope, content)
         yield "staged", staged.key, staging.to_row(staged), not staged.plain
     for note in delivery.feedback:
-        yield "notes", note.id, note, True
+        yield "notes", note.id, note._asdict(), True
     for report in delivery.reports:
-        yield "reports", report[:3], report, True
+        yield "reports", (report.service, report.process, report.time_ns), report._asdict(), True
 
 
 def fill(place: str, tables: Iterable[tuple[str, pa.Table]]) -> None:
@@ -284,31 +372,30 @@ def fill(place: str, tables: Iterable[tuple[str, pa.Table]]) -> None:
     if any(name not in (*KINDS, "log") or objects.under(name) for name in contents(objects)):
         raise InputError(f"{place} is not empty, and nothing is overwritten; choose another place or empty it")
     objects.make()
-    shelf = SegmentReader(objects, DEFAULT_MEMORY)
+    reader = SegmentReader(objects, DEFAULT_MEMORY)
     try:
-        with contextlib.closing(shelf.engine):
-            _fill(shelf, tables)
+        with contextlib.closing(reader.engine):
+            _fill(reader, tables)
     except BaseException:
         with contextlib.suppress(InputError):
-            if not is_store(objects):
+            if not marked_format(objects):
                 together(objects.delete, [name for folder in (*KINDS, "log") for name in objects.under(folder)])
         raise
     mark(objects)
 
 
-def _fill(shelf: SegmentReader, tables: Iterable[tuple[str, pa.Table]]) -> None:
+def _fill(reader: SegmentReader, tables: Iterable[tuple[str, pa.Table]]) -> None:
     written_ns, made = time.time_ns(), None
     for table, rows in tables:
         if table == "spans":
-            made = _joined(shelf) if made is None else made
+            made = _joined(reader) if made is None else made
             rows = rows.filter(pc.invert(pc.is_in(rows["trace"], made)))
-        write(shelf.objects, list(parts_of(table, rows, written_ns)), written_ns, new=True)
+        write(reader.objects, list(parts_of(table, rows, written_ns)), written_ns, new=True)
 
 
-def _joined(shelf: SegmentReader) -> pa.Array:
+def _joined(reader: SegmentReader) -> pa.Array:
     """The traces that staged spans make. They are kept beside those, where a late span can still change them."""
-    with Rewriting(shelf, grace_ms=0) as rewriting:
-        join(rewriting)
-    sweep(shelf)
-    with shelf.snapshot(["spans"]) as snapshot:
+    join_staged(reader, grace_ms=0)
+    sweep(reader)
+    with reader.snapshot(["spans"]) as snapshot:
         return snapshot.cursor.sql("SELECT trace FROM spans WHERE head").to_arrow_table()[0].combine_chunks()

@@ -16,10 +16,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ranktrace.internal import InputError
 from ranktrace_collector.store import remote
-from ranktrace_collector.store.interface import Unavailable
+from ranktrace_collector.store.interface import INGEST_TOKEN, READ_TOKEN, Unavailable
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
 RETRY_SECONDS = 1
+OTLP_PATH, HEALTH_PATH = "/v1/traces", "/healthz"
+
+_SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+_READING_POSTS = {remote.PREFIX + method for method in (*remote.READS, *remote.STREAMS, "open")}
 
 _CODES = {
     401: code_pb2.UNAUTHENTICATED,
@@ -61,12 +65,6 @@ def refuse(error: Exception, headers: Mapping[str, str]) -> Response:
     return JSONResponse({"code": code_of(error), "message": message}, status, _HEADERS.get(status))
 
 
-OTLP_PATH, HEALTH_PATH = "/v1/traces", "/healthz"
-
-_SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
-_READING_POSTS = {remote.PREFIX + method for method in (*remote.READS, *remote.STREAMS, "open")}
-
-
 def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return ipaddress.ip_address(host)
@@ -91,9 +89,7 @@ class Access:
     """Left beside the store, for commands whose user could open the file itself."""
 
     def __post_init__(self) -> None:
-        needed = {remote.READ_TOKEN: self.read_token} | (
-            {} if self.read_only else {remote.INGEST_TOKEN: self.ingest_token}
-        )
+        needed = {READ_TOKEN: self.read_token} | ({} if self.read_only else {INGEST_TOKEN: self.ingest_token})
         missing = [name for name, token in needed.items() if not token]
         if missing and not self.no_auth and not is_loopback(self.host):
             raise InputError(
@@ -104,7 +100,7 @@ class Access:
             raise InputError("a token may hold only printable ASCII")
         if self.read_token and self.read_token == self.ingest_token and not self.read_only:
             raise InputError(
-                f"{remote.READ_TOKEN} equals {remote.INGEST_TOKEN}, so every reader could change the store; "
+                f"{READ_TOKEN} equals {INGEST_TOKEN}, so every reader could change the store; "
                 "choose two different tokens"
             )
 
@@ -135,16 +131,16 @@ class Access:
         if path == OTLP_PATH:
             return self.check_ingest(headers)
         if self.read_token and not _equal(_token(headers), self.read_token):
-            raise Refusal(401, f"reading needs the collector's read token; set {remote.READ_TOKEN}")
+            raise Refusal(401, f"reading needs the collector's read token; set {READ_TOKEN}")
         if _changes(method, path):
             self._check_accepts_changes()
             if self.ingest_token and not _equal(headers.get(remote.INGEST_HEADER, ""), self.ingest_token):
-                raise Refusal(403, f"changing the store needs the ingest token too; set {remote.INGEST_TOKEN}")
+                raise Refusal(403, f"changing the store needs the ingest token too; set {INGEST_TOKEN}")
 
     def _check_accepts_changes(self) -> None:
         if not self.accepts_changes and not self.read_only:
             raise Refusal(
-                403, f"this collector has only a read token, so it refuses changes; start it with {remote.INGEST_TOKEN}"
+                403, f"this collector has only a read token, so it refuses changes; start it with {INGEST_TOKEN}"
             )
 
     def _check_host(self, header: str) -> None:

@@ -1,4 +1,4 @@
-"""Receiving OTLP over HTTP, as protobuf or JSON, with a bound on the work in hand."""
+"""Receiving OTLP over HTTP (as protobuf or JSON) and over gRPC, with a bound on the work in hand."""
 
 from __future__ import annotations
 
@@ -12,26 +12,38 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from google.protobuf import json_format
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
-    ExportTraceServiceResponse,
-)
+from google.rpc import error_details_pb2, status_pb2
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
-from ranktrace.internal import InputError
-from ranktrace_collector.ingest.request import MAX_BODY, from_json
-from ranktrace_collector.server.auth import JSON, OTLP_PATH, PROTOBUF, Refusal, media_type, status_of
+from ranktrace.internal import InputError, require_extra
+from ranktrace_collector.ingest.request import MAX_BODY, Delivery, from_json
+from ranktrace_collector.server.auth import (
+    JSON,
+    OTLP_PATH,
+    PROTOBUF,
+    RETRY_SECONDS,
+    Access,
+    Refusal,
+    code_of,
+    media_type,
+    status_of,
+)
 from ranktrace_collector.store.interface import Receipt, Retention, Unavailable
 from ranktrace_collector.store.local import LocalStore
-from ranktrace_collector.store.spool import Intake
 
 MAX_REQUESTS = 256
 MAX_HELD = MAX_BODY * 3 // 2
 SPOOL_SECONDS = 0.5
 PRUNE_SECONDS = 60.0
+BODY_SECONDS = 60.0
+_GRPC_SERVICE = "opentelemetry.proto.collector.trace.v1.TraceService"
 
 log = logging.getLogger("ranktrace.collector")
 
@@ -39,7 +51,6 @@ log = logging.getLogger("ranktrace.collector")
 class Collector:
     def __init__(self, store: LocalStore, retention: Retention | None = None) -> None:
         self.store, self._retention = store, retention
-        self._intake = Intake(store, self._count)
         self._lock = threading.Lock()
         self.spans: Counter[str] = Counter(stored=0, duplicate=0, rejected=0)
         self.requests: Counter[tuple[str, int]] = Counter()
@@ -89,6 +100,11 @@ class Collector:
         with self._lock:
             self.spans.update(stored=receipt.stored, duplicate=receipt.duplicates, rejected=receipt.rejected)
 
+    def _commit(self, deliveries: list[Delivery]) -> list[Receipt]:
+        for receipt in (receipts := self.store.commit(deliveries)):
+            self._count(receipt)
+        return receipts
+
     def _warn(self, topic: str, message: str) -> None:
         """At most once a minute for each topic: a sender that keeps failing must not fill the log."""
         if time.monotonic() >= self._warned.get(topic, 0):
@@ -97,7 +113,7 @@ class Collector:
 
     def take_spool(self) -> None:
         try:
-            self._intake.take()
+            self.store.take_spool(self._commit)
         except Unavailable as error:
             self._warn("spool", f"spooled traces are waiting: {error}")
 
@@ -117,10 +133,7 @@ class Collector:
             stop.wait(SPOOL_SECONDS)
 
 
-BODY_SECONDS = 60.0
-
-
-def routes(collector: Collector) -> APIRouter:
+def otlp_routes(collector: Collector) -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
     @router.post(OTLP_PATH)
@@ -148,12 +161,12 @@ async def _export(collector: Collector, request: Request) -> Response:
         return collector.ingest(from_json(body) if media == JSON and body else body)
 
     with collector.admit() as hold:
-        reply = reply_to(await run_in_threadpool(ingest, await read_body(request, hold)))
+        reply = _reply_to(await run_in_threadpool(ingest, await read_body(request, hold)))
     content = json_format.MessageToJson(reply, indent=None) if media == JSON else reply.SerializeToString()
     return Response(content, media_type=media)
 
 
-def reply_to(receipt: Receipt) -> ExportTraceServiceResponse:
+def _reply_to(receipt: Receipt) -> ExportTraceServiceResponse:
     reply = ExportTraceServiceResponse()
     if receipt.rejected:
         reply.partial_success.rejected_spans, reply.partial_success.error_message = receipt.rejected, receipt.reason
@@ -192,3 +205,55 @@ def _gunzip(body: bytes, hold: Callable[[int], None]) -> bytes:
     except (OSError, EOFError, zlib.error):
         raise InputError("the body is not whole gzip data") from None
     return b"".join(chunks)
+
+
+@contextlib.contextmanager
+def grpc_listening(collector: Collector, access: Access, port: int) -> Iterator[int]:
+    """Gives the port, which is chosen if `port` is 0."""
+    require_extra("grpc", "grpc")
+    import grpc
+
+    def export(bodies: Iterator[bytes], context: Any) -> bytes:
+        try:
+            with collector.admit() as hold:
+                access.check_ingest(dict(context.invocation_metadata()))
+                body = next(bodies, b"")
+                hold(len(body))
+                reply = _reply_to(collector.ingest(body))
+        except InputError as error:
+            collector.count_request("grpc", status_of(error))
+            if isinstance(error, Unavailable):
+                context.set_trailing_metadata(_retry_hint(error))
+            context.abort(next(code for code in grpc.StatusCode if code.value[0] == code_of(error)), str(error))
+        collector.count_request("grpc", 200)
+        return reply.SerializeToString()
+
+    # On the wire a stream of one message is a unary call. As a stream, it is not read until its sender is admitted.
+    handler = grpc.method_handlers_generic_handler(
+        _GRPC_SERVICE, {"Export": grpc.stream_unary_rpc_method_handler(export)}
+    )
+    options = {"grpc.max_receive_message_length": MAX_BODY, "grpc.so_reuseport": 0}
+    with ThreadPoolExecutor(8, "ranktrace-grpc") as workers:
+        server = grpc.server(workers, [handler], options=list(options.items()))
+        try:
+            port = server.add_insecure_port(
+                f"[{access.host}]:{port}" if ":" in access.host else f"{access.host}:{port}"
+            )
+        except RuntimeError:
+            raise InputError(f"cannot listen on {access.host} port {port}; choose another --grpc-port") from None
+        server.start()
+        try:
+            yield port
+        finally:
+            server.stop(grace=10).wait()
+
+
+def _retry_hint(error: Unavailable) -> list[tuple[str, bytes]]:
+    """The protocol puts it in the status's details; the Python exporter looks in a key of its own."""
+    hint = error_details_pb2.RetryInfo(retry_delay={"seconds": RETRY_SECONDS})
+    status = status_pb2.Status(code=code_of(error), message=str(error))
+    status.details.add().Pack(hint)
+    return [
+        ("grpc-status-details-bin", status.SerializeToString()),
+        ("google.rpc.retryinfo-bin", hint.SerializeToString()),
+    ]

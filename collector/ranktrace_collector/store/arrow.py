@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise, repeat
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,11 @@ from ranktrace_collector.store.interface import time_ms as time_ms
 from ranktrace_collector.store.interface import uncollected as uncollected
 from ranktrace_collector.store.schema import RANKING, SPANS, TABLES
 
-_CALL = ("text", "error", "start_ns", "end_ns", "span_id", "parent_span_id")
-_SEARCH = (
-    *("trace", "otel_trace_id", "service", "pipeline", "operators", "query", "query_intact"),
-    *("labels", "documents", "run", "query_id"),
-)
-COLUMNS = ("position", "parent", "name", "kind", "wiring", "output", "cut", "inputs", *_CALL, *_SEARCH)
+# A column that has the name of a field of `Call` or `Trace` is read into it. A call's `received` is lists, not a count.
+_CALL = [name for name in Call._fields if name in SPANS.names and name != "received"]
+_SEARCH = ["trace", "operators", *(name for name in Trace._fields if name in SPANS.names)]
+COLUMNS = ("parent", "inputs", *_CALL, *_SEARCH)
+"""Those that traces are made of."""
 
 _BATCH = 1_000
 """Traces. A page holds more, since as Arrow they take far less memory."""
@@ -45,7 +45,7 @@ def traces_by_page(page: Callable[[str], pa.RecordBatch]) -> Iterator[list[Trace
 
 
 def traces_of(spans: Sequence[tuple[Decoded, Envelope]]) -> list[Trace]:
-    batches = span_table(spans, [False] * len(spans)).combine_chunks().to_batches() if spans else []
+    batches = span_table(spans).combine_chunks().to_batches() if spans else []
     return [trace for batch in batches for traces in assemble(batch) for trace in traces]
 
 
@@ -87,15 +87,34 @@ def _traces(spans: pa.RecordBatch, ends: list[int]) -> list[Trace]:
         if lists:
             merged = zip(sources[row], lists, received[row], strict=True)
             received[row] = tuple(own if source == _SENT else shared for source, own, shared in merged)
-    columns = (
-        *(positions, _repeated(spans["name"], str), _repeated(spans["kind"], str), wirings, received, outputs),
-        _rankings(spans["cut"]),
-        *(_values(spans[name]) for name in _CALL),
-    )
-    calls = list(map(_new, repeat(Call), zip(*columns, strict=True)))
+    fields: dict[str, Sequence[Any]] = {
+        "position": positions,
+        "wiring": wirings,
+        "received": received,
+        "output": outputs,
+    }
+    fields |= {"name": _repeated(spans["name"], str), "kind": _repeated(spans["kind"], str)}
+    fields |= {name: _values(spans[name]) for name in _CALL if name not in fields}
+    calls = _records(Call, fields)
     reached = _values(pc.max_element_wise(spans["position"], spans["parent"]))
-    searches = zip(*map(_values, spans.select(_SEARCH).take([end - 1 for end in ends]).columns), strict=True)
-    return [_trace(calls[a:b], max(reached[a:b]), *search) for (a, b), search in zip(bounds, searches, strict=True)]
+    last = spans.select(_SEARCH).take([end - 1 for end in ends])
+    fields = {name: _values(last[name]) for name in _SEARCH}
+    roots = [calls[b - 1] if positions[b - 1] == PIPELINE else None for b in ends]
+    counted = zip(fields["operators"], bounds, strict=True)
+    fields |= {
+        "id": fields["trace"],
+        "root": roots,
+        "calls": [tuple(calls[a : b - (root is not None)]) for (a, b), root in zip(bounds, roots, strict=True)],
+        # Spans that contradict the pipeline's count must not pass for a whole trace.
+        "expected": [max(count or 0, max(reached[a:b]) + 1) for count, (a, b) in counted],
+        "query_intact": list(map(bool, fields["query_intact"])),
+        **{name: [text and json.loads(text) for text in fields[name]] for name in ("labels", "documents")},
+    }
+    return _records(Trace, fields)
+
+
+def _records(kind: type[Call | Trace], fields: Mapping[str, Sequence[Any]]) -> list[Any]:
+    return list(map(_new, repeat(kind), zip(*(fields[name] for name in kind._fields), strict=True)))
 
 
 def _sources(wiring: str) -> tuple[int, ...]:
@@ -104,20 +123,12 @@ def _sources(wiring: str) -> tuple[int, ...]:
     return tuple(edge.sources[-1] if edge.match in ("same", "copy") else _SENT for edge in edges)
 
 
-def _trace(calls: list[Call], reached: int, *search: Any) -> Trace:
-    trace, otel_trace_id, service, pipeline, expected, query, intact, labels, documents, run, query_id = search
-    root = calls.pop() if calls[-1].position == PIPELINE else None
-    # Spans that contradict the pipeline's count must not pass for a whole trace.
-    expected = max(expected or 0, reached + 1)
-    labels, documents = labels and json.loads(labels), documents and json.loads(documents)
-    fields = (root, tuple(calls), expected, query, bool(intact), labels, documents, run, query_id)
-    return Trace(trace, otel_trace_id, service, pipeline, *fields)
-
-
 def _values(column: pa.Array) -> list[Any]:
     if column.null_count == len(column):
         return [None] * len(column)
-    if column.null_count and not pa.types.is_string(column.type):
+    if column.type == RANKING:
+        return _rankings(column)
+    if pa.types.is_nested(column.type) or (column.null_count and not pa.types.is_string(column.type)):
         return list(column.to_pylist())
     values: list[Any] = column.to_numpy(zero_copy_only=False).tolist()
     return values
@@ -129,10 +140,11 @@ def _repeated(column: pa.Array, decode: Any) -> list[Any]:
     return [distinct[index] for index in _values(encoded.indices)]
 
 
-def _rankings(column: pa.StructArray) -> Sequence[Ranking | None]:
+def _rankings(column: pa.StructArray) -> list[Ranking | None]:
     if column.null_count == len(column):
         return [None] * len(column)
-    ids, scores, omitted, unfinished = column.flatten()
+    children = dict(zip([each.name for each in column.type], column.flatten(), strict=True))
+    ids, scores, omitted, unfinished = itemgetter("ids", "scores", "omitted", "unfinished")(children)
     # One split for each list makes its strings faster than any conversion that Arrow offers.
     joined, lengths = _values(pc.binary_join(ids, SEPARATOR)), _values(ids.value_lengths().fill_null(-1))
     flat = _values(scores.flatten())
@@ -170,29 +182,32 @@ def storable(*values: Any) -> list[Any]:
     return list(values)
 
 
-def table_of(name: str, rows: Iterable[Sequence[Any]]) -> pa.Table:
-    """Rows of one of the small tables, given in the order of its columns."""
+def table_of(name: str, rows: Collection[Mapping[str, Any]]) -> pa.Table:
+    """Rows of one of the small tables. Each must have every column."""
     schema = TABLES[name]
     try:
-        return pa.table(list(zip(*rows, strict=True)) or [() for _ in schema], schema=schema)
+        return pa.table({column: [row[column] for row in rows] for column in schema.names}, schema=schema)
     except UnicodeEncodeError:
         raise InputError(_NOT_UNICODE) from None
 
 
-def span_table(spans: Sequence[tuple[Decoded, Envelope]], heads: Sequence[bool]) -> pa.Table:
-    lineages, envelopes = zip(*spans, strict=True)
-    columns: list[Any] = [*zip(*lineages, strict=True), *zip(*envelopes, strict=True)]
-    columns += [[time_ms(trace) for trace in columns[0]], heads]
-    return pa.Table.from_arrays(list(map(_column, columns, SPANS.types)), schema=SPANS)
+def span_table(spans: Sequence[tuple[Decoded, Envelope]], heads: Sequence[bool] | None = None) -> pa.Table:
+    """Rows of `spans`. A column is the field of that name of `Decoded` or `Envelope`, or is worked out here."""
+    columns: dict[str, Sequence[Any]] = {}
+    for records in zip(*spans, strict=True):
+        columns.update(zip(records[0]._fields, zip(*records, strict=True), strict=True))
+    columns["time_ms"] = [time_ms(trace) for trace in columns["trace"]]
+    columns["head"] = heads or [False] * len(spans)
+    return pa.table({each.name: _column(columns[each.name], each.type) for each in SPANS}, schema=SPANS)
 
 
 def _column(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
     if values[0] is None and values.count(None) == len(values):
         return pa.nulls(len(values), kind)
-    if not pa.types.is_nested(kind):
-        return pa.array(values, kind)
     if kind == RANKING:
         return _ranking_column(values)
+    if kind != pa.list_(RANKING):
+        return pa.array(values, kind)
     flat = _ranking_column([packed for inputs in values if inputs for packed in inputs])
     return _lists([len(inputs or ()) for inputs in values], flat, [inputs is None for inputs in values])
 
@@ -209,14 +224,14 @@ def _ranking_column(lists: Sequence[PackedList | None]) -> pa.StructArray:
         marks = b"".join([marked or bytes(count) for marked, count in zip(unscored, counts, strict=True)])
         missing = np.frombuffer(marks, np.uint8) != 0
     values = pa.array(np.frombuffer(b"".join(scores), "<f8"), mask=missing)
-    children = [
-        _lists(lengths, pc.split_pattern(joined, SEPARATOR).values),
-        _lists(counts, values, [not count for count in counts]),
-        pa.array(omitted, pa.int64()),
-        pa.array(unfinished, pa.bool_()),
-    ]
+    children = {
+        "ids": _lists(lengths, pc.split_pattern(joined, SEPARATOR).values),
+        "scores": _lists(counts, values, [not count for count in counts]),
+        "omitted": pa.array(omitted, pa.int64()),
+        "unfinished": pa.array(unfinished, pa.bool_()),
+    }
     absent = pa.array([packed is None for packed in lists], pa.bool_())
-    return pa.StructArray.from_arrays(children, fields=list(RANKING), mask=absent)
+    return pa.StructArray.from_arrays([children[each.name] for each in RANKING], fields=list(RANKING), mask=absent)
 
 
 def _lists(lengths: Sequence[int], values: pa.Array, absent: Sequence[bool] | None = None) -> pa.ListArray:

@@ -1,4 +1,4 @@
-"""One DuckDB file: its format version, its settings and its transactions."""
+"""One DuckDB file: its permissions, its format, its settings and its transactions."""
 
 from __future__ import annotations
 
@@ -7,24 +7,81 @@ import os
 import re
 import secrets
 import shutil
+import stat
 import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import duckdb
 import pyarrow as pa
 
-from ranktrace.internal import FILE_MODE, InputError, make_folder
+from ranktrace.internal import FILE_MODE, InputError, make_folder, sync
+from ranktrace_collector.store import migrations
 from ranktrace_collector.store.interface import Unavailable
-from ranktrace_collector.store.permissions import Permissions
-from ranktrace_collector.store.schema import FORMAT, TABLES, VIEWS
+from ranktrace_collector.store.migrations import FORMAT
+from ranktrace_collector.store.schema import TABLES, literal
+
+Cursor = duckdb.DuckDBPyConnection
 
 RESERVE = 128 << 20
 """Bytes of disk that ingest and queries leave free, so that a checkpoint still fits."""
 
 SETTING = "max_temp_directory_size"
 _STEP = 16 << 20
+
+DEFAULT_MEMORY = 512 << 20
+
+# A small row group is cheap to rewrite at a checkpoint, to skip through for one trace, and to free when it is old.
+ROW_GROUP = 16_384
+_BULKY_SPAN = 8_192
+_MERGES = 4
+"""Row groups that one checkpoint may rewrite while ingest waits. DuckDB's own 100 can take half a minute."""
+READERS_SECONDS = 30.0
+"""How long a rewrite waits for the reads of the old file to end."""
+_INVALIDATED = re.compile("has been invalidated|failed to create checkpoint", re.IGNORECASE)
+
+
+class Locked(Unavailable):
+    """Another program has the file open in DuckDB."""
+
+
+class Permissions(NamedTuple):
+    mode: int
+    """Of a file."""
+    user: int
+    group: int
+
+    @classmethod
+    def of_file(cls, path: Path) -> Permissions:
+        status = path.stat()
+        return cls(status.st_mode & 0o666, status.st_uid, status.st_gid)
+
+    @classmethod
+    def inside(cls, folder: Path) -> Permissions:
+        """Private, unless the folder is shared on purpose. The 755 of a plain `mkdir` shows no purpose."""
+        status = folder.stat()
+        given, mode = status.st_mode, 0o600
+        if given & (stat.S_IWGRP | stat.S_ISGID) or not given & stat.S_IROTH:
+            mode |= given & 0o060
+        if given & stat.S_IWOTH:
+            mode |= given & 0o006
+        return cls(mode, status.st_uid, status.st_gid)
+
+    def apply(self, path: Path) -> None:
+        """To a file or folder that was made private. What root writes must stay open to the store's owner."""
+        mode = self.mode
+        if path.is_dir():
+            mode |= (mode & 0o444) >> 2
+        if os.name == "posix":
+            # Only root may give a file away, and some file systems have no owners or modes.
+            with contextlib.suppress(OSError):
+                os.chown(path, self.user if os.geteuid() == 0 else -1, self.group)
+            if path.stat().st_gid != self.group and not mode & stat.S_IROTH:
+                mode &= ~stat.S_IRWXG
+            with contextlib.suppress(OSError):
+                path.chmod(mode)
 
 
 class Spill:
@@ -38,7 +95,7 @@ class Spill:
         self._users = 0
 
     @contextlib.contextmanager
-    def bounded(self, cursor: duckdb.DuckDBPyConnection) -> Iterator[None]:
+    def bounded(self, cursor: Cursor) -> Iterator[None]:
         """Half of the disk's free space at most."""
         with self._lock:
             spare = shutil.disk_usage(self.folder.parent).free - RESERVE if self.folder.parent.exists() else 0
@@ -67,30 +124,8 @@ class Spill:
                 self._users -= 1
 
 
-Cursor = duckdb.DuckDBPyConnection
-
-DEFAULT_MEMORY = 512 << 20
-
-# A small row group is cheap to rewrite at a checkpoint, to skip through for one trace, and to free when it is old.
-ROW_GROUP = 16_384
-_BULKY_SPAN = 8_192
-_MERGES = 4
-"""Row groups that one checkpoint may rewrite while ingest waits. DuckDB's own 100 can take half a minute."""
-READERS_SECONDS = 30.0
-"""How long a rewrite waits for the reads of the old file to end."""
-_INVALIDATED = re.compile("has been invalidated|failed to create checkpoint", re.IGNORECASE)
-
-
-class Locked(Unavailable):
-    """Another program has the file open in DuckDB."""
-
-
-def literal(text: object) -> str:
-    return "'" + str(text).replace("'", "''") + "'"
-
-
 def insert(cursor: Cursor, table: str, rows: pa.Table) -> None:
-    cursor.from_arrow(rows).insert_into(table)
+    cursor.register("fresh", rows).execute(f"INSERT INTO {table} BY NAME FROM fresh").unregister("fresh")
 
 
 def instance(memory: int, spill: Spill) -> Cursor:
@@ -126,7 +161,7 @@ def _scratch(path: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def create(path: Path) -> None:
+def create(path: Path, permissions: Permissions) -> None:
     """Make an empty store, whole or not at all."""
     with _scratch(path) as folder:
         draft = folder / "draft"
@@ -135,12 +170,11 @@ def create(path: Path) -> None:
                 connection.execute(f"ATTACH {literal(draft)} AS store (TYPE duckdb); USE store; BEGIN")
                 for name, schema in TABLES.items():
                     connection.from_arrow(schema.empty_table()).create(name)
-                for name, query in VIEWS.items():
-                    connection.execute(f"CREATE VIEW {name} AS {query}")
+                connection.execute(";".join(migrations.create_views()))
                 connection.execute(f"CREATE TABLE ranktrace AS SELECT {FORMAT} AS format; COMMIT; CHECKPOINT")
         except (duckdb.OperationalError, duckdb.FatalException) as error:
             raise InputError(f"cannot create {path}: {error}") from None
-        Permissions.inside(path.parent)._replace(mode=FILE_MODE).apply(draft)
+        permissions.apply(draft)
         _install(draft, path)
 
 
@@ -148,17 +182,7 @@ def _install(draft: Path, path: Path) -> None:
     # The log of one file must not be played into its successor.
     Path(f"{path}.wal").unlink(missing_ok=True)
     draft.replace(path)
-    sync_folder(path.parent)
-
-
-def sync_folder(path: Path) -> None:
-    """Make the names in it durable."""
-    if os.name == "posix":
-        folder = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    sync(path.parent)
 
 
 class Database:
@@ -187,29 +211,54 @@ class Database:
             raise
         self._connection, self._broken = connection, False
 
-    def _attach(self, connection: Cursor) -> None:
-        options = "READ_ONLY" if self.read_only else f"ROW_GROUP_SIZE {ROW_GROUP}"
-        foreign = f"{self.path} is not a ranktrace store; give --db another path"
+    def _open(self, connection: Cursor, options: str) -> int:
+        """Attach the file, and give its format."""
+        not_a_store = f"{self.path} is not a ranktrace store; give --db another path"
         try:
             connection.execute(f"ATTACH {literal(self.path)} AS store (TYPE duckdb, {options}); USE store")
             (version,) = connection.execute("SELECT max(format) FROM ranktrace").fetchall()[0]
         except (duckdb.CatalogException, duckdb.BinderException):
-            raise InputError(foreign) from None
+            raise InputError(not_a_store) from None
         except duckdb.Error as error:
             if "not a valid DuckDB database" in str(error):
-                raise InputError(foreign) from None
+                raise InputError(not_a_store) from None
             if not os.access(self.path, os.R_OK):
                 raise InputError(f"{self.path} is private to its owner; give --db the URL of a collector") from None
             if "Could not set lock" in str(error):
                 raise Locked(f"{self.path} is open in another program; close it there. ({error})") from None
             raise InputError(f"cannot read {self.path}; if it is damaged, restore a backup. ({error})") from None
-        if version != FORMAT:
-            raise InputError(f"{self.path} has format {version}, and this version reads {FORMAT}; upgrade ranktrace")
-        if not self.read_only:
-            # A table that is added to the format starts empty.
-            for name in TABLES.keys() - {name for (name,) in connection.execute("SHOW TABLES").fetchall()}:
-                self._make_wal()
-                connection.from_arrow(TABLES[name].empty_table()).create(name)
+        return migrations.readable(self.path, version)
+
+    def _upgrade(self, connection: Cursor, version: int) -> None:
+        """It is one transaction, so a kill leaves the old format or the new."""
+        try:
+            self._make_wal()
+            connection.begin()
+            for statement in migrations.upgrade(version):
+                connection.execute(statement)
+            connection.commit()
+        except (duckdb.Error, OSError) as error:
+            raise InputError(
+                f"cannot upgrade {self.path} from format {version} to {FORMAT}, and nothing is lost; "
+                f"free some disk, or read it with `ranktrace serve --read-only`. ({error})"
+            ) from None
+
+    def _attach(self, connection: Cursor) -> None:
+        if not self.read_only and self._logged():
+            # Opening it for writing takes the log in, which must not happen to a store that is then refused.
+            with instance(self._memory, self.spill) as reader:
+                self._open(reader, "READ_ONLY")
+        version = self._open(connection, "READ_ONLY" if self.read_only else f"ROW_GROUP_SIZE {ROW_GROUP}")
+        self._catalog = "store"
+        if version < FORMAT and self.read_only:
+            self._catalog = "memory"
+            connection.execute("USE memory; CREATE VIEW ranktrace AS FROM store.ranktrace")
+            for table in TABLES:
+                columns = migrations.select_list(table, version)
+                connection.execute(f"CREATE VIEW {table} AS SELECT {columns} FROM store.{table}")
+            connection.execute(";".join(migrations.create_views()))
+        elif version < FORMAT:
+            self._upgrade(connection, version)
         connection.execute(f"SET max_vacuum_tasks = {_MERGES}")
         connection.execute(f"SET allowed_directories = [{literal(self._scratch / 'copy')}]")
         confine(connection)
@@ -221,7 +270,7 @@ class Database:
         with contextlib.suppress(FileExistsError):
             self._wal.touch(FILE_MODE, exist_ok=False)
             Permissions.of_file(self.path).apply(self._wal)
-            sync_folder(self.path.parent)
+            sync(self.path.parent)
 
     def _choose_merging(self, cursor: Cursor) -> None:
         """A checkpoint merges small row groups by their number of rows, whatever their bytes. With lists of 10,000
@@ -237,19 +286,22 @@ class Database:
         if self._weight is not None:
             self._weight = self._weight[0] + count, self._weight[1] + size
 
+    def _logged(self) -> int:
+        """The bytes of the commits that are not yet in the file."""
+        try:
+            return self._wal.stat().st_size
+        except FileNotFoundError:
+            return 0
+
     def size(self) -> int:
-        size = self.path.stat().st_size
-        with contextlib.suppress(FileNotFoundError):
-            size += self._wal.stat().st_size
-        return size
+        return self.path.stat().st_size + self._logged()
 
     def close(self) -> None:
         with self.write_lock, self._cleanup:
             self._broken = False
             self._connection.close()
-            with contextlib.suppress(FileNotFoundError):
-                if not self.read_only and not self._wal.stat().st_size:
-                    self._wal.unlink()
+            if not self.read_only and not self._logged():
+                self._wal.unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def _admitted(self) -> Iterator[Cursor]:
@@ -272,7 +324,7 @@ class Database:
         connection = self._connection
         try:
             with self._admitted() as connection, connection.cursor() as cursor, self.spill.bounded(cursor):
-                yield cursor.execute("USE store")
+                yield cursor.execute(f"USE {self._catalog}")
         except (duckdb.OperationalError, duckdb.FatalException, duckdb.InternalException) as error:
             # A failed checkpoint invalidates the database. What was committed is in the log, so opening it again heals.
             invalid = not isinstance(error, duckdb.OperationalError) or _INVALIDATED.search(str(error))
@@ -308,6 +360,14 @@ class Database:
         except OSError as error:
             raise Unavailable(f"cannot write beside {self.path}: {error.strerror}") from None
 
+    def reclaim(self) -> int:
+        """Free the blocks of deleted rows, and give the bytes still in use."""
+        with self.write_lock, self.cursor() as cursor:
+            # A reader that can still see deleted rows puts this off until the next checkpoint.
+            with contextlib.suppress(duckdb.TransactionException):
+                cursor.execute("CHECKPOINT")
+            return _used_bytes(cursor)
+
     def rewrite(self) -> None:
         """Put a copy in the file's place, since DuckDB leaves deleted rows in its blocks. Writers wait meanwhile."""
         draft = self._scratch / "copy" / "draft"
@@ -324,7 +384,7 @@ class Database:
         with self.cursor() as cursor:
             # The log is then empty, so the old file is whole without it.
             cursor.execute("CHECKPOINT")
-            if shutil.disk_usage(draft.parent).free < (needed := used_bytes(cursor) + RESERVE // 2):
+            if shutil.disk_usage(draft.parent).free < (needed := _used_bytes(cursor) + RESERVE // 2):
                 raise InputError(f"rewriting {self.path} needs {needed >> 20:,} MiB of free disk")
             cursor.execute(f"ATTACH {literal(draft)} AS copy (TYPE duckdb, ROW_GROUP_SIZE {ROW_GROUP})")
             try:
@@ -340,7 +400,7 @@ class Database:
                     raise InputError(f"a backup or a query has been reading {self.path.name} for too long")
                 self._broken = True
                 self._connection.close()
-                if self._wal.exists() and self._wal.stat().st_size:
+                if self._logged():
                     raise Unavailable(f"the log of {self.path.name} could not be emptied")
                 _install(draft, self.path)
                 self._connect()
@@ -349,6 +409,6 @@ class Database:
                 self._gate.notify_all()
 
 
-def used_bytes(cursor: Cursor) -> int:
+def _used_bytes(cursor: Cursor) -> int:
     query = "SELECT used_blocks * block_size FROM pragma_database_size() WHERE database_name = 'store'"
     return int(cursor.execute(query).fetchall()[0][0])

@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
+import pyarrow as pa
+
 from ranktrace.internal import InputError
-from ranktrace_collector.ingest.imported_spans import ImportedSpan
-from ranktrace_collector.store import arrivals
-from ranktrace_collector.store import spool as _spool
-from ranktrace_collector.store.arrow import storable
+from ranktrace_collector.ingest.imported_spans import stored_field
+from ranktrace_collector.ingest.request import Delivery
+from ranktrace_collector.store import spool
+from ranktrace_collector.store.arrow import storable, table_of
 from ranktrace_collector.store.database import Cursor
-from ranktrace_collector.store.interface import Deletion
-from ranktrace_collector.store.local import ANY_OF, among
+from ranktrace_collector.store.interface import Deletion, future_ms, time_ms
+from ranktrace_collector.store.schema import ANY_OF, among
 
 _UNPUBLISHED = "(run IS NULL OR run NOT IN (SELECT id FROM runs))"
 _ABANDONED_MS = 7 * 86_400_000
 _CLOCKS_DIFFER_MS = 3_600_000
+MINUTE_MS = 60_000
+_ARRIVAL = {"scope": "clock", "kind": "arrival", "body": "{}"}
+_IS_ARRIVAL = "scope = '{scope}' AND kind = '{kind}'".format_map(_ARRIVAL)
 
 UNFINISHED = "No read shows what was deleted, but its bytes remain; run the same command again"
 
@@ -33,8 +38,7 @@ _HOLDS_DOCUMENT = """
 _DOUBLES = f"""
     otel_trace_id IN (
         SELECT otel_trace_id FROM staged
-        WHERE (piece ->> {ImportedSpan._fields.index("query")})
-            IN (SELECT query FROM spans WHERE trace IN (FROM doomed))
+        WHERE {stored_field("query")} IN (SELECT query FROM spans WHERE trace IN (FROM doomed))
         EXCEPT SELECT otel_trace_id FROM spans WHERE head)"""
 
 _NAMES_DOOMED = """
@@ -92,13 +96,9 @@ def _erase_unpublished(cursor: Cursor, erase: Erase) -> int:
     return _erase_doomed(cursor, erase)
 
 
-def delete_results(erase: Erase, scope: str, kind: str) -> None:
-    erase("results", "scope = ? AND kind = ?", storable(scope, kind))
-
-
-def delete(cursor: Cursor, erase: Erase, spool: Path | None, deletion: Deletion) -> tuple[int, tuple[str, ...]]:
-    """How many traces went, and the names of the runs that did."""
-    spooled = _spool.traces_named(spool, deletion)
+def delete(cursor: Cursor, erase: Erase, folder: Path | None, deletion: Deletion) -> tuple[int, tuple[str, ...]]:
+    """How many traces went, and the names of the runs that did. `folder` is the spool."""
+    spooled = spool.traces_named(folder, deletion)
     cursor.execute(f"CREATE TEMP TABLE doomed AS SELECT trace FROM spans WHERE {among(deletion.traces)}")
     cursor.execute(f"INSERT INTO doomed FROM {ANY_OF}", [json.dumps(list(spooled))])
     judged = _doom_documents(cursor, erase, storable(*deletion.documents)) if deletion.documents else []
@@ -121,7 +121,7 @@ def delete(cursor: Cursor, erase: Erase, spool: Path | None, deletion: Deletion)
         erase(table, f"{column} IN {ANY_OF}", doomed_runs)
     traces = {trace for (trace,) in cursor.execute("FROM doomed").fetchall()}
     # The spool goes first: once the rows are gone, nothing says which traces held a document.
-    _spool.erase(spool, replace(deletion, runs=(*runs, *deletion.runs)), traces.union(deletion.traces))
+    spool.erase(folder, replace(deletion, runs=(*runs, *deletion.runs)), traces.union(deletion.traces))
     return _erase_doomed(cursor, erase), tuple(runs.values())
 
 
@@ -150,9 +150,29 @@ def _erase_doomed(cursor: Cursor, erase: Erase) -> int:
     return int(traces)
 
 
-def older(time_ms: int) -> str:
+def older(before_ms: int) -> str:
     """The spans that retention takes."""
-    return f"run IS NULL AND time_ms < {time_ms:d}"
+    return f"run IS NULL AND time_ms < {before_ms:d}"
+
+
+def arrivals(deliveries: Sequence[Delivery]) -> pa.Table:
+    """Rows of `results` that say, for each future minute, when something of that date last arrived.
+
+    A trace's id holds its date, and the store finds it by that, so the date of a fast clock stays.
+    """
+    dates: set[int] = set()
+    for each in deliveries:
+        dates.update(map(time_ms, {span.trace for span, _ in each.spans} | {note.trace for note in each.feedback}))
+        dates.update(envelope.start_ns // 10**6 for _, envelope in each.staged)
+        dates.update(report.time_ns // 10**6 for report in each.reports)
+    row, future = _ARRIVAL | dict.fromkeys(("created_ns", "added_ns"), time.time_ns()), future_ms()
+    minutes = {date // MINUTE_MS for date in dates if date > future}
+    return table_of("results", [row | {"key": str(minute)} for minute in minutes])
+
+
+def arrived_since(since_ms: int) -> str:
+    """A query for the future minutes of which something has arrived since this time."""
+    return f"SELECT try_cast(key AS BIGINT) FROM results WHERE {_IS_ARRIVAL} AND created_ns // 1000000 >= {since_ms:d}"
 
 
 def erase_later(cursor: Cursor, erase: Erase, age_ms: int) -> int:
@@ -160,20 +180,20 @@ def erase_later(cursor: Cursor, erase: Erase, age_ms: int) -> int:
     latest, oldest = ahead(age_ms), ago(age_ms)
 
     def misdated(date: str) -> str:
-        return f"{date} > {latest} AND {date} // {arrivals.MINUTE_MS} NOT IN ({arrivals.recent(oldest)})"
+        return f"{date} > {latest} AND {date} // {MINUTE_MS} NOT IN ({arrived_since(oldest)})"
 
     later = f"run IS NULL AND {misdated('time_ms')}"
     (traces,) = cursor.execute(f"SELECT count(*) FROM spans WHERE head AND {later}").fetchall()[0]
     erase("spans", later)
     _erase_about(erase, misdated, misdated("try_cast('0x' || trace[:12] AS BIGINT)"))
-    erase("results", arrivals.before(oldest))
+    erase("results", f"{_IS_ARRIVAL} AND created_ns // 1000000 < {oldest:d}")
     return int(traces)
 
 
-def erase_about_older(cursor: Cursor, erase: Erase, time_ms: int) -> int:
+def erase_about_older(cursor: Cursor, erase: Erase, before_ms: int) -> int:
     """Erase what is kept about the `older` spans, and count their traces. The spans are left to the caller."""
-    (traces,) = cursor.execute(f"SELECT count(*) FROM spans WHERE head AND {older(time_ms)}").fetchall()[0]
-    _erase_about(erase, lambda date: f"{date} < {time_ms}", f"trace < '{time_ms:012x}'")
+    (traces,) = cursor.execute(f"SELECT count(*) FROM spans WHERE head AND {older(before_ms)}").fetchall()[0]
+    _erase_about(erase, lambda date: f"{date} < {before_ms}", f"trace < '{before_ms:012x}'")
     return int(traces)
 
 

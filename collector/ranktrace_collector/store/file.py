@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-import duckdb
 import pyarrow as pa
 
 from ranktrace.internal import FILE_MODE, InputError, spool_folder
@@ -19,91 +18,12 @@ from ranktrace_collector.ingest.request import Delivery
 from ranktrace_collector.store import deletion as _deletion
 from ranktrace_collector.store import staging
 from ranktrace_collector.store.arrow import span_table, table_of
-from ranktrace_collector.store.database import RESERVE, Cursor, Database, insert, used_bytes
+from ranktrace_collector.store.database import RESERVE, Cursor, Database, insert
 from ranktrace_collector.store.interface import Deletion, Removed, Retention, Selection, Unavailable
-from ranktrace_collector.store.local import ANY_OF, EVERY, LocalStore, among
-from ranktrace_collector.store.schema import KEYS
+from ranktrace_collector.store.local import EVERY, LocalStore
+from ranktrace_collector.store.schema import ANY_OF, KEYS, TABLES, among
 
 _SIZES = "(SELECT time_ms, size, run FROM spans UNION ALL SELECT start_ns // 1000000, size, NULL FROM staged)"
-
-
-@contextlib.contextmanager
-def erasing(database: Database) -> Iterator[tuple[Cursor, _deletion.Erase]]:
-    with database.transaction() as cursor:
-
-        def erase(table: str, condition: str, parameters: Any = None) -> None:
-            cursor.execute(f"DELETE FROM {table} WHERE {condition}", parameters)
-
-        yield cursor, erase
-
-
-def delete(database: Database, spool: Path | None, deletion: Deletion) -> Removed:
-    unfinished = Path(f"{database.path}.deleting")
-    with database.write_lock:
-        resumed = unfinished.exists()
-        with erasing(database) as (cursor, erase):
-            traces, runs = _deletion.delete(cursor, erase, spool, deletion)
-            unfinished.touch(FILE_MODE)
-        try:
-            database.rewrite()
-        except InputError as error:
-            raise InputError(f"{error}. {_deletion.UNFINISHED}") from None
-        unfinished.unlink()
-        return Removed(traces, runs, reclaim(database), resumed)
-
-
-def prune(database: Database, retention: Retention) -> Removed:
-    with erasing(database) as (cursor, erase):
-        traces = _deletion.discard_abandoned(cursor, erase)
-    if retention.max_age_ms is not None:
-        traces += _delete_before(database, _deletion.ago(retention.max_age_ms))
-        traces += _delete_after(database, retention.max_age_ms)
-    used = reclaim(database)
-    if retention.max_bytes is not None and used > retention.max_bytes:
-        traces += _delete_after(database, 0)
-        used = reclaim(database)
-    if retention.max_bytes is not None and used > retention.max_bytes:
-        traces += _delete_excess(database, used, retention.max_bytes)
-        used = reclaim(database)
-    return Removed(traces, (), used)
-
-
-def _delete_excess(database: Database, used: int, limit: int) -> int:
-    with database.cursor() as cursor:
-        (total,) = cursor.execute(f"SELECT coalesce(sum(size), 0) FROM {_SIZES}").fetchall()[0]
-        # Deleted rows hold their space until their whole row group goes or their last reader ends. Chasing that space
-        # would empty the store, so the traces are never taken to need more than they did on the wire.
-        if (needed := min(used, total)) <= limit:
-            return 0
-        (last,) = cursor.execute(
-            f"""SELECT max(time_ms) FROM (
-                SELECT time_ms, sum(bytes) OVER (ORDER BY time_ms) - bytes AS earlier
-                FROM (SELECT time_ms, sum(size) AS bytes FROM {_SIZES} WHERE run IS NULL GROUP BY time_ms)
-            ) WHERE earlier < ?""",
-            [math.ceil((1 - 0.95 * limit / needed) * total)],
-        ).fetchall()[0]
-    return 0 if last is None else _delete_before(database, last + 1)
-
-
-def _delete_before(database: Database, time_ms: int) -> int:
-    with erasing(database) as (cursor, erase):
-        traces = _deletion.erase_about_older(cursor, erase, time_ms)
-        erase("spans", _deletion.older(time_ms))
-    return traces
-
-
-def _delete_after(database: Database, age_ms: int) -> int:
-    with erasing(database) as (cursor, erase):
-        return _deletion.erase_later(cursor, erase, age_ms)
-
-
-def reclaim(database: Database) -> int:
-    """Free the blocks of deleted rows, and give the bytes still in use."""
-    with database.write_lock, database.cursor() as cursor:
-        # A reader that can still see deleted rows puts this off until the next checkpoint.
-        with contextlib.suppress(duckdb.TransactionException):
-            cursor.execute("CHECKPOINT")
-        return used_bytes(cursor)
 
 
 class FileStore(LocalStore):
@@ -112,7 +32,7 @@ class FileStore(LocalStore):
             database.write_lock, database.spill, read_only=database.read_only, spool=spool_folder(database.path)
         )
         self.database = database
-        self._foreign: bool | None = None
+        self._imported: bool | None = None
         """Whether other instrumentation's spans may be here. If not, our own need no look at them."""
 
     def _cursor(self, tables: Collection[str], within: Selection = EVERY) -> AbstractContextManager[Cursor]:
@@ -133,10 +53,10 @@ class FileStore(LocalStore):
         return list(map(sum, counts))
 
     def _stage(self, cursor: Cursor, deliveries: Sequence[Delivery]) -> list[int]:
-        if self._foreign is None:
-            self._foreign = staging.holds_foreign(cursor)
-        self._foreign = self._foreign or staging.brings_foreign(deliveries)
-        return staging.stage(cursor, deliveries, lambda made: _add_spans(cursor, [made]), foreign=self._foreign)
+        if self._imported is None:
+            self._imported = staging.holds_imported(cursor)
+        self._imported = self._imported or staging.brings_imported(deliveries)
+        return staging.stage(cursor, deliveries, lambda made: _add_spans(cursor, [made]), imported=self._imported)
 
     def check(self) -> None:
         self._rows((), "FROM ranktrace")
@@ -160,19 +80,66 @@ class FileStore(LocalStore):
             cursor.register("fresh", rows).execute(f"DELETE FROM {table} USING fresh WHERE {same}")
             insert(cursor, table, rows)
 
-    def discard_run(self, run: str) -> None:
-        with erasing(self.database) as (cursor, erase):
-            _deletion.discard_run(cursor, erase, run)
+    @contextlib.contextmanager
+    def _erasing(self, tables: Collection[str] = TABLES) -> Iterator[tuple[Cursor, _deletion.Erase]]:
+        with self.database.transaction() as cursor:
 
-    def delete_results(self, scope: str, kind: str) -> None:
-        with erasing(self.database) as (_, erase):
-            _deletion.delete_results(erase, scope, kind)
+            def erase(table: str, condition: str, parameters: Any = None) -> None:
+                cursor.execute(f"DELETE FROM {table} WHERE {condition}", parameters)
+
+            yield cursor, erase
 
     def delete(self, deletion: Deletion) -> Removed:
-        return delete(self.database, self.spool, deletion)
+        unfinished = Path(f"{self.database.path}.deleting")
+        with self.database.write_lock:
+            resumed = unfinished.exists()
+            with self._erasing() as (cursor, erase):
+                traces, runs = _deletion.delete(cursor, erase, self.spool, deletion)
+                unfinished.touch(FILE_MODE)
+            try:
+                self.database.rewrite()
+            except InputError as error:
+                raise InputError(f"{error}. {_deletion.UNFINISHED}") from None
+            unfinished.unlink()
+            return Removed(traces, runs, self.database.reclaim(), resumed)
 
     def prune(self, retention: Retention) -> Removed:
-        return prune(self.database, retention)
+        with self._erasing() as (cursor, erase):
+            traces = _deletion.discard_abandoned(cursor, erase)
+        if retention.max_age_ms is not None:
+            traces += self._delete_before(_deletion.ago(retention.max_age_ms))
+            traces += self._delete_after(retention.max_age_ms)
+        used = self.database.reclaim()
+        if retention.max_bytes is not None and used > retention.max_bytes:
+            traces += self._delete_after(0)
+            used = self.database.reclaim()
+        if retention.max_bytes is not None and used > retention.max_bytes:
+            traces += self._delete_excess(used, retention.max_bytes)
+            used = self.database.reclaim()
+        return Removed(traces, (), used)
+
+    def _delete_excess(self, used: int, limit: int) -> int:
+        [(total,)] = self._rows((), f"SELECT coalesce(sum(size), 0) FROM {_SIZES}")
+        # Deleted rows hold their space until their whole row group goes or their last reader ends. Chasing that space
+        # would empty the store, so the traces are never taken to need more than they did on the wire.
+        if (needed := min(used, total)) <= limit:
+            return 0
+        query = f"""SELECT max(time_ms) FROM (
+                SELECT time_ms, sum(bytes) OVER (ORDER BY time_ms) - bytes AS earlier
+                FROM (SELECT time_ms, sum(size) AS bytes FROM {_SIZES} WHERE run IS NULL GROUP BY time_ms)
+            ) WHERE earlier < ?"""
+        [(last,)] = self._rows((), query, math.ceil((1 - 0.95 * limit / needed) * total))
+        return 0 if last is None else self._delete_before(last + 1)
+
+    def _delete_before(self, time_ms: int) -> int:
+        with self._erasing() as (cursor, erase):
+            traces = _deletion.erase_about_older(cursor, erase, time_ms)
+            erase("spans", _deletion.older(time_ms))
+        return traces
+
+    def _delete_after(self, age_ms: int) -> int:
+        with self._erasing() as (cursor, erase):
+            return _deletion.erase_later(cursor, erase, age_ms)
 
 
 def _add_spans(cursor: Cursor, deliveries: Sequence[Delivery]) -> list[int]:
@@ -184,7 +151,7 @@ def _add_spans(cursor: Cursor, deliveries: Sequence[Delivery]) -> list[int]:
     spans, heads = [], []
     for number, delivery in enumerate(deliveries):
         for span in delivery.spans:
-            if (key := span[0][:2]) not in seen:
+            if (key := span[0].key) not in seen:
                 seen.add(key)
                 spans.append(span)
                 heads.append(key[0] in headless)
@@ -209,7 +176,7 @@ def _add_feedback(cursor: Cursor, deliveries: Sequence[Delivery]) -> list[int]:
         for note in delivery.feedback:
             if note.id not in seen:
                 seen.add(note.id)
-                rows.append(note)
+                rows.append(note._asdict())
                 counts[number] += 1
     insert(cursor, "notes", table_of("notes", rows))
     return counts
@@ -226,10 +193,10 @@ def _add_reports(cursor: Cursor, deliveries: Sequence[Delivery]) -> list[int]:
     latest = {}
     for number, delivery in enumerate(deliveries):
         for report in delivery.reports:
-            if report.time_ns > times.get(report[:2], -1):
-                times[report[:2]], latest[report[:2]] = report.time_ns, report
+            if report.time_ns > times.get(key := (report.service, report.process), -1):
+                times[key], latest[key] = report.time_ns, report
                 counts[number] += 1
     if replaced := [str(row[3]) for row in stored if row[:2] in latest]:
         cursor.execute(f"DELETE FROM reports WHERE rowid IN ({', '.join(replaced)})")
-    insert(cursor, "reports", table_of("reports", latest.values()))
+    insert(cursor, "reports", table_of("reports", [each._asdict() for each in latest.values()]))
     return counts

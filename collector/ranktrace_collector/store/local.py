@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import json
 import re
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ranktrace.internal import TRACE_ID, InputError, Trace
 from ranktrace_collector.ingest.request import Delivery, decode_request
-from ranktrace_collector.store import arrivals, user_sql
-from ranktrace_collector.store.arrow import COLUMNS, future_ms, storable, table_of, time_ms, traces_by_page
+from ranktrace_collector.store.arrow import COLUMNS, storable, table_of, traces_by_page
 from ranktrace_collector.store.database import Cursor, Spill
+from ranktrace_collector.store.deletion import Erase, arrivals, discard_run
 from ranktrace_collector.store.interface import (
+    MAX_QUERY,
     Damage,
     Deletion,
     Learned,
@@ -36,42 +38,36 @@ from ranktrace_collector.store.interface import (
     Selection,
     ServiceHealth,
     TraceSummary,
+    retried,
+    time_ms,
 )
-from ranktrace_collector.store.schema import COMPLETE, LISTED, TABLES, VIEWS
+from ranktrace_collector.store.schema import (
+    ANY_OF,
+    COMPLETE,
+    LISTED,
+    TABLES,
+    VIEWS,
+    among,
+    feedback_order,
+    newest_first,
+)
+from ranktrace_collector.store.spool import Commit, take
 
 _PAGE_SPANS = 18_000
 _PAGE_BYTES = 32 << 20
-_MAX_RANGES = 8
-_NEAR_MS = 1_000
+_CROWD = 32
+"""Requests that are not kept waiting for others. A collector has 40 threads to wait on."""
+
+_MAX_SYNTAX = 250_000
+
+# Other table functions read files or change settings, even from a SELECT in a read-only transaction.
+_TABLE_FUNCTIONS = ("generate_series", "json_each", "json_tree", "range", "unnest")
+_WRITES = ("DELETE_QUERY_NODE", "INSERT_QUERY_NODE", "UPDATE_QUERY_NODE")
+_ONE_SELECT = "only one SELECT statement can be run; the store is read-only to SQL"
 
 EVERY = Selection()
 TRACES = ("spans", "runs")
 """The tables that a selection of traces reads."""
-
-ANY_OF = "(SELECT unnest(from_json(?, '[\"VARCHAR\"]')))"
-"""The strings of a JSON list. Binding a Python list takes far longer."""
-
-
-def among(traces: Iterable[str]) -> str:
-    """A condition on `spans` that zone maps can answer: a few ranges of time, split at the widest gaps."""
-    ids = sorted(filter(TRACE_ID.fullmatch, set(traces)))
-    if not ids:
-        return "false"
-    times = [time_ms(trace) for trace in ids]
-    gaps = sorted(((b - a, a, b) for a, b in pairwise(times) if b - a > _NEAR_MS), reverse=True)[: _MAX_RANGES - 1]
-    edges = sorted([times[0], times[-1], *(edge for _, *ends in gaps for edge in ends)])
-    ranges = " OR ".join(f"time_ms BETWEEN {a} AND {b}" for a, b in zip(edges[::2], edges[1::2], strict=True))
-    return f"({ranges}) AND trace IN (SELECT unnest(string_split('{','.join(ids)}', ',')))"
-
-
-def newest_first() -> str:
-    """An order of `spans`. Those dated in the future come last, or they would hide all that arrives until then."""
-    return f"time_ms > {future_ms()}, time_ms DESC, trace DESC"
-
-
-def feedback_order() -> str:
-    """An order of `notes` in which the last one stands. One dated in the future must not overrule its corrections."""
-    return f"kind = 'judgment', time_ns // 1000000 <= {future_ms()}, time_ns, id"
 
 
 def _where(selection: Selection, *, listing: bool) -> tuple[str, list[Any]]:
@@ -117,8 +113,11 @@ class Reader(ABC):
     def _rows(
         self, tables: Collection[str], query: str, *parameters: Any, within: Selection = EVERY
     ) -> list[tuple[Any, ...]]:
-        with self._cursor(tables, within) as cursor:
-            return cursor.execute(query, storable(*parameters)).fetchall()
+        def read() -> list[tuple[Any, ...]]:
+            with self._cursor(tables, within) as cursor:
+                return cursor.execute(query, storable(*parameters)).fetchall()
+
+        return retried(read)
 
     def summaries(self, selection: Selection, limit: int) -> tuple[int, list[TraceSummary]]:
         where, parameters = _where(selection, listing=True)
@@ -130,13 +129,13 @@ class Reader(ABC):
                 f"SELECT trace FROM spans WHERE head AND {where} ORDER BY {order} LIMIT ?",
                 [*parameters, max(0, min(limit, total))],
             ).fetchall()
-            rows = cursor.execute(f"""
-                SELECT trace, any_value(otel_trace_id), any_value(service), any_value(pipeline), any_value(query),
-                    {COMPLETE}, coalesce(min(start_ns) FILTER (position = -1), min(start_ns)),
-                    min((end_ns - start_ns) / 1e6) FILTER (position = -1), min(error) FILTER (position = -1),
-                    any_value(run), any_value(query_id)
-                FROM spans WHERE {among(trace for (trace,) in newest)} GROUP BY trace""").fetchall()
-        found = {row[0]: TraceSummary(*row) for row in rows}
+            rows = cursor.sql(f"""
+                SELECT trace AS id, any_value(COLUMNS('^(otel_trace_id|service|pipeline|query|run|query_id)$')),
+                    {COMPLETE} AS complete, coalesce(min(start_ns) FILTER (position = -1), min(start_ns)) AS start_ns,
+                    min((end_ns - start_ns) / 1e6) FILTER (position = -1) AS milliseconds,
+                    min(error) FILTER (position = -1) AS error
+                FROM spans WHERE {among(trace for (trace,) in newest)} GROUP BY trace""").to_arrow_table()
+        found = {row["id"]: TraceSummary(**row) for row in rows.to_pylist()}
         return total, [found[trace] for (trace,) in newest]
 
     def traces(self, selection: Selection) -> Iterator[list[Trace]]:
@@ -195,12 +194,8 @@ class Reader(ABC):
         return grades
 
     def learned(self, traces: Sequence[str]) -> list[Learned]:
-        rows = self._rows(
-            ["learned"],
-            f"SELECT trace, call, received, output, scores FROM learned WHERE trace IN {ANY_OF} ORDER BY added_ns",
-            json.dumps(list(traces)),
-            within=Selection(ids=tuple(traces)),
-        )
+        query = f"SELECT {', '.join(Learned._fields)} FROM learned WHERE trace IN {ANY_OF} ORDER BY added_ns"
+        rows = self._rows(["learned"], query, json.dumps(list(traces)), within=Selection(ids=tuple(traces)))
         return [Learned(*row) for row in rows]
 
     def results(self, scope: str, kind: str) -> list[Result]:
@@ -235,7 +230,7 @@ class Reader(ABC):
 
     def sql(self, query: str, *, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
         with self._cursor(_mentioned(query)) as cursor:
-            yield from user_sql.run(cursor, storable(query)[0], seconds)
+            yield from _run_select(cursor, storable(query)[0], seconds)
 
     def dump(self, names: Sequence[str]) -> Iterator[tuple[str, pa.RecordBatch]]:
         if unknown := [name for name in names if name not in TABLES and name not in VIEWS]:
@@ -243,16 +238,12 @@ class Reader(ABC):
         with self._cursor(_mentioned(" ".join(names))) as cursor:
             cursor.begin()
             for name in names:
-                for batch in user_sql.batches(cursor.sql(f"FROM {name}"), 2_048 if name in TABLES else 65_536):
+                for batch in _batches(cursor.sql(f"FROM {name}"), 2_048 if name in TABLES else 65_536):
                     yield name, batch
 
 
-_CROWD = 32
-"""Requests that are not kept waiting for others. A collector has 40 threads to wait on."""
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, default=dict)
+def _row(fields: Mapping[str, Any], *as_json: str, **more: object) -> dict[str, Any]:
+    return {**fields, **{name: json.dumps(fields[name], default=dict) for name in as_json}, **more}
 
 
 class LocalStore(Reader):
@@ -260,6 +251,7 @@ class LocalStore(Reader):
         self, write_lock: AbstractContextManager[Any], spill: Spill, *, read_only: bool, spool: Path | None
     ) -> None:
         self.read_only, self.spool, self._spill = read_only, spool, spill
+        self._spool_lock = threading.Lock()
         self.commit_gap = 0.0
         """Seconds from one commit to the next, for a store in which many small ones are dear."""
         self._write_lock, self._next_commit = write_lock, 0.0
@@ -283,10 +275,16 @@ class LocalStore(Reader):
                         future.set_exception(error)
         return receipt.result()
 
+    def take_spool(self, commit: Commit | None = None) -> None:
+        """On return, every file that was finished before the call is in the store or set aside."""
+        if self.spool is not None and not self.read_only:
+            with self._spool_lock:
+                take(self.spool, commit or self.commit)
+
     def commit(self, deliveries: Sequence[Delivery]) -> list[Receipt]:
         """Store what several requests brought."""
         # First, or retention could find a future date with no arrival, and take it for an old one.
-        if (arrived := arrivals.rows(deliveries)).num_rows:
+        if (arrived := arrivals(deliveries)).num_rows:
             self._replace("results", arrived)
         return [
             Receipt(new, each.offered - new, each.rejected, each.reason)
@@ -302,21 +300,35 @@ class LocalStore(Reader):
 
     def add_run(self, run: RunRecord, queries: Sequence[RunQuery]) -> None:
         rows = [
-            (run.id, number, q.query_id, q.trace, _json(q.judgments), _json(q.metadata), q.error, _json(q.details))
-            for number, q in enumerate(queries)
+            _row(query._asdict(), "judgments", "metadata", "details", run=run.id, number=number)
+            for number, query in enumerate(queries)
         ]
-        record = table_of("runs", [(run.id, run.name, run.created_ns, _json(run.manifest))])
-        if not self._publish(run.id, record, table_of("run_queries", rows)):
+        if not self._publish(run.id, table_of("runs", [_row(vars(run), "manifest")]), table_of("run_queries", rows)):
             raise InputError(f"the store already has a run with the id {run.id}")
 
     def add_learned(self, learned: Sequence[Learned]) -> None:
         now = time.time_ns()
         latest = {(each.trace, each.call, tuple(each.received)): each for each in learned}
-        self._replace("learned", table_of("learned", [(*each, now + n) for n, each in enumerate(latest.values())]))
+        rows = [_row(each._asdict(), added_ns=now + n) for n, each in enumerate(latest.values())]
+        self._replace("learned", table_of("learned", rows))
 
     def put_result(self, result: Result) -> None:
-        row = (*storable(result.scope, result.kind, result.key), _json(result.body), result.created_ns, time.time_ns())
-        self._replace("results", table_of("results", [row]))
+        self._replace("results", table_of("results", [_row(vars(result), "body", added_ns=time.time_ns())]))
+
+    def discard_run(self, run: str) -> None:
+        def discard() -> None:
+            with self._erasing() as (cursor, erase):
+                discard_run(cursor, erase, run)
+
+        if self._rows(["spans"], "SELECT 1 FROM spans WHERE run = ? LIMIT 1", run, within=Selection(run=run)):
+            retried(discard)
+
+    def delete_results(self, scope: str, kind: str) -> None:
+        def delete() -> None:
+            with self._erasing(["results"]) as (_, erase):
+                erase("results", "scope = ? AND kind = ?", storable(scope, kind))
+
+        retried(delete)
 
     @abstractmethod
     def _keep(self, deliveries: Sequence[Delivery]) -> list[int]:
@@ -335,13 +347,73 @@ class LocalStore(Reader):
         """Raises Unavailable unless the store can do its work."""
 
     @abstractmethod
-    def discard_run(self, run: str) -> None: ...
-
-    @abstractmethod
-    def delete_results(self, scope: str, kind: str) -> None: ...
+    def _erasing(self, tables: Collection[str] = TABLES) -> AbstractContextManager[tuple[Cursor, Erase]]:
+        """What is erased goes all at once, when the block ends well."""
 
     @abstractmethod
     def delete(self, deletion: Deletion) -> Removed: ...
 
     @abstractmethod
     def prune(self, retention: Retention) -> Removed: ...
+
+
+def _run_select(cursor: Cursor, query: str, seconds: float | None) -> Iterator[pa.RecordBatch]:
+    """A user's SQL, which can neither change the store nor reach past it. `seconds` lasts until its last row."""
+    timer = threading.Timer(seconds or 0, cursor.interrupt)
+    started = time.monotonic()
+    if seconds:
+        timer.start()
+    try:
+        _check_select(cursor, query)
+        yield from _batches(cursor.execute("BEGIN TRANSACTION READ ONLY").sql(query), 8_192)
+    except (duckdb.FatalException, duckdb.InternalException):
+        raise
+    except duckdb.CatalogException as error:
+        raise InputError(f"{error}\nThe views are {', '.join(VIEWS)}.") from None
+    # An error met while streaming arrives through Arrow.
+    except (duckdb.Error, pa.ArrowException, OSError) as error:
+        if seconds and time.monotonic() - started >= seconds:
+            raise InputError(f"a collector gives a query {seconds:g} s; narrow it, or run it on a backup") from None
+        # DuckDB goes on to advise settings, which cannot be changed here.
+        raise InputError(str(error).partition("Possible solutions:")[0].strip()) from None
+    except MemoryError:
+        raise InputError("the query needs more memory than there is; narrow it") from None
+    finally:
+        timer.cancel()
+
+
+def _batches(result: duckdb.DuckDBPyRelation, rows: int) -> Iterator[pa.RecordBatch]:
+    """A result in parts. One with no rows is one empty part, which still names the columns."""
+    with result.to_arrow_reader(rows) as reader:
+        yield next(reader, pa.RecordBatch.from_pylist([], reader.schema))
+        yield from reader
+
+
+def _check_select(cursor: Cursor, query: str) -> None:
+    # The syntax tree takes hundreds of times the memory of the text, but a string in it takes only its own.
+    if len(query) > MAX_QUERY or len(re.sub("'[^']*'", "''", query)) > _MAX_SYNTAX:
+        raise InputError(f"a query may have {MAX_QUERY:,} characters, {_MAX_SYNTAX:,} of them outside strings")
+    try:
+        tree = json.loads(cursor.execute("SELECT json_serialize_sql(?)", [query]).fetchall()[0][0])
+    except RecursionError:
+        raise InputError("the query is nested too deeply") from None
+    if tree["error"] and tree["error_type"] == "parser":
+        raise InputError(f"the query is not valid SQL: {tree['error_message']}")
+    if tree["error"] or len(tree["statements"]) != 1:
+        raise InputError(_ONE_SELECT)
+    nodes: list[Any] = [tree]
+    while nodes:
+        node = nodes.pop()
+        if isinstance(node, list):
+            nodes.extend(node)
+        elif isinstance(node, dict):
+            nodes.extend(node.values())
+            if node.get("type") in _WRITES:
+                raise InputError(_ONE_SELECT)
+            # A segment's address would pass for a table, and show the rows that were deleted from it.
+            if node.get("type") == "BASE_TABLE" and any("://" in str(part) for part in node.values()):
+                raise InputError(f"reading files is disabled; the views are {', '.join(VIEWS)}")
+            if node.get("type") == "TABLE_FUNCTION":
+                name = node["function"].get("function_name", "")
+                if name.lower() not in _TABLE_FUNCTIONS:
+                    raise InputError(f"{name}() is not allowed; the table functions are {', '.join(_TABLE_FUNCTIONS)}")

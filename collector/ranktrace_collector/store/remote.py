@@ -34,10 +34,11 @@ from ranktrace_collector.store.interface import (
     RunRecord,
     Selection,
     ServiceHealth,
-    Store,
     TraceSummary,
     Unavailable,
 )
+from ranktrace_collector.store.migrations import with_defaults
+from ranktrace_collector.store.schema import TABLES
 
 PREFIX = "/store/v1/"
 OWNER_HEADER = "ranktrace-owner-key"
@@ -52,21 +53,29 @@ _FRAME = struct.Struct("<II")
 
 def to_json(value: Any) -> bytes:
     """Python's JSON, not pydantic's, so that NaN and the infinities come back as they went."""
-    return json.dumps(value, default=lambda item: vars(item) if dataclasses.is_dataclass(item) else dict(item)).encode()
+    text = json.dumps(
+        _by_name(value), default=lambda each: vars(each) if dataclasses.is_dataclass(each) else dict(each)
+    )
+    return text.encode()
+
+
+def _by_name(value: Any) -> Any:
+    """JSON would make a list of a named tuple."""
+    if hasattr(value, "_asdict"):
+        return value._asdict()
+    return list(map(_by_name, value)) if isinstance(value, list | tuple) else value
 
 
 @cache
 def arguments_of(method: str) -> TypeAdapter[tuple[Any, ...]]:
-    from ranktrace_collector.store.local import Reader
-
-    hints = get_type_hints(getattr(Reader if method == "page" else Store, method), localns={"pa": pa})
+    hints = get_type_hints(getattr(RemoteStore, method))
     shape: Any = GenericAlias(tuple, tuple(hint for name, hint in hints.items() if name != "return"))
     return TypeAdapter(shape)
 
 
 @cache
 def result_of(method: str) -> TypeAdapter[Any]:
-    return TypeAdapter(get_type_hints(getattr(Store, method))["return"])
+    return TypeAdapter(get_type_hints(getattr(RemoteStore, method))["return"])
 
 
 def to_frames(parts: Iterable[tuple[str, pa.RecordBatch]]) -> Iterator[bytes]:
@@ -99,9 +108,8 @@ def from_frames(chunks: Iterable[bytes]) -> Iterator[tuple[str, pa.RecordBatch]]
                 break
             header = json.loads(buffer[_FRAME.size : start])
             if "error" in header:
-                raise (Outdated if header.get("now") else Unavailable if header["retry"] else InputError)(
-                    header["error"]
-                )
+                kind = Outdated if header.get("now") else Unavailable if header["retry"] else InputError
+                raise kind(header["error"])
             if not header:
                 return
             yield header["name"], pa.ipc.open_stream(bytes(buffer[start : start + payload_size])).read_next_batch()
@@ -122,10 +130,7 @@ def connect(url: str, key: str | None = None) -> RemoteStore:
     if address.scheme not in ("http", "https") or not address.host:
         raise InputError("--db takes a path, s3://bucket/prefix or a collector's URL, such as http://127.0.0.1:4318")
     headers = {OWNER_HEADER: key} if key else {}
-    for name, header, scheme in (
-        (READ_TOKEN, "authorization", "Bearer "),
-        (INGEST_TOKEN, INGEST_HEADER, ""),
-    ):
+    for name, header, scheme in ((READ_TOKEN, "authorization", "Bearer "), (INGEST_TOKEN, INGEST_HEADER, "")):
         if not key and (token := os.environ.get(name, "").strip()):
             if not (token.isascii() and token.isprintable()):
                 raise InputError(f"{name} may hold only printable ASCII")
@@ -202,7 +207,10 @@ class RemoteStore:
         return cast(tuple[int, list[TraceSummary]], self._call("summaries", selection, limit))
 
     def traces(self, selection: Selection) -> Iterator[list[Trace]]:
-        return traces_by_page(lambda after: dict(self._stream("page", selection, after))[""])
+        return traces_by_page(lambda after: self.page(selection, after))
+
+    def page(self, selection: Selection, after: str) -> pa.RecordBatch:
+        return with_defaults("spans", dict(self._stream("page", selection, after))[""])
 
     def add_run(self, run: RunRecord, queries: Sequence[RunQuery]) -> None:
         self._call("add_run", run, list(queries))
@@ -244,7 +252,11 @@ class RemoteStore:
         return (batch for _, batch in self._stream("sql", query))
 
     def dump(self, names: Sequence[str]) -> Iterator[tuple[str, pa.RecordBatch]]:
-        return self._stream("dump", list(names))
+        for name, rows in self._stream("dump", list(names)):
+            # A copy must not silently go without a column.
+            if name in TABLES and not set(rows.schema.names).issubset(TABLES[name].names):
+                raise InputError(f"{self.url} has a newer format than this version can copy; upgrade ranktrace")
+            yield name, with_defaults(name, rows)
 
     def delete(self, deletion: Deletion) -> Removed:
         return cast(Removed, self._call("delete", deletion))

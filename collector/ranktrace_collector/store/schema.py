@@ -1,8 +1,15 @@
-"""The store's tables and its documented views. docs/formats.md and docs/sql.md describe them."""
+"""The store's tables, its documented views, and the SQL that queries of them share.
+
+Columns go by name, so their order means nothing. A change to a table or a view needs an entry in `migrations`.
+"""
+
+from collections.abc import Iterable
+from itertools import pairwise
 
 import pyarrow as pa
 
-FORMAT = 1
+from ranktrace.internal import TRACE_ID
+from ranktrace_collector.store.interface import future_ms, time_ms
 
 RANKING = pa.struct(
     {"ids": pa.list_(pa.string()), "scores": pa.list_(pa.float64()), "omitted": pa.int64(), "unfinished": pa.bool_()}
@@ -10,7 +17,7 @@ RANKING = pa.struct(
 
 SPANS = pa.schema(
     {
-        # The fields of `ranktrace._wire.Decoded`, in its order.
+        # From the lineage attribute: the fields of `ingest.lineage.Decoded`.
         "trace": pa.string(),
         "position": pa.int16(),
         "parent": pa.int16(),
@@ -33,7 +40,7 @@ SPANS = pa.schema(
         "query_intact": pa.bool_(),
         "labels": pa.string(),
         "documents": pa.string(),
-        # From the span around it.
+        # From the span around it: the fields of `ingest.request.Envelope`.
         "service": pa.string(),
         "otel_trace_id": pa.string(),
         "span_id": pa.uint64(),
@@ -54,7 +61,7 @@ TABLES = {
     "staged": pa.schema(
         [
             *map(SPANS.field, ("service", "otel_trace_id", "span_id", "parent_span_id", "start_ns", "end_ns", "size")),
-            # One of the two: the attribute of a search that crosses services, or a `foreign.pieces.Piece` as JSON.
+            # One of the two: the attribute of a search that crosses services, or an `ImportedSpan` as JSON.
             ("lineage", pa.binary()),
             ("piece", pa.string()),
         ]
@@ -154,3 +161,45 @@ VIEWS = {
         FROM spans WHERE {LISTED}""",
     "feedback": "SELECT trace, make_timestamp(time_ns // 1000) AS time, document, kind, grade FROM notes",
 }
+
+
+_MAX_RANGES = 8
+_NEAR_MS = 1_000
+
+ANY_OF = "(SELECT unnest(from_json(?, '[\"VARCHAR\"]')))"
+"""The strings of a JSON list. Binding a Python list takes far longer."""
+
+
+def among(traces: Iterable[str]) -> str:
+    """A condition on `spans` that zone maps can answer: a few ranges of time, split at the widest gaps."""
+    ids = sorted(filter(TRACE_ID.fullmatch, set(traces)))
+    if not ids:
+        return "false"
+    times = [time_ms(trace) for trace in ids]
+    gaps = sorted(((b - a, a, b) for a, b in pairwise(times) if b - a > _NEAR_MS), reverse=True)[: _MAX_RANGES - 1]
+    edges = sorted([times[0], times[-1], *(edge for _, *ends in gaps for edge in ends)])
+    ranges = " OR ".join(f"time_ms BETWEEN {a} AND {b}" for a, b in zip(edges[::2], edges[1::2], strict=True))
+    return f"({ranges}) AND trace IN (SELECT unnest(string_split('{','.join(ids)}', ',')))"
+
+
+def newest_first() -> str:
+    """An order of `spans`. Those dated in the future come last, or they would hide all that arrives until then."""
+    return f"time_ms > {future_ms()}, time_ms DESC, trace DESC"
+
+
+def feedback_order() -> str:
+    """An order of `notes` in which the last one stands. One dated in the future must not overrule its corrections."""
+    return f"kind = 'judgment', time_ns // 1000000 <= {future_ms()}, time_ns, id"
+
+
+def literal(text: object) -> str:
+    return "'" + str(text).replace("'", "''") + "'"
+
+
+def sql_type(kind: pa.DataType) -> str:
+    if pa.types.is_list(kind):
+        return f"{sql_type(kind.value_type)}[]"
+    if pa.types.is_struct(kind):
+        return f"STRUCT({', '.join(f'{each.name} {sql_type(each.type)}' for each in kind)})"
+    # DuckDB knows the other types by Arrow's names.
+    return str(kind)

@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 import logging
 import mmap
-import os
 import re
 import stat
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,72 +14,64 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from ranktrace.internal import SEPARATOR, SUFFIX, InputError, private
+from ranktrace.internal import SEPARATOR, SUFFIX, InputError, atomic, private, sync
 from ranktrace_collector.ingest.lineage import decode_lineage
 from ranktrace_collector.ingest.request import MAX_SAVED, Delivery, TooLargeError, decode_request, parse_request
-from ranktrace_collector.store.database import sync_folder
+from ranktrace_collector.store.database import Permissions
 from ranktrace_collector.store.interface import Deletion, Receipt
-from ranktrace_collector.store.local import LocalStore
-from ranktrace_collector.store.permissions import Permissions
 
 SET_ASIDE = ".rejected"
 _COMMIT_BYTES = 16 << 20
 _PART_BYTES = 4 << 20
+_TRACE_ID = re.compile(rb"[0-9a-f]{32}")
+
+Commit = Callable[[list[Delivery]], list[Receipt]]
 
 log = logging.getLogger("ranktrace.collector")
 
 
-class Intake:
+def take(folder: Path, commit: Commit) -> None:
     """A file is deleted only after its commit. One that outlives a crash comes again as duplicates."""
+    group: dict[Path, Delivery] = {}
+    size = 0
+    for path in sorted(folder.glob(f"*{SUFFIX}")):
+        try:
+            length = _checked_size(path)
+            group[path] = decode_request(path.read_bytes())
+        except FileNotFoundError:
+            continue
+        except (InputError, OSError, MemoryError) as error:
+            _set_aside(path, str(error) or "it does not fit in memory")
+            continue
+        if length > _COMMIT_BYTES:
+            _commit_early(group[path], commit)
+        if (size := size + length) >= _COMMIT_BYTES:
+            _commit_files(group, commit)
+            group, size = {}, 0
+    if group:
+        _commit_files(group, commit)
 
-    def __init__(self, store: LocalStore, count: Callable[[Receipt], None] = lambda receipt: None) -> None:
-        self._store, self._count = store, count
-        self._lock = threading.Lock()
 
-    def take(self) -> None:
-        """On return, every file that was finished before the call is in the store or set aside."""
-        if self._store.read_only or self._store.spool is None:
-            return
-        with self._lock:
-            group: dict[Path, Delivery] = {}
-            size = 0
-            for path in sorted(self._store.spool.glob(f"*{SUFFIX}")):
-                try:
-                    length = _checked_size(path)
-                    group[path] = decode_request(path.read_bytes())
-                except FileNotFoundError:
-                    continue
-                except (InputError, OSError, MemoryError) as error:
-                    _set_aside(path, str(error) or "it does not fit in memory")
-                    continue
-                if length > _COMMIT_BYTES:
-                    self._commit_early(group[path])
-                if (size := size + length) >= _COMMIT_BYTES:
-                    self._commit(group)
-                    group, size = {}, 0
-            if group:
-                self._commit(group)
+def _commit_early(delivery: Delivery, commit: Commit) -> None:
+    """Take the searches out of a large file in parts. As one commit it could fail, and hold up every later file."""
+    part, size = Delivery(), 0
+    for span in delivery.spans:
+        part.spans.append(span)
+        if (size := size + span[1].size) >= _PART_BYTES:
+            commit([part])
+            part, size = Delivery(), 0
+    delivery.spans = part.spans
 
-    def _commit_early(self, delivery: Delivery) -> None:
-        """Take the searches out of a large file in parts. As one commit it could fail, and hold up every later file."""
-        part, size = Delivery(), 0
-        for span in delivery.spans:
-            part.spans.append(span)
-            if (size := size + span[1].size) >= _PART_BYTES:
-                self._count(*self._store.commit([part]))
-                part, size = Delivery(), 0
-        delivery.spans = part.spans
 
-    def _commit(self, group: dict[Path, Delivery]) -> None:
-        for path, receipt in zip(group, self._store.commit(list(group.values())), strict=True):
-            self._count(receipt)
-            if receipt.rejected:
-                _set_aside(path, f"{receipt.rejected} of its spans were rejected: {receipt.reason}")
-                continue
-            try:
-                path.unlink(missing_ok=True)
-            except OSError as error:
-                log.warning("cannot delete %s, so it will be read again: %s", path, error.strerror)
+def _commit_files(group: dict[Path, Delivery], commit: Commit) -> None:
+    for path, receipt in zip(group, commit(list(group.values())), strict=True):
+        if receipt.rejected:
+            _set_aside(path, f"{receipt.rejected} of its spans were rejected: {receipt.reason}")
+            continue
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            log.warning("cannot delete %s, so it will be read again: %s", path, error.strerror)
 
 
 def _checked_size(path: Path) -> int:
@@ -102,9 +92,6 @@ def _set_aside(path: Path, reason: str) -> None:
         log.warning("set aside %s: %s", kept, reason)
     except OSError as error:
         log.warning("cannot take in %s (%s) or set it aside (%s)", path, reason, error.strerror)
-
-
-_TRACE_ID = re.compile(rb"[0-9a-f]{32}")
 
 
 class _SpooledSpan(NamedTuple):
@@ -141,18 +128,20 @@ def erase(folder: Path | None, deletion: Deletion, traces: set[str]) -> None:
     for path in _files(folder):
         with _changing(path):
             if (request := _request(path)) is None:
-                with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                with path.open("rb") as whole, mmap.mmap(whole.fileno(), 0, access=mmap.ACCESS_READ) as content:
                     named = mentions(content)
                 if named:
                     path.unlink()
-                    sync_folder(path.parent)
+                    sync(path.parent)
                 continue
             size = request.ByteSize()
             for scope in _scopes(request):
                 for number in reversed([n for n, span in enumerate(scope.spans) if doomed(scope, span)]):
                     del scope.spans[number]
             if request.ByteSize() < size:
-                _replace(path, request.SerializeToString())
+                with atomic(path, durable=True) as draft, open(draft, "xb", opener=private) as file:
+                    file.write(request.SerializeToString())
+                    Permissions.of_file(path).apply(draft)
 
 
 def _files(folder: Path | None) -> list[Path]:
@@ -198,14 +187,3 @@ def _read(scope: Any, span: Any, deletion: Deletion) -> _SpooledSpan | None:
         # Feedback on a document goes, but not the trace that it is about.
         return _SpooledSpan(None, True) if note.document in deletion.documents else _SpooledSpan(note.trace, False)
     return _SpooledSpan(None, False) if delivery.reports else None
-
-
-def _replace(path: Path, content: bytes) -> None:
-    draft = path.with_name(f"{path.name}.part")
-    with open(draft, "wb", opener=private) as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    Permissions.of_file(path).apply(draft)
-    draft.replace(path)
-    sync_folder(path.parent)

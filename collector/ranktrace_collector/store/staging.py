@@ -18,9 +18,9 @@ from ranktrace_collector.ingest.imported_spans import PLAIN, ImportedSpan
 from ranktrace_collector.ingest.imported_traces import searches
 from ranktrace_collector.ingest.lineage import decode_lineage, decode_wiring
 from ranktrace_collector.ingest.request import Delivery, Envelope, decode_request
-from ranktrace_collector.store.arrow import COLUMNS, assemble, span_table, table_of
+from ranktrace_collector.store.arrow import table_of, traces_of
 from ranktrace_collector.store.database import Cursor, insert
-from ranktrace_collector.store.local import ANY_OF, among
+from ranktrace_collector.store.schema import ANY_OF, among
 
 NEAR_NS = 600 * 10**9
 """How far apart in time the spans of a search are looked for, beyond the span around them."""
@@ -42,25 +42,25 @@ class Staged(NamedTuple):
         return isinstance(self.content, ImportedSpan) and self.content.role == PLAIN
 
 
-def holds_foreign(cursor: Cursor) -> bool:
+def holds_imported(cursor: Cursor) -> bool:
     return bool(cursor.execute("SELECT 1 FROM staged WHERE piece IS NOT NULL LIMIT 1").fetchall())
 
 
-def brings_foreign(deliveries: Sequence[Delivery]) -> bool:
+def brings_imported(deliveries: Sequence[Delivery]) -> bool:
     return any(isinstance(span, ImportedSpan) and span.role != PLAIN for each in deliveries for span, _ in each.staged)
 
 
-def stage(cursor: Cursor, deliveries: Sequence[Delivery], write: Write, *, foreign: bool) -> list[int]:
-    """How many spans of each delivery are new. `foreign` says that the store may hold other instrumentation's."""
+def stage(cursor: Cursor, deliveries: Sequence[Delivery], write: Write, *, imported: bool) -> list[int]:
+    """How many spans of each delivery are new. `imported` says that the store may hold other instrumentation's."""
     arrived = [[Staged(envelope, content) for content, envelope in each.staged] for each in deliveries]
     # One of our own searches may turn out to be one that other instrumentation has reported.
-    roots = [pair for each in deliveries if foreign for pair in each.spans if pair[0].position == PIPELINE]
+    roots = [pair for each in deliveries if imported for pair in each.spans if pair[0].position == PIPELINE]
     ours = [envelope for _, envelope in roots]
     asked = [
         (span.query, envelope.start_ns, envelope.end_ns) for span, envelope in roots if not envelope.parent_span_id
     ]
     everything = [span for each in arrived for span in each]
-    envelopes = [*ours, *(span.envelope for span in everything if foreign or not span.plain)]
+    envelopes = [*ours, *(span.envelope for span in everything if imported or not span.plain)]
     if not envelopes:
         return [0] * len(deliveries)
     stored = _load(cursor, envelopes)
@@ -77,26 +77,28 @@ def stage(cursor: Cursor, deliveries: Sequence[Delivery], write: Write, *, forei
                 fresh.append(span)
                 counts[number] += not span.plain
     if fresh:
-        insert(cursor, "staged", table_of("staged", map(to_row, fresh)))
+        insert(cursor, "staged", table_of("staged", list(map(to_row, fresh))))
     _replace(cursor, *_join_parts(stored, fresh), write)
     if touched := wanted.intersection(each.otel_trace_id for each in (*ours, *(span.envelope for span in fresh))):
-        stale, traces = _foreign_searches(cursor, touched, stored, fresh)
+        stale, traces = _imported_searches(cursor, touched, stored, fresh)
         _replace(cursor, stale, traces, write)
         asked += questions(traces)
     _replace(cursor, unlinked_doubles(cursor, asked), [], write)
     return counts
 
 
-def to_row(span: Staged) -> tuple[object, ...]:
+def to_row(span: Staged) -> dict[str, Any]:
     if isinstance(span.content, bytes):
-        return *span.envelope, span.content, None
+        return span.envelope._asdict() | {"lineage": span.content, "piece": None}
     text = imported_spans.to_json(span.content)
-    return *span.envelope._replace(size=len(text)), None, text
+    return span.envelope._asdict() | {"size": len(text), "lineage": None, "piece": text}
 
 
-def from_row(row: tuple[Any, ...]) -> Staged:
-    *envelope, lineage, piece = row
-    return Staged(Envelope(*envelope), lineage or imported_spans.from_json(piece))
+def read(cursor: Cursor, query: str, *parameters: str) -> list[Staged]:
+    """The spans that a query for rows of `staged` gives."""
+    query = f"SELECT lineage, piece, {', '.join(Envelope._fields)} FROM ({query})"
+    rows = cursor.execute(query, parameters).fetchall()
+    return [Staged(Envelope(*rest), lineage or imported_spans.from_json(text)) for lineage, text, *rest in rows]
 
 
 def made_of(spans: list[Staged]) -> tuple[list[Trace], list[Trace]]:
@@ -127,10 +129,8 @@ def _load(cursor: Cursor, envelopes: Sequence[Envelope]) -> list[Staged]:
     start, end = _extent(envelopes)
     for _ in range(2):
         low, high = start - NEAR_NS, end + NEAR_NS
-        rows = cursor.execute(
-            f"FROM staged WHERE end_ns >= {low} AND start_ns <= {high} AND otel_trace_id IN {ANY_OF}", [ids]
-        ).fetchall()
-        found = list(map(from_row, rows))
+        query = f"FROM staged WHERE end_ns >= {low} AND start_ns <= {high} AND otel_trace_id IN {ANY_OF}"
+        found = read(cursor, query, ids)
         start, end = _extent([*envelopes, *(span.envelope for span in found)])
         if low <= start and end <= high:
             break
@@ -149,14 +149,13 @@ def _join_parts(stored: list[Staged], fresh: list[Staged]) -> tuple[set[str], li
     if not new:
         return set(), []
     old = [(decode_lineage(content), envelope) for envelope, content in stored if isinstance(content, bytes)]
-    spans = list({(span.trace, span.position): (span, envelope) for span, envelope in (*new, *old)}.values())
-    rows = span_table(spans, [False] * len(spans)).select(COLUMNS).combine_chunks().to_batches()[0]
+    spans = list({span.key: (span, envelope) for span, envelope in (*new, *old)}.values())
     changed = {span.trace for span, _ in new}
-    found = [each for each in joined([t for batch in assemble(rows) for t in batch]) if not changed.isdisjoint(each[1])]
+    found = [each for each in joined(traces_of(spans)) if not changed.isdisjoint(each[1])]
     return {part for _, parts in found for part in parts}, [trace for trace, _ in found]
 
 
-def _foreign_searches(
+def _imported_searches(
     cursor: Cursor, touched: set[str], stored: list[Staged], fresh: list[Staged]
 ) -> tuple[set[str], list[Trace]]:
     before, after = _searches(touched, stored), _searches(touched, [*stored, *fresh])
