@@ -23,7 +23,8 @@ from ranktrace._lineage import Trace
 from ranktrace_collector.ingest.request import decode_request
 from ranktrace_collector.store import database
 from ranktrace_collector.store.arrow import span_table
-from ranktrace_collector.store.schema import FORMAT, SPANS
+from ranktrace_collector.store.migrations import FORMAT
+from ranktrace_collector.store.schema import SPANS
 from ranktrace_evaluation.files import cache_folder
 
 DISTINCT = 6_000
@@ -89,7 +90,7 @@ def standard_store(searches: int = 1_000_000) -> Path:
         print(f"Building {path}", file=sys.stderr)
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            database.create(draft := Path(scratch, "traces.duckdb"))
+            database.create(draft := Path(scratch, "traces.duckdb"), database.Permissions.inside(Path(scratch)))
             rows = pa.RecordBatchReader.from_batches(SPANS, _whole_groups(_rows(searches)))
             with contextlib.closing(database.Database(draft, memory=4 << 30)) as opened, opened.transaction() as cursor:
                 database.insert(cursor, "spans", rows)

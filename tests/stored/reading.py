@@ -1,9 +1,13 @@
-"""What a store gives through the public surface."""
+"""The stored samples, and what a store gives through the public surface."""
 
 import contextlib
+import gzip
 import io
 import json
+import shutil
 from pathlib import Path
+
+import pytest
 
 from ranktrace_cli.main import application
 
@@ -36,3 +40,23 @@ def answers(db):
         # Only the scores that the live replay stored make these exact.
         "replayed": [{key: each[key] for key in ("query_id", "label", "ranking")} for each in replayed["queries"]],
     }
+
+
+def expected(samples, kind):
+    return json.loads(gzip.decompress((samples / "expected.json.gz").read_bytes()))[kind]
+
+
+def opened(samples, kind):
+    if kind == "segments":
+        return str(shutil.copytree(samples / "segments", "segments"))
+    Path("traces.duckdb").write_bytes(gzip.decompress((samples / "traces.duckdb.gz").read_bytes()))
+    return "traces.duckdb"
+
+
+def as_then(now, then):
+    """Without the keys that have been added since."""
+    if isinstance(now, dict) and isinstance(then, dict):
+        return {key: as_then(value, then[key]) for key, value in now.items() if key in then}
+    if isinstance(now, list) and isinstance(then, list) and len(now) == len(then):
+        return list(map(as_then, now, then))
+    return pytest.approx(now, rel=1e-9) if isinstance(now, float) else now

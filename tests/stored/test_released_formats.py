@@ -1,42 +1,48 @@
 """What a released version stored opens whole. If one of these fails, write a migration: the samples never change."""
 
-import gzip
-import json
 import shutil
 from pathlib import Path
 
+import duckdb
 import pytest
 
-from ranktrace_collector.store.schema import FORMAT
+from ranktrace_collector import open_store
+from ranktrace_collector.store.migrations import FORMAT, tables_at
+from tests.collector.samples import put, search, stored
 from tests.stored import app
-from tests.stored.reading import HERE, answers, asked
+from tests.stored.reading import HERE, answers, as_then, asked, expected, opened
 
 RELEASED = sorted(HERE.glob("format-*"))
 pytestmark = pytest.mark.parametrize("samples", RELEASED, ids=lambda path: path.name)
 
 
-def expected(samples, kind):
-    return json.loads(gzip.decompress((samples / "expected.json.gz").read_bytes()))[kind]
-
-
-def opened(samples, kind):
-    if kind == "segments":
-        return shutil.copytree(samples / "segments", "segments")
-    Path("traces.duckdb").write_bytes(gzip.decompress((samples / "traces.duckdb.gz").read_bytes()))
-    return "traces.duckdb"
-
-
-def as_then(now, then):
-    """Without the keys that have been added since."""
-    if isinstance(now, dict) and isinstance(then, dict):
-        return {key: as_then(value, then[key]) for key, value in now.items() if key in then}
-    if isinstance(now, list) and isinstance(then, list) and len(now) == len(then):
-        return list(map(as_then, now, then))
-    return pytest.approx(now, rel=1e-9) if isinstance(now, float) else now
-
-
 def test_this_version_s_format_has_samples(samples):
     assert HERE / f"format-{FORMAT}" in RELEASED
+
+
+def layout(db):
+    """Each table's columns in any order, and each view's query."""
+    with duckdb.connect(db, read_only=True) as connection:
+        columns = "SELECT table_name, column_name, data_type FROM duckdb_columns() WHERE NOT internal"
+        views = "SELECT view_name, sql FROM duckdb_views() WHERE NOT internal"
+        return set(connection.sql(columns).fetchall()), dict(connection.sql(views).fetchall())
+
+
+def test_the_migrations_lead_from_a_released_file_to_a_new_one(samples):
+    db, remedy = opened(samples, "file"), "a change to the schema needs a new entry in store/migrations.py"
+    then = tables_at(int(samples.name.removeprefix("format-")))
+    released = {(table, column) for table, column, _ in layout(db)[0] if table in then}
+    assert released == {(table, column) for table in then for column in then[table].names}, remedy
+    with open_store(db), open_store("new.duckdb", create=True):
+        pass
+    assert layout(db) == layout("new.duckdb"), remedy
+
+
+def test_a_store_takes_more(samples):
+    for kind in ("file", "segments"):
+        with open_store(opened(samples, kind)) as store:
+            put(store, trace := search())
+            assert stored(store, ids=(trace.id,)) == [trace]
 
 
 @pytest.mark.parametrize("kind", ["file", "segments"])

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from ranktrace_collector import open_store
-from ranktrace_collector.store.schema import FORMAT
+from ranktrace_collector.store.migrations import FORMAT
 from tests.collector.ingest.test_imported_traces import Application
 from tests.stored import app
 from tests.stored.reading import HERE, answers
@@ -35,7 +35,7 @@ def traffic(db, *queries):
     return json.loads(subprocess.check_output([sys.executable, "-c", TRAFFIC, db, *queries]))
 
 
-def foreign(db, query):
+def imported(db, query):
     with open_store(db) as store:
         store.ingest(Application().retrieve("doc-1", "doc-2", query=query).body())
 
@@ -69,18 +69,18 @@ def write(target):
     cli("sweep", "sweep.yaml", *db)
     cli("baseline", "main", target / "main.baseline", *db)
     traffic("traces.duckdb", "stored")
-    foreign("traces.duckdb", "imported")
+    imported("traces.duckdb", "imported")
 
     # Segments in every state: merged, retired, new, repeated, and with rows that the log removes.
     cli("backup", "segments/", *db)
     traffic("segments", "too old")
     cli("prune", "--max-age", "0s", "--db", "segments")
     traffic("segments", "stored", "deleted")
-    foreign("segments", "imported")
+    imported("segments", "imported")
     cli("compact", "--grace", "0s", "--db", "segments")
-    foreign("segments", "not yet joined")
+    imported("segments", "not yet joined")
     delete("segments", "deleted")
-    foreign("segments", "staged")
+    imported("segments", "staged")
 
     returned = traffic("spooled", "spooled", "spooled too")
     (target / "spool").mkdir()

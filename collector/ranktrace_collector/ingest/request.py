@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from pydantic import Field
 
-from ranktrace.internal import FEEDBACK_KEY, HEALTH_KEY, LINEAGE_KEY, PARTS_SCOPE, SCOPE, TRACE_ID, Feedback, InputError
+from ranktrace.internal import FEEDBACK_KEY, HEALTH_KEY, LINEAGE_KEY, PARTS_SCOPE, SCOPE, TRACE_ID, InputError
 from ranktrace_collector.ingest.imported_spans import PLAIN, ImportedSpan, read_span
 from ranktrace_collector.ingest.lineage import Checked, Decoded, Finite, WireError, decode_lineage
 
@@ -49,13 +49,17 @@ class Envelope(NamedTuple):
 
 
 class ReceivedHealth(NamedTuple):
+    """A row of `reports`."""
+
     service: str
     process: str
     time_ns: int
     counts: str
 
 
-class _FeedbackJson(Checked):
+class ReceivedFeedback(Checked):
+    """A row of `notes`."""
+
     id: str
     trace: str = Field(pattern=f"^{TRACE_ID.pattern}$")
     document: str
@@ -77,7 +81,7 @@ class Delivery:
     spans: list[tuple[Decoded, Envelope]] = field(default_factory=list)
     staged: list[tuple[bytes | ImportedSpan, Envelope]] = field(default_factory=list)
     """Spans that make a trace only with others: see `staging`."""
-    feedback: list[Feedback] = field(default_factory=list)
+    feedback: list[ReceivedFeedback] = field(default_factory=list)
     reports: list[ReceivedHealth] = field(default_factory=list)
     rejected: int = 0
     reason: str = ""
@@ -109,8 +113,9 @@ def decode_request(body: bytes) -> Delivery:
                     delivery.rejected += 1
                     delivery.reason = delivery.reason or str(error)
     # The latest judgment stands, so one from a fast clock is dated by its arrival, and keeps its order.
-    now, notes = time.time_ns(), sorted(delivery.feedback, key=lambda note: note.time_ns)
-    delivery.feedback = [note._replace(time_ns=min(note.time_ns, now + n)) for n, note in enumerate(notes)]
+    delivery.feedback.sort(key=lambda note: note.time_ns)
+    for latest, note in enumerate(delivery.feedback, time.time_ns()):
+        note.time_ns = min(note.time_ns, latest)
     return delivery
 
 
@@ -127,7 +132,7 @@ def _add(delivery: Delivery, service: str, scope: str, span: Any) -> None:
                 delivery.spans.append((lineage, envelope))
             return
         if key == FEEDBACK_KEY:
-            delivery.feedback.append(Feedback(**vars(_FeedbackJson.decode(attribute.value.string_value, key))))
+            delivery.feedback.append(ReceivedFeedback.decode(attribute.value.string_value, key))
             return
         if key == HEALTH_KEY:
             report = _HealthJson.decode(attribute.value.string_value, key)

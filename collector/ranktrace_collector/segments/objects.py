@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,7 @@ from typing import TypeVar
 import pyarrow as pa
 from pyarrow import fs
 
-from ranktrace.internal import DRAFT, FOLDER_MODE, InputError, make_folder, private, sync
+from ranktrace.internal import DRAFT, FOLDER_MODE, InputError, atomic, make_folder, private, sync
 from ranktrace_collector.store.arrow import storable
 from ranktrace_collector.store.database import Permissions
 from ranktrace_collector.store.interface import S3, Outdated, Unavailable
@@ -156,39 +155,25 @@ class _Folder(Objects):
             raise Unavailable(f"cannot write to {self.place}: {error.strerror}") from None
 
     def _put(self, name: str, content: bytes | pa.Buffer) -> None:
+        """Drafts lie beside the marker, where one that a killed process left is cheap to find."""
         root = Path(self._root)
         permissions = Permissions.inside(root)
         folders = [root / folder for folder in reversed(Path(name).parents)]
-        with self._draft() as draft:
-            with open(draft, "xb", opener=private) as file:
-                file.write(content)
-                file.flush()
-                permissions.apply(draft)
-                os.fsync(file.fileno())
+        with atomic(root / name, durable=True, within=root) as draft, open(draft, "xb", opener=private) as file:
+            file.write(content)
+            permissions.apply(draft)
             for folder in folders:
                 if not folder.is_dir():
                     self._make_inside(folder, permissions)
-            draft.replace(root / name)
-        for folder in folders:
+        for folder in folders[:-1]:
             sync(folder)
 
     def _make_inside(self, folder: Path, permissions: Permissions) -> None:
         """It appears with its permissions, or a killed writer could leave one that other users cannot list."""
-        with self._draft() as draft:
-            draft.mkdir(FOLDER_MODE)
-            permissions.apply(draft)
-            try:
-                draft.rename(folder)
-            except OSError:
-                if not folder.is_dir():
-                    raise
-
-    @contextlib.contextmanager
-    def _draft(self) -> Iterator[Path]:
-        """Beside the marker, where a draft that a killed process left is cheap to find."""
-        draft = Path(self._root, f".{secrets.token_hex(8)}{DRAFT}")
         try:
-            yield draft
-        finally:
-            with contextlib.suppress(OSError):
-                (draft.rmdir if draft.is_dir() else draft.unlink)()
+            with atomic(folder, within=Path(self._root)) as draft:
+                draft.mkdir(FOLDER_MODE)
+                permissions.apply(draft)
+        except OSError:
+            if not folder.is_dir():
+                raise

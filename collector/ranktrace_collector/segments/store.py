@@ -360,7 +360,7 @@ def _arrivals(delivery: Delivery) -> Iterator[tuple[str, Hashable, Any, bool]]:
         staged = staging.Staged(envelope, content)
         yield "staged", staged.key, staging.to_row(staged), not staged.plain
     for note in delivery.feedback:
-        yield "notes", note.id, note._asdict(), True
+        yield "notes", note.id, vars(note), True
     for report in delivery.reports:
         yield "reports", (report.service, report.process, report.time_ns), report._asdict(), True
 

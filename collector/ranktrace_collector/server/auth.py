@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import hmac
 import ipaddress
 import secrets
@@ -14,7 +15,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ranktrace.internal import InputError
+from ranktrace.internal import InputError, is_loopback_host
 from ranktrace_collector.store import remote
 from ranktrace_collector.store.interface import INGEST_TOKEN, READ_TOKEN, Unavailable
 
@@ -65,17 +66,6 @@ def refuse(error: Exception, headers: Mapping[str, str]) -> Response:
     return JSONResponse({"code": code_of(error), "message": message}, status, _HEADERS.get(status))
 
 
-def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(host)
-    except ValueError:
-        return None
-
-
-def is_loopback(host: str) -> bool:
-    return host == "localhost" or ((address := _address(host)) is not None and address.is_loopback)
-
-
 @dataclass(frozen=True)
 class Access:
     host: str = "127.0.0.1"
@@ -91,7 +81,7 @@ class Access:
     def __post_init__(self) -> None:
         needed = {READ_TOKEN: self.read_token} | ({} if self.read_only else {INGEST_TOKEN: self.ingest_token})
         missing = [name for name, token in needed.items() if not token]
-        if missing and not self.no_auth and not is_loopback(self.host):
+        if missing and not self.no_auth and not is_loopback_host(self.host):
             raise InputError(
                 f"other machines can reach {self.host or 'every address'}; set {' and '.join(missing)}, "
                 "or pass --no-auth if something else guards the port"
@@ -147,11 +137,17 @@ class Access:
         """A page that points its own name at this address must not read it. With a read token it gains nothing."""
         header = header.lower()
         name = header[1:].partition("]")[0] if header.startswith("[") else header.partition(":")[0]
-        if is_loopback(name) or name in map(str.lower, (self.host, *self.allowed_hosts)):
+        if is_loopback_host(name) or name in map(str.lower, (self.host, *self.allowed_hosts)):
             return
-        if not is_loopback(self.host) and (_address(name) or (self.read_token and not self.allowed_hosts)):
+        if not is_loopback_host(self.host) and (_is_address(name) or (self.read_token and not self.allowed_hosts)):
             return
         raise Refusal(403, "the Host header is not a name of this collector; allow it with `serve --allow-host NAME`")
+
+
+def _is_address(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host) is not None
+    return False
 
 
 def _changes(method: str, path: str) -> bool:

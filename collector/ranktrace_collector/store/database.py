@@ -211,7 +211,7 @@ class Database:
             raise
         self._connection, self._broken = connection, False
 
-    def _open(self, connection: Cursor, options: str) -> int:
+    def _open(self, connection: Cursor, options: str) -> object:
         """Attach the file, and give its format."""
         not_a_store = f"{self.path} is not a ranktrace store; give --db another path"
         try:
@@ -227,7 +227,7 @@ class Database:
             if "Could not set lock" in str(error):
                 raise Locked(f"{self.path} is open in another program; close it there. ({error})") from None
             raise InputError(f"cannot read {self.path}; if it is damaged, restore a backup. ({error})") from None
-        return migrations.readable(self.path, version)
+        return version
 
     def _upgrade(self, connection: Cursor, version: int) -> None:
         """It is one transaction, so a kill leaves the old format or the new."""
@@ -246,9 +246,13 @@ class Database:
     def _attach(self, connection: Cursor) -> None:
         if not self.read_only and self._logged():
             # Opening it for writing takes the log in, which must not happen to a store that is then refused.
-            with instance(self._memory, self.spill) as reader:
-                self._open(reader, "READ_ONLY")
-        version = self._open(connection, "READ_ONLY" if self.read_only else f"ROW_GROUP_SIZE {ROW_GROUP}")
+            found: object = FORMAT
+            # Only a writer may be able to recover from a crash, so any failure is left to that.
+            with contextlib.suppress(InputError), instance(self._memory, self.spill) as reader:
+                found = self._open(reader, "READ_ONLY")
+            migrations.readable(self.path, found)
+        options = "READ_ONLY" if self.read_only else f"ROW_GROUP_SIZE {ROW_GROUP}"
+        version = migrations.readable(self.path, self._open(connection, options))
         self._catalog = "store"
         if version < FORMAT and self.read_only:
             self._catalog = "memory"

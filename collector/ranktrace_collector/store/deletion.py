@@ -9,23 +9,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
-import pyarrow as pa
-
 from ranktrace.internal import InputError
 from ranktrace_collector.ingest.imported_spans import stored_field
 from ranktrace_collector.ingest.request import Delivery
 from ranktrace_collector.store import spool
-from ranktrace_collector.store.arrow import storable, table_of
+from ranktrace_collector.store.arrow import storable
 from ranktrace_collector.store.database import Cursor
-from ranktrace_collector.store.interface import Deletion, future_ms, time_ms
+from ranktrace_collector.store.interface import Deletion, Result, future_ms, time_ms
 from ranktrace_collector.store.schema import ANY_OF, among
 
 _UNPUBLISHED = "(run IS NULL OR run NOT IN (SELECT id FROM runs))"
 _ABANDONED_MS = 7 * 86_400_000
 _CLOCKS_DIFFER_MS = 3_600_000
 MINUTE_MS = 60_000
-_ARRIVAL = {"scope": "clock", "kind": "arrival", "body": "{}"}
-_IS_ARRIVAL = "scope = '{scope}' AND kind = '{kind}'".format_map(_ARRIVAL)
+_IS_ARRIVAL = "scope = 'clock' AND kind = 'arrival'"
 
 UNFINISHED = "No read shows what was deleted, but its bytes remain; run the same command again"
 
@@ -155,8 +152,8 @@ def older(before_ms: int) -> str:
     return f"run IS NULL AND time_ms < {before_ms:d}"
 
 
-def arrivals(deliveries: Sequence[Delivery]) -> pa.Table:
-    """Rows of `results` that say, for each future minute, when something of that date last arrived.
+def arrivals(deliveries: Sequence[Delivery]) -> list[Result]:
+    """For each future minute, a note that something of that date arrived now.
 
     A trace's id holds its date, and the store finds it by that, so the date of a fast clock stays.
     """
@@ -165,9 +162,9 @@ def arrivals(deliveries: Sequence[Delivery]) -> pa.Table:
         dates.update(map(time_ms, {span.trace for span, _ in each.spans} | {note.trace for note in each.feedback}))
         dates.update(envelope.start_ns // 10**6 for _, envelope in each.staged)
         dates.update(report.time_ns // 10**6 for report in each.reports)
-    row, future = _ARRIVAL | dict.fromkeys(("created_ns", "added_ns"), time.time_ns()), future_ms()
+    now_ns, future = time.time_ns(), future_ms()
     minutes = {date // MINUTE_MS for date in dates if date > future}
-    return table_of("results", [row | {"key": str(minute)} for minute in minutes])
+    return [Result("clock", "arrival", str(minute), {}, now_ns) for minute in minutes]
 
 
 def arrived_since(since_ms: int) -> str:

@@ -176,7 +176,7 @@ def _add_feedback(cursor: Cursor, deliveries: Sequence[Delivery]) -> list[int]:
         for note in delivery.feedback:
             if note.id not in seen:
                 seen.add(note.id)
-                rows.append(note._asdict())
+                rows.append(vars(note))
                 counts[number] += 1
     insert(cursor, "notes", table_of("notes", rows))
     return counts

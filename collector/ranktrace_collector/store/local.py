@@ -284,8 +284,8 @@ class LocalStore(Reader):
     def commit(self, deliveries: Sequence[Delivery]) -> list[Receipt]:
         """Store what several requests brought."""
         # First, or retention could find a future date with no arrival, and take it for an old one.
-        if (arrived := arrivals(deliveries)).num_rows:
-            self._replace("results", arrived)
+        if arrived := arrivals(deliveries):
+            self._put_results(arrived)
         return [
             Receipt(new, each.offered - new, each.rejected, each.reason)
             for each, new in zip(deliveries, self._keep(deliveries), strict=True)
@@ -313,7 +313,11 @@ class LocalStore(Reader):
         self._replace("learned", table_of("learned", rows))
 
     def put_result(self, result: Result) -> None:
-        self._replace("results", table_of("results", [_row(vars(result), "body", added_ns=time.time_ns())]))
+        self._put_results([result])
+
+    def _put_results(self, results: Sequence[Result]) -> None:
+        rows = [_row(vars(each), "body", added_ns=time.time_ns()) for each in results]
+        self._replace("results", table_of("results", rows))
 
     def discard_run(self, run: str) -> None:
         def discard() -> None:

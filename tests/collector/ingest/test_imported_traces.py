@@ -17,6 +17,7 @@ from ranktrace import _settings
 from ranktrace._export.wire import encode_request
 from ranktrace._lineage import UNAVAILABLE, Ranking
 from ranktrace_collector import open_store
+from ranktrace_collector.ingest.imported_spans import ImportedSpan, from_json, to_json
 from ranktrace_collector.ingest.imported_traces import searches
 from ranktrace_collector.ingest.request import decode_request
 from ranktrace_collector.store.interface import Deletion, Retention, Selection
@@ -399,3 +400,10 @@ def test_nonsense_is_harmless(db):
         for trace in traces[:-1]:
             explain_trace(store, trace.id)
     assert (len(traces[-1].calls), traces[-1].complete) == (999, False)
+
+
+def test_every_field_of_a_staged_span_is_stored_where_format_1_has_it():
+    span = ImportedSpan("rerank", True, "c", "n", "q", True, (None, Ranking(["a"], [1.0], 2, True)), Ranking([]), "e")
+    assert all(getattr(span, name) != default for name, default in ImportedSpan._field_defaults.items())
+    then = '["rerank", true, "c", "n", "q", true, [null, [["a"], [1.0], 2, true]], [[], null, 0, false], "e"]'
+    assert from_json(to_json(span)) == from_json(then) == span

@@ -88,7 +88,7 @@ def test_sigkill_during_compaction_changes_no_answer(bucket):
         command = [sys.executable, "-m", "ranktrace_cli", "compact", "--db", bucket, "--grace", "0s", "--every", "1s"]
         with subprocess.Popen(command) as process:
             try:
-                eventually(lambda: any("merged" in name for name in store._shelf.objects.under("spans")), 120)
+                eventually(lambda: any("merged" in name for name in store._reader.objects.under("spans")), 120)
             finally:
                 process.kill()
         assert stored(store) == traces
@@ -108,7 +108,7 @@ def test_data_moves_both_ways_and_commands_read_it(bucket, db, tmp_path):
         with open_store(tmp_path / "back.duckdb") as back:
             assert content(store) == content(back) == expected
         assert rows(store, "SELECT count(*) FROM ranktrace") == [(1,)]
-        with store._shelf.engine.cursor() as cursor:
+        with store._reader.engine.cursor() as cursor:
             assert not cursor.execute("FROM duckdb_functions() WHERE function_name ILIKE '%s3%'").fetchall()
 
 
@@ -117,7 +117,7 @@ def test_deletion_takes_the_bytes_and_damage_is_set_aside(bucket):
         put(store, search(1, Ranking(["secret"])), kept := search(2), search(3, service="news"))
         store.compact()
         store.delete(Deletion(documents=("secret",)))
-        objects = store._shelf.objects
+        objects = store._reader.objects
         news, shop = sorted(objects.under("spans"))
         assert "secret" not in repr(pq.read_table(pa.BufferReader(objects.get(shop))).to_pylist())
         objects.put(news, cut := objects.get(news)[:500])

@@ -506,7 +506,7 @@ def test_long_lists_among_short_ones_are_cut_by_their_weight(folder, monkeypatch
 def test_a_folder_may_be_made_while_it_is_listed(folder):
     with open_store(folder, create=True) as store:
         put(store, trace := search())
-        place = store._shelf.objects
+        place = store._reader.objects
         system, failures = place._system, [FileNotFoundError()] * 2
 
         def get_file_info(selector):
