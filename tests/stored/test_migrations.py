@@ -35,7 +35,9 @@ EDITS = {
     "arrow.py": [('for trace in columns["trace"]]\n', f'    columns["age"] = [{NEW!r}] * len(spans)\n')],
     "migrations.py": [("    1: [],\n", f'    {FORMAT + 1}: [AddColumn("spans", "age", {OLD!r})],\n')],
 }
-PRELUDE = """
+# Segments make these from their staged spans, so the writer of whoever does that fills the column.
+IMPORTED = ("imported", "not yet joined", "staged")
+PRELUDE = f"""
 import json, os, signal, sys
 from ranktrace_collector import Deletion, Selection, open_store, reach
 from ranktrace_collector.backup import back_up, export
@@ -46,7 +48,7 @@ def tell(*values):
     print(json.dumps(values), flush=True)
 
 def ages(store):
-    return dict(rows(store, "SELECT age, count(*) FROM searches GROUP BY age"))
+    return dict(rows(store, "SELECT age, count(*) FROM searches WHERE query NOT IN {IMPORTED} GROUP BY age"))
 
 def die(*arguments):
     os.kill(os.getpid(), signal.SIGKILL)
@@ -83,7 +85,8 @@ def newer(tmp_path_factory):
 
 
 def searches(kind):
-    return len(expected(SAMPLES, kind)["searches"]["rows"])
+    view = expected(SAMPLES, kind)["searches"]
+    return sum(row[view["columns"].index("query")] not in IMPORTED for row in view["rows"])
 
 
 def contents(db):
@@ -130,7 +133,8 @@ def test_a_new_column_is_in_the_store_its_collector_its_backups_and_its_exports(
     then = expected(SAMPLES, kind)
     assert as_then(answers, then) == then
     assert counts == [[{OLD: searches(kind), NEW: 1}]] * 4
-    assert sorted(pq.read_table("export/searches.parquet")["age"].to_pylist()) == [OLD] * searches(kind) + [NEW]
+    exported = pq.read_table("export/searches.parquet").to_pylist()
+    assert sorted(row["age"] for row in exported if row["query"] not in IMPORTED) == [OLD] * searches(kind) + [NEW]
 
 
 def test_old_and_new_segments_are_read_deleted_from_and_compacted_together(newer):
@@ -156,9 +160,7 @@ def test_old_and_new_segments_are_read_deleted_from_and_compacted_together(newer
         """)
     n = searches("segments") + 2
     assert told == [[n + 1], [1, n], [n, [OLD, NEW], []]]
-    kept = [
-        pq.read_table(path, columns=["trace"])["trace"].to_pylist() for path in Path(db).glob("spans/*/*/*.parquet")
-    ]
+    kept = [pq.read_table(path)["trace"].to_pylist() for path in Path(db).glob("spans/*/*/*.parquet")]
     assert [sum(each.count(trace.id) for each in kept) for trace in (split, doomed)] == [5, 0]
 
 
@@ -225,7 +227,7 @@ def test_a_file_that_is_only_read_shows_the_new_column_and_stays_as_it_is(newer,
             tell(ages(store), len(stored(store)), back_up(store, "copy.duckdb")["traces"])
         """)
     n = searches("file")
-    assert told == [[{OLD: n}, n, n]]
+    assert told == [[{OLD: n}, n + 1, n + 1]]
     assert files(db, f"{db}.wal") == before
     assert contents("copy.duckdb")[:2] == (FORMAT + 1, {OLD})
 
@@ -266,7 +268,7 @@ def test_a_newer_collector_is_read_but_not_copied_without_its_column(newer):
             tell(running.url), sys.stdin.read()
         """
     with newer.start(code) as process, open_store(*json.loads(process.stdout.readline())) as remote:
-        assert sum(map(len, remote.traces(Selection()))) == searches("file")
+        assert sum(map(len, remote.traces(Selection()))) == searches("file") + 1
         with pytest.raises(InputError, match="upgrade ranktrace"):
             back_up(remote, "copy/")
 

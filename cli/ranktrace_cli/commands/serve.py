@@ -14,7 +14,8 @@ from typing import Annotated
 import typer
 
 from ranktrace_cli.commands.store import MaxAge, MaxSize, retention_of
-from ranktrace_cli.options import Db
+from ranktrace_cli.options import Db, size_in_bytes
+from ranktrace_cli.output import say
 
 
 def serve(
@@ -46,12 +47,8 @@ def serve(
     Tokens are read from RANKTRACE_INGEST_TOKEN and RANKTRACE_READ_TOKEN.
     """
     from ranktrace.internal import InputError
-    from ranktrace_cli.options import size_in_bytes
-    from ranktrace_cli.output import say
-    from ranktrace_collector.connection import is_segments
-    from ranktrace_collector.server.app import serving
-    from ranktrace_collector.server.auth import Access
-    from ranktrace_collector.store.remote import INGEST_TOKEN, READ_TOKEN
+    from ranktrace_collector import INGEST_TOKEN, READ_TOKEN, is_segments
+    from ranktrace_collector.server import Access, serving
     from ranktrace_dashboard.app import mount
 
     ingest_token, read_token = (os.environ.get(name, "").strip() or None for name in (INGEST_TOKEN, READ_TOKEN))

@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ranktrace_cli.options import Db, Json
+from ranktrace_cli.options import Db, Json, milliseconds, readable_size, size_in_bytes
+from ranktrace_cli.output import command, emit, say, show_sections, warn
 
 if TYPE_CHECKING:
-    from ranktrace_collector.segments.compaction import Compacted
-    from ranktrace_collector.store.interface import Removed, Retention, RunRecord
+    from ranktrace_collector import Removed, Retention, RunRecord
+    from ranktrace_collector.segments import Compacted
 
 
 ID_KEY = "RANKTRACE_ID_KEY"
+_PROBLEMS = 10
 
 MaxAge = Annotated[str | None, typer.Option(metavar="AGE", help="Delete production traces older than 12h, 30d...")]
 MaxSize = Annotated[
@@ -25,9 +27,43 @@ MaxSize = Annotated[
 ]
 
 
+def import_(
+    files: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="FILE...", exists=True, dir_okay=False, help="Protobuf, JSON or JSON Lines; plain, gzip or zstd."
+        ),
+    ],
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Store the searches in OTLP files: OpenInference, OpenTelemetry GenAI, OpenLLMetry or ranktrace's own."""
+    from ranktrace.internal import InputError
+    from ranktrace_collector import Selection, open_store
+    from ranktrace_collector.otlp_files import import_files
+
+    with open_store(db, create=True) as store:
+        before = store.summaries(Selection(), 0)[0]
+        result = import_files(store, files)
+        total = store.summaries(Selection(), 0)[0]
+    if as_json:
+        emit({**vars(result), "traces": total})
+    elif result.read:
+        others = result.read - result.stored - result.duplicates - result.rejected
+        say(f"Read {result.read:,} spans: {result.stored:,} new, {result.duplicates:,} seen before, {others:,} others.")
+        if total:
+            say(f"Traces in the store: {total:,} ({total - before:+,}). Next: {command('traces', db=db)}")
+        else:
+            say("None records a retrieval in the conventions of OpenInference, OpenTelemetry GenAI or OpenLLMetry.")
+    if result.problems:
+        for problem in result.problems[1:_PROBLEMS]:
+            warn(problem)
+        more = f" ({len(result.problems):,} problems in all)" if len(result.problems) > 1 else ""
+        raise InputError(f"{result.problems[0]}{more}. " + "What could be read was imported." * bool(result.read))
+
+
 def retention_of(max_age: str | None, max_size: str | None) -> "Retention | None":
-    from ranktrace_cli.options import milliseconds, size_in_bytes
-    from ranktrace_collector.store.interface import Retention
+    from ranktrace_collector import Retention
 
     if max_age is None and max_size is None:
         return None
@@ -63,9 +99,8 @@ def delete(
     When it ends, their bytes are gone. If it was interrupted, run it again.
     """
     from ranktrace.internal import InputError
-    from ranktrace_cli.output import warn
-    from ranktrace_collector import open_store
-    from ranktrace_collector.store.interface import Deletion, Selection
+    from ranktrace_collector import Deletion, Selection, open_store
+    from ranktrace_evaluation.formats import listing
 
     if not (trace or doc or run):
         raise InputError("say what to delete with --trace, --doc or --run")
@@ -75,7 +110,7 @@ def delete(
         records = store.runs()
         named = {name: _run_id(records, name) for name in run or ()}
         runs, missing = tuple(filter(None, named.values())), tuple(each for each in traces if each not in found)
-        known = ", ".join(list(dict.fromkeys(each.name for each in records))[:10]) or "none"
+        known = listing(each.name for each in records) or "none"
         unknown = [f"no trace has the id {each!r}, so nothing was deleted; see `ranktrace traces`" for each in missing]
         unknown += [f"no run has the name or id {n!r}; the newest are: {known}" for n in named if not named[n]]
         if unknown and (found or runs):
@@ -84,11 +119,8 @@ def delete(
         earlier = store.delete(Deletion(missing)) if unknown else None
         if earlier and not (earlier.resumed or earlier.traces):
             raise InputError(unknown[0])
-        removed = (
-            earlier
-            if earlier and not doc
-            else store.delete(Deletion(traces, _stored_forms(doc or []), runs, with_runs))
-        )
+        deletion = Deletion(traces, _stored_forms(doc or []), runs, with_runs)
+        removed = earlier if earlier and not doc else store.delete(deletion)
     if (earlier or removed).resumed:
         warn("this finished a deletion that had been interrupted")
     elif doc and not removed.traces:
@@ -116,9 +148,7 @@ def _run_id(runs: "list[RunRecord]", name: str) -> str | None:
 
 
 def _report(removed: "Removed", as_json: bool) -> None:
-    from ranktrace_cli.options import readable_size
-    from ranktrace_cli.output import emit, say
-    from ranktrace_evaluation.diagnosis.explain import counted
+    from ranktrace_evaluation.formats import counted
 
     if as_json:
         return emit(removed)
@@ -132,11 +162,10 @@ def backup(
     as_json: Json = False,
 ) -> None:
     """Copy the store to a new file or to new segments, even while it is served."""
-    from ranktrace_cli.output import emit, say
     from ranktrace_collector import open_store
     from ranktrace_collector.backup import back_up
-    from ranktrace_evaluation.diagnosis.explain import counted
-    from ranktrace_evaluation.fingerprint import note_output
+    from ranktrace_evaluation.files import note_output
+    from ranktrace_evaluation.formats import counted
 
     with open_store(db) as store:
         counts = back_up(store, to)
@@ -152,15 +181,16 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write the SQL views as Parquet files."""
-    from ranktrace_cli.output import emit, table
-    from ranktrace_collector import backup as _backup
     from ranktrace_collector import open_store
+    from ranktrace_collector.backup import export
+    from ranktrace_evaluation.sections import Section, Table
 
     with open_store(db) as store:
-        counts = _backup.export(store, folder)
+        counts = export(store, folder)
     if as_json:
         return emit({"path": str(folder), "rows": counts})
-    table(("file", "rows"), [(str(folder / f"{name}.parquet"), f"{rows:,}") for name, rows in counts.items()], [1])
+    files = ({"file": str(folder / f"{name}.parquet"), "rows": f"{rows:,}"} for name, rows in counts.items())
+    show_sections([Section(table=Table.of(files, text=["file"]))])
 
 
 def compact(
@@ -174,11 +204,7 @@ def compact(
     It is safe to kill, and to run beside collectors and readers.
     """
     from ranktrace.internal import InputError
-    from ranktrace_cli.options import milliseconds
-    from ranktrace_cli.output import emit, warn
-    from ranktrace_collector import open_store
-    from ranktrace_collector.connection import is_segments
-    from ranktrace_collector.store.interface import Unavailable
+    from ranktrace_collector import Unavailable, is_segments, open_store
 
     grace_ms = milliseconds(grace, "--grace")
     seconds = None if every is None else milliseconds(every, "--every") / 1000
@@ -187,7 +213,7 @@ def compact(
     if not is_segments(db):
         raise InputError("give --db the folder or s3://bucket/prefix of the segments; `backup` compacts a file")
     with open_store(db) as store:
-        from ranktrace_collector.segments.store import SegmentStore
+        from ranktrace_collector.segments import SegmentStore
 
         assert isinstance(store, SegmentStore)
         if seconds is None:
@@ -205,51 +231,9 @@ def compact(
 
 
 def _report_compaction(done: "Compacted") -> None:
-    from ranktrace_cli.options import readable_size
-    from ranktrace_cli.output import say
 
     say(
         f"Segments: {done.merged:,} merged into {done.written:,}, {done.deleted:,} deleted, "
         f"{done.waiting:,} left for readers. The store has {done.segments:,} and uses {readable_size(done.used_bytes)}."
     )
     sys.stdout.flush()
-
-
-_PROBLEMS = 10
-
-
-def import_(
-    files: Annotated[
-        list[Path],
-        typer.Argument(
-            metavar="FILE...", exists=True, dir_okay=False, help="Protobuf, JSON or JSON Lines; plain, gzip or zstd."
-        ),
-    ],
-    db: Db = None,
-    as_json: Json = False,
-) -> None:
-    """Store the searches in OTLP files: OpenInference, OpenTelemetry GenAI, OpenLLMetry or ranktrace's own."""
-    from ranktrace.internal import InputError
-    from ranktrace_cli.output import emit, say, warn
-    from ranktrace_collector import open_store
-    from ranktrace_collector.otlp_files import import_files
-    from ranktrace_collector.store.interface import Selection
-
-    with open_store(db, create=True) as store:
-        before = store.summaries(Selection(), 0)[0]
-        result = import_files(store, files)
-        total = store.summaries(Selection(), 0)[0]
-    if as_json:
-        emit({**vars(result), "traces": total})
-    elif result.read:
-        others = result.read - result.stored - result.duplicates - result.rejected
-        say(f"Read {result.read:,} spans: {result.stored:,} new, {result.duplicates:,} seen before, {others:,} others.")
-        if total:
-            say(f"Traces in the store: {total:,} ({total - before:+,}). Next: ranktrace traces")
-        else:
-            say("None records a retrieval in the conventions of OpenInference, OpenTelemetry GenAI or OpenLLMetry.")
-    if result.problems:
-        for problem in result.problems[1:_PROBLEMS]:
-            warn(problem)
-        more = f" ({len(result.problems):,} problems in all)" if len(result.problems) > 1 else ""
-        raise InputError(f"{result.problems[0]}{more}. " + "What could be read was imported." * bool(result.read))

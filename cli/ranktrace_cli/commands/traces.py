@@ -4,15 +4,17 @@ import json
 import sys
 import time
 from collections.abc import Iterator
+from decimal import Decimal
 from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ranktrace_cli.options import Db, Json
+from ranktrace_cli.options import Db, Json, local_time, milliseconds
+from ranktrace_cli.output import command, emit, say, show_sections, table, warn
 
 if TYPE_CHECKING:
-    from ranktrace_collector.store.interface import TraceSummary
+    from ranktrace_collector import TraceSummary
 
 
 def traces(
@@ -24,11 +26,8 @@ def traces(
     as_json: Json = False,
 ) -> None:
     """List the newest traces."""
-    from ranktrace_cli.options import milliseconds
-    from ranktrace_cli.output import emit, say, table, warn
-    from ranktrace_collector import open_store
-    from ranktrace_collector.store.arrow import future_ms
-    from ranktrace_collector.store.interface import Selection
+    from ranktrace_collector import Selection, future_ms, open_store
+    from ranktrace_evaluation.sections import Section, Table
 
     since_ms = None if since is None else time.time_ns() // 10**6 - milliseconds(since, "--since")
     with open_store(db) as store:
@@ -41,27 +40,21 @@ def traces(
         return emit({"total": total, "traces": found})
     if not total:
         return say(f"None of the store's {everything:,} traces match." if everything else "The store has no traces.")
+    shown = f"{len(found):,} of {total:,} shown."
     if found:
-        table(("trace", "time", "service", "pipeline", "ms", "state", "query"), map(_row, found), right=[4])
-        say()
-    say(f"{len(found):,} of {total:,} shown." + (f" Next: ranktrace explain --trace {found[0].id}" if found else ""))
+        shown += f" Next: {command('explain', '--trace', found[0].id, db=db)}"
+    listed = Table(("trace", "time", "service", "pipeline", "ms", "state", "query"), list(map(_row, found)), right=[4])
+    show_sections([Section(table=listed), Section(sentences=[shown])])
 
 
 def _row(trace: "TraceSummary") -> list[str]:
-    from ranktrace_cli.options import local_time
+    from ranktrace_evaluation import formats
 
     state = "failed" if trace.error is not None else "complete" if trace.complete else "incomplete"
-    query = trace.query or trace.query_id or ""
-    return [
-        trace.id,
-        local_time(trace.start_ns),
-        trace.service,
-        trace.pipeline,
-        # A ranking that was made elsewhere has no time.
-        f"{trace.milliseconds:.1f}" if trace.milliseconds else "",
-        state,
-        query if len(query) <= 60 else f"{query[:57]}...",
-    ]
+    # A ranking that was made elsewhere has no time.
+    took = formats.milliseconds(trace.milliseconds or None)
+    query = formats.shortened(trace.query or trace.query_id or "", 60)
+    return [trace.id, local_time(trace.start_ns), trace.service, trace.pipeline, took, state, query]
 
 
 def health(
@@ -71,9 +64,8 @@ def health(
 ) -> None:
     """Show what each service recorded, sampled out and lost."""
     from ranktrace.internal import InputError
-    from ranktrace_cli.options import local_time
-    from ranktrace_cli.output import emit, say, table
     from ranktrace_collector import open_store
+    from ranktrace_evaluation.sections import Section, Table
 
     with open_store(db) as store:
         known = store.health()
@@ -92,7 +84,8 @@ def health(
         ["traces in the store", *(f"{s.stored:,}" for s in services)],
         *([n.replace("_", " "), *(f"{s.counts[n]:,}" if n in s.counts else "-" for s in services)] for n in counts),
     ]
-    table(["service", *(each.service for each in services)], rows, right=range(1, len(services) + 1))
+    header = ["service", *(each.service for each in services)]
+    show_sections([Section(table=Table(header, rows, right=range(1, len(header))))])
 
 
 _MAX_RESULT = 512 << 20
@@ -107,9 +100,7 @@ def sql(
 ) -> None:
     """Query the views searches, operators, candidates and feedback."""
     from ranktrace.internal import InputError
-    from ranktrace_cli.output import warn
-    from ranktrace_collector import open_store
-    from ranktrace_collector.store.user_sql import MAX_QUERY
+    from ranktrace_collector import MAX_QUERY, open_store
 
     query = sys.stdin.read(MAX_QUERY + 1) if query == "-" else query
     batches, rows, size, truncated = [], 0, 0, False
@@ -133,9 +124,10 @@ def sql(
 
 
 def _print_json(columns: list[str], pages: _Pages, truncated: bool) -> None:
-    from ranktrace_cli.output import plain
 
-    texts = (json.dumps(plain(rows), allow_nan=False)[1:-1] for rows in pages)
+    from ranktrace_dashboard import strict_json
+
+    texts = (strict_json.dumps(rows)[1:-1] for rows in pages)
     print(f'{{"columns": {json.dumps(columns)}, "rows": [{next(texts, "")}', end="")
     for text in texts:
         print(f", {text}", end="")
@@ -144,7 +136,6 @@ def _print_json(columns: list[str], pages: _Pages, truncated: bool) -> None:
 
 def _print_table(columns: list[str], pages: _Pages) -> None:
     """Each page of some thousand rows is aligned by itself."""
-    from ranktrace_cli.output import table
 
     header = [columns]
     for rows in chain([next(pages, [])], pages):
@@ -167,8 +158,6 @@ def _values(column: Any) -> list[Any]:
 
 def _plain(value: Any) -> Any:
     """As JSON holds it. A sum of integers arrives as a decimal."""
-    from decimal import Decimal
-
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, Decimal):

@@ -215,7 +215,7 @@ class _InputJson(Checked):
     def read(self) -> Input:
         if not self.sources and self.match in ("same", "copy", "rescored"):
             raise WireError("a matched input names no source")
-        return Input(**vars(self) | {"sources": tuple(self.sources)})
+        return Input(self.argument, self.match, tuple(self.sources), self.shape)
 
 
 class _ArgumentJson(Checked):
@@ -229,7 +229,7 @@ class _ArgumentJson(Checked):
     def read(self) -> Argument:
         if self.value is not None:
             decode_json(self.value, "value")
-        return Argument(**vars(self) | {"sources": tuple(self.sources)})
+        return Argument(self.name, self.origin, self.value, tuple(self.sources), self.faithful, self.fresh)
 
 
 class _WiringJson(Checked):
