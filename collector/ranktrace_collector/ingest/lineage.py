@@ -29,6 +29,7 @@ from ranktrace.internal import (
 MAX_NESTING = 64
 """Of any JSON that a span carries."""
 MAX_WIRING = 1 << 20
+_CACHED_LENGTH = 32_768
 
 
 class WireError(ValueError):
@@ -94,7 +95,8 @@ def decode_lineage(packed: bytes) -> Decoded:
     earlier = message.operators if position == PIPELINE else position
     if position < PIPELINE or earlier + (position != PIPELINE) > MAX_CALLS:
         raise WireError(f"a search may make at most {MAX_CALLS:,} operator calls")
-    parent, needed, slots = _reach(wiring)
+    checked, needed = _wiring(wiring)
+    parent, slots = checked.parent, len(checked.inputs)
     # Edges only ever point one way, so a walk along them ends.
     if needed > earlier or (parent != PIPELINE and not PIPELINE < position < parent):
         raise WireError("the wiring refers to a call that cannot have come in that order")
@@ -126,8 +128,8 @@ def decode_lineage(packed: bytes) -> Decoded:
 def _search_fields(message: Any) -> dict[str, Any]:
     labels, documents = _text(message.labels) or None, _text(message.documents) or None
     if labels:
-        decode_object(labels, "labels")
-    if documents and not all(type(entry) is dict for entry in decode_object(documents, "documents").values()):
+        _decode_object(labels, "labels")
+    if documents and not all(type(entry) is dict for entry in _decode_object(documents, "documents").values()):
         raise WireError("an entry of `documents` is not an object")
     query = _text(message.query) if message.HasField("query") else None
     fields = {"operators": message.operators, "query_intact": message.query_intact}
@@ -163,7 +165,7 @@ def _inputs(messages: Any, slots: int) -> list[PackedList | None]:
     return inputs
 
 
-def decode_json(text: str, what: str) -> Any:
+def _decode_json(text: str, what: str) -> Any:
     try:
         value = json.loads(text)
     except ValueError:
@@ -178,8 +180,8 @@ def decode_json(text: str, what: str) -> Any:
     raise WireError(f"`{what}` is nested more than {MAX_NESTING} deep")
 
 
-def decode_object(text: str, what: str) -> dict[str, Any]:
-    value = decode_json(text, what)
+def _decode_object(text: str, what: str) -> dict[str, Any]:
+    value = _decode_json(text, what)
     if type(value) is not dict:
         raise WireError(f"`{what}` is not a JSON object")
     return value
@@ -194,7 +196,7 @@ class Checked(BaseModel):
     @classmethod
     def decode(cls, text: str, what: str) -> Self:
         try:
-            return cls.model_validate(decode_object(text, what))
+            return cls.model_validate(_decode_object(text, what))
         except ValidationError as error:
             first = error.errors()[0]
             # The rest of the path may be the sender's own text.
@@ -228,7 +230,7 @@ class _ArgumentJson(Checked):
 
     def read(self) -> Argument:
         if self.value is not None:
-            decode_json(self.value, "value")
+            _decode_json(self.value, "value")
         return Argument(self.name, self.origin, self.value, tuple(self.sources), self.faithful, self.fresh)
 
 
@@ -247,36 +249,28 @@ class _WiringJson(Checked):
 
 def decode_wiring(text: str) -> Wiring:
     """Equal texts give the same object."""
-    return _cached_wiring(text) if len(text) <= _CACHED_LENGTH else _wiring(text)
+    return _wiring(text)[0]
 
 
-def _wiring(text: str) -> Wiring:
+def _wiring(text: str) -> tuple[Wiring, int]:
+    """With how many calls must have finished before it."""
+    # Without a bound on length, senders could make the cache hold gigabytes.
+    return (_cached_wiring if len(text) <= _CACHED_LENGTH else _cached_wiring.__wrapped__)(text)
+
+
+@lru_cache(maxsize=1024)
+def _cached_wiring(text: str) -> tuple[Wiring, int]:
     if len(text) > MAX_WIRING:
         raise WireError(f"the wiring is longer than {MAX_WIRING:,} characters")
     given = _WiringJson.decode(text, "wiring")
     if given.rule is not None:
-        decode_object(given.rule, "rule")
-    return Wiring(**vars(given))._replace(
+        _decode_object(given.rule, "rule")
+    wiring = Wiring(**vars(given))._replace(
         inputs=tuple(each.read() for each in given.inputs),
         arguments=tuple(each.read() for each in given.arguments),
         result=given.result.read() if given.result else None,
         flags=tuple(given.flags),
     )
-
-
-# Without a bound on length, senders could make the cache hold gigabytes.
-_CACHED_LENGTH = 32_768
-_cached_wiring = lru_cache(maxsize=1024)(_wiring)
-
-
-def _reach(text: str) -> tuple[int, int, int]:
-    return _cached_reach(text) if len(text) <= _CACHED_LENGTH else _cached_reach.__wrapped__(text)
-
-
-@lru_cache(maxsize=1024)
-def _cached_reach(text: str) -> tuple[int, int, int]:
-    """A wiring's parent, how many calls must have finished before it, and its number of inputs."""
-    wiring = decode_wiring(text)
     edges: tuple[Input | Argument | None, ...] = (*wiring.inputs, *wiring.arguments, wiring.result)
     needed = [source + 1 for edge in edges if edge for source in edge.sources]
-    return wiring.parent, max([wiring.after, *needed]), len(wiring.inputs)
+    return wiring, max([wiring.after, *needed])

@@ -43,10 +43,6 @@ READERS_SECONDS = 30.0
 _INVALIDATED = re.compile("has been invalidated|failed to create checkpoint", re.IGNORECASE)
 
 
-class Locked(Unavailable):
-    """Another program has the file open in DuckDB."""
-
-
 class Permissions(NamedTuple):
     mode: int
     """Of a file."""
@@ -225,7 +221,7 @@ class Database:
             if not os.access(self.path, os.R_OK):
                 raise InputError(f"{self.path} is private to its owner; give --db the URL of a collector") from None
             if "Could not set lock" in str(error):
-                raise Locked(f"{self.path} is open in another program; close it there. ({error})") from None
+                raise Unavailable(f"{self.path} is open in another program; close it there. ({error})") from None
             raise InputError(f"cannot read {self.path}; if it is damaged, restore a backup. ({error})") from None
         return version
 

@@ -1,4 +1,4 @@
-"""The store in one DuckDB file, owned by this process."""
+"""The store in one DuckDB file, which this process holds."""
 
 from __future__ import annotations
 

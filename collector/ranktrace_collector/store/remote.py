@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 import json
 import os
 import struct
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, wraps
 from types import GenericAlias
-from typing import Any, cast, get_type_hints
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast, get_type_hints
 
 import httpx
 import pyarrow as pa
@@ -22,19 +23,10 @@ from ranktrace_collector.store.arrow import traces_by_page
 from ranktrace_collector.store.interface import (
     INGEST_TOKEN,
     READ_TOKEN,
-    Damage,
-    Deletion,
-    Learned,
     Outdated,
     Receipt,
-    Removed,
-    Result,
-    Retention,
-    RunQuery,
-    RunRecord,
     Selection,
-    ServiceHealth,
-    TraceSummary,
+    Store,
     Unavailable,
 )
 from ranktrace_collector.store.migrations import with_defaults
@@ -48,7 +40,12 @@ READS = frozenset({"summaries", "runs", "run_queries", "feedback", "learned", "r
 STREAMS = frozenset({"page", "sql", "dump"})
 WRITES = frozenset({"add_run", "discard_run", "add_learned", "put_result", "delete_results", "delete", "prune"})
 
+BUSY_SECONDS = 30.0
+"""How long a collector that answers 503 is asked again."""
 _FRAME = struct.Struct("<II")
+
+_Parameters = ParamSpec("_Parameters")
+_Answer = TypeVar("_Answer")
 
 
 def to_json(value: Any) -> bytes:
@@ -74,7 +71,7 @@ def arguments_of(method: str) -> TypeAdapter[tuple[Any, ...]]:
 
 
 @cache
-def result_of(method: str) -> TypeAdapter[Any]:
+def _result_of(method: str) -> TypeAdapter[Any]:
     return TypeAdapter(get_type_hints(getattr(RemoteStore, method))["return"])
 
 
@@ -117,10 +114,6 @@ def from_frames(chunks: Iterable[bytes]) -> Iterator[tuple[str, pa.RecordBatch]]
     raise Unavailable("the collector's answer was cut short; try again")
 
 
-BUSY_SECONDS = 30.0
-"""How long a collector that answers 503 is asked again."""
-
-
 def connect(url: str, key: str | None = None) -> RemoteStore:
     """`key` is that of the collector that owns a local file. Otherwise tokens come from the environment."""
     try:
@@ -152,7 +145,36 @@ def connect(url: str, key: str | None = None) -> RemoteStore:
     return store
 
 
+def _forwarded(
+    method: Callable[Concatenate[Store, _Parameters], _Answer],
+) -> Callable[Concatenate[RemoteStore, _Parameters], _Answer]:
+    """A method of `Store` whose arguments and result go as JSON."""
+
+    @wraps(method)
+    def call(store: RemoteStore, /, *arguments: _Parameters.args, **named: _Parameters.kwargs) -> _Answer:
+        given = inspect.signature(method).bind(store, *arguments, **named).args[1:]
+        return cast(_Answer, store._call(method.__name__, to_json(given)))
+
+    return call
+
+
 class RemoteStore:
+    summaries = _forwarded(Store.summaries)
+    add_run = _forwarded(Store.add_run)
+    discard_run = _forwarded(Store.discard_run)
+    runs = _forwarded(Store.runs)
+    run_queries = _forwarded(Store.run_queries)
+    feedback = _forwarded(Store.feedback)
+    add_learned = _forwarded(Store.add_learned)
+    learned = _forwarded(Store.learned)
+    put_result = _forwarded(Store.put_result)
+    results = _forwarded(Store.results)
+    delete_results = _forwarded(Store.delete_results)
+    health = _forwarded(Store.health)
+    damage = _forwarded(Store.damage)
+    delete = _forwarded(Store.delete)
+    prune = _forwarded(Store.prune)
+
     def __init__(self, client: httpx.Client, url: str) -> None:
         self._client, self.url = client, url
 
@@ -186,9 +208,9 @@ class RemoteStore:
             return InputError(message)
         return (Unavailable if status == 503 else InputError)(f"{self.url} answered {status}: {message}")
 
-    def _call(self, method: str, *arguments: Any) -> Any:
-        with self._post(method, arguments[0] if method == "ingest" else to_json(arguments)) as response:
-            return result_of(method).validate_python(json.loads(response.read()))
+    def _call(self, method: str, body: bytes) -> Any:
+        with self._post(method, body) as response:
+            return _result_of(method).validate_python(json.loads(response.read()))
 
     def _stream(self, method: str, *arguments: Any) -> Iterator[tuple[str, pa.RecordBatch]]:
         with self._post(method, to_json(arguments)) as response:
@@ -203,50 +225,11 @@ class RemoteStore:
     def ingest(self, body: bytes) -> Receipt:
         return cast(Receipt, self._call("ingest", body))
 
-    def summaries(self, selection: Selection, limit: int) -> tuple[int, list[TraceSummary]]:
-        return cast(tuple[int, list[TraceSummary]], self._call("summaries", selection, limit))
-
     def traces(self, selection: Selection) -> Iterator[list[Trace]]:
         return traces_by_page(lambda after: self.page(selection, after))
 
     def page(self, selection: Selection, after: str) -> pa.RecordBatch:
         return with_defaults("spans", dict(self._stream("page", selection, after))[""])
-
-    def add_run(self, run: RunRecord, queries: Sequence[RunQuery]) -> None:
-        self._call("add_run", run, list(queries))
-
-    def discard_run(self, run: str) -> None:
-        self._call("discard_run", run)
-
-    def runs(self) -> list[RunRecord]:
-        return list(self._call("runs"))
-
-    def run_queries(self, run: str) -> list[RunQuery]:
-        return list(self._call("run_queries", run))
-
-    def feedback(self, traces: Sequence[str]) -> dict[str, dict[str, float]]:
-        return dict(self._call("feedback", list(traces)))
-
-    def add_learned(self, learned: Sequence[Learned]) -> None:
-        self._call("add_learned", list(learned))
-
-    def learned(self, traces: Sequence[str]) -> list[Learned]:
-        return list(self._call("learned", list(traces)))
-
-    def put_result(self, result: Result) -> None:
-        self._call("put_result", result)
-
-    def results(self, scope: str, kind: str) -> list[Result]:
-        return list(self._call("results", scope, kind))
-
-    def delete_results(self, scope: str, kind: str) -> None:
-        self._call("delete_results", scope, kind)
-
-    def health(self) -> list[ServiceHealth]:
-        return list(self._call("health"))
-
-    def damage(self) -> list[Damage]:
-        return list(self._call("damage"))
 
     def sql(self, query: str) -> Iterator[pa.RecordBatch]:
         return (batch for _, batch in self._stream("sql", query))
@@ -257,9 +240,3 @@ class RemoteStore:
             if name in TABLES and not set(rows.schema.names).issubset(TABLES[name].names):
                 raise InputError(f"{self.url} has a newer format than this version can copy; upgrade ranktrace")
             yield name, with_defaults(name, rows)
-
-    def delete(self, deletion: Deletion) -> Removed:
-        return cast(Removed, self._call("delete", deletion))
-
-    def prune(self, retention: Retention) -> Removed:
-        return cast(Removed, self._call("prune", retention))

@@ -161,7 +161,7 @@ def test_a_failure_on_the_way_is_not_damage(folder, two, monkeypatch, fault):
 
 
 @pytest.mark.parametrize("kind", ["run_spans", "run_queries"])
-def test_a_run_that_lacks_a_piece_is_neither_scored_nor_copied(folder, db, kind):
+def test_a_run_that_lacks_a_segment_is_neither_scored_nor_copied(folder, db, kind):
     with open_store(folder, create=True) as store:
         publish(store, "a", 1)
         publish(store, "b", 2)

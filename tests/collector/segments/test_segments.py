@@ -121,7 +121,7 @@ def test_two_writers_and_killed_compactions_give_what_a_file_does(db, folder, mo
     for number in range(4):
         with app.span("chain", {"openinference.span.kind": "CHAIN"}):
             app.retrieve(f"theirs-{number}", query=f"q{number}").retrieve("b", query=f"q{number}")
-    foreign = list(one_by_one(app.body()))
+    imported = list(one_by_one(app.body()))
 
     def some_spans():
         chosen = generator.sample(traces, 4)
@@ -130,7 +130,7 @@ def test_two_writers_and_killed_compactions_give_what_a_file_does(db, folder, mo
             for t in chosen
         ]
         notes = [Feedback(t.id, t.id, "a", "click", 1.0, 1) for t in chosen[:2]]
-        body = encode_request([*parts, *notes]) + b"".join(generator.sample(foreign, 2))
+        body = encode_request([*parts, *notes]) + b"".join(generator.sample(imported, 2))
         return lambda store: store.ingest(body).rejected
 
     def a_result():
