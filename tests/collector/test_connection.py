@@ -50,8 +50,8 @@ def test_a_file_that_is_not_our_store_is_left_as_it_is(tmp_path):
 def test_a_newer_or_damaged_store_says_so(db):
     contents(db, create=True)
     with duckdb.connect(db) as connection:
-        connection.execute("UPDATE ranktrace SET format = 2")
-    with pytest.raises(InputError, match=r"has format 2.*upgrade"):
+        connection.execute("UPDATE ranktrace SET format = 99")
+    with pytest.raises(InputError, match=r"has format 99.*upgrade"):
         contents(db)
     db.write_bytes(db.read_bytes()[:20_000])
     with pytest.raises(InputError, match="restore a backup"):

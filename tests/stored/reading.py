@@ -54,8 +54,11 @@ def opened(samples, kind):
 
 
 def as_then(now, then):
-    """Without the keys that have been added since."""
+    """Without the keys, and a view's columns, that have been added since."""
     if isinstance(now, dict) and isinstance(then, dict):
+        if then.keys() >= {"columns", "rows"}:
+            places = list(map(now["columns"].index, then["columns"]))
+            now = now | {"columns": then["columns"], "rows": [[row[at] for at in places] for row in now["rows"]]}
         return {key: as_then(value, then[key]) for key, value in now.items() if key in then}
     if isinstance(now, list) and isinstance(then, list) and len(now) == len(then):
         return list(map(as_then, now, then))

@@ -381,7 +381,7 @@ def test_the_commands(folder, db):
     [
         ("full", "holds other things"),
         ("with-file", r"give --db the file in it"),
-        ("newer", "has format 2.*upgrade"),
+        ("newer", "has format 99.*upgrade"),
         ("s3://key:opensesame@bucket/prefix", "and no more"),
         ("s3://bucket/prefix?secret_key=opensesame", "and no more"),
         ("s3://", "and no more"),
@@ -391,7 +391,7 @@ def test_the_commands(folder, db):
     ],
 )
 def test_a_place_that_is_no_store_is_refused_and_left_alone(place, message):
-    files = {"full/notes.txt": "", "with-file/traces.duckdb": "", "newer/ranktrace.json": json.dumps({"format": 2})}
+    files = {"full/notes.txt": "", "with-file/traces.duckdb": "", "newer/ranktrace.json": json.dumps({"format": 99})}
     for name, text in files.items():
         Path(name).parent.mkdir()
         Path(name).write_text(text)
