@@ -10,7 +10,7 @@ from typing import Any, Literal
 from ranktrace.internal import Call, InputError, Trace
 from ranktrace_collector.store.interface import RunQuery, RunRecord, Selection, Store
 from ranktrace_evaluation import formats
-from ranktrace_evaluation.formats import listing as listing
+from ranktrace_evaluation.formats import listing
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, Judgments, Metric
 
 _TRACES_PER_READ = 500

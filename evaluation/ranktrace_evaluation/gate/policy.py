@@ -18,8 +18,7 @@ from ranktrace_evaluation.datasets.trees import SeveralValues, read_tree
 from ranktrace_evaluation.formats import counted
 from ranktrace_evaluation.identifiers import stored_query_id
 from ranktrace_evaluation.metrics import Metric
-from ranktrace_evaluation.slices import as_text as as_text
-from ranktrace_evaluation.slices import slice_values
+from ranktrace_evaluation.slices import as_text, slice_values
 
 PolicySource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | None
 

@@ -10,11 +10,9 @@ from dataclasses import dataclass, field, replace
 from ranktrace_collector import Location, RunRecord, Store, open_store
 from ranktrace_collector.queries import percentiles
 from ranktrace_evaluation.diagnosis.sentences import miss
-from ranktrace_evaluation.metrics import Metric, cutoff
-from ranktrace_evaluation.metrics import parse_metrics as parse_metrics
-from ranktrace_evaluation.reports.rows import OperatorSummary as OperatorSummary
-from ranktrace_evaluation.reports.rows import OperatorTotals, ScoredQuery
-from ranktrace_evaluation.reports.warnings import RunWarnings as RunWarnings
+from ranktrace_evaluation.metrics import Metric, cutoff, parse_metrics
+from ranktrace_evaluation.reports.rows import OperatorSummary, OperatorTotals, ScoredQuery
+from ranktrace_evaluation.reports.warnings import RunWarnings
 from ranktrace_evaluation.runs import (
     JudgedQuery,
     Run,
@@ -22,10 +20,10 @@ from ranktrace_evaluation.runs import (
     judged_queries,
     load_run,
     model_warnings,
+    need_labels,
     run_metrics,
     search_cost,
 )
-from ranktrace_evaluation.runs import need_labels as need_labels
 from ranktrace_evaluation.statistics import interval
 
 

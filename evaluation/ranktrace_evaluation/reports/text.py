@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from ranktrace_evaluation import formats
-from ranktrace_evaluation.formats import amount as amount
-from ranktrace_evaluation.formats import counted, listing, milliseconds, number, span
+from ranktrace_evaluation.formats import amount, counted, listing, milliseconds, number, span
 from ranktrace_evaluation.reports.summary import Evaluation
 from ranktrace_evaluation.runs import Execution, Manifest, ManifestOperator
 from ranktrace_evaluation.sections import Section, Table
@@ -131,6 +130,3 @@ def _few(items: list[str]) -> list[str]:
 
 def _spread(percentiles: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {formats.duration(ms)}" for name, ms in percentiles.items())
-
-
-duration = milliseconds  # TEMPORARY
