@@ -132,9 +132,6 @@ def frontier_svg(result: Tradeoffs) -> str:
     return _NOT_XML.sub("\N{REPLACEMENT CHARACTER}", render("frontier.svg", result=result, panels=panels)) + "\n"
 
 
-document = frontier_svg
-
-
 def _log_axis(least: float, most: float, start: float, end: float) -> Axis:
     spare, room = max(0.08 * (most - least), 0.2), (end - start) // 75
     low, high = least - spare, most + spare

@@ -21,7 +21,7 @@ from ranktrace_evaluation.gate.results import Comparison
 from ranktrace_evaluation.reports.run_summary import DEPTHS, QueryRow, RunSummary, run_summary
 from ranktrace_evaluation.runs import find_run, load_run, read_manifest
 from ranktrace_evaluation.slices import slice_values
-from ranktrace_experiments.difficulty.report import Difficulty, difficulty_of
+from ranktrace_experiments.difficulty import Difficulty, difficulty_of
 
 _WORST_IN_A_REPORT = 25
 [_DEFAULT] = DEFAULT_POLICY["checks"]

@@ -7,8 +7,7 @@ from typing import Any
 
 from ranktrace.internal import current_settings, query_in
 from ranktrace_integrations import _framework
-from ranktrace_integrations._agents import AgentIntegration
-from ranktrace_integrations._framework import Changes, class_name
+from ranktrace_integrations._framework import AgentIntegration, Changes, class_name
 from ranktrace_integrations._patching import Intercepted, captured_returns
 
 __all__ = ["instrument", "uninstrument"]

@@ -6,8 +6,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ranktrace_integrations._agents import AgentIntegration
-from ranktrace_integrations._framework import Changes
+from ranktrace_integrations._framework import AgentIntegration, Changes
 from ranktrace_integrations._patching import Intercepted
 
 __all__ = ["instrument", "uninstrument"]

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ranktrace_dashboard.charts import document
+from ranktrace_dashboard.charts import frontier_svg
 from ranktrace_experiments.sweeps.record import Sweep, SweepRun, SweptStage
 from ranktrace_experiments.tradeoffs import weigh
 from ranktrace_experiments.tradeoffs.decision import Analysis
@@ -199,7 +199,7 @@ def test_a_difference_that_chance_could_give_dominates_nothing():
     )
     standings = [each.standing for each in result.datasets[0].pipelines]
     assert standings == ["frontier", "undecided", "dominated", "undecided", "dominated", "frontier", "unplaced"]
-    assert "Not timed, so not drawn: untimed" in document(result)
+    assert "Not timed, so not drawn: untimed" in frontier_svg(result)
 
 
 def test_the_frontier_and_the_choice_against_brute_force():
@@ -213,7 +213,7 @@ def test_the_frontier_and_the_choice_against_brute_force():
         assert [each.standing != "frontier" for each in part.pipelines] == beaten
         assert points[int(part.choice)][0] == max(q for q, t, _ in points if t <= budget)
         assert not beaten[int(part.choice)]
-        ElementTree.fromstring(document(result))
+        ElementTree.fromstring(frontier_svg(result))
 
 
 @pytest.mark.parametrize(

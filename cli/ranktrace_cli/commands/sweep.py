@@ -100,8 +100,7 @@ def init(
     json: Json = False,
 ) -> None:
     """Write starter configs for `sweep`, with sample data."""
-    from ranktrace_experiments.sweeps.config import schema_text
-    from ranktrace_experiments.sweeps.starter import write_starter
+    from ranktrace_experiments.sweeps.config import schema_text, write_starter
 
     if schema:
         print(schema_text(), end="")
@@ -181,9 +180,9 @@ def _write_outputs(result: Tradeoffs, csv: Path | None, plot: Path | None, effec
 
 
 def _plot(result: Tradeoffs) -> str:
-    from ranktrace_dashboard.charts import document
+    from ranktrace_dashboard.charts import frontier_svg
 
-    return document(result)
+    return frontier_svg(result)
 
 
 def _tradeoff_sections(result: Tradeoffs) -> Iterator[Section]:
@@ -210,11 +209,9 @@ def _pipeline_row(pipeline: SweptPipeline, metric: str, choice: str | None) -> d
 
 
 def _expense_cells(run: SweptPipeline | RunResult) -> dict[str, str]:
-    return {
-        **{f"{at} ms": formats.milliseconds(run.latency_ms.get(at)) for at in ("p50", "p95")},
-        "cost/1,000": formats.amount(run.cost_per_1000),
-        "failed": formats.number(run.failed or None),
-    }
+    from ranktrace_evaluation.reports.text import time_and_cost
+
+    return {**time_and_cost(run.latency_ms, run.cost_per_1000), "failed": formats.number(run.failed or None)}
 
 
 def _effect_row(effect: StageEffect, metric: str) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""A sweep's config: reading it, saying what is wrong with it, and its JSON Schema."""
+"""A sweep's config: reading it, saying what is wrong with it, its JSON Schema, and one to start from."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from pydantic.json_schema import SkipJsonSchema
 
 from ranktrace.internal import InputError
 from ranktrace_evaluation.datasets.trees import read_settings
+from ranktrace_evaluation.files import save
+from ranktrace_experiments.demo.data import PAGES, labelled
 from ranktrace_experiments.stages import BY_TYPE, STAGES
 from ranktrace_experiments.stages.base import Stage
 
@@ -32,6 +34,42 @@ _SHAPES = {
     "parallel lanes are a list: `- [[bm25, dense], rrf]`",
     "ablations": "give `all`, or a list of stage names",
 }
+_STARTER_QUESTIONS = 100
+_HEAD = """\
+# yaml-language-server: $schema=sweep.schema.json
+# The sample is the wiki of an invented shop. For your own data, name a BEIR folder, or files like those in sample/.
+dataset: sample
+metrics: [ndcg@10, recall@10]
+"""
+_WITHOUT_MODELS = """
+stages:
+  bm25: {type: bm25, k: 100}
+  titles: {type: bm25, fields: title}
+  rrf: {type: rrf}
+  chunks: {type: chunk, size: 20, overlap: 5}
+
+pipelines:
+  - [[bm25, titles], rrf]  # The inner list is parallel lanes.
+  - [chunks, bm25]
+
+grid:
+  chunks.size: [10, 20]
+
+ablations: all  # Also run each pipeline without any of its stages.
+"""
+_WITH_MODELS = """
+# These download two small models, and need: pip install "ranktrace[dense]"
+stages:
+  bm25: {type: bm25}
+  dense: {type: dense, model: sentence-transformers/all-MiniLM-L6-v2}
+  rrf: {type: rrf}
+  rerank: {type: cross_encoder, model: cross-encoder/ms-marco-MiniLM-L6-v2, depth: 20}
+
+pipelines:
+  - [[bm25, dense], rrf, rerank]
+
+ablations: all
+"""
 
 
 class ConfigError(InputError):
@@ -179,3 +217,30 @@ def _worded(error: ValidationError, model: type[BaseModel]) -> Iterator[str]:
         else:
             message = each["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
             yield f"`{where}`: {message}." if where else f"{message}."
+
+
+def write_starter(folder: Path) -> list[Path]:
+    """It writes nothing if it would replace a file that holds something else."""
+    questions = labelled(_STARTER_QUESTIONS)
+    texts = {
+        "sweep.yaml": _HEAD + _WITHOUT_MODELS,
+        "models.yaml": _HEAD + _WITH_MODELS,
+        "sweep.schema.json": schema_text(),
+        "sample/corpus.jsonl": _lines({"id": page.id, "title": page.title, "text": page.body} for page in PAGES),
+        "sample/queries.jsonl": _lines(questions),
+    }
+    files = {folder / name: text for name, text in texts.items()}
+    try:
+        for path, text in files.items():
+            if path.exists() and path.read_bytes() != text.encode():
+                raise InputError(f"{path} exists, and is left as it is. Name another folder: ranktrace init FOLDER")
+        (folder / "sample").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be written: {error.strerror}. Name another folder.") from None
+    for path, text in files.items():
+        save(path, [text])
+    return list(files)
+
+
+def _lines(records: Iterable[object]) -> str:
+    return "".join(f"{json.dumps(record)}\n" for record in records)

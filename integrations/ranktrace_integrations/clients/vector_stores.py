@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
 from ranktrace.internal import InputError, is_loopback
+from ranktrace_evaluation.retries import Retries
 from ranktrace_integrations.clients import CallError, from_environment, import_extra, key_in, plain_url, quoted
 
 T = TypeVar("T")
@@ -215,17 +215,18 @@ class QdrantCollection:
             raise InputError(f"point {point.id} has no id in its payload's `{self._id_field}`. Correct `id_field`.")
         return str(value)
 
-    def _call(self, request: Callable[..., T], passing: type[Exception], tries: int = 0) -> T:
+    def _call(self, request: Callable[..., T], passing: type[Exception]) -> T:
         """`passing` is raised for a failure that may pass."""
-        try:
-            return request()
-        except Exception as error:
-            # The client reports a 429's Retry-After, and leaves the waiting to its caller.
-            wait, status = getattr(error, "retry_after_s", None), getattr(error, "status_code", None)
-            if wait is None or tries == _RETRIES or wait > _LONGEST_WAIT:
+        retries = Retries(_RETRIES, longest_asked=_LONGEST_WAIT)
+        while True:
+            try:
+                return request()
+            except Exception as error:
+                # The client reports a 429's Retry-After, and leaves the waiting to its caller.
+                wait, status = getattr(error, "retry_after_s", None), getattr(error, "status_code", None)
+                if wait is not None and wait <= _LONGEST_WAIT and retries.again(wait):
+                    continue
                 if status in (401, 403):
                     raise InputError(f"Qdrant answered {status}. Check the key that `api_key_env` names.") from None
                 lasting = status in (400, 404, 422) or not self._remote
                 raise (InputError if lasting else passing)(f"Qdrant failed: {quoted(error, self._key)}.") from None
-        time.sleep(max(wait, 0))
-        return self._call(request, passing, tries + 1)
