@@ -7,7 +7,6 @@ import inspect
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ranktrace.internal import InputError
 from ranktrace_evaluation.callables import CallableRef
@@ -80,11 +79,3 @@ class Project:
         # Frozen modules and generated functions have names such as "<string>", which would pass for relative paths.
         if code is None or not os.path.isfile(code.co_filename) or not self.owns(code.co_filename):
             raise InputError(f"{spec} is defined outside the project. Write a function there that calls it.")
-
-
-def __getattr__(name: str) -> Any:
-    from ranktrace_evaluation.runner import process
-
-    if name not in ("call", "cancelled"):
-        raise AttributeError(name)
-    return getattr(process, {"call": "call_in_process"}.get(name, name))

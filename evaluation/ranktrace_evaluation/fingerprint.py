@@ -25,7 +25,6 @@ from typing import Any, NamedTuple
 
 from ranktrace.internal import PROJECT_FOLDER, make_folder, private
 from ranktrace_evaluation.files import cache_folder, digest, output_mark, state_folder, unfinished_folder
-from ranktrace_evaluation.files import note_output as note_output
 
 _KEPT_SECONDS = 7 * 86_400
 _MAX_LISTED = 10_000

@@ -80,6 +80,8 @@ def head_of(path: Path, text: TextIO) -> list[str]:
     head = text.readlines(MIB)
     if not any(map(str.strip, head)) and text.read(1):
         raise InputError(f"{path} starts with over a million blanks. Check that it is the right file.")
+    if head and head[0].startswith("```"):
+        raise InputError(f"{path}, line 1: this is a Markdown code fence. Remove it, and the one that closes it.")
     # Only the last can be this long. Prose has far fewer separators.
     if head and sum(map(head[-1].count, ",;\t")) > max(MIB, len(head[-1]) // 20):
         raise InputError(f"{path}, line {len(head)}: this has over a million fields. Write one record a line.")

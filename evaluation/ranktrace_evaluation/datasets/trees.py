@@ -30,7 +30,7 @@ class SeveralValues(Exception):
 
 
 def read_settings(path: Path, limit: int = MAX_SETTINGS) -> Any:
-    """The value of a policy, a config or a plan, in which numbers and truth values are plain ones."""
+    """The value of a config or a plan, in which numbers and truth values are plain ones."""
     try:
         return read_tree(path, limit, keep_spelling=False)
     except SeveralValues:

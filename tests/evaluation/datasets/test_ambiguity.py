@@ -40,7 +40,7 @@ REFUSED_QRELS = {
     "twice.jsonl": ('{"query_id": "q", "doc_id": "a", "grade": 1, "grade": 0}', "line 1: the key 'grade'"),
     "pipes.csv": ("query_id|doc_id|grade\nq|a|1\n", "line 1: "),
     "minus.csv": ("query_id,doc_id,grade\nq,a,\N{MINUS SIGN}1\n", "line 2: .*not a number"),
-    "fence.csv": ("```\nquery_id,doc_id\nq,a\n```\n", "line 4: "),
+    "fence.csv": ("```\nquery_id,doc_id\nq,a\n```\n", "line 1: .*Markdown"),
 }
 REFUSED_QUERIES = {
     "null.jsonl": (QUERY | {"relevant_doc_ids": {"a": 1, "b": None}}, "line 1: the grade is missing.*'b'"),

@@ -1,4 +1,4 @@
-"""Policies, configs and plans are read as plain values."""
+"""Configs and plans are read as plain values."""
 
 from pathlib import Path
 
