@@ -20,7 +20,6 @@ from ranktrace_evaluation.gate.policy import DEFAULT_POLICY, load_policy
 from ranktrace_evaluation.gate.results import Comparison
 from ranktrace_evaluation.reports.run_summary import DEPTHS, QueryRow, RunSummary, run_summary
 from ranktrace_evaluation.runs import find_run, load_run, read_manifest
-from ranktrace_evaluation.slices import slice_values
 from ranktrace_experiments.difficulty import Difficulty, difficulty_of
 
 _WORST_IN_A_REPORT = 25
@@ -41,8 +40,6 @@ class QueryFilter(BaseModel):
         text = self.q.strip().casefold()
         if text and text not in row.query_id.casefold() and text not in (row.query or "").casefold():
             return False
-        if self.key and self.value not in slice_values(row.metadata, self.key):
-            return False
         return not (self.cause or self.operator or self.reason) or any(
             self.cause in ("", each.cause) and self.operator in ("", each.operator) and self.reason in ("", each.reason)
             for each in row.missed
@@ -58,7 +55,8 @@ def select(run: RunSummary, wanted: QueryFilter) -> list[QueryRow]:
         "slowest": lambda row: (-(row.milliseconds or 0),),
         "given": lambda row: (),
     }
-    return sorted(filter(wanted.admits, run.queries), key=orders[wanted.sort])
+    rows = run.groups.get(wanted.key, {}).get(wanted.value, ()) if wanted.key else run.queries
+    return sorted(filter(wanted.admits, rows), key=orders[wanted.sort])
 
 
 def run_html(store: Store, run: str) -> str:

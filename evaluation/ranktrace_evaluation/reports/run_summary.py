@@ -21,7 +21,7 @@ from ranktrace_evaluation.reports.rows import ScoredQuery
 from ranktrace_evaluation.reports.summary import Evaluation, summarize_stored
 from ranktrace_evaluation.reports.text import unknown_quality
 from ranktrace_evaluation.runs import judged_queries
-from ranktrace_evaluation.slices import slice_values, sliced
+from ranktrace_evaluation.slices import as_text, sliced
 from ranktrace_evaluation.statistics import interval
 
 DEPTHS = (1, 2, 3, 5, 10, 20, 30, 50, 100, 200, 500, 1000)
@@ -46,8 +46,7 @@ class QueryRow:
     metrics: Mapping[str, float]
     milliseconds: float | None
     error: str | None
-    metadata: Mapping[str, str | list[str]]
-    """As slices name it."""
+    metadata: Mapping[str, str]
     found: tuple[str, ...]
     """Its relevant documents that are in the top k."""
     missed: tuple[MissedDocument, ...]
@@ -83,6 +82,9 @@ class RunSummary:
     recall: Mapping[str, tuple[tuple[int, float], ...]]
     """By operator: mean recall at each depth, as far as its longest list reaches."""
     slices: tuple[SliceMean, ...]
+    """Of those keys that divide the queries into a few groups."""
+    groups: Mapping[str, Mapping[str, Sequence[QueryRow]]]
+    """The queries of every slice, by key and then by value."""
 
     @property
     def delivered(self) -> int:
@@ -111,6 +113,7 @@ def run_summary(store: Store, record: RunRecord) -> RunSummary:
     totals = _Accumulator(cutoff_of(record))
     evaluation = summarize_stored(store, record, each=totals.add)
     metric = next(iter(evaluation.metrics))
+    groups = sliced(zip(totals.rows, totals.metadata, strict=True))
     return RunSummary(
         record,
         evaluation,
@@ -119,14 +122,14 @@ def run_summary(store: Store, record: RunRecord) -> RunSummary:
         tuple(Link(*ends, relevant) for ends, relevant in totals.links.items()),
         totals.counts,
         totals.curves({operator.name: operator.n for operator in evaluation.operators} | {RESULT: evaluation.n}),
-        tuple(_slices(totals.rows, metric)),
+        tuple(_slices(groups, evaluation.n, metric)),
+        groups,
     )
 
 
 def _query_row(scored: ScoredQuery, k: int) -> QueryRow:
     query, graph = scored.query, scored.graph
     labels = {node.name: node.label for node in graph.nodes}
-    values = {key: slice_values(query.metadata, key) for key in query.metadata}
     return QueryRow(
         query_id=query.id,
         query=query.trace.query if query.trace else None,
@@ -135,9 +138,7 @@ def _query_row(scored: ScoredQuery, k: int) -> QueryRow:
         metrics=scored.scores,
         milliseconds=query.milliseconds,
         error=query.error,
-        metadata={
-            key: each if isinstance(query.metadata[key], list) else each[0] for key, each in values.items() if each
-        },
+        metadata={key: as_text(value) for key, value in query.metadata.items() if isinstance(value, str | int | float)},
         found=tuple(each.id for each in scored.outcomes if not each.diagnosis),
         missed=tuple(
             MissedDocument(each.id, each.diagnosis, labels.get(each.operator or ""), miss(each, graph, k))
@@ -151,6 +152,7 @@ class _Accumulator:
     def __init__(self, k: int) -> None:
         self._k = k
         self.rows: list[QueryRow] = []
+        self.metadata: list[Mapping[str, object]] = []
         self.links: dict[tuple[str, str], int | None] = {}
         self.counts: dict[str, Counter[str]] = defaultdict(Counter)
         self._recall: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(DEPTHS))
@@ -158,6 +160,7 @@ class _Accumulator:
 
     def add(self, scored: ScoredQuery) -> None:
         self.rows.append(_query_row(scored, self._k))
+        self.metadata.append(scored.query.metadata)
         self._add_links(scored)
         self._add_recall(RESULT, scored.query.ids, scored.query.judgments)
         for at in scored.ranks:
@@ -206,13 +209,13 @@ class _Accumulator:
         }
 
 
-def _slices(rows: Sequence[QueryRow], metric: str) -> Iterator[SliceMean]:
-    groups = sliced((row.metrics[metric], row.metadata) for row in rows)
-    usable = [key for key, values in groups.items() if 1 < len(values) <= min(_SLICE_VALUES, len(rows) // 2)]
+def _slices(groups: Mapping[str, Mapping[str, Sequence[QueryRow]]], n: int, metric: str) -> Iterator[SliceMean]:
+    usable = [key for key, values in groups.items() if 1 < len(values) <= min(_SLICE_VALUES, n // 2)]
     for key in usable[:_SLICE_KEYS]:
+        by_value = {value: [row.metrics[metric] for row in rows] for value, rows in groups[key].items()}
         slices = (
             SliceMean(key, value, len(scores), math.fsum(scores) / len(scores), interval(scores, low=0.0, high=1.0))
-            for value, scores in groups[key].items()
+            for value, scores in by_value.items()
         )
         yield from sorted(slices, key=lambda each: each.mean)
 

@@ -18,5 +18,5 @@ def test_a_list_puts_a_query_in_several_slices_and_each_graph_is_built_once(tmp_
         ("tag", "y", 4, 0.5),
         ("tag", "x", 2, 1.0),
     ]
-    assert summary.queries[0].metadata == {"tag": ["x", "y"], "year": "2024"}
+    assert summary.queries[0].metadata == {"year": "2024"}
     assert len(built) == 4
