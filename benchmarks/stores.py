@@ -23,8 +23,7 @@ from ranktrace._lineage import Trace
 from ranktrace_collector.ingest.request import decode_request
 from ranktrace_collector.store import database
 from ranktrace_collector.store.arrow import span_table
-from ranktrace_collector.store.migrations import FORMAT
-from ranktrace_collector.store.schema import SPANS
+from ranktrace_collector.store.schema import FORMAT, SPANS
 from ranktrace_evaluation.files import cache_folder
 
 DISTINCT = 6_000

@@ -301,9 +301,6 @@ def learned_revision(store: Store) -> tuple[int, ...]:
     return row
 
 
-lessons_revision = learned_revision
-
-
 @dataclass(frozen=True)
 class Judgment:
     trace: str

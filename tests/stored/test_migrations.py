@@ -19,8 +19,7 @@ from ranktrace.internal import InputError
 from ranktrace_collector import Selection, open_store
 from ranktrace_collector.backup import back_up
 from ranktrace_collector.server import Access, serving
-from ranktrace_collector.store.migrations import FORMAT
-from ranktrace_collector.store.schema import TABLES
+from ranktrace_collector.store.schema import FORMAT, TABLES
 from tests.collector.samples import put, search
 from tests.stored.reading import HERE, as_then, expected, opened
 
@@ -28,20 +27,19 @@ SAMPLES = HERE / "format-1"
 OLD, NEW = "it's old", "new"
 # The column is not the table's last, as it will be in an upgraded file.
 EDITS = {
-    "schema.py": [
-        ('        "wiring": pa.string(),\n', '        "age": pa.string(),\n'),
-        ("first.query_id, first.otel_trace_id", ", first.age"),
-    ],
-    "arrow.py": [('for trace in columns["trace"]]\n', f'    columns["age"] = [{NEW!r}] * len(spans)\n')],
-    "migrations.py": [("    1: [],\n", f'    {FORMAT + 1}: [AddColumn("spans", "age", {OLD!r})],\n')],
+    "column": ("schema.py", '        "wiring": pa.string(),\n', '        "age": pa.string(),\n'),
+    "view": ("schema.py", "first.query_id, first.otel_trace_id", ", first.age"),
+    "writer": ("arrow.py", 'for trace in columns["trace"]]\n', f'    columns["age"] = [{NEW!r}] * len(spans)\n'),
+    "migration": ("schema.py", "    1: [],\n", f'    {FORMAT + 1}: [AddColumn("spans", "age", {OLD!r})],\n'),
 }
+"""Each is a file, a place in it, and what is added there."""
 # Segments make these from their staged spans, so the writer of whoever does that fills the column.
 IMPORTED = ("imported", "not yet joined", "staged")
 PRELUDE = f"""
 import json, os, signal, sys
 from ranktrace_collector import Deletion, Selection, open_store, reach
 from ranktrace_collector.backup import back_up, export
-from ranktrace_collector.store import database, migrations
+from ranktrace_collector.store import database
 from tests.collector.samples import put, rows, search, stored
 
 def tell(*values):
@@ -58,12 +56,10 @@ def die(*arguments):
 class Version:
     def __init__(self, folder, edits):
         package = shutil.copytree(Path(ranktrace_collector.__file__).parent, folder / "ranktrace_collector")
-        for name, additions in edits.items():
+        for name, after, addition in edits.values():
             text = (path := package / "store" / name).read_text()
-            for after, addition in additions:
-                assert text.count(after) == 1
-                text = text.replace(after, after + addition)
-            path.write_text(text)
+            assert text.count(after) == 1
+            path.write_text(text.replace(after, after + addition))
         self._paths = os.pathsep.join(map(str, (folder, HERE.parents[1])))
 
     def start(self, code):
@@ -165,8 +161,8 @@ def test_old_and_new_segments_are_read_deleted_from_and_compacted_together(newer
 
 
 KILL_AT_STATEMENT = """
-    statements = list(migrations.upgrade({version}))
-    migrations.upgrade = lambda version: (each or die() for each in [*statements[:{count}], None])
+    statements = list(database.upgrade({version}))
+    database.upgrade = lambda version: (each or die() for each in [*statements[:{count}], None])
     open_store({db!r}).__enter__()
 """
 
@@ -273,7 +269,7 @@ def test_a_newer_collector_is_read_but_not_copied_without_its_column(newer):
             back_up(remote, "copy/")
 
 
-@pytest.mark.parametrize("forgotten", ["migrations.py", "arrow.py"])
+@pytest.mark.parametrize("forgotten", ["migration", "writer"])
 def test_a_column_without_its_migration_or_its_writer_is_found(tmp_path, forgotten):
     version = Version(tmp_path / "source", {name: each for name, each in EDITS.items() if name != forgotten})
     failures = version.run("""
@@ -286,4 +282,4 @@ def test_a_column_without_its_migration_or_its_writer_is_found(tmp_path, forgott
                 tell(check.__name__)
                 break
         """)
-    assert ["migrations" in name for (name,) in failures] == [forgotten == "migrations.py"]
+    assert ["migrations" in name for (name,) in failures] == [forgotten == "migration"]

@@ -7,7 +7,7 @@ import duckdb
 import pytest
 
 from ranktrace_collector import open_store
-from ranktrace_collector.store.migrations import FORMAT, tables_at
+from ranktrace_collector.store.schema import FORMAT, tables_at
 from tests.collector.samples import put, search, stored
 from tests.stored import app
 from tests.stored.reading import HERE, answers, as_then, asked, expected, opened
@@ -29,7 +29,7 @@ def layout(db):
 
 
 def test_the_migrations_lead_from_a_released_file_to_a_new_one(samples):
-    db, remedy = opened(samples, "file"), "a change to the schema needs a new entry in store/migrations.py"
+    db, remedy = opened(samples, "file"), "a change to the schema needs a new entry in MIGRATIONS"
     then = tables_at(int(samples.name.removeprefix("format-")))
     released = {(table, column) for table, column, _ in layout(db)[0] if table in then}
     assert released == {(table, column) for table in then for column in then[table].names}, remedy

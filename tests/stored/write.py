@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from ranktrace_collector import open_store
-from ranktrace_collector.store.migrations import FORMAT
+from ranktrace_collector.store.schema import FORMAT
 from tests.collector.ingest.test_imported_traces import Application
 from tests.stored import app
 from tests.stored.reading import HERE, answers

@@ -38,7 +38,7 @@ from ranktrace_collector.segments.objects import Missing, Objects, together
 from ranktrace_collector.store.arrow import span_order, storable
 from ranktrace_collector.store.interface import Outdated, Selection, Unavailable, time_ms
 from ranktrace_collector.store.local import EVERY
-from ranktrace_collector.store.migrations import readable
+from ranktrace_collector.store.schema import readable
 from ranktrace_collector.store.staging import NEAR_NS
 
 _NAME = re.compile(r"log/(\d+)-([0-9a-f]+)\.(retired\.json|removed\.parquet|horizon)", re.ASCII)

@@ -26,8 +26,7 @@ from cachetools import LRUCache, TTLCache
 from ranktrace.internal import InputError
 from ranktrace_collector.segments.objects import Objects, together
 from ranktrace_collector.store.interface import Damage, Outdated, Unavailable
-from ranktrace_collector.store.migrations import FORMAT, tables_at
-from ranktrace_collector.store.schema import TABLES
+from ranktrace_collector.store.schema import FORMAT, TABLES, tables_at
 
 HOUR_MS = 3_600_000
 END_MS = 1 << 48

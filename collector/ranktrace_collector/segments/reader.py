@@ -28,7 +28,7 @@ from ranktrace_collector.segments.snapshot import SCHEME, Assembler, StoreView, 
 from ranktrace_collector.store.database import Cursor, Spill, confine, instance
 from ranktrace_collector.store.interface import Outdated, Selection, Unavailable
 from ranktrace_collector.store.local import EVERY
-from ranktrace_collector.store.migrations import FORMAT, readable
+from ranktrace_collector.store.schema import FORMAT, readable
 
 MARKER = "ranktrace.json"
 _BAD_FOOTER = re.compile("TProtocolException|don't know what type|metadata is corrupt|Failed to read file")

@@ -36,8 +36,7 @@ from ranktrace_collector.segments.files import (
 from ranktrace_collector.store import deletion, staging
 from ranktrace_collector.store.arrow import span_table
 from ranktrace_collector.store.database import Cursor
-from ranktrace_collector.store.migrations import select_list
-from ranktrace_collector.store.schema import KEYS, TABLES, VIEWS, among, literal, sql_type
+from ranktrace_collector.store.schema import KEYS, TABLES, VIEWS, among, literal, select_list, sql_type
 
 # Feedback from a fast clock is dated anew each time that it is sent, and the first copy stands.
 _LATEST = {"notes": "-time_ns", "reports": "time_ns", "learned": "added_ns", "results": "added_ns"}

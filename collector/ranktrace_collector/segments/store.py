@@ -48,8 +48,7 @@ from ranktrace_collector.store.interface import (
     retried,
 )
 from ranktrace_collector.store.local import EVERY, TRACES, LocalStore, following
-from ranktrace_collector.store.migrations import FORMAT
-from ranktrace_collector.store.schema import COMPLETE, TABLES
+from ranktrace_collector.store.schema import COMPLETE, FORMAT, TABLES
 
 _RECENT = 200_000
 _UNFINISHED = "log/deleting"

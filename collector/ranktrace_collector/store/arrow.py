@@ -15,9 +15,7 @@ import pyarrow.compute as pc
 from ranktrace.internal import MAX_CALLS, PIPELINE, SEPARATOR, Call, InputError, Ranking, Trace
 from ranktrace_collector.ingest.lineage import Decoded, PackedList, decode_wiring
 from ranktrace_collector.ingest.request import Envelope
-from ranktrace_collector.store.interface import future_ms as future_ms
-from ranktrace_collector.store.interface import time_ms as time_ms
-from ranktrace_collector.store.interface import uncollected as uncollected
+from ranktrace_collector.store.interface import time_ms, uncollected
 from ranktrace_collector.store.schema import RANKING, SPANS, TABLES
 
 # A column that has the name of a field of `Call` or `Trace` is read into it. A call's `received` is lists, not a count.

@@ -18,10 +18,8 @@ import duckdb
 import pyarrow as pa
 
 from ranktrace.internal import FILE_MODE, InputError, make_folder, sync
-from ranktrace_collector.store import migrations
 from ranktrace_collector.store.interface import Unavailable
-from ranktrace_collector.store.migrations import FORMAT
-from ranktrace_collector.store.schema import TABLES, literal
+from ranktrace_collector.store.schema import FORMAT, TABLES, create_views, literal, readable, select_list, upgrade
 
 Cursor = duckdb.DuckDBPyConnection
 
@@ -166,7 +164,7 @@ def create(path: Path, permissions: Permissions) -> None:
                 connection.execute(f"ATTACH {literal(draft)} AS store (TYPE duckdb); USE store; BEGIN")
                 for name, schema in TABLES.items():
                     connection.from_arrow(schema.empty_table()).create(name)
-                connection.execute(";".join(migrations.create_views()))
+                connection.execute(";".join(create_views()))
                 connection.execute(f"CREATE TABLE ranktrace AS SELECT {FORMAT} AS format; COMMIT; CHECKPOINT")
         except (duckdb.OperationalError, duckdb.FatalException) as error:
             raise InputError(f"cannot create {path}: {error}") from None
@@ -230,7 +228,7 @@ class Database:
         try:
             self._make_wal()
             connection.begin()
-            for statement in migrations.upgrade(version):
+            for statement in upgrade(version):
                 connection.execute(statement)
             connection.commit()
         except (duckdb.Error, OSError) as error:
@@ -246,17 +244,17 @@ class Database:
             # Only a writer may be able to recover from a crash, so any failure is left to that.
             with contextlib.suppress(InputError), instance(self._memory, self.spill) as reader:
                 found = self._open(reader, "READ_ONLY")
-            migrations.readable(self.path, found)
+            readable(self.path, found)
         options = "READ_ONLY" if self.read_only else f"ROW_GROUP_SIZE {ROW_GROUP}"
-        version = migrations.readable(self.path, self._open(connection, options))
+        version = readable(self.path, self._open(connection, options))
         self._catalog = "store"
         if version < FORMAT and self.read_only:
             self._catalog = "memory"
             connection.execute("USE memory; CREATE VIEW ranktrace AS FROM store.ranktrace")
             for table in TABLES:
-                columns = migrations.select_list(table, version)
+                columns = select_list(table, version)
                 connection.execute(f"CREATE VIEW {table} AS SELECT {columns} FROM store.{table}")
-            connection.execute(";".join(migrations.create_views()))
+            connection.execute(";".join(create_views()))
         elif version < FORMAT:
             self._upgrade(connection, version)
         connection.execute(f"SET max_vacuum_tasks = {_MERGES}")

@@ -29,8 +29,7 @@ from ranktrace_collector.store.interface import (
     Store,
     Unavailable,
 )
-from ranktrace_collector.store.migrations import with_defaults
-from ranktrace_collector.store.schema import TABLES
+from ranktrace_collector.store.schema import TABLES, with_defaults
 
 PREFIX = "/store/v1/"
 OWNER_HEADER = "ranktrace-owner-key"
