@@ -103,7 +103,9 @@ def decode_lineage(packed: bytes) -> Decoded:
     if not (name := _text(message.name)):
         raise WireError("the operator has no name")
     has = message.HasField
-    return Decoded(
+    # With keywords, this is quicker than calling the class.
+    decoded = Decoded.__new__(
+        Decoded,
         trace=trace,
         position=position,
         parent=parent,
@@ -121,19 +123,19 @@ def decode_lineage(packed: bytes) -> Decoded:
         dropped=message.dropped if has("dropped") else None,
         run=_text(message.run) if has("run") else None,
         query_id=_text(message.query_id) if has("query_id") else None,
-        **(_search_fields(message) if position == PIPELINE else {}),
     )
+    return _with_search(decoded, message) if position == PIPELINE else decoded
 
 
-def _search_fields(message: Any) -> dict[str, Any]:
+def _with_search(decoded: Decoded, message: Any) -> Decoded:
     labels, documents = _text(message.labels) or None, _text(message.documents) or None
     if labels:
         _decode_object(labels, "labels")
     if documents and not all(type(entry) is dict for entry in _decode_object(documents, "documents").values()):
         raise WireError("an entry of `documents` is not an object")
     query = _text(message.query) if message.HasField("query") else None
-    fields = {"operators": message.operators, "query_intact": message.query_intact}
-    return fields | {"query": query, "labels": labels, "documents": documents}
+    operators, intact = message.operators, message.query_intact
+    return decoded._replace(operators=operators, query=query, query_intact=intact, labels=labels, documents=documents)
 
 
 def _text(value: str | bytes) -> str:
