@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 from ranktrace import _health, _settings
 from ranktrace._capture import context, spans
-from ranktrace._capture.search import ActiveCall, ActiveSearch, lose_search
+from ranktrace._capture.recorder import lose_search, start_search
+from ranktrace._capture.search import ActiveCall, ActiveSearch, Frame, current
 from ranktrace._capture.spec import Spec
 from ranktrace._lineage import ANSWERS, MAX_CALLS, REQUESTS
 
@@ -34,7 +35,7 @@ def headers() -> dict[str, str]:
 
     The search is incomplete until that service's part of it is in the store.
     """
-    frame = context.current.get()
+    frame = current.get()
     if context.is_unsampled(frame):
         return {_HEADER: _NOT_RECORDED}
     if not isinstance(frame, ActiveCall) or (search := frame.search).closed:
@@ -131,7 +132,7 @@ class Middleware:
             end()
             frame.leave(token)
 
-    def _frame(self, scope: _Message) -> context.Frame:
+    def _frame(self, scope: _Message) -> Frame:
         settings = _settings.settings
         values = [value for name, value in scope.get("headers", ()) if name == _HEADER.encode()]
         if len(values) != 1 or settings.submit is None or not self._trusts(scope):
@@ -142,7 +143,7 @@ class Middleware:
         if not (found := _RECORDED.fullmatch(values[0])):
             return context.TRANSPARENT
         try:
-            search = ActiveSearch(_REQUEST, {}, settings)
+            search = start_search(_REQUEST, {}, settings)
         except Exception as error:
             lose_search(error)
             return context.Unsampled()

@@ -4,11 +4,20 @@ from ranktrace._candidates import shapes
 from ranktrace._candidates.fields import UnreadableError, candidate, contents, field_of
 from ranktrace._candidates.shapes import Reader
 from ranktrace._capture import context
-from ranktrace._capture.arguments import Held, Received, names_query, query_in, receive
+from ranktrace._capture.arguments import Held, names_query, query_in, receive
 from ranktrace._capture.context import Stop
-from ranktrace._capture.decorators import current_search, traced_operator
+from ranktrace._capture.decorators import traced_operator
 from ranktrace._capture.finalize import given_query
-from ranktrace._capture.search import ActiveCall, ActiveSearch, Interceptor
+from ranktrace._capture.recorder import admit
+from ranktrace._capture.search import (
+    ActiveCall,
+    ActiveSearch,
+    Interceptor,
+    Received,
+    current,
+    current_call,
+    current_search,
+)
 from ranktrace._capture.session import BackgroundLoop, Session, ranking_trace
 from ranktrace._capture.spec import MAX_NAME, Spec, flags_of, name_of, signature_of
 from ranktrace._capture.streams import is_lazy

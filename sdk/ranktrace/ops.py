@@ -17,9 +17,8 @@ from ranktrace._candidates import shapes
 from ranktrace._candidates.attributes import computed
 from ranktrace._candidates.fields import with_score
 from ranktrace._candidates.shapes import Reader
-from ranktrace._capture.context import current
 from ranktrace._capture.decorators import traced_operator
-from ranktrace._capture.search import ActiveCall
+from ranktrace._capture.search import ActiveCall, current
 from ranktrace._capture.spec import Spec, flags_of
 from ranktrace._lineage import MAX_CANDIDATES, Ranking
 from ranktrace.rules import Pointwise, Rule, arg

@@ -10,20 +10,17 @@ from functools import lru_cache
 from itertools import chain, islice
 from pathlib import PurePath
 from types import NoneType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ranktrace._candidates import shapes
 from ranktrace._candidates.attributes import Lazy, is_a, stored
 from ranktrace._candidates.fields import contents
-from ranktrace._candidates.shapes import Reader, Snapshot, Stream
+from ranktrace._candidates.shapes import Reader, Stream
 from ranktrace._capture.document_text import follows_candidates, may_quote
+from ranktrace._capture.search import ActiveCall, ActiveSearch, Received
 from ranktrace._capture.streams import Tap, can_follow, follow, is_lazy, is_relay
 from ranktrace._lineage import PIPELINE, Argument, Input, equal_list
 from ranktrace._redaction import MAX_ITEMS, Redactor, is_passage
-
-if TYPE_CHECKING:
-    from ranktrace._capture.search import ActiveCall, ActiveSearch
-
 
 SCALARS = frozenset({str, int, float, bool, NoneType})
 _CONSUMERS = frozenset({"fuse", "filter", "rerank", "select", "expand"})
@@ -32,20 +29,6 @@ MAX_SHOWN = 200
 """Characters of an argument's value. Anything longer is a prompt or a passage, not a parameter."""
 MAX_UNTRACED = 2_000
 """Candidates in an argument, besides those that the search has output. A list of more is a corpus, and is not read."""
-
-
-class Received:
-    """A candidate list that a call was given."""
-
-    __slots__ = ("name", "reader", "relayed", "snapshot", "source", "stream", "value")
-
-    def __init__(self, name: str, value: Any, snapshot: Snapshot | None, reader: Reader | None = None) -> None:
-        self.name, self.value, self.snapshot, self.reader = name, value, snapshot, reader
-        self.stream: Stream | None = None
-        self.relayed = False
-        """The stream comes straight from an operator."""
-        self.source: ActiveCall | None = None
-        """The one call that returned this very list, if it is as it was then."""
 
 
 class Held(NamedTuple):

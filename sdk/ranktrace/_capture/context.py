@@ -3,49 +3,16 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ranktrace import _health, _settings
-
-if TYPE_CHECKING:
-    from ranktrace._capture.search import ActiveSearch
+from ranktrace._capture.search import Frame, current
 
 
 class Stop(BaseException):
     """Ends a live replay's search before it generates an answer. It is no error, and `except Exception` lets it by."""
-
-
-class Frame:
-    """A call in progress. This base records nothing; no method of any frame raises."""
-
-    __slots__ = ()
-    search: ActiveSearch | None = None
-
-    def enter(self) -> Any:
-        """Make this the current frame, until `leave` is given the result."""
-        return current.set(self)
-
-    def leave(self, token: Any) -> None:
-        current.reset(token)
-
-    def returned(self, value: Any) -> Any:
-        return value
-
-    def yielded(self, item: Any) -> None:
-        pass
-
-    def stopped(self, exhausted: bool) -> None:
-        """The call's stream ended, or was closed early."""
-
-    def failed(self, error: BaseException) -> None:
-        pass
-
-    def ended(self) -> None:
-        """The call's block was left."""
 
 
 class _Transparent(Frame):
@@ -83,11 +50,6 @@ def is_unsampled(frame: Frame | None) -> bool:
 
 TRANSPARENT = _Transparent()
 """Leaves the current frame as it is."""
-
-current: ContextVar[Frame | None] = ContextVar("ranktrace", default=None)
-if hasattr(os, "register_at_fork"):
-    # A worker that is forked during a search would otherwise stay inside it for life, and record nothing.
-    os.register_at_fork(after_in_child=lambda: current.set(None))
 
 watchers: list[list[str]] = []
 """Each open session's list of the operators that ran outside any trace."""

@@ -16,9 +16,10 @@ from ranktrace._candidates.attributes import is_a
 from ranktrace._candidates.shapes import Reader
 from ranktrace._capture import context
 from ranktrace._capture.arguments import receive
-from ranktrace._capture.context import TRANSPARENT, Frame, current, is_unsampled, outside_trace
+from ranktrace._capture.context import TRANSPARENT, is_unsampled, outside_trace
 from ranktrace._capture.proxy import proxy
-from ranktrace._capture.search import ActiveCall, ActiveSearch, open_call, open_search
+from ranktrace._capture.recorder import Recorder, open_call, open_search
+from ranktrace._capture.search import ActiveSearch, Frame, current, current_search
 from ranktrace._capture.spec import MAX_NAME, Spec, check_kind, flags_of, name_of
 from ranktrace._capture.streams import async_relay, settle, sync_relay
 from ranktrace._lineage import Kind
@@ -211,7 +212,7 @@ class Block:
 
     def output(self, value: T) -> T:
         """Record the block's result, and return it. Go on with what this returns: a live replay may replace it."""
-        if isinstance(call := self._frame, ActiveCall):
+        if isinstance(call := self._frame, Recorder):
             if call.search.interceptor is not None and call.parent is not None:
                 value = call.search.interceptor.block_output(call, value)
             call.output(value)
@@ -278,7 +279,7 @@ def step(
         costs = _finite(cost), _finite(cost_per_candidate)
         spec = Spec(kind, _usable(name or kind), candidates, rule, None, flags, *costs, ["inputs"])
         spec.previous = _previous
-        call, _ = open_call(context.current.get(), spec, bound)
+        call, _ = open_call(current.get(), spec, bound)
         if call is not None and call.search.interceptor is not None:
             try:
                 call.search.interceptor.function(call, None)
@@ -347,8 +348,3 @@ def trace_id() -> str | None:
     """The current search's id, for `feedback` and for logs. None outside a search that is being recorded."""
     search = current_search()
     return search.id if search else None
-
-
-def current_search() -> ActiveSearch | None:
-    frame = context.current.get()
-    return frame.search if frame is not None and frame.search is not None and not frame.search.closed else None

@@ -11,15 +11,13 @@ import os
 import re
 from functools import lru_cache
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ranktrace._candidates import shapes
 from ranktrace._candidates.attributes import is_a, stored
 from ranktrace._candidates.fields import contents
+from ranktrace._capture.search import ActiveCall, ActiveSearch
 from ranktrace._redaction import MAX_TEXT, MAX_VALUE, is_passage
-
-if TYPE_CHECKING:
-    from ranktrace._capture.search import ActiveCall, ActiveSearch
 
 _WORDS = re.compile(r"[^\s\",\[\]{}]+")
 _PLACEHOLDER = re.compile("[%{]")

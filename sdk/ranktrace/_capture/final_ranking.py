@@ -11,17 +11,15 @@ import json
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ranktrace import _health
 from ranktrace._candidates.attributes import Lazy, defined, defines, is_a, own_attributes, shielded, stored
 from ranktrace._candidates.fields import contents
 from ranktrace._candidates.shapes import holder, members, size
-from ranktrace._capture.arguments import MAX_UNTRACED, SCALARS, Held, Received, receive
+from ranktrace._capture.arguments import MAX_UNTRACED, SCALARS, Held, receive
+from ranktrace._capture.search import ActiveCall, ActiveSearch, Received
 from ranktrace.rules import joined, picked
-
-if TYPE_CHECKING:
-    from ranktrace._capture.search import ActiveCall, ActiveSearch
 
 _HITS = ("hits", "results")
 """Fields of a response that are its ranking, whatever else it holds."""

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
 from ranktrace._capture import arguments as _arguments
 from ranktrace._capture import final_ranking, spans
-from ranktrace._capture.arguments import Held, Received
+from ranktrace._capture.arguments import Held
 from ranktrace._capture.document_text import follows_candidates, may_quote
+from ranktrace._capture.search import ActiveCall, ActiveSearch, Received
 from ranktrace._lineage import PIPELINE, Argument, Call, Flag, Input, Ranking, Trace, Wiring, build
 from ranktrace._redaction import Redactor
 from ranktrace.rules import first_occurrences, joined, picked
-
-if TYPE_CHECKING:
-    from ranktrace._capture.search import ActiveCall, ActiveSearch
 
 _DONE = attrgetter("done")
 

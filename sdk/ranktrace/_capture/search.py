@@ -1,36 +1,60 @@
-"""A search in progress: the one capture path, behind decorators, `with` blocks and sessions alike."""
+"""A search in progress and its calls, as data. The recorder fills them in."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, Protocol
 
-from ranktrace import _health, _settings
-from ranktrace._candidates import shapes
-from ranktrace._candidates.attributes import computed, is_a
-from ranktrace._candidates.fields import contents
-from ranktrace._candidates.shapes import Reader, Stream
-from ranktrace._capture import context, spans
-from ranktrace._capture.arguments import SCALARS, Received, as_returned, hold, query_in, receive, sort_arguments
-from ranktrace._capture.context import Frame
-from ranktrace._capture.document_text import error_message
-from ranktrace._capture.finalize import to_trace
+from ranktrace._candidates.shapes import Reader, Snapshot, Stream
+from ranktrace._capture import spans
 from ranktrace._capture.spec import Spec
-from ranktrace._capture.streams import is_lazy
-from ranktrace._lineage import MAX_CALLS, MAX_CANDIDATES, TEXT_KINDS, Ranking, Trace
+from ranktrace._lineage import TEXT_KINDS, Ranking, Trace
 from ranktrace._settings import Settings
 
-MAX_DOCUMENTS = 2_000
-
 # Not the global generator: applications seed that one, and drawing from it would change their results.
-_random = random.Random()
+RANDOM = random.Random()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_random.seed)
+    os.register_at_fork(after_in_child=RANDOM.seed)
+
+
+class Frame:
+    """A call in progress. This base records nothing; no method of any frame raises."""
+
+    __slots__ = ()
+    search: ActiveSearch | None = None
+
+    def enter(self) -> Any:
+        """Make this the current frame, until `leave` is given the result."""
+        return current.set(self)
+
+    def leave(self, token: Any) -> None:
+        current.reset(token)
+
+    def returned(self, value: Any) -> Any:
+        return value
+
+    def yielded(self, item: Any) -> None:
+        pass
+
+    def stopped(self, exhausted: bool) -> None:
+        """The call's stream ended, or was closed early."""
+
+    def failed(self, error: BaseException) -> None:
+        pass
+
+    def ended(self) -> None:
+        """The call's block was left."""
+
+
+current: ContextVar[Frame | None] = ContextVar("ranktrace", default=None)
+if hasattr(os, "register_at_fork"):
+    # A worker that is forked during a search would otherwise stay inside it for life, and record nothing.
+    os.register_at_fork(after_in_child=lambda: current.set(None))
 
 
 class Interceptor(Protocol):
@@ -49,6 +73,20 @@ class Interceptor(Protocol):
         """Scores by id that `ops.rescore` need not compute again, and adds to."""
 
 
+class Received:
+    """A candidate list that a call was given."""
+
+    __slots__ = ("name", "reader", "relayed", "snapshot", "source", "stream", "value")
+
+    def __init__(self, name: str, value: Any, snapshot: Snapshot | None, reader: Reader | None = None) -> None:
+        self.name, self.value, self.snapshot, self.reader = name, value, snapshot, reader
+        self.stream: Stream | None = None
+        self.relayed = False
+        """The stream comes straight from an operator."""
+        self.source: ActiveCall | None = None
+        """The one call that returned this very list, if it is as it was then."""
+
+
 class ActiveSearch:
     __slots__ = (
         *("adopting", "calls", "clock", "closed", "counters", "deliver", "documents", "epoch_ns", "id", "interceptor"),
@@ -56,13 +94,13 @@ class ActiveSearch:
         *("otel_trace_id", "sampled", "settings", "tracer", "values", "evaluating"),
     )
 
-    def __init__(self, spec: Spec, bound: Mapping[str, Any], settings: Settings, sampled: bool = True) -> None:
+    def __init__(self, name: str, settings: Settings, sampled: bool) -> None:
         self.settings = settings
         self.sampled = sampled
-        self.name = spec.name
-        self.random = _random
+        self.name = name
+        self.random = RANDOM
         self.epoch_ns = time.time_ns() - time.perf_counter_ns()
-        self.id = f"{time.time_ns() // 1_000_000:012x}{_random.getrandbits(80):020x}"
+        self.id = f"{time.time_ns() // 1_000_000:012x}{RANDOM.getrandbits(80):020x}"
         self.clock = itertools.count(1)
         self.counters: dict[str, Iterator[int]] = {}
         self.calls: list[ActiveCall] = []
@@ -87,75 +125,13 @@ class ActiveSearch:
         self.query: str | None = None
         self.values: list[Any] = []
         """The pipeline's own arguments."""
-        self.root = ActiveCall(self, spec, None, spec.name)
-        self.root.arguments = self.admit(spec, bound)
-        self.root.begin()
-
-    def admit(self, spec: Spec, bound: Mapping[str, Any]) -> dict[str, Any]:
-        arguments = {
-            name: value if type(value) in SCALARS else hold(self, name, value)
-            for name, value in ({**spec.defaults, **bound} if spec.defaults else bound).items()
-        }
-        if self.query is None:
-            self.query = query_in(bound, self.settings.redactor)
-        self.values += (self.query, *arguments.values())
-        return arguments
-
-    def join(self, spec: Spec, bound: Mapping[str, Any]) -> bool:
-        """A pipeline called within a search is part of that search. True if it may speak for it."""
-        try:
-            # Later on, its arguments may be made of results.
-            if self.calls:
-                self.reported = None
-                return False
-            self.admit(spec, bound)
-            if self.adopting:
-                self.name = self.root.name = spec.name
-                self.root.spec = Spec("pipeline", spec.name, spec.reader or self.root.spec.reader)
-        except Exception as error:
-            _health.capture_failed(error)
-        adopted, self.adopting = self.adopting, False
-        return adopted
+        self.root: ActiveCall
 
     def outputs(self) -> int:
         return sum(len(call.seen.ids) for call in self.calls if call.seen)
 
     def has_output(self, ids: list[str]) -> bool:
         return any(call.seen is not None and call.seen.ids == ids for call in self.calls)
-
-    def close(self) -> None:
-        self.closed = True
-        settings = self.settings
-        try:
-            if self.deliver is not None:
-                self.deliver(to_trace(self))
-            elif settings.submit is not None and (self.sampled or self._worth_keeping()):
-                trace = to_trace(self)
-                _health.count("recorded")
-                settings.submit(trace)
-            else:
-                _health.count("sampled_out")
-        except Exception as error:
-            lose_search(error)
-        finally:
-            # Calls and their search refer to each other. Let go of the application's objects without waiting for a
-            # collection.
-            self.calls, self.producers, self.values = [], {}, []
-            self.root.result = None
-            del self.root
-
-    def _worth_keeping(self) -> bool:
-        settings, root = self.settings, self.root
-        if settings.keep_errors and any(call.error is not None for call in (root, *self.calls)):
-            return True
-        limit = settings.keep_slower_than_ms
-        return limit is not None and (root.end_ns - root.start_ns) / 1e6 > limit
-
-
-def lose_search(error: Exception) -> None:
-    _health.count("recorded")
-    _health.count("dropped")
-    _health.capture_failed(error)
 
 
 class ActiveCall(Frame):
@@ -193,95 +169,6 @@ class ActiveCall(Frame):
         self.ready = self.done = 0
         self.start_ns = self.end_ns = 0
 
-    def begin(self) -> None:
-        search = self.search
-        if search.tracer is not None and (self.parent is None or search.settings.operator_spans):
-            self.span = spans.start(search.tracer, self.name, self.spec.kind, search.id)
-        self.ready = next(search.clock)
-        self.start_ns = time.perf_counter_ns()
-
-    def enter(self) -> Any:
-        token = context.current.set(self)
-        return token if self.span is None else (token, spans.attach(self.span))
-
-    def leave(self, token: Any) -> None:
-        if self.span is None:
-            context.current.reset(token)
-        else:
-            context.current.reset(token[0])
-            spans.detach(token[1])
-
-    def returned(self, value: Any) -> Any:
-        self.end_ns = time.perf_counter_ns()
-        self.output(value)
-        self.finish()
-        return value
-
-    def output(self, value: Any) -> None:
-        search, reader = self.search, self.spec.reader
-        self.value = value
-        try:
-            if not self.lists_out:
-                self.text = value if type(value) in SCALARS else hold(search, "", value)
-                self.shape = "text" if is_a(value, str) else type(value).__name__
-                snapshot = None
-            elif self.parent is None and (reader is None or id(value) in search.producers):
-                self.result = as_returned(self, "return", value) or receive(search, "return", value)
-                snapshot = self.result.snapshot
-            else:
-                snapshot = shapes.read(value, reader)
-            if snapshot is None and self.parent is None and search.evaluating:
-                # Here ranktrace is the pipeline's caller, and may use the result as any caller does.
-                snapshot = shapes.read(value, reader, computed)
-            if snapshot is not None:
-                self.seen, self.shape = snapshot
-                if reader is not None:
-                    search.readers[reader] = type(value)
-                if search.settings.redactor.wants_documents:
-                    self._keep_documents(shapes.members(value, reader)[0] or (), self.seen.ids)
-            elif self.lists_out and type(value) not in SCALARS:
-                self._warn_unreadable(type(value).__name__)
-        except Exception as error:
-            _health.capture_failed(error)
-        if type(value) is not list and is_lazy(value):
-            self.value = None
-        elif type(value) not in SCALARS:
-            self.shared = id(value) in search.producers
-            search.producers[id(value)] = self
-
-    def _warn_unreadable(self, shape: str) -> None:
-        search = self.search
-        if self.parent is None and (search.reported or any(call.spec.kind == "generate" for call in search.calls)):
-            return
-        problem = f"ranktrace finds no candidates in the {shape} that {self.name} returned."
-        remedy = "Give it a candidates= function" if self.spec.reader is None else "Let it return them as a list"
-        _health.warn_once(("unreadable", self.spec.kind, shape), f"{problem} {remedy}.")
-
-    def _keep_documents(self, items: Any, ids: list[str]) -> None:
-        documents = self.search.documents
-        for identifier, item in zip(ids, items, strict=False):
-            if not documents.get(identifier) and len(documents) < MAX_DOCUMENTS:
-                documents[identifier] = self.search.settings.redactor.document(*contents(item))
-
-    def yielded(self, item: Any) -> None:
-        if self.lists_out:
-            self.stream = self.stream or Stream(self.spec.reader)
-            self.stream.note(item)
-            if self.search.settings.redactor.wants_documents and (identifier := self.stream.latest()) is not None:
-                try:
-                    self._keep_documents([item], [identifier])
-                except Exception as error:
-                    _health.capture_failed(error)
-        elif is_a(item, str) and len(self.text or ()) < MAX_CANDIDATES:
-            self.text = self.text or []
-            self.text.append(item)
-        self.done = next(self.search.clock)
-
-    def stopped(self, exhausted: bool) -> None:
-        self.end_ns = time.perf_counter_ns()
-        self.settle_stream(exhausted)
-        self.finish(advance=exhausted)
-
     def settle_stream(self, exhausted: bool) -> None:
         if self.lists_out:
             self.stream = self.stream or Stream(None)
@@ -290,78 +177,12 @@ class ActiveCall(Frame):
         elif isinstance(self.text, list):
             self.text, self.shape = "".join(self.text), "stream"
 
-    def failed(self, error: BaseException) -> None:
-        self.end_ns = time.perf_counter_ns()
-        if not isinstance(error, context.Stop):
-            calls = (self, getattr(self.search, "root", self), *self.search.calls)
-            arguments = (argument for call in calls for argument in call.arguments.items())
-            self.error, self.text = type(error).__name__, None
-            with contextlib.suppress(Exception):  # An exception may fail to say what it is.
-                self.error = self.search.settings.redactor.error(self.error, error_message(self, error), arguments)
-        self.finish()
 
-    def ended(self) -> None:
-        self.end_ns = time.perf_counter_ns()
-        self.finish()
-
-    def finish(self, advance: bool = True) -> None:
-        search = self.search
-        if advance or not self.done:
-            self.done = next(search.clock)
-        for received in self.lists:
-            # A generator must end when the application lets go of it, so none is kept.
-            if received.source is None and is_lazy(received.value):
-                received.value = None
-        if self.span is not None:
-            spans.end(self.span, self.error)
-        if self.parent is None and not search.closed:
-            search.close()
+def current_call() -> ActiveCall | None:
+    """The call that the running code is in, if its search is being recorded."""
+    frame = current.get()
+    return frame if isinstance(frame, ActiveCall) and not frame.search.closed else None
 
 
-def open_search(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame:
-    """The frame for a call of a pipeline."""
-    outer = context.current.get()
-    if context.is_unsampled(outer):
-        return context.TRANSPARENT
-    if outer is not None and outer.search is not None and not outer.search.closed:
-        outer.search.join(spec, spec.bind(args, kwargs))
-        return context.TRANSPARENT
-    settings = _settings.settings
-    if settings.submit is None:
-        return context.TRANSPARENT
-    sampled = settings.sample_rate >= 1 or _random.random() < settings.sample_rate
-    if not (sampled or settings.keep_errors or settings.keep_slower_than_ms is not None):
-        _health.count("sampled_out")
-        return context.Unsampled()
-    try:
-        return ActiveSearch(spec, spec.bind(args, kwargs), settings, sampled).root
-    except Exception as error:
-        lose_search(error)
-        return context.Unsampled()
-
-
-def open_call(parent: Frame | None, spec: Spec, bound: dict[str, Any]) -> tuple[ActiveCall | None, Mapping[str, Any]]:
-    """The frame for a call of an operator, if it is recorded, and any arguments to pass in place of the caller's."""
-    if not isinstance(parent, ActiveCall) or parent.search.closed:
-        if not context.is_unsampled(parent):
-            context.outside_trace(spec.name)
-        return None, {}
-    search = parent.search
-    changes: Mapping[str, Any] = {}
-    if search.interceptor is not None:
-        changes = search.interceptor.arguments(spec, bound)
-        bound.update(changes)
-    if len(search.calls) >= MAX_CALLS - 1:
-        search.lost_calls += 1
-        return None, changes
-    number = next(search.counters.setdefault(spec.name, itertools.count(1)))
-    call = ActiveCall(search, spec, parent, spec.name if number == 1 else f"{spec.name}#{number}")
-    try:
-        if taps := sort_arguments(call, bound):
-            changes = {**changes, **taps}
-    except Exception as error:
-        call.lists = [Received("?", None, None)]
-        _health.capture_failed(error)
-    search.calls.append(call)
-    call.begin()
-    return call, changes
+def current_search() -> ActiveSearch | None:
+    return call.search if (call := current_call()) else None

@@ -18,6 +18,7 @@ from ranktrace._candidates.attributes import computed
 from ranktrace._candidates.fields import candidate
 from ranktrace._capture import context
 from ranktrace._capture.decorators import run_in
+from ranktrace._capture.recorder import start_search
 from ranktrace._capture.search import ActiveSearch, Interceptor
 from ranktrace._capture.spec import Spec, name_of
 from ranktrace._capture.streams import is_lazy, settle
@@ -180,7 +181,7 @@ def _open(spec: Spec, bound: Mapping[str, Any], query: str | None, traces: list[
     settings = _settings.settings
     if settings.service == "unknown_service":
         settings = dataclasses.replace(settings, service="evaluation")
-    search = ActiveSearch(spec, bound, settings)
+    search = start_search(spec, bound, settings)
     search.query = query
     search.values.append(query)
     search.deliver = traces.append

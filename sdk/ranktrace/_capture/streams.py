@@ -14,7 +14,7 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from ranktrace._candidates.shapes import Stream
-from ranktrace._capture.context import Frame
+from ranktrace._capture.search import Frame
 
 Begin = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Frame, Any]]
 

@@ -1,0 +1,267 @@
+"""The one capture path, behind decorators, `with` blocks and sessions alike."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from ranktrace import _health, _settings
+from ranktrace._candidates import shapes
+from ranktrace._candidates.attributes import computed, is_a
+from ranktrace._candidates.fields import contents
+from ranktrace._candidates.shapes import Stream
+from ranktrace._capture import context, spans
+from ranktrace._capture.arguments import SCALARS, as_returned, hold, query_in, receive, sort_arguments
+from ranktrace._capture.document_text import error_message
+from ranktrace._capture.finalize import to_trace
+from ranktrace._capture.search import RANDOM, ActiveCall, ActiveSearch, Frame, Received, current
+from ranktrace._capture.spec import Spec
+from ranktrace._capture.streams import is_lazy
+from ranktrace._lineage import MAX_CALLS, MAX_CANDIDATES
+from ranktrace._settings import Settings
+
+MAX_DOCUMENTS = 2_000
+
+
+class Recorder(ActiveCall):
+    __slots__ = ()
+
+    def begin(self) -> None:
+        search = self.search
+        if search.tracer is not None and (self.parent is None or search.settings.operator_spans):
+            self.span = spans.start(search.tracer, self.name, self.spec.kind, search.id)
+        self.ready = next(search.clock)
+        self.start_ns = time.perf_counter_ns()
+
+    def enter(self) -> Any:
+        token = current.set(self)
+        return token if self.span is None else (token, spans.attach(self.span))
+
+    def leave(self, token: Any) -> None:
+        if self.span is None:
+            current.reset(token)
+        else:
+            current.reset(token[0])
+            spans.detach(token[1])
+
+    def returned(self, value: Any) -> Any:
+        self.end_ns = time.perf_counter_ns()
+        self.output(value)
+        self.finish()
+        return value
+
+    def output(self, value: Any) -> None:
+        search, reader = self.search, self.spec.reader
+        self.value = value
+        try:
+            if not self.lists_out:
+                self.text = value if type(value) in SCALARS else hold(search, "", value)
+                self.shape = "text" if is_a(value, str) else type(value).__name__
+                snapshot = None
+            elif self.parent is None and (reader is None or id(value) in search.producers):
+                self.result = as_returned(self, "return", value) or receive(search, "return", value)
+                snapshot = self.result.snapshot
+            else:
+                snapshot = shapes.read(value, reader)
+            if snapshot is None and self.parent is None and search.evaluating:
+                # Here ranktrace is the pipeline's caller, and may use the result as any caller does.
+                snapshot = shapes.read(value, reader, computed)
+            if snapshot is not None:
+                self.seen, self.shape = snapshot
+                if reader is not None:
+                    search.readers[reader] = type(value)
+                if search.settings.redactor.wants_documents:
+                    self._keep_documents(shapes.members(value, reader)[0] or (), self.seen.ids)
+            elif self.lists_out and type(value) not in SCALARS:
+                self._warn_unreadable(type(value).__name__)
+        except Exception as error:
+            _health.capture_failed(error)
+        if type(value) is not list and is_lazy(value):
+            self.value = None
+        elif type(value) not in SCALARS:
+            self.shared = id(value) in search.producers
+            search.producers[id(value)] = self
+
+    def _warn_unreadable(self, shape: str) -> None:
+        search = self.search
+        if self.parent is None and (search.reported or any(call.spec.kind == "generate" for call in search.calls)):
+            return
+        problem = f"ranktrace finds no candidates in the {shape} that {self.name} returned."
+        remedy = "Give it a candidates= function" if self.spec.reader is None else "Let it return them as a list"
+        _health.warn_once(("unreadable", self.spec.kind, shape), f"{problem} {remedy}.")
+
+    def _keep_documents(self, items: Any, ids: list[str]) -> None:
+        documents = self.search.documents
+        for identifier, item in zip(ids, items, strict=False):
+            if not documents.get(identifier) and len(documents) < MAX_DOCUMENTS:
+                documents[identifier] = self.search.settings.redactor.document(*contents(item))
+
+    def yielded(self, item: Any) -> None:
+        if self.lists_out:
+            self.stream = self.stream or Stream(self.spec.reader)
+            self.stream.note(item)
+            if self.search.settings.redactor.wants_documents and (identifier := self.stream.latest()) is not None:
+                try:
+                    self._keep_documents([item], [identifier])
+                except Exception as error:
+                    _health.capture_failed(error)
+        elif is_a(item, str) and len(self.text or ()) < MAX_CANDIDATES:
+            self.text = self.text or []
+            self.text.append(item)
+        self.done = next(self.search.clock)
+
+    def stopped(self, exhausted: bool) -> None:
+        self.end_ns = time.perf_counter_ns()
+        self.settle_stream(exhausted)
+        self.finish(advance=exhausted)
+
+    def failed(self, error: BaseException) -> None:
+        self.end_ns = time.perf_counter_ns()
+        if not isinstance(error, context.Stop):
+            calls = (self, getattr(self.search, "root", self), *self.search.calls)
+            arguments = (argument for call in calls for argument in call.arguments.items())
+            self.error, self.text = type(error).__name__, None
+            with contextlib.suppress(Exception):  # An exception may fail to say what it is.
+                self.error = self.search.settings.redactor.error(self.error, error_message(self, error), arguments)
+        self.finish()
+
+    def ended(self) -> None:
+        self.end_ns = time.perf_counter_ns()
+        self.finish()
+
+    def finish(self, advance: bool = True) -> None:
+        search = self.search
+        if advance or not self.done:
+            self.done = next(search.clock)
+        for received in self.lists:
+            # A generator must end when the application lets go of it, so none is kept.
+            if received.source is None and is_lazy(received.value):
+                received.value = None
+        if self.span is not None:
+            spans.end(self.span, self.error)
+        if self.parent is None and not search.closed:
+            _close(search)
+
+
+def start_search(spec: Spec, bound: Mapping[str, Any], settings: Settings, sampled: bool = True) -> ActiveSearch:
+    search = ActiveSearch(spec.name, settings, sampled)
+    search.root = root = Recorder(search, spec, None, spec.name)
+    root.arguments = admit(search, spec, bound)
+    root.begin()
+    return search
+
+
+def admit(search: ActiveSearch, spec: Spec, bound: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = {
+        name: value if type(value) in SCALARS else hold(search, name, value)
+        for name, value in ({**spec.defaults, **bound} if spec.defaults else bound).items()
+    }
+    if search.query is None:
+        search.query = query_in(bound, search.settings.redactor)
+    search.values += (search.query, *arguments.values())
+    return arguments
+
+
+def _join(search: ActiveSearch, spec: Spec, bound: Mapping[str, Any]) -> bool:
+    """A pipeline called within a search is part of that search. True if it may speak for it."""
+    try:
+        # Later on, its arguments may be made of results.
+        if search.calls:
+            search.reported = None
+            return False
+        admit(search, spec, bound)
+        if search.adopting:
+            search.name = search.root.name = spec.name
+            search.root.spec = Spec("pipeline", spec.name, spec.reader or search.root.spec.reader)
+    except Exception as error:
+        _health.capture_failed(error)
+    adopted, search.adopting = search.adopting, False
+    return adopted
+
+
+def _close(search: ActiveSearch) -> None:
+    search.closed = True
+    settings = search.settings
+    try:
+        if search.deliver is not None:
+            search.deliver(to_trace(search))
+        elif settings.submit is not None and (search.sampled or _worth_keeping(search)):
+            trace = to_trace(search)
+            _health.count("recorded")
+            settings.submit(trace)
+        else:
+            _health.count("sampled_out")
+    except Exception as error:
+        lose_search(error)
+    finally:
+        # Calls and their search refer to each other. Let go of the application's objects without waiting for a
+        # collection.
+        search.calls, search.producers, search.values = [], {}, []
+        search.root.result = None
+        del search.root
+
+
+def _worth_keeping(search: ActiveSearch) -> bool:
+    settings, root = search.settings, search.root
+    if settings.keep_errors and any(call.error is not None for call in (root, *search.calls)):
+        return True
+    limit = settings.keep_slower_than_ms
+    return limit is not None and (root.end_ns - root.start_ns) / 1e6 > limit
+
+
+def lose_search(error: Exception) -> None:
+    _health.count("recorded")
+    _health.count("dropped")
+    _health.capture_failed(error)
+
+
+def open_search(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame:
+    """The frame for a call of a pipeline."""
+    outer = current.get()
+    if context.is_unsampled(outer):
+        return context.TRANSPARENT
+    if outer is not None and outer.search is not None and not outer.search.closed:
+        _join(outer.search, spec, spec.bind(args, kwargs))
+        return context.TRANSPARENT
+    settings = _settings.settings
+    if settings.submit is None:
+        return context.TRANSPARENT
+    sampled = settings.sample_rate >= 1 or RANDOM.random() < settings.sample_rate
+    if not (sampled or settings.keep_errors or settings.keep_slower_than_ms is not None):
+        _health.count("sampled_out")
+        return context.Unsampled()
+    try:
+        return start_search(spec, spec.bind(args, kwargs), settings, sampled).root
+    except Exception as error:
+        lose_search(error)
+        return context.Unsampled()
+
+
+def open_call(parent: Frame | None, spec: Spec, bound: dict[str, Any]) -> tuple[ActiveCall | None, Mapping[str, Any]]:
+    """The frame for a call of an operator, if it is recorded, and any arguments to pass in place of the caller's."""
+    if not isinstance(parent, ActiveCall) or parent.search.closed:
+        if not context.is_unsampled(parent):
+            context.outside_trace(spec.name)
+        return None, {}
+    search = parent.search
+    changes: Mapping[str, Any] = {}
+    if search.interceptor is not None:
+        changes = search.interceptor.arguments(spec, bound)
+        bound.update(changes)
+    if len(search.calls) >= MAX_CALLS - 1:
+        search.lost_calls += 1
+        return None, changes
+    number = next(search.counters.setdefault(spec.name, itertools.count(1)))
+    call = Recorder(search, spec, parent, spec.name if number == 1 else f"{spec.name}#{number}")
+    try:
+        if taps := sort_arguments(call, bound):
+            changes = {**changes, **taps}
+    except Exception as error:
+        call.lists = [Received("?", None, None)]
+        _health.capture_failed(error)
+    search.calls.append(call)
+    call.begin()
+    return call, changes
