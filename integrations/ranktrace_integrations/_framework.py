@@ -24,7 +24,9 @@ from ranktrace.internal import (
     Kind,
     Reader,
     Spec,
+    admit,
     candidate,
+    current_call,
     current_settings,
     flags_of,
     query_in,
@@ -35,7 +37,7 @@ from ranktrace.internal import (
     warn_once,
 )
 from ranktrace.rules import Rule, TopK, to_json
-from ranktrace_integrations._patching import Hooks, Intercepted, recording, set_within
+from ranktrace_integrations._patching import Hooks, Intercepted, set_within
 
 _current: ContextVar[ComponentCall | None] = ContextVar("ranktrace_scope", default=None)
 _WORD_STARTS = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
@@ -119,7 +121,7 @@ def same_items(a: Sequence[Any], b: Sequence[Any]) -> bool:
 
 
 def current() -> ComponentCall | None:
-    scope, frame = _current.get(), recording()
+    scope, frame = _current.get(), current_call()
     return scope if scope and scope.frame and frame and scope.search is frame.search else None
 
 
@@ -131,14 +133,14 @@ def entered(
 
     `name_components` names a component and those within it. `arguments` are the call's own, such as its query.
     """
-    outer, frame = current(), recording()
+    outer, frame = current(), current_call()
     if outer is not None and id(component) in outer.names:
         scope = ComponentCall(component, frame, outer.names, outer.settled, reader=outer.reader)
     else:
         settled = frame is None or not any(call.end_ns for call in frame.search.calls)
         scope = ComponentCall(component, frame, name_components(component), settled)
         if frame is not None and settled:
-            frame.search.admit(_PIPELINE, arguments)
+            admit(frame.search, _PIPELINE, arguments)
     if outer is not None and outer.frame is frame:
         scope.parent = outer
         outer.parts.append(scope)
@@ -149,7 +151,7 @@ def entered(
             frame.search.readers[_Unwrapping(value, scope.output)] = type(value)
         return
     with ranktrace.trace(scope.name, arguments=arguments) as block, set_within(_current, scope):
-        scope.frame = recording()
+        scope.frame = current_call()
         yield scope
         if scope.output is not None:
             block.output(scope.output)
@@ -209,7 +211,7 @@ class Integration(Hooks):
         async def body(*lists: Any, **values: Any) -> Any:
             texts = self._texts(step.lists) if step.rule is None and step.kind in ("filter", "rerank") else None
             result = await step.run({name: new for name, new in values.items() if new is not given.get(name, new)})
-            if texts is not None and not texts >= self._texts([result]) and (call := recording()):
+            if texts is not None and not texts >= self._texts([result]) and (call := current_call()):
                 # Without it, later operators would read other texts under the same ids. Only a live replay can tell.
                 call.spec.flags += ("bypass",)
             # The framework's copy of this list will be swapped for it, so it must be nobody else's.
@@ -248,7 +250,7 @@ class Integration(Hooks):
 
 def report_scores(scores: Iterable[Any]) -> None:
     """Give the running operator's output the scores that its candidates have no place for."""
-    if (call := recording()) is not None:
+    if (call := current_call()) is not None:
         call.scores = [float(score) for score in scores] or None
 
 
@@ -308,7 +310,7 @@ class AgentIntegration(Integration):
 
     async def program(self, call: Intercepted, name: str, query: Any, answers: Callable[[Any], list[Any]]) -> Any:
         """One search, whose ranking is everything that was retrieved, in the order that it was asked for."""
-        outer = recording()
+        outer = current_call()
         before = 0 if outer is None else len(outer.search.calls)
         with entered(call.component, lambda each: {id(each): valid_name(name)}, {"query": query}) as scope:
             try:
@@ -332,7 +334,7 @@ class AgentIntegration(Integration):
         async def act(changes: Changes) -> None:
             await run(changes)
 
-        if recording() is None:
+        if current_call() is None:
             return await act({})
         with entered(tool, lambda each: {id(each): valid_name(name)}, {}) as scope:
             await self.operate(scope, ComponentStep("route", scope.name, act, (), arguments, flags=("side_effects",)))
@@ -341,7 +343,7 @@ class AgentIntegration(Integration):
         self, source: Any, name: str, arguments: Mapping[str, Any], run: Callable[[Changes], Awaitable[Any]]
     ) -> None:
         async def read(changes: Changes) -> Any:
-            output, call = await run(changes), recording()
+            output, call = await run(changes), current_call()
             found = _passages(output)
             if found is None and call is not None:
                 # A tool that formats the results of a traced retriever.
@@ -352,7 +354,7 @@ class AgentIntegration(Integration):
             return found
 
         # The arguments are the model's choice, so they are not admitted as the search's own.
-        query = {} if recording() else {"query": query_in(arguments, current_settings().redactor)}
+        query = {} if current_call() else {"query": query_in(arguments, current_settings().redactor)}
         with entered(source, lambda each: {id(each): valid_name(name)}, query) as scope:
             step = ComponentStep(
                 "retrieve", scope.name, read, (), arguments, bypass=lambda **_: [], flags=("undeclared",)

@@ -16,9 +16,10 @@ from contextvars import ContextVar
 from typing import Any
 
 from ranktrace.internal import (
-    ActiveCall,
     capture_failed,
     context,
+    current_call,
+    current_frame,
     current_settings,
     signature_of,
     warn_once,
@@ -39,12 +40,6 @@ def set_within(variable: ContextVar[Any], value: Any) -> Iterator[None]:
         # An abandoned coroutine is closed by the garbage collector, in some other context.
         if variable.get() is value:
             variable.reset(token)
-
-
-def recording() -> ActiveCall | None:
-    """The innermost call of the search that is being recorded."""
-    frame = context.current.get()
-    return frame if isinstance(frame, ActiveCall) and not frame.search.closed else None
 
 
 class Intercepted:
@@ -94,7 +89,7 @@ class Intercepted:
         try:
             return await self._hook(self)
         except Exception as error:
-            call = recording()
+            call = current_call()
             own = error is self.error or isinstance(self.error, StopIteration)
             # A live replay that went on without its change would give a wrong answer.
             if own or (call is not None and call.search.interceptor is not None):
@@ -211,7 +206,7 @@ class Hooks:
         plain = static or not isinstance(owner, type)
 
         def intercepted(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Intercepted | None:
-            frame, running = context.current.get(), _running.get()
+            frame, running = current_frame.get(), _running.get()
             if (
                 not self.installed
                 or context.is_unsampled(frame)

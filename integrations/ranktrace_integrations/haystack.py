@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ranktrace import arg
-from ranktrace.internal import Kind
+from ranktrace.internal import Kind, current_call
 from ranktrace.rules import RRF, Dedupe, Pointwise, Prefix, Rule, Weighted
 from ranktrace_integrations import _framework
 from ranktrace_integrations._framework import (
@@ -22,7 +22,7 @@ from ranktrace_integrations._framework import (
     valid_name,
     with_attributes,
 )
-from ranktrace_integrations._patching import Intercepted, captured_returns, finish, recording, stock_class
+from ranktrace_integrations._patching import Intercepted, captured_returns, finish, stock_class
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -245,7 +245,7 @@ async def _pipeline(call: Intercepted) -> Any:
     # A pipeline that indexes is no search.
     if not any(kind == "retrieve" or (kind == "rerank" and "query" in node["input_sockets"]) for kind, node in roles):
         return await call.proceed()
-    prefix = f"{outer.name}." if outer is not None and outer.frame is not recording() else ""
+    prefix = f"{outer.name}." if outer is not None and outer.frame is not current_call() else ""
 
     def name_components(_: Any) -> dict[int, str]:
         names = {id(node["instance"]): valid_name(prefix + name) for name, node in nodes.items()}

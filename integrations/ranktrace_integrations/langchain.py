@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Se
 from typing import Any
 
 from ranktrace import arg
-from ranktrace.internal import ActiveSearch, warn_once
+from ranktrace.internal import ActiveSearch, current_call, warn_once
 from ranktrace.rules import RRF, Dedupe, Pointwise, Predicate, Prefix, Rule, by_score
 from ranktrace_integrations import _framework
 from ranktrace_integrations._framework import (
@@ -28,7 +28,7 @@ from ranktrace_integrations._framework import (
     settings_of,
     with_attributes,
 )
-from ranktrace_integrations._patching import Intercepted, captured_returns, recording, stock_class, twins
+from ranktrace_integrations._patching import Intercepted, captured_returns, stock_class, twins
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -150,7 +150,7 @@ def _stock(component: Any) -> str | None:
 
 async def _transform(call: Intercepted) -> Any:
     # Transformers also split documents for indexing, which is no search.
-    frame = recording()
+    frame = current_call()
     found = frame is not None and id(call[0]) in frame.search.producers
     return await (_record(call, {}) if found else call.proceed())
 
@@ -283,7 +283,7 @@ def _is_exhaustive(retriever: Any) -> bool:
 
 def _inherit_from_parts(scope: ComponentCall) -> None:
     """A retriever that ran other operators returns documents under the ids that they had there."""
-    call = recording()
+    call = current_call()
     if call is not None and (parts := [c.value for c in scope.search.calls if c.parent is call and c.seen]):
         call.spec.reader = _InheritedIds(scope.search, [part for part in parts if isinstance(part, list)])
 
@@ -361,7 +361,7 @@ async def _fuse(call: Intercepted) -> Any:
         problem = f"{scope.name} merges documents whose ids differ, so ranktrace can replay such searches only live."
         warn_once(("ensemble", scope.name), f"{problem} Give a document one Document.id in every lane.")
     # A subclass's own code runs as a retriever, under the ensemble's name.
-    name = scope.name if scope.frame is recording() else f"{scope.name}_fusion"
+    name = scope.name if scope.frame is current_call() else f"{scope.name}_fusion"
     settings = {"weights": ensemble.weights, "c": ensemble.c}
     step = ComponentStep(
         "fuse", name, run, lanes, {}, settings, rule, _reader_of(scope.search, lanes, copies=not known)

@@ -26,7 +26,7 @@ from ranktrace_integrations._framework import (
     settings_of,
     with_attributes,
 )
-from ranktrace_integrations._patching import Intercepted, recording, stock_class, twins
+from ranktrace_integrations._patching import Intercepted, stock_class, twins
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -162,7 +162,7 @@ async def _fuse(call: Intercepted, method: str) -> Any:
     known = stock_class(component, _PACKAGE, method) == "QueryFusionRetriever"
     rule = _fusion_rule(scope, call, method, lanes) if known else None
     # A subclass's own code runs as a retriever, under the fusion's name.
-    name = scope.name if scope.frame is recording() else f"{scope.name}_fusion"
+    name = scope.name if scope.frame is current_call() else f"{scope.name}_fusion"
     step = ComponentStep("fuse", name, run, lanes, {}, settings, rule if rule and _merges_by_id(scope, lanes) else None)
     scope.output = await _INTEGRATION.operate(scope, step)
     return scope.output
@@ -237,7 +237,7 @@ async def _postprocess(call: Intercepted) -> Any:
 
 
 async def _synthesize(call: Intercepted) -> Any:
-    frame = recording()
+    frame = current_call()
     if frame is None or not frame.search.calls or not isinstance(call[1], list):
         return await call.proceed()
 

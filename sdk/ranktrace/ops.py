@@ -18,7 +18,7 @@ from ranktrace._candidates.attributes import computed
 from ranktrace._candidates.fields import with_score
 from ranktrace._candidates.shapes import Reader
 from ranktrace._capture.decorators import traced_operator
-from ranktrace._capture.search import ActiveCall, current
+from ranktrace._capture.search import ActiveCall, current_frame
 from ranktrace._capture.spec import Spec, flags_of
 from ranktrace._lineage import MAX_CANDIDATES, Ranking
 from ranktrace.rules import Pointwise, Rule, arg
@@ -231,5 +231,5 @@ def rescore(
 
 
 def _call(spec: Spec) -> ActiveCall | None:
-    frame = current.get()
+    frame = current_frame.get()
     return frame if isinstance(frame, ActiveCall) and frame.spec is spec else None

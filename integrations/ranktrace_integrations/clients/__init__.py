@@ -14,7 +14,17 @@ from types import ModuleType
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from ranktrace.internal import ActiveCall, InputError, Redactor, context, current_search, require_extra
+from ranktrace.internal import (
+    ActiveCall,
+    InputError,
+    Redactor,
+    admit,
+    context,
+    current_call,
+    current_frame,
+    current_search,
+    require_extra,
+)
 from ranktrace_evaluation.runs import USAGE
 
 __all__: list[str] = []
@@ -89,8 +99,7 @@ def quoted(message: object, *secrets: str | None) -> str:
 
 def charge(cost: float) -> None:
     """Add to the price of the operator call that is running, so that every figure of cost includes it."""
-    call = context.current.get()
-    if cost and isinstance(call, ActiveCall):
+    if cost and (call := current_call()):
         with _lock:
             call.spec = dataclasses.replace(call.spec, cost=call.spec.cost + cost)
 

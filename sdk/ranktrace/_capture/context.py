@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from ranktrace import _health, _settings
-from ranktrace._capture.search import Frame, current
+from ranktrace._capture.search import Frame, current_frame
 
 
 class Stop(BaseException):
@@ -76,7 +76,7 @@ def follow_thread_pools() -> None:
 
     @functools.wraps(plain_submit)
     def submit(self: ThreadPoolExecutor, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        frame = current.get()
+        frame = current_frame.get()
         if frame is None or not installed:
             return plain_submit(self, fn, *args, **kwargs)
         return plain_submit(self, _run_in, frame, fn, args, kwargs)

@@ -19,7 +19,7 @@ from ranktrace._capture.arguments import receive
 from ranktrace._capture.context import TRANSPARENT, is_unsampled, outside_trace
 from ranktrace._capture.proxy import proxy
 from ranktrace._capture.recorder import Recorder, open_call, open_search
-from ranktrace._capture.search import ActiveSearch, Frame, current, current_search
+from ranktrace._capture.search import ActiveSearch, Frame, current_frame, current_search
 from ranktrace._capture.spec import MAX_NAME, Spec, check_kind, flags_of, name_of
 from ranktrace._capture.streams import async_relay, settle, sync_relay
 from ranktrace._lineage import Kind
@@ -72,7 +72,7 @@ def _decorate(kind: str, name: str | None, settings: tuple[Any, ...], function: 
         raise TypeError(f"decorate an instance of {function.__name__}, or its __call__ method, not the class")
     spec = Spec(kind, name or name_of(function), *settings)
     # A function defined during a search can read that search's results without being passed them.
-    if kind != "pipeline" and current.get() is not None and getattr(function, "__closure__", None):
+    if kind != "pipeline" and current_frame.get() is not None and getattr(function, "__closure__", None):
         spec.flags += ("undeclared",)
     traced = _like(
         function, (_TracedPipeline if kind == "pipeline" else _TracedOperator)(spec.sign(function), function)
@@ -93,7 +93,7 @@ class _TracedOperator(NamedTuple):
     function: Callable[..., Any]
 
     def call(self, args: Arguments, kwargs: Keywords) -> Any:
-        frame = current.get()
+        frame = current_frame.get()
         if frame is None:
             outside_trace(self.spec.name)
         elif not is_unsampled(frame):
@@ -102,7 +102,7 @@ class _TracedOperator(NamedTuple):
 
     def begin(self, args: Arguments, kwargs: Keywords) -> tuple[Frame, Any]:
         spec, function = self
-        call, changes = open_call(current.get(), spec, spec.bind(args, kwargs))
+        call, changes = open_call(current_frame.get(), spec, spec.bind(args, kwargs))
         if changes:
             args, kwargs = spec.rebind(args, kwargs, changes)
         if call is None:
@@ -279,7 +279,7 @@ def step(
         costs = _finite(cost), _finite(cost_per_candidate)
         spec = Spec(kind, _usable(name or kind), candidates, rule, None, flags, *costs, ["inputs"])
         spec.previous = _previous
-        call, _ = open_call(current.get(), spec, bound)
+        call, _ = open_call(current_frame.get(), spec, bound)
         if call is not None and call.search.interceptor is not None:
             try:
                 call.search.interceptor.function(call, None)

@@ -17,7 +17,7 @@ from ranktrace._capture import context, spans
 from ranktrace._capture.arguments import SCALARS, as_returned, hold, query_in, receive, sort_arguments
 from ranktrace._capture.document_text import error_message
 from ranktrace._capture.finalize import to_trace
-from ranktrace._capture.search import RANDOM, ActiveCall, ActiveSearch, Frame, Received, current
+from ranktrace._capture.search import RANDOM, ActiveCall, ActiveSearch, Frame, Received, current_frame
 from ranktrace._capture.spec import Spec
 from ranktrace._capture.streams import is_lazy
 from ranktrace._lineage import MAX_CALLS, MAX_CANDIDATES
@@ -37,14 +37,14 @@ class Recorder(ActiveCall):
         self.start_ns = time.perf_counter_ns()
 
     def enter(self) -> Any:
-        token = current.set(self)
+        token = current_frame.set(self)
         return token if self.span is None else (token, spans.attach(self.span))
 
     def leave(self, token: Any) -> None:
         if self.span is None:
-            current.reset(token)
+            current_frame.reset(token)
         else:
-            current.reset(token[0])
+            current_frame.reset(token[0])
             spans.detach(token[1])
 
     def returned(self, value: Any) -> Any:
@@ -220,7 +220,7 @@ def lose_search(error: Exception) -> None:
 
 def open_search(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame:
     """The frame for a call of a pipeline."""
-    outer = current.get()
+    outer = current_frame.get()
     if context.is_unsampled(outer):
         return context.TRANSPARENT
     if outer is not None and outer.search is not None and not outer.search.closed:

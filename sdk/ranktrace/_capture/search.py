@@ -30,10 +30,10 @@ class Frame:
 
     def enter(self) -> Any:
         """Make this the current frame, until `leave` is given the result."""
-        return current.set(self)
+        return current_frame.set(self)
 
     def leave(self, token: Any) -> None:
-        current.reset(token)
+        current_frame.reset(token)
 
     def returned(self, value: Any) -> Any:
         return value
@@ -51,10 +51,10 @@ class Frame:
         """The call's block was left."""
 
 
-current: ContextVar[Frame | None] = ContextVar("ranktrace", default=None)
+current_frame: ContextVar[Frame | None] = ContextVar("ranktrace", default=None)
 if hasattr(os, "register_at_fork"):
     # A worker that is forked during a search would otherwise stay inside it for life, and record nothing.
-    os.register_at_fork(after_in_child=lambda: current.set(None))
+    os.register_at_fork(after_in_child=lambda: current_frame.set(None))
 
 
 class Interceptor(Protocol):
@@ -180,7 +180,7 @@ class ActiveCall(Frame):
 
 def current_call() -> ActiveCall | None:
     """The call that the running code is in, if its search is being recorded."""
-    frame = current.get()
+    frame = current_frame.get()
     return frame if isinstance(frame, ActiveCall) and not frame.search.closed else None
 
 
