@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from ranktrace import arg
+from ranktrace.internal import current_call
 from ranktrace.rules import RRF, Pointwise, Predicate, Rule, Threshold, Weighted, by_score
 from ranktrace_integrations import _framework
 from ranktrace_integrations._framework import (

@@ -14,8 +14,8 @@ from ranktrace._capture.search import (
     ActiveSearch,
     Interceptor,
     Received,
-    current,
     current_call,
+    current_frame,
     current_search,
 )
 from ranktrace._capture.session import BackgroundLoop, Session, ranking_trace

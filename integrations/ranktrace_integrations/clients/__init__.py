@@ -15,13 +15,9 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from ranktrace.internal import (
-    ActiveCall,
     InputError,
     Redactor,
-    admit,
-    context,
     current_call,
-    current_frame,
     current_search,
     require_extra,
 )
