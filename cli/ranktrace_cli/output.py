@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ranktrace_dashboard.strict_json import dumps
-from ranktrace_dashboard.strict_json import plain as plain
 
 if TYPE_CHECKING:
     from ranktrace_evaluation.sections import Section
