@@ -3,7 +3,7 @@ import os
 import pytest
 
 from tests.isolation import QUIET, only_loopback
-from tests.support import SHARED, require
+from tests.support import require
 
 os.environ.update(DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", **QUIET)
 
@@ -22,12 +22,3 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     for name in [name for name in os.environ if name.startswith(("OTEL_", "RANKTRACE_ENDPOINT", "RANKTRACE_OTLP_"))]:
         monkeypatch.delenv(name)
-
-
-@pytest.fixture(scope="session")
-def data():
-    """The folder of real labelled datasets, read in place."""
-    if os.environ.get("RANKTRACE_TEST_WITHOUT_DATA") == "1":
-        pytest.skip("RANKTRACE_TEST_WITHOUT_DATA is set")
-    require((SHARED / "data").is_dir(), f"the labelled datasets are not at {SHARED / 'data'}")
-    return SHARED / "data"

@@ -28,7 +28,7 @@ def require(present, reason):
         (pytest.fail if os.environ.get("RANKTRACE_TEST_REQUIRE_ALL") == "1" else pytest.skip)(reason)
 
 
-def dataset(name):
+def labelled(name):
     """The folder of a public labelled dataset, to be read in place."""
     if os.environ.get("RANKTRACE_TEST_WITHOUT_DATA") == "1":
         pytest.skip("RANKTRACE_TEST_WITHOUT_DATA is set")

@@ -29,11 +29,11 @@ _TASKS = {
     },
     "Evaluate and diagnose": {
         "evaluate:evaluate": "Score a pipeline, and each of its operators, on labelled queries.",
-        "explain:explain": "Show what each operator did to the documents of one search.",
+        "runs:explain": "Show what each operator did to the documents of one search.",
         "runs:runs": "List runs side by side.",
         "runs:report": "Show one run in full, or export it.",
-        "datasets:validate": "List the mistakes in a dataset or a sweep's config.",
-        "datasets:snapshot": "Record a corpus by content, and find stale judgments.",
+        "evaluate:validate": "List the mistakes in a dataset or a sweep's config.",
+        "evaluate:snapshot": "Record a corpus by content, and find stale judgments.",
     },
     "Ask what if": {
         "replay:replay": "Replay traces with an operator removed or changed.",

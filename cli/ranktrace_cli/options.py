@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ranktrace.internal import InputError
 from ranktrace_cli.output import say
-from ranktrace_evaluation.formats import amount, counted
 
 if TYPE_CHECKING:
     from ranktrace_integrations.language_models import LanguageModel, Usage
@@ -37,6 +35,8 @@ Ray = Annotated[
 
 
 def say_workers(workers: int | None, *, timed: bool = False) -> None:
+    from ranktrace_evaluation.formats import counted
+
     if workers:
         times = ", and was timed there" if timed else ""
         say(f"\nRan on {counted(workers, 'Ray worker')}{times}.")
@@ -81,6 +81,7 @@ Restart = Annotated[bool, typer.Option("--restart", help="Do not resume an inter
 def source(
     run: str | None, service: str | None, pipeline: str | None, since: str | None, until: str | None, limit: int | None
 ) -> str | Traffic:
+    from ranktrace.internal import InputError
     from ranktrace_replay import Traffic
 
     traffic = Traffic(
@@ -92,6 +93,7 @@ def source(
 
 
 def code(runs_code: bool, callable: str | None, queries: Path | None, generate: bool, restart: bool) -> Code:
+    from ranktrace.internal import InputError
     from ranktrace_replay import Code
 
     chosen = Code(callable=callable, queries=queries, generate=generate, restart=restart)
@@ -158,6 +160,8 @@ def language_model(
 
 def spending(usage: Usage) -> str:
 
+    from ranktrace_evaluation.formats import amount, counted
+
     text = f"The judge gave {counted(usage.replies, 'reply', 'replies')}"
     if usage.cached == usage.replies:
         return f"{text}, all from the cache."
@@ -173,6 +177,8 @@ _BYTES = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 1 << 20, "gib": 1 << 30
 
 
 def _parse(text: str, units: dict[str, int], problem: str) -> int:
+    from ranktrace.internal import InputError
+
     found = re.fullmatch(r"\s*([0-9]{1,6}(?:\.[0-9]+)?)\s*([a-zA-Z]+)\s*", text)
     if not found or found[2] not in units:
         raise InputError(problem)

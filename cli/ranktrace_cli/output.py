@@ -9,8 +9,6 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from ranktrace_dashboard.strict_json import dumps
-
 if TYPE_CHECKING:
     from ranktrace_evaluation.sections import Section
 
@@ -33,6 +31,8 @@ def warn(text: str) -> None:
 
 def emit(result: object) -> None:
     """Print a dataclass or mapping as strict JSON."""
+    from ranktrace_dashboard.strict_json import dumps
+
     print(dumps(result))
 
 

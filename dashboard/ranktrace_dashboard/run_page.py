@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from ranktrace.internal import InputError
 from ranktrace_collector import RunRecord, Store
 from ranktrace_dashboard import charts
-from ranktrace_dashboard.operator_graph import HEIGHT, WIDTH, operator_graph
+from ranktrace_dashboard.charts import HEIGHT, WIDTH, operator_graph
 from ranktrace_dashboard.render import render_offline
 from ranktrace_dashboard.stores import RequestStores
 from ranktrace_evaluation.diagnosis.graph import RESULT

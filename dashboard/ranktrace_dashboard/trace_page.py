@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ranktrace.internal import PIPELINE, TEXT_KINDS, Call, Ranking, Trace
-from ranktrace_dashboard.operator_graph import columns
+from ranktrace_dashboard.charts import columns
 from ranktrace_evaluation.diagnosis.cuts import cut_of
 from ranktrace_evaluation.diagnosis.documents import texts
 from ranktrace_evaluation.diagnosis.graph import RESULT, Graph, Node

@@ -28,11 +28,18 @@ from ranktrace_evaluation.reports.summary import Evaluation, RunTotals, stale_of
 from ranktrace_evaluation.reports.warnings import RunWarnings
 from ranktrace_evaluation.runner import provenance
 from ranktrace_evaluation.runner.attempts import CallOptions, answers
-from ranktrace_evaluation.runner.cases import Case, Workload, approved, exclusions, workload
+from ranktrace_evaluation.runner.cases import (
+    Case,
+    Workload,
+    approved,
+    exclusions,
+    score_unstored,
+    trec_answers,
+    workload,
+)
 from ranktrace_evaluation.runner.checkpoint import Checkpoint, answered
 from ranktrace_evaluation.runner.pool import CallerPool, is_url, open_pool
 from ranktrace_evaluation.runner.target import remember
-from ranktrace_evaluation.runner.trec import score_unstored, trec_answers
 from ranktrace_evaluation.runner.writer import RunWriter
 from ranktrace_evaluation.runs import REVISIONS, Execution, JudgedQuery, Manifest, Options
 

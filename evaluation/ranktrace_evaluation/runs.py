@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ranktrace.internal import Call, InputError, Trace
-from ranktrace_collector.store.interface import RunQuery, RunRecord, Selection, Store
+from ranktrace_collector import RunQuery, RunRecord, Selection, Store
 from ranktrace_evaluation import formats
 from ranktrace_evaluation.formats import listing
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, Judgments, Metric
@@ -323,9 +323,6 @@ def read_manifest(stored: Mapping[str, Any]) -> Manifest:
 def model_warnings(stored: Mapping[str, Any]) -> tuple[str, ...]:
     """What must be said beside the scores of a run with this manifest: nothing, unless it is model-labelled."""
     return (stored["model_labels"]["caution"],) if stored.get("model_labels") else ()
-
-
-model_caution = model_warnings  # TEMPORARY
 
 
 @functools.cache

@@ -71,7 +71,7 @@ if not TYPE_CHECKING:  # Or a type checker would pass any misspelt name.
     def __getattr__(name: str) -> object:
         # A stored sweep names its pipelines here; see `ranktrace_evaluation.callables.RECIPE`.
         if name == "pack_recipe" or RECIPE.fullmatch(name):
-            recipes = importlib.import_module(f"{__name__}.sweeps.recipes")
+            recipes = importlib.import_module(f"{__name__}.sweeps.pipeline")
             return recipes.pack_recipe if name == "pack_recipe" else recipes.build_recipe(name)
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

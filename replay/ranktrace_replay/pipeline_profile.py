@@ -16,8 +16,7 @@ from typing import NamedTuple
 from ranktrace.internal import PIPELINE, TEXT_KINDS, Argument, Call, Input, Trace
 from ranktrace.rules import Rule, from_json, has_new_scores, joined, lanes_of, recorded
 from ranktrace_collector import Learned
-from ranktrace_replay.known_scores import ContradictionError, KnownScores
-from ranktrace_replay.rule_table import check
+from ranktrace_replay.rule_table import ContradictionError, KnownScores, check
 
 ENOUGH = 10
 """Different searches that must agree before an argument counts as constant."""

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from ranktrace_collector import RunRecord
 from ranktrace_evaluation import formats
 from ranktrace_evaluation.formats import counted, span
-from ranktrace_evaluation.runs import model_caution
+from ranktrace_evaluation.runs import model_warnings
 from ranktrace_evaluation.sections import Section, Table
 from ranktrace_replay.change import Change
 from ranktrace_replay.pipeline_profile import RESULT, Assumption, Facts, known_rule
@@ -42,7 +42,7 @@ _GENERAL = {
 
 
 def label_warnings(run: RunRecord | None) -> tuple[str, ...]:
-    return model_caution(run.manifest) if run else (_FEEDBACK,)
+    return model_warnings(run.manifest) if run else (_FEEDBACK,)
 
 
 def assumptions(assumes: Iterable[Assumption], all_facts: Collection[Facts]) -> tuple[str, ...]:

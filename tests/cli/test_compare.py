@@ -8,12 +8,13 @@ from ranktrace_evaluation import evaluate
 from tests import support
 from tests.evaluation.commands import cli, cli_json
 from tests.evaluation.gate.shop import run
+from tests.support import labelled
 
 SMALLEST = "checks: [{metric: ndcg@10, max_regression: 0.02}]\n"
 
 
-def test_colbert_may_replace_bm25_and_not_the_reverse(data):
-    folder = data / "trec-dl-2019"
+def test_colbert_may_replace_bm25_and_not_the_reverse():
+    folder = labelled("trec-dl-2019")
     for name in ("bm25", "colbert"):
         evaluate(trec_run=folder / f"run.{name}.txt", qrels=folder / "qrels.dl19-passage.txt", name=name)
     Path("policy.yaml").write_text(SMALLEST)

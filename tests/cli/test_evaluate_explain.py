@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import cli, cli_json
+from tests.support import cli, cli_json, labelled
 
 APP = """
 import ranktrace as rt
@@ -86,8 +86,8 @@ def test_bad_input_is_one_message_and_no_store(app, arguments):
     assert not Path(".ranktrace/traces.duckdb").exists()
 
 
-def test_a_published_trec_run_scores_its_published_figure(data):
-    folder = data / "trec-dl-2019"
+def test_a_published_trec_run_scores_its_published_figure():
+    folder = labelled("trec-dl-2019")
     result = cli_json("evaluate", "--trec-run", folder / "run.bm25.txt", "--qrels", folder / "qrels.dl19-passage.txt")
     assert (result["n"], round(result["metrics"]["ndcg@10"], 4)) == (43, 0.5058)
     # Such a trace has no time and no text, so its row ends with its state and the query's id.

@@ -13,6 +13,7 @@ from ranktrace_replay import attribute, replay
 from tests.dashboard.pipelines import MARKUP
 from tests.replay import recorded_scores
 from tests.replay.toy import lane, noise
+from tests.support import labelled
 
 BROWSER = {"Accept": "text/html"}
 
@@ -103,9 +104,9 @@ def test_the_lines_on_an_empty_home_page_send_a_first_trace(serve, tmp_path):
     assert "my first trace" in text(server.get("/production"))
 
 
-def test_real_data_shows_the_command_for_a_live_replay_and_then_its_result(serve, data, tmp_path):
+def test_real_data_shows_the_command_for_a_live_replay_and_then_its_result(serve, tmp_path):
     server = serve(tmp_path / "real.duckdb")
-    run = evaluate(recorded_scores.search, dataset=data / "hotpotqa-scores", limit=12, db=server.db).run
+    run = evaluate(recorded_scores.search, dataset=labelled("hotpotqa-scores"), limit=12, db=server.db).run
     recorded_scores.scored.clear()
     asked = {"run": run, "without": "dense"}
     before = text(server.get("/what-if", params=asked))

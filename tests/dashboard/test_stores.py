@@ -10,11 +10,12 @@ from ranktrace_collector import open_store
 from ranktrace_evaluation import evaluate
 from tests.dashboard.test_pages import text
 from tests.replay import recorded_scores
+from tests.support import labelled
 
 
-def test_serve_shows_several_stores_and_leaves_the_others_free(demo, data, tmp_path):
+def test_serve_shows_several_stores_and_leaves_the_others_free(demo, tmp_path):
     other = tmp_path / "other.duckdb"
-    run = evaluate(recorded_scores.search, dataset=data / "hotpotqa-scores", limit=3, name="real", db=other).run
+    run = evaluate(recorded_scores.search, dataset=labelled("hotpotqa-scores"), limit=3, name="real", db=other).run
     stores = [word for db in ("own.duckdb", other, demo.base_url) for word in ("--db", str(db))]
     command = [sys.executable, "-m", "ranktrace_cli", "serve", "--port", "0", *stores]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:

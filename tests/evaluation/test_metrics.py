@@ -9,6 +9,7 @@ import pytrec_eval
 from ranktrace._errors import InputError
 from ranktrace_evaluation.datasets import read_qrels, read_trec_run
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, FAMILIES, Judgments, Metric, score_all
+from tests.support import labelled
 
 TREC_FAMILIES = ("P", "recall", "ndcg", "ndcg_cut", "map", "map_cut", "recip_rank", "success")
 
@@ -27,8 +28,8 @@ def ours(measure, level):
     ("qrels", "output", "level"),
     [("qrels.test", "out.test.aq", 1), ("qrels.rel_level", "out.test.aql", 2)],
 )
-def test_matches_trec_evals_own_expected_output(data, qrels, output, level):
-    folder = data / "trec_eval"
+def test_matches_trec_evals_own_expected_output(qrels, output, level):
+    folder = labelled("trec_eval")
     grades, run = read_qrels(folder / qrels), read_trec_run(folder / "results.test")
     checked = 0
     for measure, query, expected in map(str.split, (folder / output).read_text().splitlines()):

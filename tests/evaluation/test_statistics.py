@@ -18,6 +18,7 @@ from ranktrace_evaluation.statistics import (
     paired_p,
     queries_to_settle,
 )
+from tests.support import labelled
 
 
 def race(deltas, mean):
@@ -115,8 +116,8 @@ def test_the_queries_said_to_settle_it_do():
     assert queries_to_settle([0.0] * 10, 0.0) is None
 
 
-def test_the_trec_dl_runs_are_decided_both_ways(data):
-    folder, metric = data / "trec-dl-2019", Metric.parse("ndcg@10")
+def test_the_trec_dl_runs_are_decided_both_ways():
+    folder, metric = labelled("trec-dl-2019"), Metric.parse("ndcg@10")
     grades = read_qrels(folder / "qrels.dl19-passage.txt")
     runs = (read_trec_run(folder / f"run.{name}.txt") for name in ("bm25", "colbert"))
     bm25, colbert = (np.array([metric.score(run[q].ids, Judgments(grades[q])) for q in grades]) for run in runs)

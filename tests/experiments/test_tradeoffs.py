@@ -17,8 +17,7 @@ from ranktrace_dashboard.charts import frontier_svg
 from ranktrace_experiments.sweeps.record import Sweep, SweepRun, SweptStage
 from ranktrace_experiments.tradeoffs import weigh
 from ranktrace_experiments.tradeoffs.decision import Analysis
-from ranktrace_experiments.tradeoffs.effects import RunFigures, dataset_effects
-from ranktrace_experiments.tradeoffs.pairs import PipelinePair, pairs
+from ranktrace_experiments.tradeoffs.effects import PipelinePair, RunFigures, dataset_effects, pairs
 from ranktrace_experiments.tradeoffs.results import SweptPipeline
 from tests.evaluation.commands import cli, cli_json
 from tests.experiments.swept import (

@@ -5,9 +5,9 @@ from collections import Counter
 from functools import cache
 
 import ranktrace as rt
-from tests.support import SHARED
+from tests.support import DATA
 
-FOLDER = SHARED / "data" / "hotpotqa-scores"
+FOLDER = DATA / "hotpotqa-scores"
 scored = Counter()
 
 

@@ -17,6 +17,7 @@ from ranktrace._redaction import MAX_TEXT, Redaction, Redactor, is_passage
 from ranktrace_collector import open_store
 from ranktrace_collector.store.interface import Selection
 from tests.sdk.delivery_support import fresh_sdk, spooled  # noqa: F401
+from tests.support import labelled
 
 default = Redactor()
 # Put together here, so that secret scanners pass over this file.
@@ -111,15 +112,17 @@ def test_ordinary_text_is_left_alone(text):
     assert default.text(text) == text
 
 
-def test_real_queries_are_left_alone(data):
-    lines = [line for name in ("scifact", "hotpotqa") for line in (data / name / "queries.jsonl").open()]
+def test_real_queries_are_left_alone():
+    lines = [line for name in ("scifact", "hotpotqa") for line in (labelled(name) / "queries.jsonl").open()]
     texts = [json.loads(line)["text"] for line in lines]
     assert len(texts) > 2000
     assert [text for text in texts if default.text(text) != text] == []
 
 
-def test_real_ids_and_short_titles_are_left_alone(data):
-    documents = [json.loads(line) for name in ("scifact", "hotpotqa") for line in (data / name / "corpus.jsonl").open()]
+def test_real_ids_and_short_titles_are_left_alone():
+    documents = [
+        json.loads(line) for name in ("scifact", "hotpotqa") for line in (labelled(name) / "corpus.jsonl").open()
+    ]
     ids = [id for document in documents for id in (document["_id"], document["title"]) if len(id.split()) < 6]
     assert len(ids) > 10_000
     assert [id for id in ids if default.identifier(id) != id] == []

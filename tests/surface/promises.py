@@ -7,7 +7,7 @@ import yaml
 
 LISTING = Path(__file__).with_name("public.yaml")
 _HEADER = """\
-# Everything public, as docs/compatibility.md promises it. Written by `python -m tests.surface`.
+# Every exported name. Those that the user docs show are promised. Written by `python -m tests.surface`.
 #   2.name       a parameter that may be given second        name=value   its default
 #   name!        one that must be given                      name<type>   a field, key or column
 """

@@ -1,4 +1,4 @@
-# Everything public, as docs/compatibility.md promises it. Written by `python -m tests.surface`.
+# Every exported name. Those that the user docs show are promised. Written by `python -m tests.surface`.
 #   2.name       a parameter that may be given second        name=value   its default
 #   name!        one that must be given                      name<type>   a field, key or column
 commands:
@@ -214,8 +214,8 @@ mcp:
 other:
   environment: [RANKTRACE_BEIR_URL, RANKTRACE_ENDPOINT, RANKTRACE_ID_KEY, RANKTRACE_INGEST_TOKEN, RANKTRACE_OTLP_,
     RANKTRACE_RAY_CPUS, RANKTRACE_RAY_ENV, RANKTRACE_RAY_GPUS, RANKTRACE_READ_TOKEN]
-  extras: [cohere, dense, difficulty, dspy, grpc, haystack, integrate, langchain, llama-index, llm, local-llm, mcp,
-    openai-agents, pgvector, qdrant, ray, segments]
+  extras: [cohere, dense, difficulty, dspy, grpc, haystack, hub, integrate, langchain, llama-index, llm, local-llm,
+    mcp, openai-agents, pgvector, qdrant, ray, segments]
   ranktrace.health() keys: [recorded, sampled_out, delivered, dropped, spooled, rejected_spans, feedback_dropped,
     capture_failures, export_failures, redaction_failures, outside_trace]
   the fixture ranktrace_gate(): [1.baseline!, 2.candidate!, policy=None, db=None, fail_on=None]
@@ -317,19 +317,23 @@ python:
     error<str|None>, complete<bool>, k<int>, operators<list(object)>, ranking<list(object)>, documents<list(object)>,
     lost<list(object)>, notes<list(str)>]
   ranktrace_evaluation.Explanation.documents: [id<str>, cause<str>, operator<str|None>, rank<int|None>, at<str|None>,
-    diagnosis<str|None>, by<str|None>, grade<float|None>, account<str>]
+    diagnosis<str|None>, by<str|None>, grade<float|None>, account<str>, margin<object|None>]
   ranktrace_evaluation.Explanation.documents.cause is one of: [delivered, below_k, dropped, never_retrieved, not_in_corpus,
     ignored, error, unknown]
   ranktrace_evaluation.Explanation.documents.diagnosis is one of: [not_in_corpus, deleted_evidence, edited_evidence,
     never_retrieved, index_incomplete, one_lane, cut_by_fusion, filtered, demoted, cut, below_k, ignored, error,
     unknown]
+  ranktrace_evaluation.Explanation.documents.margin: [places<int|None>, score<float|None>, evidence<str>, sentence<str>]
+  ranktrace_evaluation.Explanation.documents.margin.evidence is one of: [recorded, rule, order]
   ranktrace_evaluation.Explanation.lost: [id<str>, cause<str>, operator<str|None>, rank<int|None>, at<str|None>,
-    diagnosis<str|None>, by<str|None>, grade<float|None>, account<str>]
+    diagnosis<str|None>, by<str|None>, grade<float|None>, account<str>, margin<object|None>]
   ranktrace_evaluation.Explanation.lost.cause is one of: [delivered, below_k, dropped, never_retrieved, not_in_corpus,
     ignored, error, unknown]
   ranktrace_evaluation.Explanation.lost.diagnosis is one of: [not_in_corpus, deleted_evidence, edited_evidence,
     never_retrieved, index_incomplete, one_lane, cut_by_fusion, filtered, demoted, cut, below_k, ignored, error,
     unknown]
+  ranktrace_evaluation.Explanation.lost.margin: [places<int|None>, score<float|None>, evidence<str>, sentence<str>]
+  ranktrace_evaluation.Explanation.lost.margin.evidence is one of: [recorded, rule, order]
   ranktrace_evaluation.Explanation.operators: [name<str>, kind<str>, label<str>, parent<str|None>, complete<bool>,
     error<str|None>, milliseconds<float|None>, inputs<list(object)>, output<list(object)>, size<int|None>, text<str|None>,
     present<map(int)>, dropped<map(int)>, recovered<list(str)>, unknown<list(str)>]
@@ -504,7 +508,8 @@ python:
   ranktrace_integrations.language_models.LanguageModel: []
   ranktrace_integrations.language_models.LanguageModel(): [1.model!, base_url=None, api_key_env=None, max_tokens=None,
     temperature=0.0, input_price=None, output_price=None, timeout=120.0, retries=5, cache=True]
-  ranktrace_integrations.language_models.LanguageModel.ask(): [1.prompt!, system=None, return<ranktrace_integrations.language_models.Reply>]
+  ranktrace_integrations.language_models.LanguageModel.ask(): [1.prompt!, system=None, cache=None, return<ranktrace_integrations.language_models.Reply>]
+  ranktrace_integrations.language_models.LanguageModel.load(): [return<Callable>]
   ranktrace_integrations.language_models.Reply: [text<str>, input_tokens<int|None>, output_tokens<int|None>, cost<float|None>,
     truncated<bool>, cached<bool>]
   ranktrace_integrations.language_models.Usage: [replies<int>, cached<int>, input_tokens<int|None>, output_tokens<int|None>,

@@ -98,7 +98,7 @@ class Shapes:
         for parameter, hint in _annotations(function):
             if parameter == "return":
                 found[f"{name}()"].append(f"return<{self.type(found, f'{name}() result', hint)}>")
-            elif choices := _choices(hint):
+            elif typing.get_origin(hint) is not typing.ClassVar and (choices := _choices(hint)):
                 found[f"{name}({parameter}) is one of"] = choices
 
     def _settings(self, found, name, stage):

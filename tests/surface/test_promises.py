@@ -15,7 +15,7 @@ def test_nothing_that_was_promised_is_gone_or_changed(actual):
 
 def test_nothing_is_public_by_accident(actual):
     found = list(promises.unlisted(promises.load(), actual))
-    assert found == [], "make these private; or, to support them for good, run: python -m tests.surface"
+    assert found == [], "make these private; or, to list them, run: python -m tests.surface"
 
 
 @pytest.mark.parametrize(

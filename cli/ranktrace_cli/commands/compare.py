@@ -7,11 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ranktrace.internal import InputError
 from ranktrace_cli.options import Db, Json
 from ranktrace_cli.output import command, emit, say, show_sections, warn
-from ranktrace_evaluation.formats import queries
-from ranktrace_evaluation.sections import Section
 
 if TYPE_CHECKING:
     from ranktrace_evaluation.gate.results import Comparison
@@ -72,6 +69,7 @@ def baseline(
     json: Json = False,
 ) -> None:
     """Save a run as one file, which `compare` takes in its place on any machine."""
+    from ranktrace_evaluation.formats import queries
     from ranktrace_evaluation.gate.baseline import save_baseline
 
     saved = save_baseline(run, file, db=db)
@@ -85,6 +83,8 @@ def baseline(
 
 
 def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
+    from ranktrace.internal import InputError
+
     taken = {path.resolve() for path in inputs if path and path.is_file()}
     for path in filter(None, outputs):
         if path.resolve() in taken:
@@ -94,6 +94,7 @@ def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> Non
 
 def show(result: Comparison, db: str | None) -> None:
     from ranktrace_evaluation.gate.report import headline, sections, subtitle
+    from ranktrace_evaluation.sections import Section
 
     opening = Section(sentences=[f"{result.verdict}: {headline(result)}", subtitle(result)])
     show_sections([opening, *sections(result), Section(sentences=_example(result, db))])

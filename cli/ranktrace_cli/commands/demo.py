@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from ranktrace_cli.options import Db, Json
 from ranktrace_cli.output import command, emit, say, table, warn, working
-from ranktrace_collector import is_collector
 
 if TYPE_CHECKING:
     from ranktrace_experiments.demo.tour import Tour
@@ -81,6 +80,8 @@ def _show_fix(result: Tour) -> None:
 
 
 def _show_next(result: Tour, db: str | None) -> None:
+    from ranktrace_collector import is_collector
+
     run = result.before.name
     say()
     traffic = f", and {result.searches:,} unlabelled searches of {result.service}" if result.searches else ""

@@ -8,15 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ranktrace.internal import InputError, require_extra
 from ranktrace_cli.options import Db, Json
 from ranktrace_cli.output import command, emit, show_sections
-from ranktrace_evaluation.formats import number
-from ranktrace_evaluation.sections import Section, Table
 
 if TYPE_CHECKING:
     from ranktrace_cli.integrate.apply import Preview
     from ranktrace_cli.integrate.verify import Verification
+    from ranktrace_evaluation.sections import Section
 
 _PHASES = ("plan", "diff", "apply", "verify", "revert")
 _COLUMNS = ("function", "confidence", "reason")
@@ -38,6 +36,9 @@ def integrate(
 
     verify exits 0 if the project is ready, and 1 if not.
     """
+    from ranktrace.internal import InputError, require_extra
+    from ranktrace_evaluation.sections import Section
+
     require_extra("integrate", "libcst")
     from ranktrace_cli.integrate import apply, plan
     from ranktrace_cli.integrate.probe import Probe
@@ -68,6 +69,8 @@ def _command(path: Path, phase: str) -> str:
 
 
 def _preview(result: Preview, path: Path) -> Iterator[Section]:
+    from ranktrace_evaluation.sections import Section, Table
+
     rows = [
         (str(e["name"]), str(e.get("kind", "pipeline") or "?"), *(str(e[key] or "") for key in _COLUMNS))
         for e in (*result.pipelines, *result.operators)
@@ -82,6 +85,9 @@ def _preview(result: Preview, path: Path) -> Iterator[Section]:
 
 
 def _verification(result: Verification) -> Iterator[Section]:
+    from ranktrace_evaluation.formats import number
+    from ranktrace_evaluation.sections import Section, Table
+
     yield Section(sentences=[result.summary])
     yield Section("To mend", items=result.problems)
     rows = [

@@ -8,14 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ranktrace.internal import InputError
 from ranktrace_cli import options
 from ranktrace_cli.options import Db, Json
 from ranktrace_cli.output import command, emit, show_sections, warn, working
-from ranktrace_evaluation import formats
-from ranktrace_evaluation.sections import Section, Table
 
 if TYPE_CHECKING:
+    from ranktrace_evaluation.sections import Section
     from ranktrace_experiments.answers import AnswerScores, RunAnswers
     from ranktrace_experiments.difficulty import Difficulty
     from ranktrace_experiments.difficulty.model import Predictions
@@ -82,6 +80,9 @@ def judge(
 
 
 def _label_sections(result: Judging, db: str | None) -> Iterator[Section]:
+    from ranktrace_evaluation import formats
+    from ranktrace_evaluation.sections import Section, Table
+
     yield Section(sentences=[result.summary])
     first = next(iter(result.runs[0].metrics))
     rows = (
@@ -129,6 +130,7 @@ def answers(
     json: Json = False,
 ) -> None:
     """Score the answers of runs that end in a `generate` operator, with their tokens and cost."""
+    from ranktrace_evaluation.sections import Section
     from ranktrace_experiments.answers import score_answers
 
     settings = base_url, api_key_env, max_tokens, input_price, output_price, no_cache
@@ -150,6 +152,9 @@ def answers(
 
 
 def _answer_sections(run: RunAnswers) -> Iterator[Section]:
+    from ranktrace_evaluation import formats
+    from ranktrace_evaluation.sections import Section, Table
+
     failed = f", of which {run.failed:,} failed and scored zero" if run.failed else ""
     yield Section(sentences=[f"{run.name} has {formats.queries(run.n)}{failed}."])
     rows = (
@@ -211,7 +216,9 @@ def predict(
     json: Json = False,
 ) -> None:
     """Give the chance that each query is hard, by the model of this run's dataset."""
+    from ranktrace.internal import InputError
     from ranktrace_evaluation.datasets import read_queries
+    from ranktrace_evaluation.sections import Section, Table
     from ranktrace_experiments.difficulty import predict_difficulty
 
     if texts and queries:
@@ -230,6 +237,9 @@ def _show_difficulty(result: Difficulty, as_json: bool) -> None:
 
 
 def _difficulty_sections(result: Difficulty) -> Iterator[Section]:
+    from ranktrace_evaluation import formats
+    from ranktrace_evaluation.sections import Section, Table
+
     found = result.validation
     left_out = f"; {found.left_out:,} more were left out" if found.left_out else ""
     hard = f"{found.hard:,} of {found.n:,} queries in run {result.trained_on} are hard"

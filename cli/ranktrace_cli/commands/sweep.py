@@ -11,14 +11,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ranktrace.internal import InputError
 from ranktrace_cli.options import Db, Json, Ray, say_workers
 from ranktrace_cli.output import command, emit, printable, say, show_sections, warn, working
-from ranktrace_evaluation import formats
-from ranktrace_evaluation.formats import counted
-from ranktrace_evaluation.sections import Section, Table
 
 if TYPE_CHECKING:
+    from ranktrace_evaluation.sections import Section
     from ranktrace_experiments.sweeps.run import RunResult, SweepResult
     from ranktrace_experiments.tradeoffs.results import StageEffect, SweptPipeline, Tradeoffs
 
@@ -113,6 +110,7 @@ def init(
 
 
 def check_config(config: str, dataset: str | None, as_json: bool) -> None:
+    from ranktrace_evaluation.formats import counted
     from ranktrace_experiments.sweeps.config import ConfigError
     from ranktrace_experiments.sweeps.plan import plan
 
@@ -156,6 +154,7 @@ def _bars() -> Iterator[Callable[[str, int, int], None]]:
 
 def _check_outputs(budget: float | None, csv: Path | None, plot: Path | None, effects_csv: Path | None = None) -> None:
     """Call this before any slow work."""
+    from ranktrace.internal import InputError
     from ranktrace_experiments.tradeoffs.decision import check_limits
 
     check_limits(budget)
@@ -186,6 +185,8 @@ def _plot(result: Tradeoffs) -> str:
 
 
 def _tradeoff_sections(result: Tradeoffs) -> Iterator[Section]:
+    from ranktrace_evaluation.sections import Section, Table
+
     yield Section(sentences=[result.verdict])
     for part in result.datasets:
         prefix = f"{part.dataset}: " if len(result.datasets) > 1 else ""
@@ -197,6 +198,8 @@ def _tradeoff_sections(result: Tradeoffs) -> Iterator[Section]:
 
 
 def _pipeline_row(pipeline: SweptPipeline, metric: str, choice: str | None) -> dict[str, str]:
+    from ranktrace_evaluation import formats
+
     return {
         "pipeline": pipeline.label,
         metric: formats.metric(pipeline.metrics[metric]),
@@ -209,12 +212,15 @@ def _pipeline_row(pipeline: SweptPipeline, metric: str, choice: str | None) -> d
 
 
 def _expense_cells(run: SweptPipeline | RunResult) -> dict[str, str]:
+    from ranktrace_evaluation import formats
     from ranktrace_evaluation.reports.text import time_and_cost
 
     return {**time_and_cost(run.latency_ms, run.cost_per_1000), "failed": formats.number(run.failed or None)}
 
 
 def _effect_row(effect: StageEffect, metric: str) -> dict[str, str]:
+    from ranktrace_evaluation import formats
+
     return {
         "from": effect.before,
         "change": effect.change,
@@ -228,6 +234,9 @@ def _effect_row(effect: StageEffect, metric: str) -> dict[str, str]:
 
 
 def _unlabelled_sections(result: SweepResult) -> Iterator[Section]:
+    from ranktrace_evaluation.formats import counted
+    from ranktrace_evaluation.sections import Section, Table
+
     lacking = counted(result.unlabelled, "query has", "queries have")
     yield Section(sentences=[f"{lacking} no judgments, so quality is not known yet."])
     rows = ({"pipeline": run.label, **_expense_cells(run), "latency": run.latency} for run in result.runs)

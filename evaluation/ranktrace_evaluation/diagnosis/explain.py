@@ -10,8 +10,7 @@ from ranktrace.internal import InputError, Ranking, Trace
 from ranktrace_collector import RunQuery, RunRecord, Selection, Store, open_store
 from ranktrace_evaluation.diagnosis.cuts import Margin, margin_of
 from ranktrace_evaluation.diagnosis.graph import Graph
-from ranktrace_evaluation.diagnosis.outcomes import FOUND, DocumentOutcome, NodeRanks, follow
-from ranktrace_evaluation.diagnosis.sentences import account, headline
+from ranktrace_evaluation.diagnosis.outcomes import FOUND, DocumentOutcome, NodeRanks, account, follow, headline
 from ranktrace_evaluation.formats import listing
 from ranktrace_evaluation.identifiers import stored_id, stored_query_id
 from ranktrace_evaluation.metrics import DEFAULT_K, Judgments, cutoff

@@ -13,11 +13,23 @@ from ranktrace.internal import InputError
 from ranktrace_collector import Location, Store, open_store
 from ranktrace_evaluation.formats import counted
 from ranktrace_evaluation.gate.baseline import SUFFIX, is_baseline, read_baseline
-from ranktrace_evaluation.gate.changes import changes
 from ranktrace_evaluation.gate.checks import check_results
-from ranktrace_evaluation.gate.comparability import QueryPair, Side, blocks_and_warnings, shared, timing_difference
+from ranktrace_evaluation.gate.comparability import (
+    QueryPair,
+    Side,
+    blocks_and_warnings,
+    changes,
+    shared,
+    timing_difference,
+)
 from ranktrace_evaluation.gate.policy import Check, Policy, PolicySource, QualityCheck, load_policy
-from ranktrace_evaluation.gate.regressions import ScoredPair, losses, operator_results
+from ranktrace_evaluation.gate.regressions import (
+    ScoredPair,
+    candidate_warnings,
+    losses,
+    operator_results,
+    policy_warnings,
+)
 from ranktrace_evaluation.gate.results import (
     SEVEREST_FIRST,
     CheckResult,
@@ -28,7 +40,6 @@ from ranktrace_evaluation.gate.results import (
     QueryResult,
     severest,
 )
-from ranktrace_evaluation.gate.warnings import candidate_warnings, policy_warnings
 from ranktrace_evaluation.metrics import cutoff
 from ranktrace_evaluation.reports.rows import ScoredQuery
 from ranktrace_evaluation.runs import Run, load_run, read_manifest

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 from ranktrace.internal import InputError
 from ranktrace_evaluation import formats
 from ranktrace_evaluation.formats import counted, exact_percent, shortened
-from ranktrace_evaluation.gate.changes import OPERATOR
+from ranktrace_evaluation.gate.comparability import OPERATOR
 from ranktrace_evaluation.gate.policy import COST
 from ranktrace_evaluation.gate.results import (
     CheckResult,

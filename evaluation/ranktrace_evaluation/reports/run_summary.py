@@ -14,7 +14,7 @@ from ranktrace_collector.queries import traces_with
 from ranktrace_evaluation.diagnosis.documents import NEWEST, DocumentHistory, history, paged
 from ranktrace_evaluation.diagnosis.explain import cutoff_of
 from ranktrace_evaluation.diagnosis.graph import RESULT
-from ranktrace_evaluation.diagnosis.sentences import headline, miss
+from ranktrace_evaluation.diagnosis.outcomes import headline, miss
 from ranktrace_evaluation.formats import counted, queries
 from ranktrace_evaluation.metrics import Judgments, Metric, score_all
 from ranktrace_evaluation.reports.rows import ScoredQuery

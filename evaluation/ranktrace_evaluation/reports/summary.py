@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from ranktrace_collector import Location, RunRecord, Store, open_store
 from ranktrace_collector.queries import percentiles
-from ranktrace_evaluation.diagnosis.sentences import miss
+from ranktrace_evaluation.diagnosis.outcomes import miss
 from ranktrace_evaluation.metrics import Metric, cutoff, parse_metrics
 from ranktrace_evaluation.reports.rows import OperatorSummary, OperatorTotals, ScoredQuery
 from ranktrace_evaluation.reports.warnings import RunWarnings

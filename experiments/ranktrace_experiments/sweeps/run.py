@@ -23,9 +23,8 @@ from ranktrace_experiments.stages.base import Progress, StageContext
 from ranktrace_experiments.stages.basic import PARENT
 from ranktrace_experiments.stages.cache import StageCache, default_folder
 from ranktrace_experiments.sweeps.config import ConfigSource
-from ranktrace_experiments.sweeps.pipeline import Pipeline, nodes
+from ranktrace_experiments.sweeps.pipeline import Pipeline, check_portable, nodes, pack, target
 from ranktrace_experiments.sweeps.plan import SweepDataset, SweepPlan, plan, redacted
-from ranktrace_experiments.sweeps.recipes import check_portable, pack, target
 from ranktrace_experiments.sweeps.record import Sweep, SweepRun, SweptStage, save_sweep, unlabelled
 
 Db = str | os.PathLike[str] | None

@@ -22,8 +22,8 @@ from ranktrace_experiments.tradeoffs.effects import (
     best_first,
     dataset_effects,
     measure,
+    pairs,
 )
-from ranktrace_experiments.tradeoffs.pairs import pairs
 from ranktrace_experiments.tradeoffs.results import DatasetTradeoffs, Finding, StageEffect, Tradeoffs
 
 _FEW = 20

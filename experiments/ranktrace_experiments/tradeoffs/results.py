@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from ranktrace_evaluation.reports.exports import csv_text
+from ranktrace_evaluation.reports.tables import csv_text
 
 Standing = Literal["frontier", "undecided", "dominated", "unplaced"]
 Finding = Literal["gain", "small gain", "loss", "not shown", "no change"]

@@ -11,8 +11,7 @@ import yaml
 
 from ranktrace._errors import InputError
 from ranktrace.testing import capture
-from ranktrace_cli.integrate.apply import apply, preview, revert
-from ranktrace_cli.integrate.edit import edit
+from ranktrace_cli.integrate.apply import apply, edit, preview, revert
 from ranktrace_cli.integrate.plan import plan
 from ranktrace_cli.integrate.plan_file import PlannedFunction, PlannedOperator
 from ranktrace_cli.project import Project

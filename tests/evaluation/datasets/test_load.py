@@ -17,6 +17,7 @@ from ranktrace_evaluation.datasets import (
     load_dataset,
     read_corpus,
 )
+from tests.support import labelled
 
 
 def beir(qrels):
@@ -53,8 +54,8 @@ def test_the_splits_are_listed():
     assert len(load_dataset("set", split="dev").queries) == 2
 
 
-def test_scifact(data):
-    dataset = load_dataset(data / "scifact")
+def test_scifact():
+    dataset = load_dataset(labelled("scifact"))
     assert (len(dataset.queries), dataset.unjudged, dataset.missing) == (300, 0, ())
     assert sum(1 for _ in read_corpus(dataset.corpus)) == 5183
 

@@ -3,6 +3,7 @@ from pathlib import Path
 from ranktrace_evaluation import snapshot
 from ranktrace_evaluation.datasets import Document, validate_dataset
 from tests.evaluation.commands import cli, cli_json
+from tests.support import labelled
 
 
 def test_every_problem_is_reported_at_once_with_its_line():
@@ -25,8 +26,8 @@ def test_every_problem_is_reported_at_once_with_its_line():
     assert (result["valid"], result["error_count"], result["warning_count"]) == (False, 8, 2)
 
 
-def test_scifact_is_clean(data):
-    said = cli("validate", "--dataset", data / "scifact").stdout
+def test_scifact_is_clean():
+    said = cli("validate", "--dataset", labelled("scifact")).stdout
     assert said == "No problems in 1,109 queries, 300 judged queries, 339 judgments, 5,183 documents.\n"
 
 

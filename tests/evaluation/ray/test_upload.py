@@ -9,7 +9,7 @@ import pytest
 
 import ranktrace as rt
 from ranktrace_evaluation import InputError, evaluate
-from ranktrace_evaluation.ray import cluster, upload
+from ranktrace_evaluation.ray import cluster
 from ranktrace_evaluation.ray.pool import ShippedCode
 from ranktrace_evaluation.runner.pool import adopted
 from ranktrace_experiments import sweep
@@ -40,7 +40,7 @@ def write(*names, text=""):
 
 
 def packed(store=None):
-    upload.pack(Path("app").resolve(), store, Path("app.zip"))
+    cluster.pack(Path("app").resolve(), store, Path("app.zip"))
     with zipfile.ZipFile("app.zip") as archive:
         return sorted(archive.namelist())
 
@@ -138,11 +138,11 @@ def test_a_module_that_is_named_like_a_folder_of_segments_is_sent():
 def test_a_folder_past_the_limit_is_refused_with_what_to_leave_out(monkeypatch):
     write("app/app.py", "app/models/weights.bin", "app/zoo.py")
     with open("app/models/weights.bin", "wb") as file:
-        file.truncate(upload.MAX_BYTES + 1)
+        file.truncate(cluster.MAX_BYTES + 1)
     with pytest.raises(InputError, match=r"over 100 MB.*such as models, in a \.rayignore"):
         packed()
     write("app/.rayignore", text="models")
     assert packed() == ["app.py", "zoo.py"]
-    monkeypatch.setattr(upload, "MAX_FILES", 1)
+    monkeypatch.setattr(cluster, "MAX_FILES", 1)
     with pytest.raises(InputError, match="over 1 files"):
         packed()

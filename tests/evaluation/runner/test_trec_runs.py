@@ -12,8 +12,7 @@ from ranktrace_evaluation import InputError, evaluate, score
 from ranktrace_evaluation.datasets import Query, TrecRanking
 from ranktrace_evaluation.metrics import Judgments
 from ranktrace_evaluation.runner import writer
-from ranktrace_evaluation.runner.cases import Case
-from ranktrace_evaluation.runner.trec import trec_answers
+from ranktrace_evaluation.runner.cases import Case, trec_answers
 
 RUN = "q1 Q0 a 1 2 t\nq3 Q0 a 1 2 t\nunjudged Q0 a 1 2 t\n"
 

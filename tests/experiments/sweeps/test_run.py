@@ -14,6 +14,7 @@ from ranktrace_replay import replay
 from tests import support
 from tests.evaluation.commands import cli, cli_json
 from tests.experiments.orchard import DOCUMENTS, QUERIES, calls, config, mine, orchard, write_lines  # noqa: F401
+from tests.support import labelled
 
 pytestmark = pytest.mark.usefixtures("orchard")
 SHORTEST = mine("shortest", "factory_rerank")
@@ -28,9 +29,9 @@ def rankings(run):
     return {query.id: query.ids for query in stored(run).queries}
 
 
-def test_the_smallest_sweep_reaches_the_reference_on_scifact(data):
+def test_the_smallest_sweep_reaches_the_reference_on_scifact():
     Path("s.yaml").write_text(
-        f"dataset: {data / 'scifact'}\nstages:\n  bm25: {{type: bm25, k: 100}}\npipelines:\n  - [bm25]\n"
+        f"dataset: {labelled('scifact')}\nstages:\n  bm25: {{type: bm25, k: 100}}\npipelines:\n  - [bm25]\n"
     )
     [run] = cli_json("sweep", "s.yaml")["runs"]
     assert run["metrics"]["ndcg@10"] == pytest.approx(0.6863, abs=5e-4)
