@@ -4,15 +4,21 @@ BIN := .venv/bin
 # The tests start many processes, and each would compile everything that it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo quick test lint data bench
 
 demo: .venv/.base
 	$(BIN)/ranktrace demo
 	@echo "To have ranktrace on your PATH: . $(BIN)/activate"
 
+quick: .venv/.dev
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile -m 'not isolated' @tests/quick.txt
+
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m 'not isolated'
 	$(BIN)/python -m tests.isolation $(BIN)/pytest --numprocesses 2 --dist loadfile -m isolated
+
+data: .venv/.dev
+	$(BIN)/python -m tests.data
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

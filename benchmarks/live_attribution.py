@@ -18,8 +18,9 @@ from ranktrace_evaluation import evaluate
 from ranktrace_evaluation.datasets import load_dataset
 from ranktrace_evaluation.metrics import Judgments, Metric
 from ranktrace_replay import attribute
+from tests import support
 
-DATA = Path(os.environ.get("RANKTRACE_BENCH_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
+DATA = Path(os.environ.get("RANKTRACE_BENCH_DATA", support.DATA))
 QUERIES = int(os.environ.get("RANKTRACE_BENCH_QUERIES", "24"))
 MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 MAX_TOKENS = 128

@@ -18,9 +18,10 @@ from pathlib import Path
 
 from benchmarks.peers import peer_python
 from ranktrace_evaluation.datasets import load_dataset, read_corpus
+from tests.support import DATA
 
 ROOT = Path(__file__).resolve().parent.parent
-SCIFACT = ROOT.parent / "shared" / "data" / "scifact"
+SCIFACT = DATA / "scifact"
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 RAGAROO = "ragaroo==0.1.1"
 METRICS = ["ndcg@10", "recall@10", "recall@100"]

@@ -22,5 +22,5 @@ jobs:
       - run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
         env:
-          # The labelled datasets are not ours to publish. docs/development.md says how to lay them out.
+          # The labelled datasets are not ours to publish. docs/development.md says how to get them.
           RANKTRACE_TEST_WITHOUT_DATA: "1"

@@ -11,11 +11,7 @@ parser.add_argument("--unpromised", action="store_true", help="no released doc s
 unpromised = parser.parse_args().unpromised
 promised, actual = promises.load(), surface()
 if (broken := list(promises.broken(promised, actual))) and not unpromised:
-    sys.exit(
-        "\n".join(
-            [*broken, "Nothing was written. Put these back; or, if no released doc shows them, add --unpromised."]
-        )
-    )
+    sys.exit("\n".join([*broken, "Nothing was written. If no released doc shows these, add --unpromised."]))
 print(
     *(f"broken: {each}" for each in broken), *(f"new: {each}" for each in promises.unlisted(promised, actual)), sep="\n"
 )
