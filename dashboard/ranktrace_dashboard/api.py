@@ -13,9 +13,9 @@ from ranktrace_collector import ServiceHealth, TraceSummary
 from ranktrace_collector.queries import PipelineTraffic, pipelines
 from ranktrace_dashboard import run_page, strict_json
 from ranktrace_dashboard.production_page import SearchFilter, TrafficFilter
-from ranktrace_dashboard.routing import API, Route, stores_of
+from ranktrace_dashboard.routing import API, Route
 from ranktrace_dashboard.run_page import QueryFilter, RunPair, comparison, select
-from ranktrace_dashboard.stores import DocumentLookup, ListedRun, NotFound
+from ranktrace_dashboard.stores import DocumentLookup, ListedRun, NotFound, RequestStores
 from ranktrace_dashboard.sweep_page import Limits, ListedSweep, find_tradeoffs, listed_sweeps
 from ranktrace_dashboard.what_if_page import Question, WhatIf, stored_results
 from ranktrace_evaluation.diagnosis.documents import DocumentHistory, Journey, QueryPage, journey, paged
@@ -72,21 +72,21 @@ class Runs:
 @router.get("/runs", response_model=Runs)
 def runs(request: Request) -> Response:
     """The runs of every store, newest first."""
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         return _json(Runs(stores.listed_runs()))
 
 
 @router.get("/runs/{run}", response_model=Evaluation)
 def run(request: Request, run: str) -> Response:
     """A run's metrics, operators and misses, as `ranktrace evaluate --json` gives them."""
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         return _json(stores.summary(run).evaluation)
 
 
 @router.get("/runs/{run}/queries", response_model=QueryPage[QueryRow])
 def queries(request: Request, run: str, wanted: Annotated[QueryFilter, Query()]) -> Response:
     """A run's queries, 50 to a page."""
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         return _json(paged(select(stores.summary(run), wanted), wanted.page))
 
 
@@ -103,7 +103,7 @@ def suggestions(request: Request, run: str) -> Response:
 
 
 def _newest(request: Request, run: str, kind: str, shape: type, verb: str) -> Response:
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         found = stores.run(run)
         results: list[Any] = stored_results(found.store, found.record, kind, shape)
     if not results:
@@ -114,7 +114,7 @@ def _newest(request: Request, run: str, kind: str, shape: type, verb: str) -> Re
 @router.get("/runs/{run}/difficulty", response_model=Difficulty)
 def difficulty(request: Request, run: str) -> Response:
     """A run's recall by predicted difficulty, as `ranktrace difficulty report --json` gives it."""
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         found = stores.run(run)
         if (result := run_page.difficulty(found.store, stores.summary(found.record.id))) is None:
             raise NotFound(f"This run's dataset has no model. Run `ranktrace difficulty train {found.record.id}`.")
@@ -129,21 +129,21 @@ class Sweeps:
 @router.get("/sweeps", response_model=Sweeps)
 def sweeps(request: Request) -> Response:
     """The sweeps of every store, newest first."""
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         return _json(Sweeps(listed_sweeps(stores)))
 
 
 @router.get("/sweeps/{sweep}", response_model=Tradeoffs)
 def sweep(request: Request, sweep: str, limits: Annotated[Limits, Query()]) -> Response:
     """A sweep's verdict, frontier and stage effects, as `ranktrace tradeoffs --json` gives them."""
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         return _json(find_tradeoffs(stores, sweep, limits)[1])
 
 
 @router.get("/traces/{trace}", response_model=Explanation)
 def trace(request: Request, trace: str) -> Response:
     """One search, operator by operator, as `ranktrace explain --json` gives it."""
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         search = stores.search(trace)
     return _json(explanation(search.query, search.run))
 
@@ -151,7 +151,7 @@ def trace(request: Request, trace: str) -> Response:
 @router.get("/traces/{trace}/candidate", response_model=Journey)
 def candidate(request: Request, trace: str, doc: str) -> Response:
     """One document's rank and score at each step of a search, and how far it missed the cut."""
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         search = stores.search(trace)
     return _json(journey(search.query, doc, search.k))
 
@@ -164,7 +164,7 @@ class NewJudgment(BaseModel):
 @router.post("/traces/{trace}/judgments", status_code=204)
 def judge(request: Request, trace: str, judgment: NewJudgment) -> Response:
     """Judge a document for a production search. The latest judgment stands."""
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         search = stores.search(trace)
         add_judgment(search.store, search.trace, judgment.document, judgment.grade)
     return Response(status_code=204)
@@ -175,7 +175,7 @@ def judgments(
     request: Request, db: str | None = None, service: str | None = None, pipeline: str | None = None
 ) -> Response:
     """The judgments of production searches, as a file for `ranktrace evaluate --dataset`."""
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         found, _ = judged_searches(stores.store(stores.source(db)), service, pipeline)
     return _json(found, {"Content-Disposition": 'attachment; filename="judgments.json"'})
 
@@ -183,21 +183,21 @@ def judgments(
 @router.get("/document", response_model=DocumentHistory)
 def document(request: Request, wanted: Annotated[DocumentLookup, Query()]) -> Response:
     """One document across a run's queries, or across the newest production searches."""
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         return _json(stores.document(wanted))
 
 
 @router.get("/replay", response_model=Replay)
 def replay(request: Request, question: Annotated[Question, Query()]) -> Response:
     """An offline replay, as `ranktrace replay --json` gives it. No code is run and nothing is stored."""
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         return _json(WhatIf(stores, question).offline())
 
 
 @router.get("/compare", response_model=Comparison)
 def compare(request: Request, pair: Annotated[RunPair, Query()]) -> Response:
     """The gate's verdict under a policy of one check, as `ranktrace compare --json` gives it."""
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         return _json(comparison(stores, pair))
 
 
@@ -210,7 +210,7 @@ class Services:
 @router.get("/services", response_model=Services)
 def services(request: Request, db: str | None = None) -> Response:
     """The services that have sent to a store, with their health and their pipelines."""
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         store = stores.store(stores.source(db))
         return _json(Services(store.health(), pipelines(store)))
 
@@ -218,7 +218,7 @@ def services(request: Request, db: str | None = None) -> Response:
 @router.get("/production", response_model=Production)
 def traffic_over_time(request: Request, scope: Annotated[TrafficFilter, Query()]) -> Response:
     """A pipeline's volume and latency over every search, and its operators' figures over a sample."""
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         source = stores.source(scope.db)
         period = scope.period(pipelines(stores.store(source)))
         return _json(stores.production(source, period))
@@ -232,7 +232,7 @@ class Searches:
 @router.get("/searches", response_model=Searches)
 def searches(request: Request, wanted: Annotated[SearchFilter, Query()]) -> Response:
     """A pipeline's production searches, 50 to a page."""
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         store = stores.store(stores.source(wanted.db))
         period = wanted.period(pipelines(store))
         return _json(Searches(find_searches(store, period, wanted.show, wanted.q, wanted.page)))

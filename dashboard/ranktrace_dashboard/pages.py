@@ -14,7 +14,7 @@ from ranktrace.internal import TRACE_ID, InputError
 from ranktrace_collector.queries import EMPTY_AMONG, pipelines
 from ranktrace_dashboard.production_page import SearchFilter, TrafficFilter, production_charts
 from ranktrace_dashboard.render import url
-from ranktrace_dashboard.routing import Route, page, stores_of
+from ranktrace_dashboard.routing import Route, page
 from ranktrace_dashboard.run_page import (
     QueryFilter,
     RunPair,
@@ -24,21 +24,20 @@ from ranktrace_dashboard.run_page import (
     run_view,
     select,
 )
-from ranktrace_dashboard.stores import DocumentLookup, JudgedTrace, NotFound
+from ranktrace_dashboard.stores import DocumentLookup, JudgedTrace, NotFound, RequestStores
 from ranktrace_dashboard.sweep_page import Limits, find_tradeoffs, listed_sweeps, tradeoff_view
-from ranktrace_dashboard.trace_page import delivered, flow, timeline
+from ranktrace_dashboard.trace_page import flow, timeline
 from ranktrace_dashboard.what_if_page import Question, WhatIf, as_parameters, moved
 from ranktrace_evaluation.diagnosis.documents import NEWEST, PAGE, journey, paged, texts
 from ranktrace_evaluation.diagnosis.explain import explanation
 from ranktrace_evaluation.diagnosis.production import drop_rate, find_searches, judged_searches, sdk_losses
 
 router = APIRouter(route_class=Route, include_in_schema=False)
-_DELIVERED_ROWS = 100
 
 
 @router.get("/")
 def home(request: Request, number: Annotated[int, Query(alias="page", ge=1)] = 1) -> Response:
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         opened = [(source.name, stores.store(source)) for source in stores.shared.sources]
         services = [(name, store.health(), pipelines(store)) for name, store in opened]
         try:
@@ -62,7 +61,7 @@ def home(request: Request, number: Annotated[int, Query(alias="page", ge=1)] = 1
 @router.get("/find")
 def find(request: Request, q: str = "") -> Response:
     """A trace's id, a run's name or id, or else a document of production."""
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         wanted = q.strip()
         target = url("/document", id=wanted) if wanted else "/"
         if run := next((each for each in stores.listed_runs() if wanted in (each.run, each.name)), None):
@@ -74,7 +73,7 @@ def find(request: Request, q: str = "") -> Response:
 
 @router.get("/runs/{run}")
 def run(request: Request, run: str, reference: Annotated[list[str] | None, Query(max_length=5)] = None) -> Response:
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         found = stores.run(run)
         view = run_view(found.store, stores.summary(found.record.id), reference or ())
     return page("run", references=list(filter(None, reference or ())), **view)
@@ -82,7 +81,7 @@ def run(request: Request, run: str, reference: Annotated[list[str] | None, Query
 
 @router.get("/runs/{run}/queries")
 def queries(request: Request, run: str, wanted: Annotated[QueryFilter, Query()]) -> Response:
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         summary = stores.summary(run)
     return page(
         "queries",
@@ -97,9 +96,9 @@ def queries(request: Request, run: str, wanted: Annotated[QueryFilter, Query()])
 
 @router.get("/traces/{trace}")
 def trace(request: Request, trace: str, doc: str = "") -> Response:
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         search = stores.search(trace)
-    explained, chart = explanation(search.query, search.run), flow(search.query, search.k)
+    explained = explanation(search.query, search.run)
     # The page opens on a miss that is attributed to an operator, if there is one.
     first = min(explained.documents, key=lambda each: (not each.operator, each.cause == "delivered"), default=None)
     followed = doc or (first.id if first else next(iter(search.query.ids), None))
@@ -107,8 +106,7 @@ def trace(request: Request, trace: str, doc: str = "") -> Response:
         "trace",
         explained=explained,
         asked=bool(doc),
-        flow=chart,
-        delivered=delivered(chart, _DELIVERED_ROWS),
+        flow=flow(search.query, search.k),
         spans=timeline(search.trace),
         **_candidate(request, search, followed),
     )
@@ -117,7 +115,7 @@ def trace(request: Request, trace: str, doc: str = "") -> Response:
 @router.get("/traces/{trace}/candidate")
 def candidate(request: Request, trace: str, doc: str) -> Response:
     """The panel beside the chart, which the page fetches when another candidate is chosen."""
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         return page("candidate", **_candidate(request, stores.search(trace), doc))
 
 
@@ -132,7 +130,7 @@ def _candidate(request: Request, search: JudgedTrace, doc: str | None) -> dict[s
 
 @router.get("/document")
 def document(request: Request, wanted: Annotated[DocumentLookup, Query()]) -> Response:
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         found = stores.document(wanted)
         record = None if wanted.run is None else stores.run(wanted.run).record
     return page("document", document=found, wanted=wanted, record=record, newest=NEWEST)
@@ -144,7 +142,7 @@ class _PagedQuestion(Question):
 
 @router.get("/what-if")
 def what_if(request: Request, question: Annotated[_PagedQuestion, Query()]) -> Response:
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         asked = WhatIf(stores, question.model_copy(update={"without": [], "set": []}))
         result = problem = None
         try:
@@ -182,7 +180,7 @@ class _ComparePage(RunPair):
 
 @router.get("/compare")
 def compare(request: Request, wanted: Annotated[_ComparePage, Query()]) -> Response:
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         runs = stores.listed_runs()
         if not (wanted.baseline and wanted.candidate):
             return page("choose_runs", runs=runs, wanted=wanted, earlier=predecessors(stores))
@@ -203,14 +201,14 @@ class _SweepPage(Limits):
 
 @router.get("/sweeps/{sweep}")
 def sweep(request: Request, sweep: str, wanted: Annotated[_SweepPage, Query()]) -> Response:
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         found, result = find_tradeoffs(stores, sweep, wanted)
     return page("sweep", **tradeoff_view(found, result, wanted.dataset))
 
 
 @router.get("/production")
 def live_traffic(request: Request, scope: Annotated[TrafficFilter, Query()]) -> Response:
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         source = stores.source(scope.db)
         known = pipelines(store := stores.store(source))
         if not known and scope.service is None:
@@ -239,19 +237,11 @@ def live_traffic(request: Request, scope: Annotated[TrafficFilter, Query()]) -> 
 
 @router.get("/searches")
 def searches(request: Request, wanted: Annotated[SearchFilter, Query()]) -> Response:
-    with stores_of(request) as stores:
+    with RequestStores(request) as stores:
         known = pipelines(store := stores.store(stores.source(wanted.db)))
         period = wanted.period(known)
         found = find_searches(store, period, wanted.show, wanted.q, wanted.page)
-    return page(
-        "searches",
-        searches=found,
-        period=period,
-        scope=wanted,
-        known=known,
-        among=EMPTY_AMONG,
-        page_size=PAGE,
-    )
+    return page("searches", searches=found, period=period, scope=wanted, known=known, among=EMPTY_AMONG, page_size=PAGE)
 
 
 @router.get("/api")

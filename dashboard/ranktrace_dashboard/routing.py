@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 from fastapi import Request, Response
@@ -15,7 +14,6 @@ from starlette.exceptions import HTTPException
 from ranktrace.internal import InputError
 from ranktrace_collector.server import Refusal, refuse, status_of
 from ranktrace_dashboard.render import render
-from ranktrace_dashboard.stores import RequestStores, Stores
 
 API = "/api/v1"
 MAX_BODY = 64 << 10
@@ -28,11 +26,6 @@ HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "private, no-cache",
 }
-
-
-def stores_of(request: Request) -> AbstractContextManager[RequestStores]:
-    stores: Stores = request.app.state.stores
-    return stores.for_request()
 
 
 def page(template: str, /, status: int = 200, **context: Any) -> Response:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from cachetools import LRUCache, cached
+from fastapi import Request
 from pydantic import BaseModel, Field
 
 from ranktrace.internal import InputError, Trace
@@ -120,19 +121,15 @@ class Stores:
         self.comparisons: Cache[Comparison] = Cache(8)
         self.analyses: Cache[Analysis] = Cache(16)
         self.samples: Cache[Sample] = Cache(32)
-        self._other_stores = threading.Lock()
-
-    @contextlib.contextmanager
-    def for_request(self) -> Iterator[RequestStores]:
-        with contextlib.ExitStack() as stack:
-            yield RequestStores(self, stack, self._other_stores)
+        self.other_stores = threading.Lock()
 
 
-class RequestStores:
+class RequestStores(contextlib.ExitStack):
     """One request. A store that the server does not own is held only this long, so that commands can still use it."""
 
-    def __init__(self, shared: Stores, stack: contextlib.ExitStack, other_stores: threading.Lock) -> None:
-        self.shared, self._stack, self._other_stores = shared, stack, other_stores
+    def __init__(self, request: Request) -> None:
+        super().__init__()
+        self.shared: Stores = request.app.state.stores
         self._opened: dict[str, Store] = {}
         self._holding = False
 
@@ -140,8 +137,8 @@ class RequestStores:
         if source.name not in self._opened:
             # One request at a time, or two that open the same files in another order would wait for each other.
             if source is not self.shared.sources[0] and not self._holding:
-                self._holding = self._stack.enter_context(self._other_stores)
-            self._opened[source.name] = self._stack.enter_context(source.open())
+                self._holding = self.enter_context(self.shared.other_stores)
+            self._opened[source.name] = self.enter_context(source.open())
         return self._opened[source.name]
 
     def source(self, name: str | None) -> NamedStore:

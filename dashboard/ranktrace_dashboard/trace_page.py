@@ -54,8 +54,9 @@ class Flow:
 
 
 def flow(query: JudgedQuery, k: int) -> Flow:
-    graph, node_ranks, outcomes = follow(query, query.relevant, k)
-    drawn = [at for at in node_ranks if at.node.kind not in TEXT_KINDS]
+    search = follow(query, query.relevant, k)
+    graph = search.graph
+    drawn = [at for at in search.ranks if at.node.kind not in TEXT_KINDS]
     names = [at.node.name for at in drawn]
     sources = {at.node.name: _sources(at.node, names) for at in drawn}
     result = graph.result
@@ -68,7 +69,7 @@ def flow(query: JudgedQuery, k: int) -> Flow:
         place = max(column[RESULT], max((column[name] + 1 for name in names), default=0))
         ending = NodeRanks(Node(RESULT, "result", (), result.ranking), {}, {}, (), ())
         lists.append(_list(ending, graph, place, sources[RESULT], True, query.error))
-    causes = {outcome.id: outcome.cause for outcome in outcomes}
+    causes = {outcome.id: outcome.cause for outcome in search.outcomes}
     return Flow(k, tuple(lists), query.judgments.grades, causes, graph.aliases, texts(query.trace))
 
 
@@ -89,7 +90,7 @@ def _list(
         kind=node.kind,
         column=column,
         sources=sources,
-        ambiguous=any(edge.ambiguous for edge in node.inputs),
+        ambiguous=any(edge.alternatives for edge in node.inputs),
         final=final,
         ids=node.output.ids if node.output else None,
         scores=output.scores,
@@ -103,37 +104,6 @@ def _list(
         recovered=at.recovered,
         unknown=at.unknown,
     )
-
-
-@dataclass(frozen=True)
-class Delivered:
-    rank: int
-    id: str
-    score: float | None
-    grade: float | None
-    text: str | None
-    lanes: tuple[tuple[str, int], ...]
-    """The retrievers that returned it, with their ranks."""
-
-
-def delivered(chart: Flow, most: int) -> list[Delivered]:
-    final = next(each for each in chart.lists if each.final)
-    lanes = [
-        (each.label, {id: rank for rank, id in reversed(list(enumerate(each.ids, 1)))})
-        for each in chart.lists
-        if each.kind == "retrieve" and each.ids
-    ]
-    return [
-        Delivered(
-            rank,
-            id,
-            final.scores[rank - 1] if final.scores else None,
-            chart.grades.get(chart.aliases.get(id, id)),
-            chart.texts.get(id),
-            tuple((label, ranks[id]) for label, ranks in lanes if id in ranks),
-        )
-        for rank, id in enumerate((final.ids or [])[:most], 1)
-    ]
 
 
 @dataclass(frozen=True)

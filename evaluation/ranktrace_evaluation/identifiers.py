@@ -5,13 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 
-from ranktrace.internal import (
-    Call,
-    Ranking,
-    Redactor,
-    Trace,
-    current_settings,
-)
+from ranktrace.internal import Call, Ranking, Redactor, Trace, current_settings
 from ranktrace_evaluation.metrics import Judgments
 
 _KEYLESS = Redactor()
@@ -52,7 +46,7 @@ def originals(hashed: Iterable[str], ids: Iterable[str]) -> dict[str, str]:
 def named_as_recorded(live: Trace, recorded: Trace | None, judgments: Judgments | None) -> Trace:
     """A search that was run again, with the plain ids of its record where today's redaction hashes more of them."""
     judged = [*judgments.grades, *judgments.aliases, *judgments.ignored] if judgments else []
-    if not (plain := originals(_every_id(live), chain(judged, _every_id(recorded)))):
+    if not (plain := originals(every_id(live), chain(judged, every_id(recorded)))):
         return live
 
     def ranking(given: Ranking | None) -> Ranking | None:
@@ -65,7 +59,7 @@ def named_as_recorded(live: Trace, recorded: Trace | None, judgments: Judgments 
     return live._replace(root=live.root and call(live.root), calls=tuple(map(call, live.calls)))
 
 
-def _every_id(trace: Trace | None) -> Iterator[str]:
+def every_id(trace: Trace | None) -> Iterator[str]:
     for call in filter(None, (trace.root, *trace.calls) if trace else ()):
         for ranking in filter(None, (*call.received, call.output, call.cut)):
             yield from ranking.ids

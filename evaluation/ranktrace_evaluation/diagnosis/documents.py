@@ -10,8 +10,8 @@ from ranktrace.internal import Ranking, Trace
 from ranktrace_collector import Selection, Store
 from ranktrace_collector.queries import traces_with
 from ranktrace_evaluation.diagnosis.cuts import cut_of, limit_parameter
-from ranktrace_evaluation.diagnosis.explain import follow_one, size_of, with_feedback
-from ranktrace_evaluation.diagnosis.graph import Graph
+from ranktrace_evaluation.diagnosis.explain import follow_one, with_feedback
+from ranktrace_evaluation.diagnosis.graph import Graph, size_of
 from ranktrace_evaluation.diagnosis.outcomes import NodeRanks
 from ranktrace_evaluation.formats import counted
 from ranktrace_evaluation.metrics import DEFAULT_K
@@ -50,8 +50,9 @@ class Journey:
 
 
 def journey(query: JudgedQuery, document: str, k: int) -> Journey:
-    graph, node_ranks, view = follow_one(query, document, k)
-    steps = {at.node.name: step for at in node_ranks if (step := _step(view.id, at, graph))}
+    search, view = follow_one(query, document, k)
+    graph = search.graph
+    steps = {at.node.name: step for at in search.ranks if (step := _step(view.id, at, graph))}
     without = setting = None
     if view.operator and (call := graph.node(view.operator).call):
         if (rank := steps[call.name].rank) and (limit := limit_parameter(call)):

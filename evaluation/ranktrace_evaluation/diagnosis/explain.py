@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ranktrace.internal import InputError, Ranking, Trace
-from ranktrace_collector import RunQuery, RunRecord, Selection, Store, open_store
+from ranktrace_collector import Location, RunQuery, RunRecord, Selection, Store, open_store
 from ranktrace_evaluation.diagnosis.cuts import Margin, margin_of
-from ranktrace_evaluation.diagnosis.graph import Graph
-from ranktrace_evaluation.diagnosis.outcomes import FOUND, DocumentOutcome, NodeRanks, account, follow, headline
+from ranktrace_evaluation.diagnosis.graph import Graph, size_of
+from ranktrace_evaluation.diagnosis.outcomes import (
+    FOUND,
+    DocumentOutcome,
+    FollowedSearch,
+    NodeRanks,
+    account,
+    follow,
+    headline,
+)
 from ranktrace_evaluation.formats import listing
-from ranktrace_evaluation.identifiers import stored_id, stored_query_id
+from ranktrace_evaluation.identifiers import every_id, stored_id, stored_query_id
 from ranktrace_evaluation.metrics import DEFAULT_K, Judgments, cutoff
 from ranktrace_evaluation.runs import JudgedQuery, find_run, judged_queries, run_metrics
 
@@ -93,7 +100,7 @@ def explain(
     trace: str | None = None,
     doc: str | None = None,
     k: int | None = None,
-    db: str | os.PathLike[str] | None = None,
+    db: Location = None,
 ) -> Explanation:
     """Explain one query of a run, or any trace. `doc` follows that document instead of the relevant ones.
 
@@ -159,12 +166,14 @@ def explanation(
     if excluded := [f"{id} (#{rank})" for rank, id in enumerate(query.ids, 1) if id in query.judgments.ignored]:
         notes.append(f"Excluded before scoring, so the results below move up: {listing(excluded)}.")
     if doc is None:
-        graph, node_ranks, outcomes = follow(query, query.relevant, k)
-        summary = headline(outcomes, graph, node_ranks, k, query.error)
-        outcomes.sort(key=lambda each: (each.cause not in FOUND, each.cause in FOUND and each.rank))
-        views = [_document_view(each, grades.get(each.id), graph, node_ranks, k) for each in outcomes]
+        search = follow(query, query.relevant, k)
+        summary = headline(search, query.error)
+        outcomes = sorted(
+            search.outcomes, key=lambda each: (each.cause not in FOUND, each.cause in FOUND and each.rank)
+        )
+        views = [_document_view(each, grades.get(each.id), search) for each in outcomes]
     else:
-        graph, node_ranks, view = follow_one(query, doc, k)
+        search, view = follow_one(query, doc, k)
         summary, views = view.account, [view]
         if view.id != doc:
             notes.append(f"Ids are hashed in this trace: {doc} is {view.id}.")
@@ -177,39 +186,30 @@ def explanation(
         error=query.error,
         complete=trace is not None and trace.complete,
         k=k,
-        operators=tuple(map(_operator_view, node_ranks)),
-        ranking=_candidates(graph.result.ranking),
+        operators=tuple(map(_operator_view, search.ranks)),
+        ranking=_candidates(search.graph.result.ranking),
         documents=tuple(views),
         lost=tuple(view for view in views if view.cause not in FOUND),
-        notes=(*notes, *_ambiguities(graph)),
+        notes=(*notes, *_ambiguities(search.graph)),
     )
 
 
-def follow_one(query: JudgedQuery, doc: str, k: int) -> tuple[Graph, list[NodeRanks], DocumentView]:
+def follow_one(query: JudgedQuery, doc: str, k: int) -> tuple[FollowedSearch, DocumentView]:
     """Follow any document, judged or not, by the id that the user's code has for it."""
-    key, unmatched = stored_id(doc, _every_id(query))
+    key, unmatched = stored_id(doc, {*query.judgments.grades, *every_id(query.trace)})
     grade = query.judgments.grades.get(query.judgments.key(key))
     if key in query.judgments.aliases:
         # One chunk was asked for, not the document that it is judged under.
         query = replace(query, judgments=replace(query.judgments, aliases={}))
-    graph, node_ranks, [outcome] = follow(query, [key], k)
+    search = follow(query, [key], k)
     if unmatched:
-        return graph, node_ranks, DocumentView(key, "unknown", diagnosis="unknown", grade=grade, account=unmatched)
-    return graph, node_ranks, _document_view(outcome, grade, graph, node_ranks, k)
+        return search, DocumentView(key, "unknown", diagnosis="unknown", grade=grade, account=unmatched)
+    return search, _document_view(search.outcomes[0], grade, search)
 
 
-def _document_view(
-    outcome: DocumentOutcome, grade: float | None, graph: Graph, node_ranks: Sequence[NodeRanks], k: int
-) -> DocumentView:
-    told = account(outcome, graph, node_ranks, k)
-    return DocumentView(**vars(outcome), grade=grade, account=told, margin=margin_of(outcome, graph, k))
-
-
-def _every_id(query: JudgedQuery) -> set[str]:
-    trace = query.trace
-    calls = (*trace.calls, trace.root) if trace else ()
-    rankings = [ranking for call in calls if call for ranking in (*call.received, call.output) if ranking]
-    return set(query.judgments.grades).union(*(ranking.ids for ranking in rankings))
+def _document_view(outcome: DocumentOutcome, grade: float | None, search: FollowedSearch) -> DocumentView:
+    margin = margin_of(outcome, search.graph, search.k)
+    return DocumentView(**vars(outcome), grade=grade, account=account(outcome, search), margin=margin)
 
 
 def _gaps(trace: Trace) -> list[str]:
@@ -228,7 +228,7 @@ def _ambiguities(graph: Graph) -> list[str]:
     notes = (
         f"{' and '.join([*edge.alternatives, str(edge.source)])} returned the same list; {label} may have had either."
         for label, edge in edges
-        if edge.ambiguous
+        if edge.alternatives
     )
     return list(dict.fromkeys(notes))
 
@@ -238,11 +238,6 @@ def _candidates(ranking: Ranking | None) -> tuple[Candidate, ...]:
         return ()
     scores = ranking.scores or [None] * len(ranking.ids)
     return tuple(Candidate(rank, *pair) for rank, pair in enumerate(zip(ranking.ids, scores, strict=True), 1))
-
-
-def size_of(ranking: Ranking | None) -> int | None:
-    """How many candidates a list had, recorded or not."""
-    return len(ranking.ids) + ranking.omitted if ranking else None
 
 
 def _operator_view(at: NodeRanks) -> OperatorView:

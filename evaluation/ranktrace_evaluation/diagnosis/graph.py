@@ -27,10 +27,6 @@ class Edge:
     alternatives: tuple[str, ...] = ()
     """Other nodes that it could as well have come from."""
 
-    @property
-    def ambiguous(self) -> bool:
-        return bool(self.alternatives)
-
 
 @dataclass(frozen=True)
 class Node:
@@ -121,6 +117,11 @@ def build_graph(trace: Trace | None, aliases: Mapping[str, str] | None = None) -
     return replace(graph, aliases=aliases) if aliases else graph
 
 
+def size_of(ranking: Ranking | None) -> int | None:
+    """How many candidates a list had, recorded or not."""
+    return len(ranking.ids) + ranking.omitted if ranking else None
+
+
 def _is_subsequence(part: Iterable[str], whole: Iterable[str]) -> bool:
     rest = iter(whole)
     return all(item in rest for item in part)
@@ -157,16 +158,14 @@ def _passed_on(node: Node) -> list[Edge]:
     return [edge for edge in (*node.inputs, node.result) if edge and edge.carried]
 
 
-@dataclass
 class _Builder:
-    trace: Trace
-    nodes: dict[str, Node] = field(default_factory=dict)
-    entered: dict[str, tuple[Edge, ...]] = field(default_factory=dict)
-    """The inputs of each call, known before its nested calls are."""
-    visible: dict[str, list[str]] = field(default_factory=dict)
-    """For each untraced step, the nodes it could have drawn on."""
-
-    def __post_init__(self) -> None:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.nodes: dict[str, Node] = {}
+        self.entered: dict[str, tuple[Edge, ...]] = {}
+        """The inputs of each call, known before its nested calls are."""
+        self.visible: dict[str, list[str]] = {}
+        """For each untraced step, the nodes it could have drawn on."""
         self.calls = {call.position: call for call in self.trace.calls}
         self.enclosing = {call.wiring.parent for call in self.trace.calls if call.kind not in TEXT_KINDS}
         self.taken = {call.name for call in self.trace.calls}

@@ -9,7 +9,7 @@ from operator import itemgetter
 from typing import Literal
 
 from ranktrace.internal import TEXT_KINDS, Ranking
-from ranktrace_evaluation.diagnosis.graph import Graph, Node, build_graph
+from ranktrace_evaluation.diagnosis.graph import Graph, Node, build_graph, size_of
 from ranktrace_evaluation.formats import counted, ended, joined
 from ranktrace_evaluation.runs import JudgedQuery
 
@@ -65,9 +65,16 @@ class DocumentOutcome:
     """The only lane that found it, or the reranker or fusion that put it below k."""
 
 
-def follow(
-    query: JudgedQuery, documents: Collection[str], k: int
-) -> tuple[Graph, list[NodeRanks], list[DocumentOutcome]]:
+@dataclass(frozen=True)
+class FollowedSearch:
+    graph: Graph
+    ranks: list[NodeRanks]
+    outcomes: list[DocumentOutcome]
+    k: int
+    """The last rank at which a document counts as delivered."""
+
+
+def follow(query: JudgedQuery, documents: Collection[str], k: int) -> FollowedSearch:
     """Follow documents through a search: its graph, their ranks at each node, and what became of each."""
     graph = build_graph(query.trace, query.judgments.aliases)
     node_ranks = _node_ranks(graph, documents)
@@ -75,7 +82,7 @@ def follow(
     for outcome in _outcomes(query, graph, node_ranks, documents, k):
         diagnosis, by = _diagnosis(outcome, query, graph, k)
         outcomes.append(replace(outcome, diagnosis=diagnosis, by=by) if diagnosis else outcome)
-    return graph, node_ranks, outcomes
+    return FollowedSearch(graph, node_ranks, outcomes, k)
 
 
 def _node_ranks(graph: Graph, documents: Collection[str]) -> list[NodeRanks]:
@@ -213,9 +220,9 @@ def _ranked_low(doc: str, node: Node | None, graph: Graph, k: int) -> tuple[Diag
     return None
 
 
-def account(outcome: DocumentOutcome, graph: Graph, node_ranks: Sequence[NodeRanks], k: int) -> str:
+def account(outcome: DocumentOutcome, search: FollowedSearch) -> str:
     """One sentence on one document."""
-    return f"Document {outcome.id} {_predicate(outcome, graph, node_ranks, k)}."
+    return f"Document {outcome.id} {_predicate(outcome, search)}."
 
 
 _CIRCUMSTANCES = {
@@ -225,15 +232,16 @@ _CIRCUMSTANCES = {
 }
 
 
-def _predicate(outcome: DocumentOutcome, graph: Graph, node_ranks: Sequence[NodeRanks], k: int) -> str:
+def _predicate(outcome: DocumentOutcome, search: FollowedSearch) -> str:
     if outcome.diagnosis in _CIRCUMSTANCES:
-        ending = f", and {_cause(outcome, graph, node_ranks, k)}" if outcome.diagnosis == "edited_evidence" else ""
+        ending = f", and {_cause(outcome, search)}" if outcome.diagnosis == "edited_evidence" else ""
         return f"was {_CIRCUMSTANCES[outcome.diagnosis]}{ending}"
     ending = f"; only {outcome.by} found it" if outcome.diagnosis == "one_lane" else ""
-    return _cause(outcome, graph, node_ranks, k) + ending
+    return _cause(outcome, search) + ending
 
 
-def _cause(outcome: DocumentOutcome, graph: Graph, node_ranks: Sequence[NodeRanks], k: int) -> str:
+def _cause(outcome: DocumentOutcome, search: FollowedSearch) -> str:
+    graph, node_ranks, k = search.graph, search.ranks, search.k
     match outcome.cause:
         case "delivered":
             return f"was delivered at rank {outcome.rank}"
@@ -283,22 +291,19 @@ def _drop(outcome: DocumentOutcome, graph: Graph) -> str:
     return f"was dropped by {node.label}, which got it {got} and kept {share if kept else 'nothing'}"
 
 
-def headline(
-    found: Sequence[DocumentOutcome], graph: Graph, node_ranks: Sequence[NodeRanks], k: int, error: str | None
-) -> str:
+def headline(search: FollowedSearch, error: str | None) -> str:
     """One sentence on all the relevant documents of a search."""
+    found, k = search.outcomes, search.k
     if error is not None:
         at = next((f" in {outcome.at}" for outcome in found if outcome.at), "")
         return ended(f"This search failed{at}: {error}")
     if not found:
-        final = graph.result.ranking
-        returned = (
-            f"returned {counted(len(final.ids) + final.omitted, 'document')}" if final else "has no final ranking"
-        )
+        size = size_of(search.graph.result.ranking)
+        returned = "has no final ranking" if size is None else f"returned {counted(size, 'document')}"
         return f"This search {returned}, and no document is judged relevant to it."
     if len(found) == 1:
-        return f"The one relevant document, {found[0].id}, {_predicate(found[0], graph, node_ranks, k)}."
-    misses = Counter(miss(outcome, graph, k) for outcome in found if outcome.cause != "delivered")
+        return f"The one relevant document, {found[0].id}, {_predicate(found[0], search)}."
+    misses = Counter(miss(outcome, search) for outcome in found if outcome.cause != "delivered")
     if not misses:
         return f"{'Both' if len(found) == 2 else f'All {len(found)}'} relevant documents are in the top {k}."
     hits = len(found) - misses.total()
@@ -311,8 +316,9 @@ def headline(
     return f"{some} of the {len(found)} relevant documents {verb} in the top {k}: {joined(parts)}."
 
 
-def miss(outcome: DocumentOutcome, graph: Graph, k: int) -> str:
+def miss(outcome: DocumentOutcome, search: FollowedSearch) -> str:
     """Why a document is not in the top k, in words that are the same for all that share its outcome."""
+    graph, k = search.graph, search.k
     if outcome.diagnosis in _CIRCUMSTANCES:
         return _CIRCUMSTANCES[outcome.diagnosis]
     if outcome.cause in ("dropped", "below_k"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -29,10 +29,9 @@ class NoEvidence(Exception):
 @dataclass(frozen=True)
 class CheckValues:
     evidence: Evidence
-    ids: tuple[str, ...]
     before: Values
     after: Values
-    """For each of those queries."""
+    """For each query that counts. Where a check lists its queries, they are those, in its order."""
     baseline: float | None
     candidate: float
     judged: tuple[float, float] | None = None
@@ -55,6 +54,15 @@ def check_results(policy: Policy, pairs: Sequence[QueryPair], timing_difference:
     return [results[check] for check in policy.checks]
 
 
+def policy_warnings(policy: Policy, results: Sequence[CheckResult]) -> Iterator[str]:
+    for check, result in zip(policy.checks, results, strict=True):
+        if isinstance(check, QualityCheck):
+            if result.baseline is not None and result.baseline <= check.margin:
+                yield f"{check.name} could not have failed: the baseline scores only {formats.metric(result.baseline)}."
+        elif check.percentile and policy.fixed_suite and result.n:
+            yield f"{check.name} is judged on one timing of each query, which another run will not repeat exactly."
+
+
 def _measure(check: Check, pairs: Sequence[QueryPair], *, fixed_suite: bool) -> CheckValues:
     """`pairs` are those on which the baseline did not fail. Raises NoEvidence."""
     if not pairs:
@@ -62,14 +70,19 @@ def _measure(check: Check, pairs: Sequence[QueryPair], *, fixed_suite: bool) -> 
     pairs = _sliced(pairs, check.scope)
     if isinstance(check, QualityCheck):
         measured = _quality(check, _listed(pairs, check.queries))
-        falls = measured.before - measured.after
-        within = (falls.max() if check.queries else falls.mean()) <= check.margin + TIE
         fixed_suite = fixed_suite or bool(check.queries)
     else:
         measured = _cost(check, pairs) if check.percentile is None else _latency(check, check.percentile / 100, pairs)
-        allowed = (1 + check.limit) * (measured.baseline or 0.0) if check.relative else check.limit
-        within = measured.candidate <= allowed * (1 + TIE)
-    return replace(measured, evidence=FixedSuiteTest(bool(within))) if fixed_suite else measured
+    return replace(measured, evidence=FixedSuiteTest(_within(check, measured))) if fixed_suite else measured
+
+
+def _within(check: Check, found: CheckValues) -> bool:
+    """By the observed values alone."""
+    if isinstance(check, QualityCheck):
+        falls = found.before - found.after
+        return bool((falls.max() if check.queries else falls.mean()) <= check.margin + TIE)
+    allowed = (1 + check.limit) * (found.baseline or 0.0) if check.relative else check.limit
+    return found.candidate <= allowed * (1 + TIE)
 
 
 def _sliced(pairs: Sequence[QueryPair], scope: CheckScope) -> Sequence[QueryPair]:
@@ -124,7 +137,7 @@ def _quality(check: QualityCheck, pairs: Sequence[QueryPair]) -> CheckValues:
     judged = Metric("judged", metric.k)
     old, new = (math.fsum(judged.score(*answer) for answer in side) / len(side) for side in lists)
     shown = significance.mean_evidence(after - before, check.margin)
-    return CheckValues(shown, _ids(pairs), before, after, float(before.mean()), float(after.mean()), (old, new))
+    return CheckValues(shown, before, after, float(before.mean()), float(after.mean()), (old, new))
 
 
 def _ranking(query: JudgedQuery, operator: str | None, k: int | None) -> list[str]:
@@ -156,7 +169,7 @@ def _latency(check: BudgetCheck, share: float, pairs: Sequence[QueryPair]) -> Ch
     baseline = significance.percentile(before, share) if before.any() else None
     if check.relative and baseline == math.inf:
         raise NoEvidence(f"{operator} failed too often in the baseline for it to have this percentile")
-    return CheckValues(shown, tuple(new), before, after, baseline, significance.percentile(after, share))
+    return CheckValues(shown, before, after, baseline, significance.percentile(after, share))
 
 
 def _timings(queries: Sequence[JudgedQuery], operator: str | None) -> dict[str, float]:
@@ -199,7 +212,7 @@ def _cost(check: BudgetCheck, pairs: Sequence[QueryPair]) -> CheckValues:
         raise NoEvidence("the declared prices come to nothing, or less")
     shown = significance.cost_evidence(before, after, check.limit, relative=check.relative)
     baseline = float(before.mean()) if any(was.values()) else None
-    return CheckValues(shown, _ids(pairs), before, after, baseline, float(after.mean()))
+    return CheckValues(shown, before, after, baseline, float(after.mean()))
 
 
 def _prices(searches: Sequence[Sequence[Call]]) -> dict[str, bool]:
@@ -209,10 +222,6 @@ def _prices(searches: Sequence[Sequence[Call]]) -> dict[str, bool]:
         name = "the pipeline" if call.position == PIPELINE else call.operator
         priced[name] = priced.get(name, False) or bool(call.wiring.cost or call.wiring.cost_per_candidate)
     return priced
-
-
-def _ids(pairs: Sequence[QueryPair]) -> tuple[str, ...]:
-    return tuple(pair.id for pair in pairs)
 
 
 def _limit(check: Check) -> str:
@@ -235,7 +244,7 @@ def _result(check: Check, found: CheckValues, decision: Decision, policy: Policy
         limit=_limit(check),
         verdict=decision.verdict,
         reason="",
-        n=len(found.ids),
+        n=len(found.after),
         baseline=baseline,
         candidate=candidate,
         delta=None if baseline is None or candidate is None else candidate - baseline,
@@ -282,25 +291,22 @@ def _finding(check: Check, result: CheckResult, found: CheckValues, policy: Poli
         bound = f"the margin of {check.margin:g}"
         breach = f"a fall of more than {check.margin:g}" if check.margin else "a fall"
     elif check.relative:
-        bound, breach = (
-            f"the limit of +{exact_percent(check.limit)}",
-            f"a rise of more than {exact_percent(check.limit)}",
-        )
+        rise = exact_percent(check.limit)
+        bound, breach = f"the limit of +{rise}", f"a rise of more than {rise}"
     else:
         bound, breach = f"the limit of {result.limit}", f"more than {result.limit}"
     if not isinstance(found.evidence, Sampled):
         return f" on the fixed suite, {'within' if result.verdict == 'PASS' else 'beyond'} {bound}"
     sure = f"with {exact_percent(policy.confidence)} confidence"
-    if result.verdict == "PASS" and check.metric == COST:
-        return f", which rules out {breach} {sure}, if no search costs over {COST_HEADROOM} times the costliest seen"
     if result.verdict == "PASS":
-        return f", which rules out {breach} {sure}"
+        assumed = f", if no search costs over {COST_HEADROOM} times the costliest seen" if check.metric == COST else ""
+        return f", which rules out {breach} {sure}{assumed}"
     if result.verdict == "FAIL":
         return f", which is beyond {bound} {sure}"
     queries = formats.queries(result.n)
     if found.evidence.p_beyond <= 1 - policy.confidence:
         doubt = f", which is beyond {bound} taken alone, but may be chance among several checks"
-    elif found.evidence.p_beyond < found.evidence.p_within and _past(check, result):
+    elif found.evidence.p_beyond < found.evidence.p_within and not _within(check, found):
         doubt = f", which is beyond {bound}, but on {queries} that may be chance"
     else:
         doubt = f", but {queries} cannot rule out {breach}"
@@ -311,19 +317,13 @@ def _finding(check: Check, result: CheckResult, found: CheckValues, policy: Poli
     return f"{doubt}; it lies so near the limit that more queries are unlikely to settle it"
 
 
-def _past(check: QualityCheck | BudgetCheck, result: CheckResult) -> bool:
-    if isinstance(check, QualityCheck):
-        return (result.delta or 0) < -check.margin
-    allowed = (1 + check.limit) * (result.baseline or 0) if check.relative else check.limit
-    return result.candidate is None or result.candidate > allowed
-
-
 def _of_listed(check: QualityCheck, found: CheckValues) -> str:
+    scores = zip(check.queries, found.before, found.after, strict=True)
     fallen = [
         f"{id} ({formats.metric(old)} to {formats.metric(new)})"
-        for id, old, new in sorted(zip(found.ids, found.before, found.after, strict=True), key=lambda q: q[2] - q[1])
+        for id, old, new in sorted(scores, key=lambda q: q[2] - q[1])
         if old - new > check.margin + TIE
     ]
     fell = f"{check.metric}{check.scope} fell" + (f" by more than {check.margin:g}" if check.margin else "")
-    listed = counted(len(found.ids), "listed query", "listed queries")
+    listed = counted(len(check.queries), "listed query", "listed queries")
     return f"{fell} on {len(fallen)} of {listed}: {listing(fallen, 5)}." if fallen else f"{fell} on none of {listed}."

@@ -102,11 +102,6 @@ class QueryPair:
         return self.before.judgments.grades.keys() == self.after.judgments.grades.keys()
 
 
-def shared(baseline: Run, candidate: Run) -> list[QueryPair]:
-    answers = {query.id: query for query in candidate.queries}
-    return [QueryPair(query, answers[query.id]) for query in baseline.queries if query.id in answers]
-
-
 def call_of(query: JudgedQuery, operator: str | None) -> Call | None:
     """The call of an operator, or with no name, of the pipeline."""
     if query.trace is None or operator is None:
@@ -128,24 +123,20 @@ class _Warning(str):
 def blocks_and_warnings(
     old: Side, new: Side, pairs: Sequence[QueryPair], policy: Policy
 ) -> tuple[list[str], list[str]]:
-    blocks: list[str] = []
-    warnings: list[str] = []
-    for text in _differences(old, new, pairs, policy):
-        (warnings if isinstance(text, _Warning) else blocks).append(str(text))
-    return blocks, warnings
-
-
-def _differences(old: Side, new: Side, pairs: Sequence[QueryPair], policy: Policy) -> Iterator[str]:
+    found: list[str] = []
     if old.run.id == new.run.id:
-        yield _Warning(f"both sides are one run, {old.run.id}, so no change was tested. A name means its newest run.")
-    yield from _query_sets(old, new, pairs, policy)
+        same = f"both sides are one run, {old.run.id}, so no change was tested. A name means its newest run."
+        found.append(_Warning(same))
+    found += _query_sets(old, new, pairs, policy)
     for side in (new, old):
-        yield from _failures(side, pairs, policy.max_failure_rate)
-    yield from _labellers(old, new)
-    yield from _labels(old, new, pairs)
+        found += _failures(side, pairs, policy.max_failure_rate)
+    found += _labellers(old, new)
+    found += _labels(old, new, pairs)
     for side in (new, old):
-        yield from _judgments_and_index(side, pairs)
-    yield from _revisions(old.manifest, new.manifest, policy)
+        found += _judgments_and_index(side, pairs)
+    found += _revisions(old.manifest, new.manifest, policy)
+    blocks = [text for text in found if not isinstance(text, _Warning)]
+    return blocks, [str(text) for text in found if isinstance(text, _Warning)]
 
 
 def timing_difference(old: Manifest, new: Manifest) -> str | None:

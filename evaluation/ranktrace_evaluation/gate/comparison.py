@@ -12,24 +12,12 @@ from pathlib import Path
 from ranktrace.internal import InputError
 from ranktrace_collector import Location, Store, open_store
 from ranktrace_evaluation.formats import counted
+from ranktrace_evaluation.gate import comparability, regressions
 from ranktrace_evaluation.gate.baseline import SUFFIX, is_baseline, read_baseline
-from ranktrace_evaluation.gate.checks import check_results
-from ranktrace_evaluation.gate.comparability import (
-    QueryPair,
-    Side,
-    blocks_and_warnings,
-    changes,
-    shared,
-    timing_difference,
-)
+from ranktrace_evaluation.gate.checks import check_results, policy_warnings
+from ranktrace_evaluation.gate.comparability import QueryPair, Side
 from ranktrace_evaluation.gate.policy import Check, Policy, PolicySource, QualityCheck, load_policy
-from ranktrace_evaluation.gate.regressions import (
-    ScoredPair,
-    candidate_warnings,
-    losses,
-    operator_results,
-    policy_warnings,
-)
+from ranktrace_evaluation.gate.regressions import ScoredPair
 from ranktrace_evaluation.gate.results import (
     SEVEREST_FIRST,
     CheckResult,
@@ -91,11 +79,12 @@ def _file(given: RunOrFile) -> str | None:
 def compare_runs(baseline: Run, candidate: Run, policy: Policy) -> Comparison:
     old = Side("baseline", baseline, read_manifest(baseline.manifest))
     new = Side("candidate", candidate, read_manifest(candidate.manifest))
-    common = shared(baseline, candidate)
-    blocks, warnings = blocks_and_warnings(old, new, common, policy)
+    answers = {query.id: query for query in candidate.queries}
+    common = [QueryPair(query, answers[query.id]) for query in baseline.queries if query.id in answers]
+    blocks, warnings = comparability.blocks_and_warnings(old, new, common, policy)
     # A failed baseline query is no evidence: scored as zero, it would be a win for any candidate.
     pairs = [pair for pair in common if pair.before.error is None]
-    checks = check_results(policy, pairs, timing_difference(old.manifest, new.manifest))
+    checks = check_results(policy, pairs, comparability.timing_difference(old.manifest, new.manifest))
     ranked = sorted(zip(policy.checks, checks, strict=True), key=lambda both: SEVEREST_FIRST.index(both[1].verdict))
     reasons = (*blocks, *(r.reason for _, r in ranked if (r.verdict == "BLOCK" if blocks else r.verdict != "PASS")))
     quality = [check for check, result in ranked if isinstance(check, QualityCheck) and result.n]
@@ -108,8 +97,8 @@ def compare_runs(baseline: Run, candidate: Run, policy: Policy) -> Comparison:
         for p in pairs
     ]
     furthest_first = sorted(scored, key=lambda pair: pair.delta(metric))
-    lost, gained = losses(furthest_first, metric, k)
-    operators = tuple(operator_results(scored, metric))
+    lost, gained = regressions.losses(furthest_first, metric)
+    operators = tuple(regressions.operator_results(scored, metric))
     return Comparison(
         verdict=severest(result.verdict for result in checks),
         summary=_summary(reasons, checks, "" if blocks else _blame(*ranked[0], lost, operators, pairs, k)),
@@ -127,8 +116,8 @@ def compare_runs(baseline: Run, candidate: Run, policy: Policy) -> Comparison:
         lost=lost,
         gained=gained,
         operators=operators,
-        changes=tuple(changes(old.manifest, new.manifest)),
-        warnings=(*warnings, *candidate_warnings(scored, metric, k), *policy_warnings(policy, checks)),
+        changes=tuple(comparability.changes(old.manifest, new.manifest)),
+        warnings=(*warnings, *regressions.candidate_warnings(scored, metric, k), *policy_warnings(policy, checks)),
     )
 
 

@@ -14,8 +14,7 @@ from ranktrace_evaluation.diagnosis.graph import Graph, Node
 from ranktrace_evaluation.diagnosis.outcomes import STALE, DocumentOutcome, account, miss
 from ranktrace_evaluation.formats import duration, listing, some_queries
 from ranktrace_evaluation.gate.comparability import QueryPair, call_of
-from ranktrace_evaluation.gate.policy import Policy, QualityCheck
-from ranktrace_evaluation.gate.results import CheckResult, Loss, LostDocument, OperatorResult
+from ranktrace_evaluation.gate.results import Loss, LostDocument, OperatorResult
 from ranktrace_evaluation.metrics import Metric
 from ranktrace_evaluation.reports.rows import OperatorSummary, OperatorTotals, ScoredQuery, extend_order
 from ranktrace_evaluation.slices import sliced
@@ -56,26 +55,26 @@ def _operators(rows: Iterable[ScoredQuery], metric: Metric) -> dict[str, Operato
     return {each.name: each for each in totals.summaries() if each.metrics}
 
 
-def losses(pairs: Sequence[ScoredPair], metric: Metric, k: int) -> tuple[tuple[Loss, ...], int]:
+def losses(pairs: Sequence[ScoredPair], metric: Metric) -> tuple[tuple[Loss, ...], int]:
     """The ways in which documents that count for the metric left the top k, and how many entered it."""
     ways: dict[tuple[str, str, str | None, str | None], list[LostDocument]] = defaultdict(list)
     gained = 0
     for pair in pairs:
         if not pair.same_ids or pair.before.ids == pair.after.ids:
             continue
-        graph, gains = pair.new.graph, metric.gains(pair.before.judgments)
-        outcomes = {outcome.id: outcome for outcome in pair.new.outcomes if outcome.id in gains}
-        labels = {node.name: node.label for node in graph.nodes}
-        for was in sorted((o for o in pair.old.outcomes if o.id in outcomes), key=lambda o: o.rank or 0):
+        search, gains = pair.new.followed, metric.gains(pair.before.judgments)
+        outcomes = {outcome.id: outcome for outcome in search.outcomes if outcome.id in gains}
+        labels = {node.name: node.label for node in search.graph.nodes}
+        for was in sorted((o for o in pair.old.followed.outcomes if o.id in outcomes), key=lambda o: o.rank or 0):
             now = outcomes[was.id]
             gained += now.cause == "delivered" != was.cause
             if was.cause == "delivered" != now.cause:
                 operator = labels.get(now.operator or now.at or "")
-                origin, how = _origin(now, pair, k)
+                origin, how = _origin(now, pair, search.k)
                 # `how` takes the place of a diagnosis that knows only this run.
                 plain = now if now.diagnosis in _NOT_RANKING else replace(now, diagnosis=None, by=None)
-                way = (miss(plain, graph, k) + how, now.cause, operator, origin or operator)
-                ways[way].append(LostDocument(pair.id, now.id, was.rank or 0, account(now, graph, pair.new.ranks, k)))
+                way = (miss(plain, search) + how, now.cause, operator, origin or operator)
+                ways[way].append(LostDocument(pair.id, now.id, was.rank or 0, account(now, search)))
     found = (Loss(*way, len(documents), tuple(documents)) for way, documents in ways.items())
     return tuple(sorted(found, key=lambda loss: -loss.count)), gained
 
@@ -85,8 +84,8 @@ def _origin(outcome: DocumentOutcome, pair: ScoredPair, k: int) -> tuple[str | N
     if outcome.cause not in ("dropped", "below_k", "never_retrieved") or outcome.diagnosis in _NOT_RANKING:
         return None, ""
     doc, old_graph, graph = outcome.id, pair.old.graph, pair.new.graph
-    old = {at.node.label: at for at in pair.old.ranks}
-    new = {at.node.name: at for at in pair.new.ranks}
+    old = {at.node.label: at for at in pair.old.followed.ranks}
+    new = {at.node.name: at for at in pair.new.followed.ranks}
     labels = {node.label for node in graph.nodes}
     if outcome.cause == "never_retrieved":
         for label, at in old.items():
@@ -154,15 +153,6 @@ def candidate_warnings(pairs: Sequence[ScoredPair], metric: Metric, k: int) -> I
         yield from _results(answered, k)
         yield from _slices(answered, metric)
         yield from _slowdown(answered)
-
-
-def policy_warnings(policy: Policy, results: Sequence[CheckResult]) -> Iterator[str]:
-    for check, result in zip(policy.checks, results, strict=True):
-        if isinstance(check, QualityCheck):
-            if result.baseline is not None and result.baseline <= check.margin:
-                yield f"{check.name} could not have failed: the baseline scores only {formats.metric(result.baseline)}."
-        elif check.percentile and policy.fixed_suite and result.n:
-            yield f"{check.name} is judged on one timing of each query, which another run will not repeat exactly."
 
 
 def _operator_warnings(pairs: Sequence[QueryPair]) -> Iterator[str]:

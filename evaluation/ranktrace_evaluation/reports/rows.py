@@ -11,7 +11,7 @@ from functools import cached_property
 from ranktrace.internal import TEXT_KINDS
 from ranktrace_collector.queries import percentiles
 from ranktrace_evaluation.diagnosis.graph import UNTRACED, Graph
-from ranktrace_evaluation.diagnosis.outcomes import STALE, DocumentOutcome, NodeRanks, follow
+from ranktrace_evaluation.diagnosis.outcomes import STALE, FollowedSearch, follow
 from ranktrace_evaluation.metrics import Metric, cutoff, score_all
 from ranktrace_evaluation.runs import JudgedQuery, cost
 
@@ -36,22 +36,13 @@ class ScoredQuery:
         return dict(zip(map(str, self.metrics), score_all(self.metrics, ids, self.query.judgments), strict=True))
 
     @cached_property
-    def _followed(self) -> tuple[Graph, list[NodeRanks], list[DocumentOutcome]]:
+    def followed(self) -> FollowedSearch:
+        """What became of each relevant document."""
         return follow(self.query, self.query.relevant, self.k or cutoff(self.metrics))
 
     @property
     def graph(self) -> Graph:
-        return self._followed[0]
-
-    @property
-    def ranks(self) -> list[NodeRanks]:
-        """Of the relevant documents, at each node of the graph."""
-        return self._followed[1]
-
-    @property
-    def outcomes(self) -> list[DocumentOutcome]:
-        """What became of each relevant document."""
-        return self._followed[2]
+        return self.followed.graph
 
 
 def extend_order(order: list[str], labels: Iterable[str]) -> None:
@@ -108,11 +99,11 @@ class OperatorTotals:
         self._failed = self._answered = 0
 
     def add(self, row: ScoredQuery) -> None:
-        query, graph = row.query, row.graph
+        query, graph, outcomes = row.query, row.graph, row.followed.outcomes
         self._failed += query.error is not None
         self._answered += query.error is None
         extend_order(self._order, (node.label for node in graph.nodes))
-        self._lost.update(graph.node(o.operator).label for o in row.outcomes if o.operator and o.diagnosis not in STALE)
+        self._lost.update(graph.node(o.operator).label for o in outcomes if o.operator and o.diagnosis not in STALE)
         for node in graph.nodes:
             operator = self._operators.setdefault(node.label, _OperatorCalls(node.kind))
             # An untraced step shows only where it changed a list, so a mean over those queries would mislead.

@@ -12,15 +12,14 @@ from ranktrace.internal import TEXT_KINDS
 from ranktrace_collector import RunQuery, RunRecord, Store
 from ranktrace_collector.queries import traces_with
 from ranktrace_evaluation.diagnosis.documents import NEWEST, DocumentHistory, history, paged
-from ranktrace_evaluation.diagnosis.explain import cutoff_of
 from ranktrace_evaluation.diagnosis.graph import RESULT
 from ranktrace_evaluation.diagnosis.outcomes import headline, miss
 from ranktrace_evaluation.formats import counted, queries
 from ranktrace_evaluation.metrics import Judgments, Metric, score_all
 from ranktrace_evaluation.reports.rows import ScoredQuery
-from ranktrace_evaluation.reports.summary import Evaluation, summarize_stored
+from ranktrace_evaluation.reports.summary import Evaluation, summarize_rows
 from ranktrace_evaluation.reports.text import unknown_quality
-from ranktrace_evaluation.runs import judged_queries
+from ranktrace_evaluation.runs import judged_queries, run_metrics
 from ranktrace_evaluation.slices import as_text, sliced
 from ranktrace_evaluation.statistics import interval
 
@@ -110,8 +109,10 @@ class RunSummary:
 
 
 def run_summary(store: Store, record: RunRecord) -> RunSummary:
-    totals = _Accumulator(cutoff_of(record))
-    evaluation = summarize_stored(store, record, each=totals.add)
+    """Holds only a few hundred traces at a time."""
+    totals, metrics = _Accumulator(), run_metrics(record)
+    rows = (ScoredQuery(query, metrics) for query in judged_queries(store, store.run_queries(record.id)))
+    evaluation = summarize_rows(record, metrics, map(totals.add, rows))
     metric = next(iter(evaluation.metrics))
     groups = sliced(zip(totals.rows, totals.metadata, strict=True))
     return RunSummary(
@@ -127,30 +128,29 @@ def run_summary(store: Store, record: RunRecord) -> RunSummary:
     )
 
 
-def _query_row(scored: ScoredQuery, k: int) -> QueryRow:
-    query, graph = scored.query, scored.graph
-    labels = {node.name: node.label for node in graph.nodes}
+def _query_row(scored: ScoredQuery) -> QueryRow:
+    query, search = scored.query, scored.followed
+    labels = {node.name: node.label for node in search.graph.nodes}
     return QueryRow(
         query_id=query.id,
         query=query.trace.query if query.trace else None,
         trace=query.trace.id if query.trace else None,
-        summary=headline(scored.outcomes, graph, scored.ranks, k, query.error),
+        summary=headline(search, query.error),
         metrics=scored.scores,
         milliseconds=query.milliseconds,
         error=query.error,
         metadata={key: as_text(value) for key, value in query.metadata.items() if isinstance(value, str | int | float)},
-        found=tuple(each.id for each in scored.outcomes if not each.diagnosis),
+        found=tuple(each.id for each in search.outcomes if not each.diagnosis),
         missed=tuple(
-            MissedDocument(each.id, each.diagnosis, labels.get(each.operator or ""), miss(each, graph, k))
-            for each in scored.outcomes
+            MissedDocument(each.id, each.diagnosis, labels.get(each.operator or ""), miss(each, search))
+            for each in search.outcomes
             if each.diagnosis
         ),
     )
 
 
 class _Accumulator:
-    def __init__(self, k: int) -> None:
-        self._k = k
+    def __init__(self) -> None:
         self.rows: list[QueryRow] = []
         self.metadata: list[Mapping[str, object]] = []
         self.links: dict[tuple[str, str], int | None] = {}
@@ -158,22 +158,24 @@ class _Accumulator:
         self._recall: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(DEPTHS))
         self._longest: dict[str, int] = defaultdict(int)
 
-    def add(self, scored: ScoredQuery) -> None:
-        self.rows.append(_query_row(scored, self._k))
+    def add(self, scored: ScoredQuery) -> ScoredQuery:
+        """Hands the row on, so that one pass serves the evaluation too."""
+        self.rows.append(_query_row(scored))
         self.metadata.append(scored.query.metadata)
         self._add_links(scored)
         self._add_recall(RESULT, scored.query.ids, scored.query.judgments)
-        for at in scored.ranks:
+        for at in scored.followed.ranks:
             node = at.node
             self.counts[node.label].update(
                 returned=len(at.present), dropped=len(at.dropped), recovered=len(at.recovered)
             )
             if node.call and node.output and node.kind not in TEXT_KINDS:
                 self._add_recall(node.label, node.output.ids, scored.query.judgments)
+        return scored
 
     def _add_links(self, scored: ScoredQuery) -> None:
         graph = scored.graph
-        by_name = {at.node.name: at for at in scored.ranks}
+        by_name = {at.node.name: at for at in scored.followed.ranks}
         names = {node.call.position: node.name for node in graph.nodes if node.call}
         carried: dict[tuple[str, str], int] = {}
         for node in graph.nodes:

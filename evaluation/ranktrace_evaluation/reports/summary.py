@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ranktrace_collector import Location, RunRecord, Store, open_store
+from ranktrace_collector import Location, RunRecord, open_store
 from ranktrace_collector.queries import percentiles
 from ranktrace_evaluation.diagnosis.outcomes import miss
 from ranktrace_evaluation.metrics import Metric, cutoff, parse_metrics
@@ -17,11 +17,9 @@ from ranktrace_evaluation.runs import (
     JudgedQuery,
     Run,
     Stale,
-    judged_queries,
     load_run,
     model_warnings,
     need_labels,
-    run_metrics,
     search_cost,
 )
 from ranktrace_evaluation.statistics import interval
@@ -100,18 +98,6 @@ def summarize(run: Run, metrics: Iterable[str | Metric] | None = None) -> Evalua
     return summarize_rows(run, asked, (ScoredQuery(query, asked) for query in run.queries))
 
 
-def summarize_stored(store: Store, record: RunRecord, each: Callable[[ScoredQuery], None]) -> Evaluation:
-    """Holds only a few hundred traces at a time, and shows `each` every row on the way."""
-    metrics = run_metrics(record)
-
-    def rows() -> Iterable[ScoredQuery]:
-        for query in judged_queries(store, store.run_queries(record.id)):
-            each(row := ScoredQuery(query, metrics))
-            yield row
-
-    return summarize_rows(record, metrics, rows())
-
-
 def summarize_rows(run: Run | RunRecord, metrics: Sequence[Metric], rows: Iterable[ScoredQuery]) -> Evaluation:
     totals, found = RunTotals(metrics), RunWarnings()
     for row in rows:
@@ -149,9 +135,9 @@ class RunTotals:
     def add(self, row: ScoredQuery) -> None:
         self.add_result(row)
         self._operators.add(row)
-        for outcome in row.outcomes:
+        for outcome in row.followed.outcomes:
             if outcome.diagnosis:
-                why = miss(outcome, row.graph, self._k), outcome.cause, outcome.diagnosis
+                why = miss(outcome, row.followed), outcome.cause, outcome.diagnosis
                 self._misses[why] += 1
                 self._examples.setdefault(why, row.query.id)
 

@@ -144,7 +144,7 @@ class Report:
         rows = [
             (row.query.id, o.id, row.query.judgments.grades[o.id], o.diagnosis, o.operator, o.by, o.rank)
             for row in self._rows
-            for o in row.outcomes
+            for o in row.followed.outcomes
             if o.diagnosis
         ]
         columns = {"query_id": str, "doc_id": str, "grade": float, "diagnosis": str, "operator": str, "by": str}

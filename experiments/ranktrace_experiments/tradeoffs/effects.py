@@ -216,11 +216,7 @@ def _effects(pairs: Sequence[PipelinePair], by_label: Mapping[str, RunFigures]) 
     for (pair, effect), p, q in zip(paired.items(), ps, benjamini_hochberg(ps), strict=True):
         before, after = by_label[pair.before], by_label[pair.after]
         yield StageEffect(
-            stage=pair.stage,
-            change=pair.change,
-            added=pair.added,
-            before=pair.before,
-            after=pair.after,
+            **vars(pair),
             n=effect.n,
             wins=effect.wins,
             losses=effect.losses,

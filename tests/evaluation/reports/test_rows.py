@@ -4,7 +4,7 @@ from ranktrace_collector import open_store
 from ranktrace_evaluation import compare, report, score
 from ranktrace_evaluation.diagnosis import outcomes
 from ranktrace_evaluation.reports.rows import extend_order
-from ranktrace_evaluation.reports.summary import summarize_stored
+from ranktrace_evaluation.reports.run_summary import run_summary
 from ranktrace_evaluation.runs import find_run
 from tests.evaluation.gate.shop import policy, run
 
@@ -40,12 +40,13 @@ def test_a_report_and_a_comparison_build_each_graph_once(tmp_path, graphs):
 
 def test_a_streamed_summary_shows_each_row_and_equals_the_loaded_one(tmp_path, graphs):
     db = tmp_path / "store.duckdb"
-    made, seen = run(4, db=db, hidden=(1,)), []
+    made = run(4, db=db, hidden=(1,))
     graphs.clear()
     with open_store(db) as store:
-        streamed = summarize_stored(store, find_run(store, made), lambda row: seen.append(row.outcomes[0].cause))
-    assert (seen, len(graphs)) == (["delivered", "dropped", "delivered", "delivered"], 4)
-    assert streamed == score(made, db=db)
+        streamed = run_summary(store, find_run(store, made))
+    seen = [[each.operator for each in row.missed] for row in streamed.queries]
+    assert (seen, len(graphs)) == ([[], ["acl"], [], []], 4)
+    assert streamed.evaluation == score(made, db=db)
 
 
 def test_an_operator_that_only_some_searches_call_keeps_its_place():
