@@ -241,7 +241,15 @@ def searches(request: Request, wanted: Annotated[SearchFilter, Query()]) -> Resp
         known = pipelines(store := stores.store(stores.source(wanted.db)))
         period = wanted.period(known)
         found = find_searches(store, period, wanted.show, wanted.q, wanted.page)
-    return page("searches", searches=found, period=period, scope=wanted, known=known, among=EMPTY_AMONG, page_size=PAGE)
+    return page(
+        "searches",
+        searches=found,
+        period=period,
+        scope=wanted,
+        known=known,
+        among=EMPTY_AMONG,
+        page_size=PAGE,
+    )
 
 
 @router.get("/api")

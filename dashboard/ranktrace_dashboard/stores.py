@@ -80,12 +80,6 @@ class FoundRun:
     store: Store
     record: RunRecord
 
-    @property
-    def listed(self) -> ListedRun:
-        run, manifest = self.record, self.record.manifest
-        n, failed, scores = manifest.get("n", 0), manifest.get("failed", 0), manifest.get("scores", {})
-        return ListedRun(run.id, run.name, self.source.name, run.created_ns, n, failed, scores)
-
 
 @dataclass(frozen=True)
 class JudgedTrace:
@@ -154,7 +148,12 @@ class RequestStores(contextlib.ExitStack):
             yield from (FoundRun(source, store, record) for record in store.runs())
 
     def listed_runs(self) -> list[ListedRun]:
-        return sorted((run.listed for run in self.runs()), key=lambda run: -run.created_ns)
+        listed = []
+        for found in self.runs():
+            run, manifest = found.record, found.record.manifest
+            n, failed, scores = manifest.get("n", 0), manifest.get("failed", 0), manifest.get("scores", {})
+            listed.append(ListedRun(run.id, run.name, found.source.name, run.created_ns, n, failed, scores))
+        return sorted(listed, key=lambda run: -run.created_ns)
 
     def run(self, name_or_id: str) -> FoundRun:
         """As a command would find it, in the first store that has it."""

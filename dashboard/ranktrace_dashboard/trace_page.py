@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 from ranktrace.internal import PIPELINE, TEXT_KINDS, Call, Ranking, Trace
 from ranktrace_dashboard.charts import columns
-from ranktrace_evaluation.diagnosis.cuts import cut_of
 from ranktrace_evaluation.diagnosis.documents import texts
 from ranktrace_evaluation.diagnosis.graph import RESULT, Graph, Node
-from ranktrace_evaluation.diagnosis.outcomes import NodeRanks, follow
+from ranktrace_evaluation.diagnosis.outcomes import NodeRanks, cut_of, follow
 from ranktrace_evaluation.runs import JudgedQuery
 
 
@@ -35,10 +34,9 @@ class FlowList:
     dropped: int | None
     """How many distinct candidates went in and not out. None if the record cannot tell."""
     error: str | None
-    lost: tuple[str, ...] = ()
-    recovered: tuple[str, ...] = ()
-    unknown: tuple[str, ...] = ()
-    """The relevant documents that it dropped, that it brought back, and of which it has no full record."""
+    lost: tuple[str, ...]
+    recovered: tuple[str, ...]
+    """The relevant documents that it dropped, and that it brought back."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +100,6 @@ def _list(
         error=node.error or error,
         lost=tuple(at.dropped),
         recovered=at.recovered,
-        unknown=at.unknown,
     )
 
 

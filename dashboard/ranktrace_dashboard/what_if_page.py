@@ -18,7 +18,7 @@ from ranktrace.internal import InputError
 from ranktrace_collector import RunRecord, Store, time_ms
 from ranktrace_collector.queries import learned_revision, time_after
 from ranktrace_dashboard.render import moment
-from ranktrace_dashboard.stores import JudgedTrace, NamedStore, RequestStores
+from ranktrace_dashboard.stores import JudgedTrace, RequestStores
 from ranktrace_evaluation.metrics import Metric
 from ranktrace_evaluation.sections import Section
 from ranktrace_replay import report
@@ -65,11 +65,8 @@ class WhatIf:
         if (question.run is None) == (question.trace is None):
             raise InputError("Say what to replay: either a run or a trace.")
         self._shared, self.change = stores.shared, question.change
-        self.search: JudgedTrace | None = None
-        self.run: RunRecord | None
-        self.source: NamedStore
-        if question.trace is not None:
-            self.search = search = stores.search(question.trace)
+        self.search = search = None if question.trace is None else stores.search(question.trace)
+        if search:
             self.source, self.store, self.run = search.source, search.store, search.run
             self._selected = search.run.id if search.run else _around(search)
         else:

@@ -168,9 +168,7 @@ def explanation(
     if doc is None:
         search = follow(query, query.relevant, k)
         summary = headline(search, query.error)
-        outcomes = sorted(
-            search.outcomes, key=lambda each: (each.cause not in FOUND, each.cause in FOUND and each.rank)
-        )
+        outcomes = sorted(search.outcomes, key=lambda o: (o.cause not in FOUND, o.cause in FOUND and o.rank))
         views = [_document_view(each, grades.get(each.id), search) for each in outcomes]
     else:
         search, view = follow_one(query, doc, k)
