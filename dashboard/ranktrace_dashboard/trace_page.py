@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from ranktrace.internal import PIPELINE, TEXT_KINDS, Call, Ranking, Trace
 from ranktrace_dashboard.charts import columns
+from ranktrace_evaluation.diagnosis.cuts import cut_of
 from ranktrace_evaluation.diagnosis.documents import texts
 from ranktrace_evaluation.diagnosis.graph import RESULT, Graph, Node
-from ranktrace_evaluation.diagnosis.outcomes import NodeRanks, cut_of, follow
+from ranktrace_evaluation.diagnosis.outcomes import NodeRanks, follow
 from ranktrace_evaluation.runs import JudgedQuery
 
 

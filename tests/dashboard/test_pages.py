@@ -124,3 +124,18 @@ def test_a_read_token_guards_the_pages_and_the_api(serve, tmp_path):
     server = serve(tmp_path / "guarded.duckdb", read_token="for reading")
     assert [server.get(path).status_code for path in ("/", "/api/v1/runs")] == [401, 401]
     assert server.get("/", auth=("anyone", "for reading")).status_code == 200
+
+
+def test_a_delivered_document_shows_its_rank_in_each_lane_that_found_it(demo):
+    trace = demo.api(f"/runs/{demo.api('/runs')['runs'][0]['run']}/queries")["items"][0]["trace"]
+    explained = demo.api(f"/traces/{trace}")
+    lanes = [each for each in explained["operators"] if each["kind"] == "retrieve"]
+    expected = [
+        (lane["label"], str(found["rank"]))
+        for delivered in explained["ranking"]
+        for lane in lanes
+        for found in lane["output"]
+        if found["id"] == delivered["id"]
+    ]
+    table = demo.get(f"/traces/{trace}").text.partition('id="delivered"')[2].partition("</table>")[0]
+    assert re.findall(r"<span>(\w+) <b>(\d+)</b></span>", table) == expected != []

@@ -292,6 +292,14 @@ def test_doc_is_hashed_as_the_trace_was():
     assert result.lost[0].operator == "acl"
 
 
+def test_doc_is_matched_to_a_hashed_id_that_only_a_recorded_cut_has():
+    passage = "the quick brown fox jumps over the dog"
+    [hashed] = explained(lane("one", [passage]), "", doc=passage).ranking
+    cut = edit_call("one", cut=Ranking([hashed.id]))
+    result = explained(lane("one", ["another passage, long enough to be hashed"]), "", doc=passage, edit=cut)
+    assert [(each.id, each.cause) for each in result.lost] == [(hashed.id, "never_retrieved")]
+
+
 def test_random_pipelines_blame_whoever_really_dropped_each_document():
     """The oracle notes every loss as the pipeline runs. Lanes are disjoint, so each document is lost once."""
     seen = Counter()
