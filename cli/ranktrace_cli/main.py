@@ -1,13 +1,14 @@
 """The command table, and the one place where errors become exit codes.
 
-A command's module, and Typer, are imported only once the command is chosen.
+Typer is imported only once a command is chosen, and the command's module only once its arguments have been parsed.
 """
 
 from __future__ import annotations
 
 import contextlib
-import importlib
+import pkgutil
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ _BAD_INPUT, _CRASHED, _INTERRUPTED, _BROKEN_PIPE = 2, 70, 130, 141
 """None is a verdict of the gate, as Python's and Typer's own 1 is."""
 
 # Under each task, `MODULE:FUNCTION` in `ranktrace_cli.commands`, and its line in `ranktrace --help`.
+# The function `runs` is given a `ranktrace_cli.arguments.RunsArgs`, and so on.
 _TASKS = {
     "Start here": {
         "demo:demo": "Find and fix a planted flaw, with no data, model or network.",
@@ -24,7 +26,7 @@ _TASKS = {
     },
     "Trace your pipeline": {
         "integrate:integrate": "Add the decorators to a project, and verify them.",
-        "serve:mcp": "Offer ranktrace to a coding agent.",
+        "mcp:mcp": "Offer ranktrace to a coding agent.",
         "store:import_": "Store the searches in other instrumentation's OTLP files.",
     },
     "Evaluate and diagnose": {
@@ -65,13 +67,16 @@ _TASKS = {
         "store:export": "Write the SQL views as Parquet files.",
     },
 }
+_SUBCOMMANDS = {"difficulty": ("train", "report", "predict")}
+_EXTRAS = {"integrate": ("libcst",), "mcp": ("mcp", "libcst")}
+"""The modules that a command needs from the extra of its name."""
 
 
 def _name(entry: str) -> str:
     return entry.partition(":")[2].rstrip("_")
 
 
-COMMANDS = {_name(entry): entry for entries in _TASKS.values() for entry in entries}
+COMMANDS = {_name(entry): (entry, line) for entries in _TASKS.values() for entry, line in entries.items()}
 
 
 def application(name: str) -> typer.Typer:
@@ -80,8 +85,7 @@ def application(name: str) -> typer.Typer:
 
     from ranktrace_cli.help import Command, Group
 
-    module, _, attribute = COMMANDS[name].partition(":")
-    found = getattr(importlib.import_module(f"ranktrace_cli.commands.{module}"), attribute)
+    entry, line = COMMANDS[name]
     app = typer.Typer(
         add_completion=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
@@ -89,14 +93,30 @@ def application(name: str) -> typer.Typer:
         # A traceback's locals would show unredacted queries.
         pretty_exceptions_enable=False,
     )
-    if isinstance(found, typer.Typer):
-        app.callback(cls=Group, help=found.info.help, no_args_is_help=True)(lambda: None)
-        for each in found.registered_commands:
-            assert each.callback is not None
-            app.command(cls=Command)(each.callback)
+    if name in _SUBCOMMANDS:
+        app.callback(cls=Group, help=line, no_args_is_help=True)(lambda: None)
+        for part in _SUBCOMMANDS[name]:
+            app.command(part, cls=Command)(_callback(f"{entry}_{part}"))
     else:
-        app.command(cls=Command)(found)
+        app.command(name, cls=Command)(_callback(entry))
     return app
+
+
+def _callback(entry: str) -> Callable[..., None]:
+    """What Typer reads a command's options from, and calls with their values."""
+    from ranktrace_cli import arguments
+
+    name = _name(entry)
+    declared = getattr(arguments, name.title().replace("_", "") + "Args")
+
+    def run(**values: object) -> None:
+        from ranktrace.internal import require_extra
+
+        require_extra(name, *_EXTRAS.get(name, ()))
+        pkgutil.resolve_name(f"ranktrace_cli.commands.{entry}")(declared(**values))
+
+    run.__doc__, run.__signature__ = declared.__doc__, declared.signature()  # type: ignore[attr-defined]
+    return run
 
 
 def _overview() -> str:

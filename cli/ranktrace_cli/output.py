@@ -7,10 +7,10 @@ import re
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from ranktrace_evaluation.sections import Section
+from ranktrace_dashboard.strict_json import dumps
+from ranktrace_evaluation.formats import counted
+from ranktrace_evaluation.sections import Section
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -31,8 +31,6 @@ def warn(text: str) -> None:
 
 def emit(result: object) -> None:
     """Print a dataclass or mapping as strict JSON."""
-    from ranktrace_dashboard.strict_json import dumps
-
     print(dumps(result))
 
 
@@ -70,6 +68,12 @@ def show_sections(sections: Iterable[Section]) -> None:
         sys.stdout.flush()
         for warning in section.warnings:
             warn(warning)
+
+
+def say_workers(workers: int | None, *, timed: bool = False) -> None:
+    if workers:
+        times = ", and was timed there" if timed else ""
+        say(f"\nRan on {counted(workers, 'Ray worker')}{times}.")
 
 
 def command(*words: str, db: str | None) -> str:

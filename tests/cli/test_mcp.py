@@ -13,8 +13,8 @@ from mcp import Client, StdioServerParameters
 
 import ranktrace as rt
 from ranktrace._errors import InputError
-from ranktrace_cli.mcp.server import build
-from ranktrace_cli.mcp.tools import HELD, Pages, Tools
+from ranktrace_cli.commands.mcp import build
+from ranktrace_cli.mcp_tools import HELD, Pages, Tools
 from ranktrace_cli.project import Project
 from ranktrace_collector import open_store
 from ranktrace_evaluation import evaluate

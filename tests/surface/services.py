@@ -6,8 +6,8 @@ from pathlib import Path
 
 import httpx
 
-from ranktrace_cli.mcp.server import build
-from ranktrace_cli.mcp.tools import Tools
+from ranktrace_cli.commands.mcp import build
+from ranktrace_cli.mcp_tools import Tools
 from ranktrace_cli.project import Project
 from ranktrace_collector.server.app import serving
 from ranktrace_collector.server.auth import Access

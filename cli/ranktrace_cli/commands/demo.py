@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 import textwrap
-from typing import TYPE_CHECKING
 
-from ranktrace_cli.options import Db, Json
+from ranktrace_cli.arguments import DemoArgs
 from ranktrace_cli.output import command, emit, say, table, warn, working
-
-if TYPE_CHECKING:
-    from ranktrace_experiments.demo.tour import Tour
+from ranktrace_collector import is_collector
+from ranktrace_experiments.demo.tour import Tour, tour
 
 _WIDTH = 100
 _INDENT = "   "
 
 
-def demo(db: Db = None, json: Json = False) -> None:
-    """Start here: trace a two-hop search over a synthetic wiki, find what loses its answers, and fix it."""
+def demo(args: DemoArgs) -> None:
     with working("searching") as progress:
-        from ranktrace_experiments.demo.tour import tour
-
-        result = tour(db, progress)
-    if json:
+        result = tour(args.db, progress)
+    if args.json:
         emit(result)
     else:
         _show_loss(result)
         _show_fix(result)
-        _show_next(result, db)
+        _show_next(result, args.db)
     for warning in dict.fromkeys([*result.before.warnings, *result.after.warnings]):
         warn(warning)
     if not result.searches:
@@ -80,8 +75,6 @@ def _show_fix(result: Tour) -> None:
 
 
 def _show_next(result: Tour, db: str | None) -> None:
-    from ranktrace_collector import is_collector
-
     run = result.before.name
     say()
     traffic = f", and {result.searches:,} unlabelled searches of {result.service}" if result.searches else ""

@@ -4,64 +4,40 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ranktrace_cli.options import Db, Json
+from ranktrace.internal import InputError
+from ranktrace_cli.arguments import PHASES, IntegrateArgs
+from ranktrace_cli.integrate import apply, plan
+from ranktrace_cli.integrate.apply import Preview
+from ranktrace_cli.integrate.probe import Probe
+from ranktrace_cli.integrate.verify import Verification, verify
 from ranktrace_cli.output import command, emit, show_sections
+from ranktrace_cli.project import Project
+from ranktrace_evaluation.formats import number
+from ranktrace_evaluation.sections import Section, Table
 
-if TYPE_CHECKING:
-    from ranktrace_cli.integrate.apply import Preview
-    from ranktrace_cli.integrate.verify import Verification
-    from ranktrace_evaluation.sections import Section
-
-_PHASES = ("plan", "diff", "apply", "verify", "revert")
 _COLUMNS = ("function", "confidence", "reason")
 
 
-def integrate(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="The project's folder. Nothing outside it is edited.")],
-    phase: Annotated[str, typer.Argument(metavar="[PHASE]", help=f"One of: {', '.join(_PHASES)}.")] = "plan",
-    call: Annotated[
-        str | None, typer.Option(metavar="MODULE:CALLABLE", help="For plan and verify: run real searches with this.")
-    ] = None,
-    query: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="A query for --call. Repeatable.")] = None,
-    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="For all of --call, with its import.")] = 300,
-    force: Annotated[bool, typer.Option("--force", help="For plan: replace a plan that you have edited.")] = False,
-    db: Db = None,
-    json: Json = False,
-) -> None:
-    """Instrument a project: plan the decorators, apply them, verify them on real traces, or revert.
-
-    verify exits 0 if the project is ready, and 1 if not.
-    """
-    from ranktrace.internal import InputError, require_extra
-    from ranktrace_evaluation.sections import Section
-
-    require_extra("integrate", "libcst")
-    from ranktrace_cli.integrate import apply, plan
-    from ranktrace_cli.integrate.probe import Probe
-    from ranktrace_cli.project import Project
-
-    if phase not in _PHASES or (str(path) in _PHASES and not path.is_dir()):
-        raise InputError(f"give the folder and then one of {', '.join(_PHASES)}, as in `ranktrace integrate . apply`.")
-    project, probe = Project.at(path), Probe.of(call, query or (), timeout)
-    if (probe and phase not in ("plan", "verify")) or (force and phase != "plan"):
-        raise InputError(f"{phase} takes no {'--force' if force else '--call'}. Leave it out.")
-    if phase == "verify":
-        from ranktrace_cli.integrate.verify import verify
-
-        verified = verify(project, probe, db)
-        emit(verified) if json else show_sections(_verification(verified))
+def integrate(args: IntegrateArgs) -> None:
+    if args.phase not in PHASES or (str(args.path) in PHASES and not args.path.is_dir()):
+        raise InputError(f"give the folder and then one of {', '.join(PHASES)}, as in `ranktrace integrate . apply`.")
+    project, probe = Project.at(args.path), Probe.of(args.call, args.query or (), args.timeout)
+    if (probe and args.phase not in ("plan", "verify")) or (args.force and args.phase != "plan"):
+        raise InputError(f"{args.phase} takes no {'--force' if args.force else '--call'}. Leave it out.")
+    if args.phase == "verify":
+        verified = verify(project, probe, args.db)
+        emit(verified) if args.json else show_sections(_verification(verified))
         raise typer.Exit(0 if verified.ready else 1)
-    if phase in ("plan", "diff"):
-        preview = plan.plan(project, probe, force=force) if phase == "plan" else apply.preview(project)
-        emit(preview) if json else show_sections(_preview(preview, path))
+    if args.phase in ("plan", "diff"):
+        preview = plan.plan(project, probe, force=args.force) if args.phase == "plan" else apply.preview(project)
+        emit(preview) if args.json else show_sections(_preview(preview, args.path))
     else:
-        changed = apply.apply(project) if phase == "apply" else apply.revert(project)
-        then = [f"Run some searches, then: {_command(path, 'verify')}"] if phase == "apply" else []
-        emit(changed) if json else show_sections([Section("", [changed.summary], changed.files, notes=then)])
+        changed = apply.apply(project) if args.phase == "apply" else apply.revert(project)
+        then = [f"Run some searches, then: {_command(args.path, 'verify')}"] if args.phase == "apply" else []
+        emit(changed) if args.json else show_sections([Section("", [changed.summary], changed.files, notes=then)])
 
 
 def _command(path: Path, phase: str) -> str:
@@ -69,8 +45,6 @@ def _command(path: Path, phase: str) -> str:
 
 
 def _preview(result: Preview, path: Path) -> Iterator[Section]:
-    from ranktrace_evaluation.sections import Section, Table
-
     rows = [
         (str(e["name"]), str(e.get("kind", "pipeline") or "?"), *(str(e[key] or "") for key in _COLUMNS))
         for e in (*result.pipelines, *result.operators)
@@ -85,9 +59,6 @@ def _preview(result: Preview, path: Path) -> Iterator[Section]:
 
 
 def _verification(result: Verification) -> Iterator[Section]:
-    from ranktrace_evaluation.formats import number
-    from ranktrace_evaluation.sections import Section, Table
-
     yield Section(sentences=[result.summary])
     yield Section("To mend", items=result.problems)
     rows = [

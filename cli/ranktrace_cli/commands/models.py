@@ -3,86 +3,57 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
 
-import typer
-
-from ranktrace_cli import options
-from ranktrace_cli.options import Db, Json
+from ranktrace.internal import InputError
+from ranktrace_cli.arguments import (
+    AnswersArgs,
+    DifficultyPredictArgs,
+    DifficultyReportArgs,
+    DifficultyTrainArgs,
+    JudgeArgs,
+    ModelArgs,
+)
 from ranktrace_cli.output import command, emit, show_sections, warn, working
+from ranktrace_evaluation import formats
+from ranktrace_evaluation.datasets import read_queries
+from ranktrace_evaluation.datasets.files import open_text
+from ranktrace_evaluation.sections import Section, Table
+from ranktrace_experiments.answers import AnswerScores, RunAnswers, score_answers
+from ranktrace_experiments.difficulty import Difficulty, predict_difficulty, train_difficulty
+from ranktrace_experiments.difficulty import difficulty_report as report_difficulty
+from ranktrace_experiments.difficulty.model import Predictions
+from ranktrace_experiments.labels import Judging
+from ranktrace_experiments.labels import judge as judge_runs
+from ranktrace_integrations.language_models import LanguageModel, Usage
 
-if TYPE_CHECKING:
-    from ranktrace_evaluation.sections import Section
-    from ranktrace_experiments.answers import AnswerScores, RunAnswers
-    from ranktrace_experiments.difficulty import Difficulty
-    from ranktrace_experiments.difficulty.model import Predictions
-    from ranktrace_experiments.labels import Judging
-
-
-difficulty = typer.Typer(help="Predict from its text whether a query will be hard.", no_args_is_help=True)
-_Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's name or id.")]
 _FEATURES_SHOWN = 6
 
 
-def judge(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs' names or ids, or one sweep's.")],
-    model: Annotated[str, options.MODEL],
-    depth: Annotated[int, typer.Option(metavar="N", help="Judge each run's top N.")] = 10,
-    only_unjudged: Annotated[
-        bool, typer.Option("--only-unjudged", help="Keep people's judgments, and fill the gaps.")
-    ] = False,
-    prompt: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Your own, with {query} and {document} in it.")
-    ] = None,
-    metric: Annotated[
-        list[str] | None, typer.Option("--metric", metavar="M", help="Such as ndcg@10, for the copies. Repeatable.")
-    ] = None,
-    dataset: options.Dataset = None,
-    split: options.Split = "test",
-    queries: options.QueryTexts = None,
-    corpus: options.Corpus = None,
-    base_url: options.BaseUrl = None,
-    api_key_env: options.KeyEnv = None,
-    max_tokens: options.MaxTokens = None,
-    input_price: options.InputPrice = None,
-    output_price: options.OutputPrice = None,
-    concurrency: options.Concurrency = 4,
-    no_cache: options.NoCache = False,
-    db: Db = None,
-    json: Json = False,
-) -> None:
-    """Have a language model label the runs' top results, and store a model-labelled copy of each run."""
-    from ranktrace_evaluation.datasets.files import open_text
-    from ranktrace_experiments.labels import judge as judge_runs
-
+def judge(args: JudgeArgs) -> None:
     template = None
-    if prompt is not None:
-        with open_text(prompt) as file:
+    if args.prompt is not None:
+        with open_text(args.prompt) as file:
             template = file.read()
     with working("judging") as progress:
         result = judge_runs(
-            runs,
-            options.language_model(model, base_url, api_key_env, max_tokens, input_price, output_price, no_cache),
-            dataset=dataset,
-            split=split,
-            queries=queries,
-            corpus=corpus,
-            depth=depth,
-            only_unjudged=only_unjudged,
+            args.runs,
+            _language_model(args.model, args),
+            dataset=args.dataset,
+            split=args.split,
+            queries=args.queries,
+            corpus=args.corpus,
+            depth=args.depth,
+            only_unjudged=args.only_unjudged,
             prompt=template,
-            metrics=metric,
-            concurrency=concurrency,
-            db=db,
+            metrics=args.metric,
+            concurrency=args.concurrency,
+            db=args.db,
             progress=progress,
         )
-    _show(result, _label_sections(result, db), json)
+    _show(result, _label_sections(result, args.db), args.json)
 
 
 def _label_sections(result: Judging, db: str | None) -> Iterator[Section]:
-    from ranktrace_evaluation import formats
-    from ranktrace_evaluation.sections import Section, Table
-
     yield Section(sentences=[result.summary])
     first = next(iter(result.runs[0].metrics))
     rows = (
@@ -101,60 +72,28 @@ def _label_sections(result: Judging, db: str | None) -> Iterator[Section]:
     step = ["compare" if result.runs[1:] else "report", *(run.run for run in result.runs[:2])]
     step = ["tradeoffs", result.sweep] if result.sweep else step
     done = f"Labelled {result.labelled:,} of {result.labelled + result.unjudged:,} results."
-    yield Section(sentences=[f"{done} {options.spending(result.usage)}", f"Next: {command(*step, db=db)}"])
+    yield Section(sentences=[f"{done} {_spending(result.usage)}", f"Next: {command(*step, db=db)}"])
 
 
-def answers(
-    runs: options.Runs,
-    metric: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--metric",
-            metavar="M",
-            help="token_f1, exact_match, faithfulness, answer_relevancy, correctness, or MODULE:FUNCTION. Repeatable.",
-        ),
-    ] = None,
-    dataset: options.Dataset = None,
-    split: options.Split = "test",
-    queries: options.QueryTexts = None,
-    corpus: options.Corpus = None,
-    model: Annotated[str | None, options.MODEL] = None,
-    base_url: options.BaseUrl = None,
-    api_key_env: options.KeyEnv = None,
-    max_tokens: options.MaxTokens = None,
-    input_price: options.InputPrice = None,
-    output_price: options.OutputPrice = None,
-    concurrency: options.Concurrency = 4,
-    no_cache: options.NoCache = False,
-    db: Db = None,
-    json: Json = False,
-) -> None:
-    """Score the answers of runs that end in a `generate` operator, with their tokens and cost."""
-    from ranktrace_evaluation.sections import Section
-    from ranktrace_experiments.answers import score_answers
-
-    settings = base_url, api_key_env, max_tokens, input_price, output_price, no_cache
+def answers(args: AnswersArgs) -> None:
     with working("judging") as progress:
         result = score_answers(
-            runs,
-            metric,
-            model=None if model is None else options.language_model(model, *settings),
-            dataset=dataset,
-            split=split,
-            queries=queries,
-            corpus=corpus,
-            concurrency=concurrency,
-            db=db,
+            args.runs,
+            args.metric,
+            model=None if args.model is None else _language_model(args.model, args),
+            dataset=args.dataset,
+            split=args.split,
+            queries=args.queries,
+            corpus=args.corpus,
+            concurrency=args.concurrency,
+            db=args.db,
             progress=progress,
         )
-    spent = Section(sentences=[options.spending(result.usage)] if result.usage.replies else [])
-    _show(result, [*(section for run in result.runs for section in _answer_sections(run)), spent], json)
+    spent = Section(sentences=[_spending(result.usage)] if result.usage.replies else [])
+    _show(result, [*(section for run in result.runs for section in _answer_sections(run)), spent], args.json)
 
 
 def _answer_sections(run: RunAnswers) -> Iterator[Section]:
-    from ranktrace_evaluation import formats
-    from ranktrace_evaluation.sections import Section, Table
-
     failed = f", of which {run.failed:,} failed and scored zero" if run.failed else ""
     yield Section(sentences=[f"{run.name} has {formats.queries(run.n)}{failed}."])
     rows = (
@@ -181,55 +120,24 @@ def _answer_sections(run: RunAnswers) -> Iterator[Section]:
     yield Section(sentences=notes)
 
 
-@difficulty.command()
-def train(
-    run: _Run,
-    metric: Annotated[
-        str | None, typer.Option(metavar="M", help="The metric that says what is hard.", show_default="the run's first")
-    ] = None,
-    below: Annotated[float, typer.Option(metavar="X", help="A query is hard if it scores less than this.")] = 0.5,
-    db: Db = None,
-    json: Json = False,
-) -> None:
-    """Learn which of a run's queries are hard, and keep the model for every run on its dataset."""
-    from ranktrace_experiments.difficulty import train_difficulty
-
-    _show_difficulty(train_difficulty(run, metric=metric, below=below, db=db), json)
+def difficulty_train(args: DifficultyTrainArgs) -> None:
+    _show_difficulty(train_difficulty(args.run, metric=args.metric, below=args.below, db=args.db), args.json)
 
 
-@difficulty.command()
-def report(run: _Run, db: Db = None, json: Json = False) -> None:
-    """Show how good the model is, and this run's recall by predicted difficulty."""
-    from ranktrace_experiments.difficulty import difficulty_report
-
-    _show_difficulty(difficulty_report(run, db=db), json)
+def difficulty_report(args: DifficultyReportArgs) -> None:
+    _show_difficulty(report_difficulty(args.run, db=args.db), args.json)
 
 
-@difficulty.command()
-def predict(
-    run: _Run,
-    texts: Annotated[
-        list[str] | None, typer.Argument(metavar="[QUERY]...", help="By default, the run's own queries.")
-    ] = None,
-    queries: Annotated[Path | None, typer.Option(metavar="FILE", help="A file of queries.")] = None,
-    db: Db = None,
-    json: Json = False,
-) -> None:
-    """Give the chance that each query is hard, by the model of this run's dataset."""
-    from ranktrace.internal import InputError
-    from ranktrace_evaluation.datasets import read_queries
-    from ranktrace_evaluation.sections import Section, Table
-    from ranktrace_experiments.difficulty import predict_difficulty
-
-    if texts and queries:
+def difficulty_predict(args: DifficultyPredictArgs) -> None:
+    if args.texts and args.queries:
         raise InputError("queries were given both as text and with --queries. Choose one.")
-    asked = {query.id: query.text for query in read_queries(queries)} if queries else texts or None
-    found = predict_difficulty(run, asked, db=db)
+    asked = {query.id: query.text for query in read_queries(args.queries)} if args.queries else args.texts or None
+    found = predict_difficulty(args.run, asked, db=args.db)
     rows = (
         {"id": each.query_id or "", "P(hard)": f"{each.probability:.2f}", "bucket": each.bucket, "query": each.query}
         for each in found.predictions
     )
-    _show(found, [Section(table=Table.of(rows, text=["id", "bucket", "query"]))], json)
+    _show(found, [Section(table=Table.of(rows, text=["id", "bucket", "query"]))], args.json)
 
 
 def _show_difficulty(result: Difficulty, as_json: bool) -> None:
@@ -237,9 +145,6 @@ def _show_difficulty(result: Difficulty, as_json: bool) -> None:
 
 
 def _difficulty_sections(result: Difficulty) -> Iterator[Section]:
-    from ranktrace_evaluation import formats
-    from ranktrace_evaluation.sections import Section, Table
-
     found = result.validation
     left_out = f"; {found.left_out:,} more were left out" if found.left_out else ""
     hard = f"{found.hard:,} of {found.n:,} queries in run {result.trained_on} are hard"
@@ -259,6 +164,29 @@ def _difficulty_sections(result: Difficulty) -> Iterator[Section]:
     ]
     header = ("predicted", "queries", f"recall@{result.k}", "95% interval")
     yield Section(table=Table(header, rows, (1, 2, 3)), warnings=result.warnings)
+
+
+def _language_model(name: str, args: ModelArgs) -> LanguageModel:
+    return LanguageModel(
+        name,
+        base_url=args.base_url,
+        api_key_env=args.api_key_env,
+        max_tokens=args.max_tokens,
+        input_price=args.input_price,
+        output_price=args.output_price,
+        cache=not args.no_cache,
+    )
+
+
+def _spending(usage: Usage) -> str:
+    text = f"The judge gave {formats.counted(usage.replies, 'reply', 'replies')}"
+    if usage.cached == usage.replies:
+        return f"{text}, all from the cache."
+    text += f", {usage.cached:,} from the cache" if usage.cached else ""
+    if usage.input_tokens is None or usage.output_tokens is None:
+        return f"{text}; the service did not count its tokens."
+    cost = "" if usage.cost is None else f", at a cost of {formats.amount(usage.cost)}"
+    return f"{text}; it read {usage.input_tokens:,} tokens and wrote {usage.output_tokens:,}{cost}."
 
 
 def _show(result: Judging | AnswerScores | Predictions, sections: Iterable[Section], as_json: bool) -> None:

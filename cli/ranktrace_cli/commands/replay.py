@@ -2,144 +2,83 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+import ranktrace_replay
+from ranktrace.internal import InputError
+from ranktrace_cli.arguments import AttributeArgs, ReplayArgs, SuggestArgs, WhatIfArgs
+from ranktrace_cli.output import emit, say_workers, show_sections, working
+from ranktrace_cli.units import moment
+from ranktrace_replay import Code, Traffic, report
+from ranktrace_replay.change import parse_settings
 
-import typer
 
-from ranktrace_cli import options
-from ranktrace_cli.options import Db, Json, Ray, say_workers
-from ranktrace_cli.output import emit, show_sections, working
-
-
-def replay(
-    run: options.Run = None,
-    without: Annotated[list[str] | None, typer.Option(metavar="OP", help="Remove this operator. Repeatable.")] = None,
-    set: Annotated[
-        list[str] | None, typer.Option(metavar="OP.PARAM=V", help="Set a parameter, as in fusion.k=50. Repeatable.")
-    ] = None,
-    metric: Annotated[
-        list[str] | None, typer.Option(metavar="M", help="Repeatable.", show_default="the run's first")
-    ] = None,
-    query: Annotated[
-        list[str] | None, typer.Option(metavar="ID", help="Answer only for this query, or production trace.")
-    ] = None,
-    live: options.Live = False,
-    audit: Annotated[
-        int, typer.Option(metavar="N", min=0, help="Check the offline answers against N live runs.", show_default=False)
-    ] = 0,
-    callable: options.Callable = None,
-    queries: options.Queries = None,
-    generate: options.Generate = False,
-    restart: options.Restart = False,
-    service: options.Service = None,
-    pipeline: options.Pipeline = None,
-    since: options.Since = None,
-    until: options.Until = None,
-    limit: options.Limit = None,
-    ray: Ray = None,
-    db: Db = None,
-    json: Json = False,
-) -> None:
-    """Replay traces with an operator removed or changed, and say how far the answer can be trusted."""
-    import ranktrace_replay
-    from ranktrace_replay import report
-    from ranktrace_replay.change import parse_settings
-
+def replay(args: ReplayArgs) -> None:
     with working("replaying") as progress:
         result = ranktrace_replay.replay(
-            options.source(run, service, pipeline, since, until, limit),
-            without=without or (),
-            set=parse_settings(set or ()),
-            metrics=metric,
-            only=query or None,
-            live=live,
-            audit=audit,
-            code=options.code(live or bool(audit), callable, queries, generate, restart),
-            ray=ray,
-            db=db,
+            _source(args),
+            without=args.without or (),
+            set=parse_settings(args.set or ()),
+            metrics=args.metric,
+            only=args.query or None,
+            live=args.live,
+            audit=args.audit,
+            code=_code(args, runs_code=args.live or bool(args.audit)),
+            ray=args.ray,
+            db=args.db,
             progress=progress,
         )
-    if json:
+    if args.json:
         emit(result)
     else:
         show_sections(report.replay_sections(result))
         say_workers(result.workers)
 
 
-def attribute(
-    run: options.Run = None,
-    metric: options.OneMetric = None,
-    by: Annotated[
-        list[str] | None, typer.Option(metavar="KEY", help="Slice by this key of the queries' metadata.")
-    ] = None,
-    live: options.Live = False,
-    callable: options.Callable = None,
-    queries: options.Queries = None,
-    generate: options.Generate = False,
-    restart: options.Restart = False,
-    service: options.Service = None,
-    pipeline: options.Pipeline = None,
-    since: options.Since = None,
-    until: options.Until = None,
-    limit: options.Limit = None,
-    ray: Ray = None,
-    db: Db = None,
-    json: Json = False,
-) -> None:
-    """Show what each operator earns: the effect of removing it alone, and its Shapley value."""
-    import ranktrace_replay
-    from ranktrace_replay import report
-
+def attribute(args: AttributeArgs) -> None:
     with working("attributing") as progress:
         result = ranktrace_replay.attribute(
-            options.source(run, service, pipeline, since, until, limit),
-            metric=metric,
-            by=by or (),
-            live=live,
-            code=options.code(live, callable, queries, generate, restart),
-            ray=ray,
-            db=db,
+            _source(args),
+            metric=args.metric,
+            by=args.by or (),
+            live=args.live,
+            code=_code(args, runs_code=args.live),
+            ray=args.ray,
+            db=args.db,
             progress=progress,
         )
-    if json:
+    if args.json:
         emit(result)
     else:
         show_sections(report.attribution_sections(result))
         say_workers(result.workers)
 
 
-def suggest(
-    run: options.Run = None,
-    metric: options.OneMetric = None,
-    margin: Annotated[float, typer.Option(metavar="X", help="The loss that a faster change must rule out.")] = 0.02,
-    live: options.Live = False,
-    callable: options.Callable = None,
-    queries: options.Queries = None,
-    generate: options.Generate = False,
-    restart: options.Restart = False,
-    service: options.Service = None,
-    pipeline: options.Pipeline = None,
-    since: options.Since = None,
-    until: options.Until = None,
-    limit: options.Limit = None,
-    db: Db = None,
-    json: Json = False,
-) -> None:
-    """Look for one change that raises the metric, or saves time without harm; confirm it on held-out queries."""
-    import ranktrace_replay
-    from ranktrace_replay import report
-
+def suggest(args: SuggestArgs) -> None:
     with working("searching") as progress:
         result = ranktrace_replay.suggest(
-            options.source(run, service, pipeline, since, until, limit),
-            metric=metric,
-            margin=margin,
-            live=live,
-            code=options.code(live, callable, queries, generate, restart),
-            db=db,
+            _source(args),
+            metric=args.metric,
+            margin=args.margin,
+            live=args.live,
+            code=_code(args, runs_code=args.live),
+            db=args.db,
             progress=progress,
         )
-    if json:
+    if args.json:
         emit(result)
     else:
         show_sections(report.suggestions_sections(result))
+
+
+def _source(args: WhatIfArgs) -> str | Traffic:
+    since, until = moment(args.since, "--since"), moment(args.until, "--until")
+    traffic = Traffic(service=args.service, pipeline=args.pipeline, since=since, until=until, limit=args.limit)
+    if (args.run is None) == (traffic == Traffic()):
+        raise InputError("name either a run, or production traces by --service, --pipeline, --since or --limit.")
+    return traffic if args.run is None else args.run
+
+
+def _code(args: WhatIfArgs, *, runs_code: bool) -> Code:
+    chosen = Code(callable=args.callable, queries=args.queries, generate=args.generate, restart=args.restart)
+    if chosen != Code() and not runs_code:
+        raise InputError("--callable, --queries, --generate and --restart are for running the real code. Add --live.")
+    return chosen

@@ -4,43 +4,29 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
-import typer
-
-from ranktrace_cli.options import Db, Json
+from ranktrace.internal import InputError
+from ranktrace_cli.arguments import ExplainArgs, ReportArgs, RunsArgs
 from ranktrace_cli.output import command, emit, printable, say, show_sections, warn
+from ranktrace_collector import open_store
+from ranktrace_dashboard.strict_json import dumps, plain
+from ranktrace_evaluation import formats, sections
+from ranktrace_evaluation.diagnosis import explain as _explain
+from ranktrace_evaluation.diagnosis.explain import Explanation, OperatorView
+from ranktrace_evaluation.files import save
+from ranktrace_evaluation.reports import tables
+from ranktrace_evaluation.reports.summary import Evaluation
+from ranktrace_evaluation.reports.text import background, figures, time_and_cost
+from ranktrace_evaluation.sections import Section, Table
 
-if TYPE_CHECKING:
-    from ranktrace_evaluation.diagnosis.explain import Explanation, OperatorView
-    from ranktrace_evaluation.reports.summary import Evaluation
-    from ranktrace_evaluation.sections import Section
-
-_Metrics = Annotated[
-    list[str] | None, typer.Option("--metric", metavar="M", help="Any metric, from the stored rankings. Repeatable.")
-]
-_Markdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown.")]
 _SHOWN_METRICS = 3
 _SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html", ".trec": "trec", ".run": "trec"}
 
 
-def runs(
-    names: Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="Only these, in this order.")] = None,
-    metric: _Metrics = None,
-    tag: Annotated[list[str] | None, typer.Option("--tag", metavar="TAG", help="Only runs with this tag.")] = None,
-    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the newest N.")] = None,
-    csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
-    markdown: _Markdown = False,
-    db: Db = None,
-    json: Json = False,
-) -> None:
-    """List runs side by side, newest first."""
-    from ranktrace_evaluation import sections
-    from ranktrace_evaluation.reports import tables
-
-    form = _form(json=json, csv=csv, markdown=markdown)
-    found = tables.list_runs(names or (), metrics=metric, tags=tag or (), limit=limit, db=db)
+def runs(args: RunsArgs) -> None:
+    form = _form(json=args.json, csv=args.csv, markdown=args.markdown)
+    found = tables.list_runs(args.names or (), metrics=args.metric, tags=args.tag or (), limit=args.limit, db=args.db)
     rows = found.to_pylist()
     metrics = found.column_names[found.column_names.index("failed") + 1 : found.column_names.index("p50_ms")]
     if form == "json":
@@ -48,9 +34,10 @@ def runs(
     elif form == "csv":
         _print(tables.csv_text(found.column_names, rows))
     elif not rows:
-        say(f"No run has the tag {' and '.join(tag)}." if tag else "No runs yet. Make one with `ranktrace evaluate`.")
+        tags = " and ".join(args.tag or ())
+        say(f"No run has the tag {tags}." if args.tag else "No runs yet. Make one with `ranktrace evaluate`.")
     else:
-        section = _runs_section(rows, metrics if metric else metrics[:_SHOWN_METRICS])
+        section = _runs_section(rows, metrics if args.metric else metrics[:_SHOWN_METRICS])
         if form == "markdown":
             _print(sections.markdown([section]))
         else:
@@ -64,10 +51,6 @@ def _run_json(row: dict[str, Any], metrics: list[str]) -> dict[str, Any]:
 
 
 def _runs_section(runs: list[dict[str, Any]], metrics: list[str]) -> Section:
-    from ranktrace_evaluation import formats
-    from ranktrace_evaluation.reports.text import time_and_cost
-    from ranktrace_evaluation.sections import Section, Table
-
     labels = list(dict.fromkeys(run["labels"] for run in runs))
     rows = [
         {
@@ -88,55 +71,31 @@ def _runs_section(runs: list[dict[str, Any]], metrics: list[str]) -> Section:
 
 
 def show_run(result: Evaluation, db: str | None, *, every_metric: bool, more: Iterable[Section] = ()) -> None:
-    from ranktrace_evaluation.reports.text import figures
-    from ranktrace_evaluation.sections import Section
-
     misses = sorted(result.misses, key=lambda miss: miss.cause != "dropped")
     example = [f"See one: {command('explain', result.run, '--query', miss.example, db=db)}" for miss in misses[:1]]
     show_sections([*figures(result, every_metric=every_metric), *more, Section(sentences=example)])
 
 
-def report(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's name or id.")],
-    file: Annotated[
-        Path | None, typer.Argument(metavar="[FILE]", help="Write here, in the format that its suffix names.")
-    ] = None,
-    metric: _Metrics = None,
-    csv: Annotated[bool, typer.Option("--csv", help="CSV, one row a query.")] = False,
-    markdown: _Markdown = False,
-    html: Annotated[bool, typer.Option("--html", help="One page that works offline.")] = False,
-    trec: Annotated[bool, typer.Option("--trec", help="The rankings, as a TREC run.")] = False,
-    db: Db = None,
-    json: Json = False,
-) -> None:
-    """Show one run in full, or export it."""
-    from ranktrace.internal import InputError
-    from ranktrace_evaluation.files import save
-    from ranktrace_evaluation.reports import tables
-    from ranktrace_evaluation.reports.text import background
-
-    form = _form(json=json, csv=csv, markdown=markdown, html=html, trec=trec)
-    if file is not None and not (form := form or _SUFFIXES.get(file.suffix.lower())):
-        raise InputError(f"{file} does not name a format. Add --json, --csv, --markdown, --html or --trec.")
-    if metric and form in ("html", "trec"):
+def report(args: ReportArgs) -> None:
+    form = _form(json=args.json, csv=args.csv, markdown=args.markdown, html=args.html, trec=args.trec)
+    if args.file is not None and not (form := form or _SUFFIXES.get(args.file.suffix.lower())):
+        raise InputError(f"{args.file} does not name a format. Add --json, --csv, --markdown, --html or --trec.")
+    if args.metric and form in ("html", "trec"):
         raise InputError(f"--metric has no effect on --{form}. Leave it out.")
     if form is None:
-        found = tables.report(run, metrics=metric, db=db)
-        show_run(found.evaluation, db, every_metric=bool(metric), more=background(found.evaluation, found.manifest))
+        found = tables.report(args.run, metrics=args.metric, db=args.db)
+        more = background(found.evaluation, found.manifest)
+        show_run(found.evaluation, args.db, every_metric=bool(args.metric), more=more)
         for warning in found.evaluation.warnings:
             warn(warning)
-    elif file is None:
-        _print(_document(run, metric, db, form))
+    elif args.file is None:
+        _print(_document(args.run, args.metric, args.db, form))
     else:
-        save(file, [_document(run, metric, db, form)])
-        print(f"Wrote {printable(str(file))}.", file=sys.stderr)
+        save(args.file, [_document(args.run, args.metric, args.db, form)])
+        print(f"Wrote {printable(str(args.file))}.", file=sys.stderr)
 
 
 def _document(run: str, metrics: list[str] | None, db: str | None, form: str) -> str:
-    from ranktrace_collector import open_store
-    from ranktrace_dashboard.strict_json import dumps, plain
-    from ranktrace_evaluation.reports import tables
-
     if form == "html":
         from ranktrace_dashboard.run_page import run_html
 
@@ -149,8 +108,6 @@ def _document(run: str, metrics: list[str] | None, db: str | None, form: str) ->
 
 
 def _form(**flags: bool) -> str | None:
-    from ranktrace.internal import InputError
-
     chosen = [name for name, given in flags.items() if given]
     if len(chosen) > 1:
         raise InputError(f"--{chosen[0]} and --{chosen[1]} are two formats. Choose one.")
@@ -167,30 +124,15 @@ _ACCOUNTS = 10
 _TEXT = 80
 
 
-def explain(
-    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's name or id.")] = None,
-    query: Annotated[str | None, typer.Option(metavar="ID", help="A query of RUN.")] = None,
-    trace: Annotated[str | None, typer.Option(metavar="ID", help="Any trace, instead of RUN and --query.")] = None,
-    doc: Annotated[str | None, typer.Option(metavar="ID", help="Follow this document, judged or not.")] = None,
-    k: Annotated[
-        int | None, typer.Option(metavar="N", help="The last rank that counts.", show_default="the run's cut-off or 10")
-    ] = None,
-    db: Db = None,
-    json: Json = False,
-) -> None:
-    """Show which operator found, dropped or recovered each relevant document of one search."""
-    from ranktrace_evaluation.diagnosis import explain as _explain
-
-    result = _explain.explain(run, query, trace=trace, doc=doc, k=k, db=db)
-    if json:
+def explain(args: ExplainArgs) -> None:
+    result = _explain.explain(args.run, args.query, trace=args.trace, doc=args.doc, k=args.k, db=args.db)
+    if args.json:
         emit(result)
     else:
-        show_sections(_sections(result, doc=doc is not None))
+        show_sections(_sections(result, doc=args.doc is not None))
 
 
 def _sections(result: Explanation, *, doc: bool = False) -> Iterator[Section]:
-    from ranktrace_evaluation.sections import Section, Table
-
     margins = {each.id: f" {each.margin.sentence}" for each in result.documents if each.margin}
     # The summary of one document is its account.
     alone = len(result.documents) == 1
@@ -255,6 +197,4 @@ def _few(items: Sequence[str], prefix: str = "") -> str:
 
 
 def _quoted(text: str, most: int) -> str:
-    from ranktrace_evaluation.formats import shortened
-
-    return '"' + shortened(" ".join(text.split()), most) + '"'
+    return '"' + formats.shortened(" ".join(text.split()), most) + '"'

@@ -7,113 +7,81 @@ import shlex
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.markup import escape
 
-from ranktrace_cli.options import Db, Json, Ray, say_workers
-from ranktrace_cli.output import command, emit, printable, say, show_sections, warn, working
+from ranktrace.internal import InputError
+from ranktrace_cli.arguments import InitArgs, SweepArgs, TradeoffsArgs, WeighingArgs
+from ranktrace_cli.output import command, emit, printable, say, say_workers, show_sections, warn, working
+from ranktrace_dashboard.strict_json import plain
+from ranktrace_evaluation import formats
+from ranktrace_evaluation.files import save
+from ranktrace_evaluation.formats import counted
+from ranktrace_evaluation.reports.text import time_and_cost
+from ranktrace_evaluation.sections import Section, Table
+from ranktrace_experiments.sweeps.config import ConfigError, schema_text, write_starter
+from ranktrace_experiments.sweeps.plan import plan
+from ranktrace_experiments.sweeps.run import RunResult, SweepResult
+from ranktrace_experiments.sweeps.run import sweep as run_sweep
+from ranktrace_experiments.tradeoffs import weigh
+from ranktrace_experiments.tradeoffs.decision import check_limits
+from ranktrace_experiments.tradeoffs.results import StageEffect, SweptPipeline, Tradeoffs
 
-if TYPE_CHECKING:
-    from ranktrace_evaluation.sections import Section
-    from ranktrace_experiments.sweeps.run import RunResult, SweepResult
-    from ranktrace_experiments.tradeoffs.results import StageEffect, SweptPipeline, Tradeoffs
-
-
-Budget = Annotated[
-    float | None,
-    typer.Option("--latency-budget-ms", metavar="N", help="Choose among the pipelines whose p95 latency is within it."),
-]
-Csv = Annotated[Path | None, typer.Option("--csv", metavar="FILE", help="Write one row for each pipeline.")]
-Plot = Annotated[Path | None, typer.Option("--plot", metavar="FILE.svg", help="Draw quality against latency.")]
 _STANDINGS = {"undecided": "undecided against {}", "dominated": "dominated by {}", "unplaced": "not timed"}
 
 
-def sweep(
-    config: Annotated[str, typer.Argument(metavar="FILE.yaml", help="`ranktrace init` writes one.")],
-    dataset: Annotated[str | None, typer.Option(metavar="DIR", help="In place of the config's own.")] = None,
-    no_cache: Annotated[bool, typer.Option("--no-cache", help="Make every index and every call afresh.")] = False,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on from where the same sweep was stopped.")] = False,
-    budget: Budget = None,
-    csv: Csv = None,
-    plot: Plot = None,
-    ray: Ray = None,
-    db: Db = None,
-    json: Json = False,
-) -> None:
-    """Run the pipelines of a config on your data, and weigh their quality, latency and cost."""
-    from ranktrace_dashboard.strict_json import plain
-    from ranktrace_experiments.sweeps.run import sweep as run_sweep
-    from ranktrace_experiments.tradeoffs import weigh
-
-    _check_outputs(budget, csv, plot)
+def sweep(args: SweepArgs) -> None:
+    _check_outputs(args)
     with _bars() as progress:
         result = run_sweep(
-            config, dataset=dataset, cache=not no_cache, resume=resume, ray=ray, db=db, progress=progress
+            args.config,
+            dataset=args.dataset,
+            cache=not args.no_cache,
+            resume=args.resume,
+            ray=args.ray,
+            db=args.db,
+            progress=progress,
         )
-    weighed = None if result.unlabelled else weigh(result.sweep, latency_budget_ms=budget, db=db)
-    if json:
+    weighed = None if result.unlabelled else weigh(result.sweep, latency_budget_ms=args.latency_budget_ms, db=args.db)
+    if args.json:
         emit({**plain(weighed or {}), **plain(result)})
     else:
         show_sections(_tradeoff_sections(weighed) if weighed else _unlabelled_sections(result))
         say_workers(result.workers, timed=True)
-        report = command("report", result.runs[-1].run, db=db)
-        judge = command("judge", result.sweep, "--dataset", "DIR", "--model", "PROVIDER:NAME", db=db)
+        report = command("report", result.runs[-1].run, db=args.db)
+        judge = command("judge", result.sweep, "--dataset", "DIR", "--model", "PROVIDER:NAME", db=args.db)
         step = f"Each pipeline is a run, as in: {report}" if weighed else f"Next: {judge}"
         say(f"\nStored as sweep {result.name} ({result.sweep}). {step}")
     for warning in result.warnings:
         warn(warning)
     if weighed:
-        _write_outputs(weighed, csv, plot)
-    elif budget or csv or plot:
+        _write_outputs(weighed, args)
+    elif args.latency_budget_ms or args.csv or args.plot:
         warn("a budget, --csv and --plot need labels. Give them to `ranktrace tradeoffs` after `ranktrace judge`.")
 
 
-def tradeoffs(
-    sweep: Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep's name or id.")],
-    budget: Budget = None,
-    min_gain: Annotated[float, typer.Option(metavar="X", help="The least gain that is worth any more time.")] = 0.0,
-    metric: Annotated[
-        str | None, typer.Option(metavar="M", help="The metric that decides.", show_default="the sweep's first")
-    ] = None,
-    csv: Csv = None,
-    effects_csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write what each stage adds.")] = None,
-    plot: Plot = None,
-    db: Db = None,
-    json: Json = False,
-) -> None:
-    """Weigh a stored sweep's quality against its latency and cost."""
-    from ranktrace_experiments.tradeoffs import weigh
-
-    _check_outputs(budget, csv, plot, effects_csv)
-    result = weigh(sweep, metric=metric, latency_budget_ms=budget, min_gain=min_gain, db=db)
-    _write_outputs(result, csv, plot, effects_csv)
-    emit(result) if json else show_sections(_tradeoff_sections(result))
+def tradeoffs(args: TradeoffsArgs) -> None:
+    _check_outputs(args, args.effects_csv)
+    result = weigh(
+        args.sweep, metric=args.metric, latency_budget_ms=args.latency_budget_ms, min_gain=args.min_gain, db=args.db
+    )
+    _write_outputs(result, args, args.effects_csv)
+    emit(result) if args.json else show_sections(_tradeoff_sections(result))
 
 
-def init(
-    folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="Where to write.")] = Path(),
-    schema: Annotated[bool, typer.Option("--schema", help="Only print the JSON Schema of a config.")] = False,
-    json: Json = False,
-) -> None:
-    """Write starter configs for `sweep`, with sample data."""
-    from ranktrace_experiments.sweeps.config import schema_text, write_starter
-
-    if schema:
+def init(args: InitArgs) -> None:
+    if args.schema:
         print(schema_text(), end="")
         return
-    files = list(map(str, write_starter(folder.expanduser())))
-    if json:
+    files = list(map(str, write_starter(args.folder.expanduser())))
+    if args.json:
         emit({"files": files})
     else:
         say("\n".join([*(f"Wrote {file}" for file in files), "", f"Next: ranktrace sweep {shlex.quote(files[0])}"]))
 
 
 def check_config(config: str, dataset: str | None, as_json: bool) -> None:
-    from ranktrace_evaluation.formats import counted
-    from ranktrace_experiments.sweeps.config import ConfigError
-    from ranktrace_experiments.sweeps.plan import plan
-
     problems: tuple[str, ...] = ()
     pipelines, datasets = [], []
     try:
@@ -135,8 +103,6 @@ def check_config(config: str, dataset: str | None, as_json: bool) -> None:
 @contextlib.contextmanager
 def _bars() -> Iterator[Callable[[str, int, int], None]]:
     """One bar at a time, for whatever is being done."""
-    from rich.markup import escape
-
     with contextlib.ExitStack() as stack:
         shown, advance = "", stack.enter_context(working("checking"))
 
@@ -152,15 +118,12 @@ def _bars() -> Iterator[Callable[[str, int, int], None]]:
         yield progress
 
 
-def _check_outputs(budget: float | None, csv: Path | None, plot: Path | None, effects_csv: Path | None = None) -> None:
+def _check_outputs(args: WeighingArgs, effects_csv: Path | None = None) -> None:
     """Call this before any slow work."""
-    from ranktrace.internal import InputError
-    from ranktrace_experiments.tradeoffs.decision import check_limits
-
-    check_limits(budget)
-    if plot and plot.suffix.lower() != ".svg":
-        raise InputError(f"--plot writes SVG, and {plot} is not named so. End its name in .svg.")
-    files = [path.expanduser().resolve() for path in (csv, plot, effects_csv) if path]
+    check_limits(args.latency_budget_ms)
+    if args.plot and args.plot.suffix.lower() != ".svg":
+        raise InputError(f"--plot writes SVG, and {args.plot} is not named so. End its name in .svg.")
+    files = [path.expanduser().resolve() for path in (args.csv, args.plot, effects_csv) if path]
     for path in files:
         if path.is_dir() or not path.parent.is_dir():
             why = "it is a folder" if path.is_dir() else "its folder does not exist"
@@ -169,10 +132,9 @@ def _check_outputs(budget: float | None, csv: Path | None, plot: Path | None, ef
             raise InputError(f"{path} is named for two outputs. Give each its own file.")
 
 
-def _write_outputs(result: Tradeoffs, csv: Path | None, plot: Path | None, effects_csv: Path | None = None) -> None:
-    from ranktrace_evaluation.files import save
-
-    for path, text in ((csv, result.to_csv), (effects_csv, result.effects_to_csv), (plot, lambda: _plot(result))):
+def _write_outputs(result: Tradeoffs, args: WeighingArgs, effects_csv: Path | None = None) -> None:
+    outputs = (args.csv, result.to_csv), (effects_csv, result.effects_to_csv), (args.plot, lambda: _plot(result))
+    for path, text in outputs:
         if path:
             save(path, [text()])
             print(f"Wrote {printable(str(path))}.", file=sys.stderr)
@@ -185,8 +147,6 @@ def _plot(result: Tradeoffs) -> str:
 
 
 def _tradeoff_sections(result: Tradeoffs) -> Iterator[Section]:
-    from ranktrace_evaluation.sections import Section, Table
-
     yield Section(sentences=[result.verdict])
     for part in result.datasets:
         prefix = f"{part.dataset}: " if len(result.datasets) > 1 else ""
@@ -198,8 +158,6 @@ def _tradeoff_sections(result: Tradeoffs) -> Iterator[Section]:
 
 
 def _pipeline_row(pipeline: SweptPipeline, metric: str, choice: str | None) -> dict[str, str]:
-    from ranktrace_evaluation import formats
-
     return {
         "pipeline": pipeline.label,
         metric: formats.metric(pipeline.metrics[metric]),
@@ -212,15 +170,10 @@ def _pipeline_row(pipeline: SweptPipeline, metric: str, choice: str | None) -> d
 
 
 def _expense_cells(run: SweptPipeline | RunResult) -> dict[str, str]:
-    from ranktrace_evaluation import formats
-    from ranktrace_evaluation.reports.text import time_and_cost
-
     return {**time_and_cost(run.latency_ms, run.cost_per_1000), "failed": formats.number(run.failed or None)}
 
 
 def _effect_row(effect: StageEffect, metric: str) -> dict[str, str]:
-    from ranktrace_evaluation import formats
-
     return {
         "from": effect.before,
         "change": effect.change,
@@ -234,9 +187,6 @@ def _effect_row(effect: StageEffect, metric: str) -> dict[str, str]:
 
 
 def _unlabelled_sections(result: SweepResult) -> Iterator[Section]:
-    from ranktrace_evaluation.formats import counted
-    from ranktrace_evaluation.sections import Section, Table
-
     lacking = counted(result.unlabelled, "query has", "queries have")
     yield Section(sentences=[f"{lacking} no judgments, so quality is not known yet."])
     rows = ({"pipeline": run.label, **_expense_cells(run), "latency": run.latency} for run in result.runs)

@@ -5,51 +5,41 @@ import sys
 import time
 from collections.abc import Iterator
 from decimal import Decimal
+from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
-import typer
-
-from ranktrace_cli.options import Db, Json, local_time, milliseconds
+from ranktrace.internal import InputError
+from ranktrace_cli.arguments import HealthArgs, SqlArgs, TracesArgs
 from ranktrace_cli.output import command, emit, say, show_sections, table, warn
+from ranktrace_cli.units import local_time, milliseconds
+from ranktrace_collector import MAX_QUERY, Selection, TraceSummary, future_ms, open_store
+from ranktrace_dashboard import strict_json
+from ranktrace_evaluation import formats
+from ranktrace_evaluation.sections import Section, Table
 
-if TYPE_CHECKING:
-    from ranktrace_collector import TraceSummary
 
-
-def traces(
-    service: Annotated[str | None, typer.Option(metavar="NAME", help="Only this service's.")] = None,
-    pipeline: Annotated[str | None, typer.Option(metavar="NAME", help="Only this pipeline's.")] = None,
-    since: Annotated[str | None, typer.Option(metavar="AGE", help="Only the last 15m, 2h, 7d...")] = None,
-    limit: Annotated[int, typer.Option(min=0, max=100_000, metavar="N", help="How many to list.")] = 20,
-    db: Db = None,
-    as_json: Json = False,
-) -> None:
-    """List the newest traces."""
-    from ranktrace_collector import Selection, future_ms, open_store
-    from ranktrace_evaluation.sections import Section, Table
-
-    since_ms = None if since is None else time.time_ns() // 10**6 - milliseconds(since, "--since")
-    with open_store(db) as store:
-        total, found = store.summaries(Selection(service=service, pipeline=pipeline, since_ms=since_ms), limit)
+def traces(args: TracesArgs) -> None:
+    since_ms = None if args.since is None else time.time_ns() // 10**6 - milliseconds(args.since, "--since")
+    chosen = partial(Selection, service=args.service, pipeline=args.pipeline)
+    with open_store(args.db) as store:
+        total, found = store.summaries(chosen(since_ms=since_ms), args.limit)
         everything = total or store.summaries(Selection(), 0)[0]
-        future, _ = store.summaries(Selection(service=service, pipeline=pipeline, since_ms=future_ms() + 1), 0)
+        future, _ = store.summaries(chosen(since_ms=future_ms() + 1), 0)
     if future:
         warn(f"a sender's clock is fast: it dated {future:,} of the traces in the future, and those are listed last")
-    if as_json:
+    if args.json:
         return emit({"total": total, "traces": found})
     if not total:
         return say(f"None of the store's {everything:,} traces match." if everything else "The store has no traces.")
     shown = f"{len(found):,} of {total:,} shown."
     if found:
-        shown += f" Next: {command('explain', '--trace', found[0].id, db=db)}"
+        shown += f" Next: {command('explain', '--trace', found[0].id, db=args.db)}"
     listed = Table(("trace", "time", "service", "pipeline", "ms", "state", "query"), list(map(_row, found)), right=[4])
     show_sections([Section(table=listed), Section(sentences=[shown])])
 
 
-def _row(trace: "TraceSummary") -> list[str]:
-    from ranktrace_evaluation import formats
-
+def _row(trace: TraceSummary) -> list[str]:
     state = "failed" if trace.error is not None else "complete" if trace.complete else "incomplete"
     # A ranking that was made elsewhere has no time.
     took = formats.milliseconds(trace.milliseconds or None)
@@ -57,23 +47,14 @@ def _row(trace: "TraceSummary") -> list[str]:
     return [trace.id, local_time(trace.start_ns), trace.service, trace.pipeline, took, state, query]
 
 
-def health(
-    service: Annotated[str | None, typer.Option(metavar="NAME", help="Only this service.")] = None,
-    db: Db = None,
-    as_json: Json = False,
-) -> None:
-    """Show what each service recorded, sampled out and lost."""
-    from ranktrace.internal import InputError
-    from ranktrace_collector import open_store
-    from ranktrace_evaluation.sections import Section, Table
-
-    with open_store(db) as store:
+def health(args: HealthArgs) -> None:
+    with open_store(args.db) as store:
         known = store.health()
-    services = [each for each in known if service in (None, each.service)]
-    if service is not None and not services:
+    services = [each for each in known if args.service in (None, each.service)]
+    if args.service is not None and not services:
         names = ", ".join(each.service for each in known) or "none"
-        raise InputError(f"no service named {service!r} has sent anything; the store has: {names}")
-    if as_json:
+        raise InputError(f"no service named {args.service!r} has sent anything; the store has: {names}")
+    if args.json:
         return emit({"services": services})
     if not services:
         return say("No service has sent traces or health counts yet.")
@@ -92,41 +73,29 @@ _MAX_RESULT = 512 << 20
 _Pages = Iterator[list[tuple[Any, ...]]]
 
 
-def sql(
-    query: Annotated[str, typer.Argument(metavar="QUERY", help="One SELECT in DuckDB's SQL; - reads it from stdin.")],
-    limit: Annotated[int, typer.Option(min=0, metavar="N", help="Print at most this many rows; 0 for all.")] = 1000,
-    db: Db = None,
-    as_json: Json = False,
-) -> None:
-    """Query the views searches, operators, candidates and feedback."""
-    from ranktrace.internal import InputError
-    from ranktrace_collector import MAX_QUERY, open_store
-
-    query = sys.stdin.read(MAX_QUERY + 1) if query == "-" else query
+def sql(args: SqlArgs) -> None:
+    query = sys.stdin.read(MAX_QUERY + 1) if args.query == "-" else args.query
     batches, rows, size, truncated = [], 0, 0, False
     # The result is held as Arrow, so that the store is free again before a slow reader of the output is waited for.
-    with open_store(db) as store:
+    with open_store(args.db) as store:
         for batch in store.sql(query):
-            truncated = 0 < limit < rows + batch.num_rows
-            batches.append(batch.slice(0, limit - rows) if truncated else batch)
+            truncated = 0 < args.limit < rows + batch.num_rows
+            batches.append(batch.slice(0, args.limit - rows) if truncated else batch)
             rows, size = rows + batch.num_rows, size + batches[-1].nbytes
             if size > _MAX_RESULT:
                 raise InputError(f"the result is over {_MAX_RESULT >> 20} MiB; narrow it, or use `ranktrace export`")
             if truncated:
                 break
     if truncated:
-        warn(f"only the first {limit:,} rows are shown; --limit 0 shows all")
+        warn(f"only the first {args.limit:,} rows are shown; --limit 0 shows all")
     pages = (list(zip(*map(_values, batch.columns), strict=True)) for batch in batches if batch.num_rows)
-    if as_json:
+    if args.json:
         _print_json(batches[0].schema.names, pages, truncated)
     else:
         _print_table(batches[0].schema.names, pages)
 
 
 def _print_json(columns: list[str], pages: _Pages, truncated: bool) -> None:
-
-    from ranktrace_dashboard import strict_json
-
     texts = (strict_json.dumps(rows)[1:-1] for rows in pages)
     print(f'{{"columns": {json.dumps(columns)}, "rows": [{next(texts, "")}', end="")
     for text in texts:
@@ -136,7 +105,6 @@ def _print_json(columns: list[str], pages: _Pages, truncated: bool) -> None:
 
 def _print_table(columns: list[str], pages: _Pages) -> None:
     """Each page of some thousand rows is aligned by itself."""
-
     header = [columns]
     for rows in chain([next(pages, [])], pages):
         numbers = [i for i in range(len(columns)) if any(type(row[i]) in (int, float) for row in rows)]
@@ -146,8 +114,6 @@ def _print_table(columns: list[str], pages: _Pages) -> None:
 
 
 def _values(column: Any) -> list[Any]:
-    from ranktrace.internal import InputError
-
     try:
         return [_plain(value) for value in column.to_pylist()]
     except (OverflowError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Offering the tools over stdio: what each may do, and how its results and errors are sent."""
+"""`ranktrace mcp`, which offers the tools over stdio: what each may do, and how its results and errors are sent."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import json
 import os
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import anyio.to_thread
@@ -18,7 +17,8 @@ from mcp.types import CallToolResult, TextContent, ToolAnnotations
 
 from ranktrace import __version__
 from ranktrace.internal import DEFAULT_DB, InputError
-from ranktrace_cli.mcp.tools import Tools
+from ranktrace_cli.arguments import McpArgs
+from ranktrace_cli.mcp_tools import Tools
 from ranktrace_cli.project import Project
 from ranktrace_collector import located
 from ranktrace_evaluation.runner import process
@@ -41,9 +41,9 @@ _EDITS = ToolAnnotations(read_only_hint=False, destructive_hint=True, idempotent
 _RUNS = ToolAnnotations(read_only_hint=False, destructive_hint=True, idempotent_hint=False, open_world_hint=True)
 
 
-def serve(path: Path, db: str | None) -> None:
-    project = Project.at(path)
-    db = located(project.root / DEFAULT_DB if db is None else db)
+def mcp(args: McpArgs) -> None:
+    project = Project.at(args.path)
+    db = located(project.root / DEFAULT_DB if args.db is None else args.db)
     os.chdir(project.root)
     build(Tools(project, db)).run("stdio")
 

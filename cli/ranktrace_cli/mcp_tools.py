@@ -1,4 +1,4 @@
-"""The tools. Their docstrings and parameters are what an agent reads."""
+"""The MCP server's tools. Their docstrings and parameters are what an agent reads."""
 
 from __future__ import annotations
 
@@ -12,8 +12,13 @@ from typing import Annotated, Any
 from cachetools import LRUCache
 from pydantic import Field
 
+import ranktrace_evaluation
+import ranktrace_replay
 from ranktrace.internal import InputError
-from ranktrace_cli import options as _options
+from ranktrace_cli.integrate.apply import apply, preview, revert
+from ranktrace_cli.integrate.plan import plan
+from ranktrace_cli.integrate.probe import Probe
+from ranktrace_cli.integrate.verify import verify
 from ranktrace_cli.project import Project
 from ranktrace_collector import Selection, open_store
 from ranktrace_dashboard.strict_json import plain
@@ -123,9 +128,7 @@ class Tools:
 
     def list_runs(self) -> Any:
         """List evaluation runs with their metrics, newest first."""
-        from ranktrace_evaluation.reports.tables import list_runs
-
-        rows = list_runs(db=self.db).to_pylist()
+        rows = ranktrace_evaluation.list_runs(db=self.db).to_pylist()
         return {"total": len(rows), "runs": [row | {"created": row["created"].isoformat()} for row in rows]}
 
     def list_traces(self, service: str | None = None, pipeline: str | None = None) -> Any:
@@ -136,9 +139,7 @@ class Tools:
 
     def report(self, run: RunName, metrics: Metrics = None) -> Any:
         """A run's metrics, those after each operator, why documents were missed, and its queries, worst first."""
-        from ranktrace_evaluation.reports.tables import report
-
-        found = report(run, metrics=metrics, db=self.db)
+        found = ranktrace_evaluation.report(run, metrics=metrics, db=self.db)
         leading = next(iter(found.evaluation.metrics))
         return plain(found.evaluation) | {"queries": sorted(found.queries.to_pylist(), key=lambda row: row[leading])}
 
@@ -152,9 +153,7 @@ class Tools:
     ) -> Any:
         """Show which operator found, dropped or recovered each relevant document of one search. A `margin` says by
         how many places, and how much in score, a document missed the cut; it is null where the record cannot tell."""
-        from ranktrace_evaluation.diagnosis.explain import explain
-
-        return explain(run, query, trace=trace, doc=doc, k=k, db=self.db)
+        return ranktrace_evaluation.explain(run, query, trace=trace, doc=doc, k=k, db=self.db)
 
     def compare(
         self,
@@ -163,11 +162,10 @@ class Tools:
         policy: File = None,
     ) -> Any:
         """Decide whether a run may replace a baseline: PASS, FAIL, HOLD (inconclusive) or BLOCK (missing evidence)."""
-        from ranktrace_evaluation.gate.comparison import compare
-
         for either in (baseline, candidate):
             self.project.path(either)
-        return compare(baseline, candidate, policy=self.project.data(policy) if policy else None, db=self.db)
+        checks = self.project.data(policy) if policy else None
+        return ranktrace_evaluation.compare(baseline, candidate, policy=checks, db=self.db)
 
     def evaluate(
         self,
@@ -254,11 +252,9 @@ class Tools:
         timeout: float = _LONG,
         **options: Any,
     ) -> Any:
-        import ranktrace_replay
-
         if (run is None) == (service is None):
             raise InputError("give either `run` or `service`. `list_runs` and `list_traces` show what is stored.")
-        source = _options.source(run, service, None, None, None, None if service is None else _NEWEST)
+        source = ranktrace_replay.Traffic(service=service, limit=_NEWEST) if run is None else run
         options["db"] = self.db
         if callable is None:
             result = plain(getattr(ranktrace_replay, function)(source, **options))
@@ -278,35 +274,23 @@ class Tools:
     ) -> Any:
         """Find the project's pipeline and operators, and write ranktrace-plan.yaml; returns its diff. Edits no code.
         With `call`, it RUNS THE PROJECT'S CODE and guesses better. Edit that file to settle what is `unresolved`."""
-        from ranktrace_cli.integrate.plan import plan
-        from ranktrace_cli.integrate.probe import Probe
-
         return plan(self.project, Probe.of(call, queries or (), timeout, self.project), force=force)
 
     def integrate_diff(self) -> Any:
         """Check ranktrace-plan.yaml as it is now, and show the edits that it makes."""
-        from ranktrace_cli.integrate.apply import preview
-
         return preview(self.project)
 
     def integrate_apply(self) -> Any:
         """EDITS THE PROJECT'S CODE as ranktrace-plan.yaml says, all or nothing. Apply again after amending it."""
-        from ranktrace_cli.integrate.apply import apply
-
         return apply(self.project)
 
     def integrate_verify(self, call: SearchCall = None, queries: Queries = None, timeout: Timeout = 300) -> Any:
         """Check on traces made since the edit that every planned operator is connected, and say what replay can do.
         With `call`, it RUNS THE PROJECT'S CODE to make them."""
-        from ranktrace_cli.integrate.probe import Probe
-        from ranktrace_cli.integrate.verify import verify
-
         return verify(self.project, Probe.of(call, queries or (), timeout, self.project), self.db)
 
     def integrate_revert(self) -> Any:
         """EDITS THE PROJECT'S CODE back to its bytes before `integrate_apply`. Refuses if it was edited since."""
-        from ranktrace_cli.integrate.apply import revert
-
         return revert(self.project)
 
 
@@ -315,15 +299,11 @@ def _movement(query: dict[str, Any]) -> float:
 
 
 def _evaluate(project: Project, callable: str, options: dict[str, Any]) -> Any:
-    import ranktrace_evaluation
-
     project.check_callable(callable)
     return plain(ranktrace_evaluation.evaluate(callable, **options))
 
 
 def _live(project: Project, callable: str, function: str, source: Any, options: dict[str, Any]) -> Any:
-    import ranktrace_replay
-
     project.check_callable(callable)
     # Answers saved by an interrupted replay may be of the code as it was before an edit.
     code = ranktrace_replay.Code(callable=callable, restart=True)

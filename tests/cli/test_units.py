@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from ranktrace_cli import options
+from ranktrace_cli import units
 from ranktrace_evaluation import InputError
 from ranktrace_evaluation.datasets import parse_time
 
@@ -22,7 +22,7 @@ def far_from_greenwich(monkeypatch):
 
 
 def since(text):
-    return options.source(None, None, None, text, None, None).since
+    return units.moment(text, "--since")
 
 
 @pytest.mark.parametrize("text", ["2024-03-01T09:00", "2024-03-01T09:00Z", "2024-03-01 10:00+01:00", "1709283600"])
@@ -31,7 +31,7 @@ def test_a_time_is_utc_unless_it_says_otherwise(text):
 
 
 def test_a_printed_time_can_be_given_back():
-    assert since(options.local_time(int(NINE.timestamp()) * 10**9)) == NINE
+    assert since(units.local_time(int(NINE.timestamp()) * 10**9)) == NINE
 
 
 def test_an_age_needs_its_unit():
