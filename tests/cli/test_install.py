@@ -16,6 +16,7 @@ from pathlib import Path
 
 import pytest
 
+from ranktrace_cli.main import COMMANDS
 from tests.support import ROOT, require
 
 PACKAGES = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"][
@@ -78,3 +79,12 @@ def test_an_installed_copy_runs_the_demo(source, tmp_path):
 
     loaded = set(run(python, "-c", "import ranktrace, sys; print(*sys.modules)").split())
     assert "ranktrace.ops" in loaded and not loaded & {"duckdb", "fastapi", "numpy", "torch"}
+
+
+def test_only_the_commands_of_an_extra_need_one_to_be_imported():
+    extras = "cohere faiss fsspec huggingface_hub libcst mcp openai pandas pathspec psycopg qdrant_client ray sklearn"
+    modules = {entry.partition(":")[0] for entry, _ in COMMANDS.values()} - {"integrate", "mcp"}
+    imports = "".join(f"import ranktrace_cli.commands.{module}\n" for module in modules)
+    run(
+        sys.executable, "-c", f"import sys\nsys.modules.update(dict.fromkeys(sys.argv[1:]))\n{imports}", *extras.split()
+    )

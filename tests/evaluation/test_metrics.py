@@ -7,8 +7,9 @@ import pytest
 import pytrec_eval
 
 from ranktrace._errors import InputError
-from ranktrace_evaluation.datasets import read_qrels, read_trec_run
+from ranktrace_evaluation.datasets import read_trec_run
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, FAMILIES, Judgments, Metric, score_all
+from tests.evaluation.qrels import read_qrels
 from tests.support import labelled
 
 TREC_FAMILIES = ("P", "recall", "ndcg", "ndcg_cut", "map", "map_cut", "recip_rank", "success")

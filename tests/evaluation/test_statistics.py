@@ -7,7 +7,7 @@ from scipy import stats
 
 from benchmarks.gate_simulation import MARGIN, SHAPES, bootstrap_pass_rate, verdict_rates
 from ranktrace._errors import InputError
-from ranktrace_evaluation.datasets import read_qrels, read_trec_run
+from ranktrace_evaluation.datasets import read_trec_run
 from ranktrace_evaluation.metrics import Judgments, Metric
 from ranktrace_evaluation.statistics import (
     benjamini_hochberg,
@@ -18,6 +18,7 @@ from ranktrace_evaluation.statistics import (
     paired_p,
     queries_to_settle,
 )
+from tests.evaluation.qrels import read_qrels
 from tests.support import labelled
 
 

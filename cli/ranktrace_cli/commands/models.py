@@ -121,11 +121,13 @@ def _answer_sections(run: RunAnswers) -> Iterator[Section]:
 
 
 def difficulty_train(args: DifficultyTrainArgs) -> None:
-    _show_difficulty(train_difficulty(args.run, metric=args.metric, below=args.below, db=args.db), args.json)
+    result = train_difficulty(args.run, metric=args.metric, below=args.below, db=args.db)
+    emit(result) if args.json else show_sections(_difficulty_sections(result))
 
 
 def difficulty_report(args: DifficultyReportArgs) -> None:
-    _show_difficulty(report_difficulty(args.run, db=args.db), args.json)
+    result = report_difficulty(args.run, db=args.db)
+    emit(result) if args.json else show_sections(_difficulty_sections(result))
 
 
 def difficulty_predict(args: DifficultyPredictArgs) -> None:
@@ -138,10 +140,6 @@ def difficulty_predict(args: DifficultyPredictArgs) -> None:
         for each in found.predictions
     )
     _show(found, [Section(table=Table.of(rows, text=["id", "bucket", "query"]))], args.json)
-
-
-def _show_difficulty(result: Difficulty, as_json: bool) -> None:
-    emit(result) if as_json else show_sections(_difficulty_sections(result))
 
 
 def _difficulty_sections(result: Difficulty) -> Iterator[Section]:

@@ -303,16 +303,12 @@ def revert(project: Project) -> Changed:
     return Changed(f"Restored {counted(len(restored), 'file')}.", tuple(restored))
 
 
-def _edited_since(project: Project, journal: Journal) -> list[str]:
+def _refuse_later_edits(project: Project, journal: Journal) -> None:
     def untouched(file: str, edit: Edit) -> bool:
         path = source_path(project, file)
         return path.is_file() and digest(_bytes(path)) in (*edit.written, digest(edit.original))
 
-    return [file for file, edit in journal.files.items() if not untouched(file, edit)]
-
-
-def _refuse_later_edits(project: Project, journal: Journal) -> None:
-    if changed := _edited_since(project, journal):
+    if changed := [file for file, edit in journal.files.items() if not untouched(file, edit)]:
         raise InputError(
             f"{', '.join(changed)} changed after the plan was applied, and those changes would be lost. Nothing was "
             f"changed. Undo them first; or edit the decorators by hand, and delete {JOURNAL} to start afresh."

@@ -16,7 +16,7 @@ from ranktrace_cli.integrate.apply import replace_all
 from ranktrace_cli.integrate.classify import TRANSFORMS, Behaviour, Guess, Use, behaviours, guess
 from ranktrace_cli.integrate.plan_file import Plan, PlannedFunction, PlannedOperator
 from ranktrace_cli.integrate.probe import Probe, watch
-from ranktrace_cli.integrate.scan import CallSite, Function, Module, Origins, Resolver, read_project, trace_flow
+from ranktrace_cli.integrate.scan import BodyWalk, CallSite, Function, Module, Origins, Resolver, read_project
 from ranktrace_cli.project import Project
 
 _ROUNDS = 12
@@ -117,7 +117,7 @@ class Planner:
     def __init__(self, root: Path, modules: Sequence[Module], watched: Mapping[str, Behaviour] | None) -> None:
         resolver = Resolver(root, modules)
         self._functions = {function.key: function for module in modules for function in module.functions.values()}
-        self._flows = {function: trace_flow(function, resolver) for function in self._functions.values()}
+        self._flows = {function: BodyWalk(function, resolver).run() for function in self._functions.values()}
         self._watched = watched
         self._guesses: dict[Function, Guess | None] = {}
         self._steps: dict[Function, list[Function]] = {}

@@ -405,11 +405,7 @@ class CallFlow:
     """Where it returns a record, what each field is made from. The keys are code, such as `["hits"]` or `.hits`."""
 
 
-def trace_flow(function: Function, resolver: Resolver) -> CallFlow:
-    return _Walk(function, resolver).run()
-
-
-class _Walk:
+class BodyWalk:
     """Goes through a body once, in source order. A branch's assignment stands from there on."""
 
     def __init__(self, function: Function, resolver: Resolver) -> None:

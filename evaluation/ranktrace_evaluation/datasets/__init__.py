@@ -4,7 +4,6 @@ from ranktrace_evaluation.datasets.corpus import aliases_from_field, aliases_fro
 from ranktrace_evaluation.datasets.fields import parse_time
 from ranktrace_evaluation.datasets.load import load_dataset, read_queries
 from ranktrace_evaluation.datasets.model import Dataset, Document, Evidence, Query, Source
-from ranktrace_evaluation.datasets.qrels import read_qrels
 from ranktrace_evaluation.datasets.trec_run import TrecRanking, read_trec_run
 from ranktrace_evaluation.datasets.validation import Validation, validate_dataset
 
@@ -22,7 +21,6 @@ __all__ = [
     "load_dataset",
     "parse_time",
     "read_corpus",
-    "read_qrels",
     "read_queries",
     "read_trec_run",
     "validate_dataset",

@@ -14,7 +14,7 @@ from typing import TextIO
 from ranktrace.internal import InputError
 from ranktrace_evaluation.datasets.fields import QRELS, RUN, Layout, fields_of
 from ranktrace_evaluation.datasets.files import MAX_LINE, MIB, open_text, suffix
-from ranktrace_evaluation.datasets.model import Problem, Report, passed_over, shown
+from ranktrace_evaluation.datasets.model import Problem, Report, check_columns, passed_over, shown
 
 _HEAD_LINES = 100
 _BLANKS = " "
@@ -190,10 +190,8 @@ def _with_header(path: Path, head: list[str], layout: Layout) -> _Shape | None:
     if not headers:
         return None
     shape, above = min(headers, key=lambda header: header[0].start)
-    named = Counter(filter(None, shape.columns))
-    for name, count in named.items():
-        if count > 1:
-            raise InputError(f"{path}, line {shape.start}: two columns are named {shown(name)}. Rename one.")
+    named = list(filter(None, shape.columns))
+    check_columns(f"{path}, line {shape.start}", named)
     for line, cells in above:
         filled = sum(map(bool, cells))
         if filled == len(named) if shape.separator == _BLANKS else filled >= min(len(named), 3):

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import httpx
+import pyarrow.parquet as pq
 
 from ranktrace.internal import InputError, require_extra
 from ranktrace_evaluation.files import cache_folder
@@ -144,8 +145,6 @@ def _subsets(hub: HfApi, repository: str) -> dict[str, dict[str, _Shards]]:
 
 def _join(shards: Iterable[str], target: Path) -> None:
     """Each shard is deleted once it is copied, so that a corpus is not on the disk twice."""
-    import pyarrow.parquet as pq
-
     target.parent.mkdir(exist_ok=True)
     writer: Any = None
     with contextlib.ExitStack() as stack:

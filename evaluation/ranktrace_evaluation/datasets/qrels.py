@@ -10,8 +10,8 @@ from typing import Any
 from ranktrace.internal import InputError
 from ranktrace_evaluation.datasets import fields as _fields
 from ranktrace_evaluation.datasets.fields import QRELS, bare, fields_of
-from ranktrace_evaluation.datasets.model import Evidence, Report, Source, examples, passed_over, refuse, shown
-from ranktrace_evaluation.datasets.records import Record, name_of, record_of, records
+from ranktrace_evaluation.datasets.model import Evidence, Report, Source, examples, passed_over, shown
+from ranktrace_evaluation.datasets.records import Record, record_of, records
 
 _STATUSES = {
     **dict.fromkeys(("approved", "accepted", "reviewed", "verified"), "approved"),
@@ -29,8 +29,6 @@ _OF_ONE_JUDGMENT = ("document", "grade", "hash", "status")
 
 @dataclass(slots=True)
 class QrelsReader:
-    """Gathers judgments, from a file of their own or from beside their queries."""
-
     report: Report
     keep_places: bool = False
     grades: dict[str, dict[str, float]] = field(default_factory=dict)
@@ -110,15 +108,6 @@ class QrelsReader:
         cause = f"document {shown(document)} is judged twice for query {shown(query)}"
         cause += "" if same else f", as {grades[document]:g} and {grade:g}"
         self.report(record.problem("duplicate_judgment", f"{cause}. Keep one", warning=same))
-
-
-def read_qrels(source: Source) -> dict[str, dict[str, float]]:
-    """Query id, then document id, to grade."""
-    labels = QrelsReader(refuse)
-    labels.read(source)
-    if not labels.grades:
-        raise InputError(f"there are no judgments in {name_of(source, QRELS)}. {QRELS.hint}.")
-    return labels.grades
 
 
 def excluded_ids(record: Record) -> list[str]:

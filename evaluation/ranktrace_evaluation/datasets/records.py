@@ -12,6 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from ranktrace.internal import InputError
 from ranktrace_evaluation.datasets import fields as _fields
 from ranktrace_evaluation.datasets.delimited import is_unknown_header, table_rows
@@ -242,9 +245,6 @@ def _topics(path: Path) -> Iterator[_Item]:
 
 
 def _parquet_rows(path: Path, layout: Layout) -> Iterator[dict[str, Any]]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     size, total = checked_size(path, layout.max_bytes), 0
     with reading(path), path.open("rb") as file:
         try:
@@ -274,8 +274,6 @@ def _arrow_rows(name: str, table: Any) -> list[Any]:
 
 def _structs(name: str, schema: Any) -> dict[str, list[str]]:
     """For each column of mappings, the keys that some row has a value for."""
-    import pyarrow as pa
-
     check_columns(name, schema.names)
     return {
         column.name: [key.name for key in column.type if not pa.types.is_null(key.type)]

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ranktrace.internal import InputError
@@ -63,15 +65,10 @@ class TrecRun(Mapping[str, TrecRanking]):
 
     def has_prefix(self, prefix: str) -> bool:
         """Whether any document's id starts so."""
-        import pyarrow as pa
-        import pyarrow.compute as pc
-
         ids = pa.chunked_array([piece["id"] for pieces in self._pieces.values() for piece in pieces])
         return bool(pc.any(pc.starts_with(ids, prefix)).as_py())
 
     def _sorted(self, query: str) -> Any:
-        import pyarrow as pa
-
         pieces = self._pieces[query]
         batch = pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces)
         scores = batch["score"].to_numpy()
@@ -100,8 +97,6 @@ class _Unused:
 
     def compare(self, queries: Any, ranks: Any, scores: Any) -> None:
         """Ranks, as text, with their scores."""
-        import pyarrow.compute as pc
-
         whole = pc.match_substring_regex(ranks, r"^[0-9]{1,15}(\.0*)?$")
         owner, score = queries.indices.filter(whole).to_numpy(), scores.filter(whole).to_numpy()
         rank = ranks.filter(whole).cast("float64").to_numpy()
@@ -129,8 +124,6 @@ class _Unused:
 
 def read_trec_run(path: str | os.PathLike[str]) -> TrecRun:
     """Read `query Q0 document rank score tag` lines, or a table of them. As in trec_eval, rank has no effect."""
-    import pyarrow as pa
-
     path = Path(path).expanduser()
     codes: dict[str, int] = {}
     blocks, owners, results = [], [], 0
@@ -184,8 +177,6 @@ def _blocks(path: Path, unused: _Unused) -> Iterator[tuple[Any, Any]]:
 
 
 def _table(path: Path, unused: _Unused) -> Iterator[tuple[Any, Any]]:
-    import pyarrow as pa
-
     rows = (_row(record, unused) for record in records(path, RUN, unused.report))
     while block := list(islice(rows, _BLOCK // 32)):
         names, ids, scores, ranks = zip(*block, strict=True)
@@ -214,9 +205,6 @@ def _row(record: Record, unused: _Unused) -> tuple[str, str, float, str]:
 
 
 def _parse(path: Path, block: str, first_line: int, unused: _Unused) -> tuple[Any, Any]:
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
     encoded = f"\n{block}\n".encode()
     octets = np.frombuffer(encoded, np.uint8)
     blank = octets <= ord(" ")

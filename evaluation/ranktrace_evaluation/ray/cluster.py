@@ -23,29 +23,30 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 from urllib.parse import urlsplit
-
-from pathspec import GitIgnoreSpec
 
 from ranktrace import __version__
 from ranktrace.internal import InputError, require_extra, spool_folder
 from ranktrace_evaluation.datasets.files import open_text
 from ranktrace_evaluation.runner import provenance
 
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
 MAX_BYTES = 100_000_000
 MAX_FILES = 20_000
 _LEFT_OUT = (".*", "*.env", "*.pem", "*.key", "*.duckdb*", "__pycache__/", "node_modules/")
 _ENVIRONMENTS = ("pyvenv.cfg", "conda-meta")
 
-_Rules = Sequence[tuple[Path, GitIgnoreSpec]]
+_Rules = Sequence[tuple[Path, "GitIgnoreSpec"]]
 """Each with the folder that its patterns start from. The first to match a path decides."""
 
 
 def pack(folder: Path, store: str | None, archive: Path) -> None:
     """Write the folder's files to a zip archive, without those of the store at `store`."""
     paths, sizes = [], Counter[str]()
-    own = [(folder, _listed(folder / ".rayignore")), (folder, GitIgnoreSpec.from_lines(_LEFT_OUT))]
+    own = [(folder, _listed(folder / ".rayignore")), (folder, _patterns(_LEFT_OUT))]
     total = 0
     try:
         for path in _files(folder, own, (), store):
@@ -90,13 +91,20 @@ def _ignored(path: Path, rules: _Rules) -> bool:
     return next((verdict for verdict in verdicts if verdict is not None), False)
 
 
+def _patterns(lines: Sequence[str]) -> GitIgnoreSpec:
+    # It comes with the `ray` extra, and every evaluation imports this module.
+    from pathspec import GitIgnoreSpec
+
+    return GitIgnoreSpec.from_lines(lines)
+
+
 def _listed(file: Path) -> GitIgnoreSpec:
     lines: list[str] = []
     if file.is_file():
         with open_text(file) as text:
             lines = text.read().splitlines()
     try:
-        return GitIgnoreSpec.from_lines(lines)
+        return _patterns(lines)
     except ValueError as error:
         raise InputError(f"{file} says what --ray leaves out, and cannot be read: {error}. Correct it.") from None
 
@@ -360,9 +368,13 @@ def connected(settings: RaySettings, folder: Path | None = None, store: str | No
         import ray
         import ray.data
 
-        stack.enter_context(_silenced("ray.data"))
+        # Off the terminal. Ray's own log files keep everything.
+        for handler in logging.getLogger("ray.data").handlers:
+            if handler.name == "console":
+                stack.callback(handler.setLevel, handler.level)
+                handler.setLevel(logging.CRITICAL)
         if not ray.is_initialized():
-            stack.enter_context(_initialised(settings.address, archive))
+            _initialise(stack, settings.address, archive)
         elif settings.address not in ("auto", ray.get_runtime_context().gcs_address):
             raise InputError("this process is connected to Ray already. Pass ray='auto' to use that connection.")
         here = Path.cwd()
@@ -386,30 +398,25 @@ def _job_has_folder() -> bool:
     return "working_dir" in (job.get("runtime_env") or {})
 
 
-@contextlib.contextmanager
-def _initialised(address: str, archive: Path | None) -> Iterator[None]:
+def _initialise(stack: contextlib.ExitStack, address: str, archive: Path | None) -> None:
+    """Start Ray or join it, until `stack` is closed."""
     import ray
     from ray._private import ray_constants
 
     options: dict[str, Any] = {"include_dashboard": False} if address == "local" else {}
     if archive is not None:
         options["runtime_env"] = {"working_dir": str(archive)}
-    with contextlib.ExitStack() as stack:
-        if (
-            threading.current_thread() is threading.main_thread()
-            and (own := signal.getsignal(signal.SIGTERM)) is not None
-        ):
-            stack.callback(signal.signal, signal.SIGTERM, own)
-        # Under `uv run`, Ray would send the whole working folder, with its secrets and the store, and start workers
-        # through uv. It reads the variable that turns this off only on import, which may be past.
-        stack.callback(setattr, ray_constants, _UV, getattr(ray_constants, _UV, False))
-        setattr(ray_constants, _UV, False)
-        stack.callback(ray.shutdown, wait_for_processes=True)
-        try:
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
-        except (ConnectionError, RuntimeError, TimeoutError, ValueError, ray.exceptions.RayError) as error:
-            raise InputError(_refusal(address, error)) from None
-        yield
+    if threading.current_thread() is threading.main_thread() and (own := signal.getsignal(signal.SIGTERM)) is not None:
+        stack.callback(signal.signal, signal.SIGTERM, own)
+    # Under `uv run`, Ray would send the whole working folder, with its secrets and the store, and start workers
+    # through uv. It reads the variable that turns this off only on import, which may be past.
+    stack.callback(setattr, ray_constants, _UV, getattr(ray_constants, _UV, False))
+    setattr(ray_constants, _UV, False)
+    stack.callback(ray.shutdown, wait_for_processes=True)
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+    except (ConnectionError, RuntimeError, TimeoutError, ValueError, ray.exceptions.RayError) as error:
+        raise InputError(_refusal(address, error)) from None
 
 
 def _refusal(address: str, error: Exception) -> str:
@@ -427,17 +434,6 @@ def _set_variable(name: str, value: str | None) -> None:
         os.environ.pop(name, None)
     else:
         os.environ[name] = value
-
-
-@contextlib.contextmanager
-def _silenced(name: str) -> Iterator[None]:
-    """Off the terminal. Ray's own log files keep everything."""
-    handlers = [each for each in logging.getLogger(name).handlers if each.name == "console"]
-    with contextlib.ExitStack() as stack:
-        for handler in handlers:
-            stack.callback(handler.setLevel, handler.level)
-            handler.setLevel(logging.CRITICAL)
-        yield
 
 
 def _free_workers(needs: dict[str, float]) -> int:

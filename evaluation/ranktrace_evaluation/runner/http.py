@@ -130,10 +130,10 @@ class HttpTarget:
         if items is None:
             where = f"`{fields['results']}`" if "results" in fields else "its top, `documents` or `results`"
             raise ServiceError(f"the reply has no list at {where}. Say where it is with --field results=PATH")
+        if "id" in fields and any(_at(item, fields["id"]) is None for item in items):
+            raise ServiceError(f"a result has no `{fields['id']}`. Correct --field id=PATH")
         for name in ("id", "score"):
             if name in fields:
-                if any(_at(item, fields[name]) is None for item in items) and name == "id":
-                    raise ServiceError(f"a result has no `{fields[name]}`. Correct --field id=PATH")
                 items = [{**item, name: _at(item, fields[name])} if isinstance(item, dict) else item for item in items]
         if shapes.read(items) is None:
             raise ServiceError("a result has no id. Say where it is with --field id=PATH")

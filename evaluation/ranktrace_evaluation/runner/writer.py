@@ -25,7 +25,7 @@ class RunWriter:
 
     def __init__(self, db: Location, *, overlap: bool = False) -> None:
         # Resolved now, since the callable may change the working folder.
-        self._db = located(db)
+        self.place = located(db)
         self.run = secrets.token_hex(6)
         self._rows: list[RunQuery] = []
         self._traces: list[Trace] = []
@@ -36,7 +36,7 @@ class RunWriter:
 
     def __enter__(self) -> RunWriter:
         # A store that cannot be opened should be found out before the queries are run, not after.
-        with open_store(self._db, create=True):
+        with open_store(self.place, create=True):
             return self
 
     def __exit__(self, *exception: object) -> None:
@@ -44,17 +44,13 @@ class RunWriter:
             self._thread.shutdown()
         if self._unpublished:
             # The first error is the one to report, and an unpublished run's traces are in no listing anyway.
-            with contextlib.suppress(Exception), open_store(self._db) as store:
+            with contextlib.suppress(Exception), open_store(self.place) as store:
                 if all(run.id != self.run for run in store.runs()):
                     store.discard_run(self.run)
 
-    @property
-    def place(self) -> str:
-        return self._db
-
     def discard(self, run: str) -> None:
         """Delete whatever an interrupted process stored of a run."""
-        with open_store(self._db) as store:
+        with open_store(self.place) as store:
             store.discard_run(run)
 
     def add(self, query: JudgedQuery) -> None:
@@ -82,7 +78,7 @@ class RunWriter:
         return body
 
     def _write(self, batch: bytes, record: RunRecord | None = None) -> None:
-        with open_store(self._db) as store:
+        with open_store(self.place) as store:
             if batch and (receipt := store.ingest(batch)).rejected:
                 raise InputError(f"the store refused {receipt.rejected} of the run's spans: {receipt.reason}")
             if record is not None:

@@ -8,8 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from ranktrace_evaluation import InputError, evaluate, score
-from ranktrace_evaluation.datasets import load_dataset, read_qrels, read_queries, validate_dataset
+from ranktrace_evaluation.datasets import load_dataset, read_queries, validate_dataset
 from tests.evaluation.commands import cli
+from tests.evaluation.qrels import read_qrels
 
 QUERY = {"id": "q1", "text": "socks", "relevant_doc_ids": ["a", "b"]}
 

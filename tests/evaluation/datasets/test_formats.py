@@ -9,7 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from ranktrace._errors import InputError
-from ranktrace_evaluation.datasets import Document, Query, read_corpus, read_qrels, read_queries
+from ranktrace_evaluation.datasets import Document, Query, read_corpus, read_queries
+from tests.evaluation.qrels import read_qrels
 
 GRADES = {"q1": {"0001": 1.5, "é": 0.0}, "2": {"7": -1.0}}
 ROWS = [{"query_id": q, "doc_id": d, "grade": grade} for q, judged in GRADES.items() for d, grade in judged.items()]

@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from ranktrace_evaluation import InputError
-from ranktrace_evaluation.datasets import read_corpus, read_qrels, read_queries, read_trec_run
+from ranktrace_evaluation.datasets import read_corpus, read_queries, read_trec_run
+from tests.evaluation.qrels import read_qrels
 
 MIB, GIB = 1 << 20, 1 << 30
 QUERY = '{"id": "q", "text": "t", "relevant_doc_ids": ["a"]}\n'

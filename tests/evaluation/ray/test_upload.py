@@ -30,7 +30,7 @@ COMMANDS = [
 
 @pytest.fixture(autouse=True)
 def ray_stays_off(monkeypatch):
-    monkeypatch.setattr(cluster, "_initialised", lambda *arguments: pytest.fail("Ray was about to be started"))
+    monkeypatch.setattr(cluster, "_initialise", lambda *arguments: pytest.fail("Ray was about to be started"))
 
 
 def write(*names, text=""):
