@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ranktrace import rules
@@ -43,7 +44,8 @@ def cut_of(node: Node) -> Cut | None:
         lanes = rules.lanes_of(call)
         # An operator may order by its rule and return other scores, beside which the rule's would mislead.
         return _cut_after(output, rule.apply(lanes, cut=False), "rule", scored=rule.check(lanes, output))
-    by_position = rule.is_cut if rule else node.kind in ("select", UNTRACED) and output.ids
+    declared = call is not None and call.wiring.rule is not None
+    by_position = rule and rule.is_cut if declared else node.kind in ("select", UNTRACED) and output.ids
     kept = len(output.ids)
     if by_position and len(node.carried) == 1 and (whole := node.carried[0]) and whole.ids[:kept] == output.ids:
         return _cut_after(output, whole, "order", scored=(whole.scores or [])[:kept] == output.scores)
@@ -81,24 +83,65 @@ def margin_of(outcome: DocumentOutcome, graph: Graph, k: int) -> Margin | None:
     if outcome.operator is None:
         return None
     node = graph.node(outcome.operator)
-    cut = cut_of(node)
-    if not (cut and node.output and (places := graph.rank(cut.below, outcome.id))):
+    if (margin := _cut_margin(outcome.id, node, graph)) is None:
         return _threshold_margin(outcome.id, node, graph)
-    gap = _score_gap(node.output, cut.below, places)
+    # Where several lanes cut it, the last to do so need not have come closest.
+    before = graph.upstream(node)
+    for other in graph.nodes:
+        if other.name not in before and other.name in graph.delivering:
+            nearer = _cut_margin(outcome.id, other, graph)
+            if nearer and (places := nearer.places or 0) < (margin.places or 0):
+                said = f" It came closer at {other.label}, {counted(places, 'place')} below the last that was kept."
+                return replace(margin, sentence=margin.sentence + said)
+    return margin
+
+
+def _cut_margin(doc: str, node: Node, graph: Graph) -> Margin | None:
+    cut = cut_of(node)
+    if not (cut and node.output and (places := graph.rank(cut.below, doc))):
+        return None
+    gap = _score_gap(node.output, cut, places, node, graph)
     in_score = "" if gap is None else f" and {gap:.3g} in score" if gap else ", on a tie in score"
-    basis = f", worked out from the rule of {node.name}" if cut.evidence == "rule" else ""
-    return Margin(places, gap, cut.evidence, f"It missed the cut by {counted(places, 'place')}{in_score}{basis}.")
+    distance = counted(places, "place") + in_score
+    if cut.evidence == "order" and not (node.call and node.call.wiring.rule):
+        # A filter or a threshold that drops only the end of a list looks the same.
+        sentence = f"If that is a cut by position, it missed it by {distance}."
+    else:
+        basis = f", worked out from the rule of {node.name}" if cut.evidence == "rule" else ""
+        sentence = f"It missed the cut by {distance}{basis}."
+    return Margin(places, gap, cut.evidence, sentence)
 
 
-def _score_gap(kept: Ranking, below: Ranking, place: int) -> float | None:
-    if not kept.scores or not below.scores:
+def _score_gap(kept: Ranking, cut: Cut, place: int, node: Node, graph: Graph) -> float | None:
+    """None unless a better score would have saved the document."""
+    if not kept.scores or not cut.below.scores:
         return None
-    last, own = kept.scores[-1], below.scores[place - 1]
-    scores = [score for score in (*kept.scores, *below.scores) if score is not None and not math.isnan(score)]
-    # In a list that is not in the order of its scores, a better score would not have saved the document.
-    if last is None or own is None or sorted(scores) not in (scores, scores[::-1]):
+    last, own = kept.scores[-1], cut.below.scores[place - 1]
+    direction = _direction([*kept.scores, *cut.below.scores])
+    if last is None or own is None or direction is None or not math.isfinite(last - own):
         return None
-    return abs(last - own) if math.isfinite(last - own) else None
+    if cut.evidence == "order" and last != own:
+        scorer = _scorer(node, kept.ids[-1], last, graph)
+        if scorer is not _scorer(node, cut.below.ids[place - 1], own, graph):
+            return None
+        # Scores rise down a list if they are distances, and also by chance or after a step that ignores them.
+        given = (scorer.output and scorer.output.scores) or []
+        if direction == "rising" and (len(given) < 3 or _direction(given) != "rising"):
+            return None
+    return abs(last - own)
+
+
+def _direction(scores: Sequence[float | None]) -> Literal["falling", "rising"] | None:
+    known = [score for score in scores if score is not None and not math.isnan(score)]
+    return "falling" if known == sorted(known, reverse=True) else "rising" if known == sorted(known) else None
+
+
+def _scorer(node: Node, id: str, score: float, graph: Graph) -> Node:
+    """The node that gave a candidate this score."""
+    for source, _ in graph.sources_of(node, graph.aliases.get(id, id), nested=True):
+        if source.output and (id, score) in zip(source.output.ids, source.output.scores or (), strict=False):
+            return _scorer(source, id, score, graph)
+    return node
 
 
 def _threshold_margin(doc: str, node: Node, graph: Graph) -> Margin | None:
@@ -114,4 +157,4 @@ def _threshold_margin(doc: str, node: Node, graph: Graph) -> Margin | None:
     if not misses or not math.isfinite(min(misses)[0]):
         return None
     gap, score, name, value = min(misses)
-    return Margin(None, gap, "rule", f"Its score, {score:.4g}, missed the {name} of {value:g} by {gap:.3g}.")
+    return Margin(None, gap, "rule", f"Its score, {score:.10g}, missed the {name} of {value:g} by {gap:.3g}.")

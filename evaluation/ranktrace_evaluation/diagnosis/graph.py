@@ -81,6 +81,9 @@ class Graph:
     def node(self, name: str | None) -> Node:
         return next(node for node in self.nodes if node.name == name)
 
+    def upstream(self, node: Node) -> set[str]:
+        return _upstream({each.name: each for each in self.nodes}, [node.name])
+
     def ranks(self, ranking: Ranking | None, documents: Collection[str]) -> dict[str, int]:
         """The first rank of each of `documents` in a list, best first."""
         if ranking is None:
@@ -158,6 +161,18 @@ def _passed_on(node: Node) -> list[Edge]:
     return [edge for edge in (*node.inputs, node.result) if edge and edge.carried]
 
 
+def _upstream(nodes: Mapping[str, Node], names: Iterable[str]) -> set[str]:
+    """These nodes, and all whose candidates flow into them."""
+    found: set[str] = set()
+    waiting = list(names)
+    while waiting:
+        name = waiting.pop()
+        if name not in found and name in nodes:
+            found.add(name)
+            waiting.extend(_sources(_passed_on(nodes[name])))
+    return found
+
+
 class _Builder:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
@@ -197,7 +212,7 @@ class _Builder:
         if self.trace.imported:
             nodes = [_without_guessed_inputs(node, nodes) for node in nodes]
         result = replace(finals[0] if len(finals) == 1 else Edge(None, None), ranking=self.trace.ranking)
-        delivering = frozenset(self._upstream(_sources(finals)))
+        delivering = frozenset(_upstream(self.nodes, _sources(finals)))
         return Graph(tuple(nodes), result, delivering, self.trace.whole, self.trace.imported)
 
     def _finals(self) -> list[Edge]:
@@ -242,19 +257,8 @@ class _Builder:
         if not origin.sources or origin.sources[-1] not in self.calls:
             return Edge(None, ranking)
         *others, source = self._names(origin.sources)
-        chain = self._upstream([source]) if others else set()
+        chain = _upstream(self.nodes, [source]) if others else set()
         return Edge(source, ranking, alternatives=tuple(name for name in others if name not in chain))
-
-    def _upstream(self, names: Iterable[str]) -> set[str]:
-        """These nodes, and all whose candidates flow into them."""
-        found: set[str] = set()
-        waiting = list(names)
-        while waiting:
-            name = waiting.pop()
-            if name not in found and name in self.nodes:
-                found.add(name)
-                waiting.extend(_sources(_passed_on(self.nodes[name])))
-        return found
 
     def _step(self, ranking: Ranking, scopes: list[Call], after: int, place: str) -> str | None:
         """The untraced step that made `ranking`, added unless that list has been seen before."""
@@ -369,8 +373,9 @@ class _Builder:
     def _uncarry_ancestors(self, step: Node) -> None:
         """A step that tops up a filtered list from the unfiltered one is not who dropped what the filter did."""
         if len(step.inputs) > 1:
-            above = self._upstream(
-                name for source in _sources(step.inputs) for name in _sources(_passed_on(self.nodes[source]))
+            above = _upstream(
+                self.nodes,
+                (name for source in _sources(step.inputs) for name in _sources(_passed_on(self.nodes[source]))),
             )
             edges = tuple(
                 replace(edge, carried=False)

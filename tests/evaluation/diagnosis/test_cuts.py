@@ -99,3 +99,36 @@ def test_a_journey_has_the_same_margin_and_the_limit_that_would_keep_the_documen
         ("fuse", "dropped", 5),
     ]
     assert result.set == "fuse.limit=5"
+
+
+def sentence(search, doc):
+    return explained(search, [doc]).documents[0].margin.sentence
+
+
+def test_untraced_code_is_not_said_to_cut_by_position():
+    assert sentence(lambda query: [hit for hit in bm25(query) if hit[0] != "d"], "d").startswith("If that is a cut")
+
+
+def test_a_rule_that_fails_its_check_gives_no_margin():
+    stale = rt.operator("select", name="floor", rule=rt.rules.Threshold(8))(lambda hits: hits[:2])
+    assert margin(lambda query: stale(bm25(query)), "c") is None
+
+
+def test_no_gap_between_scores_that_are_not_comparable():
+    reverse = rt.operator("rerank", name="reverse")(lambda hits: hits[::-1])
+    pinned = lane("pinned", [("a", 0.2), ("b", 0.9)])
+    assert margin(lambda query: top(reverse(bm25(query))), "a") == (2, None, "order")
+    assert margin(lambda query: pinned(query)[:1], "b") == (1, None, "order")
+    joined = rt.ops.dedupe(name="joined")
+    assert margin(lambda query: rt.ops.top_k(4)(joined(bm25(query), dense(query))), "x") == (1, None, "order")
+
+
+def test_a_lane_that_came_closer_is_named():
+    fuse = rt.ops.rrf(9, name="fuse")
+    said = sentence(lambda query: fuse(top(bm25(query)), rt.ops.top_k(1, name="best")(dense(query))), "c")
+    assert "by 3 places" in said and "closer at top, 1 place" in said
+
+
+def test_a_score_is_not_rounded_to_the_threshold_that_it_missed():
+    near = lane("near", [("a", 0.9), ("b", 0.69999)])
+    assert "0.69999," in sentence(lambda query: rt.ops.threshold(0.7)(near(query)), "b")
