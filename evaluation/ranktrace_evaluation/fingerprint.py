@@ -58,7 +58,7 @@ class Watch(NamedTuple):
 
 
 _current: ContextVar[Fingerprint | None] = ContextVar("fingerprint", default=None)
-_recorders: list[_Recorder] = []
+_recorders: list[_FileRecorder] = []
 
 
 class Fingerprint:
@@ -80,7 +80,7 @@ class Fingerprint:
             files = {path: states.of(path) for _, path in zip(range(_MAX_LISTED), paths, strict=False)}
             with open(self._watch.file, "x", encoding="utf-8", opener=private) as file:
                 print(json.dumps([root, began, len(files) < _MAX_LISTED, files]), file=file)
-        self._recorder = _Recorder(self._watch)
+        self._recorder = _FileRecorder(self._watch)
         held = _held_for_writing()
         for path in files:
             if held.get(_inode(path)):
@@ -161,7 +161,7 @@ def join(others: Sequence[Watch]) -> None:
     """Add to another process's fingerprints, for the rest of this one's life."""
     for watch in others:
         if watch not in watches() and os.path.exists(watch.file):
-            _Recorder(watch).start()
+            _FileRecorder(watch).start()
 
 
 def sync() -> None:
@@ -313,7 +313,7 @@ def _held_for_writing() -> dict[tuple[int, int] | None, bool]:
     return held
 
 
-class _Recorder:
+class _FileRecorder:
     """One process's part. Any thread may call it, and its own reading calls it again, so it takes no lock."""
 
     def __init__(self, watch: Watch) -> None:
@@ -391,7 +391,7 @@ def _install_hook() -> None:
     sys.addaudithook(hook)
 
 
-def _observe(recorder: _Recorder, event: str, arguments: tuple[Any, ...]) -> None:
+def _observe(recorder: _FileRecorder, event: str, arguments: tuple[Any, ...]) -> None:
     if isinstance(arguments[0], int):
         return
     name = os.fsdecode(arguments[0] or ".")
