@@ -1,4 +1,4 @@
-"""`configure`, `flush` and `feedback`."""
+"""`configure` and `feedback`."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def configure(
             # A folder for each destination, so that no process resends another's traces to the wrong place.
             name = hashlib.sha256(f"{remote.url} {service}".encode()).hexdigest()[:16]
             folder = _absolute(spool or DEFAULT_DB.parent / "outbox") / name
-            send, outbox = client.Client(remote).send, Spool(folder, int(spool_bytes)) if spool_bytes else None
+            send, outbox = remote.send, Spool(folder, int(spool_bytes)) if spool_bytes else None
         exporter = Exporter(
             service,
             send,

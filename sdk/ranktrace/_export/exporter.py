@@ -125,31 +125,23 @@ class _Flush:
     done: bool = False
 
 
+@dataclass(eq=False, repr=False)
 class Exporter:
     """Starts no thread and touches no file until there is something to send."""
 
-    def __init__(
-        self,
-        service: str,
-        send: Callable[[bytes], Outcome],
-        *,
-        outbox: Spool | None,
-        local: bool,
-        queue_bytes: int,
-        overflow: Overflow,
-        exit_timeout: float,
-    ) -> None:
-        """`local`: `send` only writes a file, so it is safe to call at exit."""
-        self._service = service
-        self._send = send
-        self._outbox = outbox
-        self._local = local
-        self._queue_bytes = queue_bytes
-        self._overflow: Overflow = overflow
-        share = max(queue_bytes // 8, 1)
+    service: str
+    send: Callable[[bytes], Outcome]
+    outbox: Spool | None
+    local: bool
+    """`send` only writes a file, so it is safe to call at exit."""
+    queue_bytes: int
+    overflow: Overflow
+    exit_timeout: float
+
+    def __post_init__(self) -> None:
+        share = max(self.queue_bytes // 8, 1)
         self._encode_from, self._encode_upto = min(ENCODE_FROM, share), min(ENCODE_UPTO, 4 * share)
         self._batch_bytes = min(BATCH_BYTES, share)
-        self.exit_timeout = exit_timeout
         self._closed = False
         self.reset()
 
@@ -160,8 +152,8 @@ class Exporter:
         self._to_encode = threading.Condition(self._lock)
         self._to_send = threading.Condition(self._lock)
         """Flushes wait for it too."""
-        self._queue = Queue(self._queue_bytes, self._overflow)
-        self._sender = Sender(self._send, self._outbox)
+        self._queue = Queue(self.queue_bytes, self.overflow)
+        self._sender = Sender(self.send, self.outbox)
         self._threads: set[str] = set()
         self._due = math.inf
         """When the oldest record that the sender does not yet have must leave."""
@@ -235,21 +227,21 @@ class Exporter:
             stranded, chunks = self._sender.abandon() + joined(self._encoded), [self._encoding]
             while self._queue:
                 chunks.append(self._queue.take(ENCODE_UPTO))
-            self._sender, self._losses_told = Sender(self._send, self._outbox), 0
+            self._sender, self._losses_told = Sender(self.send, self.outbox), 0
             self._encoding, self._encoded, self._due, self._handed = [], [], math.inf, self._queue.added
             reporting, self._closed = not self._closed, True
             for flush in self._flushes:
                 flush.done = True
             self._to_encode.notify_all()
             self._to_send.notify_all()
-        for batch in chain(stranded, map(self._encode, filter(None, chunks))):
+        for batch in chain(stranded, chain.from_iterable(map(self._encode, filter(None, chunks)))):
             self._leave(batch)
         if reporting and (counts := health()) != self._reported:
             self._leave(Batch(self._report_body(counts)))
 
     def _leave(self, batch: Batch) -> None:
-        sender = Sender(self._send, self._outbox)
-        if self._local:
+        sender = Sender(self.send, self.outbox)
+        if self.local:
             sender.held.append(batch)
             sender.step()
         elif not sender.spool(batch) and (batch.searches or batch.feedback):
@@ -331,7 +323,7 @@ class Exporter:
             urgent = now >= self._due or self._awaited()
             self._encoding = records = self._queue.take(self._encode_upto)
             taken = self._queue.removed
-        parts = [self._encode(records)] if records else []
+        parts = self._encode(records) if records else []
         with self._lock:
             if sender is not self._sender:  # `close` has taken them over meanwhile.
                 return
@@ -366,25 +358,21 @@ class Exporter:
                     flush.done = True
                 self._to_send.notify_all()
 
-    def _encode(self, records: list[Trace | Feedback]) -> Batch:
+    def _encode(self, records: list[Trace | Feedback]) -> list[Batch]:
+        """One batch, or none if no record can be encoded."""
         try:
-            body = encode_request(records, self._service)
-        except Exception:
-            # A bad record need not cost its neighbours.
-            encoded = [(record, body) for record in records if (body := self._encode_alone(record))]
-            records, body = [record for record, _ in encoded], b"".join(body for _, body in encoded)
-        searches = [record for record in records if isinstance(record, Trace)]
-        spans = sum(len(search.calls) + 1 for search in searches)
-        return Batch(body, len(searches), spans, len(records) - len(searches))
-
-    def _encode_alone(self, record: Trace | Feedback) -> bytes:
-        try:
-            return encode_request([record], self._service)
+            body = encode_request(records, self.service)
         except Exception as error:
+            if len(records) > 1:
+                # A bad record need not cost its neighbours.
+                return joined([batch for record in records for batch in self._encode([record])])
             count("export_failures")
             warn_once(("encode", type(error)), f"ranktrace could not encode a search ({type(error).__name__}).")
-            self._lose([record])
-            return b""
+            self._lose(records)
+            return []
+        searches = [record for record in records if isinstance(record, Trace)]
+        spans = sum(len(search.calls) + 1 for search in searches)
+        return [Batch(body, len(searches), spans, len(records) - len(searches))]
 
     def _report(self, sender: Sender) -> None:
         """Totals, so a report that fails is made good by the next."""
@@ -401,4 +389,4 @@ class Exporter:
     def _report_body(self, counts: dict[str, int]) -> bytes:
         """Since this exporter began, because an earlier one has reported the rest, perhaps as another service."""
         own = {name: total - self._baseline.get(name, 0) for name, total in counts.items()}
-        return encode_request([HealthReport(self._process, time.time_ns(), own)], self._service)
+        return encode_request([HealthReport(self._process, time.time_ns(), own)], self.service)

@@ -75,9 +75,9 @@ def joined(parts: list[Batch]) -> list[Batch]:
     return [Batch(body, *map(sum, zip(*(part[1:] for part in parts), strict=True)))] if body else []
 
 
-def halves(batch: Batch) -> list[Batch]:
-    """Two batches of whole records, or none if there is only one record."""
-    records = list(_records(batch.body))
+def halves(batch: Batch, outcome: Outcome) -> list[Batch]:
+    """What to send instead of a batch that is too large, or may hold one bad search. Nothing, if it is one record."""
+    records = list(_records(batch.body)) if outcome.status in (400, 413) else []
     middle = len(records) // 2
     batches = []
     for half in (records[:middle], records[middle:]) if middle else ():
@@ -237,8 +237,7 @@ class Sender:
             return
         self._refusals += outcome.verdict == "refused"
         # Any other 400 may be the answer to everything, so that batch is halved in the outbox, at the pace of retries.
-        parts = self._parts(batch, outcome) if outcome.status == 413 or outcome.verdict == "invalid" else []
-        if parts:
+        if (outcome.status == 413 or outcome.verdict == "invalid") and (parts := halves(batch, outcome)):
             self.held.extend(parts)
         elif self._final(batch, outcome):
             self._settle(batch, outcome)
@@ -267,7 +266,7 @@ class Sender:
         if self._abandoned:
             return
         # The halves are on disk before the whole is removed.
-        parts = self._parts(batch, outcome)
+        parts = halves(batch, outcome)
         written = [new for part in parts if (new := self._write(part, freeing=len(batch.body)))]
         if parts and len(written) == len(parts) and _remove(path):
             self._backlog.extend(written)
@@ -287,10 +286,6 @@ class Sender:
         except OSError as error:
             warn_once("spool", f"ranktrace cannot keep traces in {self._outbox.folder}: {error.strerror}.")
             return None
-
-    def _parts(self, batch: Batch, outcome: Outcome) -> list[Batch]:
-        """What to send instead of a batch that is too large, or that may hold one bad search."""
-        return halves(batch) if outcome.status in (400, 413) else []
 
     def _final(self, batch: Batch, outcome: Outcome) -> bool:
         """A proxy's 413 is about this search, and not about all, if it is far larger than what has got through."""
