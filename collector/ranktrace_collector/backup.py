@@ -21,12 +21,9 @@ from ranktrace_collector.store.schema import TABLES, VIEWS
 _COMMIT_BYTES = 32 << 20
 
 
+@retried
 def back_up(store: Store, target: Location) -> dict[str, int]:
     """Copy everything, as of one moment, to a new file or new segments. Gives the copy's numbers of traces and runs."""
-    return retried(lambda: _back_up(store, target))
-
-
-def _back_up(store: Store, target: Location) -> dict[str, int]:
     counts = {"traces": 0, "runs": 0}
 
     def tables() -> Generator[tuple[str, pa.Table]]:
@@ -77,12 +74,9 @@ def _gathered(parts: Iterator[tuple[str, pa.RecordBatch]]) -> Iterator[tuple[str
         yield name, pa.Table.from_batches(held)
 
 
+@retried
 def export(store: Store, folder: Path) -> dict[str, int]:
     """Write each documented view, as of one moment, to `VIEW.parquet` in a new folder. Gives their numbers of rows."""
-    return retried(lambda: _export(store, folder))
-
-
-def _export(store: Store, folder: Path) -> dict[str, int]:
     counts = dict.fromkeys(VIEWS, 0)
     with _drafted(folder) as draft:
         make_folder(draft)

@@ -48,6 +48,27 @@ class Envelope(NamedTuple):
     size: int
 
 
+class Staged(NamedTuple):
+    """A span that makes a trace only with others: see `staging`."""
+
+    content: bytes | ImportedSpan
+    """A lineage attribute, or what a span of other instrumentation says."""
+    envelope: Envelope
+
+    @property
+    def key(self) -> tuple[str, int, bool]:
+        return self.envelope.otel_trace_id, self.envelope.span_id, isinstance(self.content, bytes)
+
+    @property
+    def plain(self) -> bool:
+        return isinstance(self.content, ImportedSpan) and self.content.role == PLAIN
+
+    @property
+    def imported(self) -> bool:
+        """Other instrumentation's, and more than a link between its spans."""
+        return isinstance(self.content, ImportedSpan) and self.content.role != PLAIN
+
+
 class ReceivedHealth(NamedTuple):
     """A row of `reports`."""
 
@@ -79,8 +100,7 @@ class Delivery:
     """What one request brought."""
 
     spans: list[tuple[Decoded, Envelope]] = field(default_factory=list)
-    staged: list[tuple[bytes | ImportedSpan, Envelope]] = field(default_factory=list)
-    """Spans that make a trace only with others: see `staging`."""
+    staged: list[Staged] = field(default_factory=list)
     feedback: list[ReceivedFeedback] = field(default_factory=list)
     reports: list[ReceivedHealth] = field(default_factory=list)
     rejected: int = 0
@@ -89,7 +109,7 @@ class Delivery:
     @property
     def offered(self) -> int:
         """Spans that are either new or duplicates."""
-        staged = sum(isinstance(content, bytes) or content.role != PLAIN for content, _ in self.staged)
+        staged = sum(not span.plain for span in self.staged)
         return len(self.spans) + staged + len(self.feedback) + len(self.reports)
 
 
@@ -127,7 +147,7 @@ def _add(delivery: Delivery, service: str, scope: str, span: Any) -> None:
                 raise WireError(f"`{LINEAGE_KEY}` is not a bytes value")
             lineage, envelope = decode_lineage(packed), _envelope(service, span, len(packed))
             if scope == PARTS_SCOPE:
-                delivery.staged.append((packed, envelope))
+                delivery.staged.append(Staged(packed, envelope))
             else:
                 delivery.spans.append((lineage, envelope))
             return
@@ -142,7 +162,7 @@ def _add(delivery: Delivery, service: str, scope: str, span: Any) -> None:
             return
     imported = read_span(span, ours=scope == SCOPE)
     try:
-        delivery.staged.append((imported, _envelope(service, span, 0)))
+        delivery.staged.append(Staged(imported, _envelope(service, span, 0)))
     except WireError:
         if imported.role != PLAIN:
             raise

@@ -22,7 +22,7 @@ from ranktrace_collector.segments.catalog import Listing, Part, in_order, shaped
 from ranktrace_collector.segments.files import END_MS, KINDS, Segment, by_folder, overlapping
 from ranktrace_collector.segments.objects import together
 from ranktrace_collector.segments.reader import SegmentReader
-from ranktrace_collector.segments.snapshot import StoreView, distinct, telling
+from ranktrace_collector.segments.snapshot import StoreView, distinct, tables_in, telling
 from ranktrace_collector.store.interface import Unavailable, retried
 from ranktrace_collector.store.schema import TABLES
 
@@ -102,11 +102,11 @@ class _Rewrite(contextlib.AbstractContextManager["_Rewrite"]):
 def compact(reader: SegmentReader, grace_ms: int) -> Compacted:
     known = set(catalog.read_log(reader.files).removed)
     with _Rewrite(reader, grace_ms) as rewrite:
-        retried(lambda: _merge_all(rewrite))
+        _merge_all(rewrite)
     # A deletion that came meanwhile may have ended without seeing what was written since.
-    if retried(lambda: _overtaken(reader, known)):
+    if _overtaken(reader, known):
         purge(reader)
-    deleted = retried(lambda: sweep(reader))
+    deleted = retried(sweep)(reader)
     after = reader.list(TABLES)
     counts = rewrite.retired, rewrite.written, deleted, len(after.retired), len(after.live)
     return Compacted(*counts, used_bytes(after))
@@ -115,13 +115,14 @@ def compact(reader: SegmentReader, grace_ms: int) -> Compacted:
 def purge(reader: SegmentReader) -> None:
     """Leave no byte of a row that reads do not show. Reads that had listed a segment which goes are made again."""
     with _Rewrite(reader, 0) as rewrite:
-        retried(lambda: _merge_all(rewrite))
+        _merge_all(rewrite)
     # An entry that is due at once tells a listing in progress that these may be gone.
     catalog.retire(reader.objects, [each.original for each in reader.list(TABLES).retired], 0)
-    retried(lambda: sweep(reader))
+    retried(sweep)(reader)
     reader.objects.tidy(0)
 
 
+@retried
 def _overtaken(reader: SegmentReader, known: set[str]) -> bool:
     listing = reader.list(TABLES)
     if not (late := [keys for name, keys in listing.log.removed.items() if name not in known]):
@@ -130,24 +131,21 @@ def _overtaken(reader: SegmentReader, known: set[str]) -> bool:
         return bool(snapshot.with_removed_rows([each for each in listing.live if not each.new], late))
 
 
+@retried
 def _merge_all(rewrite: _Rewrite) -> None:
     rewrite.retire()
     # Listed before staged spans are joined, so that no search stops being new before its double is known.
     listing = (reader := rewrite.reader).list(TABLES)
     reader.files.fetch(listing.live)
-    stale = _stale(reader, listing)
+    # Those that hold a row that was deleted, or that retention took.
+    with reader.bare(listing) as snapshot:
+        stale = snapshot.with_removed_rows(listing.live, listing.log.removed.values())
+    stale |= {each for each in listing.live if behind_horizon(each, listing.log) > each.first_ms}
     _join(rewrite, stale)
     for own in by_folder(listing.without(listing.of("staged", "joined")).live):
         for group in _packed(overlapping(own), files.TARGET):
             if len(group) > 1 or group[0] in stale or (group[0].new and KINDS[group[0].kind] == "spans"):
                 _merge(rewrite, listing, group)
-
-
-def _stale(reader: SegmentReader, listing: Listing) -> set[Segment]:
-    """Those that hold a row that was deleted, or that retention took."""
-    with reader.bare(listing) as snapshot:
-        stale = snapshot.with_removed_rows(listing.live, listing.log.removed.values())
-    return stale | {each for each in listing.live if behind_horizon(each, listing.log) > each.first_ms}
 
 
 def _merge(rewrite: _Rewrite, listing: Listing, group: Sequence[Segment]) -> None:
@@ -286,7 +284,7 @@ def sweep(reader: SegmentReader) -> int:
                 if snapshot.with_removed_rows([*listing.live, *waiting], [keys]):
                     continue
                 # A sound copy of a damaged segment may be put back.
-                held = any(snapshot.removals(t, [each], [keys]) for each in listing.damaged for t in _tables(each))
+                held = any(snapshot.removals(t, [s], [keys]) for s in listing.damaged for t in tables_in(s.kind))
             if old and not held:
                 spent += [entry, catalog.applied_mark(entry)]
             elif entry not in entries.applied:
@@ -294,7 +292,3 @@ def sweep(reader: SegmentReader) -> int:
     together(reader.objects.delete, spent)
     reader.objects.tidy(_DRAFT_SECONDS)
     return len(deleted)
-
-
-def _tables(segment: Segment) -> tuple[str, ...]:
-    return ("spans", "staged") if segment.kind == "joined" else (KINDS[segment.kind],)

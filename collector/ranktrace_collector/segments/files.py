@@ -326,13 +326,13 @@ class Files:
         )
         self._ids: LRUCache[Any, pa.Array] = LRUCache(_REMEMBERED // 2, lambda ids: ids.nbytes + 512)
 
-    def _remembered(self, cache: LRUCache[Any, Any], key: object, make: Callable[[], Any]) -> Any:
+    def _remembered(self, cache: LRUCache[Any, Any], key: object, make: Callable[[], Answer]) -> Answer:
         with self._lock:
             found = cache.get(key)
         if found is None and cache.getsizeof(found := make()) <= cache.maxsize:
             with self._lock:
                 cache[key] = found
-        return found
+        return cast(Answer, found)
 
     def holds(self, name: str) -> bool:
         return name in self._contents
@@ -388,7 +388,7 @@ class Files:
             extents = column_extents(metadata := footer(name, tail), size)
             return _Columns(metadata, extents, np.zeros(extents.shape[:2], bool))
 
-        return cast(_Columns, self._remembered(self._columns, name, lambda: self._sound(name, attempt)))
+        return self._remembered(self._columns, name, lambda: self._sound(name, attempt))
 
     def _part(self, name: str, size: int, start: int, count: int) -> pa.Buffer:
         metadata, extents, checked = self._large(name, size)
@@ -451,7 +451,7 @@ class Files:
             split = repeated(ids := self.ids(group, "trace"))
             return split, holding(group, ids, split) if len(split) else []
 
-        return cast(tuple[pa.Array, list[Segment]], self._remembered(self._shared, tuple(group), find))
+        return self._remembered(self._shared, tuple(group), find)
 
     def ids(self, segments: Sequence[Segment], column: str) -> list[pa.Array]:
         """Each segment's distinct values of a column."""
@@ -474,4 +474,4 @@ class Files:
 
         unread = [segment for segment in segments if (segment.name, column) not in self._ids]
         fresh = dict(zip(unread, together(get, unread), strict=True))
-        return [cast(pa.Array, fresh[segment] if segment in fresh else get(segment)) for segment in segments]
+        return [fresh[segment] if segment in fresh else get(segment) for segment in segments]

@@ -28,7 +28,7 @@ from ranktrace_collector.segments.snapshot import SCHEME, Assembler, StoreView, 
 from ranktrace_collector.store.database import Cursor, Spill, confine, instance
 from ranktrace_collector.store.interface import Outdated, Selection, Unavailable
 from ranktrace_collector.store.local import EVERY
-from ranktrace_collector.store.schema import FORMAT, readable
+from ranktrace_collector.store.schema import FORMAT, VIEWS, readable
 
 MARKER = "ranktrace.json"
 _BAD_FOOTER = re.compile("TProtocolException|don't know what type|metadata is corrupt|Failed to read file")
@@ -83,21 +83,44 @@ class _System(fsspec.AbstractFileSystem):  # type: ignore[misc]
         return [path]
 
 
-class Engine:
-    """It starts at the first read: a collector that only receives has none."""
+def marked_format(objects: Objects) -> int | None:
+    """The newest format that has been written there. None if it is no store."""
+    try:
+        version = json.loads(objects.get(MARKER).to_pybytes())["format"]
+    except Missing:
+        return None
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
+        raise InputError(
+            f"{objects.place} is not a ranktrace store; give --db another place, "
+            f'or if only its {MARKER} is damaged, write {{"format": {FORMAT}}} to that'
+        ) from None
+    return readable(objects.place, version)
 
-    def __init__(self, files: Files, memory: int) -> None:
-        self._files, self._memory = files, memory
+
+def contents(objects: Objects) -> list[str]:
+    """At the top, less what an empty volume holds."""
+    return [name for name in objects.children("") if not name.startswith(".") and name != "lost+found"]
+
+
+def mark(objects: Objects) -> None:
+    objects.put(MARKER, json.dumps({"format": FORMAT}).encode())
+
+
+class SegmentReader:
+    def __init__(self, objects: Objects, memory: int, *, read_only: bool = False) -> None:
+        self.objects, self.files = objects, Files(objects, read_only=read_only)
+        self.assembler, self._memory = Assembler(), memory
         self._lock = threading.Lock()
         self.spill = Spill(Path(tempfile.gettempdir(), f"ranktrace-{secrets.token_hex(8)}"), memory)
         self._connection: Cursor | None = None
+        """It is made at the first read: a collector that only receives has none."""
 
     def _connected(self) -> Cursor:
         with self._lock:
             if self._connection is None:
                 make_folder(self.spill.folder.parent)
                 connection = instance(self._memory, self.spill)
-                connection.register_filesystem(_System(self._files))
+                connection.register_filesystem(_System(self.files))
                 connection.execute(f"""
                     CREATE TABLE ranktrace AS SELECT {FORMAT} AS format;
                     SET GLOBAL parquet_metadata_cache = true;
@@ -129,36 +152,7 @@ class Engine:
                 raise
             if isinstance(error, duckdb.FatalException | duckdb.InternalException) and connection is self._connection:
                 self._connection = None
-            raise Unavailable(f"cannot read {self._files.objects.place}: {str(error).splitlines()[0]}") from error
-
-
-def marked_format(objects: Objects) -> int | None:
-    """The newest format that has been written there. None if it is no store."""
-    try:
-        version = json.loads(objects.get(MARKER).to_pybytes())["format"]
-    except Missing:
-        return None
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
-        raise InputError(
-            f"{objects.place} is not a ranktrace store; give --db another place, "
-            f'or if only its {MARKER} is damaged, write {{"format": {FORMAT}}} to that'
-        ) from None
-    return readable(objects.place, version)
-
-
-def contents(objects: Objects) -> list[str]:
-    """At the top, less what an empty volume holds."""
-    return [name for name in objects.children("") if not name.startswith(".") and name != "lost+found"]
-
-
-def mark(objects: Objects) -> None:
-    objects.put(MARKER, json.dumps({"format": FORMAT}).encode())
-
-
-class SegmentReader:
-    def __init__(self, objects: Objects, memory: int, *, read_only: bool = False) -> None:
-        self.objects, self.files = objects, Files(objects, read_only=read_only)
-        self.engine, self.assembler = Engine(self.files, memory), Assembler()
+            raise Unavailable(f"cannot read {self.objects.place}: {str(error).splitlines()[0]}") from error
 
     def list(self, tables: Collection[str], within: Selection = EVERY) -> Listing:
         return narrowed(self.files, list_store(self.files, tables, within))
@@ -167,7 +161,7 @@ class SegmentReader:
     def bare(self, listing: Listing) -> Iterator[StoreView]:
         """With no table shown yet."""
         try:
-            with self.engine.cursor() as cursor:
+            with self.cursor() as cursor:
                 yield StoreView(self.files, cursor, listing)
         except InputError as error:
             if _BAD_FOOTER.search(str(error)):
@@ -178,7 +172,7 @@ class SegmentReader:
         """DuckDB refuses some that pyarrow takes, and seldom says whose it was."""
         for segment in listing.live:
             try:
-                with self.engine.cursor() as cursor:
+                with self.cursor() as cursor:
                     cursor.execute(f"SELECT max(hash(rows)) FROM {scan([segment])} rows").fetchall()
             except InputError as error:
                 if not _BAD_FOOTER.search(str(error)):
@@ -198,5 +192,6 @@ class SegmentReader:
             if "staged" in tables:
                 staged = snapshot.visible("staged", listing.of("staged", "joined"))
                 snapshot.show("staged", staged, distinct("staged", telling(staged)))
-            snapshot.show_views(tables)
+            for name in VIEWS.keys() & tables:
+                snapshot.cursor.execute(f"CREATE TEMP VIEW {name} AS {VIEWS[name]}")
             yield snapshot

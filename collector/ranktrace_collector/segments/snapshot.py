@@ -36,7 +36,7 @@ from ranktrace_collector.segments.files import (
 from ranktrace_collector.store import deletion, staging
 from ranktrace_collector.store.arrow import span_table
 from ranktrace_collector.store.database import Cursor
-from ranktrace_collector.store.schema import KEYS, TABLES, VIEWS, among, literal, select_list, sql_type
+from ranktrace_collector.store.schema import KEYS, TABLES, among, literal, select_list, sql_type
 
 # Feedback from a fast clock is dated anew each time that it is sent, and the first copy stands.
 _LATEST = {"notes": "-time_ns", "reports": "time_ns", "learned": "added_ns", "results": "added_ns"}
@@ -49,6 +49,10 @@ SCHEME = "segment://"
 
 def address(segment: Segment) -> str:
     return f"{SCHEME}{segment.size}/{segment.name}"
+
+
+def tables_in(kind: str) -> Collection[str]:
+    return _HOLDS.keys() if kind == "joined" else [KINDS[kind]]
 
 
 def scan(segments: Iterable[Segment]) -> str:
@@ -140,8 +144,8 @@ class StoreView:
     def with_removed_rows(self, segments: Sequence[Segment], entries: Collection[pa.Table]) -> set[Segment]:
         """Those that still hold a row that one of these entries of the log removes."""
         found = set()
-        for kind, own in KINDS.items():
-            for table in _HOLDS if kind == "joined" else [own]:
+        for kind in KINDS:
+            for table in tables_in(kind):
                 of_kind = [each for each in segments if each.kind == kind]
                 if (keys := self.removals(table, of_kind, entries)) is None:
                     continue
@@ -193,10 +197,6 @@ class StoreView:
             runs = f"SELECT id, written_ns AS published_ns FROM ({distinct('runs', self.rows['runs'])})"
             published = f"FROM ({rows}) SEMI JOIN ({runs}) ON run = id AND written_ns = published_ns"
             self.show("run_queries", rows, distinct("run_queries", published))
-
-    def show_views(self, names: Collection[str]) -> None:
-        for name in VIEWS.keys() & names:
-            self.cursor.execute(f"CREATE TEMP VIEW {name} AS {VIEWS[name]}")
 
 
 class _JoinedTrace(NamedTuple):

@@ -20,14 +20,6 @@ from ranktrace.internal import InputError, spool_folder
 from ranktrace_collector.ingest.request import Delivery
 from ranktrace_collector.segments import catalog, compaction, files
 from ranktrace_collector.segments.catalog import Listing, Times, parts_of, time_of, write
-from ranktrace_collector.segments.compaction import (
-    PRODUCTION,
-    behind_horizon,
-    join_staged,
-    shares_left,
-    sweep,
-    used_bytes,
-)
 from ranktrace_collector.segments.files import KINDS
 from ranktrace_collector.segments.objects import objects_at, together
 from ranktrace_collector.segments.reader import MARKER, SegmentReader, contents, mark, marked_format
@@ -43,7 +35,6 @@ from ranktrace_collector.store.interface import (
     Retention,
     RunQuery,
     Selection,
-    TraceSummary,
     Unavailable,
     retried,
 )
@@ -77,14 +68,13 @@ def open_segments(
             raise InputError(f"there is no store at {place}; `ranktrace serve --db` makes one there")
         objects.make()
         mark(objects)
-    reader = SegmentReader(objects, memory, read_only=read_only)
-    with contextlib.closing(reader.engine):
+    with contextlib.closing(SegmentReader(objects, memory, read_only=read_only)) as reader:
         yield SegmentStore(reader, read_only=read_only, spool=spool)
 
 
 class SegmentStore(LocalStore):
     def __init__(self, reader: SegmentReader, *, read_only: bool, spool: Path | None) -> None:
-        super().__init__(threading.Lock(), reader.engine.spill, read_only=read_only, spool=spool)
+        super().__init__(threading.Lock(), reader.spill, read_only=read_only, spool=spool)
         self._reader, self._marked = reader, False
         self._recent: tuple[set[int], set[int]] = set(), set()
         """Hashes of what this process wrote lately. They count retries, but spare no write: it may be deleted since."""
@@ -97,9 +87,6 @@ class SegmentStore(LocalStore):
                 self.check()
             yield snapshot.cursor
 
-    def summaries(self, selection: Selection, limit: int) -> tuple[int, list[TraceSummary]]:
-        return retried(partial(super().summaries, selection, limit))
-
     def sql(self, query: str, *, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
         return _begun(partial(super().sql, query, seconds=seconds))
 
@@ -108,9 +95,9 @@ class SegmentStore(LocalStore):
         lacking: list[str] = []
         if "runs" in names:
             runs = self.runs()
-            retried(lambda: self._reader.files.check(self._reader.list(["run_queries", "spans"]).of(*_OF_RUNS)))
+            retried(lambda: self._reader.files.check(self._reader.list(["run_queries", "spans"]).of(*_OF_RUNS)))()
             if self._reader.list(["run_queries", "spans"]).damaged:
-                lacking = [run.id for run in runs if retried(partial(self._lacking, run.id))]
+                lacking = [run.id for run in runs if self._lacking(run.id)]
         for run in lacking:
             log.warning("the run %s lacks a damaged segment, and is left out", run)
         for name, batch in _begun(partial(super().dump, names)):
@@ -119,10 +106,11 @@ class SegmentStore(LocalStore):
 
     def run_queries(self, run: str) -> list[RunQuery]:
         """All that scores a run starts here, and a part of one would give wrong figures."""
-        if lacking := retried(partial(self._lacking, run)):
+        if lacking := self._lacking(run):
             raise InputError(f"the run {run} cannot be used, as {self._reader.files.damages.describe(lacking[0])}")
         return super().run_queries(run)
 
+    @retried
     def _lacking(self, run: str) -> list[files.Segment]:
         within = Selection(run=run)
         listing = self._reader.list(["run_queries", "spans"], within)
@@ -143,10 +131,8 @@ class SegmentStore(LocalStore):
     def damage(self) -> list[Damage]:
         return self._reader.files.damages.recent()
 
+    @retried
     def page(self, selection: Selection, after: str) -> pa.RecordBatch:
-        return retried(partial(self._page, selection, after))
-
-    def _page(self, selection: Selection, after: str) -> pa.RecordBatch:
         """A page opens only the next few segments."""
         selection = following(selection, after)
         ahead = [] if selection.ids else self._reader.list(TRACES, selection).of("spans", "run_spans", "joined")
@@ -231,8 +217,9 @@ class SegmentStore(LocalStore):
             catalog.remove(self._reader.objects, pa.concat_tables(keys))
 
     def delete(self, deletion: Deletion) -> Removed:
+        @retried
         def erase_rows() -> tuple[int, tuple[str, ...]]:
-            join_staged(self._reader)
+            compaction.join_staged(self._reader)
             with self._erasing() as (cursor, erase):
                 removed = _deletion.delete(cursor, erase, self.spool, deletion)
                 objects.put(_UNFINISHED, b"")
@@ -241,7 +228,7 @@ class SegmentStore(LocalStore):
         self._check_writable()
         objects = self._reader.objects
         resumed = _UNFINISHED in objects.under("log")
-        traces, runs = retried(erase_rows)
+        traces, runs = erase_rows()
         try:
             compaction.purge(self._reader)
         except InputError as error:
@@ -253,47 +240,46 @@ class SegmentStore(LocalStore):
                 "it; put a sound copy back or destroy that file, and run the same command again"
             )
         objects.delete(_UNFINISHED)
-        return Removed(traces, runs, used_bytes(listing), resumed)
+        return Removed(traces, runs, compaction.used_bytes(listing), resumed)
 
+    @retried
     def prune(self, retention: Retention) -> Removed:
-        return retried(lambda: self._prune(retention))
-
-    def _prune(self, retention: Retention) -> Removed:
         self._check_writable()
         traces = self._discard_abandoned()
         listing = self._reader.list(TABLES)
-        too_large = retention.max_bytes is not None and used_bytes(listing) > retention.max_bytes
+        too_large = retention.max_bytes is not None and compaction.used_bytes(listing) > retention.max_bytes
         if (age_ms := 0 if too_large else retention.max_age_ms) is not None:
             traces += self._delete_after(listing, age_ms)
             listing = self._reader.list(TABLES)
         before = 0 if retention.max_age_ms is None else _deletion.ago(retention.max_age_ms)
-        shares = shares_left(listing, listing.of(*PRODUCTION))
-        if shares and retention.max_bytes is not None and (used := used_bytes(listing)) > retention.max_bytes:
+        shares = compaction.shares_left(listing, listing.of(*compaction.PRODUCTION))
+        used = compaction.used_bytes(listing)
+        if shares and retention.max_bytes is not None and used > retention.max_bytes:
             # Runs may exceed the limit alone. A horizon in the future would then take feedback yet to come.
             newest = max(last for _, last, _ in shares)
-            before = max(
-                before,
-                min(files.time_holding(used - 0.95 * retention.max_bytes, shares), newest + 1, _deletion.ahead(0)),
-            )
+            enough = files.time_holding(used - 0.95 * retention.max_bytes, shares)
+            before = max(before, min(enough, newest + 1, _deletion.ahead(0)))
         if before:
             if any(each.first_ms < before for each in listing.of("staged")):
-                join_staged(self._reader)
+                compaction.join_staged(self._reader)
             with self._erasing(TABLES.keys() - {"results"}) as (cursor, erase):
                 traces += _deletion.erase_about_older(cursor, erase, before)
             if any(first < before for first, _, _ in shares):
                 catalog.set_horizon(self._reader.objects, before)
             listing = self._reader.list(TABLES)
-        taken = [each.name for each in listing.of("spans") if behind_horizon(each, listing.log) > each.last_ms]
+        taken = [
+            each.name for each in listing.of("spans") if compaction.behind_horizon(each, listing.log) > each.last_ms
+        ]
         catalog.retire(self._reader.objects, taken, _GRACE_MS)
-        sweep(self._reader)
-        return Removed(traces, (), used_bytes(listing))
+        compaction.sweep(self._reader)
+        return Removed(traces, (), compaction.used_bytes(listing))
 
     def _delete_after(self, listing: Listing, age_ms: int) -> int:
         time_ms = _deletion.ahead(age_ms)
-        if not any(each.last_ms > time_ms for each in listing.of(*PRODUCTION, "notes", "learned")):
+        if not any(each.last_ms > time_ms for each in listing.of(*compaction.PRODUCTION, "notes", "learned")):
             return 0
         if any(each.last_ms > time_ms for each in listing.of("staged")):
-            join_staged(self._reader)
+            compaction.join_staged(self._reader)
         with self._erasing() as (cursor, erase):
             minutes = cursor.execute(_deletion.arrived_since(_deletion.ago(age_ms))).fetchall()
             traces = _deletion.erase_later(cursor, erase, age_ms)
@@ -305,9 +291,8 @@ class SegmentStore(LocalStore):
 
     def _discard_abandoned(self) -> int:
         with self._reader.snapshot(["runs"]) as snapshot:
-            published = {
-                f"run_spans/{files.slug(run)}" for (run,) in snapshot.cursor.execute("SELECT id FROM runs").fetchall()
-            }
+            runs = snapshot.cursor.execute("SELECT id FROM runs").fetchall()
+        published = {f"run_spans/{files.slug(run)}" for (run,) in runs}
         since, until = _deletion.in_progress()
         old = [
             each
@@ -328,11 +313,12 @@ class SegmentStore(LocalStore):
 def _begun(read: Callable[[], Iterator[Item]]) -> Iterator[Item]:
     """A read can be made again only until its first part is given out."""
 
+    @retried
     def begin() -> tuple[list[Item], Iterator[Item]]:
         parts = read()
         return list(islice(parts, 1)), parts
 
-    first, rest = retried(begin)
+    first, rest = begin()
     yield from first
     yield from rest
 
@@ -342,9 +328,8 @@ def _may_hold(segment: files.Segment, deletion: Deletion) -> bool:
         return False
     if deletion.documents or segment.kind == "results":
         return True
-    if segment.kind in ("run_spans", "run_queries") and segment.folder.partition("/")[2] in map(
-        files.slug, deletion.runs
-    ):
+    runs = map(files.slug, deletion.runs)
+    if segment.kind in ("run_spans", "run_queries") and segment.folder.partition("/")[2] in runs:
         return True
     if deletion.runs and segment.kind in ("runs", "notes", "learned", "staged", "joined"):
         return True
@@ -355,8 +340,7 @@ def _arrivals(delivery: Delivery) -> Iterator[tuple[str, Hashable, Any, bool]]:
     """Each span's table, key and row, and whether a receipt counts it."""
     for span in delivery.spans:
         yield "spans", span[0].key, span, True
-    for content, envelope in delivery.staged:
-        staged = staging.Staged(envelope, content)
+    for staged in delivery.staged:
         yield "staged", staged.key, staging.to_row(staged), not staged.plain
     for note in delivery.feedback:
         yield "notes", note.id, vars(note), True
@@ -371,10 +355,14 @@ def fill(place: str, tables: Iterable[tuple[str, pa.Table]]) -> None:
     if any(name not in (*KINDS, "log") or objects.under(name) for name in contents(objects)):
         raise InputError(f"{place} is not empty, and nothing is overwritten; choose another place or empty it")
     objects.make()
-    reader = SegmentReader(objects, DEFAULT_MEMORY)
+    written_ns, made = time.time_ns(), None
     try:
-        with contextlib.closing(reader.engine):
-            _fill(reader, tables)
+        with contextlib.closing(SegmentReader(objects, DEFAULT_MEMORY)) as reader:
+            for table, rows in tables:
+                if table == "spans":
+                    made = _joined(reader) if made is None else made
+                    rows = rows.filter(pc.invert(pc.is_in(rows["trace"], made)))
+                write(objects, list(parts_of(table, rows, written_ns)), written_ns, new=True)
     except BaseException:
         with contextlib.suppress(InputError):
             if not marked_format(objects):
@@ -383,18 +371,9 @@ def fill(place: str, tables: Iterable[tuple[str, pa.Table]]) -> None:
     mark(objects)
 
 
-def _fill(reader: SegmentReader, tables: Iterable[tuple[str, pa.Table]]) -> None:
-    written_ns, made = time.time_ns(), None
-    for table, rows in tables:
-        if table == "spans":
-            made = _joined(reader) if made is None else made
-            rows = rows.filter(pc.invert(pc.is_in(rows["trace"], made)))
-        write(reader.objects, list(parts_of(table, rows, written_ns)), written_ns, new=True)
-
-
 def _joined(reader: SegmentReader) -> pa.Array:
     """The traces that staged spans make. They are kept beside those, where a late span can still change them."""
-    join_staged(reader, grace_ms=0)
-    sweep(reader)
+    compaction.join_staged(reader, grace_ms=0)
+    compaction.sweep(reader)
     with reader.snapshot(["spans"]) as snapshot:
         return snapshot.cursor.sql("SELECT trace FROM spans WHERE head").to_arrow_table()[0].combine_chunks()

@@ -21,8 +21,8 @@ from starlette.concurrency import iterate_in_threadpool, run_in_threadpool
 from ranktrace import __version__
 from ranktrace.internal import InputError
 from ranktrace_collector.connection import Location, is_collector, located, owner_file, reach, shared, writable
-from ranktrace_collector.server.auth import HEALTH_PATH, JSON, Access, Guard, Refusal, refuse
-from ranktrace_collector.server.otlp import Collector, grpc_listening, otlp_routes, read_body
+from ranktrace_collector.server.auth import HEALTH_PATH, JSON, OTLP_PATH, Access, Guard, Refusal, refuse
+from ranktrace_collector.server.otlp import Collector, grpc_listening, read_body, receive_http
 from ranktrace_collector.store import remote
 from ranktrace_collector.store.database import DEFAULT_MEMORY
 from ranktrace_collector.store.file import FileStore
@@ -60,8 +60,7 @@ def create_app(collector: Collector, access: Access) -> FastAPI:
     )
     app.state.store = collector.store
     app.add_middleware(Guard, access=access)
-    for routes in (otlp_routes, _store_routes, _monitoring_routes):
-        app.include_router(routes(collector))
+    app.include_router(_routes(collector))
 
     @app.exception_handler(InputError)
     async def refused(request: Request, error: InputError) -> Response:
@@ -155,8 +154,18 @@ def _announced(path: Path, url: str, key: str) -> Iterator[None]:
         owner.unlink(missing_ok=True)
 
 
-def _monitoring_routes(collector: Collector) -> APIRouter:
+def _routes(collector: Collector) -> APIRouter:
     router = APIRouter(include_in_schema=False)
+
+    @router.post(OTLP_PATH)
+    async def export(request: Request) -> Response:
+        with collector.counted("http"):
+            return await receive_http(collector, request)
+
+    @router.post(remote.PREFIX + "{method}")
+    async def call(method: str, request: Request) -> Response:
+        with collector.admit() as hold:
+            return await run_in_threadpool(_answer, collector, method, await read_body(request, hold))
 
     @router.api_route(HEALTH_PATH, methods=["GET", "HEAD"])
     def health() -> dict[str, str]:
@@ -207,17 +216,6 @@ def _family(name: str, meaning: str, samples: Iterable[tuple[Mapping[str, str], 
     for labels, value in samples:
         pairs = ",".join(f'{key}="{text.translate(_ESCAPES)}"' for key, text in labels.items())
         yield f"ranktrace_{name}{{{pairs}}} {value}\n" if pairs else f"ranktrace_{name} {value}\n"
-
-
-def _store_routes(collector: Collector) -> APIRouter:
-    router = APIRouter(include_in_schema=False)
-
-    @router.post(remote.PREFIX + "{method}")
-    async def call(method: str, request: Request) -> Response:
-        with collector.admit() as hold:
-            return await run_in_threadpool(_answer, collector, method, await read_body(request, hold))
-
-    return router
 
 
 def _answer(collector: Collector, method: str, body: bytes) -> Response:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from google.protobuf import json_format
 from google.rpc import error_details_pb2, status_pb2
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
@@ -26,7 +26,6 @@ from ranktrace.internal import InputError, require_extra
 from ranktrace_collector.ingest.request import MAX_BODY, Delivery, from_json
 from ranktrace_collector.server.auth import (
     JSON,
-    OTLP_PATH,
     PROTOBUF,
     RETRY_SECONDS,
     Access,
@@ -92,9 +91,16 @@ class Collector:
             self._warn("rejected", f"rejected {receipt.rejected} spans: {receipt.reason}")
         return receipt
 
-    def count_request(self, transport: str, status: int) -> None:
+    @contextlib.contextmanager
+    def counted(self, transport: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            with self._lock:
+                self.requests[transport, status_of(error)] += 1
+            raise
         with self._lock:
-            self.requests[transport, status] += 1
+            self.requests[transport, 200] += 1
 
     def _count(self, receipt: Receipt) -> None:
         with self._lock:
@@ -133,23 +139,7 @@ class Collector:
             stop.wait(SPOOL_SECONDS)
 
 
-def otlp_routes(collector: Collector) -> APIRouter:
-    router = APIRouter(include_in_schema=False)
-
-    @router.post(OTLP_PATH)
-    async def export(request: Request) -> Response:
-        try:
-            response = await _export(collector, request)
-        except InputError as error:
-            collector.count_request("http", status_of(error))
-            raise
-        collector.count_request("http", 200)
-        return response
-
-    return router
-
-
-async def _export(collector: Collector, request: Request) -> Response:
+async def receive_http(collector: Collector, request: Request) -> Response:
     media, encoding = media_type(request.headers), request.headers.get("content-encoding", "").strip().lower()
     if media not in (PROTOBUF, JSON):
         raise Refusal(415, f"the Content-Type must be {PROTOBUF} or {JSON}")
@@ -215,17 +205,15 @@ def grpc_listening(collector: Collector, access: Access, port: int) -> Iterator[
 
     def export(bodies: Iterator[bytes], context: Any) -> bytes:
         try:
-            with collector.admit() as hold:
+            with collector.counted("grpc"), collector.admit() as hold:
                 access.check_ingest(dict(context.invocation_metadata()))
                 body = next(bodies, b"")
                 hold(len(body))
                 reply = _reply_to(collector.ingest(body))
         except InputError as error:
-            collector.count_request("grpc", status_of(error))
             if isinstance(error, Unavailable):
                 context.set_trailing_metadata(_retry_hint(error))
             context.abort(next(code for code in grpc.StatusCode if code.value[0] == code_of(error)), str(error))
-        collector.count_request("grpc", 200)
         return reply.SerializeToString()
 
     # On the wire a stream of one message is a unary call. As a stream, it is not read until its sender is admitted.

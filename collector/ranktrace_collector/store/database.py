@@ -302,26 +302,16 @@ class Database:
                 self._wal.unlink(missing_ok=True)
 
     @contextlib.contextmanager
-    def _admitted(self) -> Iterator[Cursor]:
+    def cursor(self) -> Iterator[Cursor]:
+        if self._broken:
+            self._reconnect()
         with self._gate:
             # Not for long: the read that a rewrite is waiting for may be waiting for this one.
             self._gate.wait_for(lambda: not self._replacing, 1)
             self._cursors += 1
             connection = self._connection
         try:
-            yield connection
-        finally:
-            with self._gate:
-                self._cursors -= 1
-                self._gate.notify_all()
-
-    @contextlib.contextmanager
-    def cursor(self) -> Iterator[Cursor]:
-        if self._broken:
-            self._reconnect()
-        connection = self._connection
-        try:
-            with self._admitted() as connection, connection.cursor() as cursor, self.spill.bounded(cursor):
+            with connection.cursor() as cursor, self.spill.bounded(cursor):
                 yield cursor.execute(f"USE {self._catalog}")
         except (duckdb.OperationalError, duckdb.FatalException, duckdb.InternalException) as error:
             # A failed checkpoint invalidates the database. What was committed is in the log, so opening it again heals.
@@ -329,6 +319,10 @@ class Database:
             if invalid and connection is self._connection:
                 self._broken = True
             raise Unavailable(f"the store {self.path.name} failed: {str(error).splitlines()[0]}") from error
+        finally:
+            with self._gate:
+                self._cursors -= 1
+                self._gate.notify_all()
 
     def _reconnect(self) -> None:
         with self.write_lock:

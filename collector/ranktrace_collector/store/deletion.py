@@ -18,7 +18,6 @@ from ranktrace_collector.store.database import Cursor
 from ranktrace_collector.store.interface import Deletion, Result, future_ms, time_ms
 from ranktrace_collector.store.schema import ANY_OF, among
 
-_UNPUBLISHED = "(run IS NULL OR run NOT IN (SELECT id FROM runs))"
 _ABANDONED_MS = 7 * 86_400_000
 _CLOCKS_DIFFER_MS = 3_600_000
 MINUTE_MS = 60_000
@@ -71,23 +70,18 @@ def in_progress() -> tuple[int, int]:
 
 
 def discard_run(cursor: Cursor, erase: Erase, run: str) -> None:
-    cursor.execute(
-        f"CREATE TEMP TABLE doomed AS SELECT trace FROM spans WHERE head AND run = ? AND {_UNPUBLISHED}", [run]
-    )
-    _erase_unpublished(cursor, erase)
+    _discard(cursor, erase, "run = ?", run)
 
 
 def discard_abandoned(cursor: Cursor, erase: Erase) -> int:
-    since, until = in_progress()
-    cursor.execute(f"""
-        CREATE TEMP TABLE doomed AS SELECT trace FROM spans WHERE head AND run IN (
-            SELECT run FROM spans WHERE run IS NOT NULL AND {_UNPUBLISHED}
-            GROUP BY run HAVING NOT bool_or(time_ms BETWEEN {since} AND {until})
-        )""")
-    return _erase_unpublished(cursor, erase)
+    silent = "SELECT run FROM spans WHERE run IS NOT NULL GROUP BY run HAVING NOT bool_or(time_ms BETWEEN ? AND ?)"
+    return _discard(cursor, erase, f"run IN ({silent})", *in_progress())
 
 
-def _erase_unpublished(cursor: Cursor, erase: Erase) -> int:
+def _discard(cursor: Cursor, erase: Erase, runs: str, *parameters: object) -> int:
+    """`runs` is a condition on `spans`. A published run is kept even if it meets it."""
+    doomed = f"SELECT trace FROM spans WHERE head AND {runs} AND run NOT IN (SELECT id FROM runs)"
+    cursor.execute(f"CREATE TEMP TABLE doomed AS {doomed}", parameters)
     # Segments hold a run's queries if its publishing was killed half way.
     erase("run_queries", "run IN (SELECT run FROM spans WHERE head AND trace IN (FROM doomed))")
     return _erase_doomed(cursor, erase)

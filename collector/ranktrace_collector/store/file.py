@@ -54,8 +54,8 @@ class FileStore(LocalStore):
 
     def _stage(self, cursor: Cursor, deliveries: Sequence[Delivery]) -> list[int]:
         if self._imported is None:
-            self._imported = staging.holds_imported(cursor)
-        self._imported = self._imported or staging.brings_imported(deliveries)
+            self._imported = bool(cursor.execute("SELECT 1 FROM staged WHERE piece IS NOT NULL LIMIT 1").fetchall())
+        self._imported = self._imported or any(span.imported for each in deliveries for span in each.staged)
         return staging.stage(cursor, deliveries, lambda made: _add_spans(cursor, [made]), imported=self._imported)
 
     def check(self) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from ranktrace.internal import TOKEN_VARIABLE, InputError, Trace
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 _ATTEMPTS = 50
 _CLOCK_TOLERANCE_MS = 60_000
 
+Parameters = ParamSpec("Parameters")
 Answer = TypeVar("Answer")
 
 S3 = "s3://"
@@ -35,11 +37,15 @@ class Outdated(Unavailable):
     """A segment that a read had listed is gone or damaged. The same read can be made again at once."""
 
 
-def retried(read: Callable[[], Answer]) -> Answer:
-    for _ in range(_ATTEMPTS):
-        with contextlib.suppress(Outdated):
-            return read()
-    return read()
+def retried(read: Callable[Parameters, Answer]) -> Callable[Parameters, Answer]:
+    @functools.wraps(read)
+    def attempts(*arguments: Parameters.args, **named: Parameters.kwargs) -> Answer:
+        for _ in range(_ATTEMPTS):
+            with contextlib.suppress(Outdated):
+                return read(*arguments, **named)
+        return read(*arguments, **named)
+
+    return attempts
 
 
 def time_ms(trace: str) -> int:

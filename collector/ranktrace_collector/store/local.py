@@ -105,20 +105,29 @@ def _mentioned(query: str) -> Collection[str]:
     return known if listing else known & words
 
 
-class Reader(ABC):
-    @abstractmethod
-    def _cursor(self, tables: Collection[str], within: Selection = EVERY) -> AbstractContextManager[Cursor]:
-        """It has at least these tables and views, with at least the rows about these traces."""
+def _row(fields: Mapping[str, Any], *as_json: str, **more: object) -> dict[str, Any]:
+    return {**fields, **{name: json.dumps(fields[name], default=dict) for name in as_json}, **more}
 
+
+class LocalStore(ABC):
+    def __init__(
+        self, write_lock: AbstractContextManager[Any], spill: Spill, *, read_only: bool, spool: Path | None
+    ) -> None:
+        self.read_only, self.spool, self._spill = read_only, spool, spill
+        self._spool_lock = threading.Lock()
+        self.commit_gap = 0.0
+        """Seconds from one commit to the next, for a store in which many small ones are dear."""
+        self._write_lock, self._next_commit = write_lock, 0.0
+        self._waiting: deque[tuple[Delivery, Future[Receipt]]] = deque()
+
+    @retried
     def _rows(
         self, tables: Collection[str], query: str, *parameters: Any, within: Selection = EVERY
     ) -> list[tuple[Any, ...]]:
-        def read() -> list[tuple[Any, ...]]:
-            with self._cursor(tables, within) as cursor:
-                return cursor.execute(query, storable(*parameters)).fetchall()
+        with self._cursor(tables, within) as cursor:
+            return cursor.execute(query, storable(*parameters)).fetchall()
 
-        return retried(read)
-
+    @retried
     def summaries(self, selection: Selection, limit: int) -> tuple[int, list[TraceSummary]]:
         where, parameters = _where(selection, listing=True)
         order = newest_first() if selection.until_ms is None else "time_ms DESC, trace DESC"
@@ -229,7 +238,7 @@ class Reader(ABC):
         ]
 
     def sql(self, query: str, *, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
-        with self._cursor(_mentioned(query)) as cursor:
+        with self._spill.users_query(), self._cursor(_mentioned(query)) as cursor:
             yield from _run_select(cursor, storable(query)[0], seconds)
 
     def dump(self, names: Sequence[str]) -> Iterator[tuple[str, pa.RecordBatch]]:
@@ -240,22 +249,6 @@ class Reader(ABC):
             for name in names:
                 for batch in _batches(cursor.sql(f"FROM {name}"), 2_048 if name in TABLES else 65_536):
                     yield name, batch
-
-
-def _row(fields: Mapping[str, Any], *as_json: str, **more: object) -> dict[str, Any]:
-    return {**fields, **{name: json.dumps(fields[name], default=dict) for name in as_json}, **more}
-
-
-class LocalStore(Reader):
-    def __init__(
-        self, write_lock: AbstractContextManager[Any], spill: Spill, *, read_only: bool, spool: Path | None
-    ) -> None:
-        self.read_only, self.spool, self._spill = read_only, spool, spill
-        self._spool_lock = threading.Lock()
-        self.commit_gap = 0.0
-        """Seconds from one commit to the next, for a store in which many small ones are dear."""
-        self._write_lock, self._next_commit = write_lock, 0.0
-        self._waiting: deque[tuple[Delivery, Future[Receipt]]] = deque()
 
     def ingest(self, body: bytes) -> Receipt:
         receipt: Future[Receipt] = Future()
@@ -291,10 +284,6 @@ class LocalStore(Reader):
             for each, new in zip(deliveries, self._keep(deliveries), strict=True)
         ]
 
-    def sql(self, query: str, *, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
-        with self._spill.users_query():
-            yield from super().sql(query, seconds=seconds)
-
     def damage(self) -> list[Damage]:
         return []
 
@@ -319,20 +308,22 @@ class LocalStore(Reader):
         rows = [_row(vars(each), "body", added_ns=time.time_ns()) for each in results]
         self._replace("results", table_of("results", rows))
 
+    @retried
     def discard_run(self, run: str) -> None:
-        def discard() -> None:
+        with self._cursor(["spans"], Selection(run=run)) as cursor:
+            begun = cursor.execute("SELECT 1 FROM spans WHERE run = ? LIMIT 1", storable(run)).fetchall()
+        if begun:
             with self._erasing() as (cursor, erase):
                 discard_run(cursor, erase, run)
 
-        if self._rows(["spans"], "SELECT 1 FROM spans WHERE run = ? LIMIT 1", run, within=Selection(run=run)):
-            retried(discard)
-
+    @retried
     def delete_results(self, scope: str, kind: str) -> None:
-        def delete() -> None:
-            with self._erasing(["results"]) as (_, erase):
-                erase("results", "scope = ? AND kind = ?", storable(scope, kind))
+        with self._erasing(["results"]) as (_, erase):
+            erase("results", "scope = ? AND kind = ?", storable(scope, kind))
 
-        retried(delete)
+    @abstractmethod
+    def _cursor(self, tables: Collection[str], within: Selection = EVERY) -> AbstractContextManager[Cursor]:
+        """It has at least these tables and views, with at least the rows about these traces."""
 
     @abstractmethod
     def _keep(self, deliveries: Sequence[Delivery]) -> list[int]:

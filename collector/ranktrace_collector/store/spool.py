@@ -145,10 +145,9 @@ def erase(folder: Path | None, deletion: Deletion, traces: set[str]) -> None:
 
 
 def _files(folder: Path | None) -> list[Path]:
-    if folder is None:
-        return []
-    with _changing(folder):
-        return sorted(path for path in folder.iterdir() if path.is_file())
+    if folder is not None:
+        with _changing(folder):
+            return sorted(path for path in folder.iterdir() if path.is_file())
     return []
 
 

@@ -9,15 +9,15 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ranktrace.internal import PIPELINE, Trace, encode_request
 from ranktrace_collector.ingest import imported_spans
 from ranktrace_collector.ingest.cross_service import joined
-from ranktrace_collector.ingest.imported_spans import PLAIN, ImportedSpan
+from ranktrace_collector.ingest.imported_spans import ImportedSpan
 from ranktrace_collector.ingest.imported_traces import searches
 from ranktrace_collector.ingest.lineage import decode_lineage, decode_wiring
-from ranktrace_collector.ingest.request import Delivery, Envelope, decode_request
+from ranktrace_collector.ingest.request import Delivery, Envelope, Staged, decode_request
 from ranktrace_collector.store.arrow import table_of, traces_of
 from ranktrace_collector.store.database import Cursor, insert
 from ranktrace_collector.store.schema import ANY_OF, among
@@ -28,49 +28,24 @@ NEAR_NS = 600 * 10**9
 Write = Callable[[Delivery], object]
 
 
-class Staged(NamedTuple):
-    envelope: Envelope
-    content: bytes | ImportedSpan
-    """A lineage attribute, or what a span of other instrumentation says."""
-
-    @property
-    def key(self) -> tuple[str, int, bool]:
-        return self.envelope.otel_trace_id, self.envelope.span_id, isinstance(self.content, bytes)
-
-    @property
-    def plain(self) -> bool:
-        return isinstance(self.content, ImportedSpan) and self.content.role == PLAIN
-
-
-def holds_imported(cursor: Cursor) -> bool:
-    return bool(cursor.execute("SELECT 1 FROM staged WHERE piece IS NOT NULL LIMIT 1").fetchall())
-
-
-def brings_imported(deliveries: Sequence[Delivery]) -> bool:
-    return any(isinstance(span, ImportedSpan) and span.role != PLAIN for each in deliveries for span, _ in each.staged)
-
-
 def stage(cursor: Cursor, deliveries: Sequence[Delivery], write: Write, *, imported: bool) -> list[int]:
     """How many spans of each delivery are new. `imported` says that the store may hold other instrumentation's."""
-    arrived = [[Staged(envelope, content) for content, envelope in each.staged] for each in deliveries]
     # One of our own searches may turn out to be one that other instrumentation has reported.
     roots = [pair for each in deliveries if imported for pair in each.spans if pair[0].position == PIPELINE]
     ours = [envelope for _, envelope in roots]
     asked = [
         (span.query, envelope.start_ns, envelope.end_ns) for span, envelope in roots if not envelope.parent_span_id
     ]
-    everything = [span for each in arrived for span in each]
+    everything = [span for each in deliveries for span in each.staged]
     envelopes = [*ours, *(span.envelope for span in everything if imported or not span.plain)]
     if not envelopes:
         return [0] * len(deliveries)
     stored = _load(cursor, envelopes)
     seen = {span.key for span in stored}
-    wanted = {
-        s.envelope.otel_trace_id for s in (*stored, *everything) if isinstance(s.content, ImportedSpan) and not s.plain
-    }
+    wanted = {span.envelope.otel_trace_id for span in (*stored, *everything) if span.imported}
     fresh, counts = [], [0] * len(deliveries)
-    for number, spans in enumerate(arrived):
-        for span in spans:
+    for number, delivery in enumerate(deliveries):
+        for span in delivery.staged:
             # An application's other spans are kept only to link those of a search.
             if span.key not in seen and (span.envelope.otel_trace_id in wanted or not span.plain):
                 seen.add(span.key)
@@ -80,8 +55,10 @@ def stage(cursor: Cursor, deliveries: Sequence[Delivery], write: Write, *, impor
         insert(cursor, "staged", table_of("staged", list(map(to_row, fresh))))
     _replace(cursor, *_join_parts(stored, fresh), write)
     if touched := wanted.intersection(each.otel_trace_id for each in (*ours, *(span.envelope for span in fresh))):
-        stale, traces = _imported_searches(cursor, touched, stored, fresh)
-        _replace(cursor, stale, traces, write)
+        before = {trace.id: trace for trace in _searches(touched, stored)}
+        after = not_recorded(cursor, _searches(touched, [*stored, *fresh]))
+        traces = [trace for trace in after if before.get(trace.id) != trace]
+        _replace(cursor, before.keys() - {trace.id for trace in after}, traces, write)
         asked += questions(traces)
     _replace(cursor, unlinked_doubles(cursor, asked), [], write)
     return counts
@@ -98,17 +75,28 @@ def read(cursor: Cursor, query: str, *parameters: str) -> list[Staged]:
     """The spans that a query for rows of `staged` gives."""
     query = f"SELECT lineage, piece, {', '.join(Envelope._fields)} FROM ({query})"
     rows = cursor.execute(query, parameters).fetchall()
-    return [Staged(Envelope(*rest), lineage or imported_spans.from_json(text)) for lineage, text, *rest in rows]
+    return [Staged(lineage or imported_spans.from_json(text), Envelope(*rest)) for lineage, text, *rest in rows]
 
 
 def made_of(spans: list[Staged]) -> tuple[list[Trace], list[Trace]]:
     """Given all the spans of some OpenTelemetry traces: the searches across services, and the imported ones."""
-    return _join_parts([], spans)[1], list(_searches({span.envelope.otel_trace_id for span in spans}, spans).values())
+    return _join_parts([], spans)[1], _searches({span.envelope.otel_trace_id for span in spans}, spans)
 
 
 def not_recorded(cursor: Cursor, imported: list[Trace]) -> list[Trace]:
     """Those that are not one of the SDK's own searches in the same OpenTelemetry trace."""
-    ours = _own_spans(cursor, imported)
+    if not (times := [time for trace in imported if trace.root for time in (trace.root.start_ns, trace.root.end_ns)]):
+        return []
+    rows = cursor.execute(
+        f"""SELECT otel_trace_id, wiring, span_id, start_ns, end_ns FROM spans
+        WHERE time_ms BETWEEN {(min(times) - NEAR_NS) // 10**6} AND {(max(times) + NEAR_NS) // 10**6}
+            AND position = -1 AND otel_trace_id IN {ANY_OF}""",
+        [json.dumps([trace.otel_trace_id for trace in imported])],
+    ).fetchall()
+    ours = defaultdict(list)
+    for otel_trace_id, wiring, span_id, start, end in rows:
+        if "imported" not in decode_wiring(wiring).flags:
+            ours[otel_trace_id].append((span_id, start, end))
     return [trace for trace in imported if not _recorded(trace, ours[trace.otel_trace_id])]
 
 
@@ -145,46 +133,22 @@ def _replace(cursor: Cursor, stale: set[str], traces: list[Trace], write: Write)
 
 
 def _join_parts(stored: list[Staged], fresh: list[Staged]) -> tuple[set[str], list[Trace]]:
-    new = [(decode_lineage(content), envelope) for envelope, content in fresh if isinstance(content, bytes)]
+    new = [(decode_lineage(content), envelope) for content, envelope in fresh if isinstance(content, bytes)]
     if not new:
         return set(), []
-    old = [(decode_lineage(content), envelope) for envelope, content in stored if isinstance(content, bytes)]
+    old = [(decode_lineage(content), envelope) for content, envelope in stored if isinstance(content, bytes)]
     spans = list({span.key: (span, envelope) for span, envelope in (*new, *old)}.values())
     changed = {span.trace for span, _ in new}
     found = [each for each in joined(traces_of(spans)) if not changed.isdisjoint(each[1])]
     return {part for _, parts in found for part in parts}, [trace for trace, _ in found]
 
 
-def _imported_searches(
-    cursor: Cursor, touched: set[str], stored: list[Staged], fresh: list[Staged]
-) -> tuple[set[str], list[Trace]]:
-    before, after = _searches(touched, stored), _searches(touched, [*stored, *fresh])
-    after = {trace.id: trace for trace in not_recorded(cursor, list(after.values()))}
-    return before.keys() - after.keys(), [trace for id, trace in after.items() if before.get(id) != trace]
-
-
-def _searches(touched: set[str], spans: list[Staged]) -> dict[str, Trace]:
+def _searches(touched: set[str], spans: list[Staged]) -> list[Trace]:
     groups = defaultdict(list)
-    for envelope, content in spans:
+    for content, envelope in spans:
         if isinstance(content, ImportedSpan) and envelope.otel_trace_id in touched:
             groups[envelope.otel_trace_id].append((content, envelope))
-    return {trace.id: trace for group in groups.values() for trace in searches(group)}
-
-
-def _own_spans(cursor: Cursor, traces: list[Trace]) -> dict[str, list[tuple[int, int, int]]]:
-    """By OpenTelemetry trace: the id, start and end of the pipeline span of each search that the SDK recorded."""
-    found = defaultdict(list)
-    if times := [time for trace in traces if trace.root for time in (trace.root.start_ns, trace.root.end_ns)]:
-        rows = cursor.execute(
-            f"""SELECT otel_trace_id, wiring, span_id, start_ns, end_ns FROM spans
-            WHERE time_ms BETWEEN {(min(times) - NEAR_NS) // 10**6} AND {(max(times) + NEAR_NS) // 10**6}
-                AND position = -1 AND otel_trace_id IN {ANY_OF}""",
-            [json.dumps([trace.otel_trace_id for trace in traces])],
-        ).fetchall()
-        for otel_trace_id, wiring, span_id, start, end in rows:
-            if "imported" not in decode_wiring(wiring).flags:
-                found[otel_trace_id].append((span_id, start, end))
-    return found
+    return [trace for group in groups.values() for trace in searches(group)]
 
 
 def unlinked_doubles(cursor: Cursor, asked: list[tuple[str | None, int, int]]) -> set[str]:

@@ -108,7 +108,7 @@ def test_data_moves_both_ways_and_commands_read_it(bucket, db, tmp_path):
         with open_store(tmp_path / "back.duckdb") as back:
             assert content(store) == content(back) == expected
         assert rows(store, "SELECT count(*) FROM ranktrace") == [(1,)]
-        with store._reader.engine.cursor() as cursor:
+        with store._reader.cursor() as cursor:
             assert not cursor.execute("FROM duckdb_functions() WHERE function_name ILIKE '%s3%'").fetchall()
 
 
