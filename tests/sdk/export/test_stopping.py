@@ -16,9 +16,9 @@ from tests.sdk.delivery_support import collector, dead, eventually, queries, spo
 
 APPLICATION = """
 import asyncio, ctypes, faulthandler, multiprocessing, os, signal, sys, threading, time
-import ranktrace as rt, ranktrace._exporter
+import ranktrace as rt, ranktrace._export.exporter
 
-ranktrace._exporter.LINGER_SECONDS = 600  # So that only the stop can save a search.
+ranktrace._export.exporter.LINGER_SECONDS = 600  # So that only the stop can save a search.
 
 @rt.pipeline
 def search(query):
