@@ -176,8 +176,8 @@ def check(rule: Rule, call: Call) -> bool:
 def output(rule: Rule, call: ReplayedCall) -> Value:
     """Raises ValueError if the rule cannot take the inputs, and NeedsLiveError if the record cannot tell."""
     transfer, inputs = _row(rule).transfer, call.inputs
-    if rule.orders_by_id and any(map(_has_hashed_ids, inputs)):
-        raise ValueError("it breaks ties by id, and hashed ids sort otherwise than the real ones; use --live")
+    if rule.reads_ids and any(map(_has_hashed_ids, inputs)):
+        raise ValueError("it reads ids, say to break ties, and these are hashed; use --live")
     if rule.computable:
         lanes = [value for value in inputs if isinstance(value, Ranking) and (not rule.needs_scores or _scored(value))]
         if len(lanes) == len(inputs):

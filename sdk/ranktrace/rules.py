@@ -82,11 +82,14 @@ class Rule:
     """Its output follows from its inputs alone, so `apply` and `check` work, and it can run in its operator's place."""
     per_candidate: ClassVar[Literal["verdict", "score"] | None] = None
     """What its operator gives each candidate, whatever the list. Once seen, that is known for any other list."""
+    opaque_ids: ClassVar[bool] = False
+    """It only compares ids for equality. Without this, it is not replayed on hashed ids."""
     is_retriever: ClassVar[bool] = False
     is_fusion: ClassVar[bool] = False
     is_cut: ClassVar[bool] = False
     """It keeps the start of its input, and never looks inside a candidate."""
     needs_scores: ClassVar[bool] = False
+    """It cannot be applied to a candidate that has no score."""
     keeps_scores: ClassVar[bool] = False
     """It returns candidates with the scores that they came with."""
 
@@ -101,8 +104,9 @@ class Rule:
         return getattr(self, "limit", None)
 
     @property
-    def orders_by_id(self) -> bool:
-        return False
+    def reads_ids(self) -> bool:
+        """It may do more with ids than compare them for equality, and so would treat hashed ones otherwise."""
+        return self.computable and not self.opaque_ids
 
     def select(self, ranking: Ranking) -> Sequence[int]:
         """The places of the candidates that it returns, in their new order, before `limit` cuts them."""
@@ -152,8 +156,8 @@ class FusionRule(Rule, ABC):
         return [1.0] * lanes if self.weights is None else self.weights
 
     @property
-    def orders_by_id(self) -> bool:
-        return self.ties != "first_seen"
+    def reads_ids(self) -> bool:
+        return super().reads_ids or self.ties != "first_seen"
 
     def apply(self, lanes: Sequence[Ranking], *, cut: bool = True) -> Ranking:
         fused = list(self.totals(lanes).items())
@@ -199,6 +203,7 @@ class RRF(FusionRule):
         "first_rank": _NUMBER,
         "scaled": _FLAG,
     }
+    opaque_ids = True
 
     def totals(self, lanes: Sequence[Ranking]) -> dict[str, float]:
         totals: dict[str, float] = {}
@@ -249,6 +254,7 @@ class Weighted(FusionRule):
         "normalize": _one_of(None, *get_args(_Normalize)),
         "combine": _one_of(*get_args(_Combine)),
     }
+    opaque_ids = True
     needs_scores = True
 
     def totals(self, lanes: Sequence[Ranking]) -> dict[str, float]:
@@ -310,7 +316,7 @@ class Threshold(Rule):
     inclusive: bool = True
 
     domains: ClassVar = {"minimum": _SCORE, "maximum": _SCORE, "inclusive": _FLAG}
-    computable = needs_scores = keeps_scores = True
+    computable = opaque_ids = needs_scores = keeps_scores = True
 
     def passes(self, score: float) -> bool:
         low = -math.inf if self.minimum is None else self.minimum
@@ -332,7 +338,7 @@ class TopK(Rule):
 
     limit: int | None
 
-    computable = is_cut = keeps_scores = True
+    computable = opaque_ids = is_cut = keeps_scores = True
 
     def select(self, ranking: Ranking) -> Sequence[int]:
         return range(len(ranking.ids))
@@ -344,7 +350,7 @@ class Dedupe(Rule):
 
     limit: int | None = None
 
-    computable = keeps_scores = True
+    computable = opaque_ids = keeps_scores = True
 
     def select(self, ranking: Ranking) -> Sequence[int]:
         return first_occurrences(ranking.ids)

@@ -1,4 +1,5 @@
 import inspect
+import random
 from dataclasses import dataclass, fields
 
 import pytest
@@ -6,7 +7,7 @@ import pytest
 from ranktrace import rules
 from ranktrace.internal import Call, Ranking, Wiring
 from ranktrace_replay import rule_table
-from ranktrace_replay.partial_ranking import PartialRanking
+from ranktrace_replay.partial_ranking import PartialRanking, admits, filtered
 from ranktrace_replay.rule_table import TABLE, NeedsLiveError, ReplayedCall, RuleRow
 
 HITS = Ranking(["a", "b"], [2.0, 1.0])
@@ -54,3 +55,45 @@ def test_a_row_with_no_transfer_answers_only_for_known_lists(monkeypatch):
     assert rule_table.output(rules.TopK(1), ReplayedCall(CALL, [HITS], True, ())) == Ranking(["a"], [2.0])
     with pytest.raises(NeedsLiveError):
         rule_table.output(rules.TopK(1), ReplayedCall(CALL, [PartialRanking.of(HITS)], True, ()))
+
+
+EXAMPLES = [
+    *(rules.TopK(2), rules.Dedupe(3), rules.Threshold(0.3), rules.Threshold(maximum=0.6)),
+    *(rules.RRF(limit=3), rules.RRF(constant=1, weights=[2, 1]), rules.Weighted(limit=3, normalize="minmax")),
+]
+
+
+def disagreements(rule, transfer):
+    """Drawn lanes, some of whose candidates may have been filtered out, on which the transfer excludes the truth."""
+    draw = random.Random(0)
+    for _ in range(200):
+        lanes = [Ranking(draw.sample("abcde", 3), [draw.random() for _ in range(3)]) for _ in range(1 + rule.is_fusion)]
+        kept = [[draw.random() < 0.8 for _ in lane.ids] for lane in lanes]
+        real = [rules.picked(lane, [at for at in range(3) if keep[at]]) for lane, keep in zip(lanes, kept, strict=True)]
+        known = [
+            filtered(PartialRanking.of(lane), [draw.choice([each, each, None]) for each in keep])
+            for lane, keep in zip(lanes, kept, strict=True)
+        ]
+        truth, answer = rule.apply(real).ids, transfer(rule, ReplayedCall(CALL, known, True, ()))
+        if not (answer.ids == truth if isinstance(answer, Ranking) else admits(answer, truth)):
+            yield lanes
+
+
+@pytest.mark.parametrize("kind", [kind for kind, row in TABLE.items() if kind.computable and row.transfer])
+def test_a_transfer_agrees_with_its_rule(kind):
+    examples = [rule for rule in EXAMPLES if type(rule) is kind]
+    assert examples, "add this rule to EXAMPLES"
+    assert [lanes for rule in examples for lanes in disagreements(rule, TABLE[kind].transfer)] == []
+
+
+def test_another_rule_s_transfer_does_not():
+    @dataclass(frozen=True)
+    class Reverse(rules.Rule):
+        limit: int | None = None
+        computable = True
+
+        def select(self, ranking):
+            return range(len(ranking.ids))[::-1]
+
+    assert any(disagreements(Reverse(), TABLE[rules.TopK].transfer))
+    assert Reverse().reads_ids and not any(rule.reads_ids for rule in EXAMPLES)

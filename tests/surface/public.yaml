@@ -2,8 +2,8 @@
 #   2.name       a parameter that may be given second        name=value   its default
 #   name!        one that must be given                      name<type>   a field, key or column
 commands:
-  ranktrace answers: [1.arguments!, --metric=VALUE..., --dataset=VALUE, --split=test, --queries=VALUE, --corpus=VALUE,
-    --model=VALUE, --base-url=VALUE, --api-key-env=VALUE, --max-tokens=VALUE, --input-price=VALUE, --output-price=VALUE,
+  ranktrace answers: [1.arguments!, --metric=VALUE..., --model=VALUE, --dataset=VALUE, --split=test, --queries=VALUE,
+    --corpus=VALUE, --base-url=VALUE, --api-key-env=VALUE, --max-tokens=VALUE, --input-price=VALUE, --output-price=VALUE,
     --concurrency=4, --no-cache, --db=VALUE, --json]
   ranktrace attribute: [1.argument1, --metric=VALUE, --by=VALUE..., --live, --callable=VALUE, --queries=VALUE, --generate,
     --restart, --service=VALUE, --pipeline=VALUE, --since=VALUE, --until=VALUE, --limit=VALUE, --ray=VALUE, --db=VALUE,
@@ -36,15 +36,15 @@ commands:
     --output-price=VALUE, --concurrency=4, --no-cache, --db=VALUE, --json]
   ranktrace mcp: [1.argument1=., --db=VALUE]
   ranktrace prune: [--max-age=VALUE, --max-size=VALUE, --db=VALUE, --json]
-  ranktrace replay: [1.argument1, --without=VALUE..., --set=VALUE..., --metric=VALUE..., --query=VALUE..., --live,
-    --audit=0, --callable=VALUE, --queries=VALUE, --generate, --restart, --service=VALUE, --pipeline=VALUE, --since=VALUE,
+  ranktrace replay: [1.argument1, --without=VALUE..., --set=VALUE..., --metric=VALUE..., --query=VALUE..., --audit=0,
+    --live, --callable=VALUE, --queries=VALUE, --generate, --restart, --service=VALUE, --pipeline=VALUE, --since=VALUE,
     --until=VALUE, --limit=VALUE, --ray=VALUE, --db=VALUE, --json]
   ranktrace report: [1.argument1!, 2.argument2, --metric=VALUE..., --csv, --markdown, --html, --trec, --db=VALUE,
     --json]
   ranktrace runs: [1.arguments, --metric=VALUE..., --tag=VALUE..., --limit=VALUE, --csv, --markdown, --db=VALUE,
     --json]
   ranktrace serve: [--db=VALUE..., --host=127.0.0.1, --port=4318, --grpc-port=VALUE, --allow-host=VALUE..., --no-auth,
-    --read-only, --max-age=VALUE, --max-size=VALUE, --memory=512MiB]
+    --read-only, --memory=512MiB, --max-age=VALUE, --max-size=VALUE]
   ranktrace snapshot: [1.argument1!, --out=VALUE, --since=VALUE, --qrels=VALUE, --pin=VALUE, --json]
   ranktrace sql: [1.argument1!, --limit=1000, --db=VALUE, --json]
   ranktrace suggest: [1.argument1, --metric=VALUE, --margin=0.02, --live, --callable=VALUE, --queries=VALUE, --generate,
@@ -52,8 +52,8 @@ commands:
   ranktrace sweep: [1.argument1!, --dataset=VALUE, --no-cache, --resume, --latency-budget-ms=VALUE, --csv=VALUE,
     --plot=VALUE, --ray=VALUE, --db=VALUE, --json]
   ranktrace traces: [--service=VALUE, --pipeline=VALUE, --since=VALUE, --limit=20, --db=VALUE, --json]
-  ranktrace tradeoffs: [1.argument1!, --latency-budget-ms=VALUE, --min-gain=0.0, --metric=VALUE, --csv=VALUE, --effects-csv=VALUE,
-    --plot=VALUE, --db=VALUE, --json]
+  ranktrace tradeoffs: [1.argument1!, --min-gain=0.0, --metric=VALUE, --effects-csv=VALUE, --latency-budget-ms=VALUE,
+    --csv=VALUE, --plot=VALUE, --db=VALUE, --json]
   ranktrace validate: [1.argument1, --dataset=VALUE, --queries=VALUE, --qrels=VALUE, --corpus=VALUE, --split=test,
     --match-on=VALUE, --match-pattern=VALUE, --json]
 http:

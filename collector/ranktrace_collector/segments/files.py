@@ -201,11 +201,15 @@ def decoding() -> Iterator[None]:
 def footer(name: str, tail: pa.Buffer) -> pq.FileMetaData:
     with decoding():
         file = pq.ParquetFile(pa.BufferReader(tail))
-        if _types(file.schema_arrow) != _types(_schemas_at(format_of(name))[name.partition("/")[0]]):
+        found, wanted = _types(file.schema_arrow), _types(_schemas_at(format_of(name))[name.partition("/")[0]])
+        if not found.items() <= wanted.items():
             raise Unreadable("its columns are not those of its table")
         metadata = file.metadata
         if metadata.num_rows != sum(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)):
             raise Unreadable("its footer miscounts its rows")
+    # No damage removes a column cleanly, so this file must not be set aside.
+    if missing := wanted.keys() - found.keys():
+        raise Unavailable(f"{name} lacks the column {min(missing)}, and no migration adds it")
     return metadata
 
 

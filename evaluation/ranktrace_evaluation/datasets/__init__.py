@@ -6,22 +6,3 @@ from ranktrace_evaluation.datasets.load import load_dataset, read_queries
 from ranktrace_evaluation.datasets.model import Dataset, Document, Evidence, Query, Source
 from ranktrace_evaluation.datasets.trec_run import TrecRanking, read_trec_run
 from ranktrace_evaluation.datasets.validation import Validation, validate_dataset
-
-__all__ = [
-    "Dataset",
-    "Document",
-    "Evidence",
-    "Query",
-    "Source",
-    "TrecRanking",
-    "Validation",
-    "aliases_from_field",
-    "aliases_from_pattern",
-    "document_ages",
-    "load_dataset",
-    "parse_time",
-    "read_corpus",
-    "read_queries",
-    "read_trec_run",
-    "validate_dataset",
-]

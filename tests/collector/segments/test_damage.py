@@ -222,3 +222,11 @@ def test_deletion_says_what_it_could_not_search_and_a_restored_copy_revives_noth
         store.compact(0)
         shutil.copy(sound, path)
         assert stored(store) == [other]
+
+
+def test_a_column_that_no_migration_adds_is_not_damage(folder, two):
+    _, path, _ = two
+    pq.write_table(pq.read_table(path).drop_columns("query"), path)
+    with pytest.raises(Unavailable, match="lacks the column query"), open_store(folder) as store:
+        stored(store)
+    assert path.exists()
