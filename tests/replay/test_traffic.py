@@ -7,7 +7,7 @@ import pytest
 
 import ranktrace as rt
 from ranktrace_collector.store.interface import Deletion
-from ranktrace_collector.store.local import Reader
+from ranktrace_collector.store.local import LocalStore
 from ranktrace_evaluation import InputError
 from ranktrace_replay import Code, Traffic, attribute, replay, source
 from ranktrace_replay.effects import overlap_limits
@@ -94,10 +94,10 @@ def test_traces_are_read_once_unless_a_late_one_shows_something_new(last, change
     time.sleep(0.002)  # Traces are read in the order of their milliseconds.
     changeable(last)
     assert rt.flush()
-    reads, traces = [], Reader.traces
+    reads, traces = [], LocalStore.traces
     monkeypatch.setattr(source, "BATCH", 12)
     monkeypatch.setattr("ranktrace_replay.rule_fitting.hints", lambda traces: ())
-    monkeypatch.setattr(Reader, "traces", lambda *arguments: reads.append(1) or traces(*arguments))
+    monkeypatch.setattr(LocalStore, "traces", lambda *arguments: reads.append(1) or traces(*arguments))
     result = replay(SHOP, **change)
     assert (result.labels, len(result.queries), len(reads)) == (labels, 31, passes)
 
