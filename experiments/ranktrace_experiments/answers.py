@@ -13,7 +13,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from ranktrace.internal import MAX_TEXT, MAX_VALUE, PIPELINE, Call, InputError, Trace, name_of
-from ranktrace_collector import open_store
+from ranktrace_collector import Location, open_store
 from ranktrace_evaluation.callables import CallableRef
 from ranktrace_evaluation.datasets import Source
 from ranktrace_evaluation.formats import counted
@@ -22,7 +22,7 @@ from ranktrace_evaluation.statistics import interval
 from ranktrace_experiments.prompts import TOP_GRADE, Grades, Progress, documents, fill, grades, language_model, tagged
 from ranktrace_experiments.stages.basic import Chunk
 from ranktrace_experiments.sweeps.record import sweeps
-from ranktrace_experiments.texts import Db, Texts, stored_runs, text_of
+from ranktrace_experiments.texts import Texts, stored_runs, text_of
 from ranktrace_integrations.language_models import LanguageModel, Usage
 
 REFERENCE_FIELDS = ("answer", "answers", "reference_answer", "reference", "ground_truth")
@@ -210,7 +210,7 @@ def score_answers(
     queries: Source | None = None,
     corpus: Source | None = None,
     concurrency: int = 4,
-    db: Db = None,
+    db: Location = None,
     progress: Progress | None = None,
 ) -> AnswerScores:
     """Score each run's answers. By default, on every built-in metric that what was given allows.
@@ -254,7 +254,7 @@ def score_answers(
     return AnswerScores(tuple(results), found.usage, warnings)
 
 
-def _read_answers(runs: Sequence[Run], texts: Texts, db: Db) -> dict[str, dict[str, Answer]]:
+def _read_answers(runs: Sequence[Run], texts: Texts, db: Location) -> dict[str, dict[str, Answer]]:
     """By run and query, those that can be scored."""
     contexts = _contexts(runs, texts, db) if texts.corpus is not None else {}
     found: dict[str, dict[str, Answer]] = {run.id: {} for run in runs}
@@ -270,7 +270,7 @@ def _read_answers(runs: Sequence[Run], texts: Texts, db: Db) -> dict[str, dict[s
     return found
 
 
-def _contexts(runs: Sequence[Run], texts: Texts, db: Db) -> dict[tuple[str, str], tuple[str, ...]]:
+def _contexts(runs: Sequence[Run], texts: Texts, db: Location) -> dict[tuple[str, str], tuple[str, ...]]:
     """By run and query, where every text is known."""
     keys = {run.id: texts.keys(run) for run in runs}
     given = {
@@ -382,6 +382,11 @@ def _run_result(
         or dict.fromkeys(by_model, 0.0 if query.error is not None else _why_unscorable(query) or "")
         for query in run.queries
     ]
+    queries = []
+    for query, row in zip(run.queries, rows, strict=True):
+        call = _generator(query.trace)
+        scores = {name: None if isinstance(outcome, str) else outcome for name, outcome in row.items()}
+        queries.append(QueryAnswer(query.id, call.text if call else None, query.error, scores))
     traces = [query.trace for query in run.queries if query.trace and query.error is None]
     usages = [model_usage(trace) for trace in traces]
     tallied = any(usages) and not any(usage.get("uncounted") for usage in usages)
@@ -398,14 +403,8 @@ def _run_result(
         input_tokens=read,
         output_tokens=written,
         cost_per_1000=1000 * cost / len(traces) if cost else None,
-        queries=tuple(map(_query_result, run.queries, rows)),
+        queries=tuple(queries),
     )
-
-
-def _query_result(query: JudgedQuery, row: Mapping[str, Outcome]) -> QueryAnswer:
-    call = _generator(query.trace)
-    scores = {name: None if isinstance(outcome, str) else outcome for name, outcome in row.items()}
-    return QueryAnswer(query.id, call.text if call else None, query.error, scores)
 
 
 def _mean(outcomes: Sequence[Outcome], judge: str | None) -> AnswerMetricResult:

@@ -15,7 +15,7 @@ from itertools import zip_longest
 from statistics import fmean
 
 from ranktrace.internal import InputError
-from ranktrace_collector import open_store
+from ranktrace_collector import Location, open_store
 from ranktrace_evaluation.datasets import Source
 from ranktrace_evaluation.files import digest
 from ranktrace_evaluation.formats import counted, listing, some_queries
@@ -26,7 +26,7 @@ from ranktrace_evaluation.runner.writer import RunWriter
 from ranktrace_evaluation.runs import JudgedQuery, ModelLabels, Run, read_manifest
 from ranktrace_experiments.prompts import TOP_GRADE, Progress, checked, fill, grades, language_model, tagged
 from ranktrace_experiments.sweeps.record import Sweep, find_sweep, save_sweep, sweeps
-from ranktrace_experiments.texts import Db, Texts, stored_runs, text_of
+from ranktrace_experiments.texts import Texts, stored_runs, text_of
 from ranktrace_integrations.language_models import LanguageModel, Usage
 
 MARK = "model-labelled"
@@ -137,7 +137,7 @@ def judge(
     prompt: str | None = None,
     metrics: Iterable[str] | None = None,
     concurrency: int = 4,
-    db: Db = None,
+    db: Location = None,
     progress: Progress | None = None,
 ) -> Judging:
     """Have a language model label the top `depth` results of the runs, and store a model-labelled copy of each.
@@ -339,7 +339,7 @@ def _store_copy(
     keys: Mapping[str, str],
     made: ModelLabels,
     metrics: Sequence[Metric],
-    db: Db,
+    db: Location,
 ) -> Evaluation:
     """`labels` holds the model's grades for each query that the copy is to have."""
     chunks: dict[str, list[str]] = {}
@@ -402,7 +402,7 @@ def _relabelled(
     )
 
 
-def _named_sweep(names: Sequence[str], db: Db) -> Sweep | None:
+def _named_sweep(names: Sequence[str], db: Location) -> Sweep | None:
     """The sweep that one of the names stands for. A run of the same name comes first."""
     with open_store(db) as store:
         others = set(names).difference(*((run.id, run.name) for run in store.runs()))
@@ -417,7 +417,7 @@ def _named_sweep(names: Sequence[str], db: Db) -> Sweep | None:
     return sweep
 
 
-def _store_sweep_copy(sweep: Sweep, copies: Mapping[str, str], metrics: Sequence[Metric], db: Db) -> str:
+def _store_sweep_copy(sweep: Sweep, copies: Mapping[str, str], metrics: Sequence[Metric], db: Location) -> str:
     """`copies` holds the id of each run's copy. Returns the new sweep's id."""
     runs = tuple(replace(each, run=copies[each.run]) for each in sweep.runs)
     copy = Sweep(secrets.token_hex(6), f"{sweep.name}:{MARK}", time.time_ns(), tuple(map(str, metrics)), runs)

@@ -68,13 +68,9 @@ class Grades:
     """By prompt."""
     usage: Usage
 
-    @property
-    def unparsed(self) -> int:
-        return sum(grade is None for grade in self.by_prompt.values()) - len(self.errors)
-
     def warnings(self, outcome: str) -> Iterator[str]:
-        if self.unparsed:
-            yield f"{counted(self.unparsed, 'reply', 'replies')} held no clear grade; {outcome}."
+        if unparsed := sum(grade is None for grade in self.by_prompt.values()) - len(self.errors):
+            yield f"{counted(unparsed, 'reply', 'replies')} held no clear grade; {outcome}."
         if self.errors:
             [(cause, _)] = Counter(self.errors.values()).most_common(1)
             yield f"{counted(len(self.errors), 'call')} failed ({cause}); {outcome}. Repeat the command to try again."

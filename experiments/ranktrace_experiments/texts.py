@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ranktrace.internal import InputError, current_settings
-from ranktrace_collector import open_store
+from ranktrace_collector import Location, open_store
 from ranktrace_evaluation.datasets import (
     Document,
     Query,
@@ -23,10 +22,8 @@ from ranktrace_evaluation.runs import JudgedQuery, Run, load_run, read_manifest
 from ranktrace_evaluation.snapshots import CorpusHash
 from ranktrace_experiments.stages.basic import PARENT
 
-Db = str | os.PathLike[str] | None
 
-
-def stored_runs(names: str | Iterable[str], db: Db) -> list[Run]:
+def stored_runs(names: str | Iterable[str], db: Location) -> list[Run]:
     with open_store(db) as store:
         runs = [load_run(store, name) for name in ([names] if isinstance(names, str) else names)]
     if not runs:

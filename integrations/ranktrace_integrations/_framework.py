@@ -109,7 +109,7 @@ class ComponentCall:
         assert self.frame is not None
         return self.frame.search
 
-    def original(self, copy: Any, source: Any = None) -> Any:
+    def original(self, copy: Any, source: Any) -> Any:
         """The part's output of which the framework made this copy. Only with it is the edge beyond doubt."""
         alike = [part for part in self.parts if type(part.output) is list and same_items(part.output, copy)]
         alike = [part for part in alike if part.component is source] or alike
@@ -173,7 +173,6 @@ class _Unwrapping:
 @dataclass
 class ComponentStep:
     kind: Kind
-    name: str
     run: Callable[[Changes], Awaitable[Any]]
     lists: Sequence[Any] = ()
     arguments: Mapping[str, Any] = field(default_factory=dict)
@@ -184,6 +183,8 @@ class ComponentStep:
     reader: Reader | None = None
     bypass: Callable[..., Any] | None = None
     flags: tuple[Flag, ...] = ()
+    suffix: str = ""
+    """Follows the component's name, where one component is several operators."""
 
 
 class Integration(Hooks):
@@ -217,9 +218,10 @@ class Integration(Hooks):
             # The framework's copy of this list will be swapped for it, so it must be nobody else's.
             return result[:] if type(result) is list and scope.parent and step.kind != "rewrite" else result
 
-        flags = step.flags + flags_of(required=step.name in self._required, bypass=step.bypass)
-        rule = self._rules.get(step.name, step.rule)
-        spec = Spec(step.kind, step.name, step.reader, rule, step.bypass, flags, inputs=["lists"], previous=_previous)
+        name = scope.name + step.suffix
+        flags = step.flags + flags_of(required=name in self._required, bypass=step.bypass)
+        rule = self._rules.get(name, step.rule)
+        spec = Spec(step.kind, name, step.reader, rule, step.bypass, flags, inputs=["lists"], previous=_previous)
         traced = traced_operator(spec, body)
         if scope.settled and not (alone and scope.parent is None):
             spec.defaults = step.settings
@@ -242,9 +244,7 @@ class Integration(Hooks):
                 report_scores(source.scores[: len(kept)])
             return kept
 
-        step = ComponentStep(
-            "select", f"{scope.name}_cut", run, [hits], {}, {setting: limit}, TopK(arg(setting)), reader
-        )
+        step = ComponentStep("select", run, [hits], {}, {setting: limit}, TopK(arg(setting)), reader, suffix="_cut")
         return await self.operate(scope, step)
 
 
@@ -337,7 +337,7 @@ class AgentIntegration(Integration):
         if current_call() is None:
             return await act({})
         with entered(tool, lambda each: {id(each): valid_name(name)}, {}) as scope:
-            await self.operate(scope, ComponentStep("route", scope.name, act, (), arguments, flags=("side_effects",)))
+            await self.operate(scope, ComponentStep("route", act, (), arguments, flags=("side_effects",)))
 
     async def retrieve(
         self, source: Any, name: str, arguments: Mapping[str, Any], run: Callable[[Changes], Awaitable[Any]]
@@ -356,9 +356,7 @@ class AgentIntegration(Integration):
         # The arguments are the model's choice, so they are not admitted as the search's own.
         query = {} if current_call() else {"query": query_in(arguments, current_settings().redactor)}
         with entered(source, lambda each: {id(each): valid_name(name)}, query) as scope:
-            step = ComponentStep(
-                "retrieve", scope.name, read, (), arguments, bypass=lambda **_: [], flags=("undeclared",)
-            )
+            step = ComponentStep("retrieve", read, (), arguments, bypass=lambda **_: [], flags=("undeclared",))
             scope.output = await self.operate(scope, step)
 
 

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ranktrace.internal import current_settings, query_in
-from ranktrace_integrations import _framework
-from ranktrace_integrations._framework import AgentIntegration, Changes, class_name
+from ranktrace_integrations._framework import AgentIntegration, Changes, class_name, current
 from ranktrace_integrations._patching import Intercepted, captured_returns
 
 __all__ = ["instrument", "uninstrument"]
@@ -35,7 +34,7 @@ def uninstrument() -> None:
 
 
 async def _program(call: Intercepted) -> Any:
-    if _framework.current() is not None:
+    if current() is not None:
         return await call.proceed()
     query = query_in({"input": call[0], **call.keywords}, current_settings().redactor)
 

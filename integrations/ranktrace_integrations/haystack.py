@@ -10,12 +10,12 @@ from typing import Any
 from ranktrace import arg
 from ranktrace.internal import Kind, current_call
 from ranktrace.rules import RRF, Dedupe, Pointwise, Prefix, Rule, Weighted
-from ranktrace_integrations import _framework
 from ranktrace_integrations._framework import (
     Changes,
     ComponentCall,
     ComponentStep,
     Integration,
+    current,
     entered,
     kind_of,
     same_items,
@@ -53,82 +53,67 @@ def _holds_documents(socket: Any) -> bool:
     return "Document]" in str(socket.type)
 
 
-@dataclasses.dataclass
-class _ComponentRun:
+async def _operate(
+    scope: ComponentCall, call: Intercepted, kind: Kind, lists: list[Any], taken: str | None, given: str
+) -> Any:
     """One run of a component that gives documents, or something to search with."""
+    instance, node, inputs = scope.component, call[1], call[2]
+    known = stock_class(instance, _PACKAGE, "run", "run_async")
+    arguments, settings = _values(node, inputs, taken)
+    rule: Rule | None = None
+    limit = None
+    if known in ("InMemoryBM25Retriever", "InMemoryEmbeddingRetriever"):
+        rule = Prefix(arg("top_k"))
+    elif known == "DocumentJoiner" and lists:
+        settings["weights"] = instance.weights or [1 / len(lists)] * len(lists)
+        rule = _fusion_rule(instance, lists)
+    elif known == _RANKER and (settings | arguments).get("score_threshold") is None and "top_k" in settings:
+        limit = settings.pop("top_k")
+        lists = [await _deduplicated(scope, lists)] if len(lists) > 1 else lists
+        rule = Pointwise() if len({document.id for document in lists[0]}) == len(lists[0]) else None
 
-    scope: ComponentCall
-    call: Intercepted
-    node: Mapping[str, Any]
-    inputs: Mapping[str, Any]
-    taken: str | None
-    given: str
+    async def run(changes: Changes) -> Any:
+        changed = node
+        if known == "DocumentJoiner" and "weights" in changes:
+            changed = {**node, "instance": _reweighted(instance, changes.pop("weights"))}
+        if limit is not None:
+            _INTEGRATION.watch_returns(instance._cross_encoder, "rank")
+            changes[taken or ""] = lists[0]
+        with captured_returns() as returns:
+            outputs = await call.proceed({1: changed, 2: {**inputs, **changes}})
+        if given not in outputs:
+            return None
+        return _uncut(outputs[given], lists[0], returns[-1]) if rule and limit and returns else outputs[given]
 
-    async def operate(self, kind: Kind, lists: list[Any]) -> Any:
-        instance, scope = self.node["instance"], self.scope
-        known = stock_class(instance, _PACKAGE, "run", "run_async")
-        arguments, settings = self._values()
-        rule: Rule | None = None
-        limit = None
-        if known in ("InMemoryBM25Retriever", "InMemoryEmbeddingRetriever"):
-            rule = Prefix(arg("top_k"))
-        elif known == "DocumentJoiner" and lists:
-            settings["weights"] = instance.weights or [1 / len(lists)] * len(lists)
-            rule = _fusion_rule(instance, lists)
-        elif known == _RANKER and (settings | arguments).get("score_threshold") is None and "top_k" in settings:
-            limit = settings.pop("top_k")
-            lists = [await self._deduplicated(lists)] if len(lists) > 1 else lists
-            rule = Pointwise() if len({document.id for document in lists[0]}) == len(lists[0]) else None
+    # What it sends besides its result is not remembered, so a live replay has to run it every time.
+    sends_more = any(key != given and socket.receivers for key, socket in node["output_sockets"].items())
+    step = ComponentStep(kind, run, lists, arguments, settings, rule, flags=("undeclared",) if sends_more else ())
+    result = await _INTEGRATION.operate(scope, step)
+    if limit is None or (call.ran and len(result) < len(lists[0])):
+        return result
+    return await _INTEGRATION.cut(scope, result, "top_k", limit)
 
-        async def run(changes: Changes) -> Any:
-            node = self.node
-            if known == "DocumentJoiner" and "weights" in changes:
-                node = {**node, "instance": _reweighted(instance, changes.pop("weights"))}
-            if limit is not None:
-                _INTEGRATION.watch_returns(instance._cross_encoder, "rank")
-                changes[self.taken or ""] = lists[0]
-            with captured_returns() as returns:
-                outputs = await self.call.proceed({1: node, 2: {**self.inputs, **changes}})
-            if self.given not in outputs:
-                return None
-            return (
-                _uncut(outputs[self.given], lists[0], returns[-1])
-                if rule and limit and returns
-                else outputs[self.given]
-            )
 
-        # What it sends besides its result is not remembered, so a live replay has to run it every time.
-        sends_more = any(key != self.given and socket.receivers for key, socket in self.node["output_sockets"].items())
-        step = ComponentStep(
-            kind, scope.name, run, lists, arguments, settings, rule, flags=("undeclared",) if sends_more else ()
-        )
-        result = await _INTEGRATION.operate(scope, step)
-        if limit is None or (self.call.ran and len(result) < len(lists[0])):
-            return result
-        return await _INTEGRATION.cut(scope, result, "top_k", limit)
+def _values(node: Any, inputs: Mapping[str, Any], taken: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What other components sent it, or is a query; and what the application or the constructor gave it."""
+    arguments, settings = {}, {}
+    for key, socket in node["input_sockets"].items():
+        if key in inputs and key != taken and not _holds_documents(socket):
+            if socket.senders or key in _QUERIES:
+                arguments[key] = inputs[key]
+            else:
+                settings[key] = vars(node["instance"]).get(key) if inputs[key] is None else inputs[key]
+    return arguments, settings
 
-    def _values(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What other components sent it, or is a query; and what the application or the constructor gave it."""
-        arguments, settings = {}, {}
-        for key, socket in self.node["input_sockets"].items():
-            if key in self.inputs and key != self.taken and not _holds_documents(socket):
-                value = self.inputs[key]
-                if socket.senders or key in _QUERIES:
-                    arguments[key] = value
-                else:
-                    settings[key] = vars(self.node["instance"]).get(key) if value is None else value
-        return arguments, settings
 
-    async def _deduplicated(self, lanes: Sequence[Any]) -> Any:
-        """The ranker begins with this, which the rule for its scoring could not express."""
-        from haystack.utils.misc import _deduplicate_documents
+async def _deduplicated(scope: ComponentCall, lanes: Sequence[Any]) -> Any:
+    """The ranker begins with this, which the rule for its scoring could not express."""
+    from haystack.utils.misc import _deduplicate_documents
 
-        async def run(changes: Changes) -> Any:
-            return _deduplicate_documents([document for lane in lanes for document in lane])
+    async def run(changes: Changes) -> Any:
+        return _deduplicate_documents([document for lane in lanes for document in lane])
 
-        return await _INTEGRATION.operate(
-            self.scope, ComponentStep("fuse", f"{self.scope.name}_join", run, lanes, rule=Dedupe())
-        )
+    return await _INTEGRATION.operate(scope, ComponentStep("fuse", run, lanes, rule=Dedupe(), suffix="_join"))
 
 
 def _fusion_rule(joiner: Any, lanes: Sequence[Any]) -> Rule | None:
@@ -162,7 +147,7 @@ def _uncut(kept: list[Any], documents: Sequence[Any], ranked: Sequence[Mapping[s
 
 
 def _has_lanes(instance: Any) -> bool:
-    known = stock_class(instance, "haystack", "run", "run_async", "_merge_results") == "MultiRetriever"
+    known = stock_class(instance, _PACKAGE, "run", "run_async", "_merge_results") == "MultiRetriever"
     return known and hasattr(instance, "_merge_results")
 
 
@@ -178,9 +163,7 @@ def _with_traced_lanes(scope: ComponentCall) -> Any:
         if top_k is not None or retriever.join_mode == "reciprocal_rank_fusion":
             weights = [1 / len(lanes)] * len(lanes) if lanes else None
             rule = RRF(constant=61, limit=arg("top_k"), weights=weights, first_rank=0, scaled=True)
-        return finish(
-            _INTEGRATION.operate(scope, ComponentStep("fuse", scope.name, run, lanes, {}, {"top_k": top_k}, rule))
-        )
+        return finish(_INTEGRATION.operate(scope, ComponentStep("fuse", run, lanes, {}, {"top_k": top_k}, rule)))
 
     lanes = {name: _TracedRetriever(lane, scope) for name, lane in retriever.retrievers.items()}
     return with_attributes(retriever, {"retrievers": lanes, "_merge_results": fuse})
@@ -212,7 +195,7 @@ class _TracedRetriever:
         arguments = {name: value for name, value in inputs.items() if name != "top_k"}
         settings = {"top_k": inputs.get("top_k", getattr(self._retriever, "top_k", None))}
         with entered(self._retriever, lambda _: self._names, {}) as scope:
-            step = ComponentStep("retrieve", scope.name, run, (), arguments, settings)
+            step = ComponentStep("retrieve", run, (), arguments, settings)
             return {"documents": await _INTEGRATION.operate(scope, step)}
 
 
@@ -239,7 +222,7 @@ def _role(node: Mapping[str, Any]) -> tuple[Kind, str | None, str | None] | None
 
 
 async def _pipeline(call: Intercepted) -> Any:
-    pipeline, outer = call.component, _framework.current()
+    pipeline, outer = call.component, current()
     nodes = dict(pipeline.graph.nodes(data=True))
     roles = [(role[0], node) for node in nodes.values() if (role := _role(node))]
     # A pipeline that indexes is no search.
@@ -268,14 +251,15 @@ def _query_in(data: Mapping[str, Any]) -> str | None:
 
 async def _component(call: Intercepted) -> Any:
     name, node, inputs, visits = call[0], call[1], call[2], call[3]
-    outer, instance = _framework.current(), node["instance"]
+    outer, instance = current(), node["instance"]
     if outer is None or id(instance) not in outer.names or (role := _role(node)) is None:
         return await call.proceed()
     kind, taken, given = role
     if taken is not None and not isinstance(inputs.get(taken), list):
         return await call.proceed()
     lists = _lists(outer, node, inputs, taken) if taken else []
-    if kind == "generate" and _answered(outer):
+    # An answer builder gets the documents that the prompt got. A live replay should stop before the model.
+    if kind == "generate" and (calls := outer.search.calls) and calls[-1].spec.kind == "generate":
         return await call.proceed()
     with entered(instance, lambda _: outer.names, {}) as scope:
         if _has_lanes(instance):
@@ -283,19 +267,13 @@ async def _component(call: Intercepted) -> Any:
             scope.output = outputs[given]
             return outputs
         if given is None:
-            return await _INTEGRATION.operate(scope, ComponentStep(kind, scope.name, lambda _: call.proceed(), lists))
-        result = await _ComponentRun(scope, call, node, inputs, taken, given).operate(kind, lists)
+            return await _INTEGRATION.operate(scope, ComponentStep(kind, lambda _: call.proceed(), lists))
+        result = await _operate(scope, call, kind, lists, taken, given)
         scope.output = None if kind == "rewrite" else result
     if not call.ran:
         visits[name] += 1
         return {given: result}
     return call.result if result is call.result.get(given) else {**call.result, given: result}
-
-
-def _answered(pipeline: ComponentCall) -> bool:
-    """An answer builder gets the documents that the prompt got. A live replay should stop before the model."""
-    calls = pipeline.search.calls
-    return bool(calls) and calls[-1].spec.kind == "generate"
 
 
 def _lists(pipeline: ComponentCall, node: Mapping[str, Any], inputs: Mapping[str, Any], taken: str) -> list[Any]:

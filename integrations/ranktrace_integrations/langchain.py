@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ranktrace import arg
 from ranktrace.internal import ActiveSearch, current_call, warn_once
 from ranktrace.rules import RRF, Dedupe, Pointwise, Predicate, Prefix, Rule, by_score
-from ranktrace_integrations import _framework
 from ranktrace_integrations._framework import (
     Changes,
     ComponentCall,
@@ -18,6 +17,7 @@ from ranktrace_integrations._framework import (
     Integration,
     class_name,
     components_in,
+    current,
     distinct_names,
     entered,
     ids_of,
@@ -65,7 +65,8 @@ def uninstrument() -> None:
 
 def _names(component: Any) -> Mapping[int, str]:
     components = _parts_of(component)
-    chosen = {id(_unbound(each)): name for each in components if (name := _run_name(each))}
+    configs = [(each, vars(each).get("config", {})) for each in components if _unbound(each) is not each]
+    chosen = {id(_unbound(each)): name for each, config in configs if (name := config.get("run_name"))}
     bare = [each for each in components if _unbound(each) is each]
     return distinct_names(bare, lambda each: chosen.get(id(each)) or _name(each))
 
@@ -82,10 +83,6 @@ def _unbound(runnable: Any) -> Any:
     while "bound" in getattr(runnable, "__dict__", ()):
         runnable = runnable.bound
     return runnable
-
-
-def _run_name(runnable: Any) -> str | None:
-    return vars(runnable).get("config", {}).get("run_name") if _unbound(runnable) is not runnable else None
 
 
 def _name(component: Any) -> str:
@@ -205,9 +202,7 @@ async def _operate(
             report_scores(each.state["query_similarity_score"] for each in result)
         return result
 
-    step = ComponentStep(
-        kind_of(component), scope.name, run, [documents], arguments, settings, _RULES.get(known), reader
-    )
+    step = ComponentStep(kind_of(component), run, [documents], arguments, settings, _RULES.get(known), reader)
     result = await _INTEGRATION.operate(scope, step, alone=True)
     # Without the model's scores, the reranker's result is all that is known, and it has been cut already.
     if limit is None or (call is not None and call.ran and len(result) < len(documents)):
@@ -224,10 +219,14 @@ async def _invoke(call: Intercepted) -> Any:
             return await call.proceed()
         if known == "EnsembleRetriever" and scope.reader is None and _lacks_ids(component):
             scope.reader = functools.partial(_without_store_ids, component.id_key)
-        if (combined := _COMBINERS.get(known)) is None:
-            scope.output = await _retrieve(scope, call, known, {"query": query, **keywords})
+        if known == "EnsembleRetriever":
+            scope.output = await call.proceed()
+        elif known == "ContextualCompressionRetriever":
+            scope.output = await _compressed(scope, await call.proceed(), query)
+        elif known in ("MergerRetriever", "MultiQueryRetriever"):
+            scope.output = await _fused(scope, await call.proceed(), known)
         else:
-            scope.output = await combined(scope, await call.proceed(), query)
+            scope.output = await _retrieve(scope, call, known, {"query": query, **keywords})
         return scope.output
 
 
@@ -242,7 +241,8 @@ async def _retrieve(scope: ComponentCall, call: Intercepted, known: str | None, 
     store, options = fields.get("vectorstore"), fields.get("search_kwargs")
     options = options if isinstance(options, dict) else {}
     own = settings_of(component)
-    settings = {"k": 4} if known == "VectorStoreRetriever" and _is_exhaustive(component) else {}
+    exhaustive = known == "VectorStoreRetriever" and _is_exhaustive(component)
+    settings = {"k": 4} if exhaustive else {}
     settings = {name: value for name, value in (settings | own | options).items() if name not in arguments}
 
     async def run(changes: Changes) -> Any:
@@ -269,10 +269,8 @@ async def _retrieve(scope: ComponentCall, call: Intercepted, known: str | None, 
         return result
 
     # Both sort every document and then cut, so a shallower result is the start of a deeper one.
-    prefix = known == "BM25Retriever" or (known == "VectorStoreRetriever" and _is_exhaustive(component))
-    step = ComponentStep(
-        "retrieve", scope.name, run, (), arguments, settings, Prefix() if prefix else None, scope.reader
-    )
+    prefix = known == "BM25Retriever" or exhaustive
+    step = ComponentStep("retrieve", run, (), arguments, settings, Prefix() if prefix else None, scope.reader)
     return await _INTEGRATION.operate(scope, step, alone=True)
 
 
@@ -326,7 +324,7 @@ async def _invoke_lane(call: Intercepted) -> Any:
             # As the ensemble would do next. A bare text would be taken for an id.
             return [Document(each) if isinstance(each, str) else each for each in result]
 
-        step = ComponentStep("retrieve", scope.name, run, (), {"query": call[0]}, reader=scope.reader)
+        step = ComponentStep("retrieve", run, (), {"query": call[0]}, reader=scope.reader)
         scope.output = await _INTEGRATION.operate(scope, step)
         return scope.output
 
@@ -334,7 +332,7 @@ async def _invoke_lane(call: Intercepted) -> Any:
 async def _fuse(call: Intercepted) -> Any:
     from langchain_core.documents import Document
 
-    ensemble, scope = call.component, _framework.current()
+    ensemble, scope = call.component, current()
     if scope is None or not hasattr(scope.component, "weighted_reciprocal_rank"):
         return await call.proceed()
     lanes = [scope.original(lane, _unbound(source)) for lane, source in zip(call[0], ensemble.retrievers, strict=False)]
@@ -361,16 +359,15 @@ async def _fuse(call: Intercepted) -> Any:
         problem = f"{scope.name} merges documents whose ids differ, so ranktrace can replay such searches only live."
         warn_once(("ensemble", scope.name), f"{problem} Give a document one Document.id in every lane.")
     # A subclass's own code runs as a retriever, under the ensemble's name.
-    name = scope.name if scope.frame is current_call() else f"{scope.name}_fusion"
+    suffix = "" if scope.frame is current_call() else "_fusion"
     settings = {"weights": ensemble.weights, "c": ensemble.c}
-    step = ComponentStep(
-        "fuse", name, run, lanes, {}, settings, rule, _reader_of(scope.search, lanes, copies=not known)
-    )
+    reader = _reader_of(scope.search, lanes, copies=not known)
+    step = ComponentStep("fuse", run, lanes, {}, settings, rule, reader, suffix=suffix)
     return await _INTEGRATION.operate(scope, step)
 
 
 async def _rewrite(call: Intercepted) -> Any:
-    scope = _framework.current()
+    scope = current()
     if scope is None or scope.component is not call.component:
         return await call.proceed()
 
@@ -380,13 +377,9 @@ async def _rewrite(call: Intercepted) -> Any:
     def only_the_query(**_: Any) -> list[str]:
         return [] if getattr(call.component, "include_original", False) else [call[0]]
 
-    step = ComponentStep("rewrite", f"{scope.name}_queries", run, (), {"query": call[0]}, bypass=only_the_query)
+    step = ComponentStep("rewrite", run, (), {"query": call[0]}, bypass=only_the_query, suffix="_queries")
     queries = await _INTEGRATION.operate(scope, step)
     return list(queries)  # The retriever appends to it.
-
-
-async def _ensemble(scope: ComponentCall, result: Any, query: str) -> Any:
-    return result
 
 
 async def _compressed(scope: ComponentCall, result: Any, query: str) -> Any:
@@ -398,34 +391,18 @@ async def _compressed(scope: ComponentCall, result: Any, query: str) -> Any:
     return last.output
 
 
-async def _merged(scope: ComponentCall, result: Any, query: str) -> Any:
-    outputs = {id(part.component): part.output for part in scope.parts}
-    return await _fused(scope, result, [outputs[id(lane)] for lane in scope.component.retrievers], None)
-
-
-async def _united(scope: ComponentCall, result: Any, query: str) -> Any:
-    from langchain_core.documents import Document
-
-    lanes = [part.output for part in scope.parts if part.component is scope.component.retriever]
-    by_id = merges_by_id(scope.search, lanes, Document, lambda each: (each.id, each.page_content, repr(each.metadata)))
-    return await _fused(scope, result, lanes, Dedupe() if by_id else None)
-
-
-async def _fused(scope: ComponentCall, result: Any, lanes: Sequence[Any], rule: Rule | None) -> Any:
+async def _fused(scope: ComponentCall, result: Any, known: str) -> Any:
     """Record a fusion that has no method of its own, and so has already happened."""
+    from langchain_core.documents import Document
 
     async def run(changes: Changes) -> Any:
         return result
 
-    step = ComponentStep(
-        "fuse", scope.name, run, lanes, rule=rule, reader=_reader_of(scope.search, lanes, copies=False)
-    )
-    return await _INTEGRATION.operate(scope, step)
-
-
-_COMBINERS: dict[str | None, Callable[[ComponentCall, Any, str], Awaitable[Any]]] = {
-    "ContextualCompressionRetriever": _compressed,
-    "EnsembleRetriever": _ensemble,
-    "MergerRetriever": _merged,
-    "MultiQueryRetriever": _united,
-}
+    if known == "MergerRetriever":
+        outputs = {id(part.component): part.output for part in scope.parts}
+        lanes, by_id = [outputs[id(lane)] for lane in scope.component.retrievers], False
+    else:
+        lanes = [part.output for part in scope.parts if part.component is scope.component.retriever]
+        by_id = merges_by_id(scope.search, lanes, Document, lambda doc: (doc.id, doc.page_content, repr(doc.metadata)))
+    rule, reader = Dedupe() if by_id else None, _reader_of(scope.search, lanes, copies=False)
+    return await _INTEGRATION.operate(scope, ComponentStep("fuse", run, lanes, rule=rule, reader=reader))

@@ -11,7 +11,6 @@ from typing import Any
 from ranktrace import arg
 from ranktrace.internal import current_call
 from ranktrace.rules import RRF, Pointwise, Predicate, Rule, Threshold, Weighted, by_score
-from ranktrace_integrations import _framework
 from ranktrace_integrations._framework import (
     Changes,
     ComponentCall,
@@ -19,6 +18,7 @@ from ranktrace_integrations._framework import (
     Integration,
     class_name,
     components_in,
+    current,
     distinct_names,
     entered,
     kind_of,
@@ -116,10 +116,11 @@ async def _retrieve(call: Intercepted) -> Any:
         if _is_fusion(component):
             result = await call.proceed()
             # It hands on a copy of what it fused.
-            if type(fused := scope.output) is list and (limit := component.similarity_top_k) is not None:
-                return await _cut(scope, fused, result, limit)
-            scope.output = result
-            return result
+            fused, scope.output, limit = scope.output, result, component.similarity_top_k
+            # It has cut that list itself. Unless it has also swapped index nodes, the cut is made again.
+            if type(fused) is list and limit is not None and same_items(fused[:limit], result):
+                scope.output = await _INTEGRATION.cut(scope, fused, "similarity_top_k", limit)
+            return scope.output
         if not scope.settled or scope.parent is None:
             extras = {name: getattr(query, name, None) for name in ("embedding", "custom_embedding_strs")}
             arguments |= {name: value for name, value in extras.items() if value is not None}
@@ -128,7 +129,7 @@ async def _retrieve(call: Intercepted) -> Any:
             passed = {0: _with_text(query, changes.pop("query"))} if "query" in changes else {}
             return await call.proceed(passed, with_attributes(component, changes))
 
-        step = ComponentStep("retrieve", scope.name, run, (), arguments, settings_of(component))
+        step = ComponentStep("retrieve", run, (), arguments, settings_of(component))
         scope.output = await _INTEGRATION.operate(scope, step, alone=True)
         return scope.output
 
@@ -139,16 +140,10 @@ def _is_fusion(component: Any) -> bool:
     )
 
 
-async def _cut(scope: ComponentCall, fused: list[Any], result: list[Any], limit: int) -> Any:
-    """The retriever has cut the fused list itself. Unless it has also swapped index nodes, the cut is made again."""
-    scope.output = result
-    if same_items(fused[:limit], result):
-        scope.output = await _INTEGRATION.cut(scope, fused, "similarity_top_k", limit)
-    return scope.output
-
-
 async def _fuse(call: Intercepted, method: str) -> Any:
-    component, scope = call.component, _framework.current()
+    from llama_index.core.schema import NodeWithScore
+
+    component, scope = call.component, current()
     if scope is None or scope.component is not component:
         return await call.proceed()
     lanes = list(call[0].values())
@@ -162,9 +157,11 @@ async def _fuse(call: Intercepted, method: str) -> Any:
 
     known = stock_class(component, _PACKAGE, method) == "QueryFusionRetriever"
     rule = _fusion_rule(scope, call, method, lanes) if known else None
+    # The fusion tells nodes apart by their content.
+    by_id = rule and merges_by_id(scope.search, lanes, NodeWithScore, lambda hit: hit.node.hash)
     # A subclass's own code runs as a retriever, under the fusion's name.
-    name = scope.name if scope.frame is current_call() else f"{scope.name}_fusion"
-    step = ComponentStep("fuse", name, run, lanes, {}, settings, rule if rule and _merges_by_id(scope, lanes) else None)
+    suffix = "" if scope.frame is current_call() else "_fusion"
+    step = ComponentStep("fuse", run, lanes, {}, settings, rule if by_id else None, suffix=suffix)
     scope.output = await _INTEGRATION.operate(scope, step)
     return scope.output
 
@@ -185,24 +182,17 @@ def _fusion_rule(scope: ComponentCall, call: Intercepted, method: str, lanes: Se
     return None
 
 
-def _merges_by_id(scope: ComponentCall, lanes: Sequence[Any]) -> bool:
-    """The fusion tells nodes apart by their content."""
-    from llama_index.core.schema import NodeWithScore
-
-    return merges_by_id(scope.search, lanes, NodeWithScore, lambda hit: hit.node.hash)
-
-
 async def _rewrite(call: Intercepted) -> Any:
     from llama_index.core.schema import QueryBundle
 
-    scope = _framework.current()
+    scope = current()
     if scope is None or scope.component is not call.component or not _is_fusion(call.component):
         return await call.proceed()
 
     async def run(changes: Changes) -> Any:
         return [each.query_str for each in await call.proceed({0: changes.get("query", call[0])})]
 
-    step = ComponentStep("rewrite", f"{scope.name}_queries", run, (), {"query": call[0]}, bypass=lambda **_: [])
+    step = ComponentStep("rewrite", run, (), {"query": call[0]}, bypass=lambda **_: [], suffix="_queries")
     texts = await _INTEGRATION.operate(scope, step)
     return call.result if call.ran else [QueryBundle(text) for text in texts]
 
@@ -230,7 +220,7 @@ async def _postprocess(call: Intercepted) -> Any:
             return whole if same_items(whole[:limit], result) else result
 
         kind = "expand" if "PrevNext" in type(component).__name__ else kind_of(component)
-        step = ComponentStep(kind, scope.name, run, [nodes], arguments, settings, _RULES.get(known))
+        step = ComponentStep(kind, run, [nodes], arguments, settings, _RULES.get(known))
         scope.output = await _INTEGRATION.operate(scope, step, alone=True)
         if limit is not None and not (call.ran and len(scope.output) < len(nodes)):
             scope.output = await _INTEGRATION.cut(scope, scope.output, "top_n", limit)
@@ -243,6 +233,4 @@ async def _synthesize(call: Intercepted) -> Any:
         return await call.proceed()
 
     with entered(call.component, _names, {}) as scope:
-        return await _INTEGRATION.operate(
-            scope, ComponentStep("generate", scope.name, lambda _: call.proceed(), [call[1]])
-        )
+        return await _INTEGRATION.operate(scope, ComponentStep("generate", lambda _: call.proceed(), [call[1]]))

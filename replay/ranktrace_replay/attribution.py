@@ -36,6 +36,8 @@ MOST_EXACT = 8
 """Up to so many operators, every set of them is removed."""
 ORDERS = 32
 """Orders of removal that are sampled above that, each with its reverse."""
+_Term = tuple[str, frozenset[str], float]
+"""An operator, the others that are gone when it goes, and the weight of the difference that it then makes."""
 
 
 class ShapleyDesign:
@@ -45,37 +47,29 @@ class ShapleyDesign:
         self.operators = operators
         self.sampled = len(operators) > MOST_EXACT
         draws = self._sampled() if self.sampled else [self._exact()]
-        self.removals = sorted(
-            {gone for draw in draws for _, gone, _ in draw}, key=lambda gone: (len(gone), sorted(gone))
-        )
+        removals = {gone for draw in draws for operator, others, _ in draw for gone in (others, others | {operator})}
+        self.removals = sorted(removals, key=lambda gone: (len(gone), sorted(gone)))
         column = {gone: place for place, gone in enumerate(self.removals)}
         self._weights = np.zeros((len(draws), len(operators), len(self.removals)))
-        for number, draw in enumerate(draws):
-            for operator, gone, weight in draw:
-                self._weights[number, operators.index(operator), column[gone]] += weight
+        for weights, draw in zip(self._weights, draws, strict=True):
+            for operator, others, weight in draw:
+                weights[operators.index(operator), column[others]] += weight
+                weights[operators.index(operator), column[others | {operator}]] -= weight
 
-    def _exact(self) -> list[tuple[str, frozenset[str], float]]:
+    def _exact(self) -> list[_Term]:
         count, terms = len(self.operators), []
         for operator in self.operators:
             for size in range(count):
-                weight = 1 / (count * math.comb(count - 1, size))
                 for others in combinations([other for other in self.operators if other != operator], size):
-                    terms += [
-                        (operator, frozenset(others), weight),
-                        (operator, frozenset((operator, *others)), -weight),
-                    ]
+                    terms.append((operator, frozenset(others), 1 / (count * math.comb(count - 1, size))))
         return terms
 
-    def _sampled(self) -> list[list[tuple[str, frozenset[str], float]]]:
+    def _sampled(self) -> list[list[_Term]]:
         shuffler, draws = random.Random(0), []
         for _ in range(ORDERS):
             order, terms = shuffler.sample(self.operators, len(self.operators)), []
             for removing in (order, order[::-1]):
-                for place, operator in enumerate(removing):
-                    terms += [
-                        (operator, frozenset(removing[:place]), 0.5),
-                        (operator, frozenset(removing[: place + 1]), -0.5),
-                    ]
+                terms += [(operator, frozenset(removing[:place]), 0.5) for place, operator in enumerate(removing)]
             draws.append(terms)
         return draws
 

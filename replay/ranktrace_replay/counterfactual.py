@@ -21,7 +21,6 @@ from ranktrace_replay.cases import CaseAnswers
 from ranktrace_replay.change import Change, divide_settings
 from ranktrace_replay.effects import ChangeTotals, SearchEffect, overlap_limits, search_effect
 from ranktrace_replay.live.engine import Code
-from ranktrace_replay.pipeline_profile import OperatorRecord
 from ranktrace_replay.results import QueryReplay, Replay, Similarity
 from ranktrace_replay.runner import Progress, ReplayOptions, ReplayRunner
 from ranktrace_replay.source import TraceSource, Traffic, in_one_pass
@@ -153,19 +152,16 @@ def _validate(change: Change, traces: TraceSource) -> None:
             has = f"It has: {', '.join(dict.fromkeys(known))}." if known else "It has none; give it an argument."
             raise InputError(f"{name} has no parameter {parameter!r}. {has}")
         if rule is not None:
+            arguments, values = divide_settings({parameter: value}, record.arguments, rule)
+            values |= {role: value for role, source in rules.arguments_of(rule).items() if source in arguments}
+            refusal = f"cannot set {name}.{parameter} to {text}."
             try:
-                _check_value(rule, record, parameter, value)
+                replace(rule, **values)
             except ValueError as error:
-                raise InputError(f"cannot set {name}.{parameter} to {text}. {error}.") from None
-
-
-def _check_value(rule: rules.Rule, record: OperatorRecord, parameter: str, value: Any) -> None:
-    arguments, values = divide_settings({parameter: value}, record.arguments, rule)
-    values |= {name: value for name, source in rules.arguments_of(rule).items() if source in arguments}
-    replace(rule, **values)
-    weighs_lanes = any(rule.domains[name].tuned_as == "lane_weights" for name in values)
-    if weighs_lanes and value is not None and len(value) != record.lanes:
-        raise ValueError(f"It fuses {record.lanes} lanes, and needs a weight for each")
+                raise InputError(f"{refusal} {error}.") from None
+            weighs_lanes = any(rule.domains[role].tuned_as == "lane_weights" for role in values)
+            if weighs_lanes and value is not None and len(value) != record.lanes:
+                raise InputError(f"{refusal} It fuses {record.lanes} lanes, and needs a weight for each.")
 
 
 def _measure(

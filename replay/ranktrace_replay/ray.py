@@ -33,22 +33,14 @@ _SAME_STORE = f"Every node must reach the same store; name in {FORWARDED} the va
 
 class _Partition(NamedTuple):
     ids: Sequence[str]
-    cases: list[ReplayCase] | None
+    cases: list[ReplayCase] | None = None
     """From a store that a worker cannot open."""
-    queries: Mapping[str, Query]
-    earlier: Mapping[str, Observation | None]
+    queries: Mapping[str, Query] = {}
+    earlier: Mapping[str, Observation | None] = {}
 
 
-class _PartitionRows(NamedTuple):
-    results: list[Any]
-    traceless: list[str]
-    """The cases for which the worker found no trace."""
-
-
-class _LiveCode(NamedTuple):
-    code: ShippedCode
-    k: int | None
-    generate: bool
+_Rows = tuple[list[Any], list[str]]
+"""A partition's results, and the cases for which the worker found no trace."""
 
 
 class RayReplay:
@@ -60,8 +52,9 @@ class RayReplay:
         self.workers = 0
 
     def offline(self, job: ReplayJob[T], ids: Sequence[str]) -> Generator[T, None, None]:
+        task = _ReplayTask(replace(job, traces=self._traces.at(self._shared)))
         with connected(self._settings) as cluster:
-            yield from self._results(cluster, self._task(job), self._partitions(cluster.split(ids, _MOST_OFFLINE)))
+            yield from self._results(cluster, task, self._partitions(cluster.split(ids, _MOST_OFFLINE)))
 
     def live(
         self,
@@ -73,10 +66,10 @@ class RayReplay:
         earlier: Callable[[str], Observation | None],
     ) -> Generator[LiveCase[T], None, None]:
         """The consumer may withdraw an assumption between two cases. Those that follow then run again without it."""
-        live = _LiveCode(ShippedCode.of(target.given, target.folder), target.k, generate)
-        with connected(self._settings, live.code.folder, self._place) as cluster:
+        code = ShippedCode.of(target.given, target.folder)
+        with connected(self._settings, code.folder, self._place) as cluster:
             while ids:
-                task = self._task(job, live)
+                task = _ReplayTask(replace(job, traces=self._traces.at(self._shared)), code, target.k, generate)
                 partitions = (
                     each._replace(
                         queries={id: queries[id] for id in each.ids if id in queries},
@@ -93,38 +86,38 @@ class RayReplay:
                     else:
                         return
 
-    def _task(self, job: ReplayJob[T], live: _LiveCode | None = None) -> _ReplayTask:
-        return _ReplayTask(replace(job, traces=self._traces.at(self._shared)), live)
-
     def _partitions(self, parts: Sequence[Sequence[str]]) -> Iterator[_Partition]:
         if self._shared:
-            yield from (_Partition(ids, None, {}, {}) for ids in parts)
+            yield from map(_Partition, parts)
             return
         with opened(self._traces.db) as store:
             reader = self._traces.at(store)
             for ids in parts:
                 with uncollected():
                     cases = list(reader.cases(ids))
-                yield _Partition(ids, cases, {}, {})
+                yield _Partition(ids, cases)
 
     def _results(
         self, cluster: Cluster, task: _ReplayTask, partitions: Iterator[_Partition]
     ) -> Generator[Any, None, None]:
         with contextlib.closing(cluster.map(task, partitions)) as shares:
-            for share in shares:
+            for results, traceless in shares:
                 self.workers = cluster.workers
                 # A trace may have been deleted, but a folder of the same name on another node is another store.
-                if share.traceless and any(case.trace for case in self._traces.cases(share.traceless)):
+                if traceless and any(case.trace for case in self._traces.cases(traceless)):
                     raise InputError(f"a Ray worker did not find traces that this process does. {_SAME_STORE}.")
-                yield from share.results
+                yield from results
 
 
 @dataclass(frozen=True)
 class _ReplayTask:
     job: ReplayJob[Any]
-    live: _LiveCode | None
+    code: ShippedCode | None = None
+    """With what follows, for a live replay."""
+    k: int | None = None
+    generate: bool = False
 
-    def open(self, stack: contextlib.ExitStack, folder: Path) -> Callable[[_Partition], _PartitionRows]:
+    def open(self, stack: contextlib.ExitStack, folder: Path) -> Callable[[_Partition], _Rows]:
         job, traces = self.job, self.job.traces
         if traces.db is not None:
             try:
@@ -132,12 +125,12 @@ class _ReplayTask:
             except InputError as error:
                 raise InputError(f"{str(error).rstrip('.?')}. {_SAME_STORE}") from None
         engine = None
-        if self.live is not None:
-            with adopted(self.live.code.settings):
-                target = Reference(self.live.code.load(folder).targets[0], folder, self.live.k).load()
-            engine = LiveEngine(stack.enter_context(Session()), target, {}, self.live.generate)
+        if self.code is not None:
+            with adopted(self.code.settings):
+                target = Reference(self.code.load(folder).targets[0], folder, self.k).load()
+            engine = LiveEngine(stack.enter_context(Session()), target, {}, self.generate)
 
-        def answer(partition: _Partition) -> _PartitionRows:
+        def answer(partition: _Partition) -> _Rows:
             cases = list(traces.cases(partition.ids)) if partition.cases is None else partition.cases
             if engine is None:
                 with uncollected():
@@ -146,6 +139,6 @@ class _ReplayTask:
                 own = replace(engine, queries=partition.queries)
                 results = [job.live(own, case, partition.earlier[case.id]) for case in cases]
             traced = {case.id for case in cases if case.trace is not None}
-            return _PartitionRows(results, [id for id in partition.ids if id not in traced])
+            return results, [id for id in partition.ids if id not in traced]
 
         return answer

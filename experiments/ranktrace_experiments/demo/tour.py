@@ -51,7 +51,9 @@ def tour(db: str | None, progress: Callable[[int, int], None]) -> Tour:
     progress(0, _STEPS)
     # The SDK reaches only some kinds of store, so its searches go by way of a spool.
     with tempfile.TemporaryDirectory() as scratch:
-        _configure(spooled := Path(scratch, "traces"))
+        spooled = Path(scratch, "traces")
+        # The destination and the provider are always given, so that no OTEL_* variable can choose them.
+        rt.configure(SERVICE, db=spooled, redact=rt.Redaction(snippets=200), tracer_provider=NoOpTracerProvider())
         return _tour(db, spooled, progress)
 
 
@@ -74,11 +76,6 @@ def _tour(db: str | None, spooled: Path, progress: Callable[[int, int], None]) -
     progress(5, _STEPS)
     searches = _serve_traffic(spooled, db)
     return Tour(len(PAGES), before, loser, example, offline, live, suggestions, after, SERVICE, searches)
-
-
-def _configure(db: Path) -> None:
-    """The destination and the provider are always given, so that no OTEL_* variable can choose them."""
-    rt.configure(SERVICE, db=db, redact=rt.Redaction(snippets=200), tracer_provider=NoOpTracerProvider())
 
 
 def _serve_traffic(spooled: Path, db: str | None) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import get_args
@@ -11,7 +10,7 @@ from typing import get_args
 import numpy as np
 
 from ranktrace.internal import InputError, require_extra
-from ranktrace_collector import RunRecord, Store, open_store
+from ranktrace_collector import Location, RunRecord, Store, open_store
 from ranktrace_evaluation.formats import counted
 from ranktrace_evaluation.metrics import Metric, cutoff
 from ranktrace_evaluation.runs import JudgedQuery, find_run, judged_queries, model_warnings, run_metrics
@@ -62,9 +61,7 @@ class Difficulty:
     warnings: tuple[str, ...]
 
 
-def train_difficulty(
-    run: str, *, metric: str | None = None, below: float = 0.5, db: str | os.PathLike[str] | None = None
-) -> Difficulty:
+def train_difficulty(run: str, *, metric: str | None = None, below: float = 0.5, db: Location = None) -> Difficulty:
     """Train on a stored run, and keep the model. A query is hard if `metric` (the run's first) is `below`."""
     if not 0 < below <= 1:
         raise InputError(f"no score is hard, or all are, below {below:g}. Give --below above 0 and at most 1.")
@@ -79,7 +76,7 @@ def train_difficulty(
     return _describe(model, record, _recalls(record, queries))
 
 
-def difficulty_report(run: str, *, db: str | os.PathLike[str] | None = None) -> Difficulty:
+def difficulty_report(run: str, *, db: Location = None) -> Difficulty:
     """How good the model of this run's dataset is, and the run's recall by predicted difficulty."""
     with open_store(db) as store:
         record = find_run(store, run)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import math
-import os
 import re
 import time
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
@@ -13,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ranktrace.internal import InputError, Redactor
-from ranktrace_collector import Result, RunRecord, Store, open_store
+from ranktrace_collector import Location, Result, RunRecord, Store, open_store
 from ranktrace_evaluation.runs import JudgedQuery, find_run, judged_queries
 
 VERSION = 1
@@ -188,7 +187,7 @@ def _read(results: Iterable[Result]) -> Iterator[Model]:
 
 
 def predict_difficulty(
-    run: str, queries: Iterable[str] | Mapping[str, str] | None = None, *, db: str | os.PathLike[str] | None = None
+    run: str, queries: Iterable[str] | Mapping[str, str] | None = None, *, db: Location = None
 ) -> Predictions:
     """With the model of this run's dataset. `queries` are texts, or texts by id; by default they are the run's own."""
     with open_store(db) as store:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -59,7 +59,7 @@ def fit(examples: Sequence[Example], left_out: int = 0) -> Fitted:
     groups = _groups(examples, hard)
     parts = np.zeros((len(texts), len(shape("")) + 1))
     intercepts = np.zeros(len(texts))
-    folds = list(_folds(hard, groups, FOLDS))
+    folds = _folds(hard, groups, FOLDS)
     # The problems are tiny, and more threads only wait for each other.
     with threadpool_limits(1):
         for train, test in folds:
@@ -111,8 +111,8 @@ def _linked(*keyings: Sequence[Hashable]) -> _Ints:
     return np.asarray(connected_components(graph, directed=False)[1], dtype=int)
 
 
-def _folds(hard: _Ints, groups: _Ints, count: int) -> Iterator[tuple[_Ints, _Ints]]:
-    yield from StratifiedGroupKFold(count, shuffle=True, random_state=0).split(hard, hard, groups)
+def _folds(hard: _Ints, groups: _Ints, count: int) -> list[tuple[_Ints, _Ints]]:
+    return list(StratifiedGroupKFold(count, shuffle=True, random_state=0).split(hard, hard, groups))
 
 
 def _weights(texts: Sequence[str], hard: _Ints, groups: _Ints) -> Weights:
@@ -124,7 +124,7 @@ def _weights(texts: Sequence[str], hard: _Ints, groups: _Ints) -> Weights:
     if vocabulary:
         columns.append(vectorizer.fit_transform([dict.fromkeys(terms(text, vocabulary), 1) for text in texts]))
     rows = sparse.hstack(columns, format="csr")
-    folds = list(_folds(hard, groups, _INNER_FOLDS))
+    folds = _folds(hard, groups, _INNER_FOLDS)
 
     def error(strength: float) -> float:
         chances = ((_fitted(strength, rows[a], hard[a]).predict_proba(rows[b])[:, 1], b) for a, b in folds)

@@ -158,10 +158,7 @@ class Stage(BaseModel):
     libraries: ClassVar[tuple[str, ...]] = ()
     """Distributions whose version can change its results."""
     reads_corpus: ClassVar[bool] = False
-
-    @property
-    def keeps(self) -> Keeps:
-        return "sweep"
+    keeps: ClassVar[Keeps] = "sweep"
 
     def check(self, context: StageContext) -> None:
         """Raise `InputError` if it cannot be built."""

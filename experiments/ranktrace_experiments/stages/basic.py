@@ -88,9 +88,5 @@ class Chunk(Stage):
             yield Document(f"{document.id}#chunk{number}", document.title, text, document.metadata)
 
     def applied(self, context: StageContext) -> StageContext:
-        whole = context.corpus
-
-        def split() -> Corpus:
-            return Corpus(lambda: (chunk for document in whole.documents.values() for chunk in self.chunks(document)))
-
-        return replace(context, corpus=context.once(self.identity(context), split))
+        split = Corpus(lambda: (chunk for each in context.corpus.documents.values() for chunk in self.chunks(each)))
+        return replace(context, corpus=context.once(self.identity(context), lambda: split))

@@ -53,19 +53,15 @@ def untimed() -> Iterator[None]:
         count_as(since, 0)
 
 
-def default_folder() -> Path:
-    return cache_folder("sweeps")
-
-
 class StageCache:
-    """With no `folder`, nothing outlasts it. With `results` off, every call is really made."""
+    """Unless it is `lasting`, nothing outlasts it. With `results` off, every call is really made."""
 
-    def __init__(self, folder: Path | None = None, *, results: bool = True) -> None:
+    def __init__(self, *, lasting: bool = False, results: bool = True) -> None:
         self.results = results
         self.reused = 0
         """How many calls have been answered from it."""
-        self._scratch = None if folder else tempfile.TemporaryDirectory(prefix="ranktrace-")
-        self._folder = Path(self._scratch.name if self._scratch else cast(Path, folder)) / f"v{VERSION}"
+        self._scratch = None if lasting else tempfile.TemporaryDirectory(prefix="ranktrace-")
+        self._folder = (Path(self._scratch.name) if self._scratch else cache_folder("sweeps")) / f"v{VERSION}"
         self._lasting = Entries(self._folder / "results")
         self._passing: dict[str, str] = {}
         # A time means nothing on another kind of machine.

@@ -47,7 +47,7 @@ class FactoryStage(Stage):
         return factory if isinstance(factory, str) else name_of(factory)
 
     @property
-    def keeps(self) -> Keeps:
+    def keeps(self) -> Keeps:  # type: ignore[override]
         return "always" if self.cache else "sweep"
 
     def check(self, context: StageContext) -> None:

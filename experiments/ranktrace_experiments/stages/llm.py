@@ -33,6 +33,7 @@ _PROMPT = "What the model is asked. {query} stands for the query."
 
 class _LanguageModelStage(Stage):
     placeholders: ClassVar[tuple[str, ...]] = ("query",)
+    keeps: ClassVar[Keeps] = "never"
     model: str = Field(description="PROVIDER:NAME, such as ollama:llama3.2 or local:google/flan-t5-base.")
     prompt: str
     base_url: str | None = Field(None, description="In place of the provider's.")
@@ -43,10 +44,6 @@ class _LanguageModelStage(Stage):
     output_price: Price | None = Field(None, description="Of a million tokens written.")
     timeout: float = Field(120.0, gt=0, description="Seconds to wait for the service, in each try.")
     retries: int = Field(5, ge=0, le=10, description="Further tries after a time-out, a 429 or a 5xx.")
-
-    @property
-    def keeps(self) -> Keeps:
-        return "never"
 
     def check(self, context: StageContext) -> None:
         super().check(context)

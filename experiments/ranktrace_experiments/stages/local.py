@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,14 +35,6 @@ _BLOCK = 512
 _WARM_UP = "A model's first call is slow, and is in no query's time."
 
 
-class Index(Protocol):
-    """Rows follow the corpus's ids."""
-
-    def search(self, query: str, k: int) -> Iterable[tuple[int, float]]: ...
-
-    def scores(self, query: str, rows: Sequence[int]) -> Iterable[float]: ...
-
-
 @dataclass(frozen=True)
 class TermIndex:
     """It scores every row at once, and returns only those that share a term with the query."""
@@ -61,6 +53,30 @@ class TermIndex:
         return list(self.every_score(query)[list(rows)])
 
 
+@dataclass(frozen=True)
+class _VectorIndex:
+    faiss: Any
+    embed: Callable[[str], NDArray[np.float32]]
+
+    def search(self, query: str, k: int) -> Iterable[tuple[int, float]]:
+        vector, total = self.embed(query)[None], self.faiss.ntotal
+        asked = min(k + 1, total)
+        while True:
+            scores, rows = (each[0] for each in self.faiss.search(vector, asked))
+            # FAISS chooses among equal scores at the cut in its own way, so all of them are fetched.
+            if asked == total or rows[-1] < 0 or scores[-1] < scores[k - 1]:
+                return _best(rows[rows >= 0], scores[rows >= 0], k)
+            asked = min(2 * asked, total)
+
+    def scores(self, query: str, rows: Sequence[int]) -> Iterable[float]:
+        vector = self.embed(query)
+        return [float(self.faiss.reconstruct(row) @ vector) for row in rows]
+
+
+Index = TermIndex | _VectorIndex
+"""Rows follow the corpus's ids."""
+
+
 def _best(rows: NDArray[Any], scores: NDArray[Any], k: int) -> Iterable[tuple[int, float]]:
     """Equal scores go by row, so that a shallower result is the start of a deeper one."""
     order = np.lexsort((rows, -scores))[:k]
@@ -69,11 +85,8 @@ def _best(rows: NDArray[Any], scores: NDArray[Any], k: int) -> Iterable[tuple[in
 
 class LocalRetriever(Retriever):
     reads_corpus: ClassVar[bool] = True
+    keeps: ClassVar[Keeps] = "always"
     fields: Fields = Field(default="title_and_text", description="What is indexed of each document.")
-
-    @property
-    def keeps(self) -> Keeps:
-        return "always"
 
     @property
     def exact(self) -> bool:
@@ -133,7 +146,7 @@ class BM25(LocalRetriever):
             made.index(documents, show_progress=False)
             made.save(folder, show_progress=False)
 
-        index = context.cache.index(self.identity(context), write, lambda folder: bm25s.BM25.load(folder))
+        index = context.cache.index(self.identity(context), write, bm25s.BM25.load)
 
         def every_score(query: str) -> NDArray[Any]:
             terms = [term for term in tokens([query], ids=False)[0] if term]
@@ -170,6 +183,7 @@ class BM25(LocalRetriever):
 class ModelStage(Stage):
     needs: ClassVar[Mapping[str, str]] = {"sentence_transformers": "dense"}
     libraries: ClassVar[tuple[str, ...]] = ("sentence-transformers",)
+    keeps: ClassVar[Keeps] = "always"
     model: str = Field(min_length=1, description="A name on the Hugging Face hub, or a folder.")
     revision: str | None = Field(default=None, description="A commit of the hub's model, to pin it.")
     device: str | None = Field(default=None, description="Such as cpu, cuda or mps. By default, the best there is.")
@@ -177,10 +191,6 @@ class ModelStage(Stage):
         default=None, description="Tokens past this are not read. By default, the model's own."
     )
     batch_size: Count | None = Field(default=None, description="By default, small on a CPU and larger on a GPU.")
-
-    @property
-    def keeps(self) -> Keeps:
-        return "always"
 
     def check(self, context: StageContext) -> None:
         if self.model.startswith((".", "/", "~")) and self._folder(context) is None:
@@ -245,26 +255,6 @@ class ModelStage(Stage):
 class _Encoder(ModelStage, LocalRetriever):
     query_prefix: str = Field(default="", description="Put before each query, such as 'query: ' for E5.")
     passage_prefix: str = Field(default="", description="Put before each document, such as 'passage: ' for E5.")
-
-
-@dataclass(frozen=True)
-class _VectorIndex:
-    faiss: Any
-    embed: Callable[[str], NDArray[np.float32]]
-
-    def search(self, query: str, k: int) -> Iterable[tuple[int, float]]:
-        vector, total = self.embed(query)[None], self.faiss.ntotal
-        asked = min(k + 1, total)
-        while True:
-            scores, rows = (each[0] for each in self.faiss.search(vector, asked))
-            # FAISS chooses among equal scores at the cut in its own way, so all of them are fetched.
-            if asked == total or rows[-1] < 0 or scores[-1] < scores[k - 1]:
-                return _best(rows[rows >= 0], scores[rows >= 0], k)
-            asked = min(2 * asked, total)
-
-    def scores(self, query: str, rows: Sequence[int]) -> Iterable[float]:
-        vector = self.embed(query)
-        return [float(self.faiss.reconstruct(row) @ vector) for row in rows]
 
 
 class Dense(_Encoder):
@@ -372,12 +362,9 @@ class CrossEncoder(ModelStage, Reranker):
 class Rescore(Reranker):
     """Reranks by the scores that a retriever gives the candidates. The retriever indexes the whole corpus."""
 
+    keeps: ClassVar[Keeps] = "always"
     type: Literal["rescore"] = "rescore"
     retriever: BM25 | Dense | Sparse = Field(discriminator="type", description="A bm25, dense or sparse stage.")
-
-    @property
-    def keeps(self) -> Keeps:
-        return "always"
 
     def check(self, context: StageContext) -> None:
         self.retriever.check(context)
@@ -388,8 +375,4 @@ class Rescore(Reranker):
     def load(self, context: StageContext) -> Score:
         index = self.retriever.opened(context)
         rows = {id: row for row, id in enumerate(context.corpus.ids)}
-
-        def score(query: str, ids: list[str]) -> list[float]:
-            return list(index.scores(query, [rows[context.corpus.document(id).id] for id in ids]))
-
-        return score
+        return lambda query, ids: index.scores(query, [rows[context.corpus.document(id).id] for id in ids])

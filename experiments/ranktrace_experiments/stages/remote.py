@@ -160,6 +160,7 @@ class Cohere(Reranker):
     """Reranks with Cohere's API."""
 
     needs: ClassVar[Mapping[str, str]] = {"cohere": "cohere"}
+    keeps: ClassVar[Keeps] = "never"
     type: Literal["cohere"] = "cohere"
     model: str = Field(min_length=1, description="Such as rerank-v3.5.")
     base_url: str = COHERE.base_url
@@ -168,10 +169,6 @@ class Cohere(Reranker):
     max_tokens_per_doc: Count = Field(4096, description="Cohere cuts a document to this.")
     price: Price = Field(0.0, description="Of 1,000 search units, as Cohere bills them.")
     retries: int = Field(6, ge=0, le=10, description="Further tries after a 429 or a 5xx.")
-
-    @property
-    def keeps(self) -> Keeps:
-        return "never"
 
     def check(self, context: StageContext) -> None:
         super().check(context)

@@ -8,6 +8,7 @@ Recipes are kept in the user's own state folder: a store never decides what is i
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,7 +27,7 @@ from ranktrace_evaluation.ray.pool import Loaded, ShippedCode
 from ranktrace_experiments.stages import STAGES
 from ranktrace_experiments.stages.base import Corpus, Operator, Stage, StageContext
 from ranktrace_experiments.stages.basic import Chunk, Fusion
-from ranktrace_experiments.stages.cache import StageCache, default_folder
+from ranktrace_experiments.stages.cache import StageCache
 from ranktrace_experiments.sweeps.config import stage_from
 
 
@@ -201,27 +202,21 @@ def check_portable(pipelines: Sequence[Pipeline]) -> None:
 def pack(pipelines: Sequence[Pipeline], corpus: Corpus, folder: Path, *, indexes: bool, results: bool) -> ShippedCode:
     """`indexes` and `results` say what each node keeps in its own cache."""
     documents = list(corpus.documents.values()) if corpus.given else None
-    return ShippedCode.loaded_by(_Packed(pipelines, documents, indexes, results), folder)
+    return ShippedCode.loaded_by(functools.partial(_unpack, pipelines, documents, indexes, results), folder)
 
 
-@dataclass(frozen=True)
-class _Packed:
-    pipelines: Sequence[Pipeline]
-    documents: Sequence[Document] | None
-    indexes: bool
-    results: bool
+def _unpack(
+    pipelines: Sequence[Pipeline], documents: list[Document] | None, indexes: bool, results: bool, folder: Path
+) -> Loaded:
+    cache = _NodeCache(lasting=indexes, results=results)
+    context = StageContext(Corpus(None if documents is None else lambda: documents), cache, folder)
 
-    def __call__(self, folder: Path) -> Loaded:
-        cache = _NodeCache(default_folder() if self.indexes else None, results=self.results)
-        documents = self.documents
-        context = StageContext(Corpus(None if documents is None else lambda: documents), cache, folder)
+    def reused() -> int:
+        if context.fatal:
+            raise context.fatal[0]
+        return cache.reused
 
-        def reused() -> int:
-            if context.fatal:
-                raise context.fatal[0]
-            return cache.reused
-
-        return Loaded(build_checked(self.pipelines, context), reused)
+    return Loaded(build_checked(pipelines, context), reused)
 
 
 class _NodeCache(StageCache):
@@ -271,7 +266,7 @@ def build_recipe(name: str) -> _Traced:
         return _running[name]
     pipeline, corpus, folder, cached = _read(name)
     # A live replay is of the real code, so only indexes come from the cache.
-    context = StageContext(corpus, StageCache(default_folder() if cached else None, results=False), folder)
+    context = StageContext(corpus, StageCache(lasting=cached, results=False), folder)
     return build_checked([pipeline], context)[0]
 
 

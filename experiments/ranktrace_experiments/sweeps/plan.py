@@ -18,7 +18,7 @@ from ranktrace_evaluation.datasets.corpus import corpus_source
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, parse_metrics
 from ranktrace_experiments.stages.base import Corpus, Stage, StageContext
 from ranktrace_experiments.stages.basic import Fusion
-from ranktrace_experiments.stages.cache import StageCache, default_folder
+from ranktrace_experiments.stages.cache import StageCache
 from ranktrace_experiments.sweeps.config import Config, ConfigError, ConfigSource, Data, choices, read_config, validated
 from ranktrace_experiments.sweeps.pipeline import (
     Chain,
@@ -180,8 +180,6 @@ def _without(chain: Chain, gone: Collection[int]) -> Chain:
 
 @dataclass(frozen=True)
 class SweepDataset:
-    """One dataset of a sweep."""
-
     name: str
     options: Mapping[str, Any]
     """For `evaluate`."""
@@ -293,5 +291,5 @@ def build_pipeline(
     """A traced `search(query)`. `steps` and `stages` are as in a config. Indexes are cached, and results are not."""
     [pipeline] = expand(read_config({"stages": stages, "pipelines": [steps]}, "the pipeline"), "the pipeline")
     documents = Corpus.of(None if corpus is None else corpus_source(corpus))
-    context = StageContext(documents, StageCache(default_folder(), results=False))
+    context = StageContext(documents, StageCache(lasting=True, results=False))
     return build_checked([pipeline], context)[0]

@@ -12,22 +12,21 @@ from pathlib import Path
 from typing import Any
 
 from ranktrace.internal import InputError
-from ranktrace_collector import located, open_store
+from ranktrace_collector import Location, located, open_store
 from ranktrace_evaluation import Evaluation, evaluate, score
 from ranktrace_evaluation.datasets import Document
 from ranktrace_evaluation.fingerprint import fingerprinted
-from ranktrace_evaluation.ray.cluster import Cluster, RaySettings, connected
+from ranktrace_evaluation.ray.cluster import RaySettings, connected
 from ranktrace_evaluation.ray.pool import RayPool
 from ranktrace_evaluation.runner.checkpoint import Checkpoint
 from ranktrace_experiments.stages.base import Progress, StageContext
 from ranktrace_experiments.stages.basic import PARENT
-from ranktrace_experiments.stages.cache import StageCache, default_folder
+from ranktrace_experiments.stages.cache import StageCache
 from ranktrace_experiments.sweeps.config import ConfigSource
 from ranktrace_experiments.sweeps.pipeline import Pipeline, check_portable, nodes, pack, target
 from ranktrace_experiments.sweeps.plan import SweepDataset, SweepPlan, plan, redacted
 from ranktrace_experiments.sweeps.record import Sweep, SweepRun, SweptStage, save_sweep, unlabelled
 
-Db = str | os.PathLike[str] | None
 _NOTE = "Made by a sweep. A call that came from its cache is recorded with the time that it took when it really ran."
 _Checkpoint = Checkpoint[str, tuple[str | None, int]]
 """By name: each run's id, or None if it had only begun, and how many of its calls came from the cache."""
@@ -70,7 +69,7 @@ def sweep(
     cache: bool = True,
     resume: bool = False,
     ray: str | None = None,
-    db: Db = None,
+    db: Location = None,
     progress: Progress | None = None,
 ) -> SweepResult:
     """Run every pipeline of a config, which is a YAML file or a mapping of the same form, and store each as a run.
@@ -81,7 +80,7 @@ def sweep(
     """
     settings = None if ray is None else RaySettings.checked(ray)
     planned = plan(config, dataset)
-    shared = StageCache(default_folder() if cache else None, results=cache)
+    shared = StageCache(lasting=cache, results=cache)
     warnings = []
     records: list[SweepRun] = []
     results: list[RunResult] = []
@@ -106,7 +105,11 @@ def sweep(
             prefix = f"{data.name}: " if len(planned.datasets) > 1 else ""
             named = {prefix + pipeline.label: pipeline for pipeline in planned.pipelines}
             finished = {name: found for name in named if (found := _finished(name, checkpoint, db))}
-            with _ray_pool(cluster, [each for name, each in named.items() if name not in finished], context) as pool:
+            pool = None
+            if cluster is not None:
+                left = [each for name, each in named.items() if name not in finished]
+                pool = RayPool(cluster, pack(left, data.corpus, planned.folder, indexes=cache, results=cache))
+            with contextlib.nullcontext() if pool is None else pool:
                 for name, pipeline in named.items():
                     what = f"{len(results) + 1} of {total}: {name}"
                     given = {**options, "name": name}
@@ -123,16 +126,7 @@ def sweep(
     return SweepResult(record.id, record.name, tuple(results), tuple(warnings), waiting, workers)
 
 
-def _ray_pool(
-    cluster: Cluster | None, pipelines: Sequence[Pipeline], context: StageContext
-) -> contextlib.AbstractContextManager[RayPool | None]:
-    if cluster is None:
-        return contextlib.nullcontext()
-    cached = context.cache.results
-    return RayPool(cluster, pack(pipelines, context.corpus, context.folder, indexes=cached, results=cached))
-
-
-def _finished(name: str, checkpoint: _Checkpoint, db: Db) -> tuple[Evaluation, int] | None:
+def _finished(name: str, checkpoint: _Checkpoint, db: Location) -> tuple[Evaluation, int] | None:
     """What `_run` gave before the sweep was interrupted."""
     run, cached = checkpoint.earlier.get(name, (None, 0))
     try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from typing import Any
 
 from ranktrace.internal import InputError, Ranking
 from ranktrace_collector import Result
@@ -52,13 +51,11 @@ class ReplayCheckpoint:
 
     def close(self) -> None:
         if self._pending:
-            body = {case: _plain(seen) for case, seen in self._pending.items()}
+            body = {}
+            for case, seen in self._pending.items():
+                answers = [(a.label, a.ids, a.reason, sorted(a.assumes), a.sizes) for a in seen.answers]
+                body[case] = {"answers": answers, "baseline": seen.baseline, "drift": seen.drift}
             learned = [each for seen in self._pending.values() for each in seen.learned]
             key = f"{self._fingerprint.cite()}:{next(iter(body))}"
             self._traces.keep([Result(self._traces.scope, self.kind, key, body)], learned)
         self._pending, self._saved_at = {}, time.monotonic()
-
-
-def _plain(seen: Observation) -> dict[str, Any]:
-    answers = [(a.label, a.ids, a.reason, sorted(a.assumes), a.sizes) for a in seen.answers]
-    return {"answers": answers, "baseline": seen.baseline, "drift": seen.drift}

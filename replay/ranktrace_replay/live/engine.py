@@ -25,12 +25,11 @@ from ranktrace_replay.source import ReplayCase, TraceSource, opened
 
 
 class LiveSearch(NamedTuple):
-    """One live search."""
-
     change: Change
     trace: Trace
     contexts: Mapping[str, Hashable]
-    by_rule: frozenset[str] = frozenset()
+    by_rule: set[str]
+    refusal: str | None
 
 
 def alike(a: Ranking | None, b: Ranking | None) -> bool:
@@ -93,8 +92,9 @@ class AssumptionChecker:
         if finished and expected != calls.keys():
             odd = [calls.get(name) or self._old[name] for name in expected ^ calls.keys()]
             first = min(call.wiring.after for call in odd)
+            deciders = set[str]().union(*self._facts.deciders.values())
             for name in changed:
-                if min(calls[name].position, self._old[name].position) < first and not self._decides(name):
+                if min(calls[name].position, self._old[name].position) < first and name not in deciders:
                     yield Assumption("branch", name), f"did so {where}"
             # Calls may now be numbered differently, so nothing more can be compared.
             return
@@ -111,9 +111,6 @@ class AssumptionChecker:
                     yield Assumption("rule", call.operator), f"{where}, {how}"
             elif call.name in changed and same_context and self._looks_unchanged(old, call, run):
                 yield Assumption("pure", call.name), f"gave another result for the same arguments {where}"
-
-    def _decides(self, name: str) -> bool:
-        return any(name in deciders for deciders in self._facts.deciders.values())
 
     def _skipped(self, call: Call, run: LiveSearch) -> bool:
         if call.wiring.parent == PIPELINE:
@@ -253,13 +250,13 @@ class LiveEngine:
                 return not_run(changes, f"{call.name} has side effects, so it is not run again; give it a bypass=")
         answer = next((call.name for call in trace.calls if "answer" in call.wiring.flags), None)
         state = QueryState(facts, None if self.generate else answer)
-        baseline, refusal = self._run(case, query, state, Change(), audit)
-        if refusal is not None:
-            return not_run(changes, refusal)
+        baseline = self._run(case, query, state, Change(), audit)
+        if baseline.refusal is not None:
+            return not_run(changes, baseline.refusal)
         ranking = baseline.trace.ranking
         seen = Observation([], ranking.ids if ranking else [], drift(trace, baseline.trace), work=state.work)
         if audit:
-            seen.unsteady = drift(baseline.trace, self._run(case, query, state, Change(), audit)[0].trace)
+            seen.unsteady = drift(baseline.trace, self._run(case, query, state, Change(), audit).trace)
         steady = seen.drift is None and seen.unsteady is None and trace.whole and ranking is not None
         checker = AssumptionChecker(trace, baseline, facts, list(case.learned)) if steady else None
         for place, change in enumerate(changes):
@@ -267,9 +264,9 @@ class LiveEngine:
                 reason = f"{min(remote)} runs in another service, which a live replay cannot change; replay offline"
                 seen.answers.append(refused(reason))
                 continue
-            run, refusal = self._run(case, query, state, change, audit)
-            seen.answers.append(_answer(run, baseline.trace, refusal))
-            if checker is None or refusal is not None:
+            run = self._run(case, query, state, change, audit)
+            seen.answers.append(_answer(run, baseline.trace))
+            if checker is None or run.refusal is not None:
                 continue
             broken = dict(checker.broken_by(run))
             claim = replay_trace(trace, change, facts, case.learned)
@@ -284,9 +281,7 @@ class LiveEngine:
         seen.learned = checker.learned if checker else []
         return seen
 
-    def _run(
-        self, case: ReplayCase, query: Query, state: QueryState, change: Change, audit: bool
-    ) -> tuple[LiveSearch, str | None]:
+    def _run(self, case: ReplayCase, query: Query, state: QueryState, change: Change, audit: bool) -> LiveSearch:
         interceptor = ReplayInterceptor(state, change, reuse=not audit)
         self.session.strays.clear()
         trace = self.target.record(self.session, query, interceptor=interceptor)
@@ -301,7 +296,7 @@ class LiveEngine:
             for call in trace.calls:
                 if call.name in interceptor.replaced and call.position not in used:
                     refusal = refusal or ignored_output(call.name)
-        return LiveSearch(change, trace, interceptor.contexts, frozenset(interceptor.by_rule)), refusal
+        return LiveSearch(change, trace, interceptor.contexts, interceptor.by_rule, refusal)
 
 
 def _is_remote(call: str, facts: Facts) -> bool:
@@ -313,10 +308,10 @@ def not_run(changes: Sequence[Change], reason: str) -> Observation:
     return Observation([refused(reason) for _ in changes])
 
 
-def _answer(run: LiveSearch, baseline: Trace, refusal: str | None) -> ReplayAnswer:
+def _answer(run: LiveSearch, baseline: Trace) -> ReplayAnswer:
     trace = run.trace
-    if refusal is not None:
-        return refused(refusal)
+    if run.refusal is not None:
+        return refused(run.refusal)
     sizes = {call.name: size(call) for call in trace.calls}
     assumes = {Assumption("reuse"), *(Assumption("stand_in", name) for name in run.by_rule)}
     if trace.ranking is not None:

@@ -111,13 +111,9 @@ def as_return_kind(value: Any, return_kind: ReturnKind) -> Any:
 
     if return_kind == "value" or return_kind == return_kind_of(value):
         return value
-    return (
-        later()
-        if return_kind == "coroutine"
-        else each_later()
-        if return_kind == "async_iterator"
-        else (x for x in value)
-    )
+    if return_kind == "iterator":
+        return (item for item in value)
+    return later() if return_kind == "coroutine" else each_later()
 
 
 class _Kept(NamedTuple):
