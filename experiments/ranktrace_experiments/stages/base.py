@@ -158,6 +158,8 @@ class Stage(BaseModel):
     libraries: ClassVar[tuple[str, ...]] = ()
     """Distributions whose version can change its results."""
     reads_corpus: ClassVar[bool] = False
+    call_arguments: ClassVar[tuple[str, ...]] = ()
+    """The fields that each call is given. What `load` returns must not depend on them."""
     keeps: ClassVar[Keeps] = "sweep"
 
     def check(self, context: StageContext) -> None:
@@ -173,7 +175,7 @@ class Stage(BaseModel):
 
     def identity(self, context: StageContext) -> object:
         """All that its results depend on, apart from the arguments of a call."""
-        unused = {"k", "depth", "cost", "cost_per_candidate"}
+        unused = {"cost", "cost_per_candidate", *self.call_arguments}
         fields = {name: value for name, value in self.parameters().items() if name not in unused}
         return [self.type, fields, context.corpus.hash, [version_of(library) for library in self.libraries]]
 
@@ -212,6 +214,7 @@ class Stage(BaseModel):
 
 class Retriever(Stage):
     kind: ClassVar[Kind] = "retrieve"
+    call_arguments: ClassVar[tuple[str, ...]] = ("k",)
     k: Count = Field(default=100, description="How many candidates it returns.")
     cost: Price = Field(default=0.0, description="The price of a call.")
 
@@ -234,6 +237,7 @@ class Reranker(Stage):
     """It scores each candidate on its own."""
 
     kind: ClassVar[Kind] = "rerank"
+    call_arguments: ClassVar[tuple[str, ...]] = ("k", "depth")
     reads_corpus: ClassVar[bool] = True
     depth: Count | None = Field(default=None, description="It is given only the first this many candidates.")
     k: Count | None = Field(default=None, description="How many candidates it returns. By default, all that it scored.")

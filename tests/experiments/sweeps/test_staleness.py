@@ -5,11 +5,14 @@ import json
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Literal
 
 import pytest
 
 from ranktrace_evaluation import InputError
 from ranktrace_experiments import BM25, RerankerFactory, RetrieverFactory, RewriterFactory, build_pipeline, sweep
+from ranktrace_experiments.stages.base import Retriever
 from tests.experiments.orchard import config, orchard, write_lines  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("orchard")
@@ -119,3 +122,12 @@ def test_rank_bm25_never_divides_by_zero():
     assert found(corpus, BM25(library="rank-bm25", b=1, k=1)) == ["a"]
     with pytest.raises(InputError, match="k1"):
         found(corpus, {"type": "bm25", "library": "rank-bm25", "k1": 0})
+
+
+def test_only_the_fields_that_a_call_is_given_are_left_out_of_a_stage_s_identity():
+    class Deep(Retriever):
+        type: Literal["deep"] = "deep"
+        depth: int = 1
+
+    context = SimpleNamespace(corpus=SimpleNamespace(hash="c"))
+    assert Deep(k=1).identity(context) == Deep(k=2).identity(context) != Deep(depth=2).identity(context)
