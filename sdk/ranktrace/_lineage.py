@@ -110,12 +110,23 @@ class Argument(NamedTuple):
 
 
 Flag = Literal[
-    "required", "side_effects", "bypass", "step", "undeclared", "echo", "unfinished", "answer", "remote", "imported"
+    "required",
+    "side_effects",
+    "bypass",
+    "step",
+    "undeclared",
+    "echo",
+    "unfinished",
+    "answer",
+    "remote",
+    "imported",
+    "unsure",
 ]
 """`bypass`: has a bypass function. `step`: a `with` block. `undeclared`: may read any local of the pipeline.
 `echo`: a rewrite that returned the text it was given. `unfinished`: still running when the search ended.
 `answer`: the `generate` call whose input is the final ranking. `remote`: another service ran it.
-`imported`: on the pipeline of a search that other instrumentation recorded."""
+`imported`: on the pipeline of a search that other instrumentation recorded.
+`unsure`: its output could not be matched with its input, so nobody knows what it dropped."""
 
 
 class Wiring(NamedTuple):
@@ -176,12 +187,13 @@ class Call(NamedTuple):
     @property
     def dropped(self) -> set[str] | None:
         """Those that it did not return. None unless its output is known in full."""
-        return self.given.difference(self.output.ids) if self.output is not None and self.output.complete else None
+        known = self.output is not None and self.output.complete and "unsure" not in self.wiring.flags
+        return self.given.difference(self.output.ids) if known and self.output is not None else None
 
     @property
     def complete(self) -> bool:
         """Whether every list that went in and came out is known in full."""
-        if self.error is not None or "unfinished" in self.wiring.flags:
+        if self.error is not None or "unfinished" in self.wiring.flags or "unsure" in self.wiring.flags:
             return False
         lists = self.received if self.kind in TEXT_KINDS else (*self.received, self.output)
         return all(ranking is not None and ranking.complete for ranking in lists)
@@ -207,13 +219,19 @@ class Trace(NamedTuple):
     labels: Mapping[str, Any] | None = None
     """`version`, `corpus`, `index`, `model`, and the user's `metadata`."""
     documents: Mapping[str, Mapping[str, Any]] | None = None
-    """By id: `text` and `metadata`, recorded only on request."""
+    """By id: the `parent` that a chunk names, and on request its `text` and `metadata`."""
     run: str | None = None
     query_id: str | None = None
 
     @property
     def ranking(self) -> Ranking | None:
         return self.root.output if self.root else None
+
+    @property
+    def parents(self) -> dict[str, str]:
+        """The document of each chunk that names one."""
+        documents = (self.documents or {}).items()
+        return {id: parent for id, document in documents if type(parent := document.get("parent")) is str}
 
     @property
     def imported(self) -> bool:
