@@ -13,9 +13,11 @@ from ranktrace import _health
 from ranktrace._candidates.attributes import Getter, Lazy, computed, is_a, per_class, stored
 
 ID_FIELDS = ("id", "_id", "chunk_id", "doc_id", "document_id", "docid", "docno", "corpus_id", "node_id", "id_", "pid")
-SCORE_FIELDS = ("score", "_score", "relevance_score", "similarity", "distance", "@search.score")
+SCORE_FIELDS = ("score", "_score", "relevance_score", "relevanceScore", "similarity", "distance", "@search.score")
 TEXT_FIELDS = ("text", "page_content", "content", "body")
 INNER_FIELDS = ("document", "doc", "node", "meta", "metadata", "_source")
+PARENT_FIELDS = ("parent_id", "ref_doc_id", "source_id", "file_id", "doc_id", "document_id")
+_MAY_NAME_PARENT = frozenset([*PARENT_FIELDS, *INNER_FIELDS])
 
 
 class UnreadableError(Exception):
@@ -49,6 +51,28 @@ def contents(item: Any, get: Getter = stored) -> tuple[str | None, Mapping[str, 
         return None, None
     text, metadata = _field(item, TEXT_FIELDS, get), _field(item, ("metadata", "meta", "payload"), get)
     return text if is_a(text, str) else None, metadata if is_a(metadata, Mapping) else None
+
+
+def parents(items: Sequence[Any]) -> list[str | None] | None:
+    """The document that each chunk names as its own; None if the first names none. It never raises."""
+    try:
+        first = items[0]
+        if (type(first) is dict and _MAY_NAME_PARENT.isdisjoint(first)) or _parent(first) is None:
+            return None
+        return list(map(_parent, items))
+    except (Exception, Lazy):
+        return None
+
+
+def _parent(item: Any) -> str | None:
+    if pair := _as_pair(item):
+        item = pair[0]
+    if is_id(item):
+        return None
+    for name in PARENT_FIELDS:
+        if is_id(value := _field(item, (name,), stored)) and as_id(value) != candidate(item)[0]:
+            return as_id(value)
+    return None
 
 
 def field_of(item: Any, name: str) -> Any:

@@ -23,6 +23,7 @@ from ranktrace._candidates.attributes import (
     shielded,
     stored,
 )
+from ranktrace._candidates.clients import RERANKED
 from ranktrace._candidates.fields import (
     ID_FIELDS,
     INNER_FIELDS,
@@ -121,6 +122,10 @@ def members(value: Any, reader: Reader | None = None) -> tuple[Sequence[Any] | N
     sort = holder(kind)
     if is_a(value, tuple) and (neighbours := _neighbours(value)) is not None:
         return neighbours, "arrays"
+    for name in RERANKED if sort in (None, "map") else ():
+        with contextlib.suppress(Lazy):
+            if type(hits := stored(value, name)) is list and hits and type(stored(hits[0], "index")) is int:
+                return hits, "response"
     if sort == "sequence":
         return value if kind is list else list(value), "list"
     if sort == "map":
