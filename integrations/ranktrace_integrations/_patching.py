@@ -19,8 +19,8 @@ from ranktrace.internal import (
     capture_failed,
     context,
     current_call,
-    current_frame,
     current_settings,
+    running_frame,
     signature_of,
     warn_once,
 )
@@ -206,7 +206,7 @@ class Hooks:
         plain = static or not isinstance(owner, type)
 
         def intercepted(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Intercepted | None:
-            frame, running = current_frame.get(), _running.get()
+            frame, running = running_frame(), _running.get()
             if (
                 not self.installed
                 or context.is_unsampled(frame)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from ranktrace import _health, _settings
 from ranktrace._capture import context, spans
 from ranktrace._capture.recorder import lose_search, start_search
-from ranktrace._capture.search import ActiveCall, ActiveSearch, Frame, current_frame
+from ranktrace._capture.search import ActiveCall, ActiveSearch, Frame, running_frame
 from ranktrace._capture.spec import Spec
 from ranktrace._lineage import ANSWERS, MAX_CALLS, REQUESTS
 
@@ -35,7 +35,7 @@ def headers() -> dict[str, str]:
 
     The search is incomplete until that service's part of it is in the store.
     """
-    frame = current_frame.get()
+    frame = running_frame()
     if context.is_unsampled(frame):
         return {_HEADER: _NOT_RECORDED}
     if not isinstance(frame, ActiveCall) or (search := frame.search).closed:

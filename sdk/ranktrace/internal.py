@@ -15,8 +15,8 @@ from ranktrace._capture.search import (
     Interceptor,
     Received,
     current_call,
-    current_frame,
     current_search,
+    running_frame,
 )
 from ranktrace._capture.session import BackgroundLoop, Session, ranking_trace
 from ranktrace._capture.spec import MAX_NAME, Spec, flags_of, name_of, signature_of

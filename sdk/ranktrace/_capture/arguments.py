@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from functools import lru_cache
 from itertools import chain, islice
@@ -13,11 +13,13 @@ from types import NoneType
 from typing import Any, NamedTuple
 
 from ranktrace._candidates import shapes
-from ranktrace._candidates.attributes import Lazy, is_a, stored
+from ranktrace._candidates.attributes import Lazy, is_a, shielded, stored
 from ranktrace._candidates.fields import contents
 from ranktrace._candidates.shapes import Reader, Stream
+from ranktrace._capture import positions
 from ranktrace._capture.document_text import follows_candidates, may_quote
 from ranktrace._capture.search import ActiveCall, ActiveSearch, Received
+from ranktrace._capture.spec import further_parameters
 from ranktrace._capture.streams import Tap, can_follow, follow, is_lazy, is_relay
 from ranktrace._lineage import PIPELINE, Argument, Input, equal_list
 from ranktrace._redaction import MAX_ITEMS, Redactor, is_passage
@@ -113,8 +115,7 @@ def sort_arguments(call: ActiveCall, bound: dict[str, Any]) -> dict[str, Any]:
         if spec.inputs is not None and base not in spec.inputs:
             pass
         elif producer is not None and producer.lists_out:
-            reader = producer.spec.reader
-            lists[name] = [Received(name, value, shapes.read(value, reader) if producer.seen else None, reader)]
+            lists[name] = [receive(search, name, value) if producer.seen else Received(name, value, None)]
         elif name in spec.rule_arguments or base in ("self", "cls"):
             pass
         elif is_lazy(value):
@@ -162,11 +163,25 @@ def as_returned(within: ActiveCall | None, name: str, value: Any) -> Received | 
     source = within and within.search.producers.get(id(value))
     if source is None or source.seen is None or source.parent is not within or source.shared:
         return None
-    if not shapes.unchanged(value, source.seen):
+    if source.derived or not shapes.unchanged(value, source.seen):
         return None
     received = Received(name, value, (source.seen, source.shape), source.spec.reader)
     received.source = source
     return received
+
+
+def asked_for(call: ActiveCall, bound: Mapping[str, Any], reader: Callable[..., Any]) -> Reader:
+    """A `candidates=` function, with each further parameter given the argument of its name, or else the input."""
+    lists = [given.value for given in call.lists] or [value for value in bound.values() if type(value) in (list, tuple)]
+    named = {**call.spec.defaults, **bound}
+    values = [named.get(name, lists[0] if len(lists) == 1 else lists) for name in further_parameters(reader)]
+    if any(map(is_lazy, values)):
+        return _unreadable
+    return lambda result: reader(result, *map(shielded, values))
+
+
+def _unreadable(result: Any) -> Any:
+    raise Lazy
 
 
 def _iterator(call: ActiveCall, name: str, value: Any) -> Received:
@@ -180,7 +195,15 @@ def _iterator(call: ActiveCall, name: str, value: Any) -> Received:
     return received
 
 
-def receive(search: ActiveSearch, name: str, value: Any, own: Reader | None = None) -> Received:
+def receive(
+    search: ActiveSearch, name: str, value: Any, own: Reader | None = None, *, reranked: bool = False
+) -> Received:
+    if search.derived and (found := positions.derived_from(search, name, value)):
+        return found
+    return positions.by_texts(search, _read(search, name, value, own), reranked=reranked)
+
+
+def _read(search: ActiveSearch, name: str, value: Any, own: Reader | None) -> Received:
     """Read a list by its producer's reader, else by the reader that finds the most known ids in it."""
     producer = search.producers.get(id(value))
     if producer is not None and producer.seen is not None:
@@ -198,7 +221,8 @@ def receive(search: ActiveSearch, name: str, value: Any, own: Reader | None = No
 
 def _lists_in(call: ActiveCall, name: str, value: Any, lists_found: bool) -> list[Received]:
     search, spec = call.search, call.spec
-    lanes = _lanes(search, value)
+    reranked = spec.kind == "rerank"
+    lanes = [] if reranked and positions.paired_texts(value) else _lanes(search, value)
     new = [each for each in lanes or [value] if id(each) not in search.producers]
     if spec.inputs is None and sum(map(shapes.size, new)) > _most_candidates(call, lists_found):
         wanted = spec.kind == "fuse" or (spec.kind in _CONSUMERS and not lists_found)
@@ -206,7 +230,7 @@ def _lists_in(call: ActiveCall, name: str, value: Any, lists_found: bool) -> lis
     if lanes:
         found = [receive(search, f"{name}[{place}]", lane, spec.reader) for place, lane in enumerate(lanes)]
         return found if spec.kind == "fuse" or any(lane.snapshot for lane in found) else []
-    received = receive(search, name, value, spec.reader)
+    received = receive(search, name, value, spec.reader, reranked=reranked)
     if received.snapshot is None and spec.inputs is None:
         # A list of objects that we cannot read is still an input, and must show as a gap.
         opaque = type(value) is list and not is_a(value[0], float | int | str | list)
@@ -246,6 +270,8 @@ def _surely_input(call: ActiveCall, name: str, found: list[Received]) -> bool:
     ranking, shape = found[0].snapshot
     if spec.kind == "generate":
         return _likelihood(search, found[0])[0] > 0 if ranking.ids else search.has_output([])
+    if found[0].texts is not None:  # The hits themselves may be another argument.
+        return False
     if shape.endswith(":id") or not ranking.ids:
         return bool(ranking.ids) and search.has_output(ranking.ids)
     return _likelihood(search, found[0])[0] == 1
@@ -256,6 +282,8 @@ def _likelihood(search: ActiveSearch, received: Received) -> tuple[float, bool]:
     if received.snapshot is None:
         return 0.0, shapes.size(received.value) <= MAX_UNTRACED
     ranking, shape = received.snapshot
+    if received.texts is not None:
+        return 0.5 if received.guessed else 1.0, False
     if not ranking.ids:
         return float(search.has_output([])), False
     known = {identifier for call in search.calls if call.seen for identifier in call.seen.ids}

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence, ValuesView
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar, cast, overload
@@ -19,7 +20,7 @@ from ranktrace._capture.arguments import receive
 from ranktrace._capture.context import TRANSPARENT, is_unsampled, outside_trace
 from ranktrace._capture.proxy import proxy
 from ranktrace._capture.recorder import Recorder, open_call, open_search
-from ranktrace._capture.search import ActiveSearch, Frame, current_frame, current_search
+from ranktrace._capture.search import ActiveSearch, Frame, current_search, generator_blocks, running_frame
 from ranktrace._capture.spec import MAX_NAME, Spec, check_kind, flags_of, name_of
 from ranktrace._capture.streams import async_relay, settle, sync_relay
 from ranktrace._lineage import Kind
@@ -72,7 +73,7 @@ def _decorate(kind: str, name: str | None, settings: tuple[Any, ...], function: 
         raise TypeError(f"decorate an instance of {function.__name__}, or its __call__ method, not the class")
     spec = Spec(kind, name or name_of(function), *settings)
     # A function defined during a search can read that search's results without being passed them.
-    if kind != "pipeline" and current_frame.get() is not None and getattr(function, "__closure__", None):
+    if kind != "pipeline" and running_frame() is not None and getattr(function, "__closure__", None):
         spec.flags += ("undeclared",)
     traced = _like(
         function, (_TracedPipeline if kind == "pipeline" else _TracedOperator)(spec.sign(function), function)
@@ -93,7 +94,7 @@ class _TracedOperator(NamedTuple):
     function: Callable[..., Any]
 
     def call(self, args: Arguments, kwargs: Keywords) -> Any:
-        frame = current_frame.get()
+        frame = running_frame()
         if frame is None:
             outside_trace(self.spec.name)
         elif not is_unsampled(frame):
@@ -102,7 +103,7 @@ class _TracedOperator(NamedTuple):
 
     def begin(self, args: Arguments, kwargs: Keywords) -> tuple[Frame, Any]:
         spec, function = self
-        call, changes = open_call(current_frame.get(), spec, spec.bind(args, kwargs))
+        call, changes = open_call(running_frame(), spec, spec.bind(args, kwargs))
         if changes:
             args, kwargs = spec.rebind(args, kwargs, changes)
         if call is None:
@@ -199,16 +200,32 @@ class Block:
 
     def __enter__(self) -> Block:
         self._frame, self._speaks_for = self._begin()
-        self._token = self._frame.enter()
+        self._token, self._outside_calls = self._frame.enter(), context.outside_calls
+        self._generator = None if self._frame is TRANSPARENT else context.owning_generator(sys._getframe(1))
+        if self._generator is not None:
+            self._outer = generator_blocks.get(self._generator)
+            generator_blocks[self._generator] = self._frame
+            if self._frame.is_root:
+                context.search_generators[self._frame] = self._generator
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        frame, generator, self._generator = self._frame, self._generator, None
+        if generator is not None:
+            context.search_generators.pop(frame, None)
+            generator_blocks.pop(generator, None)
+            if self._outer is not None:
+                generator_blocks[generator] = self._outer
         try:
-            self._frame.ended() if error is None else self._frame.failed(error)
-        finally:
-            # A block inside a generator may be left from another context than it was entered in.
-            with contextlib.suppress(ValueError):
-                self._frame.leave(self._token)
+            frame.leave(self._token)
+        except ValueError:
+            # It was entered in another context, so an operator that found no search may have been one of its own.
+            if frame.search is not None and context.outside_calls != self._outside_calls:
+                frame.search.lost_calls += 1
+        if isinstance(error, GeneratorExit):  # Its reader went away, which is no failure of the search.
+            frame.streamed(exhausted=False)
+        else:
+            frame.ended() if error is None else frame.failed(error)
 
     def output(self, value: T) -> T:
         """Record the block's result, and return it. Go on with what this returns: a live replay may replace it."""
@@ -279,7 +296,7 @@ def step(
         costs = _finite(cost), _finite(cost_per_candidate)
         spec = Spec(kind, _usable(name or kind), candidates, rule, None, flags, *costs, ["inputs"])
         spec.previous = _previous
-        call, _ = open_call(current_frame.get(), spec, bound)
+        call, _ = open_call(running_frame(), spec, bound)
         if call is not None and call.search.interceptor is not None:
             try:
                 call.search.interceptor.function(call, None)

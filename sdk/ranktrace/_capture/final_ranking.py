@@ -1,7 +1,8 @@
 """Which list is a search's final ranking.
 
 It is what the pipeline returns. Only a pipeline that returns no candidates, but an answer or nothing, is ranked by
-another list: what its closing `generate` call was given, or the output of the `with trace` block inside it.
+another list: what its closing `generate` call was given, the output of the `with trace` block inside it, or the last
+list before the answer was made.
 """
 
 from __future__ import annotations
@@ -17,8 +18,10 @@ from ranktrace import _health
 from ranktrace._candidates.attributes import Lazy, defined, defines, is_a, own_attributes, shielded, stored
 from ranktrace._candidates.fields import contents
 from ranktrace._candidates.shapes import holder, members, size
+from ranktrace._capture import positions
 from ranktrace._capture.arguments import MAX_UNTRACED, SCALARS, Held, receive
 from ranktrace._capture.search import ActiveCall, ActiveSearch, Received
+from ranktrace._lineage import Ranking
 from ranktrace.rules import joined, picked
 
 _HITS = ("hits", "results")
@@ -38,7 +41,7 @@ def choose(search: ActiveSearch, calls: Sequence[ActiveCall]) -> ActiveCall | No
     given = [search.reported] if search.reported else answer.lists if answer else []
     if root.error is not None:
         return None
-    if not given:
+    if not given and not (given := _before_answer(search, calls)):
         if _is_text(root, calls):
             root.seen = None
         return None
@@ -47,15 +50,70 @@ def choose(search: ActiveSearch, calls: Sequence[ActiveCall]) -> ActiveCall | No
     named = root.spec.reader is not None and any(each is not None for each in (root.seen, root.value, root.stream))
     chosen = returned if named and (root.seen or not search.reported) else _Response(search, given, calls).ranking()
     if chosen is _UNKNOWN:
-        problem = f"ranktrace cannot tell which list in what {root.name} returns is its ranking."
-        _health.warn_once(("ranking", root.name), f"{problem} Give it a candidates= function.")
-    if search.reported is None and (chosen is None or (len(given) == 1 and _same(search, chosen, given[0]))):
+        _warn_unknown(root)
+    if answer and not search.reported and (chosen is None or (len(given) == 1 and _same(search, chosen, given[0]))):
         root.seen = None
         return answer
     chosen = chosen or given[0]
     root.value = chosen.value
     root.seen, root.shape = chosen.snapshot or (None, root.shape)
     return None
+
+
+def _before_answer(search: ActiveSearch, calls: Sequence[ActiveCall]) -> list[Received]:
+    """The last list, if the pipeline ends in an answer that no `generate` call was given candidates for."""
+    root = search.root
+    if root.seen is not None and root.stream is None and calls and calls[-1].lists_out:
+        return []
+    own = [call for call in calls if call.parent is root]
+    lists = [call for call in own if call.lists_out and call.error is None]
+    if not lists:
+        return []
+    last = lists[-1]
+    later = own[own.index(last) + 1 :]
+    prompts = [text for call in later if call.spec.kind == "generate" for text in _texts([*call.arguments.values()], 5)]
+    if not any(call.spec.kind == "generate" for call in later):
+        prose = root.value if type(root.value) is str and root.value[:1] not in "{[" and " " in root.value else None
+        failed = any(call.error is not None for call in own[-1:])
+        if failed or not (prose or search.streamed or _is_text(root, calls)):
+            return []
+        # A tool's text that is mostly its hits shows which it returned.
+        if prose and (quoted := _quoted(prose, lists)) and 2 * sum(map(len, quoted.values())) > len(prose):
+            return [Received("return", None, (Ranking(list(quoted)), positions.TEXTS))]
+    if last.seen is None:
+        return [_UNKNOWN]
+    passed = {id for call in own for given in call.lists if given.snapshot for id in given.snapshot[0].ids}
+    unused = [call for call in lists[:-1] if call.seen and call.seen.ids and passed.isdisjoint(call.seen.ids)]
+    # Lanes that no operator joined, and scores that none sorted by, are put in order by the prompt's own code.
+    if unused or last.shape == positions.SCORES:
+        quoted = _quoted("\n".join(prompts), [*unused, last])
+        if quoted and (last.shape == positions.SCORES or not set(last.seen.ids).issuperset(quoted)):
+            return [Received("return", None, (Ranking(list(quoted)), positions.TEXTS))]
+        if not quoted and (last.shape == positions.SCORES or any(call.done > last.ready for call in unused)):
+            _warn_unknown(root)
+            return [_UNKNOWN]
+    return [Received("return", last.value, (last.seen, last.shape), last.spec.reader)]
+
+
+def _quoted(text: str, calls: Sequence[ActiveCall]) -> dict[str, str]:
+    """The calls' candidates whose texts are in a text, in its order."""
+    found = [
+        (at, -len(own), id, own)
+        for call in calls
+        for id, own in positions.texts_of(call)
+        if (at := text.find(own)) >= 0
+    ]
+    quoted, end = {}, 0
+    for at, _, id, own in sorted(found):
+        if at >= end:
+            quoted[id], end = own, at + len(own)
+    return quoted
+
+
+def _warn_unknown(root: ActiveCall) -> None:
+    problem = f"ranktrace cannot tell which list is the ranking of {root.name}."
+    remedy = "Give it a candidates= function, or pass the hits to its generate operator."
+    _health.warn_once(("ranking", root.name), f"{problem} {remedy}")
 
 
 def _closing_generate(calls: Sequence[ActiveCall], root: ActiveCall) -> ActiveCall | None:

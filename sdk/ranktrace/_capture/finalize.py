@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from itertools import islice
 from operator import attrgetter
 
 from ranktrace._capture import arguments as _arguments
-from ranktrace._capture import final_ranking, spans
+from ranktrace._capture import final_ranking, positions, spans
 from ranktrace._capture.arguments import Held
 from ranktrace._capture.document_text import follows_candidates, may_quote
 from ranktrace._capture.search import ActiveCall, ActiveSearch, Received
@@ -14,6 +15,7 @@ from ranktrace._lineage import PIPELINE, Argument, Call, Flag, Input, Ranking, T
 from ranktrace._redaction import Redactor
 from ranktrace.rules import first_occurrences, joined, picked
 
+MAX_PARENTS = 10_000
 _DONE = attrgetter("done")
 
 
@@ -22,6 +24,10 @@ def to_trace(search: ActiveSearch) -> Trace:
     built = _CallBuilder(search).calls()
     query = None if search.query is None else redactor.text(search.query)
     documents = {redactor.identifier(key): document for key, document in search.documents.items() if document}
+    if search.parents:
+        chunks = list(islice(search.parents.copy().items(), MAX_PARENTS))
+        for chunk, parent in zip(*(redactor.ids(list(ids)) for ids in zip(*chunks, strict=True)), strict=True):
+            documents[chunk] = {**documents.get(chunk, {}), "parent": parent}
     trace_id = search.otel_trace_id or (search.outer_span[0] if root.span is None else spans.ids(root.span)[0])
     return Trace(
         search.id,
@@ -43,6 +49,14 @@ class _CallBuilder:
         self._search, self._redactor = search, search.settings.redactor
         self._active = _in_order(search)
         self._built: list[Call] = []
+        if search.derived:
+            positions.confirm(search, self._active)
+        for call in self._active:
+            # Nearly every call shows at once that it returns some of what it was given.
+            if (output := call.seen and call.seen.ids) and call.lists and call.spec.kind in positions.SELECTING_KINDS:
+                first = call.lists[0].snapshot
+                if not (first and output[0] in first[0].ids) and not any(c.parent is call for c in self._active):
+                    positions.check_overlap(search, call, output)
         # One look at all the ids together usually shows that none needs hashing.
         ids: list[str] = []
         for call in self._active:
@@ -64,7 +78,7 @@ class _CallBuilder:
             after = bisect_left(times, call.ready) if parent else len(calls)
             inputs, received = [], []
             for given in call.lists:
-                if (source := given.source) is not None and source.position < after:
+                if (source := given.source) is not None and source.position < after and source.seen:
                     inputs.append(build(Input, (given.name, "same", (source.position,), source.shape)))
                     received.append(built[source.position].output)
                 else:
@@ -98,7 +112,7 @@ class _CallBuilder:
                 result,
                 call.shape,
                 spec.rule_json,
-                spec.flags if call.lists_out and call.end_ns else _flags(call, answer),
+                spec.flags if call.lists_out and call.end_ns and not call.unsure else _flags(call, answer),
                 spec.cost,
                 spec.cost_per_candidate,
             )
@@ -135,6 +149,8 @@ def _in_order(search: ActiveSearch) -> list[ActiveCall]:
     """The calls in the order they finished, numbered. Other threads may still be running some of them."""
     root = search.root
     calls = [call if call.end_ns and call.done else _abandoned(call) for call in search.calls[:]]
+    if search.threads:
+        calls = _own_calls(search, calls)
     for call in calls:
         for received in call.lists:
             if received.stream is not None:
@@ -147,6 +163,22 @@ def _in_order(search: ActiveSearch) -> list[ActiveCall]:
         while call.parent is not None and call.parent is not root and call.parent.done < call.done:
             call.parent = call.parent.parent
     return calls
+
+
+def _own_calls(search: ActiveSearch, calls: list[ActiveCall]) -> list[ActiveCall]:
+    """A thread that outlives the search may be a worker, whose calls count only if they had to do with this one."""
+    asked = {search.query, *(call.text for call in calls if type(call.text) is str and not call.thread)}
+    used = {id(search.root.value), *(id(given.value) for call in calls if not call.thread for given in call.lists)}
+    own: dict[ActiveCall | None, bool] = {search.root: True}
+    for call in calls:  # In the order they began, so a call's parent and sources come before it.
+        own[call] = own.get(call.parent, False) and (
+            not (call.thread and call.thread.is_alive())
+            or (call.value is not None and id(call.value) in used)
+            or any(type(value) is str and value in asked for value in call.arguments.values())
+            or any(own.get(search.producers.get(id(given.value))) for given in call.lists)
+        )
+    search.lost_calls += not all(own.values())
+    return [call for call in calls if own[call]]
 
 
 def _abandoned(call: ActiveCall) -> ActiveCall:
@@ -171,6 +203,8 @@ def _flags(call: ActiveCall, answer: ActiveCall | None) -> tuple[Flag, ...]:
     flags = call.spec.flags
     if not call.end_ns:
         flags += ("unfinished",)
+    if call.unsure:
+        flags += ("unsure",)
     if call is answer:
         flags += ("answer",)
     if call.spec.kind == "rewrite" and type(call.text) is str and call.text == given_query(call):

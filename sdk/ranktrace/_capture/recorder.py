@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import threading
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -11,16 +12,16 @@ from typing import Any
 from ranktrace import _health, _settings
 from ranktrace._candidates import shapes
 from ranktrace._candidates.attributes import computed, is_a
-from ranktrace._candidates.fields import contents
-from ranktrace._candidates.shapes import Stream
-from ranktrace._capture import context, spans
-from ranktrace._capture.arguments import SCALARS, as_returned, hold, query_in, receive, sort_arguments
+from ranktrace._candidates.fields import contents, parents
+from ranktrace._candidates.shapes import Snapshot, Stream
+from ranktrace._capture import context, positions, spans
+from ranktrace._capture.arguments import SCALARS, as_returned, asked_for, hold, query_in, receive, sort_arguments
 from ranktrace._capture.document_text import error_message
 from ranktrace._capture.finalize import to_trace
-from ranktrace._capture.search import RANDOM, ActiveCall, ActiveSearch, Frame, Received, current_frame
+from ranktrace._capture.search import RANDOM, ActiveCall, ActiveSearch, Frame, Received, current_frame, running_frame
 from ranktrace._capture.spec import Spec
 from ranktrace._capture.streams import is_lazy
-from ranktrace._lineage import MAX_CALLS, MAX_CANDIDATES
+from ranktrace._lineage import MAX_CALLS, MAX_CANDIDATES, Ranking
 from ranktrace._settings import Settings
 
 MAX_DOCUMENTS = 2_000
@@ -32,7 +33,8 @@ class Recorder(ActiveCall):
     def begin(self) -> None:
         search = self.search
         if search.tracer is not None and (self.parent is None or search.settings.operator_spans):
-            self.span = spans.start(search.tracer, self.name, self.spec.kind, search.id)
+            parent = self.parent.span if self.thread and self.parent else None
+            self.span = spans.start(search.tracer, self.name, self.spec.kind, search.id, parent)
         self.ready = next(search.clock)
         self.start_ns = time.perf_counter_ns()
 
@@ -65,7 +67,11 @@ class Recorder(ActiveCall):
                 self.result = as_returned(self, "return", value) or receive(search, "return", value)
                 snapshot = self.result.snapshot
             else:
-                snapshot = shapes.read(value, reader)
+                snapshot = shapes.read(value, self.asked or reader)
+                if self.lists and self.spec.kind in positions.SELECTING_KINDS:
+                    snapshot = self._in_terms_of_input(value, snapshot)
+                if self.asked and snapshot and not self.derived:
+                    snapshot = self._derive(snapshot[0], positions.POSITIONS)
             if snapshot is None and self.parent is None and search.evaluating:
                 # Here ranktrace is the pipeline's caller, and may use the result as any caller does.
                 snapshot = shapes.read(value, reader, computed)
@@ -73,9 +79,10 @@ class Recorder(ActiveCall):
                 self.seen, self.shape = snapshot
                 if reader is not None:
                     search.readers[reader] = type(value)
-                if search.settings.redactor.wants_documents:
+                self._keep_parents(value)
+                if search.settings.redactor.wants_documents and not self.derived:
                     self._keep_documents(shapes.members(value, reader)[0] or (), self.seen.ids)
-            elif self.lists_out and type(value) not in SCALARS:
+            elif self.lists_out and type(value) not in SCALARS and not self.derived:
                 self._warn_unreadable(type(value).__name__)
         except Exception as error:
             _health.capture_failed(error)
@@ -84,6 +91,32 @@ class Recorder(ActiveCall):
         elif type(value) not in SCALARS:
             self.shared = id(value) in search.producers
             search.producers[id(value)] = self
+
+    def _in_terms_of_input(self, value: Any, snapshot: Snapshot | None) -> Snapshot | None:
+        read = snapshot and snapshot[0]
+        if not positions.may_lack_ids(self, read) or not (found := positions.readings(self, value, read)):
+            return snapshot
+        readings, shape, sure = found
+        if not sure or self.lists[0].guessed:
+            self.readings = readings
+        return self._derive(readings[0] if readings else None, shape)
+
+    def _derive(self, ranking: Ranking | None, shape: str) -> Snapshot | None:
+        self.derived = True
+        self.search.derived.append(self)
+        return None if ranking is None else (ranking, shape)
+
+    def _keep_parents(self, value: Any) -> None:
+        if self.seen is None or self.derived or self.spec.reader is not None:
+            return
+        given = self.lists[0].snapshot if self.lists and self.spec.kind in positions.SELECTING_KINDS else None
+        if not self.seen.ids or (self.result and self.result.source) or (given and self.seen.ids[0] in given[0].ids):
+            return  # These chunks have been seen.
+        items = value if type(value) is list else shapes.members(value)[0]
+        if items and len(items) == len(self.seen.ids) and (named := parents(items)):
+            self.search.parents.update(
+                (id, parent) for id, parent in zip(self.seen.ids, named, strict=True) if parent and parent != id
+            )
 
     def _warn_unreadable(self, shape: str) -> None:
         search = self.search
@@ -103,9 +136,12 @@ class Recorder(ActiveCall):
         if self.lists_out:
             self.stream = self.stream or Stream(self.spec.reader)
             self.stream.note(item)
-            if self.search.settings.redactor.wants_documents and (identifier := self.stream.latest()) is not None:
+            if (identifier := self.stream.latest()) is not None:
                 try:
-                    self._keep_documents([item], [identifier])
+                    if (named := parents([item])) and named[0] and named[0] != identifier:
+                        self.search.parents[identifier] = named[0]
+                    if self.search.settings.redactor.wants_documents:
+                        self._keep_documents([item], [identifier])
                 except Exception as error:
                     _health.capture_failed(error)
         elif is_a(item, str) and len(self.text or ()) < MAX_CANDIDATES:
@@ -117,6 +153,13 @@ class Recorder(ActiveCall):
         self.end_ns = time.perf_counter_ns()
         self.settle_stream(exhausted)
         self.finish(advance=exhausted)
+
+    def streamed(self, exhausted: bool) -> None:
+        search = self.search
+        search.streamed = search.streamed or self.parent is None
+        if not exhausted and self.seen is None and not any(call.spec.kind == "generate" for call in search.calls):
+            search.lost_calls += 1  # Its remaining operators never ran.
+        self.ended()
 
     def failed(self, error: BaseException) -> None:
         self.end_ns = time.perf_counter_ns()
@@ -199,7 +242,9 @@ def _close(search: ActiveSearch) -> None:
     finally:
         # Calls and their search refer to each other. Let go of the application's objects without waiting for a
         # collection.
-        search.calls, search.producers, search.values = [], {}, []
+        for call in (*search.calls, search.root) if search.threads else ():  # A thread may keep its call for good.
+            call.value, call.lists, call.arguments = None, [], {}
+        search.calls, search.derived, search.producers, search.values = [], [], {}, []
         search.root.result = None
         del search.root
 
@@ -218,9 +263,19 @@ def lose_search(error: Exception) -> None:
     _health.capture_failed(error)
 
 
+def _is_another_search(outer: Frame, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if not context.is_inherited(outer):
+        return context.is_left_behind(outer)
+    if (search := outer.search) is None:
+        return True
+    return not search.adopting and query_in(spec.bind(args, kwargs), search.settings.redactor) != search.query
+
+
 def open_search(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame:
     """The frame for a call of a pipeline."""
-    outer = current_frame.get()
+    outer = running_frame()
+    if outer is not None and _is_another_search(outer, spec, args, kwargs):
+        outer = None
     if context.is_unsampled(outer):
         return context.TRANSPARENT
     if outer is not None and outer.search is not None and not outer.search.closed:
@@ -256,9 +311,13 @@ def open_call(parent: Frame | None, spec: Spec, bound: dict[str, Any]) -> tuple[
         return None, changes
     number = next(search.counters.setdefault(spec.name, itertools.count(1)))
     call = Recorder(search, spec, parent, spec.name if number == 1 else f"{spec.name}#{number}")
+    if search.threads and context.is_inherited(parent):
+        call.thread = threading.current_thread()
     try:
         if taps := sort_arguments(call, bound):
             changes = {**changes, **taps}
+        if spec.asking_reader is not None:
+            call.asked = asked_for(call, bound, spec.asking_reader)
     except Exception as error:
         call.lists = [Received("?", None, None)]
         _health.capture_failed(error)

@@ -5,9 +5,12 @@ from __future__ import annotations
 import itertools
 import os
 import random
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any, Protocol
 
 from ranktrace._candidates.shapes import Reader, Snapshot, Stream
@@ -28,6 +31,11 @@ class Frame:
     __slots__ = ()
     search: ActiveSearch | None = None
 
+    @property
+    def is_root(self) -> bool:
+        """It stands for a whole search."""
+        return False
+
     def enter(self) -> Any:
         """Make this the current frame, until `leave` is given the result."""
         return current_frame.set(self)
@@ -44,6 +52,10 @@ class Frame:
     def stopped(self, exhausted: bool) -> None:
         """The call's stream ended, or was closed early."""
 
+    def streamed(self, exhausted: bool) -> None:
+        """The body of the web response that the pipeline returned has ended, or was closed early."""
+        self.ended()
+
     def failed(self, error: BaseException) -> None:
         pass
 
@@ -55,6 +67,9 @@ current_frame: ContextVar[Frame | None] = ContextVar("ranktrace", default=None)
 if hasattr(os, "register_at_fork"):
     # A worker that is forked during a search would otherwise stay inside it for life, and record nothing.
     os.register_at_fork(after_in_child=lambda: current_frame.set(None))
+
+generator_blocks: dict[FrameType, Frame] = {}
+"""The innermost `with` block that is open in each generator. A server may resume one in any context."""
 
 
 class Interceptor(Protocol):
@@ -76,13 +91,17 @@ class Interceptor(Protocol):
 class Received:
     """A candidate list that a call was given."""
 
-    __slots__ = ("name", "reader", "relayed", "snapshot", "source", "stream", "value")
+    __slots__ = ("guessed", "name", "reader", "relayed", "snapshot", "source", "stream", "texts", "value")
 
     def __init__(self, name: str, value: Any, snapshot: Snapshot | None, reader: Reader | None = None) -> None:
         self.name, self.value, self.snapshot, self.reader = name, value, snapshot, reader
         self.stream: Stream | None = None
         self.relayed = False
         """The stream comes straight from an operator."""
+        self.texts: list[str] | None = None
+        """If it is only the candidates' texts."""
+        self.guessed = False
+        """Nothing but their number says whose texts they are."""
         self.source: ActiveCall | None = None
         """The one call that returned this very list, if it is as it was then."""
 
@@ -91,7 +110,8 @@ class ActiveSearch:
     __slots__ = (
         *("adopting", "calls", "clock", "closed", "counters", "deliver", "documents", "epoch_ns", "id", "interceptor"),
         *("labels", "lost_calls", "name", "outer_span", "producers", "query", "random", "readers", "reported", "root"),
-        *("otel_trace_id", "sampled", "settings", "tracer", "values", "evaluating"),
+        *("otel_trace_id", "parents", "sampled", "settings", "streamed", "threads", "tracer", "values", "evaluating"),
+        *("derived", "memory"),
     )
 
     def __init__(self, name: str, settings: Settings, sampled: bool) -> None:
@@ -107,9 +127,18 @@ class ActiveSearch:
         self.lost_calls = 0
         self.producers: dict[int, ActiveCall] = {}
         """By the `id()` of what they returned. Each holds on to its value, so no id is reused."""
+        self.derived: list[ActiveCall] = []
+        self.memory: dict[Any, Any] = {}
+        """What reading its lists has settled, such as which of several scores counts."""
         self.readers: dict[Reader, type] = {}
         self.documents: dict[str, Any] = {}
+        self.parents: dict[str, str] = {}
+        """Of chunks, by id."""
         self.labels: dict[str, Any] = {}
+        self.threads = False
+        """It has started threads of its own."""
+        self.streamed = False
+        """The pipeline returned a web response, whose body was part of the search."""
         self.closed = False
         self.deliver: Callable[[Trace], None] | None = None
         self.interceptor: Interceptor | None = None
@@ -140,7 +169,7 @@ class ActiveCall(Frame):
     __slots__ = (
         *("arguments", "cut", "done", "end_ns", "error", "lists", "lists_out", "name", "parent", "position", "ready"),
         *("result", "scores", "search", "seen", "shape", "shared", "span", "spec", "start_ns", "stream", "text"),
-        "value",
+        *("asked", "derived", "readings", "thread", "unsure", "value"),
     )
     search: ActiveSearch
 
@@ -157,6 +186,15 @@ class ActiveCall(Frame):
         self.cut: Ranking | None = None
         self.result: Received | None = None
         """For the pipeline, the list that it returned."""
+        self.derived = False
+        """Its value does not hold the ids, which were worked out from its input."""
+        self.readings: list[Ranking] | None = None
+        """What the output may be, until a later list shows which."""
+        self.unsure = False
+        self.asked: Reader | None = None
+        """Its `candidates=` function, with the arguments that this asks for."""
+        self.thread: threading.Thread | None = None
+        """The one that it ran in, if the search started that."""
         self.shape = ""
         self.shared = False
         """An earlier call returned the same object."""
@@ -169,6 +207,10 @@ class ActiveCall(Frame):
         self.ready = self.done = 0
         self.start_ns = self.end_ns = 0
 
+    @property
+    def is_root(self) -> bool:
+        return self.parent is None
+
     def settle_stream(self, exhausted: bool) -> None:
         if self.lists_out:
             self.stream = self.stream or Stream(None)
@@ -178,9 +220,28 @@ class ActiveCall(Frame):
             self.text, self.shape = "".join(self.text), "stream"
 
 
+def running_frame() -> Frame | None:
+    """That of the context, unless the running code is in a generator whose open block the context has lost."""
+    frame = current_frame.get()
+    if not generator_blocks:
+        return frame
+    caller: FrameType | None = sys._getframe(1)
+    while caller is not None and (block := generator_blocks.get(caller)) is None:
+        caller = caller.f_back
+    if caller is None:
+        return frame
+    enclosing = frame
+    while enclosing is not block and isinstance(enclosing, ActiveCall):
+        enclosing = enclosing.parent
+    if enclosing is block:
+        return frame
+    current_frame.set(block)
+    return block
+
+
 def current_call() -> ActiveCall | None:
     """The call that the running code is in, if its search is being recorded."""
-    frame = current_frame.get()
+    frame = running_frame()
     return frame if isinstance(frame, ActiveCall) and not frame.search.closed else None
 
 

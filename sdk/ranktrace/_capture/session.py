@@ -21,7 +21,7 @@ from ranktrace._capture.decorators import run_in
 from ranktrace._capture.recorder import start_search
 from ranktrace._capture.search import ActiveSearch, Interceptor
 from ranktrace._capture.spec import Spec, name_of
-from ranktrace._capture.streams import is_lazy, settle
+from ranktrace._capture.streams import body_name, is_lazy, settle
 from ranktrace._lineage import Trace
 
 _CLOSING_SECONDS = 2.0
@@ -91,7 +91,7 @@ class Session:
             search.deliver = deliver
         streamed: list[Any] = []
         with contextlib.suppress(Exception, context.Stop, SystemExit, asyncio.CancelledError):
-            value = settle(*run_in(search.root, function, tuple(args), dict(kwargs)))
+            value = _body(settle(*run_in(search.root, function, tuple(args), dict(kwargs))))
             if inspect.iscoroutine(value) or inspect.isasyncgen(value):
                 self.wait(_drained(value, streamed))
             elif is_lazy(value):
@@ -165,11 +165,15 @@ def _identified(items: Sequence[Any]) -> Iterator[tuple[str, Any]]:
         yield from ((candidate(item, computed)[0], item) for item in items)
 
 
+def _body(value: Any) -> Any:
+    return vars(value)[name] if (name := body_name(value)) else value
+
+
 async def _drained(value: Any, items: list[Any]) -> None:
     # An exit that reached the loop would stop it for every other search.
     with contextlib.suppress(context.Stop, SystemExit):
         if inspect.iscoroutine(value):
-            value = await value
+            value = _body(await value)
         if inspect.isasyncgen(value):
             async for item in value:
                 items.append(item)

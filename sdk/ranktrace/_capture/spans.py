@@ -54,11 +54,12 @@ def ids(span: trace.Span) -> tuple[int, int]:
     return found.trace_id, found.span_id
 
 
-def start(tracer: trace.Tracer, name: str, kind: str, search: str) -> trace.Span | None:
+def start(tracer: trace.Tracer, name: str, kind: str, search: str, parent: trace.Span | None) -> trace.Span | None:
     attributes = {**_ATTRIBUTES[kind], "ranktrace.trace": search} if kind == "pipeline" else _ATTRIBUTES[kind]
     try:
         # Given no context, the tracer and its sampler each look the current one up again.
-        return tracer.start_span(name, context.get_current(), attributes=attributes)
+        within = trace.set_span_in_context(parent) if parent else context.get_current()
+        return tracer.start_span(name, within, attributes=attributes)
     except Exception as error:
         _health.capture_failed(error)
         return None

@@ -7,6 +7,7 @@ import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any
 
 from ranktrace import rules
@@ -45,8 +46,13 @@ class Spec:
     previous: dict[tuple[str, str], Any] = field(default_factory=_Previous)
     """By call and argument, a mark of the last object that could not be recorded by value."""
 
+    asking_reader: Callable[..., Any] | None = None
+    """In place of `reader`, one that takes arguments of the call after the result."""
+
     def __post_init__(self) -> None:
         name = self.name
+        if self.kind != "pipeline" and further_parameters(self.reader):
+            self.reader, self.asking_reader = None, self.reader
         if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME or "#" in name or not name.isprintable():
             raise ValueError(f"a name is up to {MAX_NAME} printable characters, without '#'; got {name!r}")
         if not (math.isfinite(self.cost) and math.isfinite(self.cost_per_candidate)):
@@ -69,6 +75,8 @@ class Spec:
         if unknown and not self.any_keywords:
             has = ", ".join(p.name for p in parameters)
             raise TypeError(f"{self.name} has no argument {min(unknown)!r} for its rule or inputs; it has: {has}")
+        if len(strange := set(further_parameters(self.asking_reader)) - {p.name for p in parameters}) > 1:
+            raise TypeError(f"{self.name} has no argument {min(strange)!r} for its candidates= function")
         return self
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,6 +99,15 @@ class Spec:
         names = list(self.bind(args, {}))
         args = tuple(changes.get(name, value) for name, value in zip(names, args, strict=True))
         return args, kwargs | {name: value for name, value in changes.items() if name not in names}
+
+
+def further_parameters(reader: Callable[..., Any] | None) -> tuple[str, ...]:
+    """Those that a `candidates=` function needs after the result. A block asks on every use, so without `inspect`."""
+    function = getattr(reader, "__func__", reader)
+    if type(function) is not FunctionType:
+        return ()
+    code = function.__code__
+    return code.co_varnames[1 + (function is not reader) : code.co_argcount - len(function.__defaults__ or ())]
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:

@@ -13,8 +13,11 @@ from operator import itemgetter
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
+from ranktrace._candidates.attributes import defines, own_attributes
 from ranktrace._candidates.shapes import Stream
 from ranktrace._capture.search import Frame
+
+_BODIES = ("body_iterator", "response", "_iterator")
 
 Begin = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Frame, Any]]
 
@@ -34,7 +37,40 @@ def settle(frame: Frame, value: Any) -> Any:
     kind = type(value)
     if kind is CoroutineType:
         return _named(_awaited(frame, value), value)
-    return follow(frame, value) if kind in _FOLLOWED else frame.returned(value)
+    if kind in _FOLLOWED:
+        return follow(frame, value)
+    if kind is not list and frame.is_root and (name := body_name(value)):
+        vars(value)[name] = follow(_Body(frame), vars(value)[name])
+        return value
+    return frame.returned(value)
+
+
+def body_name(response: Any) -> str | None:
+    """The attribute that holds a streaming web response's body: Starlette's, Werkzeug's or Django's."""
+    if not defines(type(response), "__dict__"):
+        return None
+    own = own_attributes(response)
+    is_response = "headers" in own or "raw_headers" in own
+    return next((name for name in _BODIES if is_response and type(own.get(name)) in _FOLLOWED), None)
+
+
+class _Body(Frame):
+    """Keeps a search open while its response is sent. What is sent is text, and no candidates."""
+
+    def __init__(self, root: Frame) -> None:
+        self._root = root
+
+    def enter(self) -> Any:
+        return self._root.enter()
+
+    def leave(self, token: Any) -> None:
+        self._root.leave(token)
+
+    def stopped(self, exhausted: bool) -> None:
+        self._root.streamed(exhausted)
+
+    def failed(self, error: BaseException) -> None:
+        self._root.failed(error)
 
 
 def follow(frame: Frame, inner: Any) -> Any:

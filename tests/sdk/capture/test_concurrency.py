@@ -214,18 +214,22 @@ def test_a_lane_still_running_when_its_search_ends(traces):
     assert "unfinished" in trace.calls[0].wiring.flags
 
 
-def test_a_bare_thread_needs_its_context(traces):
+def test_a_bare_thread_that_a_search_starts_is_part_of_it(traces):
+    find = rt.operator("retrieve", name="find")(lambda query: hits("a"))
+
     @rt.pipeline
     def search(query):
-        for run in (lambda work: work(), contextvars.copy_context().run):
-            thread = threading.Thread(target=run, args=[lambda: list(stream(query))])
+        threads = [threading.Thread(target=find, args=[query]), threading.Timer(0, find, [query])]
+        for thread in threads:
             thread.start()
+        for thread in threads:
             thread.join()
+        assert all("run" not in vars(thread) for thread in threads)
         return []
 
     before = rt.health()["outside_trace"]
     search("q")
-    assert (len(traces[0].calls), rt.health()["outside_trace"] - before) == (1, 1)
+    assert (len(traces[0].calls), rt.health()["outside_trace"] - before, traces[0].complete) == (2, 0, True)
 
 
 def test_a_task_that_outlives_a_sampled_out_search_is_sampled_anew(traces):

@@ -1,0 +1,279 @@
+"""Lists that hold no ids: the candidates' texts, positions in an operator's input, or one score for each input.
+
+Their ids are those of an earlier list. Where that takes a guess, a later list must bear it out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ranktrace import _health
+from ranktrace._candidates import shapes
+from ranktrace._candidates.attributes import Lazy, is_a, stored
+from ranktrace._candidates.fields import contents, id_from_text, is_id, is_score
+from ranktrace._capture.search import ActiveCall, ActiveSearch, Received
+from ranktrace._lineage import Ranking
+
+SELECTING_KINDS = frozenset({"fuse", "filter", "rerank", "select"})
+"""They return some of the candidates that they were given."""
+TEXTS, POSITIONS, SCORES = "texts:", "positions:", "scores:"
+_POSITION_FIELDS = ("index", "corpus_id", "document_index", "original_index")
+_SCORE_FIELDS = ("relevance_score", "relevanceScore", "rerank_score", "score", "logit")
+
+
+Readings = tuple[list[Ranking], str, bool]
+"""What a call's value may mean in terms of its input, its shape, and whether that is sure."""
+
+
+def texts_of(call: ActiveCall) -> list[tuple[str, str]]:
+    """The id and text of each candidate that a call returned, where it has a text."""
+    if call.seen is None or call.derived:
+        return [pair for given in call.lists for pair in _given_texts(given)] if call.seen else []
+    return _read_texts(call.value, call.spec.reader)
+
+
+def _given_texts(given: Received) -> list[tuple[str, str]]:
+    if given.snapshot is None:
+        return []
+    if given.texts is not None:
+        return list(zip(given.snapshot[0].ids, given.texts, strict=True))
+    return _read_texts(given.value, given.reader)
+
+
+def _read_texts(value: Any, reader: shapes.Reader | None) -> list[tuple[str, str]]:
+    # The application may have sorted or cut the list since, so its ids are read again.
+    with contextlib.suppress(Exception, Lazy):
+        snapshot, items = shapes.read(value, reader), shapes.members(value)[0]
+        if snapshot and items and len(items) == len(snapshot[0].ids):
+            return [(id, text) for id, item in zip(snapshot[0].ids, items, strict=True) if (text := contents(item)[0])]
+    return []
+
+
+def _is_text(id: str) -> bool:
+    return " " in id or id.startswith("text:") or not id.isascii()
+
+
+def _earlier(search: ActiveSearch) -> Iterator[ActiveCall]:
+    return (call for call in sorted(search.calls, key=lambda call: -call.done) if call.seen and call.seen.ids)
+
+
+def _ids_of(keys: Sequence[str], known: Sequence[tuple[str, str]]) -> list[str] | None:
+    """`keys` are texts, or the ids made from texts. Candidates with one text are taken in their order."""
+    by_text: dict[str, list[str]] = {}
+    hashed = keys[0].startswith("text:")
+    for id, text in known:
+        by_text.setdefault(id_from_text(text) if hashed else text, []).append(id)
+    if all(key in by_text for key in keys):
+        return [ids.pop(0) if len(ids := by_text[key]) > 1 else ids[0] for key in keys]
+    # A title may have been put in front of each, or its end cut off.
+    if len(keys) <= len(known) and all(
+        key and (text in key or key in text) for key, (_, text) in zip(keys, known, strict=False)
+    ):
+        return [id for id, _ in known[: len(keys)]]
+    return None
+
+
+def by_texts(search: ActiveSearch, given: Received, *, reranked: bool = False) -> Received:
+    """The list under the ids of the candidates whose texts it holds, or else as it was read.
+
+    A reranker's texts may have been looked up elsewhere. They are then guessed to be those of the latest list.
+    """
+    ranking = given.snapshot[0] if given.snapshot else Ranking(paired_texts(given.value) or [])
+    texts = ranking.ids
+    if not texts or not (_is_text(texts[0]) or (reranked and _are_strings(given.value))):
+        return given
+    if any(call.seen and texts[0] in call.seen.ids for call in search.calls):
+        return given
+    ids = next((ids for call in _earlier(search) if (ids := _ids_of(texts, texts_of(call)))), None)
+    guessed = ids is None and reranked and _is_text(texts[0])
+    if guessed and (latest := next(_earlier(search), None)) and latest.seen and len(texts) <= len(latest.seen.ids):
+        ids = latest.seen.ids[: len(texts)]
+    if ids is None:
+        return given
+    found = Received(given.name, given.value, (ranking._replace(ids=ids), TEXTS), given.reader)
+    found.texts, found.guessed = texts, guessed
+    return found
+
+
+def _are_strings(value: Any) -> bool:
+    return type(value) in (list, tuple) and (type(value[0]) is str or paired_texts(value) is not None)
+
+
+def paired_texts(value: Any) -> list[str] | None:
+    """Of `(query, text)` pairs, as a cross-encoder takes them."""
+    if type(value) not in (list, tuple) or not value:
+        return None
+    if all(
+        type(pair) in (list, tuple) and len(pair) == 2 and is_a(pair[0], str) and is_a(pair[1], str) for pair in value
+    ):
+        return [text for _, text in value] if len({query for query, _ in value}) == 1 else None
+    return None
+
+
+def may_lack_ids(call: ActiveCall, output: Ranking | None) -> bool:
+    """False for nearly every call, at almost no cost."""
+    if len(call.lists) != 1 or (given := call.lists[0].snapshot) is None:
+        return False
+    return output is None or (bool(output.ids) and (output.ids[0].isdecimal() or output.ids[0] not in given[0].ids))
+
+
+def readings(call: ActiveCall, value: Any, read: Ranking | None) -> Readings | None:
+    """`read` is the value as it reads by itself. None if that reading stands."""
+    [given] = call.lists
+    assert given.snapshot is not None
+    ids, items = given.snapshot[0].ids, _items(value)
+    if not items or not ids:
+        return None
+    if all(type(item).__name__ in ("bool", "bool_") for item in items) and len(items) == len(ids):
+        return [Ranking([id for id, kept in zip(ids, items, strict=True) if kept])], SCORES, True
+    numbers = len(items) == len(ids) and all(
+        item is not None and is_score(item) and not is_a(item, str) for item in items
+    )
+    if numbers and not any(map(is_id, items)):
+        return [Ranking(ids, list(map(float, items)))], SCORES, True
+    field, keys, scores = _keys(items, read)
+    if read is not None and set(read.ids) <= set(ids) and read.ids != list(map(str, keys or ())):
+        return None
+    if keys is None:
+        found = _ids_of(read.ids, _given_texts(given)) if read and read.ids else None
+        return None if found is None or read is None else ([read._replace(ids=found)], TEXTS, True)
+    # An operator that was given only texts has seen no id, and its input's own field is no position.
+    own = read is not None and given.texts is None and set(read.ids) <= set(ids)
+    if own and (field is None or _field_of(_items(given.value)[0], field) is not None):
+        return None
+    if field is None and call.spec.kind != "rerank":
+        return None
+    found_lists = [read] if own and read is not None else []
+    for first in (0,) if field else (0, 1):
+        if len(set(keys)) == len(keys) and first <= min(keys) and max(keys) < len(ids) + first:
+            found_lists.insert(0, Ranking([ids[key - first] for key in keys], scores))
+    if numbers:  # Whole numbers may be grades as well.
+        found_lists.append(Ranking(ids, list(map(float, keys))))
+    if not found_lists or (field and not _texts_agree(items, found_lists[0].ids, given)):
+        return ([], POSITIONS, False) if field and not own else None
+    different = [each for at, each in enumerate(found_lists) if each not in found_lists[:at]]
+    sure = len(different) == 1 and (field is not None or numbers or 0 in keys)
+    return different, SCORES if numbers and len(found_lists) == 1 and found_lists[0].ids is ids else POSITIONS, sure
+
+
+def _items(value: Any) -> Sequence[Any]:
+    if shapes.holder(type(value)) == "array":
+        flat = value.ndim < 2 or (value.ndim == 2 and value.shape[1] == 1)
+        return [*value.reshape(-1).tolist()] if flat and hasattr(value, "reshape") else shapes.members(value)[0] or ()
+    return [value] if type(value) is float else shapes.members(value)[0] or ()
+
+
+def _field_of(item: Any, name: str) -> Any:
+    with contextlib.suppress(Lazy):
+        return None if is_id(item) or callable(value := stored(item, name)) else value
+    return None
+
+
+def _keys(items: Sequence[Any], read: Ranking | None) -> tuple[str | None, list[int] | None, list[float | None] | None]:
+    """The whole numbers that the items go by, the field that holds them if it is named for a position, and scores."""
+    for name in _POSITION_FIELDS:
+        keys = [_field_of(item, name) for item in items]
+        if all(is_id(key) and not is_a(key, str | bytes) and hasattr(key, "__index__") for key in keys):
+            columns = ([_field_of(item, field) for item in items] for field in _SCORE_FIELDS)
+            scores = next((each for each in columns if all(s is not None and is_score(s) for s in each)), None)
+            return name, list(map(int, keys)), scores and list(map(float, scores))
+    if read is not None and all(id.isdecimal() for id in read.ids):
+        return None, list(map(int, read.ids)), read.scores
+    return None, None, None
+
+
+def _texts_agree(items: Sequence[Any], ids: list[str], given: Received) -> bool:
+    """An operator may have asked about other texts than it was given, such as only those that are not empty."""
+    returned = [_field_of(item, "document") for item in items]
+    returned = [each if is_a(each, str) else contents(item)[0] for each, item in zip(returned, items, strict=True)]
+    if not any(returned):
+        return True
+    known = dict(_given_texts(given))
+    own = set(known.values())
+    return not any(text in own and text != known.get(id, text) for id, text in zip(ids, returned, strict=True))
+
+
+def derived_from(search: ActiveSearch, name: str, value: Any) -> Received | None:
+    """A list that is all or part of what a reranker answered, by position or by score."""
+    for call in search.derived:
+        first = value[0] if type(value) in (list, tuple) and value else None
+        whole = value is call.value
+        if whole or (first is not None and not is_score(first) and any(first is item for item in _items(call.value))):
+            found = _read_again(call, value) if whole or call.shape == POSITIONS else None
+            if found is None:
+                continue
+            given = Received(name, value, (found[0][0], found[1]) if found[0] else None)
+            if whole and found[0][:1] == [call.seen]:
+                given.source = call
+            elif call.readings is not None:
+                given.snapshot = None
+            return given
+    return None
+
+
+def _read_again(call: ActiveCall, value: Any) -> Readings | None:
+    snapshot = shapes.read(value, call.asked or call.spec.reader)
+    found = readings(call, value, snapshot and snapshot[0]) if may_lack_ids(call, snapshot and snapshot[0]) else None
+    return found or (([snapshot[0]], call.shape, True) if snapshot and call.asked else None)
+
+
+def confirm(search: ActiveSearch, calls: Sequence[ActiveCall]) -> None:
+    """Settle each guess by the lists that came after it."""
+    root = search.root
+    for call in search.derived:
+        if call.readings is None:
+            continue
+        later = [given for other in calls if other.ready > call.done for given in other.lists]
+        lists = [given.snapshot[0].ids for given in later if given.snapshot and given.source is not call]
+        if root.seen is not None and root.value is not call.value:
+            lists.append(root.seen.ids)
+        borne_out = [each for each in call.readings if any(_follows(ids, each) for ids in lists)]
+        call.seen = borne_out[0] if len(borne_out) == 1 else None
+        if call.seen is None:
+            _give_up(call)
+            if root.value is call.value:
+                root.seen = None
+        elif call.seen.ids is call.lists[0].snapshot[0].ids:  # type: ignore[index]
+            call.shape = SCORES
+
+
+def _follows(ids: list[str], reading: Ranking) -> bool:
+    """Whether a list is the start of the reading, as it stands or by its scores."""
+    if len(ids) < min(2, len(reading.ids)):
+        return False
+    if reading.scores is None or None in reading.scores:
+        return reading.ids[: len(ids)] == ids
+    scores: dict[str, Any] = dict(zip(reading.ids, reading.scores, strict=True))
+    return [scores.get(id) for id in ids] == sorted(scores.values(), reverse=True)[: len(ids)]
+
+
+def _give_up(call: ActiveCall) -> None:
+    call.unsure = True
+    for given in call.lists:
+        if given.guessed:
+            given.snapshot = None
+    problem = f"ranktrace cannot tell which of its inputs {call.spec.name} returned."
+    remedy = "Give it the hits, and a candidates= function such as lambda result, hits: ... that gives their ids."
+    _health.warn_once(("unsure", call.spec.name), f"{problem} {remedy}")
+
+
+def check_overlap(search: ActiveSearch, call: ActiveCall, output: list[str]) -> None:
+    """An output that shares no id with its input is not known to drop it, unless one holds the other's chunks."""
+    ids = [id for given in call.lists if given.snapshot for id in given.snapshot[0].ids]
+    returned = set(output)
+    if not ids or any(given.snapshot is None for given in call.lists) or not returned.isdisjoint(ids):
+        return
+    parents = search.parents
+    if returned.isdisjoint(map(parents.get, ids)):
+        parents.update((id, parent) for id in ids if (parent := _named_after(id, returned)))
+    related = {parents.get(id, id) for id in ids}
+    if not any(id in related or parents.get(id) in related for id in returned):
+        _give_up(call)
+
+
+def _named_after(chunk: str, documents: set[str]) -> str | None:
+    """As `manual#3` is after `manual`."""
+    ends = (end for end in range(len(chunk) - 1, 0, -1) if not chunk[end].isalnum())
+    return next((chunk[:end] for end in ends if chunk[:end] in documents), None)
