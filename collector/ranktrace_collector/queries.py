@@ -13,7 +13,7 @@ import numpy as np
 
 from ranktrace_collector.store.arrow import storable
 from ranktrace_collector.store.interface import Store, future_ms
-from ranktrace_collector.store.schema import among, feedback_order, newest_first
+from ranktrace_collector.store.schema import PARENTS, among, feedback_order, newest_first
 
 SAMPLE = 2_000
 """Searches whose lists are read for one period. Reading those of a million would take minutes."""
@@ -255,19 +255,40 @@ def newest(store: Store, condition: str, searches: int) -> str | None:
     return None if tuple(ranges) == sides else f"({' OR '.join(ranges)})"
 
 
-def traces_with(store: Store, document: str, run: str | None, most: int) -> tuple[list[str], bool]:
-    """The traces in which a document was a candidate, newest first; and whether every trace was looked through.
+def traces_with(store: Store, ids: Sequence[str], run: str | None, most: int) -> tuple[list[str], bool]:
+    """The traces that had one of the ids as a candidate or as its parent, newest first; and whether all were read.
 
     They are a run's, or production's. Only the newest `most` are looked through, since every list must be read.
     """
-    where = "run IS NULL" if run is None else f"run = {text(run)}"
-    recent = newest(store, where, most)
+    where, exhaustive = _newest_of(store, run, most)
+    wanted = f"[{', '.join(map(text, ids))}]"
     rows = select(
         store,
-        f"""SELECT trace FROM spans WHERE {where} AND {recent or "true"} AND list_contains(output.ids, {text(document)})
+        f"""SELECT trace FROM spans
+        WHERE {where} AND (list_has_any(output.ids, {wanted}) OR list_has_any({PARENTS}, {wanted}))
         GROUP BY trace, time_ms ORDER BY {newest_first()}""",
     )
-    return [trace for (trace,) in rows], recent is None
+    return [trace for (trace,) in rows], exhaustive
+
+
+def ids_containing(store: Store, part: str, run: str, most: int) -> list[str]:
+    """Among the candidates of a run's newest traces."""
+    every = f"SELECT unnest(output.ids) AS id FROM spans WHERE {_newest_of(store, run, most)[0]}"
+    return [id for (id,) in select(store, f"SELECT DISTINCT id FROM ({every}) WHERE contains(id, {text(part)})")]
+
+
+def newest_with_hashed_ids(store: Store, most: int) -> list[str]:
+    """For each service, its newest production trace that has a list of nothing but hashes."""
+    hashed = "list_bool_and(list_transform(output.ids, lambda id: starts_with(id, 'hash:')))"
+    query = f"SELECT max(trace) FROM spans WHERE {_newest_of(store, None, most)[0]} AND {hashed} GROUP BY service"
+    return [trace for (trace,) in select(store, query)]
+
+
+def _newest_of(store: Store, run: str | None, most: int) -> tuple[str, bool]:
+    """A condition for the newest traces of a run, or of production; and whether that is all of them."""
+    where = "run IS NULL" if run is None else f"run = {text(run)}"
+    recent = newest(store, where, most)
+    return f"{where} AND {recent or 'true'}", recent is None
 
 
 def _production(service: str | None, pipeline: str | None) -> str:

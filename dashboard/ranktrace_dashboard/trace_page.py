@@ -49,6 +49,8 @@ class Flow:
     """What became of each relevant document."""
     aliases: Mapping[str, str]
     """The id that a candidate is judged under, where it is not its own."""
+    parents: Mapping[str, str]
+    """The document that a chunk names, whatever it is judged under."""
     texts: Mapping[str, str]
 
 
@@ -69,7 +71,8 @@ def flow(query: JudgedQuery, k: int) -> Flow:
         ending = NodeRanks(Node(RESULT, "result", (), result.ranking), {}, {}, (), ())
         lists.append(_list(ending, graph, place, sources[RESULT], True, query.error))
     causes = {outcome.id: outcome.cause for outcome in search.outcomes}
-    return Flow(k, tuple(lists), query.judgments.grades, causes, graph.aliases, texts(query.trace))
+    parents = query.trace.parents if query.trace else {}
+    return Flow(k, tuple(lists), query.judgments.grades, causes, query.judgments.aliases, parents, texts(query.trace))
 
 
 def _sources(node: Node, drawn: list[str]) -> tuple[str, ...]:

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ranktrace import __version__
-from ranktrace.internal import InputError, name_of
+from ranktrace.internal import InputError, current_settings, name_of
+from ranktrace_collector import RunQuery
 from ranktrace_evaluation.callables import CallableRef
+from ranktrace_evaluation.chunks import ChunkEvidence, by_parent, with_keys
 from ranktrace_evaluation.datasets import Dataset, Source, aliases_from_pattern, load_dataset, read_trec_run
 from ranktrace_evaluation.datasets.corpus import corpus_source
 from ranktrace_evaluation.datasets.load import locate
 from ranktrace_evaluation.datasets.records import path_of
 from ranktrace_evaluation.fingerprint import fingerprinted
 from ranktrace_evaluation.formats import counted, listing
-from ranktrace_evaluation.identifiers import stored_query_id
+from ranktrace_evaluation.identifiers import HASHED, every_id, stored_query_id
 from ranktrace_evaluation.metrics import DEFAULT_K, DEFAULT_METRICS, Metric, parse_metrics
 from ranktrace_evaluation.ray.cluster import Cluster, RaySettings, connected
 from ranktrace_evaluation.ray.pool import RayPool, ShippedCode
@@ -41,7 +45,7 @@ from ranktrace_evaluation.runner.checkpoint import Checkpoint, answered
 from ranktrace_evaluation.runner.pool import CallerPool, is_url, open_pool
 from ranktrace_evaluation.runner.target import remember
 from ranktrace_evaluation.runner.writer import RunWriter
-from ranktrace_evaluation.runs import REVISIONS, Execution, JudgedQuery, Manifest, Options
+from ranktrace_evaluation.runs import REVISIONS, Execution, JudgedQuery, Manifest, Options, to_row
 
 MAX_CONCURRENCY = 256
 MAX_RETRIES = 10
@@ -146,7 +150,7 @@ def evaluate(
     manifest = replace(manifest, warnings=(*map(provenance.scrubbed, labelled.warnings), *_label_warnings(manifest)))
     report = progress or (lambda done, total: None)
     writer = RunWriter(db, overlap=target is None)
-    job = _EvaluationJob(name, manifest, labelled, work.cases, measures, revisions, cost_per_query, writer, report)
+    job = _EvaluationJob(name, manifest, labelled, work, measures, revisions, cost_per_query, writer, report)
     if target is None:
         assert trec_run is not None
         return _from_trec_run(job, trec_run, store=store)
@@ -248,12 +252,22 @@ class _EvaluationJob:
     manifest: Manifest
     """As much of it as the input tells."""
     dataset: Dataset
-    cases: Sequence[Case]
+    work: Workload
     metrics: Sequence[Metric]
     revisions: Mapping[str, str]
     cost_per_query: float | None
     writer: RunWriter
     progress: Callable[[int, int], None]
+
+    @property
+    def cases(self) -> Sequence[Case]:
+        return self.work.cases
+
+    @cached_property
+    def hashed_keys(self) -> dict[str, str]:
+        """Not read before a search has run, since the application may configure its redaction then."""
+        safe = current_settings().redactor.identifier
+        return {stored: key for id, key in self.work.keys.items() if (stored := safe(id)) != id}
 
 
 def _from_trec_run(job: _EvaluationJob, path: str | os.PathLike[str], *, store: bool) -> Evaluation:
@@ -266,9 +280,7 @@ def _from_trec_run(job: _EvaluationJob, path: str | os.PathLike[str], *, store: 
     unjudged = max(unjudged, job.dataset.unjudged)
     if pattern := job.manifest.options.match_pattern:
         cases = [
-            case.keyed(aliases_from_pattern(rankings[case.query.id].ids, pattern))
-            if case.query.id in rankings
-            else case
+            _keyed_by_pattern(case, rankings[case.query.id].ids, pattern) if case.query.id in rankings else case
             for case in cases
         ]
     if not store:
@@ -289,6 +301,11 @@ def _from_trec_run(job: _EvaluationJob, path: str | os.PathLike[str], *, store: 
 
     with job.writer:
         return _publish(job, name, manifest, announced())
+
+
+def _keyed_by_pattern(case: Case, ids: list[str], pattern: str) -> Case:
+    """A run file may hold millions of ids, and the pattern can be applied again to any that are stored unhashed."""
+    return case.keyed(aliases_from_pattern(ids, pattern), unjudged=current_settings().redactor.ids(ids) is not ids)
 
 
 def _from_target(
@@ -383,6 +400,61 @@ def _shown_target(pool: CallerPool, folder: Path) -> str:
     return str(ref._replace(location=provenance.shown_path(ref.location, folder)))
 
 
+class _Scores:
+    """A run's queries so far, judged in one way."""
+
+    def __init__(self, metrics: Sequence[Metric]) -> None:
+        self._metrics, self.totals, self.warnings = metrics, RunTotals(metrics), RunWarnings()
+        self.rows: list[RunQuery] = []
+
+    def add(self, answer: JudgedQuery) -> ScoredQuery:
+        self.rows.append(to_row(answer))
+        self.warnings.add(answer)
+        self.totals.add(scored := ScoredQuery(answer, self._metrics))
+        return scored
+
+
+class _Scoring:
+    """Only the whole run shows whether chunks are judged under their parents, and its traces are not kept in memory.
+
+    So from the first chunk that names a parent, both ways are scored.
+    """
+
+    def __init__(self, job: _EvaluationJob) -> None:
+        self.evidence = ChunkEvidence()
+        self._automatic = not (job.manifest.options.match_on or job.manifest.options.match_pattern)
+        self._by_id = _Scores(job.metrics)
+        self._by_parent: _Scores | None = None
+        self._corpus_of_chunks = all(
+            id in case.not_in_corpus for case in job.cases for id, grade in case.judgments.grades.items() if grade > 0
+        )
+
+    def add(self, answer: JudgedQuery) -> ScoredQuery:
+        if self._automatic:
+            self.evidence.add(answer)
+            judged = by_parent(answer)
+            if self._corpus_of_chunks and (answer.not_in_corpus or answer.stale):
+                # It lacks every judged id, and so cannot tell which documents are gone.
+                judged = replace(judged, not_in_corpus=(), stale={})
+            if self._by_parent is None and judged is not answer:
+                self._by_parent = copy.deepcopy(self._by_id)
+            if self._by_parent is not None and self.evidence.scoring != "by_id":
+                self._by_parent.add(judged)
+        return self._by_id.add(answer)
+
+    @property
+    def chosen(self) -> _Scores:
+        return self._by_parent if self._by_parent and self.evidence.scoring == "by_parent" else self._by_id
+
+    def warnings(self) -> Iterator[str]:
+        if self.evidence.scoring == "by_id" and (example := self.evidence.returned):
+            yield (
+                f"some results are chunks of a judged document ({example[0]} of {example[1]}), but were scored by "
+                "their own ids, since other results are judged by theirs. To credit the document, pass --match-on "
+                "with the field that names it."
+            )
+
+
 def _publish(
     job: _EvaluationJob,
     name: str,
@@ -392,28 +464,27 @@ def _publish(
     cluster: Cluster | None = None,
 ) -> Evaluation:
     """`late_warnings` and `cluster` are read once every answer is in."""
-    totals, query_warnings, observed = RunTotals(job.metrics), RunWarnings(), provenance.ObservedPipeline(job.revisions)
+    scoring, observed = _Scoring(job), provenance.ObservedPipeline(job.revisions)
     incomplete = False
     for answer in found:
         answer = _with_run_settings(answer, job)
-        job.writer.add(answer)
-        totals.add(row := ScoredQuery(answer, job.metrics))
-        observed.add(answer, row.graph)
-        query_warnings.add(answer)
+        job.writer.add_trace(answer)
+        observed.add(answer, scoring.add(answer).graph)
         incomplete |= answer.index_incomplete
     revisions = observed.revisions()
-    warnings = [*manifest.warnings, *late_warnings]
+    warnings, scores = [*scoring.warnings(), *manifest.warnings, *late_warnings], scoring.chosen
     warnings += [
         f"this run mixes {counted(len(values), f'{kind} revision')}: {listing(values, 3)}."
         for kind, values in revisions.items()
         if len(values) > 1
     ]
     # These may quote an error, and an error a query, so they are worked out from the run and never kept.
-    result = totals.result(
-        job.writer.run, name, manifest.unjudged, [*query_warnings, *warnings], manifest.missing, manifest.unlabelled
+    result = scores.totals.result(
+        job.writer.run, name, manifest.unjudged, [*scores.warnings, *warnings], manifest.missing, manifest.unlabelled
     )
     manifest = replace(
         manifest,
+        chunks=scoring.evidence.scoring,
         revisions=revisions,
         pipeline=observed.pipeline(),
         tags=tuple(map(provenance.scrubbed, manifest.tags)),
@@ -429,7 +500,7 @@ def _publish(
     )
     if cluster is not None:
         manifest, result = _with_cluster(cluster, manifest), replace(result, workers=len(cluster.machines))
-    job.writer.publish(name, asdict(manifest))
+    job.writer.publish(name, asdict(manifest), scores.rows)
     return result
 
 
@@ -441,8 +512,13 @@ def _with_cluster(cluster: Cluster, manifest: Manifest) -> Manifest:
 
 
 def _with_run_settings(answer: JudgedQuery, job: _EvaluationJob) -> JudgedQuery:
-    """With what is declared for the whole run."""
+    """With what is declared for the whole run, and what the corpus says of its candidates."""
     trace = answer.trace and answer.trace._replace(run=job.writer.run)
     if trace and trace.root and job.cost_per_query:
         trace = trace._replace(root=trace.root._replace(wiring=trace.root.wiring._replace(cost=job.cost_per_query)))
+    if job.work.keys:
+        safe, ids = current_settings().redactor.identifier, set(every_id(trace))
+        found = ((id, (job.hashed_keys if id.startswith(HASHED) else job.work.keys).get(id)) for id in ids)
+        keys = {id: safe(key) for id, key in found if key is not None}
+        answer = replace(answer, judgments=with_keys(answer.judgments, keys))
     return replace(answer, trace=trace, index_incomplete=answer.index_incomplete or job.manifest.index_incomplete)

@@ -39,6 +39,8 @@ class JudgedQuery:
     """`retry`, spent on failed attempts and the waits between them; for a service, `network` and `server` too."""
     model_labelled: frozenset[str] = frozenset()
     """Those of the judged ids whose grade a language model gave. The store keeps these apart from people's."""
+    keys_unknown: bool = False
+    """Some candidates may be chunks of unjudged documents, and the run does not say of which. It is not stored."""
 
     @property
     def milliseconds(self) -> float | None:
@@ -159,6 +161,7 @@ def to_row(query: JudgedQuery) -> RunQuery:
 
 
 REVISIONS = ("version", "corpus", "index", "model")
+ChunkScoring = Literal["by_parent", "by_id"]
 
 
 @dataclass(frozen=True)
@@ -268,6 +271,8 @@ class Manifest:
     corpus_hash: str | None = None
     """Of every document's id and content, in any order. None if no corpus was given."""
     options: Options = Options()
+    chunks: ChunkScoring | None = None
+    """How chunks that name a judged document as their parent were scored. None if there were none, or by an option."""
     model_labels: ModelLabels | None = None
     unlabelled: int = 0
     """Queries that were run with no judgments, for a model to label. They are counted in `n`."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from ranktrace_evaluation.chunks import with_keys
 from ranktrace_replay.change import Change
 from ranktrace_replay.live.engine import LiveEngine, Observation, not_run
 from ranktrace_replay.offline.engine import ReplayAnswer, refused, replay_trace
@@ -55,5 +56,7 @@ class ReplayJob(Generic[T]):
         else:
             seen, scope = engine.observe(case, self.changes, self.traces.facts_of(trace)), self.traces.scope_of(trace)
             seen.disputed = {}  # Only an audit reads these, and a bounded claim cannot be pickled.
+        if case.judgments is not None and seen.keys:
+            case = case._replace(judgments=with_keys(case.judgments, seen.keys))
         row = CaseAnswers(case, case.ids if seen.baseline is None else seen.baseline, seen.answers)
         return LiveCase(case.id, scope, seen, earlier is not None, self.measure(row))

@@ -28,6 +28,7 @@ from ranktrace_collector import (
     uncollected,
 )
 from ranktrace_collector.queries import traces_since
+from ranktrace_evaluation.chunks import Matching, with_feedback
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, Judgments, Metric
 from ranktrace_evaluation.runs import find_run, judged_queries, need_labels, run_metrics
 from ranktrace_replay.pipeline_profile import Assumption, Facts, OperatorRecord, PipelineProfile
@@ -65,6 +66,8 @@ class ReplayCase(NamedTuple):
     judgments: Judgments | None
     metadata: Mapping[str, Any]
     learned: Sequence[Learned]
+    matching: Matching = Matching()
+    """For the chunks that only a live replay meets."""
 
     @property
     def ids(self) -> list[str]:
@@ -185,11 +188,13 @@ class TraceSource:
             rows = [row for row in self._rows if wanted is None or row.query_id in wanted]
             # Any mean would count the queries that lack judgments as failures.
             queries, scored = judged_queries(store, rows), not self.run.manifest.get("unlabelled")
+            matching = Matching.of(self.run)
             while batch := list(islice(queries, _QUERIES_AT_ONCE)):
                 learned = _learned(store, [query.trace for query in batch if query.trace])
                 for query in batch:
                     own = learned.get(query.trace.id, ()) if query.trace else ()
-                    yield ReplayCase(query.id, query.trace, query.judgments if scored else None, query.metadata, own)
+                    judgments = query.judgments if scored else None
+                    yield ReplayCase(query.id, query.trace, judgments, query.metadata, own, matching)
 
     def withdraw(self, scope: str, broken: Mapping[Assumption, str]) -> None:
         facts = self.facts[scope]
@@ -243,9 +248,12 @@ def _learned(store: Store, traces: Sequence[Trace]) -> dict[str, list[Learned]]:
 def _traffic_cases(store: Store, traces: Sequence[Trace]) -> Iterator[ReplayCase]:
     learned, feedback = _learned(store, traces), store.feedback([trace.id for trace in traces])
     for trace in traces:
-        grades = feedback.get(trace.id)
         metadata = trace.labels.get("metadata", {}) if trace.labels else {}
-        yield ReplayCase(trace.id, trace, Judgments(grades) if grades else None, metadata, learned.get(trace.id, ()))
+        case = ReplayCase(trace.id, trace, None, metadata, learned.get(trace.id, ()))
+        if grades := feedback.get(trace.id):
+            query, matching = with_feedback(trace, grades)
+            case = case._replace(judgments=query.judgments, matching=matching)
+        yield case
 
 
 def in_one_pass(traffic: Traffic, db: Db, answer: Callable[[TraceSource], T]) -> T:

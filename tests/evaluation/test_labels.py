@@ -5,10 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from ranktrace_collector import open_store
 from ranktrace_evaluation import InputError, evaluate, explain, report, score, snapshot
-from ranktrace_evaluation.runner.target import live_setup
-from ranktrace_evaluation.runs import Stale, load_run
+from ranktrace_evaluation.runs import Stale
 from tests.evaluation.commands import cli, cli_json
 
 GOLD = [{"id": "q1", "text": "socks", "relevant_doc_ids": ["a"]}]
@@ -39,18 +37,6 @@ def test_two_chunks_of_a_document_are_credited_once(search, options):
     result = evaluate(search, dataset=GOLD, **options)
     assert [result.metrics[name] for name in ("ndcg@10", "recall@10", "precision@10")] == [1, 1, 0.1]
     assert (result.warnings, score(result.run)) == ((), result)
-
-
-def test_only_a_corpus_lets_a_live_replay_score_chunks_that_the_run_never_saw():
-    runs = [
-        evaluate(lambda q: ["a#1"], dataset=GOLD, match_pattern="(.*)#", corpus=each).run for each in (CHUNKS, None)
-    ]
-    with open_store(None) as store:
-        known, unknown = (load_run(store, run) for run in runs)
-    assert known.queries[0].judgments.key("a#3") == "a"
-    assert live_setup(known)[1]
-    with pytest.raises(InputError, match="--corpus"):
-        live_setup(unknown)
 
 
 def test_a_chunk_whose_own_id_is_a_judged_one_earns_nothing():

@@ -1,15 +1,13 @@
 """`ranktrace import`, `prune`, `delete`, `compact`, `backup` and `export`."""
 
 import contextlib
-import os
 import signal
 import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ranktrace import Redaction
-from ranktrace.internal import InputError, Redactor
+from ranktrace.internal import InputError
 from ranktrace_cli.arguments import (
     BackupArgs,
     CompactArgs,
@@ -27,12 +25,12 @@ from ranktrace_collector.backup import export as export_views
 from ranktrace_collector.otlp_files import import_files
 from ranktrace_evaluation.files import note_output
 from ranktrace_evaluation.formats import counted, listing
+from ranktrace_evaluation.identifiers import ID_KEY, stored_forms
 from ranktrace_evaluation.sections import Section, Table
 
 if TYPE_CHECKING:
     from ranktrace_collector.segments import Compacted
 
-ID_KEY = "RANKTRACE_ID_KEY"
 _PROBLEMS = 10
 
 
@@ -91,19 +89,14 @@ def delete(args: DeleteArgs) -> None:
         earlier = store.delete(Deletion(missing)) if unknown else None
         if earlier and not (earlier.resumed or earlier.traces):
             raise InputError(unknown[0])
-        deletion = Deletion(traces, _stored_forms(args.doc or []), runs, args.with_runs)
+        documents = tuple(dict.fromkeys(form for id in args.doc or () for form in stored_forms(id)))
+        deletion = Deletion(traces, documents, runs, args.with_runs)
         removed = earlier if earlier and not args.doc else store.delete(deletion)
     if (earlier or removed).resumed:
         warn("this finished a deletion that had been interrupted")
     elif args.doc and not removed.traces:
         warn(f"no trace holds that document; if ids are hashed with a key, set {ID_KEY} to it")
     _report(removed, args.json)
-
-
-def _stored_forms(documents: list[str]) -> tuple[str, ...]:
-    """Each id as it is, and as redaction would have hashed it."""
-    keyed = Redactor(Redaction(id_key=os.environ.get(ID_KEY) or None))
-    return tuple(dict.fromkeys([*documents, *Redactor().ids(documents), *keyed.ids(documents)]))
 
 
 def _run_id(runs: list[RunRecord], name: str) -> str | None:

@@ -116,8 +116,13 @@ def _inserted(trace: Trace, part: Trace, name: str, time_ns: int) -> Trace:
         calls=tuple(calls),
         expected=trace.expected + size,
         labels=_labels(trace.labels or {}, part) or None,
-        documents={**(part.documents or {}), **(trace.documents or {})} or None,
+        documents=_documents(trace.documents or {}, part.documents or {}) or None,
     )
+
+
+def _documents(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
+    """One service may have seen a chunk's parent, and the other its text."""
+    return {id: {**theirs.get(id, {}), **ours.get(id, {})} for id in (*theirs, *ours)}
 
 
 def _labels(labels: Mapping[str, Any], part: Trace) -> Mapping[str, Any]:

@@ -16,7 +16,7 @@ from ranktrace_collector.store import spool
 from ranktrace_collector.store.arrow import storable
 from ranktrace_collector.store.database import Cursor
 from ranktrace_collector.store.interface import Deletion, Result, future_ms, time_ms
-from ranktrace_collector.store.schema import ANY_OF, among
+from ranktrace_collector.store.schema import ANY_OF, PARENTS, among
 
 _ABANDONED_MS = 7 * 86_400_000
 _CLOCKS_DIFFER_MS = 3_600_000
@@ -25,9 +25,16 @@ _IS_ARRIVAL = "scope = 'clock' AND kind = 'arrival'"
 
 UNFINISHED = "No read shows what was deleted, but its bytes remain; run the same command again"
 
-_HOLDS_DOCUMENT = """
-    list_has_any(output.ids, $ids) OR list_has_any(cut.ids, $ids)
+_HOLDS_DOCUMENT = f"""
+    list_has_any(output.ids, $ids) OR list_has_any(cut.ids, $ids) OR list_has_any({PARENTS}, $ids)
     OR list_has_any(flatten(list_transform(inputs, lambda input: input.ids)), $ids)"""
+
+_PARENT_OF = """
+    SELECT DISTINCT chunk, parent FROM (
+        SELECT unnest(try(json_keys(documents))) AS chunk,
+            unnest(try(json_extract(documents, '$.*'))) ->> 'parent' AS parent
+        FROM spans WHERE documents IS NOT NULL
+    ) WHERE parent IS NOT NULL AND {} IN {}"""
 
 # What other instrumentation said of a search that is stored as the SDK's may be in another OpenTelemetry trace.
 # It holds the query, and has no trace of its own to be deleted by.
@@ -89,6 +96,8 @@ def _discard(cursor: Cursor, erase: Erase, runs: str, *parameters: object) -> in
 
 def delete(cursor: Cursor, erase: Erase, folder: Path | None, deletion: Deletion) -> tuple[int, tuple[str, ...]]:
     """How many traces went, and the names of the runs that did. `folder` is the spool."""
+    if deletion.documents:
+        deletion = replace(deletion, documents=(*deletion.documents, *_chunks_of(cursor, folder, deletion.documents)))
     spooled = spool.traces_named(folder, deletion)
     cursor.execute(f"CREATE TEMP TABLE doomed AS SELECT trace FROM spans WHERE {among(deletion.traces)}")
     cursor.execute(f"INSERT INTO doomed FROM {ANY_OF}", [json.dumps(list(spooled))])
@@ -114,6 +123,21 @@ def delete(cursor: Cursor, erase: Erase, folder: Path | None, deletion: Deletion
     # The spool goes first: once the rows are gone, nothing says which traces held a document.
     spool.erase(folder, replace(deletion, runs=(*runs, *deletion.runs)), traces.union(deletion.traces))
     return _erase_doomed(cursor, erase), tuple(runs.values())
+
+
+def _chunks_of(cursor: Cursor, folder: Path | None, documents: Sequence[str]) -> list[str]:
+    """Another trace may hold one of these without naming its parent, and a chunk's id often spells out the parent's.
+
+    An id that has other parents too, or is a bare number, may mean something else there, and is left out.
+    """
+    spooled, wanted = spool.parents(folder), set(storable(*documents))
+
+    def pairs(column: str, values: set[str]) -> set[tuple[str, str]]:
+        return spooled.union(cursor.execute(_PARENT_OF.format(column, ANY_OF), [json.dumps([*values])]).fetchall())
+
+    chunks = {chunk for chunk, parent in pairs("parent", wanted) if parent in wanted and not chunk.isdigit()}
+    shared = {chunk for chunk, parent in pairs("chunk", chunks) if parent not in wanted} if chunks else set()
+    return sorted(chunks - shared - wanted)
 
 
 def _doom_documents(cursor: Cursor, erase: Erase, documents: list[str]) -> list[str]:

@@ -137,6 +137,9 @@ COMPLETE = """coalesce(
 )"""
 """`Trace.complete`, as an aggregate over one trace's spans."""
 
+PARENTS = "try(json_extract_string(documents, '$.*.parent'))"
+"""The documents that a trace's chunks name, as a list on its pipeline's span."""
+
 _TIME = "make_timestamp(start_ns // 1000)"
 
 VIEWS = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import logging
 import mmap
 import re
@@ -15,7 +16,7 @@ from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from ranktrace.internal import SEPARATOR, SUFFIX, InputError, atomic, private, sync
-from ranktrace_collector.ingest.lineage import decode_lineage
+from ranktrace_collector.ingest.lineage import Decoded, decode_lineage
 from ranktrace_collector.ingest.request import MAX_SAVED, Delivery, TooLargeError, decode_request, parse_request
 from ranktrace_collector.store.database import Permissions
 from ranktrace_collector.store.interface import Deletion, Receipt
@@ -112,6 +113,17 @@ def traces_named(folder: Path | None, deletion: Deletion) -> set[str]:
     return found
 
 
+def parents(folder: Path | None) -> set[tuple[str, str]]:
+    """Each spooled chunk that names a parent, with that parent."""
+    found: set[tuple[str, str]] = set()
+    for path in _files(folder):
+        with _changing(path):
+            for scope in _scopes(_request(path)):
+                for lineage in (each for span in scope.spans for each in _lineages(_delivery(scope, span))):
+                    found.update(_parents(lineage).items())
+    return found
+
+
 def erase(folder: Path | None, deletion: Deletion, traces: set[str]) -> None:
     """What cannot be decoded goes if its bytes name a trace, a run or a document."""
     words = [word.encode() for word in (*deletion.documents, *deletion.runs)]
@@ -172,15 +184,28 @@ def _scopes(request: ExportTraceServiceRequest | None) -> list[Any]:
     return [] if request is None else [scope for each in request.resource_spans for scope in each.scope_spans]
 
 
-def _read(scope: Any, span: Any, deletion: Deletion) -> _SpooledSpan | None:
-    """None for a span that is rejected, or of other instrumentation."""
+def _delivery(scope: Any, span: Any) -> Delivery:
     alone = ExportTraceServiceRequest()
     alone.resource_spans.add().scope_spans.add(scope=scope.scope).spans.append(span)
-    delivery = decode_request(alone.SerializeToString())
+    return decode_request(alone.SerializeToString())
+
+
+def _lineages(delivery: Delivery) -> list[Decoded]:
     parts = [decode_lineage(content) for content, _ in delivery.staged if isinstance(content, bytes)]
-    for lineage in (*(lineage for lineage, _ in delivery.spans), *parts):
+    return [*(lineage for lineage, _ in delivery.spans), *parts]
+
+
+def _parents(lineage: Decoded) -> dict[str, str]:
+    documents = json.loads(lineage.documents or "{}").items()
+    return {id: parent for id, document in documents if type(parent := document.get("parent")) is str}
+
+
+def _read(scope: Any, span: Any, deletion: Deletion) -> _SpooledSpan | None:
+    """None for a span that is rejected, or of other instrumentation."""
+    delivery = _delivery(scope, span)
+    for lineage in _lineages(delivery):
         lists = [each for each in (lineage.output, lineage.cut, *(lineage.inputs or ())) if each]
-        ids = {document for each in lists for document in each.ids.split(SEPARATOR)}
+        ids = {document for each in lists for document in each.ids.split(SEPARATOR)}.union(_parents(lineage).values())
         return _SpooledSpan(lineage.trace, lineage.run in deletion.runs or not ids.isdisjoint(deletion.documents))
     for note in delivery.feedback:
         # Feedback on a document goes, but not the trace that it is about.

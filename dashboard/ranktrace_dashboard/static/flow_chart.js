@@ -11,7 +11,9 @@ export class FlowChart {
   constructor(element, onChoose) {
     const flow = JSON.parse(element.querySelector("script").textContent);
     // An id may be any text, `constructor` included.
-    for (const name of ["grades", "causes", "aliases", "texts"]) flow[name] = new Map(Object.entries(flow[name]));
+    for (const name of ["grades", "causes", "aliases", "parents", "texts"]) {
+      flow[name] = new Map(Object.entries(flow[name]));
+    }
     Object.assign(this, { element, flow, selected: element.dataset.selected ?? null, cursor: null });
     this.tip = html("div", document.body, "", "tip");
     Object.assign(this.tip, { hidden: true, role: "status" });
@@ -31,7 +33,9 @@ export class FlowChart {
   }
 
   ids() {
-    return new Set([...this.flow.causes.keys(), ...this.flow.lists.flatMap((list) => list.ids ?? [])]);
+    const { causes, aliases, parents, lists } = this.flow;
+    const documents = [...causes.keys(), ...aliases.values(), ...parents.values()];
+    return new Set([...documents, ...lists.flatMap((list) => list.ids ?? [])]);
   }
 
   room() {

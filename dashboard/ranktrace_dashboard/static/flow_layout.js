@@ -12,7 +12,7 @@ const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 
 export function layout(flow, available, selected) {
   const key = (id) => flow.aliases.get(id) ?? id;
-  const chosen = (id) => id === selected || key(id) === selected;
+  const chosen = (id) => id === selected || key(id) === selected || flow.parents.get(id) === selected;
   const marked = (id) => chosen(id) || flow.causes.has(key(id));
   const count = Math.max(...flow.lists.map((list) => list.column)) + 1;
   const width = clamp((available / (count - 0.27)) * 0.73, 108, 230);

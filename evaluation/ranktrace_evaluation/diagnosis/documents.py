@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, Literal, TypeVar
 
-from ranktrace.internal import Ranking, Trace
-from ranktrace_collector import Selection, Store
-from ranktrace_collector.queries import traces_with
+from ranktrace.internal import InputError, Ranking, Trace
+from ranktrace_collector import RunQuery, RunRecord, Selection, Store
+from ranktrace_collector.queries import ids_containing, newest_with_hashed_ids, traces_with
+from ranktrace_evaluation.chunks import Matching, with_all_keys, with_feedback
 from ranktrace_evaluation.diagnosis.cuts import cut_of, limit_parameter
-from ranktrace_evaluation.diagnosis.explain import follow_one, with_feedback
+from ranktrace_evaluation.diagnosis.explain import chunks_of, follow_one, why_unfollowed
 from ranktrace_evaluation.diagnosis.graph import Graph, size_of
 from ranktrace_evaluation.diagnosis.outcomes import NodeRanks
 from ranktrace_evaluation.formats import counted
+from ranktrace_evaluation.identifiers import stored_forms
 from ranktrace_evaluation.metrics import DEFAULT_K
-from ranktrace_evaluation.runs import JudgedQuery
+from ranktrace_evaluation.runs import JudgedQuery, judged_queries, judged_query
 
 T = TypeVar("T")
 PAGE = 50
@@ -47,6 +49,10 @@ class Journey:
     without: str | None
     set: str | None
     """A change that would let it past the operator that dropped it, as `replay` takes it."""
+    chunks: tuple[str, ...] = ()
+    """The candidates that stood for it. Each step has the rank and score of the best."""
+    parent: str | None = None
+    """The document that it is a chunk of."""
 
 
 def journey(query: JudgedQuery, document: str, k: int) -> Journey:
@@ -61,7 +67,10 @@ def journey(query: JudgedQuery, document: str, k: int) -> Journey:
             without = call.name
     text = next((text for id, text in texts(query.trace).items() if graph.aliases.get(id, id) == view.id), None)
     margin = view.margin.sentence if view.margin else None
-    return Journey(view.id, view.account, view.cause, view.grade, text, tuple(steps.values()), margin, without, setting)
+    chunks = chunks_of(view.id, query, graph)
+    parent = query.judgments.aliases.get(view.id) or (query.trace.parents.get(view.id) if query.trace else None)
+    path = tuple(steps.values())
+    return Journey(view.id, view.account, view.cause, view.grade, text, path, margin, without, setting, chunks, parent)
 
 
 def texts(trace: Trace | None) -> dict[str, str]:
@@ -124,22 +133,53 @@ class DocumentHistory:
 
 
 def document_in_production(store: Store, id: str, page: int) -> DocumentHistory | None:
-    """None if no search had the document as a candidate."""
-    ids, exhaustive = traces_with(store, id, None, NEWEST)
+    """None if no search had the document, or a chunk of it, as a candidate."""
+    ids, exhaustive = traces_with(store, stored_forms(id), None, NEWEST)
     among = "" if exhaustive else f" of the newest {NEWEST:,}"
     if not ids:
+        _check_followable(id, _production_searches(store, newest_with_hashed_ids(store, NEWEST)))
         return None
     shown = paged(ids, page)
-    feedback = store.feedback(shown.items)
-    traces = {trace.id: trace for batch in store.traces(Selection(ids=shown.items)) for trace in batch}
-    judged = [with_feedback(traces[each], feedback) for each in shown.items if each in traces]
-    delivered = sum(id in query.ids[:DEFAULT_K] for query in judged)
-    these = "them" if shown.pages == 1 else f"the {len(judged)} below"
+    found = history(id, "", exhaustive, shown, _production_searches(store, shown.items), DEFAULT_K)
+    listed = found.appearances.items
+    delivered = sum(each.journey.cause in ("delivered", "uncredited") for each in listed)
+    these = "them" if shown.pages == 1 else f"the {len(listed)} below"
     summary = (
         f"It was a candidate in {counted(len(ids), 'production search', 'production searches')}{among}, "
         f"and reached the top {DEFAULT_K} in {delivered or 'none'} of {these}."
     )
-    return history(id, summary, exhaustive, shown, judged, DEFAULT_K)
+    return replace(found, summary=summary)
+
+
+def _production_searches(store: Store, ids: Sequence[str]) -> list[JudgedQuery]:
+    feedback = store.feedback(ids)
+    traces = {trace.id: trace for batch in store.traces(Selection(ids=tuple(ids))) for trace in batch}
+    return [with_feedback(traces[id], feedback.get(id, {}))[0] for id in ids if id in traces]
+
+
+def run_searches(store: Store, run: RunRecord, rows: Sequence[RunQuery]) -> list[JudgedQuery]:
+    return [with_all_keys(query, run) for query in judged_queries(store, rows)]
+
+
+def run_traces_with(store: Store, run: RunRecord, rows: Sequence[RunQuery], id: str) -> tuple[list[str], bool]:
+    """As `traces_with`, and by the run's own way of matching chunks to documents too. `rows` are the run's."""
+    forms, matching = stored_forms(id), Matching.of(run)
+    judgments = [judged_query(row, None).judgments for row in rows]
+    chunks = {chunk for each in judgments for chunk, key in each.aliases.items() if key in forms}
+    if matching.pattern:
+        keys = matching.keys((each, None) for each in ids_containing(store, id, run.id, NEWEST))
+        chunks.update(chunk for chunk, key in keys.items() if key == id)
+    traces, exhaustive = traces_with(store, [*forms, *chunks], run.id, NEWEST)
+    if not traces and not any(form in each.grades for each in judgments for form in forms):
+        _check_followable(id, run_searches(store, run, rows[:PAGE]))
+    return traces, exhaustive
+
+
+def _check_followable(id: str, searches: Sequence[JudgedQuery]) -> None:
+    """That no search names an id shows nothing if the searches have another name for its document."""
+    for query in searches:
+        if obstacle := why_unfollowed(query, id):
+            raise InputError(obstacle)
 
 
 def history(

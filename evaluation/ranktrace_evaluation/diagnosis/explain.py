@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from ranktrace.internal import InputError, Ranking, Trace
 from ranktrace_collector import Location, RunQuery, RunRecord, Selection, Store, open_store
+from ranktrace_evaluation.chunks import with_all_keys, with_feedback
 from ranktrace_evaluation.diagnosis.cuts import Margin, margin_of
 from ranktrace_evaluation.diagnosis.graph import Graph, size_of
 from ranktrace_evaluation.diagnosis.outcomes import (
@@ -19,8 +20,8 @@ from ranktrace_evaluation.diagnosis.outcomes import (
     headline,
 )
 from ranktrace_evaluation.formats import listing
-from ranktrace_evaluation.identifiers import every_id, stored_id, stored_query_id
-from ranktrace_evaluation.metrics import DEFAULT_K, Judgments, cutoff
+from ranktrace_evaluation.identifiers import any_hashed, every_id, known_ids, stored_id, stored_query_id, why_unmatched
+from ranktrace_evaluation.metrics import DEFAULT_K, cutoff
 from ranktrace_evaluation.runs import JudgedQuery, find_run, judged_queries, run_metrics
 
 
@@ -127,7 +128,7 @@ def find_query(store: Store, run: RunRecord, rows: Sequence[RunQuery], query_id:
     """`rows` are the run's."""
     wanted = query_id, stored_query_id(query_id)
     for query in judged_queries(store, [row for row in rows if row.query_id in wanted][:1]):
-        return query
+        return with_all_keys(query, run)
     ids = listing(row.query_id for row in rows)
     raise InputError(f"run {run.name!r} has no judged query {query_id!r}. Its queries: {ids}.")
 
@@ -142,13 +143,8 @@ def with_judgments(
     """A run's trace has the run's judgments, and comes with the run; any other has its feedback."""
     if run := next((record for record in (store.runs() if trace.run else ()) if record.id == trace.run), None):
         for query in judged_queries(store, [row for row in rows_of(run.id) if row.trace == trace.id]):
-            return query, run
-    return with_feedback(trace, store.feedback([trace.id])), None
-
-
-def with_feedback(trace: Trace, feedback: Mapping[str, Mapping[str, float]]) -> JudgedQuery:
-    error = trace.root.error if trace.root else None
-    return JudgedQuery(trace.query_id or "", trace, Judgments(feedback.get(trace.id, {})), error=error)
+            return with_all_keys(query, run), run
+    return with_feedback(trace, store.feedback([trace.id]).get(trace.id, {}))[0], None
 
 
 def cutoff_of(run: RunRecord | None) -> int:
@@ -174,7 +170,9 @@ def explanation(
         search, view = follow_one(query, doc, k)
         summary, views = view.account, [view]
         if view.id != doc:
-            notes.append(f"Ids are hashed in this trace: {doc} is {view.id}.")
+            notes.append(f"Ids are {'' if any_hashed([view.id]) else 'not '}hashed in this trace: {doc} is {view.id}.")
+        if chunks := chunks_of(view.id, query, search.graph):
+            notes.append(f"It is followed through its chunks, and has the rank of the best: {listing(chunks)}.")
     return Explanation(
         summary=summary,
         trace=trace.id if trace else None,
@@ -193,16 +191,32 @@ def explanation(
 
 
 def follow_one(query: JudgedQuery, doc: str, k: int) -> tuple[FollowedSearch, DocumentView]:
-    """Follow any document, judged or not, by the id that the user's code has for it."""
-    key, unmatched = stored_id(doc, {*query.judgments.grades, *every_id(query.trace)})
-    grade = query.judgments.grades.get(query.judgments.key(key))
-    if key in query.judgments.aliases:
-        # One chunk was asked for, not the document that it is judged under.
-        query = replace(query, judgments=replace(query.judgments, aliases={}))
-    search = follow(query, [key], k)
-    if unmatched:
-        return search, DocumentView(key, "unknown", diagnosis="unknown", grade=grade, account=unmatched)
+    """Follow any document or chunk, judged or not, by its hash or by the id that the user's code has for it."""
+    judgments = query.judgments
+    key = stored_id(doc, set(known_ids(query.trace, judgments))) or doc
+    grade = judgments.grades.get(judgments.key(key))
+    # Any other alias would hide a chunk that was asked for, or one that names the document as its parent.
+    own = {id: key for id, other in judgments.aliases.items() if other == key}
+    search = follow(replace(query, judgments=replace(judgments, aliases=own)), [key], k)
+    if obstacle := why_unfollowed(query, doc):
+        return search, DocumentView(key, "unknown", diagnosis="unknown", grade=grade, account=obstacle)
     return search, _document_view(search.outcomes[0], grade, search)
+
+
+def why_unfollowed(query: JudgedQuery, doc: str) -> str | None:
+    """A sentence, if the search does not name the document and may have had it even so."""
+    if stored_id(doc, set(known_ids(query.trace, query.judgments))):
+        return None
+    why = why_unmatched(doc, query.trace)
+    if why is None and query.keys_unknown:
+        why = "this run does not say which unjudged document a chunk is of. Give a chunk's id, or evaluate it again."
+    return why and f"Document {doc} cannot be followed by that id: {why}"
+
+
+def chunks_of(document: str, query: JudgedQuery, graph: Graph) -> tuple[str, ...]:
+    """The candidates that stood for a followed document, other than itself."""
+    ids = dict.fromkeys(every_id(query.trace))
+    return tuple(id for id in ids if id != document and graph.aliases.get(id) == document)
 
 
 def _document_view(outcome: DocumentOutcome, grade: float | None, search: FollowedSearch) -> DocumentView:

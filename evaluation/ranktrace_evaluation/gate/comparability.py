@@ -234,6 +234,12 @@ def _labels(old: Side, new: Side, pairs: Sequence[QueryPair]) -> Iterator[str]:
                 f"The runs were scored differently: {option.name} is {before} in the baseline and {after} in the "
                 "candidate. Evaluate both with the same options."
             )
+    if was.chunks and now.chunks and was.chunks != now.chunks:
+        one, other = (old, new) if was.chunks == "by_parent" else (new, old)
+        yield (
+            f"The runs were scored differently: chunks earn their parent's grade in the {one.role}, and not in the "
+            f"{other.role}. Evaluate both with --match-on and the field that names a chunk's document."
+        )
     reworded = [pair.id for pair in pairs if _reworded(pair)]
     same_ids = len(pairs) == len(old.run.queries) == len(new.run.queries)
     if was.query_hash and now.query_hash and was.query_hash != now.query_hash and (reworded or same_ids):

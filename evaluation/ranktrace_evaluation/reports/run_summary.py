@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 from ranktrace.internal import TEXT_KINDS
 from ranktrace_collector import RunQuery, RunRecord, Store
-from ranktrace_collector.queries import traces_with
-from ranktrace_evaluation.diagnosis.documents import NEWEST, DocumentHistory, history, paged
+from ranktrace_evaluation.diagnosis.documents import DocumentHistory, history, paged, run_searches, run_traces_with
 from ranktrace_evaluation.diagnosis.graph import RESULT
 from ranktrace_evaluation.diagnosis.outcomes import headline, miss
 from ranktrace_evaluation.formats import counted, queries
+from ranktrace_evaluation.identifiers import stored_forms
 from ranktrace_evaluation.metrics import Judgments, Metric, score_all
 from ranktrace_evaluation.reports.rows import ScoredQuery
 from ranktrace_evaluation.reports.summary import Evaluation, summarize_rows
@@ -226,11 +226,11 @@ def document_in_run(
     store: Store, run: RunSummary, rows: Sequence[RunQuery], id: str, page: int
 ) -> DocumentHistory | None:
     """`rows` are the run's. None if no operator returned the document, and no query has it as relevant."""
-    k = run.evaluation.k
-    traces, exhaustive = traces_with(store, id, run.record.id, NEWEST)
+    k, forms = run.evaluation.k, set(stored_forms(id))
+    traces, exhaustive = run_traces_with(store, run.record, rows, id)
     by_trace, by_query = {row.trace: row for row in rows}, {row.query_id: row for row in rows}
-    misses = {row.query_id: each.reason for row in run.queries for each in row.missed if each.id == id}
-    relevant = [*misses, *(row.query_id for row in run.queries if id in row.found)]
+    misses = {row.query_id: each.reason for row in run.queries for each in row.missed if each.id in forms}
+    relevant = [*misses, *(row.query_id for row in run.queries if not forms.isdisjoint(row.found))]
     met = [by_trace[trace].query_id for trace in reversed(traces) if trace in by_trace]
     if not relevant and not met:
         return None
@@ -240,5 +240,5 @@ def document_in_run(
         reached = len(relevant) - len(misses) or "none"
         summary = f"It is relevant to {queries(len(relevant))}, and reached the top {k} in {reached}{reasons}."
     shown = paged(list(dict.fromkeys([*relevant, *met])), page)
-    judged = list(judged_queries(store, [by_query[query] for query in shown.items]))
+    judged = run_searches(store, run.record, [by_query[query] for query in shown.items])
     return history(id, summary, exhaustive, shown, judged, k)

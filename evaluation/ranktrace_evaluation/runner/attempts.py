@@ -21,8 +21,9 @@ from typing import Any
 import numpy as np
 
 from ranktrace.internal import Session, Trace
+from ranktrace_evaluation.chunks import Matching
 from ranktrace_evaluation.retries import Retries
-from ranktrace_evaluation.runner.cases import Case, candidate_keys
+from ranktrace_evaluation.runner.cases import Case
 from ranktrace_evaluation.runner.target import Target
 from ranktrace_evaluation.runs import Execution, JudgedQuery, Options, model_usage
 
@@ -68,13 +69,13 @@ class QueryRunner:
         self._count = itertools.count()
 
     def __call__(self, case: Case) -> Attempt:
-        options = self._calls.options
+        matching = Matching(self._calls.options.match_on, self._calls.options.match_pattern)
         warmup = next(self._count) < self._calls.execution.warmup
         seed_generators(self._calls.seed, case.query.id)
-        candidates: list[tuple[str, Any]] | None = [] if options.match_on or options.match_pattern else None
+        candidates: list[tuple[str, Any]] | None = [] if matching.by_option else None
         trace = self._target.record(self._session, case.query, candidates=candidates)
         if candidates:
-            case = case.keyed(candidate_keys(candidates, options))
+            case = case.keyed(matching.keys(candidates))
         raised = trace.root.error if trace.root else None
         query = case.answered(trace, raised or (_UNREADABLE if trace.ranking is None else None))
         warmup = warmup or bool(model_usage(trace).get("cached"))  # A cached reply took none of a model's time.

@@ -7,16 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ranktrace.internal import MAX_CANDIDATES, InputError, Ranking, Trace, current_settings, field_of, ranking_trace
-from ranktrace_evaluation.datasets import (
-    Dataset,
-    Query,
-    aliases_from_field,
-    aliases_from_pattern,
-    document_ages,
-    fields,
-    read_corpus,
-)
+from ranktrace.internal import MAX_CANDIDATES, InputError, Ranking, Trace, current_settings, ranking_trace
+from ranktrace_evaluation.chunks import with_keys
+from ranktrace_evaluation.datasets import Dataset, Query, aliases_from_field, document_ages, read_corpus
 from ranktrace_evaluation.datasets.corpus import judged_key
 from ranktrace_evaluation.datasets.trec_run import TrecRanking, TrecRun
 from ranktrace_evaluation.files import digest
@@ -50,31 +43,8 @@ class Case:
             {redactor.identifier(id): change for id, change in self.stale.items()},
         )
 
-    def keyed(self, keys: Mapping[str, str]) -> Case:
-        """With those of the candidates' keys that bear on this query. What it knew already stands.
-
-        Every score leaves out `Judgments.ignored`, so the chunks of an excluded document are added to that.
-        """
-        plain = originals((*self.judgments.grades, *self.judgments.ignored), (*keys, *keys.values()))
-        grades = {plain.get(id, id) for id in self.judgments.grades}
-        aliases = {id: key for id, key in keys.items() if id != key and (key in grades or id in grades)}
-        excluded = {plain.get(id, id) for id in self.judgments.ignored}
-        ignored = self.judgments.ignored.union(id for id, key in keys.items() if key in excluded)
-        judgments = replace(self.judgments, aliases={**aliases, **self.judgments.aliases}, ignored=ignored)
-        return replace(self, judgments=judgments)
-
-
-def candidate_keys(candidates: Iterable[tuple[str, Any]], options: Options) -> dict[str, str]:
-    """The key that each candidate is judged under, where its id or its own fields tell."""
-    if options.match_pattern:
-        return aliases_from_pattern({id for id, _ in candidates}, options.match_pattern)
-    keys = {}
-    for id, item in candidates:
-        if item is not None and options.match_on and id not in keys:
-            # A blank or unreadable key leaves the candidate its own id.
-            with contextlib.suppress(Exception):
-                keys[id] = fields.identifier(field_of(item, options.match_on), "key")
-    return keys
+    def keyed(self, keys: Mapping[str, str], *, unjudged: bool = True) -> Case:
+        return replace(self, judgments=with_keys(self.judgments, keys, unjudged=unjudged))
 
 
 @dataclass(frozen=True)
@@ -83,6 +53,8 @@ class Workload:
     corpus_hash: str | None
     unverified: int
     """Pinned judgments that could not be checked."""
+    keys: Mapping[str, str]
+    """By id, the key that a field of the corpus gives each document. A candidate may not carry that field."""
 
 
 def approved(dataset: Dataset) -> Dataset:
@@ -138,7 +110,7 @@ def workload(dataset: Dataset, options: Options, limit: int | None = None, *, te
                 stale={id: state for id, state in states.items() if state in ("deleted", "edited")},
             )
         cases.append(case)
-    return Workload(cases, scan.hash if scan else None, unverified)
+    return Workload(cases, scan.hash if scan else None, unverified, scan.keys if scan and options.match_on else {})
 
 
 def _with_corpus_ids(dataset: Dataset, options: Options) -> Dataset:
@@ -171,7 +143,7 @@ def _ages(dataset: Dataset, keys: Mapping[str, str], *, needed: bool) -> dict[st
 
 
 class _CorpusScan:
-    """One pass over a corpus, which keeps only what is about the `wanted` keys."""
+    """One pass over a corpus, which keeps only what is about the `wanted` keys, and the keys that a field gives."""
 
     def __init__(self, dataset: Dataset, wanted: set[str], options: Options) -> None:
         assert dataset.corpus_source is not None
@@ -186,7 +158,7 @@ class _CorpusScan:
             total.add(id, content)
             if key in wanted:
                 self.contents.setdefault(key, {})[id] = content
-            if key != id and (key in wanted or id in wanted):
+            if key != id and (options.match_on or key in wanted or id in wanted):
                 self.keys[id] = key
         if options.match_on and not matched:
             aliases_from_field(dataset.corpus_source, options.match_on)  # Raises if no document has the field.

@@ -214,11 +214,6 @@ def live_setup(
     A query whose text can no longer be found, or has been edited since, is left out.
     """
     manifest = read_manifest(run.manifest)
-    if (manifest.options.match_on or manifest.options.match_pattern) and not manifest.corpus_hash:
-        raise InputError(
-            f"run {run.name!r} matches judgments on another key, which it knows only for the candidates it saw, so new "
-            "ones could not be scored. Evaluate it again with --corpus."
-        )
     original = manifest.model_labels.copy_of if manifest.model_labels else run.id
     try:
         note = json.loads(_note_path(original).read_text(encoding="utf-8"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -55,6 +55,10 @@ class RunWriter:
 
     def add(self, query: JudgedQuery) -> None:
         self._rows.append(to_row(query))
+        self.add_trace(query)
+
+    def add_trace(self, query: JudgedQuery) -> None:
+        """For a query whose row is given to `publish`."""
         if query.trace is not None:
             self._traces.append(query.trace)
             self._bytes += _size(query.trace)
@@ -65,7 +69,8 @@ class RunWriter:
             else:
                 self._write(batch)
 
-    def publish(self, name: str, manifest: Mapping[str, Any]) -> None:
+    def publish(self, name: str, manifest: Mapping[str, Any], rows: Iterable[RunQuery] = ()) -> None:
+        self._rows += rows
         self._write(self._batch(), RunRecord(self.run, name, time.time_ns(), manifest))
         self._unpublished = False
 

@@ -42,7 +42,7 @@ class ReplayCheckpoint:
             ReplayAnswer(label, None if ids is None else Ranking(ids), reason, {Assumption(*a) for a in assumes}, sizes)
             for label, ids, reason, assumes, sizes in saved["answers"]
         ]
-        return Observation(answers, saved["baseline"], saved["drift"])
+        return Observation(answers, saved["baseline"], saved["drift"], saved.get("keys", {}))
 
     def add(self, case: str, seen: Observation) -> None:
         self._pending[case] = seen
@@ -54,7 +54,7 @@ class ReplayCheckpoint:
             body = {}
             for case, seen in self._pending.items():
                 answers = [(a.label, a.ids, a.reason, sorted(a.assumes), a.sizes) for a in seen.answers]
-                body[case] = {"answers": answers, "baseline": seen.baseline, "drift": seen.drift}
+                body[case] = {"answers": answers, "baseline": seen.baseline, "drift": seen.drift, "keys": seen.keys}
             learned = [each for seen in self._pending.values() for each in seen.learned]
             key = f"{self._fingerprint.cite()}:{next(iter(body))}"
             self._traces.keep([Result(self._traces.scope, self.kind, key, body)], learned)

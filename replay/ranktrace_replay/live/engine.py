@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ranktrace import rules
-from ranktrace.internal import PIPELINE, Call, InputError, Ranking, Session, Trace
+from ranktrace.internal import PIPELINE, Call, InputError, Ranking, Session, Trace, current_settings
 from ranktrace_collector import Learned
+from ranktrace_evaluation.chunks import parent_keys
 from ranktrace_evaluation.datasets import Query, Source
-from ranktrace_evaluation.identifiers import named_as_recorded
+from ranktrace_evaluation.identifiers import known_ids, named_as_recorded
 from ranktrace_evaluation.runner.target import Reference, Target, live_setup
 from ranktrace_evaluation.runs import load_run, size
 from ranktrace_replay import partial_ranking
@@ -30,6 +31,7 @@ class LiveSearch(NamedTuple):
     contexts: Mapping[str, Hashable]
     by_rule: set[str]
     refusal: str | None
+    keys: Mapping[str, str]
 
 
 def alike(a: Ranking | None, b: Ranking | None) -> bool:
@@ -204,6 +206,8 @@ class Observation:
     """The unchanged run's ranking, if there was one."""
     drift: str | None = None
     """The first call at which it differed from the record."""
+    keys: dict[str, str] = field(default_factory=dict)
+    """The id that each chunk of the live rankings is judged under. The record may never have had that chunk."""
     unsteady: str | None = None
     """The first call that differed between two unchanged runs."""
     learned: list[Learned] = field(default_factory=list)
@@ -255,6 +259,7 @@ class LiveEngine:
             return not_run(changes, baseline.refusal)
         ranking = baseline.trace.ranking
         seen = Observation([], ranking.ids if ranking else [], drift(trace, baseline.trace), work=state.work)
+        seen.keys |= baseline.keys
         if audit:
             seen.unsteady = drift(baseline.trace, self._run(case, query, state, Change(), audit).trace)
         steady = seen.drift is None and seen.unsteady is None and trace.whole and ranking is not None
@@ -266,6 +271,7 @@ class LiveEngine:
                 continue
             run = self._run(case, query, state, change, audit)
             seen.answers.append(_answer(run, baseline.trace))
+            seen.keys |= run.keys
             if checker is None or run.refusal is not None:
                 continue
             broken = dict(checker.broken_by(run))
@@ -284,7 +290,8 @@ class LiveEngine:
     def _run(self, case: ReplayCase, query: Query, state: QueryState, change: Change, audit: bool) -> LiveSearch:
         interceptor = ReplayInterceptor(state, change, reuse=not audit)
         self.session.strays.clear()
-        trace = self.target.record(self.session, query, interceptor=interceptor)
+        candidates: list[tuple[str, Any]] | None = [] if case.matching.by_option else None
+        trace = self.target.record(self.session, query, interceptor=interceptor, candidates=candidates)
         trace = named_as_recorded(trace, case.trace, case.judgments)
         refusal = interceptor.refusal
         if interceptor.unfinished and refusal is None:
@@ -296,7 +303,20 @@ class LiveEngine:
             for call in trace.calls:
                 if call.name in interceptor.replaced and call.position not in used:
                     refusal = refusal or ignored_output(call.name)
-        return LiveSearch(change, trace, interceptor.contexts, interceptor.by_rule, refusal)
+        keys = _keys(case, trace, candidates or [])
+        return LiveSearch(change, trace, interceptor.contexts, interceptor.by_rule, refusal, keys)
+
+
+def _keys(case: ReplayCase, live: Trace, candidates: list[tuple[str, Any]]) -> dict[str, str]:
+    """For the final ranking of a live search, with ids as the record has them."""
+    if case.judgments is None or live.ranking is None:
+        return {}
+    keys = parent_keys(live, case.judgments) if case.matching.parents else {}
+    if raw := case.matching.keys(candidates):
+        known, safe = set(known_ids(case.trace, case.judgments)), current_settings().redactor.identifier
+        stored = {id: id if id in known else safe(id) for id in (*raw, *raw.values())}
+        keys = {stored[id]: stored[key] for id, key in raw.items()}
+    return {id: keys[id] for id in live.ranking.ids if id in keys}
 
 
 def _is_remote(call: str, facts: Facts) -> bool:

@@ -27,7 +27,8 @@ def limits(ranking: PartialRanking, metrics: Sequence[Metric], judgments: Judgme
     if judgments.ignored:
         counted = filtered(ranking, [entry.id not in judgments.ignored for entry in ranking.entries])
     keys = [judgments.key(entry.id) for entry in counted.entries]
-    repeats = len(set(keys)) < len(keys)
+    judged = [key for key in keys if key in judgments.grades]
+    repeats = len(set(judged)) < len(judged) or len({entry.id for entry in counted.entries}) < len(keys)
     if (repeats or not ranking.tight or any(map(_is_share, metrics))) and (listed := completions(ranking)):
         values = [[metric.score(ids, judgments) for ids in listed] for metric in metrics]
         return [(min(column), max(column)) for column in values]

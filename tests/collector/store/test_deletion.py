@@ -95,6 +95,35 @@ def test_the_spool_loses_only_what_is_deleted(db, tmp_path, by_document):
         assert stored(store) == [waiting, aside]
 
 
+def chunked(parents, *, named=True):
+    documents = {id: {"parent": parent} for id, parent in parents.items()}
+    return search(lane=Ranking(list(parents)))._replace(documents=documents if named else None)
+
+
+def test_a_document_goes_with_every_trace_that_holds_its_chunks(place, tmp_path):
+    gone = [
+        chunked({"ERASE-é#1": "ERASE-é", "first": "ERASE-é", "7": "ERASE-é"}),
+        chunked({"ERASE-é#1": ""}, named=False),
+        chunked({"opaque": "ERASE-é"}),
+    ]
+    kept = [chunked({"first": "other"}), chunked({"7": ""}, named=False)]
+    with open_store(place, create=True) as store:
+        put(store, *gone, *kept, Feedback("1", kept[0].id, "ERASE-é#1", "click", 1.0, 1))
+        store.add_learned([Learned(kept[0].id, "top", ["ERASE-é#1"], [], None)])
+        assert store.delete(Deletion(documents=("ERASE-é",))).traces == 3
+        assert (holders(tmp_path), stored(store)) == ([], sorted(kept))
+
+
+def test_a_spooled_chunk_goes_with_its_document(db, tmp_path):
+    with open_store(db, create=True) as store:
+        put(store, chunked({"ERASE#1": ""}, named=False))
+        spool(db, chunked({"ERASE#1": "ERASE"}), chunked({"2": "ERASE"}), kept := chunked({"3": "other"}))
+        assert store.delete(Deletion(documents=("ERASE",))).traces == 3
+    assert holders(tmp_path) == []
+    with open_store(db) as store:
+        assert stored(store) == [kept]
+
+
 def test_a_document_that_a_run_only_ignores_counts_as_judged(db):
     with open_store(db, create=True) as store:
         details = {"ignored": ["é-doc"], "timing_ms": {"rerank": 1}}

@@ -1,0 +1,116 @@
+"""Chunks and their documents: the id that a candidate is judged under, where that is not its own."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ranktrace.internal import Trace, field_of
+from ranktrace_collector import RunRecord
+from ranktrace_evaluation.datasets import aliases_from_pattern, fields
+from ranktrace_evaluation.identifiers import any_hashed, every_id, originals
+from ranktrace_evaluation.metrics import Judgments
+from ranktrace_evaluation.runs import ChunkScoring, JudgedQuery
+
+
+@dataclass(frozen=True)
+class Matching:
+    """How a candidate's document is found: by a field, by a pattern over its id, or else by the parent it names."""
+
+    field: str | None = None
+    pattern: str | None = None
+    parents: bool = False
+
+    @classmethod
+    def of(cls, run: RunRecord) -> Matching:
+        options = run.manifest.get("options", {})
+        given = cls(options.get("match_on"), options.get("match_pattern"))
+        return replace(given, parents=not given.by_option and run.manifest.get("chunks") != "by_id")
+
+    @property
+    def by_option(self) -> bool:
+        return bool(self.field or self.pattern)
+
+    def keys(self, candidates: Iterable[tuple[str, Any]]) -> dict[str, str]:
+        """From raw ids and the application's objects, the key that the field or the pattern gives each."""
+        if self.pattern:
+            return aliases_from_pattern({id for id, _ in candidates}, self.pattern)
+        keys = {}
+        for id, item in candidates:
+            if item is not None and self.field and id not in keys:
+                # A blank or unreadable key leaves the candidate its own id.
+                with contextlib.suppress(Exception):
+                    keys[id] = fields.identifier(field_of(item, self.field), "key")
+        return keys
+
+
+def with_keys(judgments: Judgments, keys: Mapping[str, str], *, unjudged: bool = True) -> Judgments:
+    """With candidates judged under these keys. The aliases that it has already stand.
+
+    The chunks of an `unjudged` document change no score, and are kept so that it can be followed. Every score leaves
+    out `Judgments.ignored`, so the chunks of an excluded document are added to that.
+    """
+    plain = originals((*judgments.grades, *judgments.ignored), (*keys, *keys.values()))
+    grades = {plain.get(id, id) for id in judgments.grades}
+    aliases = {id: key for id, key in keys.items() if id != key and (unjudged or key in grades or id in grades)}
+    excluded = {plain.get(id, id) for id in judgments.ignored}
+    ignored = judgments.ignored.union(id for id, key in keys.items() if key in excluded)
+    return replace(judgments, aliases={**aliases, **judgments.aliases}, ignored=ignored)
+
+
+def parent_keys(trace: Trace | None, judgments: Judgments) -> dict[str, str]:
+    """The parents of the trace's chunks. A chunk that is judged itself keeps its own grade."""
+    return {id: parent for id, parent in trace.parents.items() if id not in judgments.grades} if trace else {}
+
+
+class ChunkEvidence:
+    """Whether to judge chunks under their parents, from all the searches of a run.
+
+    A parent may also be a thread's first post or a product's family, whose children must not earn its grade. So where
+    judgments name the returned ids themselves, no score is changed.
+    """
+
+    def __init__(self) -> None:
+        self._parent_judged = self._id_returned = False
+        self.returned: tuple[str, str] | None = None
+        """A chunk in a final ranking whose parent is judged or excluded, and that parent."""
+
+    def add(self, query: JudgedQuery) -> None:
+        grades, ignored = query.judgments.grades, query.judgments.ignored
+        self._id_returned = self._id_returned or not grades.keys().isdisjoint(query.ids)
+        parents = parent_keys(query.trace, query.judgments)
+        if judged := {id: parent for id, parent in parents.items() if parent in grades or parent in ignored}:
+            self._parent_judged = True
+            self.returned = self.returned or next(((id, judged[id]) for id in query.ids if id in judged), None)
+
+    @property
+    def scoring(self) -> ChunkScoring | None:
+        if not self._parent_judged:
+            return None
+        return "by_id" if self._id_returned and self.returned else "by_parent"
+
+
+def with_feedback(trace: Trace, grades: Mapping[str, float]) -> tuple[JudgedQuery, Matching]:
+    """A production search, judged as a run of that one query would be."""
+    query = JudgedQuery(trace.query_id or "", trace, Judgments(grades), error=trace.root.error if trace.root else None)
+    (evidence := ChunkEvidence()).add(query)
+    return by_parent(query) if evidence.scoring == "by_parent" else query, Matching(parents=evidence.scoring != "by_id")
+
+
+def by_parent(query: JudgedQuery) -> JudgedQuery:
+    keys = parent_keys(query.trace, query.judgments)
+    return replace(query, judgments=with_keys(query.judgments, keys)) if keys else query
+
+
+def with_all_keys(query: JudgedQuery, run: RunRecord) -> JudgedQuery:
+    """For following any document. Some runs, such as a TREC run, store the keys of judged documents only."""
+    matching, judgments = Matching.of(run), query.judgments
+    if not matching.by_option:
+        return query
+    unkeyed = set(every_id(query.trace)).difference(judgments.aliases)
+    stored = any(key not in judgments.grades for key in judgments.aliases.values())
+    lost = not stored and bool(unkeyed if matching.field else any_hashed(unkeyed))
+    keys = matching.keys((id, None) for id in unkeyed if not any_hashed([id]))
+    return replace(query, judgments=replace(judgments, aliases={**keys, **judgments.aliases}), keys_unknown=lost)
