@@ -10,6 +10,8 @@ import ranktrace as rt
 from ranktrace import _health
 from tests.sdk.capture_support import calls, traces  # noqa: F401
 
+# ruff: noqa: F811
+
 HITS = [{"id": id, "text": f"all about {id}", "score": score} for id, score in zip("abc", (3.0, 2.0, 1.0), strict=True)]
 find = rt.operator("retrieve", name="find")(lambda query: [dict(hit) for hit in HITS])
 GIVEN = {

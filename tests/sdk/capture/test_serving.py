@@ -17,6 +17,8 @@ from ranktrace._capture.search import generator_blocks
 from ranktrace._capture.session import Session
 from tests.sdk.capture_support import calls, edges, settings, traces  # noqa: F401
 
+# ruff: noqa: F811
+
 find = rt.operator("retrieve", name="find")(
     lambda query: [{"id": f"{query}{n}", "text": f"on {query} {n}"} for n in "123"]
 )
