@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import NamedTuple
 
-from ranktrace.internal import PIPELINE, TEXT_KINDS, Argument, Call, Input, Trace
+from ranktrace.internal import PIPELINE, POSITIONS, SCORES, TEXT_KINDS, TEXTS, Argument, Call, Input, Trace
 from ranktrace.rules import Rule, from_json, has_new_scores, joined, lanes_of, recorded
 from ranktrace_collector import Learned
 from ranktrace_replay.rule_table import ContradictionError, KnownScores, check
@@ -25,6 +25,8 @@ ROOT = ""
 RESULT = -1
 """The slot of the list that a call returns from the operators inside it."""
 _REMEMBERED_SHAPES = 512
+WITHOUT_IDS = frozenset({POSITIONS, SCORES, TEXTS})
+"""The shapes of lists that are recorded under the ids of another."""
 
 Slot = tuple[str, int]
 
@@ -155,9 +157,11 @@ class PipelineProfile:
             for slot, edge in edges(call):
                 self._add_edge((name, slot), edge, feeds, names)
                 for source in edge.sources:
-                    self.operators[calls[source].operator].readers.add(
-                        (ROOT if call is root else call.operator, edge.match)
-                    )
+                    readers = self.operators[calls[source].operator].readers
+                    readers.add((ROOT if call is root else call.operator, edge.match))
+                    if call is root:  # The code that writes a prompt looks inside the candidates.
+                        later = (other for other in calls[source + 1 :] if other.kind == "generate")
+                        readers.update((other.operator, "untraced") for other in later if not other.received)
             signature = (len(wiring.inputs), *sorted(argument.name for argument in wiring.arguments))
             if call is not root and self.signatures.setdefault((graph, name), signature) != signature:
                 self.irregular.add(name)
@@ -352,6 +356,13 @@ class Facts:
             return f"{name} returns some of its inputs and not others, so its removal has no one meaning; {remedy}"
         if not record.lanes:
             return f"{name} was given no list of candidates that could stand in for its output; {remedy}"
+        if record.shapes_out & {POSITIONS, SCORES}:
+            return (
+                f"{name} answers with positions or scores, so its inputs cannot stand in for its output; give {name} "
+                "a bypass= function that answers in the same form and leaves its input as it is, and use --live"
+            )
+        if (record.shapes_in | record.shapes_out) & {TEXTS}:
+            return f"{name} works on the candidates' texts, so its inputs may not stand in for its output; {remedy}"
         if _stands_in(record.shapes_in, record.shapes_out) or self._shape_is_free(name, set()):
             return Removal.INPUTS
         given, returned = (

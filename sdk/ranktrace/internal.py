@@ -8,6 +8,7 @@ from ranktrace._capture.arguments import Held, names_query, query_in, receive
 from ranktrace._capture.context import Stop
 from ranktrace._capture.decorators import traced_operator
 from ranktrace._capture.finalize import given_query
+from ranktrace._capture.positions import POSITIONS, SCORES, TEXTS
 from ranktrace._capture.recorder import admit
 from ranktrace._capture.search import (
     ActiveCall,

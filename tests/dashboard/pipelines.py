@@ -12,10 +12,10 @@ MARKUP = '</script></title><img src=x onerror="window.injected=1"><b id="injecte
 
 
 @contextlib.contextmanager
-def recording(service):
+def recording(service, **redaction):
     """The traces of the searches made inside, with their documents' text."""
     traces = []
-    settings = _settings.Settings(service, traces.append, redactor=Redactor(rt.Redaction(snippets=200)))
+    settings = _settings.Settings(service, traces.append, redactor=Redactor(rt.Redaction(snippets=200, **redaction)))
     with mock.patch.object(_settings, "settings", settings):
         yield traces
 

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import queue
 import random
 import threading
 import time
@@ -171,15 +172,20 @@ def test_async_and_generator_callables():
         assert evaluate(target, dataset=labelled(q1=["b"])).metrics["mrr@10"] == 0.5
 
 
-def test_an_operator_in_a_bare_thread_is_reported():
-    def threaded(query):
-        hits = []
-        thread = threading.Thread(target=lambda: hits.extend(lane(query)))
+def test_only_an_operator_in_a_thread_that_the_search_did_not_start_is_reported():
+    def in_thread(query):
+        thread = threading.Thread(target=lambda: found.put(lane(query)))
         thread.start()
-        thread.join()
-        return hits
+        return found.get()
 
-    assert "copy_context" in evaluate(threaded, dataset=labelled(q1=["a"])).warnings[0]
+    def in_worker(query):
+        asked.put(query)
+        return found.get()
+
+    asked, found = queue.SimpleQueue(), queue.SimpleQueue()
+    threading.Thread(target=lambda: found.put(lane(asked.get())), daemon=True).start()
+    assert evaluate(in_thread, dataset=labelled(q1=["a"])).warnings == ()
+    assert "copy_context" in evaluate(in_worker, dataset=labelled(q1=["a"])).warnings[0]
 
 
 def test_an_interrupted_run_leaves_nothing_and_the_store_is_free_meanwhile(monkeypatch):

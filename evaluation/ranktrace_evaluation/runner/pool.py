@@ -49,8 +49,8 @@ class CallerPool:
         if strays := [name for names in self.strays for name in names]:
             yield (
                 f"{counted(len(strays), 'operator call')} ({listing(strays, 3)}) ran outside the search's "
-                "trace, so their work shows as untraced. A bare thread needs "
-                "`threading.Thread(target=contextvars.copy_context().run, args=(function, ...))`."
+                "trace, so their work shows as untraced. A worker thread that serves many searches must be given each "
+                "task in its search's context, as `functools.partial(contextvars.copy_context().run, task)`."
             )
         if abandoned := sum(each.abandoned for each in self.callers if isinstance(each, ThreadWithTimeout)):
             yield (

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ranktrace import rules
-from ranktrace.internal import PIPELINE, Call, InputError, Ranking, Session, Trace, current_settings
+from ranktrace.internal import PIPELINE, TEXT_KINDS, TEXTS, Call, InputError, Ranking, Session, Trace, current_settings
 from ranktrace_collector import Learned
 from ranktrace_evaluation.chunks import parent_keys
 from ranktrace_evaluation.datasets import Query, Source
@@ -19,7 +19,7 @@ from ranktrace_evaluation.runs import load_run, size
 from ranktrace_replay import partial_ranking
 from ranktrace_replay.change import Change
 from ranktrace_replay.live.interceptor import QueryState, ReplayInterceptor, ignored_output
-from ranktrace_replay.offline.engine import IMPORTED, ReplayAnswer, refused, replay_trace
+from ranktrace_replay.offline.engine import IMPORTED, ReplayAnswer, refused, replay_trace, unmatched
 from ranktrace_replay.pipeline_profile import RESULT, ROOT, Assumption, Facts, edges
 from ranktrace_replay.rule_table import ContradictionError, KnownScores, check, close, observed
 from ranktrace_replay.source import ReplayCase, TraceSource, opened
@@ -42,11 +42,25 @@ def alike(a: Ranking | None, b: Ranking | None) -> bool:
     )
 
 
-def _up_to_answer(trace: Trace) -> dict[str, Call]:
+def closing_generate(trace: Trace) -> str | None:
+    """The call at which a search may stop, since its ranking is settled by then."""
+    if answer := next((call for call in trace.calls if "answer" in call.wiring.flags), None):
+        return answer.name
+    own = [call for call in trace.calls if call.wiring.parent == PIPELINE]
+    last = max((call.position for call in own if call.kind not in TEXT_KINDS and call.error is None), default=None)
+    if last is None or trace.root is None or (result := trace.root.wiring.result) is None:
+        return None
+    closing = [call.name for call in own if call.position > last and call.kind == "generate"]
+    # The ranking is the last list, or was read from the one prompt. Any other was made after the answer.
+    settled = (result.match == "same" and last in result.sources) or (result.shape == TEXTS and len(closing) == 1)
+    return closing[0] if closing and settled else None
+
+
+def _up_to_answer(trace: Trace, closing: str | None) -> dict[str, Call]:
     """A live search may stop at its generator, whose text is no part of the ranking."""
     calls: dict[str, Call] = {}
     for call in trace.calls:
-        if "answer" in call.wiring.flags:
+        if call.name == closing or "answer" in call.wiring.flags:
             inside = {call.position}
             for other in reversed(trace.calls[: call.position]):
                 if other.wiring.parent in inside:
@@ -59,7 +73,7 @@ def _up_to_answer(trace: Trace) -> dict[str, Call]:
 
 def drift(recorded: Trace, live: Trace) -> str | None:
     """The first call at which two runs of one search differ, in order or in scores beyond the tolerance."""
-    old, new = _up_to_answer(recorded), _up_to_answer(live)
+    old, new = (_up_to_answer(trace, closing_generate(recorded)) for trace in (recorded, live))
     for name in {**old, **new}:
         a, b = old.get(name), new.get(name)
         if a is None or b is None or not alike(a.output, b.output):
@@ -70,19 +84,27 @@ def drift(recorded: Trace, live: Trace) -> str | None:
     return None if alike(recorded.ranking, live.ranking) else recorded.pipeline
 
 
+def _ranked_after_answer(recorded: Trace, stopped: Trace) -> bool:
+    """Whether a search that was stopped at its prompt did as recorded, and yet has another ranking."""
+    if any("answer" in call.wiring.flags for call in recorded.calls) or alike(recorded.ranking, stopped.ranking):
+        return False
+    return drift(recorded, stopped._replace(root=recorded.root)) is None
+
+
 class AssumptionChecker:
     """Checks the variants of one search whose unchanged run matched its record."""
 
     def __init__(self, recorded: Trace, baseline: LiveSearch, facts: Facts, learned: list[Learned]) -> None:
         self._recorded, self._baseline, self._facts = recorded, baseline, facts
-        self._old = _up_to_answer(recorded)
+        self._closing = closing_generate(recorded)
+        self._old = _up_to_answer(recorded, self._closing)
         self._learned_before = learned
         self._known_scores: dict[str, KnownScores] = {}
         self.learned: list[Learned] = []
 
     def broken_by(self, run: LiveSearch) -> Iterator[tuple[Assumption, str]]:
         """Learn the run's new scores and verdicts, and yield each assumption that it breaks, with how."""
-        trace, calls = run.trace, _up_to_answer(run.trace)
+        trace, calls = run.trace, _up_to_answer(run.trace, self._closing)
         where = f"in a live run {run.change}"
         changed = [
             n
@@ -246,15 +268,18 @@ class LiveEngine:
         if query is None:
             reason = "its query was redacted, and the raw text cannot be found; give --queries with a file that has it"
             return not_run(changes, reason)
+        stop_at = None if self.generate else closing_generate(trace)
         for call in trace.calls:
             flags = call.wiring.flags
             if "side_effects" in flags and "remote" in flags:
                 return not_run(changes, f"{call.name} has side effects, and its service would run it again")
-            if "side_effects" in flags and "bypass" not in flags and (self.generate or "answer" not in flags):
+            if "side_effects" in flags and "bypass" not in flags and call.name != stop_at:
                 return not_run(changes, f"{call.name} has side effects, so it is not run again; give it a bypass=")
-        answer = next((call.name for call in trace.calls if "answer" in call.wiring.flags), None)
-        state = QueryState(facts, None if self.generate else answer)
+        state = QueryState(facts, stop_at)
         baseline = self._run(case, query, state, Change(), audit)
+        if stop_at is not None and _ranked_after_answer(trace, baseline.trace):
+            state.stop_at = None
+            baseline = self._run(case, query, state, Change(), audit)
         if baseline.refusal is not None:
             return not_run(changes, baseline.refusal)
         ranking = baseline.trace.ranking
@@ -297,7 +322,9 @@ class LiveEngine:
         if interceptor.unfinished and refusal is None:
             refusal = f"{min(interceptor.unfinished)} is a block that ended before its output(); make it a function"
         if strays := change.operators.intersection(self.session.strays):
-            refusal = f"{min(strays)} ran outside the search; start its thread with contextvars.copy_context().run"
+            refusal = (
+                f"{min(strays)} ran outside the search; give its worker the task in contextvars.copy_context().run"
+            )
         if interceptor.replaced and trace.root is not None and trace.root.error is None:
             used = {s for call in (*trace.calls, trace.root) for _, edge in edges(call) for s in edge.sources}
             for call in trace.calls:
@@ -336,6 +363,8 @@ def _answer(run: LiveSearch, baseline: Trace) -> ReplayAnswer:
     assumes = {Assumption("reuse"), *(Assumption("stand_in", name) for name in run.by_rule)}
     if trace.ranking is not None:
         return ReplayAnswer("observed", Ranking(trace.ranking.ids), None, assumes, sizes)
+    if unsure := [call.name for call in trace.calls if "unsure" in call.wiring.flags and call.output is None]:
+        return refused(unmatched(unsure[0]))
     error = (trace.root and trace.root.error) or "it returned no readable ranking"
     if baseline.ranking is None:
         return ReplayAnswer("observed", Ranking([]), "the search fails with or without the change", assumes)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
+import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +15,7 @@ from ranktrace import ops, rules
 from ranktrace.internal import ActiveCall, Held, Received, Spec, Stop, given_query, is_lazy, shapes
 from ranktrace_replay.change import Change, divide_settings
 from ranktrace_replay.live.memo import Memo, ReturnKind, Undo, as_return_kind, declared_return_kind, return_kind_of
-from ranktrace_replay.pipeline_profile import ROOT, Assumption, Facts, Removal
+from ranktrace_replay.pipeline_profile import ROOT, WITHOUT_IDS, Assumption, Facts, Removal
 
 
 @dataclass
@@ -36,6 +38,7 @@ class ReplayInterceptor:
 
     def __init__(self, state: QueryState, change: Change, *, reuse: bool = True) -> None:
         self._state, self._change, self._reuse = state, change, reuse
+        self._thread = threading.current_thread()
         self._counts: Counter[str] = Counter()
         self._undo: dict[str, Undo] = {}
         """A block still runs when it is removed or changed, and may alter its inputs in place."""
@@ -66,7 +69,31 @@ class ReplayInterceptor:
         name = spec.name if self._counts[spec.name] == 1 else f"{spec.name}#{self._counts[spec.name]}"
         return self._settings(spec, name, bound)[0]
 
+    def _can_stop(self) -> bool:
+        """Whether an exception raised here reaches the search, which would wait for ever for a bare thread."""
+        thread = threading.current_thread()
+        pooled = getattr(getattr(thread, "_target", None), "__module__", None) == "concurrent.futures.thread"
+        return thread is self._thread or pooled or asyncio._get_running_loop() is not None
+
     def function(self, call: ActiveCall, function: Callable[..., Any] | None) -> Any:
+        if self._can_stop() or "side_effects" in call.spec.flags:
+            return self._replacement(call, function)
+        try:
+            replacement = self._replacement(call, function)
+        except Stop:
+            return function
+        if function is None:
+            return None
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return replacement(*args, **kwargs)
+            except Stop:
+                return function(*args, **kwargs)
+
+        return run
+
+    def _replacement(self, call: ActiveCall, function: Callable[..., Any] | None) -> Any:
         state, spec = self._state, call.spec
         limit = rules.arguments_of(spec.rule).get("limit", "") if spec.rule else ""
         self.contexts[call.name] = state.memo.context(call, [limit])
@@ -77,7 +104,8 @@ class ReplayInterceptor:
         if call.name == state.stop_at:
             if removed and isinstance(refusal := state.facts.removals[spec.name], str):
                 raise self._refuse(refusal)
-            return self._stopping(call, function)
+            if self._can_stop():
+                return self._stopping(call, function)
         if "side_effects" in spec.flags and (function is None or not (removed or spec.bypass)):
             raise self._refuse(f"{call.name} has side effects, so it is not run again; give it a bypass= function")
         arguments, fixed = self._settings(spec, call.name, call.arguments)
@@ -190,6 +218,7 @@ class ReplayInterceptor:
         record = facts.operators[spec.name]
         usable = spec.rule is not None and spec.rule.computable and spec.name not in facts.distrust
         fits = record.shapes_in <= record.shapes_out | {"list:"} and not any(received.reader for received in lists)
+        fits = fits and WITHOUT_IDS.isdisjoint(record.shapes_out)
         # A fusion may follow its rule and yet hand on the scores that its candidates came with.
         scores_alike = record.scores_follow or record.rescores or record.shapes_out <= {"list:", "list:id"}
         if spec.rule is None or not (usable and fits and scores_alike) or spec.name in self._state.mutates_inputs:

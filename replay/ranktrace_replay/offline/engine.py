@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from ranktrace import rules
-from ranktrace.internal import PIPELINE, Call, Input, Ranking, Trace
+from ranktrace.internal import PIPELINE, SCORES, Call, Input, Ranking, Trace
 from ranktrace_collector import Learned
 from ranktrace_replay import rule_table
 from ranktrace_replay.change import Change, divide_settings
@@ -42,6 +42,10 @@ class ReplayAnswer:
 
 def refused(reason: str) -> ReplayAnswer:
     return ReplayAnswer("not_replayable", reason=reason)
+
+
+def unmatched(call: str) -> str:
+    return f"the record does not show which of its inputs {call} returned; give it a candidates= function"
 
 
 class Unknown(NamedTuple):
@@ -136,6 +140,8 @@ class _OfflineReplay:
             return inputs
         if inputs is None and not settings and not inside:
             return None
+        if "unsure" in wiring.flags:
+            return Unknown(f"{unmatched(name)}, or {_LIVE}")
         if not call.complete:
             return Unknown(f"{name} failed, or its lists are not recorded in full; {_LIVE}")
         if inputs is not None:
@@ -186,6 +192,8 @@ class _OfflineReplay:
             return Unknown(f"only a real search shows what bypassing {call.name} does; {_LIVE}")
         if call.error is not None:
             return Unknown(f"{call.name} failed, so the search would go another way without it; {_LIVE}")
+        if "unsure" in call.wiring.flags:
+            return Unknown(f"{unmatched(call.name)}, or {_LIVE}")
         if removal is Removal.QUERY:
             return self._disturbed(call) if "echo" in call.wiring.flags else Unknown("its query is restored")
         if removal is Removal.NOTHING:
@@ -279,6 +287,9 @@ class _OfflineReplay:
         arguments = {key: value for key, value in arguments.items() if key not in values or values[key] != value}
         if inputs is None and not arguments and not fixed:
             return None
+        if wiring.shape == SCORES and call.kind != "filter":
+            # No rule describes the scores and the sort together, as the sort is the caller's.
+            return Unknown(f"{name} only scores, and other code sorts; build both with rt.ops.rescore, or {_LIVE}")
         if wiring.rule is None:
             what = "a new input" if inputs is not None else f"another `{min(arguments)}`"
             if call.kind in ("rewrite", "route", "expand"):  # No rule describes these.

@@ -212,6 +212,13 @@ def test_a_deleted_search_leaves_no_part_behind(anywhere, sent):
         assert [batch.num_rows for _, batch in store.dump(["spans", "staged"])] == [0, 0]
 
 
+def test_a_parent_that_one_service_saw_survives_the_other_s_snippet(db, sent):
+    search("q")
+    said = {"front": {"text": "words"}, "back": {"parent": "manual"}}
+    [trace] = stored(db, [each._replace(documents={"d1": said[each.service]}) for each in sent])
+    assert trace.documents == {"d1": {"text": "words", "parent": "manual"}}
+
+
 def test_three_hops(anywhere, sent):
     with rt.trace("search", query="q") as block:
         block.output(fetch("q", "/onward"))
