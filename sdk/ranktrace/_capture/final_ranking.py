@@ -145,7 +145,9 @@ def _is_text(root: ActiveCall, calls: Sequence[ActiveCall]) -> bool:
     pieces = root.seen.ids
     if any(call.seen is not None and pieces[0] in call.seen.ids for call in calls):
         return False
-    if root.stream is not None and any(piece != piece.strip() for piece in pieces):
+    # Ids may have spaces, but then an operator has returned them.
+    listed = any(call.seen for call in calls)
+    if root.stream is not None and any(piece != piece.strip() or (listed and " " in piece) for piece in pieces):
         return True
     answers = [call.text for call in calls if call.spec.kind == "generate" and type(call.text) is str]
     return any(text in pieces or all(piece in text for piece in pieces) for text in answers)

@@ -21,7 +21,7 @@ from ranktrace._capture.decorators import run_in
 from ranktrace._capture.recorder import start_search
 from ranktrace._capture.search import ActiveSearch, Interceptor
 from ranktrace._capture.spec import Spec, name_of
-from ranktrace._capture.streams import body_name, is_lazy, settle
+from ranktrace._capture.streams import body_of, is_lazy, settle
 from ranktrace._lineage import Trace
 
 _CLOSING_SECONDS = 2.0
@@ -166,7 +166,7 @@ def _identified(items: Sequence[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _body(value: Any) -> Any:
-    return vars(value)[name] if (name := body_name(value)) else value
+    return body_of(value) or value
 
 
 async def _drained(value: Any, items: list[Any]) -> None:

@@ -13,7 +13,7 @@ from operator import itemgetter
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
-from ranktrace._candidates.attributes import defines, own_attributes
+from ranktrace._candidates.attributes import defines, is_a, own_attributes
 from ranktrace._candidates.shapes import Stream
 from ranktrace._capture.search import Frame
 
@@ -39,19 +39,35 @@ def settle(frame: Frame, value: Any) -> Any:
         return _named(_awaited(frame, value), value)
     if kind in _FOLLOWED:
         return follow(frame, value)
-    if kind is not list and frame.is_root and (name := body_name(value)):
-        vars(value)[name] = follow(_Body(frame), vars(value)[name])
-        return value
+    if kind is not list and frame.is_root and (body := body_of(value)) is not None:
+        return _with_body(value, body, follow(_Body(frame), body))
     return frame.returned(value)
 
 
-def body_name(response: Any) -> str | None:
-    """The attribute that holds a streaming web response's body: Starlette's, Werkzeug's or Django's."""
-    if not defines(type(response), "__dict__"):
-        return None
-    own = own_attributes(response)
+def body_of(response: Any) -> Any:
+    """The iterator of a streaming web response: Starlette's, Werkzeug's or Django's. None for anything else."""
+    if type(response) is tuple:  # Flask's `(body, status, headers)`.
+        if len(response) not in (2, 3) or not all(map(_is_status_or_headers, response[1:])):
+            return None
+        return response[0] if type(response[0]) is GeneratorType else body_of(response[0])
+    own = own_attributes(response) if defines(type(response), "__dict__") else {}
     is_response = "headers" in own or "raw_headers" in own
-    return next((name for name in _BODIES if is_response and type(own.get(name)) in _FOLLOWED), None)
+    return next((own[name] for name in _BODIES if is_response and type(own.get(name)) in _FOLLOWED), None)
+
+
+def _is_status_or_headers(part: Any) -> bool:
+    if type(part) is dict:
+        return any(type(name) is str and name.lower().startswith(("content-", "cache-", "x-")) for name in part)
+    return is_a(part, int) and 200 <= part < 300
+
+
+def _with_body(response: Any, old: Any, new: Any) -> Any:
+    if type(response) is tuple:
+        return (_with_body(response[0], old, new), *response[1:])
+    if response is old:
+        return new
+    vars(response).update({name: new for name in _BODIES if vars(response).get(name) is old})
+    return response
 
 
 class _Body(Frame):

@@ -95,6 +95,17 @@ def test_a_route_that_returns_a_streaming_response(traces, stream, is_async, sam
     assert rt.health()["outside_trace"] == before
 
 
+@pytest.mark.parametrize("rest", [(), (200,), (200, {"Content-Type": "text/plain"})])
+def test_a_route_that_returns_its_body_as_flask_allows(traces, rest):
+    def text(query):
+        yield "Found"
+        yield f"{len(cut(find(query)))} hits"
+
+    returned = rt.pipeline(lambda query: (text(query), *rest) if rest else text(query))("q")
+    assert list(returned[0] if rest else returned) == ["Found", "2 hits"]
+    assert story(traces[0]) == (["find", "cut"], ["q1", "q2"], True)
+
+
 def test_a_streaming_route_is_evaluated_to_its_end():
     with Session() as session:
         trace = session.record(lambda query: StreamingResponse(body(query)), ["q"], {}, query="q")
