@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
 from ranktrace import rules
@@ -28,14 +28,33 @@ __all__ = ["dedupe", "keep", "rescore", "rrf", "threshold", "top_k", "weighted"]
 
 def listed(lane: Any, reader: Reader | None = None) -> tuple[list[Any], Ranking]:
     """A lane's candidates, and their ids and scores."""
-    known = None if isinstance(lane, Iterator) else shapes.members(lane)[0]
-    items = list(lane if known is None else known)
+    items = _hits(lane)
     snapshot = shapes.read(items, reader, computed)
     if snapshot is None:
         raise TypeError(f"cannot find an id in a {type(items[0]).__name__}; give it an `id` key or attribute")
     if len(snapshot[0].ids) != len(items):
         raise ValueError(f"a list may hold up to {MAX_CANDIDATES:,} candidates, with one id each")
     return items, snapshot[0]
+
+
+def _hits(lane: Any) -> list[Any]:
+    known, holder = (None, "") if isinstance(lane, Iterator) else shapes.members(lane)
+    if known is None or (holder == "list" and isinstance(lane, list)):
+        return list(lane)
+    if holder == "batch" and isinstance(lane, list | tuple):
+        return _hits(lane[0])
+    # A response that can be iterated gives richer hits that way, unless what it gives is the names of its fields.
+    if holder == "response" and known and isinstance(lane, Iterable) and not isinstance(lane, Mapping):
+        own, first = list(lane), shapes.read(list(known[:1]), None, computed)
+        if first and (found := shapes.read(own[:1], None, computed)) and found[0].ids == first[0].ids:
+            return own
+    return list(known)
+
+
+def _each(hits: Any) -> Iterable[Any]:
+    """As `_hits`, but that a mapping of ids to scores gives its ids, and an array its own elements."""
+    plain = isinstance(hits, Iterator) or shapes.members(hits)[1] in ("list", "map", "")
+    return hits if plain else _hits(hits)  # type: ignore[no-any-return]
 
 
 def apply(rule: Rule, lanes: Sequence[Any], call: ActiveCall | None) -> list[Any]:
@@ -161,7 +180,7 @@ def top_k(k: int = 10, *, name: str = "top_k") -> _Operator:
     rules.TopK(k)
 
     def top(hits: Iterable[Any], k: int = k) -> list[Any]:
-        return list(hits)[:k]
+        return list(_each(hits))[:k]
 
     return traced_operator(Spec("select", name, rule=rules.TopK(arg("k")), inputs=["hits"]), top)
 
@@ -193,7 +212,7 @@ def keep(predicate: Callable[..., object], *, name: str = "keep", required: bool
     """The candidates for which `predicate(candidate, *context)` is true, called as `kept(hits, *context)`."""
 
     def kept(hits: Iterable[Any], *context: Any, **named: Any) -> list[Any]:
-        return [hit for hit in hits if predicate(hit, *context, **named)]
+        return [hit for hit in _each(hits) if predicate(hit, *context, **named)]
 
     spec = Spec("filter", name, rule=rules.Predicate(), flags=flags_of(required=required), inputs=["hits"])
     return traced_operator(spec, kept)

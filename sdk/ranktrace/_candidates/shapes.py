@@ -10,6 +10,7 @@ from itertools import repeat
 from types import FunctionType, MappingProxyType, NoneType
 from typing import Any
 
+from ranktrace._candidates import responses, scores, tables
 from ranktrace._candidates.attributes import (
     Getter,
     Lazy,
@@ -23,20 +24,24 @@ from ranktrace._candidates.attributes import (
     shielded,
     stored,
 )
-from ranktrace._candidates.clients import RERANKED
 from ranktrace._candidates.fields import (
+    CLIENT_IDS,
     ID_FIELDS,
     INNER_FIELDS,
-    SCORE_FIELDS,
     TEXT_FIELDS,
     UnreadableError,
     as_id,
     candidate,
     id_from_text,
+    identify,
+    is_id,
     is_id_type,
     is_score,
     item_shape,
+    split,
+    unnamed_cells,
 )
+from ranktrace._candidates.records import SCALARS, opened
 from ranktrace._lineage import MAX_CANDIDATES, Ranking, build
 
 Reader = Callable[[Any], Any]
@@ -48,9 +53,9 @@ Snapshot = tuple[Ranking, str]
 _SURPRISES = (AttributeError, LookupError, TypeError, ValueError, Lazy)
 _VIEWS: tuple[Any, ...] = ({}.keys(), {}.values(), {}.items())
 _SEQUENCES = (list, tuple, deque, *map(type, _VIEWS))
+_COLUMNS = ("sequence", "frame", *tables.ARRAYS)
 _COPYABLE = frozenset(map(type, [reversed([]), iter([]), iter(()), *map(iter, _VIEWS)]))
 """Iterators over a container, of which a copy can be read."""
-_FRAME_COLUMNS = frozenset([*ID_FIELDS, *SCORE_FIELDS, *TEXT_FIELDS, *INNER_FIELDS, "payload"])
 
 
 def read(value: Any, reader: Reader | None = None, get: Getter = stored) -> Snapshot | None:
@@ -59,7 +64,8 @@ def read(value: Any, reader: Reader | None = None, get: Getter = stored) -> Snap
         try:
             return build(Ranking, (*_columns(value, get), 0, False)), "list:" + item_shape(value[0])
         except UnreadableError:
-            return None
+            if len(value) > 1:
+                return None
     items, container = members(value, reader)
     if items is None:
         return None
@@ -67,11 +73,11 @@ def read(value: Any, reader: Reader | None = None, get: Getter = stored) -> Snap
         return Ranking([]), f"{container}:"
     omitted = max(0, len(items) - MAX_CANDIDATES)
     try:
-        ids, scores = _columns(items[:MAX_CANDIDATES] if omitted else items, get)
+        ids, numbers = _columns(items[:MAX_CANDIDATES] if omitted else items, get)
     except UnreadableError:
         return None
     sample = value[0] if reader is not None and is_a(value, list) and len(value) else items[0]
-    return Ranking(ids, scores, omitted), f"{container}:{item_shape(sample)}"
+    return Ranking(ids, numbers, omitted), f"{container}:{item_shape(sample)}"
 
 
 class Stream:
@@ -81,7 +87,8 @@ class Stream:
         self.exhausted = False
         self._reader = reader
         self._ids: list[str] = []
-        self._scores: list[float | None] = []
+        self._scores: list[scores.Scores] = []
+        self._files: dict[str, str] = {}
         self._omitted = 0
         self._shape: str | None = "list:"
 
@@ -90,27 +97,29 @@ class Stream:
             self._omitted += 1
         elif self._shape is not None:
             try:
-                pairs = [candidate(each) for each in (_through(self._reader, [item]) if self._reader else [item])]
+                hits = map(split, _through(self._reader, [item]) if self._reader else [item])
+                pairs = [(identify(document, stored, self._files), found) for document, found in hits]
             except (Exception, Lazy):  # Whatever the reason, the stream is unreadable, and the application goes on.
                 self._shape = None
                 return
             if not self._ids:
                 self._shape = f"list:{item_shape(item)}"
             for identifier, score in pairs:
-                self._ids.append(identifier)
                 self._scores.append(score)
+                self._ids.append(identifier)
 
     def latest(self) -> str | None:
         return self._ids[-1] if self._ids and self._shape and not self._omitted else None
 
     def snapshot(self) -> Snapshot | None:
-        scores = list(self._scores) if any(score is not None for score in self._scores) else None
-        ranking = Ranking(list(self._ids), scores, self._omitted, not self.exhausted)
+        ids = list(self._ids)
+        numbers = scores.column(ids, self._scores[: len(ids)], remember=True)
+        ranking = Ranking(ids, numbers, self._omitted, not self.exhausted)
         return None if self._shape is None else (ranking, self._shape)
 
 
 def members(value: Any, reader: Reader | None = None) -> tuple[Sequence[Any] | None, str]:
-    """The candidates in `value`, and what holds them: `list`, `map`, or the name of a type that we cannot build."""
+    """The candidates in `value`, and what holds them: `list`, `map`, or another name for what we cannot build."""
     kind = type(value)
     if reader is not None:
         if kind in _COPYABLE:
@@ -119,37 +128,76 @@ def members(value: Any, reader: Reader | None = None) -> tuple[Sequence[Any] | N
             return _through(reader, value), "list" if is_a(value, list) else kind.__name__
         except Lazy:
             return None, ""
-    sort = holder(kind)
-    if is_a(value, tuple) and (neighbours := _neighbours(value)) is not None:
+    if kind is list and len(value) != 1:
+        return value, "list"
+    try:
+        return _members(value, 3)
+    except _SURPRISES:
+        return None, ""
+
+
+def _members(value: Any, depth: int) -> tuple[Sequence[Any] | None, str]:
+    name = type(value).__name__
+    plain = "list" if holder(type(value)) == "sequence" or is_a(value, list) else name
+    value = opened(value)
+    sort = holder(type(value))
+    if (pair := _parallel(value)) and (neighbours := tables.neighbours(pair)) is not None:
         return neighbours, "arrays"
-    for name in RERANKED if sort in (None, "map") else ():
-        with contextlib.suppress(Lazy):
-            if type(hits := stored(value, name)) is list and hits and type(stored(hits[0], "index")) is int:
-                return hits, "response"
-    if sort == "sequence":
-        return value if kind is list else list(value), "list"
-    if sort == "map":
-        return (list(value.items()) if all(map(is_score, value.values())) else None), "map"
     if sort == "iterator":
         return list(copy.copy(value)), "list"
     if sort == "frame":
-        wanted = [name for name in value.columns if name in _FRAME_COLUMNS]
-        rows = zip(*[value[name].tolist() for name in wanted], strict=True)
-        records = [dict(zip(wanted, row, strict=True)) for row in rows]
-        return (records if len(records) == len(value) else None), kind.__name__
-    if sort == "array" and value.ndim == 1:
-        return value.tolist(), "list"
-    return None, ""
+        return tables.rows(value), name
+    if sort in tables.ARRAYS:
+        if (pairs := tables.series(value)) is not None:
+            return pairs, name
+        return tables.values(value), name if sort == "column" else "list" if value.ndim == 1 else "batch"
+    if sort == "map" and all(map(is_score, value.values())):
+        return list(value.items()), "map"
+    # A named tuple may be a response too.
+    hits = responses.hits(value) if sort != "sequence" or defines(type(value), "_fields") else None
+    if hits is None and sort != "sequence":
+        return None, ""
+    items = hits if hits is not None else value if type(value) is list else list(value)
+    if len(items) == 1 and depth and _is_batch(items[0]) and (inner := _members(items[0], depth - 1)[0]) is not None:
+        return inner, "batch"
+    return items, plain if hits is None else "response"
+
+
+def _parallel(value: Any) -> tuple[Any, ...] | None:
+    """A tuple of two columns. bm25s's tells another length than its own."""
+    pair = tuple.__getitem__(value, slice(3)) if is_a(value, tuple) else ()
+    return pair if tables.are_parallel(pair) else None
+
+
+def _is_batch(only: Any) -> bool:
+    """Whether a list's only item is the answer to one query, rather than a hit."""
+    if type(only) in SCALARS or holder(type(only)) == "iterator":
+        return False
+    with contextlib.suppress(UnreadableError):
+        candidate(only)
+        return False
+    if holder(type(only)) == "map":
+        return responses.hits(only) is not None
+    # A cross-encoder is given `[[query, text]]`.
+    return not (is_a(only, list | tuple) and any(type(part) is str and " " in part for part in opened(only)))
 
 
 def size(value: Any) -> int:
-    """How many candidates reading it could find, at no cost; 0 for what `members` does not know."""
+    """How many candidates reading it could find, at little cost; 0 for what `members` does not know."""
     sort = holder(type(value))
     if sort == "iterator":
         return int(value.__length_hint__())
-    if sort == "sequence" and len(value) == 2 and holder(type(first := next(iter(value)))) == "array":
-        return int(first.shape[-1]) if first.ndim else 2
-    return len(value) if sort and (sort != "array" or value.ndim == 1) else 0
+    if pair := _parallel(value):
+        return max(2, tables.length(pair[0]))
+    if sort in tables.ARRAYS:
+        return tables.length(value)
+    if sort == "sequence" and len(value) == 1 and holder(type(only := next(iter(value)))) in _COLUMNS:
+        return max(1, len(only) if is_a(only, list) else size(only))
+    if sort in (None, "map"):
+        with contextlib.suppress(*_SURPRISES):
+            if hits := responses.hits(value):
+                return len(hits)
+    return len(value) if sort else 0
 
 
 @per_class
@@ -161,11 +209,7 @@ def holder(kind: Any) -> str | None:
         if any(type(defined(kind, name)) is FunctionType for name in ("__iter__", "__len__", "values", "items")):
             return None
         return "sequence" if issubclass(kind, _SEQUENCES) else "map"
-    libraries = {each.__module__.partition(".")[0] for each in kind.__mro__}
-    if "pandas" in libraries and defines(kind, "itertuples"):
-        return "frame"
-    arrays = {"numpy", "pandas", "torch", "jax", "jaxlib", "cupy"}
-    return "array" if libraries & arrays and defines(kind, "tolist") and defines(kind, "__len__") else None
+    return tables.sort_of(kind)
 
 
 def _through(reader: Reader, value: Any) -> list[Any]:
@@ -181,6 +225,11 @@ def _through(reader: Reader, value: Any) -> list[Any]:
         return each
     # `lambda row: (row[0], row[1])` makes a tuple of a list's first two rows, which would pass for candidates.
     one_item = is_a(whole, str) or (is_a(whole, tuple) and is_a(value, list))
+    if known and is_a(value, list) and is_a(known[0], tuple | list) and len(known[0]) > 2 and known[0] is value[0]:
+        # `lambda row: row[::2]` takes some of a list's rows just as well as it makes a pair of each.
+        each = _item_by_item(reader, value)
+        if each and item_shape(each[0]).startswith("pair") and len(each[0]) == 2:
+            return each
     if not (one_item or (known is None and is_a(whole, Mapping))) and _known(items):
         return items
     return _item_by_item(reader, value) or items
@@ -200,23 +249,14 @@ def _known(items: list[Any]) -> bool:
         return False
 
 
-def _neighbours(value: tuple[Any, ...]) -> list[tuple[int, float]] | None:
-    """A vector index's answer to one query: an array of scores and one of ids, which FAISS pads with -1."""
-    if len(value) != 2 or any(holder(type(array)) != "array" for array in value):
-        return None
-    arrays = {getattr(array.dtype, "kind", ""): array for array in value}
-    ids, scores = arrays.get("i", arrays.get("u")), arrays.get("f")
-    if ids is None or scores is None or not ids.ndim or ids.shape != scores.shape or ids.size != ids.shape[-1]:
-        return None
-    return [pair for pair in zip(ids.ravel().tolist(), scores.ravel().tolist(), strict=True) if pair[0] >= 0]
-
-
 def _raw_columns(items: Sequence[Any]) -> tuple[list[Any], list[Any] | None]:
     """The ids and scores of a list like most, as they are. It raises if an item is unlike the first."""
     first = items[0]
     kind = type(first)
     if kind is dict:
         id_key, score_key = ("id", "score") if "id" in first else ("_id", "_score")
+        if len(first) > 2:
+            _one_score(first, score_key)
         return list(map(dict.get, items, repeat(id_key))), list(map(dict.get, items, repeat(score_key)))
     if kind is str or kind is int:
         return list(items), None
@@ -225,37 +265,79 @@ def _raw_columns(items: Sequence[Any]) -> tuple[list[Any], list[Any] | None]:
         return [item[0] for item in items], [item[1] for item in items]
     if not (is_plain(kind, "id") and is_plain(kind, "score")):
         raise Lazy
+    _one_score(first, "score")
     return [item.id for item in items], [item.score for item in items]
+
+
+def _one_score(item: Any, name: str) -> None:
+    if list(scores.of(item)) != [(name,)]:
+        raise ValueError
 
 
 def _columns(items: Sequence[Any], get: Getter) -> tuple[list[str], list[float | None] | None]:
     # Nearly every list holds one shape with text ids and numeric scores. Any surprise falls through to the slow way.
     try:
-        ids, scores = _raw_columns(items)
+        ids, numbers = _raw_columns(items)
         # Adding them up shows that they are plain numbers, several times faster than converting each.
-        if scores and not (type(scores[0]) is float and type(sum(scores)) is float):
-            scores = list(map(float, scores))
+        if numbers and not (type(numbers[0]) is float and type(sum(numbers)) is float):
+            numbers = list(map(float, numbers))
         if type(ids[0]) is int:
-            return list(map(int.__repr__, ids)), scores
+            return list(map(int.__repr__, ids)), numbers
         "".join(ids)
-        return ids, scores
+        return ids, numbers
     except _SURPRISES:
         pass
-    with contextlib.suppress(*_SURPRISES):
-        if (found := _column(items, ID_FIELDS, get)) is None:
-            found = [id_from_text(text) for text in _column(items, TEXT_FIELDS, get) or [None]]
-        given = _column(items, SCORE_FIELDS, get)
-        return found if type(found[0]) is str else list(map(as_id, found)), given and list(map(float, given))
-    pairs = [candidate(item, get) for item in items]
-    scores = [score for _, score in pairs]
-    return [identifier for identifier, _ in pairs], scores if any(s is not None for s in scores) else None
+    try:
+        ids = _ids(items, get)
+        with contextlib.suppress(*_SURPRISES):
+            return ids, _only_scores(items, get)
+        found = [split(item, get)[1] for item in items]
+    except _SURPRISES:
+        files: dict[str, str] = {}
+        documents, found = map(list, zip(*[split(item, get) for item in items], strict=True))
+        ids = [identify(document, get, files) for document in documents]
+        if _begin_with_no_id(items):
+            raise UnreadableError from None
+    # The ready operators must give the same result whether or not a search is being recorded.
+    return ids, scores.column(ids, found, remember=get is stored)
 
 
-def _column(items: Sequence[Any], names: Sequence[str], get: Getter, depth: int = 2) -> list[Any] | None:
+def _ids(items: Sequence[Any], get: Getter) -> list[str]:
+    if (found := _column(items, ID_FIELDS, get)) is not None:
+        return found if type(found[0]) is str else list(map(as_id, found))
+    if _column(items, CLIENT_IDS, get) is not None:
+        raise ValueError
+    return [id_from_text(text) for text in _column(items, TEXT_FIELDS, get) or [None]]
+
+
+def _only_scores(items: Sequence[Any], get: Getter) -> list[float | None] | None:
+    """Raises ValueError if there is a choice to make."""
+    first = scores.of(items[0], get)
+    given = _column(items, scores.NAMES, get, scores.WRAPPED)
+    if len(first) != (given is not None) or not all(path[-1] in scores.NAMES for path in first):
+        raise ValueError
+    return given and list(map(float, given))
+
+
+def _begin_with_no_id(items: Sequence[Any]) -> bool:
+    """Rows such as `(query, id, score)` or `(rank, id, score)`, which only the whole list gives away."""
+    rows = [cells for item in items if (cells := unnamed_cells(opened(item))) and len(cells) > 1 and is_id(cells[1])]
+    if len(rows) < max(2, len(items)) or (len(rows[0]) == 2 and type(rows[0][1]) is not str):
+        return False
+    firsts = [row[0] for row in rows]
+    if not all(map(is_id, firsts)):
+        return False
+    counted = firsts in (list(range(len(rows))), list(range(1, len(rows) + 1)))
+    return len(set(firsts)) == 1 or (counted and not any(" " in as_id(row[1]) for row in rows))
+
+
+def _column(
+    items: Sequence[Any], names: Sequence[str], get: Getter, within: Sequence[str] = INNER_FIELDS, depth: int = 2
+) -> list[Any] | None:
     """`_field` of each item, many times quicker; None if none has it. Raises ValueError unless they are all alike."""
     (kind,) = set(map(type, items))
     present = frozenset().union(*items) if kind is dict else _declared(kind).union(*map(vars, items))
-    for name in filter(present.__contains__, (*names, *(INNER_FIELDS if depth else ()))):
+    for name in filter(present.__contains__, (*names, *(within if depth else ()))):
         inner = name not in names
         if kind is dict:
             column = [item.get(name) for item in items]
@@ -266,8 +348,8 @@ def _column(items: Sequence[Any], names: Sequence[str], get: Getter, depth: int 
             continue
         if not inner:
             return column
-        if (within := _column(column, names, get, depth - 1)) is not None:
-            return within
+        if (deeper := _column(column, names, get, within, depth - 1)) is not None:
+            return deeper
     return None
 
 

@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any, Protocol
 
+from ranktrace._candidates import memory
 from ranktrace._candidates.shapes import Reader, Snapshot, Stream
 from ranktrace._capture import spans
 from ranktrace._capture.spec import Spec
@@ -247,3 +248,6 @@ def current_call() -> ActiveCall | None:
 
 def current_search() -> ActiveSearch | None:
     return call.search if (call := current_call()) else None
+
+
+memory.of_search = lambda: search.memory if (search := current_search()) else None

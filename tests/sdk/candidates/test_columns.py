@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 from pydantic import BaseModel, ConfigDict, PrivateAttr
 
-from ranktrace._candidates import shapes
+from ranktrace._candidates import fields, scores, shapes
 from ranktrace._candidates.attributes import stored
 
 
@@ -62,8 +62,8 @@ def test_columns_are_the_candidates_read_one_by_one(monkeypatch):
         [None, float, int, "{}th".format],
         [False, True],
     )
-    one_by_one, asked = shapes.candidate, []
-    monkeypatch.setattr(shapes, "candidate", lambda item, get: asked.append(item) or one_by_one(item))
+    asked = []
+    monkeypatch.setattr(shapes, "split", lambda item, get: asked.append(item) or fields.split(item))
     for _ in range(3000):
         plans = [[generator.choice(each) for each in choices]] * 3
         if generator.random() < 0.5:
@@ -77,12 +77,13 @@ def test_columns_are_the_candidates_read_one_by_one(monkeypatch):
         if type(getattr(items[0], "id", None) or (isinstance(items[0], dict) and items[0]["id"])) is int:
             continue  # The usual shapes have a way of their own.
         try:
-            ids, scores = map(list, zip(*map(one_by_one, items), strict=True))
+            ids = [fields.candidate(item)[0] for item in items]
         except shapes.UnreadableError:
             with pytest.raises(shapes.UnreadableError):
                 shapes._columns(items, stored)
             continue
         asked.clear()
-        assert shapes._columns(items, stored) == (ids, None if scores == [None] * 3 else scores), items
+        expected = scores.column(ids, [fields.split(item)[1] for item in items], remember=False)
+        assert shapes._columns(items, stored) == (ids, expected), items
         quick += not asked
     assert quick > 500

@@ -96,7 +96,8 @@ def test_two_ids_with_one_text_stay_apart():
 
 
 @pytest.mark.parametrize(
-    "value", [None, "text", 3, [0.1, 0.2], [object()], {"hits": []}, np.zeros((2, 3)), [True], [["a", "b"], ["c", "d"]]]
+    "value",
+    [None, "text", 3, [0.1, 0.2], [object()], {"hits": ["a"]}, np.zeros((2, 3)), [True], [["a", "b"], ["c", "d"]]],
 )
 def test_what_is_no_list_of_candidates_is_not_guessed_at(value):
     assert read(value) is None

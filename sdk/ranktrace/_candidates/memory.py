@@ -1,0 +1,15 @@
+"""What one search remembers of the lists it has read, so that a part of a list is read as the whole was."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+of_search: Callable[[], dict[Any, Any] | None] = lambda: None  # noqa: E731
+"""The running search's memory. Capture sets this, as it imports this package and not the reverse."""
+
+
+def recall(topic: str) -> dict[Any, Any] | None:
+    """None outside a search."""
+    memory = of_search()
+    return None if memory is None else memory.setdefault(topic, {})

@@ -1,0 +1,192 @@
+"""Which of a hit's numbers is its score: the one that orders the list, and by its name where the order cannot tell."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from ranktrace import _health
+from ranktrace._candidates import memory
+from ranktrace._candidates.attributes import Getter, Lazy, stored
+from ranktrace._candidates.clients import Path, paths
+from ranktrace._candidates.records import SCALARS, at, held, offered, opened
+
+Scores = Mapping[Path, float]
+"""A hit's numbers that may be its score, by where they are."""
+
+USUAL = ("score", "_score", "relevance_score", "similarity", "distance", "@search.score")
+WRAPPED = ("document", "doc", "node", "meta", "metadata")
+"""Where a hit keeps the document that it wraps, or notes about it."""
+NAMES = tuple(dict.fromkeys([*USUAL, *[path[0] for path in paths("score") if len(path) == 1]]))
+PAIRED: Path = ("1",)
+"""The score of `(document, score)`. Other columns of a row without names are `("2",)` and so on."""
+
+_DEEP = tuple(path for path in paths("score") if len(path) > 1)
+_LOOKED_FOR = (*NAMES, *WRAPPED, *[path[0] for path in _DEEP])
+_BEFORE_SCORE = ("@search.score", "_rankingScore", "text_match")
+"""These engines put the document's own fields beside theirs, so a `score` there is likely the product's."""
+_WORDS = re.compile(r"[A-Z]?[a-z]+(?:25)?|[A-Z]+(?:25)?(?![a-z])")
+_SCORE_WORDS = frozenset("score distance dist similarity sim relevance logit rrf bm25 cosine rank".split())  # noqa: SIM905
+_RERANKED = frozenset({"rerank", "reranker", "reranked", "reranking", "cross", "ce", "colbert", "final"})
+_FUSED = frozenset({"rrf", "fused", "fusion", "hybrid", "combined"})
+_LATEST, _LATER, _KNOWN, _OTHER = range(4)
+_REMEMBERED = 64
+
+
+def of(item: Any, get: Getter = stored) -> dict[Path, float]:
+    """Empty also if one of them cannot be read, as the next would be an older score."""
+    found: dict[Path, float] = {}
+    try:
+        _collect(item, (), get, found)
+    except Lazy:
+        return {}
+    return found
+
+
+def _collect(item: Any, within: Path, get: Getter, found: dict[Path, float]) -> None:
+    names, inner, deep = _layout(held(item), offered(type(item), _LOOKED_FOR))
+    for name in names:
+        if name == "score" and any(len(path) <= len(within) and is_known(path) for path in found):
+            continue  # The wrapped document's own.
+        try:
+            number = _number(get(item, name))
+        except Lazy:
+            warn_lazy(type(item).__name__, name)
+            raise
+        # A `rank` is a position, unless a database's ranking function gave it.
+        if number is not None and not (name.lower().endswith("rank") and number.is_integer()):
+            found[*within, name] = number
+    for path in () if within else deep:
+        if (number := _number(at(item, path, get))) is not None:
+            found[path] = number
+    for name in inner if len(within) < 2 else ():
+        if type(part := at(item, (name,), get)) not in SCALARS:
+            _collect(opened(part), (*within, name), get, found)
+
+
+@lru_cache(maxsize=1024)
+def _layout(stores: tuple[Any, ...], offers: tuple[str, ...]) -> tuple[list[str], list[str], list[Path]]:
+    present = [name for name in dict.fromkeys([*stores, *offers]) if isinstance(name, str)]
+    names = [name for name in present if is_name(name) and not (name[-1] == "_" and name[:-1] in present)]
+    return names, [name for name in WRAPPED if name in present], [path for path in _DEEP if path[0] in present]
+
+
+def _number(value: Any) -> float | None:
+    if type(value) is float or value is None:
+        return value
+    # Redis gives every number as text.
+    if type(value) is bool or not (type(value) in (str, bytes) or hasattr(type(value), "__float__")):
+        return None
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return None
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in _WORDS.findall(name)]
+
+
+def is_name(name: str) -> bool:
+    """Whether a field may be a score. `score_threshold` and `max_score` are about scores, and are none."""
+    words = _words(name)
+    if name in NAMES or not words:
+        return bool(words)
+    about = not {"threshold", "min", "max", "cutoff"}.isdisjoint(words)
+    return not about and (words[-1] in _SCORE_WORDS or words[-1] in ("rerank", "fused") or words[0] == "score")
+
+
+@lru_cache(maxsize=1024)
+def _standing(path: Path) -> tuple[int, int, int]:
+    """How deep it is, how late a stage its name tells of, and its place among the known names. The least is best."""
+    name, words = path[-1], _words(path[-1])
+    depth = 0 if path in _DEEP else len(path) - 1
+    if not _RERANKED.isdisjoint(words):
+        return 0, _LATEST, depth - 3 * ("final" in words)
+    if words == ["relevance", "score"]:
+        return (0, _LATEST, 3) if depth < 2 else (depth, _LATEST, 3)
+    if not _FUSED.isdisjoint(words):
+        return depth, _LATER, 0
+    if name in NAMES or path == PAIRED:
+        return depth, _KNOWN, NAMES.index(name) if name in NAMES and name not in _BEFORE_SCORE else -1
+    return depth, _OTHER, -int(name) if name.isdecimal() else 0
+
+
+def is_known(path: Path) -> bool:
+    """Whether its name alone shows it to be a search's score, which `quality_score` does not."""
+    return _standing(path)[1] != _OTHER
+
+
+def by_name(scores: Scores) -> Path | None:
+    return min(filter(_may_stand_alone, scores), key=_by_name, default=None)
+
+
+def _by_name(path: Path) -> tuple[bool, tuple[int, int, int]]:
+    return not is_known(path), _standing(path)
+
+
+def _may_stand_alone(path: Path) -> bool:
+    return len(path) == 1 or is_known(path)
+
+
+def column(ids: Sequence[str], hits: Sequence[Scores], *, remember: bool) -> list[float | None] | None:
+    """Each hit's score. With `remember`, a list that is part of an earlier one is read by the same fields."""
+    earlier = memory.recall("scores") if remember and any(hits) else None
+    if earlier is None:
+        chosen = _choose(hits, [])
+    else:
+        keys = tuple(zip(ids, [frozenset(hit.items()) for hit in hits], strict=True))
+        if (chosen := earlier.get(keys) or _as_part(keys, earlier)) is None:
+            before = {key: path for each in list(earlier.items()) for key, path in zip(*each, strict=True)}
+            chosen = _choose(hits, [before[key] for key in keys] if all(key in before for key in keys) else [])
+        if len(earlier) < _REMEMBERED:
+            earlier[keys] = chosen
+    found = [None if path is None else hit.get(path) for hit, path in zip(hits, chosen, strict=True)]
+    return found if any(score is not None for score in found) else None
+
+
+def _as_part(keys: tuple[Any, ...], earlier: dict[Any, list[Path | None]]) -> list[Path | None] | None:
+    """The fields of the latest list that has these very hits in this order."""
+    for whole, fields in reversed(list(earlier.items())):
+        rest = zip(whole, fields, strict=True)
+        found = [next((pair for pair in rest if pair[0] == key), None) for key in keys]
+        if found[-1] is not None:
+            return [pair[1] for pair in found if pair]
+    return None
+
+
+def _choose(hits: Sequence[Scores], before: list[Path | None]) -> list[Path | None]:
+    """`before` has the field that each hit was last read by, if all were read before."""
+    fits = {}
+    for path in dict.fromkeys(path for hit in hits for path in hit):
+        values = [hit[path] for hit in hits if path in hit]
+        if len(values) == len(hits) and (fit := _fit(path, values)) is not None:
+            fits[path] = fit
+    if len(set(before)) == 1 and before[0] in fits:
+        return before
+    if fits:
+        return [min(fits, key=fits.__getitem__)] * len(hits)
+    # Nothing orders it: lanes were joined, or the hits were grouped or diversified.
+    return before or [by_name({path: 0 for path in hit if is_known(path)}) for hit in hits]
+
+
+def _fit(path: Path, values: list[float]) -> tuple[Any, ...] | None:
+    """None unless these values order the list. The least is best."""
+    values = [value for value in values if value == value]
+    falls, rises = (all(map(compare, values, values[1:])) for compare in (operator.ge, operator.le))
+    # Any two values are in order, so they say nothing for a stored document's `quality_score`.
+    if not (falls or rises) or not (_may_stand_alone(path) or len(set(values)) > 2):
+        return None
+    depth, stage, place = _standing(path)
+    backwards = not (rises if {"distance", "dist"} & set(_words(path[-1])) else falls)
+    flat = falls and rises and len(values) > 2 and stage >= _KNOWN
+    # Some clients put 0 in each score that was not asked for.
+    return stage == _OTHER and depth > 0, depth, not any(values), backwards, flat, stage, place
+
+
+def warn_lazy(kind: str, name: str) -> None:
+    problem = f"ranktrace does not record {kind}.{name}, as reading it would run code that may have effects."
+    _health.warn_once(("lazy", kind, name), f"{problem} If that is safe, read it in a candidates= function.")
