@@ -54,7 +54,7 @@ def _hits(lane: Any) -> list[Any]:
 def _each(hits: Any) -> Iterable[Any]:
     """As `_hits`, but that a mapping of ids to scores gives its ids, and an array its own elements."""
     plain = isinstance(hits, Iterator) or shapes.members(hits)[1] in ("list", "map", "")
-    return hits if plain else _hits(hits)  # type: ignore[no-any-return]
+    return hits if plain else _hits(hits)
 
 
 def apply(rule: Rule, lanes: Sequence[Any], call: ActiveCall | None) -> list[Any]:

@@ -134,6 +134,7 @@ def _may_stand_alone(path: Path) -> bool:
 
 def column(ids: Sequence[str], hits: Sequence[Scores], *, remember: bool) -> list[float | None] | None:
     """Each hit's score. With `remember`, a list that is part of an earlier one is read by the same fields."""
+    chosen: list[Path | None] | None
     earlier = memory.recall("scores") if remember and any(hits) else None
     if earlier is None:
         chosen = _choose(hits, [])
