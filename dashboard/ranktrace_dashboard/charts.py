@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 import re
-from collections import defaultdict
+import textwrap
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, product
 
+from ranktrace.internal import TEXT_KINDS
 from ranktrace_dashboard.render import clipped, render
 from ranktrace_evaluation.diagnosis.graph import RESULT
-from ranktrace_evaluation.formats import amount
+from ranktrace_evaluation.formats import amount, counted, queries
+from ranktrace_evaluation.reports.rows import OperatorSummary
 from ranktrace_evaluation.reports.run_summary import Link, RunSummary
 from ranktrace_experiments.tradeoffs.results import DatasetTradeoffs, SweptPipeline, Tradeoffs
 
@@ -183,7 +186,8 @@ def _staircase(places: Sequence[tuple[float, float]], right: float) -> str:
     return f"{steps}H{right:g}"
 
 
-WIDTH, HEIGHT = 124, 76
+WIDTH = 136
+_HEAD, _LINE, _LINE_LETTERS = 50, 15, 20
 _GAP, _ROW_GAP, _PASSING, _MARGIN, _WIDEST = 52, 22, 18, 6, 26
 
 Point = tuple[float, float]
@@ -211,7 +215,11 @@ class Box:
     kind: str
     x: float
     y: float
+    height: float
     lost: int
+    lines: Sequence[tuple[str, str]]
+    """Under its name: each a class of the style sheet, and a text."""
+    tooltip: str
 
 
 @dataclass(frozen=True)
@@ -228,6 +236,51 @@ class Drawing:
     height: float
     boxes: tuple[Box, ...]
     ribbons: tuple[Ribbon, ...]
+
+
+def _operator_lines(operator: OperatorSummary, counts: Counter[str]) -> list[tuple[str, str]]:
+    """With these, what the edges bring to a box adds up to what they take from it."""
+    what = textwrap.wrap(operator.did or operator.kind, _LINE_LETTERS, max_lines=5, placeholder="...")
+    # Their evidence is stale, or their search failed later.
+    others = counts["dropped"] - counts["elsewhere"] - operator.lost
+    facts = [
+        ("kind", "found {:,}", counts["found"] - counts["recovered"]),
+        ("good", "↺ recovered {:,}", counts["recovered"]),
+        ("kind", "{:,} came twice", counts["repeated"]),
+        ("bad", "✕ lost {:,}", operator.lost),
+        ("kind", "{:,} in another lane", counts["elsewhere"]),
+        ("kind", "dropped {:,} others", others),
+        ("kind", "{:,} not passed on" if operator.failed else "{:,} unaccounted for", counts["untold"]),
+    ]
+    said = [(style, text.format(n)) for style, text, n in facts if n]
+    if operator.failed:
+        said.append(("bad", f"failed in {queries(operator.failed)}"))
+    elif operator.kind == "retrieve" and not said and not counts["entered"]:
+        said.append(("kind", "found 0"))
+    elif operator.kind not in TEXT_KINDS and not (operator.lost or others or counts["untold"]):
+        if operator.unknown:
+            said.append(("kind", "losses unknown"))
+        elif counts["entered"] or not said:
+            said.append(("kind", "lost none"))
+    return [*(("kind", line) for line in what), *said]
+
+
+def _result_lines(run: RunSummary) -> list[tuple[str, str]]:
+    evaluation, counts = run.evaluation, run.counts[RESULT]
+    facts = [
+        ("kind", "{:,} came twice", counts["repeated"]),
+        ("bad", f"✕ {{:,}} below rank {evaluation.k}", evaluation.below_k),
+        ("kind", "{:,} not credited", counts["entered"] - run.delivered - evaluation.below_k),
+    ]
+    said = [(style, text.format(n)) for style, text, n in facts if n > 0]
+    return [("kind", "delivered"), *said, ("good", f"✓ {run.delivered:,} of {evaluation.relevant:,}")]
+
+
+def _tooltip(operator: OperatorSummary, counts: Counter[str]) -> str:
+    flow = f"{counted(counts['entered'], 'relevant document')} came in, and {counts['returned']:,} went out"
+    if counts["dropped"]:
+        flow += f"; it dropped {counts['dropped']:,}, and was the last to drop {operator.lost:,}"
+    return f"{operator.name}{f' {operator.did}' if operator.did else ''}: {flow}"
 
 
 def operator_graph(run: RunSummary) -> Drawing:
@@ -247,7 +300,13 @@ def operator_graph(run: RunSummary) -> Drawing:
     for link, route in routes.items():
         for offset, stop in enumerate(route[1:-1], 1):
             stacks[column[link.source] + offset].append(stop)
-    middles, height = _middles(stacks, [pair for route in routes.values() for pair in pairwise(route)])
+    said = {name: _operator_lines(each, run.counts[name]) for name, each in operators.items()}
+    said[RESULT] = _result_lines(run)
+    heights: dict[Hashable, float] = {name: _HEAD + _LINE * max(1, len(each) - 1) + 6 for name, each in said.items()}
+    middles, height = _middles(stacks, heights, [pair for route in routes.values() for pair in pairwise(route)])
+
+    def port(link: Link, name: str, *, leaving: bool) -> float:
+        return middles[name] + _port(link, routes, middles, leaving=leaving) * (heights[name] - 10)
 
     def left(place: int) -> float:
         return _MARGIN + place * (WIDTH + _GAP)
@@ -255,27 +314,29 @@ def operator_graph(run: RunSummary) -> Drawing:
     ribbons = []
     for link, route in routes.items():
         start = column[link.source]
-        points = [(left(start) + WIDTH, middles[link.source] + _port(link, routes, middles, leaving=True))]
+        points = [(left(start) + WIDTH, port(link, link.source, leaving=True))]
         for offset, stop in enumerate(route[1:-1], 1):
             points += [(left(start + offset), middles[stop]), (left(start + offset) + WIDTH, middles[stop])]
-        points.append((left(column[link.target]), middles[link.target] + _port(link, routes, middles, leaving=False)))
+        points.append((left(column[link.target]), port(link, link.target, leaving=False)))
         width = max(1.5, _WIDEST * (link.relevant or 0) / max(1, run.evaluation.relevant))
         a, b = points[1:3] if len(route) > 2 else points[:2]
         ribbons.append(Ribbon(link, _path(points), round(width, 1), ((a[0] + b[0]) / 2, (a[1] + b[1]) / 2)))
-    kinds = {name: (each.kind, each.lost) for name, each in operators.items()} | {RESULT: ("result", 0)}
+    kinds = {name: (each.kind, each.lost, _tooltip(each, run.counts[name])) for name, each in operators.items()}
+    kinds[RESULT] = "result", 0, f"The first {run.evaluation.k} of the final ranking"
     boxes = (
-        Box(name, kind, left(column[name]), middles[name] - HEIGHT / 2, lost) for name, (kind, lost) in kinds.items()
+        Box(name, kind, left(column[name]), middles[name] - heights[name] / 2, heights[name], lost, said[name], tooltip)
+        for name, (kind, lost, tooltip) in kinds.items()
     )
     return Drawing(left(column[RESULT]) + WIDTH + _MARGIN, height, tuple(boxes), tuple(ribbons))
 
 
 def _middles(
-    stacks: dict[int, list[Hashable]], hops: list[tuple[Hashable, Hashable]]
+    stacks: dict[int, list[Hashable]], heights: Mapping[Hashable, float], hops: list[tuple[Hashable, Hashable]]
 ) -> tuple[dict[Hashable, float], float]:
     """Each column is centred, and ordered by where its members' sources are."""
 
-    def size(member: Hashable) -> int:
-        return (HEIGHT if isinstance(member, str) else _PASSING) + _ROW_GAP
+    def size(member: Hashable) -> float:
+        return heights.get(member, _PASSING) + _ROW_GAP
 
     height = max(sum(map(size, stack)) for stack in stacks.values()) - _ROW_GAP + 2 * _MARGIN
     middles: dict[Hashable, float] = {}
@@ -293,11 +354,11 @@ def _middles(
 
 
 def _port(link: Link, routes: dict[Link, list[Hashable]], middles: dict[Hashable, float], *, leaving: bool) -> float:
-    """Edges that share a side of a box fan out along it."""
+    """Edges that share a side of a box fan out along it. This is a share of its height, from its middle."""
     end, neighbour = (0, 1) if leaving else (-1, -2)
     sharing = [other for other, route in routes.items() if route[end] == routes[link][end]]
     sharing.sort(key=lambda other: middles[routes[other][neighbour]])
-    return (sharing.index(link) - (len(sharing) - 1) / 2) * (HEIGHT - 10) / len(sharing)
+    return (sharing.index(link) - (len(sharing) - 1) / 2) / len(sharing)
 
 
 def _path(points: list[Point]) -> str:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from ranktrace.internal import InputError
 from ranktrace_collector import RunRecord, Store
 from ranktrace_dashboard import charts
-from ranktrace_dashboard.charts import HEIGHT, WIDTH, operator_graph
+from ranktrace_dashboard.charts import WIDTH, operator_graph
 from ranktrace_dashboard.render import render_offline
 from ranktrace_dashboard.stores import RequestStores
 from ranktrace_evaluation.diagnosis.graph import RESULT
@@ -79,7 +79,7 @@ def run_view(store: Store, run: RunSummary, references: Sequence[str] = (), wors
         "evaluation": run.evaluation,
         "manifest": read_manifest(run.record.manifest),
         "graph": operator_graph(run),
-        "box": (WIDTH, HEIGHT),
+        "box_width": WIDTH,
         "recall": recall_chart(run, references),
         "worst": [row for row in select(run, QueryFilter()) if row.missed or row.error][:worst],
     }

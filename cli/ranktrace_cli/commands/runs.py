@@ -140,8 +140,9 @@ def _sections(result: Explanation, *, doc: bool = False) -> Iterator[Section]:
     query = " ".join(filter(None, (result.query_id, result.query and _quoted(result.query, 200))))
     yield Section(sentences=[f"{name} {value}" for name, value in (("query", query), ("trace", result.trace)) if value])
     subject = result.documents[0].id if doc else "relevant documents (#rank)" if result.documents else "first ids"
+    steps = [f"{operator.name}: your code {operator.did}." for operator in result.operators if operator.did]
     rows = [_row(result, operator, doc) for operator in result.operators]
-    yield Section(table=Table(("operator", "kind", "in", "out", subject), rows, right=(2, 3)))
+    yield Section(table=Table(("operator", "kind", "in", "out", subject), rows, right=(2, 3)), notes=steps)
     missed = [each.account + margins.get(each.id, "") for each in result.documents if each.cause != "delivered"]
     if alone or result.error is not None:
         missed = []

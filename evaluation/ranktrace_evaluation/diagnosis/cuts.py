@@ -10,6 +10,7 @@ from typing import Literal
 
 from ranktrace import rules
 from ranktrace.internal import Call, Ranking
+from ranktrace_evaluation.diagnosis.effects import by_score
 from ranktrace_evaluation.diagnosis.graph import UNTRACED, Graph, Node
 from ranktrace_evaluation.diagnosis.outcomes import DocumentOutcome
 from ranktrace_evaluation.formats import counted
@@ -20,7 +21,8 @@ class Cut:
     below: Ranking
     """The candidates that would have followed the output, in order."""
     evidence: Literal["recorded", "rule", "order"]
-    """The operator reported them; its rule, which gives its output, gives them; or it kept the start of its input."""
+    """The operator reported them; its rule, which gives its output, gives them; or it kept the start of its input,
+    which untraced code may have sorted by score."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Margin:
 
 def cut_of(node: Node) -> Cut | None:
     output, call = node.output, node.call
-    if output is None or not output.complete or node.error is not None:
+    if output is None or not output.complete or node.error is not None or node.unsure:
         return None
     if call and call.cut:
         return Cut(call.cut, "recorded")
@@ -47,8 +49,10 @@ def cut_of(node: Node) -> Cut | None:
     declared = call is not None and call.wiring.rule is not None
     by_position = rule and rule.is_cut if declared else node.kind in ("select", UNTRACED) and output.ids
     kept = len(output.ids)
-    if by_position and len(node.carried) == 1 and (whole := node.carried[0]) and whole.ids[:kept] == output.ids:
-        return _cut_after(output, whole, "order", scored=(whole.scores or [])[:kept] == output.scores)
+    if by_position and len(node.carried) == 1 and (given := node.carried[0]):
+        for whole in (given,) if call else (given, by_score(given), by_score(given, rising=True)):
+            if whole.ids[:kept] == output.ids:
+                return _cut_after(output, whole, "order", scored=(whole.scores or [])[:kept] == output.scores)
     return None
 
 

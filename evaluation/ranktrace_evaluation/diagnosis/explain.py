@@ -63,6 +63,8 @@ class OperatorView:
     """The followed documents that it dropped, with their ranks on entry."""
     recovered: tuple[str, ...]
     unknown: tuple[str, ...]
+    did: str | None = None
+    """What an untraced step did, such as `kept the first 20 of bm25`."""
 
 
 @dataclass(frozen=True)
@@ -270,4 +272,5 @@ def _operator_view(at: NodeRanks) -> OperatorView:
         dropped=at.dropped,
         recovered=at.recovered,
         unknown=at.unknown,
+        did=at.effect.sentence if at.effect else None,
     )

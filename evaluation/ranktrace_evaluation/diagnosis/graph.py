@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 
-from ranktrace.internal import PIPELINE, TEXT_KINDS, Call, Input, Ranking, Trace, Wiring
+from ranktrace.internal import PIPELINE, SCORES, TEXT_KINDS, Call, Input, Ranking, Trace, Wiring
 
 UNTRACED = "untraced"
 RESULT = ""
@@ -41,7 +42,10 @@ class Node:
     result: Edge | None = None
     """For an operator with others nested in it: where its output came from."""
     place: str = ""
-    """Where an untraced step is, such as `before rerank`. Unlike its name, this holds from one trace to the next."""
+    """Where an untraced step is, such as `before rerank` or `between bm25 and fuse`. No two of a trace have the same,
+    and unlike its name, this holds from one trace to the next."""
+    unsure: bool = False
+    """Its output cannot be matched with its input, so nobody knows what it dropped."""
 
     @property
     def label(self) -> str:
@@ -53,6 +57,11 @@ class Node:
         return [edge.ranking for edge in self.inputs if edge.carried]
 
     @property
+    def only_scores(self) -> bool:
+        """Whether it answered with a score for each candidate, and left the sorting to its caller."""
+        return bool(self.call and self.call.wiring.shape == SCORES and self.output and self.output.scores)
+
+    @property
     def error(self) -> str | None:
         return self.call.error if self.call else None
 
@@ -60,7 +69,8 @@ class Node:
     def complete(self) -> bool:
         if self.call:
             return self.call.complete
-        return all(r is not None and r.complete for r in (self.output, *(edge.ranking for edge in self.inputs)))
+        lists = self.output, *(edge.ranking for edge in self.inputs)
+        return not self.unsure and all(ranking is not None and ranking.complete for ranking in lists)
 
 
 @dataclass(frozen=True)
@@ -77,6 +87,10 @@ class Graph:
     """Other instrumentation recorded it, and may have made no span for a retriever."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """The document that a candidate stands for, such as a chunk's parent, where that is not its own id."""
+    parents: Mapping[str, str] = field(default_factory=dict)
+    """The document of every chunk that is known to have one, followed or not."""
+    finals: tuple[Edge, ...] = ()
+    """The lists that make up the final ranking: the one returned, or those that the answer was generated from."""
 
     def node(self, name: str | None) -> Node:
         return next(node for node in self.nodes if node.name == name)
@@ -101,7 +115,22 @@ class Graph:
             return 0
         call = Call(0, node.name, node.kind, Wiring(), tuple(node.carried), node.output, error=node.error)
         # A missing span may be the very call that an untraced step would be blamed for.
-        return len(call.dropped or ()) if call.complete and (node.call or self.whole) else None
+        if node.unsure or not call.complete or not (node.call or self.whole):
+            return None
+        kept = set(_ids(node.output))
+        return sum(self.parents.get(id) not in kept for id in call.dropped or ())
+
+    def depends_on(self, node: Node) -> set[str]:
+        """The nodes that it is recorded to have read from, be it a list or a text, and those that they read from."""
+        names = {each.call.position: each.name for each in self.nodes if each.call}
+        found: set[str] = set()
+        for each in reversed(self.nodes):
+            if each is node or each.name in found:
+                found.update(_sources(filter(None, (*each.inputs, each.result))))
+                for reader in (each, self.node(each.parent)) if each.parent else (each,):
+                    arguments = reader.call.wiring.arguments if reader.call else ()
+                    found.update(names[at] for argument in arguments for at in argument.sources if at in names)
+        return found
 
     def sources_of(self, node: Node, doc: str, *, nested: bool = False) -> list[tuple[Node, int]]:
         """The nodes that handed `doc` to `node`, in the order they finished, each with its rank of it.
@@ -114,9 +143,18 @@ class Graph:
         return [(source, rank) for source in sources if (rank := self.rank(source.output, doc))]
 
 
-def build_graph(trace: Trace | None, aliases: Mapping[str, str] | None = None) -> Graph:
-    """A query that has no trace has a graph with no nodes."""
-    graph = _Builder(trace).build() if trace else Graph((), Edge(None, None), frozenset(), whole=True)
+def build_graph(trace: Trace | None, aliases: Mapping[str, str] | None = None, followed: Collection[str] = ()) -> Graph:
+    """A query that has no trace has a graph with no nodes.
+
+    A candidate stands for its alias. Without one, a chunk stands for the parent that the trace gives it, if that is
+    `followed` and the chunk itself is not. So judgments may name either.
+    """
+    aliases, named = aliases or {}, trace.parents if trace else {}
+    parents = {**aliases, **named} if named else aliases
+    graph = _Builder(trace, parents).build() if trace else Graph((), Edge(None, None), frozenset(), whole=True)
+    documents = {chunk: aliases.get(parent, parent) for chunk, parent in named.items() if chunk not in followed}
+    if inherited := {chunk: document for chunk, document in documents.items() if document in followed}:
+        aliases = {**inherited, **aliases}
     return replace(graph, aliases=aliases) if aliases else graph
 
 
@@ -125,7 +163,7 @@ def size_of(ranking: Ranking | None) -> int | None:
     return len(ranking.ids) + ranking.omitted if ranking else None
 
 
-def _is_subsequence(part: Iterable[str], whole: Iterable[str]) -> bool:
+def is_subsequence(part: Iterable[str], whole: Iterable[str]) -> bool:
     rest = iter(whole)
     return all(item in rest for item in part)
 
@@ -134,20 +172,30 @@ def _ids(ranking: Ranking | None) -> list[str]:
     return ranking.ids if ranking else []
 
 
-def _similarity(ranking: Ranking, source: Ranking) -> tuple[bool, bool, bool]:
+def in_terms_of(source: Ranking, made: Collection[str], parents: Mapping[str, str]) -> Ranking:
+    """`source` with its chunks named by their documents, if that is how a list that was made from it names them."""
+    if not parents or not any(id not in made and parents.get(id) in made for id in source.ids):
+        return source
+    return source._replace(ids=[id if id in made else parents.get(id, id) for id in source.ids])
+
+
+def _pairs(ranking: Ranking) -> set[tuple[str, float | None]]:
+    return set(zip(ranking.ids, ranking.scores or (), strict=False))
+
+
+def _similarity(ranking: Ranking, source: Ranking) -> tuple[bool, ...]:
     """Evidence that `ranking` was made from `source`. Scores outrank a prefix, which a short list is by chance."""
-    ordered = _is_subsequence(ranking.ids, source.ids)
-    scored = bool(ranking.scores and source.scores) and set(zip(ranking.ids, ranking.scores or (), strict=True)) <= set(
-        zip(source.ids, source.scores or (), strict=True)
-    )
-    return ordered, scored, source.ids[: len(ranking.ids)] == ranking.ids
+    scored = bool(ranking.scores) and _pairs(ranking) <= _pairs(source)
+    scores = [score for score in ranking.scores or () if score is not None]
+    ordered = is_subsequence(ranking.ids, source.ids)
+    follows = ordered or (scored and scores == sorted(scores, reverse=True))
+    return follows and scored, follows, ordered, source.ids[: len(ranking.ids)] == ranking.ids, scored
 
 
-def _carries(call: Call, received: Ranking | None) -> bool:
-    """Whether the call may drop the list's candidates. `_Builder._claim` settles a partial overlap."""
-    if call.kind in _FINDERS:
-        return received is not None and call.output is not None and set(received.ids) <= set(call.output.ids)
-    return call.kind not in TEXT_KINDS
+def _shared_run(ids: list[str], source: list[str]) -> int:
+    """For how long `source` goes on as `ids` does, from the first of those."""
+    pairs = list(zip(ids, source[source.index(ids[0]) :], strict=False))
+    return next((n for n, (one, other) in enumerate(pairs) if one != other), len(pairs))
 
 
 def _sources(edges: Iterable[Edge]) -> Iterator[str]:
@@ -174,21 +222,26 @@ def _upstream(nodes: Mapping[str, Node], names: Iterable[str]) -> set[str]:
 
 
 class _Builder:
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
+    def __init__(self, trace: Trace, parents: Mapping[str, str]) -> None:
+        self.trace, self.parents = trace, parents
         self.nodes: dict[str, Node] = {}
         self.entered: dict[str, tuple[Edge, ...]] = {}
         """The inputs of each call, known before its nested calls are."""
         self.visible: dict[str, list[str]] = {}
         """For each untraced step, the nodes it could have drawn on."""
+        self.lane_of: dict[str, str] = {}
+        """For an untraced step that made one of a call's several lists, that call."""
+        self.readers: set[str] = set()
         self.calls = {call.position: call for call in self.trace.calls}
         self.enclosing = {call.wiring.parent for call in self.trace.calls if call.kind not in TEXT_KINDS}
-        self.taken = {call.name for call in self.trace.calls}
+        self.scorers = any(call.wiring.shape == SCORES for call in self.trace.calls)
+        # No operator's name has a control character. `_named` gives those steps that remain their real names.
+        self.drafts = (f"\0{n}" for n in count())
         self.consumed: dict[str, set[str]] = {}
-        """By node, the calls that are recorded as passing its output on."""
+        """By node, those that are known to pass its output on."""
         for call in self.trace.calls:
             for origin, received in zip(call.wiring.inputs, call.received, strict=True):
-                if origin.sources and _carries(call, received):
+                if origin.sources and self._carries(call, received):
                     for name in self._names(origin.sources):
                         self.consumed.setdefault(name, set()).add(call.name)
 
@@ -202,21 +255,23 @@ class _Builder:
                 result = self._edge(
                     call.wiring.result, call.output, [call, *scopes], call.position, f"inside {call.name}"
                 )
-            parent = scopes[0].name if scopes else None
+            parent, unsure = scopes[0].name if scopes else None, "unsure" in call.wiring.flags
             self.nodes[call.name] = Node(
-                call.name, call.kind, self.entered[call.name], call.output, parent, call, result
+                call.name, call.kind, self.entered[call.name], call.output, parent, call, result, unsure=unsure
             )
         finals = self._finals()
         self._mark_readers(finals)
         nodes = self._with_discards(finals) if self.trace.whole else list(self.nodes.values())
-        if self.trace.imported:
+        if self.visible or len(nodes) > len(self.nodes):
+            nodes, finals = self._named(nodes, finals)
+        delivering = frozenset(_upstream({node.name: node for node in nodes}, _sources(finals)))
+        whole, imported = self.trace.whole, self.trace.imported
+        if imported:
             nodes = [_without_guessed_inputs(node, nodes) for node in nodes]
         result = replace(finals[0] if len(finals) == 1 else Edge(None, None), ranking=self.trace.ranking)
-        delivering = frozenset(_upstream(self.nodes, _sources(finals)))
-        return Graph(tuple(nodes), result, delivering, self.trace.whole, self.trace.imported)
+        return Graph(tuple(nodes), result, delivering, whole, imported, parents=self.parents, finals=tuple(finals))
 
     def _finals(self) -> list[Edge]:
-        """The lists that make up the final ranking: the one returned, or those that the answer was generated from."""
         root = self.trace.root
         if root is None or root.output is None:
             return []
@@ -240,73 +295,106 @@ class _Builder:
             scopes.append(call)
         return scopes
 
+    def _held(self, source: Ranking | None, made: Ranking | None) -> set[str]:
+        """The ids of `source`, as `made` would name them."""
+        return set(in_terms_of(source, set(_ids(made)), self.parents).ids) if source else set()
+
+    def _carries(self, call: Call, received: Ranking | None) -> bool:
+        """Whether the call may drop the list's candidates. `_claim` settles a partial overlap."""
+        if call.kind in _FINDERS and "unsure" not in call.wiring.flags:
+            output = call.output
+            return received is not None and output is not None and self._held(received, output) <= set(output.ids)
+        return call.kind not in TEXT_KINDS
+
     def _enter(self, call: Call) -> None:
-        if call.name not in self.entered:
-            scopes = self._scopes(call)
-            self.entered[call.name] = tuple(
-                replace(
-                    self._edge(origin, received, scopes, call.wiring.after, f"before {call.name}"),
-                    carried=_carries(call, received),
-                )
-                for origin, received in zip(call.wiring.inputs, call.received, strict=True)
-            )
+        if call.name in self.entered:
+            return
+        scopes, edges = self._scopes(call), []
+        for origin, received in zip(call.wiring.inputs, call.received, strict=True):
+            known = len(self.visible)
+            edge = self._edge(origin, received, scopes, call.wiring.after, f"before {call.name}")
+            has_lanes = call.kind == "fuse" or len(call.received) > 1 or "[" in origin.argument
+            if edge.source and len(self.visible) > known and has_lanes:
+                self.lane_of[edge.source] = call.name
+            edges.append(replace(edge, carried=self._carries(call, received)))
+        self.entered[call.name] = tuple(edges)
 
     def _edge(self, origin: Input, ranking: Ranking | None, scopes: list[Call], after: int, place: str) -> Edge:
-        if origin.match == "untraced" and ranking is not None:
-            return Edge(self._step(ranking, scopes, after, place), ranking)
-        if not origin.sources or origin.sources[-1] not in self.calls:
+        if ranking is not None and (origin.match == "untraced" or self._is_lookalike(origin, ranking, scopes, after)):
+            edge = Edge(self._step(ranking, scopes, after, place), ranking)
+        elif origin.sources and origin.sources[-1] in self.calls:
+            *others, source = self._names(origin.sources)
+            chain = _upstream(self.nodes, [source]) if others else set()
+            edge = Edge(source, ranking, alternatives=tuple(name for name in others if name not in chain))
+        else:
             return Edge(None, ranking)
-        *others, source = self._names(origin.sources)
-        chain = _upstream(self.nodes, [source]) if others else set()
-        return Edge(source, ranking, alternatives=tuple(name for name in others if name not in chain))
+        # If sorting by a reranker's bare scores moved nothing, the list looks as if it had passed the reranker by.
+        for node in self._spare(self._visible(scopes, after), scopes) if self.scorers else ():
+            if node.only_scores and _ids(node.output) == _ids(ranking) and edge.source in _sources(node.inputs):
+                edge = Edge(node.name, ranking)
+        return edge
 
-    def _step(self, ranking: Ranking, scopes: list[Call], after: int, place: str) -> str | None:
-        """The untraced step that made `ranking`, added unless that list has been seen before."""
+    def _is_lookalike(self, origin: Input, ranking: Ranking, scopes: list[Call], after: int) -> bool:
+        """Whether a list has the ids of one output by chance, and is a part of another, whose scores it has."""
+        if origin.match != "rescored" or not ranking.scores:
+            return False
+        holders = [node.output for node in self._visible(scopes, after) if node.call and node.output]
+        holders = [output for output in holders if _pairs(ranking) <= _pairs(output)]
+        return bool(holders) and all(output.ids != ranking.ids for output in holders)
+
+    def _visible(self, scopes: list[Call], after: int) -> list[Node]:
         inside = {call.name for call in scopes}
-        visible = [
+        return [
             node
             for node in self.nodes.values()
             if (node.parent is None or node.parent in inside)
             and node.kind not in TEXT_KINDS
-            and node.error is None
             and (node.call is None or node.call.position < after)
         ]
-        newest = max((i for i, node in enumerate(visible) if node.call), default=-1)
-        for index, node in reversed(list(enumerate(visible))):
-            # An empty list resembles every other, so it is the same step only if nothing has run since.
-            if node.call is None and _ids(node.output) == ranking.ids and (ranking.ids or index > newest):
-                return node.name
+
+    def _spare(self, visible: list[Node], scopes: list[Call]) -> list[Node]:
+        """The calls whose output nothing is yet known to pass on."""
+        inside = {call.name for call in scopes}
+        return [node for node in visible if node.call and self.consumed.get(node.name, set()) <= inside]
+
+    def _step(self, ranking: Ranking, scopes: list[Call], after: int, place: str) -> str | None:
+        """The untraced step that made `ranking`, added unless that list has been seen before."""
         if not self.trace.calls:
             return None
-        name = self._fresh_name()
-        edges = self._infer(ranking, [node for node in visible if node.output], inside)
-        self.nodes[name] = Node(name, UNTRACED, edges, ranking, scopes[0].name if scopes else None, place=place)
+        visible = self._visible(scopes, after)
+        spare = {node.name for node in self._spare(visible, scopes)}
+        # An empty list is no evidence of its source. It gets one only if `_claim` finds an output that went nowhere.
+        sources = self._infer(ranking, [node for node in visible if node.output], spare) if ranking.ids else []
+        if len(sources) == 1 and sources[0].call is None and _ids(sources[0].output) == ranking.ids:
+            return sources[0].name
+        name, parent = next(self.drafts), scopes[0].name if scopes else None
+        edges = tuple(Edge(node.name, node.output) for node in sources)
+        self.nodes[name] = Node(
+            name, UNTRACED, edges, ranking, parent, place=place, unsure=bool(ranking.ids) > bool(edges)
+        )
         self.visible[name] = [node.name for node in visible]
+        for node in sources:
+            self.consumed.setdefault(node.name, set()).add(name)
         return name
 
-    def _fresh_name(self) -> str:
-        names = (UNTRACED if n == 1 else f"{UNTRACED}#{n}" for n in count(1))
-        name = next(name for name in names if name not in self.taken)
-        self.taken.add(name)
-        return name
-
-    def _infer(self, ranking: Ranking, visible: list[Node], inside: set[str]) -> tuple[Edge, ...]:
+    def _infer(self, ranking: Ranking, visible: list[Node], spare: set[str]) -> list[Node]:
+        """The list that is most like `ranking` and holds all of it; or else as few lists as do so together."""
         wanted = set(ranking.ids)
-        spare = [node for node in visible if node.call and self.consumed.get(node.name, set()) <= inside]
-        holders = [node for node in reversed(visible) if wanted.issubset(_ids(node.output))]
-        if holders:
-            # An empty list is no evidence of its source; a list that nothing else took is the likelier one.
-            if not wanted:
-                holders = [node for node in reversed(spare) if _ids(node.output)] or holders
-            best = max(holders, key=lambda node: _similarity(ranking, node.output or ranking))
-            return (Edge(best.name, best.output),)
-        chosen = {node.name for node in spare if not wanted.isdisjoint(_ids(node.output))}
-        wanted.difference_update(*(_ids(self.nodes[name].output) for name in chosen))
-        for node in reversed(visible):
-            if not wanted.isdisjoint(_ids(node.output)):
-                chosen.add(node.name)
-                wanted.difference_update(_ids(node.output))
-        return tuple(Edge(node.name, node.output) for node in visible if node.name in chosen)
+        lists = {node.name: in_terms_of(node.output, wanted, self.parents) for node in visible[::-1] if node.output}
+        held = {name: set(each.ids) for name, each in lists.items()}
+        if holders := [name for name in lists if wanted <= held[name]]:
+            likeness = {name: _similarity(ranking, lists[name]) for name in holders}
+            return [self.nodes[max(holders, key=lambda name: (likeness[name], name in spare))]]
+        pairs = {name: _pairs(each) for name, each in lists.items()}
+        chosen: set[str] = set()
+        for at, id in enumerate(ranking.ids):
+            if id in wanted and (holders := [name for name in lists if id in held[name]]):
+                pair, rest = (id, ranking.scores[at] if ranking.scores else None), ranking.ids[at:]
+                likeness = {name: (pair in pairs[name], name in spare) for name in holders}
+                best = max(holders, key=lambda name: (likeness[name], _shared_run(rest, lists[name].ids)))
+                chosen.add(best)
+                wanted -= held[best]
+        return [node for node in visible if node.name in chosen]
 
     def _mark_readers(self, finals: list[Edge]) -> None:
         """An untraced step whose list is only ever read, as in `rewrite(hits[:3])`, drops nothing."""
@@ -314,6 +402,7 @@ class _Builder:
         passed.update(name for node in self.nodes.values() if node.call for name in _sources(_passed_on(node)))
         for node in reversed(list(self.nodes.values())):
             if node.call is None and node.name not in passed and not self._overlapping_finder(node):
+                self.readers.add(node.name)
                 self.nodes[node.name] = replace(node, inputs=tuple(replace(e, carried=False) for e in node.inputs))
             elif node.call is None:
                 passed.update(_sources(node.inputs))
@@ -322,7 +411,7 @@ class _Builder:
         """A retrieve or expand call that was given this node's output and returned part of it."""
         for node in self.nodes.values():
             if node.kind in _FINDERS and source.name in _sources(node.inputs):
-                given, returned = set(_ids(source.output)), set(_ids(node.output))
+                given, returned = self._held(source.output, node.output), set(_ids(node.output))
                 # A second search meets some of its seeds by chance; it passes them on only if it stays among them.
                 if given & returned and (node.kind == "expand" or returned <= given):
                     return node
@@ -336,7 +425,9 @@ class _Builder:
         for index, name in enumerate(order):
             node = self.nodes[name]
             empty = node.output is not None and node.output.complete and not node.output.ids
-            if name in passed or node.kind in TEXT_KINDS or node.error is not None or empty or self._claim(node):
+            if name in passed or node.kind in TEXT_KINDS or node.error is not None or empty:
+                continue
+            if self._claim(node, finals):
                 continue
             outer = self.nodes[node.parent].call if node.parent else self.trace.root
             if node.call is None or (outer and (outer.error is not None or outer.kind in TEXT_KINDS)):
@@ -345,7 +436,7 @@ class _Builder:
             later = [self.nodes[other] for other in order[index + 1 :]]
             hidden = (outer and outer.output is None) or any(map(_has_unseen_input, later))
             discards[name] = Node(
-                self._fresh_name(),
+                next(self.drafts),
                 UNTRACED,
                 (Edge(name, node.output),),
                 None if hidden else Ranking([]),
@@ -356,34 +447,91 @@ class _Builder:
             self._uncarry_ancestors(self.nodes[name])
         return [node for name in order for node in (self.nodes[name], discards.get(name)) if node]
 
-    def _claim(self, source: Node) -> bool:
-        """Hand an output that nothing passed on to a call that returned part of it, or to the next untraced step."""
+    def _claim(self, source: Node, finals: list[Edge]) -> bool:
+        """Hand an output that nothing passed on to a call that returned part of it, or to the likeliest later step."""
         if finder := self._overlapping_finder(source):
             edges = tuple(replace(e, carried=True) if e.source == source.name else e for e in finder.inputs)
             self.nodes[finder.name] = replace(finder, inputs=edges)
             return True
-        for name, visible in self.visible.items():
-            step = self.nodes[name]
-            reads = step.inputs and not any(edge.carried for edge in step.inputs)
-            if source.call and source.name in visible and step.parent == source.parent and not reads:
-                self.nodes[name] = replace(step, inputs=(*step.inputs, Edge(source.name, source.output)))
-                return True
-        return False
+        steps = [self.nodes[name] for name, visible in self.visible.items() if source.name in visible]
+        steps = [step for step in steps if step.parent == source.parent and step.name not in self.readers]
+        if source.call is None or not steps:
+            return False
+        edge, above = Edge(source.name, source.output), _upstream(self.nodes, [source.name])
+        if step := next((step for step in steps if self._could_swap(step, source, finals)), None):
+            self.nodes[step.name] = replace(step, inputs=(edge,))
+            return True
+
+        def likelihood(step: Node) -> tuple[bool, ...]:
+            overlaps = not self._held(source.output, step.output).isdisjoint(_ids(step.output))
+            descends = overlaps and not above.isdisjoint(_sources(step.inputs))
+            return descends, not step.inputs, step.unsure, overlaps and len(step.inputs) > 1, overlaps
+
+        step = max(steps, key=likelihood)
+        self.nodes[step.name] = replace(step, inputs=(*step.inputs, edge))
+        return True
+
+    def _could_swap(self, step: Node, source: Node, finals: list[Edge]) -> bool:
+        """Whether `source` explains a step as well as its one input does, which goes on elsewhere in any case."""
+        if len(step.inputs) != 1 or not (step.output and source.output and (given := step.inputs[0].ranking)):
+            return False
+        made = set(step.output.ids)
+        old, new = (in_terms_of(each, made, self.parents) for each in (given, source.output))
+        others = [*finals, *(edge for node in self.nodes.values() if node is not step for edge in _passed_on(node))]
+        return (
+            made <= set(new.ids)
+            and _similarity(step.output, new) >= _similarity(step.output, old)
+            and step.inputs[0].source in _sources(others)
+        )
 
     def _uncarry_ancestors(self, step: Node) -> None:
-        """A step that tops up a filtered list from the unfiltered one is not who dropped what the filter did."""
-        if len(step.inputs) > 1:
-            above = _upstream(
-                self.nodes,
-                (name for source in _sources(step.inputs) for name in _sources(_passed_on(self.nodes[source]))),
-            )
-            edges = tuple(
-                replace(edge, carried=False)
-                if edge.source in above and not _is_subsequence(_ids(step.output), _ids(edge.ranking))
-                else edge
+        """A step that takes a filtered list is not who dropped what the filter did, even if it tops the list up."""
+        if len(step.inputs) < 2 or step.name in self.readers:
+            return
+        feeding = (name for source in _sources(step.inputs) for name in _sources(_passed_on(self.nodes[source])))
+        above, made = _upstream(self.nodes, feeding), _ids(step.output)
+        edges = [edge for edge in step.inputs if edge.source not in above]
+        if not set(made) <= {id for edge in edges for id in self._held(edge.ranking, step.output)}:
+            edges = [
+                replace(edge, carried=edge.source not in above or is_subsequence(made, _ids(edge.ranking)))
                 for edge in step.inputs
-            )
-            self.nodes[step.name] = replace(step, inputs=edges)
+            ]
+        self.nodes[step.name] = replace(step, inputs=tuple(edges))
+
+    def _named(self, nodes: list[Node], finals: list[Edge]) -> tuple[list[Node], list[Edge]]:
+        """Name the untraced steps, and leave out those that made an empty list out of nothing."""
+        operators = {node.name for node in nodes if node.call}
+        fresh = (name for n in count(1) if (name := UNTRACED if n == 1 else f"{UNTRACED}#{n}") not in operators)
+        failed = [node.name for node in nodes if node.error is not None and not node.carried]
+        names: dict[str | None, str | None] = {}
+        places: Counter[str] = Counter()
+        kept = []
+
+        def renamed(edge: Edge) -> Edge:
+            return replace(edge, source=names[edge.source]) if edge.source in names else edge
+
+        for node in nodes:
+            if node.call is None and not node.inputs and not _ids(node.output):
+                # It stands in for a lane that failed, or for one that was skipped.
+                lane = next((name for name in failed if name in self.visible[node.name]), None)
+                names[node.name], failed = lane, [name for name in failed if name != lane]
+                continue
+            if node.call is None:
+                names[node.name] = name = next(fresh)
+                place = self._place(node)
+                places[place] += 1
+                node = replace(node, name=name, place=place if places[place] == 1 else f"{place} ({places[place]})")
+            inputs = tuple(map(renamed, node.inputs))
+            kept.append(replace(node, inputs=inputs, result=node.result and renamed(node.result)))
+        return kept, list(map(renamed, finals))
+
+    def _place(self, step: Node) -> str:
+        """A lane is known by where it comes from, since its place among the arguments shifts if another is left out."""
+        source = step
+        while step.name in self.lane_of and source.call is None and source.inputs:
+            names = set(_sources(source.inputs))
+            source = next(node for node in self.nodes.values() if node.name in names)
+        return f"between {source.name} and {self.lane_of[step.name]}" if source.call else step.place
 
 
 def _without_guessed_inputs(node: Node, nodes: list[Node]) -> Node:

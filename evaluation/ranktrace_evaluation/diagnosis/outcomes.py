@@ -9,11 +9,14 @@ from operator import itemgetter
 from typing import Literal
 
 from ranktrace.internal import TEXT_KINDS, Ranking
+from ranktrace_evaluation.diagnosis.effects import Effect, by_score, effect_of
 from ranktrace_evaluation.diagnosis.graph import Graph, Node, build_graph, size_of
 from ranktrace_evaluation.formats import counted, ended, joined
 from ranktrace_evaluation.runs import JudgedQuery
 
-Cause = Literal["delivered", "below_k", "dropped", "never_retrieved", "not_in_corpus", "ignored", "error", "unknown"]
+Cause = Literal[
+    "delivered", "below_k", "dropped", "never_retrieved", "not_in_corpus", "ignored", "uncredited", "error", "unknown"
+]
 Diagnosis = Literal[
     "not_in_corpus",
     "deleted_evidence",
@@ -27,6 +30,7 @@ Diagnosis = Literal[
     "cut",
     "below_k",
     "ignored",
+    "uncredited",
     "error",
     "unknown",
 ]
@@ -44,9 +48,13 @@ class NodeRanks:
     dropped: dict[str, int]
     """Their best ranks on entry."""
     recovered: tuple[str, ...]
-    """Present here, and dropped when last seen."""
+    """Found again here, after an earlier node that this one depends on had dropped them and no lane had kept them."""
     unknown: tuple[str, ...]
     """Those that may have been found or dropped here without a record of it."""
+    entered: frozenset[str] = frozenset()
+    """Those that it was handed to pass on, apart from those that it left to the operators inside it."""
+    effect: Effect | None = None
+    """What an untraced step did to its lists."""
 
 
 @dataclass(frozen=True)
@@ -73,21 +81,22 @@ class FollowedSearch:
     k: int
     """The last rank at which a document counts as delivered."""
 
+    def at(self, name: str | None) -> NodeRanks:
+        return next(at for at in self.ranks if at.node.name == name)
+
 
 def follow(query: JudgedQuery, documents: Collection[str], k: int) -> FollowedSearch:
     """Follow documents through a search: its graph, their ranks at each node, and what became of each."""
-    graph = build_graph(query.trace, query.judgments.aliases)
-    node_ranks = _node_ranks(graph, documents)
-    outcomes = []
-    for outcome in _outcomes(query, graph, node_ranks, documents, k):
-        diagnosis, by = _diagnosis(outcome, query, graph, k)
-        outcomes.append(replace(outcome, diagnosis=diagnosis, by=by) if diagnosis else outcome)
-    return FollowedSearch(graph, node_ranks, outcomes, k)
+    graph = build_graph(query.trace, query.judgments.aliases, documents)
+    search = FollowedSearch(graph, _node_ranks(graph, documents), [], k)
+    for outcome in _outcomes(query, graph, search.ranks, documents, k):
+        diagnosis, by = _diagnosis(outcome, query, search)
+        search.outcomes.append(replace(outcome, diagnosis=diagnosis, by=by) if diagnosis else outcome)
+    return search
 
 
 def _node_ranks(graph: Graph, documents: Collection[str]) -> list[NodeRanks]:
-    found = []
-    gone: set[str] = set()
+    found: list[NodeRanks] = []
     taken_inside: dict[str | None, set[str]] = {}
     for node in graph.nodes:
         present = graph.ranks(node.output, documents)
@@ -104,14 +113,40 @@ def _node_ranks(graph: Graph, documents: Collection[str]) -> list[NodeRanks]:
             dropped, unknown = missing, ()
         if _may_hide(node):
             unknown = tuple(key for key in documents if not (key in present or key in dropped or key in delegated))
-        found.append(NodeRanks(node, present, dropped, tuple(key for key in present if key in gone), unknown))
-        gone = gone.difference(present).union(dropped)
+        handed = frozenset(entered.keys() - delegated).union(
+            graph.ranks(node.result and node.result.ranking, documents)
+        )
+        recovered = tuple(key for key in present if key not in handed and _is_recovered(key, node, found, graph))
+        found.append(NodeRanks(node, present, dropped, recovered, unknown, handed, effect_of(node, graph)))
     return found
+
+
+def _is_recovered(doc: str, node: Node, earlier: list[NodeRanks], graph: Graph) -> bool:
+    """A lane that runs beside the one that dropped a document recovers nothing, whichever finishes first."""
+    if not (droppers := [at.node for at in earlier if doc in at.dropped]):
+        return False
+    gone = {name for dropper in droppers for name in graph.upstream(dropper)}
+    if any(doc in at.present and at.node.name not in gone for at in earlier):
+        return False
+    return not graph.depends_on(node).isdisjoint(dropper.name for dropper in droppers)
+
+
+def spared(at: NodeRanks, search: FollowedSearch) -> set[str]:
+    """The documents that a node dropped and did not lose, as they went on by another way."""
+    if not (
+        dropped := {
+            each.id: each for each in search.outcomes if each.id in at.dropped and each.operator != at.node.name
+        }
+    ):
+        return set()
+    above = search.graph.upstream(at.node)
+    others = {doc for other in search.ranks if other.node.name not in above for doc in (*other.present, *other.entered)}
+    return {doc for doc, outcome in dropped.items() if doc in others or outcome.cause in FOUND}
 
 
 def _settled(node: Node, graph: Graph) -> bool:
     """Whether a document that went in and is not in the recorded output was certainly dropped by this node."""
-    if node.error is not None or node.output is None or not node.output.complete:
+    if node.error is not None or node.unsure or node.output is None or not node.output.complete:
         return False
     # A missing span may be the very call that an untraced step or an enclosing operator would be blamed for.
     return graph.whole or (node.call is not None and node.call.wiring.result is None)
@@ -121,7 +156,8 @@ def _may_hide(node: Node) -> bool:
     """Whether a document may have passed through here without showing in any recorded list."""
     if node.kind in TEXT_KINDS:
         return False
-    if any(ranking is None or not ranking.complete for ranking in node.carried):
+    # What went into an unsure node may have been the document under another id.
+    if any(node.unsure or ranking is None or not ranking.complete for ranking in node.carried):
         return True
     return not node.carried and (node.output is None or not node.output.complete)
 
@@ -132,7 +168,12 @@ def _outcomes(
     ignored = query.judgments.ignored
     final = graph.result.ranking
     scored = Ranking([id for id in final.ids if id not in ignored]) if final and ignored else final
-    delivered = graph.ranks(scored, documents)
+    delivered = returned = graph.ranks(scored, documents)
+    if query.id and graph.aliases != query.judgments.aliases:
+        # A run's metrics know only its own aliases, and what is delivered must agree with them.
+        judged = [key for key in returned if key in query.judgments.grades]
+        delivered = {key: rank for key, rank in returned.items() if key not in judged}
+        delivered |= replace(graph, aliases=query.judgments.aliases).ranks(scored, judged)
     # A loss on the way to the result matters more than a later one on a branch that leads nowhere,
     # and any recorded loss more than what a retriever that failed might have found.
     weightiest = sorted(
@@ -145,6 +186,8 @@ def _outcomes(
             yield DocumentOutcome(key, "delivered" if delivered[key] <= k else "below_k", rank=delivered[key])
         elif key in ignored:
             yield DocumentOutcome(key, "ignored")
+        elif key in returned:
+            yield DocumentOutcome(key, "uncredited", rank=returned[key])
         elif key in query.not_in_corpus and not seen:
             yield DocumentOutcome(key, "not_in_corpus")
         elif query.error is not None:
@@ -169,9 +212,10 @@ def _raiser(graph: Graph) -> str | None:
 
 
 def _diagnosis(
-    outcome: DocumentOutcome, query: JudgedQuery, graph: Graph, k: int
+    outcome: DocumentOutcome, query: JudgedQuery, search: FollowedSearch
 ) -> tuple[Diagnosis | None, str | None]:
     """The diagnosis, and the operator that it names."""
+    graph, k = search.graph, search.k
     if outcome.cause == "delivered":
         return None, None
     if outcome.id in query.stale:
@@ -190,9 +234,25 @@ def _diagnosis(
         if (outcome.rank or 0) <= k:
             # A reranker that cuts its list has ranked the document below those it kept.
             kept = len(last.output.ids) if last.output else 0
-            overtaken = last.kind == "rerank" and kept >= (outcome.rank or 0)
-            return ("demoted", last.name) if overtaken else ("cut", None)
-    return _ranked_low(outcome.id, last, graph, k) or ("below_k", None)
+            ranker = ranker_of(search.at(last.name), graph)
+            overtaken = ranker.kind == "rerank" and kept >= (outcome.rank or 0)
+            return ("demoted", ranker.name) if overtaken else ("cut", None)
+    return _ranked_low(outcome.id, last, search) or ("below_k", None)
+
+
+def ranker_of(at: NodeRanks, graph: Graph) -> Node:
+    """Who decided a node's order: the node itself, or the operator by whose scores untraced code sorted."""
+    if at.effect and at.effect.order != "same" and at.effect.by_score and len(at.node.inputs) == 1:
+        return graph.node(at.node.inputs[0].source)
+    return at.node
+
+
+def ranked(node: Node, search: FollowedSearch) -> list[str]:
+    """A call's ids, best first. One that only scored its input is measured in the order of those scores."""
+    if node.output is None or not node.only_scores:
+        return node.output.ids if node.output else []
+    sorters = [at.effect for at in search.ranks if at.effect and ranker_of(at, search.graph) is node]
+    return by_score(node.output, rising=any(effect.order == "rising" for effect in sorters)).ids
 
 
 def _one_lane(doc: str, fusion: Node, graph: Graph) -> tuple[Diagnosis, str] | None:
@@ -206,8 +266,9 @@ def _one_lane(doc: str, fusion: Node, graph: Graph) -> tuple[Diagnosis, str] | N
     return ("one_lane", finders[0]) if len(finders) == 1 else None
 
 
-def _ranked_low(doc: str, node: Node | None, graph: Graph, k: int) -> tuple[Diagnosis, str | None] | None:
+def _ranked_low(doc: str, node: Node | None, search: FollowedSearch) -> tuple[Diagnosis, str | None] | None:
     """Walk back to the last operator that decided the order."""
+    graph, k = search.graph, search.k
     for _ in graph.nodes:
         if node is None:
             break
@@ -216,6 +277,8 @@ def _ranked_low(doc: str, node: Node | None, graph: Graph, k: int) -> tuple[Diag
             return ("demoted", node.name) if rank <= k else None
         if node.kind == "fuse":
             return _one_lane(doc, node, graph) or (("cut_by_fusion", node.name) if rank <= k else None)
+        if node.call is None and rank <= k and ranker_of(search.at(node.name), graph) is not source:
+            break
         node = source
     return None
 
@@ -248,18 +311,25 @@ def _cause(outcome: DocumentOutcome, search: FollowedSearch) -> str:
         case "below_k":
             return f"was delivered at rank {outcome.rank}, below the top {k}{_best_earlier(outcome, node_ranks)}"
         case "dropped":
-            return _drop(outcome, graph) + _best_earlier(outcome, node_ranks)
+            return _drop(outcome, search) + _best_earlier(outcome, node_ranks)
         case "never_retrieved":
             return "was never retrieved" if graph.nodes else "was not returned, and no operator is traced to say why"
         case "not_in_corpus":
             return "is not in the corpus"
         case "ignored":
             return "is excluded from scoring"
+        case "uncredited":
+            return (
+                f"was returned at rank {outcome.rank}, but only as a chunk, which the metrics do not credit to it "
+                "without --match-on or --match-pattern"
+            )
         case "error":
             return f"was not delivered, and {outcome.at or 'the search'} failed"
     if outcome.at:
-        label = graph.node(outcome.at).label
-        return f"was not delivered; where it was lost is unknown, as the record of {label} is incomplete"
+        node = graph.node(outcome.at)
+        why = "cannot be matched with its input" if node.unsure else "is incomplete"
+        part = "output" if node.unsure else "record"
+        return f"was not delivered; where it was lost is unknown, as the {part} of {node.label} {why}"
     final = graph.result.ranking
     if final is None or not final.complete:
         return "may or may not have been delivered: the final ranking is not recorded in full"
@@ -269,22 +339,26 @@ def _cause(outcome: DocumentOutcome, search: FollowedSearch) -> str:
 
 
 def _best_earlier(outcome: DocumentOutcome, node_ranks: Sequence[NodeRanks]) -> str:
-    seen = [at for at in node_ranks if at.node.call and outcome.id in at.present]
+    seen = [at for at in node_ranks if at.node.call and not at.node.only_scores and outcome.id in at.present]
     best = min(seen, key=lambda at: at.present[outcome.id], default=None)
     if best is None or best.present[outcome.id] >= (outcome.rank or 0):
         return ""
     return f"; {best.node.name} had it at rank {best.present[outcome.id]}"
 
 
-def _drop(outcome: DocumentOutcome, graph: Graph) -> str:
-    node = graph.node(outcome.operator)
-    sources = [
-        f"from {source.name} at rank {rank}" for source, rank in graph.sources_of(node, outcome.id) if source.call
-    ]
+def _drop(outcome: DocumentOutcome, search: FollowedSearch) -> str:
+    graph, at = search.graph, search.at(outcome.operator)
+    node = at.node
+    if node.output and (parent := graph.parents.get(outcome.id)) in node.output.ids:
+        return f"was replaced by its parent, {parent}, in {node.label}"
+    sources = [f"from {source.label} at rank {rank}" for source, rank in graph.sources_of(node, outcome.id)]
+    got = joined(sources) if sources else f"at rank {outcome.rank}"
+    if at.effect:
+        scored = any(source.only_scores for source, _ in graph.sources_of(node, outcome.id))
+        return f"was dropped by {node.label}, which {at.effect.sentence}" + ("" if scored else f"; it came {got}")
     kept = len(node.output.ids) if node.output else 0
     given = [id for ranking in node.carried if ranking for id in ranking.ids]
     distinct = len(set(given))
-    got = joined(sources) if sources else f"at rank {outcome.rank}"
     share = f"{kept:,}"
     if kept < distinct:
         share += f" of {distinct:,}" if distinct == len(given) else f" of {distinct:,} distinct candidates"
@@ -317,21 +391,25 @@ def headline(search: FollowedSearch, error: str | None) -> str:
 
 
 def miss(outcome: DocumentOutcome, search: FollowedSearch) -> str:
-    """Why a document is not in the top k, in words that are the same for all that share its outcome."""
+    """Why a document is not in the top k, in words that are the same for all that share its outcome, and no other."""
     graph, k = search.graph, search.k
     if outcome.diagnosis in _CIRCUMSTANCES:
-        return _CIRCUMSTANCES[outcome.diagnosis]
+        circumstance = _CIRCUMSTANCES[outcome.diagnosis]
+        if outcome.cause == ("not_in_corpus" if outcome.diagnosis == "deleted_evidence" else "never_retrieved"):
+            return circumstance
+        return f"{circumstance} ({miss(replace(outcome, diagnosis=None), search)})"
     if outcome.cause in ("dropped", "below_k"):
         end = f"dropped by {graph.node(outcome.operator).label}" if outcome.operator else f"delivered below rank {k}"
         if outcome.diagnosis == "one_lane":
             return f"{end} (found only by {outcome.by})"
         if outcome.by:
             return f"{end} (demoted {'there' if outcome.by == outcome.operator else f'by {outcome.by}'})"
-        return end
+        return f"{end} (already below rank {k})" if outcome.operator and outcome.diagnosis == "below_k" else end
     return {
         "never_retrieved": "never retrieved" if graph.nodes else "not returned",
         "not_in_corpus": "not in the corpus",
         "ignored": "excluded from scoring",
+        "uncredited": "returned only in chunks (see --match-on)",
         "error": f"missed when {outcome.at or 'the search'} failed",
         "unknown": "lost where the record is incomplete",
     }[outcome.cause]

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ranktrace.internal import TEXT_KINDS
 from ranktrace_evaluation import formats
-from ranktrace_evaluation.diagnosis.graph import Graph, Node
-from ranktrace_evaluation.diagnosis.outcomes import STALE, DocumentOutcome, account, miss
+from ranktrace_evaluation.diagnosis.graph import Graph, Node, size_of
+from ranktrace_evaluation.diagnosis.outcomes import STALE, DocumentOutcome, NodeRanks, account, miss, ranker_of
 from ranktrace_evaluation.formats import duration, listing, some_queries
 from ranktrace_evaluation.gate.comparability import QueryPair, call_of
 from ranktrace_evaluation.gate.results import Loss, LostDocument, OperatorResult
@@ -111,6 +111,9 @@ def _origin(outcome: DocumentOutcome, pair: ScoredPair, k: int) -> tuple[str | N
             return gone, f", without the lift from {gone}, which no longer runs"
         sources = [edge.source for edge in here.node.inputs if edge.carried and edge.source in new]
         if not (worse := [name for name in sources if name and fall(name) > 0]):
+            # A reranker that only scores leaves its list in the order it came, so the fall shows after it.
+            ranker = ranker_of(here, graph)
+            here = new[ranker.name] if ranker.only_scores and _same_cut(here, old) else here
             break
         here = new[max(worse, key=fall)]
     name = here.node.label
@@ -120,6 +123,11 @@ def _origin(outcome: DocumentOutcome, pair: ScoredPair, k: int) -> tuple[str | N
     if doc not in here.present and doc not in here.dropped:
         did = "no longer found them" if here.node.error is None else "failed"
     return name, f", after {name}{'' if name in old else ' (new)'} {did}"
+
+
+def _same_cut(step: NodeRanks, baseline: Mapping[str, NodeRanks]) -> bool:
+    was = baseline.get(step.node.label)
+    return was is None or (size_of(step.node.output) or 0) >= (size_of(was.node.output) or 0)
 
 
 def _rank_on_entry(graph: Graph, node: Node, doc: str) -> float:

@@ -10,8 +10,9 @@ from functools import cached_property
 
 from ranktrace.internal import TEXT_KINDS
 from ranktrace_collector.queries import percentiles
+from ranktrace_evaluation.diagnosis.effects import Effect
 from ranktrace_evaluation.diagnosis.graph import UNTRACED, Graph
-from ranktrace_evaluation.diagnosis.outcomes import STALE, FollowedSearch, follow
+from ranktrace_evaluation.diagnosis.outcomes import STALE, FollowedSearch, follow, ranked
 from ranktrace_evaluation.metrics import Metric, cutoff, score_all
 from ranktrace_evaluation.runs import JudgedQuery, cost
 
@@ -71,6 +72,12 @@ class OperatorSummary:
     """Relevant documents that it was the last to drop, apart from those whose evidence is stale."""
     latency_ms: Mapping[str, float]
     cost_per_1000: float | None = None
+    failed: int = 0
+    """The queries in which it raised."""
+    unknown: int = 0
+    """Relevant documents whose record ends here: it had them or may have, and failed or was not recorded in full."""
+    did: str | None = None
+    """What an untraced step did, in words that are true of every query that it shows in."""
 
 
 @dataclass
@@ -82,7 +89,9 @@ class _OperatorCalls:
     milliseconds: list[float] = field(default_factory=list)
     calls: int = 0
     calls_in_failures: int = 0
+    errors: int = 0
     cost: float = 0.0
+    effect: Effect | None = None
 
 
 class OperatorTotals:
@@ -96,6 +105,7 @@ class OperatorTotals:
         self._operators: dict[str, _OperatorCalls] = {}
         self._order: list[str] = []
         self._lost: Counter[str] = Counter()
+        self._unknown: Counter[str] = Counter()
         self._failed = self._answered = 0
 
     def add(self, row: ScoredQuery) -> None:
@@ -104,19 +114,23 @@ class OperatorTotals:
         self._answered += query.error is None
         extend_order(self._order, (node.label for node in graph.nodes))
         self._lost.update(graph.node(o.operator).label for o in outcomes if o.operator and o.diagnosis not in STALE)
-        for node in graph.nodes:
+        self._unknown.update(graph.node(o.at).label for o in outcomes if o.at and o.diagnosis not in STALE)
+        for at in row.followed.ranks:
+            node = at.node
             operator = self._operators.setdefault(node.label, _OperatorCalls(node.kind))
             # An untraced step shows only where it changed a list, so a mean over those queries would mislead.
             if node.call is None:
+                operator.effect = operator.effect.merged(at.effect) if operator.effect and at.effect else at.effect
                 continue
             operator.calls += 1
+            operator.errors += node.error is not None
             operator.calls_in_failures += query.error is not None
             if not query.warmup:
                 operator.milliseconds.append(node.call.milliseconds)
             if query.error is None:
                 operator.cost += cost(node.call)
             if node.kind not in TEXT_KINDS and (node.output or node.error is not None):
-                ids = node.output.ids if node.output else []
+                ids = ranked(node, row.followed)
                 operator.scores.append([metric.score(ids, query.judgments) for metric in (*self._metrics, _RECALL)])
             if node.output:
                 operator.sizes.append(len(node.output.ids) + node.output.omitted)
@@ -139,4 +153,7 @@ class OperatorTotals:
             lost=self._lost[name],
             latency_ms=percentiles(operator.milliseconds),
             cost_per_1000=1000 * operator.cost / self._answered if operator.cost else None,
+            failed=operator.errors,
+            unknown=self._unknown[name],
+            did=operator.effect.sentence if operator.effect else None,
         )

@@ -5,21 +5,21 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from ranktrace.internal import TEXT_KINDS
 from ranktrace_collector import RunQuery, RunRecord, Store
 from ranktrace_evaluation.diagnosis.documents import DocumentHistory, history, paged, run_searches, run_traces_with
-from ranktrace_evaluation.diagnosis.graph import RESULT
-from ranktrace_evaluation.diagnosis.outcomes import headline, miss
+from ranktrace_evaluation.diagnosis.graph import RESULT, Edge
+from ranktrace_evaluation.diagnosis.outcomes import headline, miss, ranked, spared
 from ranktrace_evaluation.formats import counted, queries
 from ranktrace_evaluation.identifiers import stored_forms
 from ranktrace_evaluation.metrics import Judgments, Metric, score_all
 from ranktrace_evaluation.reports.rows import ScoredQuery
 from ranktrace_evaluation.reports.summary import Evaluation, summarize_rows
 from ranktrace_evaluation.reports.text import unknown_quality
-from ranktrace_evaluation.runs import judged_queries, run_metrics
+from ranktrace_evaluation.runs import JudgedQuery, judged_queries, run_metrics
 from ranktrace_evaluation.slices import as_text, sliced
 from ranktrace_evaluation.statistics import interval
 
@@ -77,7 +77,10 @@ class RunSummary:
     queries: tuple[QueryRow, ...]
     links: tuple[Link, ...]
     counts: Mapping[str, Counter[str]]
-    """By operator: the relevant documents that it `returned`, `dropped` and `recovered`, over all queries."""
+    """By operator, the relevant documents over all queries. Those that `entered` it and those that it `found` were
+    either `returned`, `dropped` or `untold`: it failed with them in hand, or the record does not say. Its links carry
+    `entered` and `repeated` more, which came in several lists. It `recovered` some that it found. Of those dropped, it
+    lost some, and another lane had others: `elsewhere`. RESULT has `entered` and `repeated` too."""
     recall: Mapping[str, tuple[tuple[int, float], ...]]
     """By operator: mean recall at each depth, as far as its longest list reaches."""
     slices: tuple[SliceMean, ...]
@@ -110,8 +113,12 @@ class RunSummary:
 
 def run_summary(store: Store, record: RunRecord) -> RunSummary:
     """Holds only a few hundred traces at a time."""
+    return summary_of(record, judged_queries(store, store.run_queries(record.id)))
+
+
+def summary_of(record: RunRecord, judged: Iterable[JudgedQuery]) -> RunSummary:
     totals, metrics = _Accumulator(), run_metrics(record)
-    rows = (ScoredQuery(query, metrics) for query in judged_queries(store, store.run_queries(record.id)))
+    rows = (ScoredQuery(query, metrics) for query in judged)
     evaluation = summarize_rows(record, metrics, map(totals.add, rows))
     metric = next(iter(evaluation.metrics))
     groups = sliced(zip(totals.rows, totals.metadata, strict=True))
@@ -164,33 +171,50 @@ class _Accumulator:
         self.metadata.append(scored.query.metadata)
         self._add_links(scored)
         self._add_recall(RESULT, scored.query.ids, scored.query.judgments)
-        for at in scored.followed.ranks:
+        search = scored.followed
+        for at in search.ranks:
             node = at.node
             self.counts[node.label].update(
-                returned=len(at.present), dropped=len(at.dropped), recovered=len(at.recovered)
+                entered=len(at.entered),
+                found=len(at.present.keys() - at.entered),
+                returned=len(at.present),
+                dropped=len(at.dropped),
+                untold=len(at.entered.difference(at.present, at.dropped)),
+                elsewhere=len(spared(at, search)),
+                recovered=len(at.recovered),
             )
             if node.call and node.output and node.kind not in TEXT_KINDS:
-                self._add_recall(node.label, node.output.ids, scored.query.judgments)
+                self._add_recall(node.label, ranked(node, search), scored.query.judgments)
         return scored
 
     def _add_links(self, scored: ScoredQuery) -> None:
         graph = scored.graph
         by_name = {at.node.name: at for at in scored.followed.ranks}
         names = {node.call.position: node.name for node in graph.nodes if node.call}
-        carried: dict[tuple[str, str], int] = {}
-        for node in graph.nodes:
-            for edge in filter(None, (*node.inputs, node.result)):
-                if (source := by_name.get(edge.source or "")) and edge.carried:
-                    carried[source.node.label, node.label] = len(source.present)
-                elif source:
-                    self.links.setdefault((source.node.label, node.label), None)
+
+        def carry(target: str, edges: Iterable[Edge], entered: Set[str]) -> None:
+            sources = [by_name[name] for name in dict.fromkeys(edge.source for edge in edges) if name in by_name]
+            lists = [source.present.keys() & entered for source in sources]
+            for source, documents in zip(sources, lists, strict=True):
+                ends = source.node.label, target
+                self.links[ends] = (self.links.get(ends) or 0) + len(documents)
+            self.counts[target].update(repeated=sum(map(len, lists)) - len(set().union(*lists)))
+
+        final = graph.ranks(graph.result.ranking, scored.query.relevant).keys()
+        self.counts[RESULT].update(entered=len(final))
+        carry(RESULT, graph.finals, final)
+        for at in scored.followed.ranks:
+            node, edges = at.node, [edge for edge in (*at.node.inputs, at.node.result) if edge]
+            # A list that an operator hands to those inside it is drawn as going to them.
+            inside = {edge.source for inner in graph.nodes if inner.parent == node.name for edge in inner.inputs}
+            passed = [edge for edge in edges if edge.carried and (edge is node.result or edge.source not in inside)]
+            carry(node.label, passed, at.entered)
+            for edge in edges:
+                if edge.source in by_name and not edge.carried:
+                    self.links.setdefault((by_name[edge.source].node.label, node.label), None)
             for argument in node.call.wiring.arguments if node.call else ():
                 if argument.origin == "output" and argument.sources and argument.sources[-1] in names:
                     self.links.setdefault((names[argument.sources[-1]], node.label), None)
-        if last := by_name.get(graph.result.source or ""):
-            carried[last.node.label, RESULT] = len(last.present)
-        for ends, count in carried.items():
-            self.links[ends] = (self.links.get(ends) or 0) + count
 
     def _add_recall(self, label: str, ids: Sequence[str], judgments: Judgments) -> None:
         self._longest[label] = max(self._longest[label], len(ids))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from ranktrace_collector import Location, RunRecord, open_store
 from ranktrace_collector.queries import percentiles
-from ranktrace_evaluation.diagnosis.outcomes import miss
+from ranktrace_evaluation.diagnosis.outcomes import STALE, miss
 from ranktrace_evaluation.metrics import Metric, cutoff, parse_metrics
 from ranktrace_evaluation.reports.rows import OperatorSummary, OperatorTotals, ScoredQuery
 from ranktrace_evaluation.reports.warnings import RunWarnings
@@ -76,6 +76,11 @@ class Evaluation:
     """How many Ray workers answered, if it has just been made on Ray."""
     unlabelled: int = 0
     """Queries that were run with no judgments. While there are any, quality is not known."""
+
+    @property
+    def below_k(self) -> int:
+        """The relevant documents that are in the final ranking, and lost in the step from there to the top k."""
+        return sum(each.count for each in self.misses if each.cause == "below_k" and each.diagnosis not in STALE)
 
 
 def score(run: str, metrics: Iterable[str] | None = None, *, db: Location = None) -> Evaluation:

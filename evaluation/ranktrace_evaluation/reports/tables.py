@@ -131,12 +131,13 @@ class Report:
                 *map(each.metrics.get, self._metric_columns),
                 *(each.recall, each.candidates, each.lost),
                 *map(each.latency_ms.get, ("p50", "p95", "p99")),
-                each.cost_per_1000,
+                *(each.cost_per_1000, each.failed, each.unknown, each.did),
             )
             for each in self.evaluation.operators
         ]
         after = {"recall@all": float, "candidates": float, "lost": int}
         after |= dict.fromkeys(("p50_ms", "p95_ms", "p99_ms", "cost_per_1000"), float)
+        after |= {"failed": int, "unknown": int, "did": str}
         return _table({"operator": str, "kind": str, "n": int, **self._metric_columns, **after}, rows)
 
     @functools.cached_property

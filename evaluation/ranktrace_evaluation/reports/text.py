@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 
 from ranktrace_evaluation import formats
 from ranktrace_evaluation.formats import amount, counted, listing, milliseconds, number, span
+from ranktrace_evaluation.metrics import parse_metrics
 from ranktrace_evaluation.reports.summary import Evaluation
 from ranktrace_evaluation.runs import Execution, Manifest, ManifestOperator
 from ranktrace_evaluation.sections import Section, Table
@@ -62,13 +64,20 @@ def _operators(result: Evaluation, metrics: list[str]) -> Section:
             "recall@all": formats.metric(each.recall),
             "candidates": number(each.candidates),
             "lost": "" if result.unlabelled else number(each.lost or None),
+            "unknown": "" if result.unlabelled else number(each.unknown or None),
+            "failed in": formats.queries(each.failed) if each.failed else "",
             **time_and_cost(each.latency_ms, each.cost_per_1000),
             "queries": number(each.n or None) if some_skipped else "",
         }
         for each in result.operators
-        if each.n or each.lost
     ]
-    return Section(table=Table.of(rows, text=("operator", "kind"), keep=() if result.unlabelled else ["lost"]))
+    if rows and not result.unlabelled:
+        # A metric that looks deeper than k is not of the top k.
+        final = [name for name in metrics if (parse_metrics([name])[0].k or math.inf) <= result.k]
+        scores = {name: formats.metric(result.metrics[name]) for name in final}
+        rows.append({"operator": f"top {result.k}", "kind": "result", **scores, "lost": number(result.below_k or None)})
+    table = Table.of(rows, text=("operator", "kind"), keep=() if result.unlabelled else ["lost"])
+    return Section(table=table, notes=[f"The {each.name} {each.did}." for each in result.operators if each.did])
 
 
 def time_and_cost(latency_ms: Mapping[str, float], cost_per_1000: float | None) -> dict[str, str]:

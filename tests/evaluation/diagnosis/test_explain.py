@@ -84,7 +84,8 @@ def test_each_lost_document_names_its_operator():
 
 def test_a_document_that_comes_back_is_lost_by_whoever_dropped_it_last():
     def search(q):
-        return without("late", "b")(merge(without("early", "bc")(left(q)), lane("hop", "cb")(q)))
+        kept = without("early", "bc")(left(q))
+        return without("late", "b")(merge(kept, lane("hop", "cb")(reword(q, kept))))
 
     result = explained(search, "bc")
     assert operator(result, "hop").recovered == ("c", "b")
@@ -141,7 +142,11 @@ def top_up(q):
         (lambda q: flip(left(q))[:2], "a", {"a": "untraced code before the result"}),
         (lambda q: flip(left(q)[:0]), "a", {"a": "untraced code before flip"}),
         (lambda q: flip(without("acl", "d")(left(q))[:2]), "cd", {"c": "untraced code before flip", "d": "acl"}),
-        (lambda q: merge(left(q)[:1], right(q)[:3], k=3), "by", {"b": "untraced code before merge", "y": "merge"}),
+        (
+            lambda q: merge(left(q)[:1], right(q)[:3], k=3),
+            "by",
+            {"b": "untraced code between left and merge", "y": "merge"},
+        ),
         (lambda q: flip((left(q) + right(q))[:6]), "z", {"z": "untraced code before flip"}),
         (lambda q: flip((left(q) + right(q))[:3]), "dw", dict.fromkeys("dw", "untraced code before flip")),
         (discarded_lane, "w", {"w": "untraced code after right"}),
