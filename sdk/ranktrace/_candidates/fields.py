@@ -33,7 +33,7 @@ _MAY_NAME_PARENT = frozenset(_NEAR_PARENT)
 CLIENT_IDS = tuple(path[path[0] in INNER_FIELDS] for path in (*_IDS, *_FILES))
 NAMES = frozenset([*ID_FIELDS, *TEXT_FIELDS, *_NEAR_PARENT, *CLIENT_IDS])
 """All that is read of a hit, but for its scores."""
-_ANY = re.compile(r"\S")
+_ROWS = (tuple, list, Row)
 _LOCATION = re.compile(r"\w://|[/\\]\S|\.[A-Za-z][A-Za-z0-9]{1,4}$")
 """A `source` may also be the name of a lane, such as "bm25"."""
 
@@ -51,6 +51,8 @@ def candidate(item: Any, get: Getter = stored) -> tuple[str, float | None]:
 
 def split(item: Any, get: Getter = stored) -> tuple[Any, Scores]:
     """What has a candidate's id, and the numbers that may be its score."""
+    if type(item) is dict:
+        return item, scores.of(item, get)
     if is_id(item):
         return item, {}
     item = opened(item)
@@ -61,7 +63,7 @@ def split(item: Any, get: Getter = stored) -> tuple[Any, Scores]:
 
 def _document(item: Any) -> Any:
     item = opened(item)
-    return item if (row := _as_row(item)) is None else _document(row[0])
+    return item if not is_a(item, _ROWS) or (row := _as_row(item)) is None else _document(row[0])
 
 
 def identify(document: Any, get: Getter, files: dict[str, str] | None = None) -> str:
@@ -119,35 +121,46 @@ def parents(items: Sequence[Any]) -> list[str | None] | None:
     """The document that each chunk names as its own; None if the first names none. It never raises."""
     try:
         first = items[0]
-        if (type(first) is dict and _MAY_NAME_PARENT.isdisjoint(first)) or not _named_parents(_document(first)):
+        if type(first) is dict and _MAY_NAME_PARENT.isdisjoint(first):
             return None
-        found = list(map(_parent, items))
+        if (path := _parent_path(_document(first))) is None:
+            return None
+        found = [_parent(_document(item), path) for item in items]
     except (Exception, Lazy):
         return None
     return found if any(found) else None
 
 
-def _parent(item: Any) -> str | None:
-    document = _document(item)
-    if not (named := _named_parents(document)):
-        return None
-    best = min(named)[1]
-    own = _field(document, ID_FIELDS, stored)
+def _parent(document: Any, usual: Path) -> str | None:
+    """`usual` is where the first of the list has it. Looking only there is many times quicker."""
+    path: Path | None = usual
+    if (parent := _parent_at(document, usual)) is None and (path := _parent_path(document)) is not None:
+        parent = _parent_at(document, path)
     # A hit that is known by its `doc_id` is that document, whatever file it came from.
-    return None if own is not None and as_id(own) == best else best
+    return None if path and path[-1] in ID_FIELDS and identify(document, stored) == parent else parent
 
 
-def _named_parents(document: Any, depth: int = 2) -> list[tuple[int, str]]:
-    """Each with its place in the order of preference."""
+def _parent_at(document: Any, path: Path) -> str | None:
+    value = at(document, path)
+    if type(value) is not str:
+        return as_id(value) if is_id(value) and path[-1] != "source" else None
+    return value if value and (path[-1] != "source" or _LOCATION.search(value)) else None
+
+
+def _parent_path(document: Any) -> Path | None:
+    found = [path for path in _parent_paths(document, 2) if _parent_at(document, path)]
+    return min(
+        found, key=lambda path: -1 if path[-1] not in PARENT_FIELDS else PARENT_FIELDS.index(path[-1]), default=None
+    )
+
+
+def _parent_paths(document: Any, depth: int) -> list[Path]:
     if type(document) in SCALARS or is_id(document):
         return []
     names, holders, deep = _parent_layout(held(document), offered(type(document), _NEAR_PARENT))
-    found = [(-1, as_id(value)) for path in deep if is_id(value := at(document, path))]
-    for name in names:
-        if is_id(value := at(document, (name,))) and (_LOCATION if name == "source" else _ANY).search(as_id(value)):
-            found.append((PARENT_FIELDS.index(name), as_id(value)))
+    found: list[Path] = [*deep, *[(name,) for name in names]]
     for name in holders if depth else ():
-        found += _named_parents(opened(at(document, (name,))), depth - 1)
+        found += [(name, *path) for path in _parent_paths(opened(at(document, (name,))), depth - 1)]
     return found
 
 

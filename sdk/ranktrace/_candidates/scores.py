@@ -47,17 +47,18 @@ def of(item: Any, get: Getter = stored) -> dict[Path, float]:
 
 
 def _collect(item: Any, within: Path, get: Getter, found: dict[Path, float]) -> None:
-    names, inner, deep = _layout(held(item), offered(type(item), _LOOKED_FOR))
+    plain = type(item) is dict
+    names, inner, deep = _layout(tuple(item), ()) if plain else _layout(held(item), offered(type(item), _LOOKED_FOR))
     for name in names:
-        if name == "score" and any(len(path) <= len(within) and is_known(path) for path in found):
+        if within and name == "score" and any(len(path) <= len(within) and is_known(path) for path in found):
             continue  # The wrapped document's own.
         try:
-            number = _number(get(item, name))
+            number = _number(item[name] if plain else get(item, name))
         except Lazy:
             warn_lazy(type(item).__name__, name)
             raise
         # A `rank` is a position, unless a database's ranking function gave it.
-        if number is not None and not (name.lower().endswith("rank") and number.is_integer()):
+        if number is not None and not (name.endswith(("rank", "Rank", "RANK")) and number.is_integer()):
             found[*within, name] = number
     for path in () if within else deep:
         if (number := _number(at(item, path, get))) is not None:
