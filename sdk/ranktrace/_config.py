@@ -103,9 +103,9 @@ def configure(
     )
     _settings.use_settings(settings)
     if thread_pools:
-        context.follow_thread_pools()
+        context.follow_threads()
     else:
-        context.leave_thread_pools()
+        context.leave_threads()
 
 
 def feedback(trace_id: str | None, document: str | int, *, grade: float | None = None) -> None:

@@ -75,7 +75,7 @@ def capture() -> Iterator[list[Search]]:
 
     outer, was_strict = _settings.intercept, _health.strict
     if restored.submit is None:
-        context.follow_thread_pools()
+        context.follow_threads()
     _settings.intercept, _health.strict = intercept, True
     _settings.settings = replace(restored, submit=submit, sample_rate=1.0)
     try:

@@ -16,7 +16,7 @@ def traces(monkeypatch):
     monkeypatch.setattr(_settings, "settings", _settings.Settings("test", submit=submitted.append))
     monkeypatch.setattr(_health, "strict", True)
     monkeypatch.setattr(context, "installed", True)
-    context.follow_thread_pools()
+    context.follow_threads()
     return submitted
 
 

@@ -106,7 +106,7 @@ class Probe:
             return replace(settings, submit=keep, sample_rate=1.0)
 
         intercept_settings(intercept)
-        context.follow_thread_pools()
+        context.follow_threads()
         self.run(self.load())
         return encode_request(traces) if traces else b""
 

@@ -119,13 +119,13 @@ def is_inherited(frame: Frame) -> bool:
 installed = False
 
 
-def follow_thread_pools() -> None:
+def follow_threads() -> None:
     global installed
     installed = True
     _wrap_threads()
 
 
-def leave_thread_pools() -> None:
+def leave_threads() -> None:
     # The wrappers stay, idle: another library may have wrapped them since.
     global installed
     installed = False

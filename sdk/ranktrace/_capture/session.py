@@ -47,14 +47,14 @@ class Session:
 
     def __enter__(self) -> Session:
         self._pools_were_on = context.installed
-        context.follow_thread_pools()
+        context.follow_threads()
         context.watchers.append(self.strays)
         return self
 
     def __exit__(self, *exception: object) -> None:
         context.watchers[:] = [strays for strays in context.watchers if strays is not self.strays]
         if not self._pools_were_on:
-            context.leave_thread_pools()
+            context.leave_threads()
         self._runner.close()
         if self._background is not None:
             self._background.close()
