@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ranktrace.internal import KINDS, TEXT_KINDS
-from ranktrace_cli.integrate.probe import WatchedCall, WatchedList
+from ranktrace_cli.integrate.behaviour import Behaviour
 from ranktrace_cli.integrate.scan import Function
 
 _ACCESS = "acl|permissions?|permitted|authori[sz]ed?|authori[sz]ation|tenant|entitle\\w*|access|visible|allowed"
@@ -37,9 +36,8 @@ _PLAIN_METHOD = re.compile(
     r"a?(call|run|apply|invoke|process|execute|forward|transform|search|retrieve|query|rank|rerank|fuse|filter|select"
     r"|rewrite|generate|expand|score|fetch|get|get relevant documents)"
 )
-_QUERY = re.compile(
-    r"q|(\w+_)?(quer(y|ies)|question)(_\w+)?|text|prompt|terms?|tokens|keywords|vector|embedding|q_?vec"
-)
+_ENCODED = "terms?|tokens|keywords|(\\w+_)?(vec|vector|embedding)|qvec"
+_QUERY = re.compile(rf"q|(\w+_)?(quer(y|ies)|question)(_\w+)?|text|prompt|{_ENCODED}")
 _REQUEST = re.compile(r"req|request|body|payload|params|message")
 _LISTS = re.compile(
     r"(\w+_)?(hits|results|candidates|cands|docs|documents|passages|chunks|nodes|items|matches|lanes|lists|rankings?"
@@ -47,6 +45,15 @@ _LISTS = re.compile(
 )
 _SCALAR = re.compile(r"(str|bytes|int|float|bool|None|(np\.|numpy\.)?ndarray|[lL]ist\[(float|[lL]ist\[float\])\])")
 TRANSFORMS = ("rerank", "fuse", "filter", "select", "expand")
+_MAY_BE = {
+    None: TRANSFORMS,
+    "select": ("select", "filter", "rerank", "fuse"),
+    "filter": ("filter", "select", "fuse"),
+    "rerank": ("rerank", "select", "fuse"),
+    "expand": ("expand", "fuse"),
+    "fuse": ("fuse", "rerank", "filter"),
+}
+"""The kinds that can do what was seen. One call cannot tell a cut from a filter that happened to drop the tail."""
 _UNREADABLE = (
     "It returned a list in which no ids were found. Give `candidates`, such as: lambda item: (item.key, item.weight)"
 )
@@ -96,6 +103,10 @@ def takes_query(function: Function) -> bool:
 
 def names_query(name: str) -> bool:
     return bool(_QUERY.fullmatch(name))
+
+
+def names_encoded_query(name: str) -> bool:
+    return bool(re.fullmatch(_ENCODED, name))
 
 
 def takes_request(function: Function) -> bool:
@@ -178,97 +189,6 @@ def names_place(place: str) -> bool:
     return names_list(place.strip('.[]"'))
 
 
-@dataclass
-class Behaviour:
-    callees: list[str] = field(default_factory=list)
-    takes_text: bool = False
-    returns: str = "nothing"
-    given: tuple[int, ...] = ()
-    """The lengths of the candidate lists that it took."""
-    returned: int | None = None
-    """None if it returned no list of candidates."""
-    place: str = ""
-    kind: str | None = None
-    """What it did to them. None if it left them as they were."""
-    empty: bool = False
-    """It only ever returned an empty list, which shows nothing."""
-
-    @property
-    def account(self) -> str:
-        taken = f"took {'+'.join(map(str, self.given))} and " if self.given else ""
-        return f"when watched it {taken}returned {'text' if self.returned is None else f'{self.returned} candidates'}"
-
-
-def behaviours(calls: Sequence[WatchedCall]) -> dict[str, Behaviour]:
-    known = _candidate_ids(calls)
-    found = {call.function: Behaviour() for call in calls}
-    made: set[str] = set()
-    standing: set[frozenset[str]] = set()
-    for call in calls:
-        behaviour = found[call.function]
-        if call.caller in found and call.function not in found[call.caller].callees:
-            found[call.caller].callees.append(call.function)
-        # A list that was passed in before any call had returned its members is a corpus or an allow-list.
-        standing.update(ids for each in call.inputs if not (ids := frozenset(each.ranking.ids)) <= made)
-        inputs = [
-            each
-            for each in call.inputs
-            if known.intersection(each.ranking.ids) and frozenset(each.ranking.ids) not in standing
-        ]
-        outputs = [each for each in call.outputs if known.intersection(each.ranking.ids)]
-        behaviour.takes_text |= call.takes_text
-        if call.returns != "nothing":
-            behaviour.returns = "other" if call.outputs and call.returns == "objects" else call.returns
-        if outputs and behaviour.kind is None:
-            output = outputs[0]
-            behaviour.given = tuple(len(each.ranking.ids) for each in inputs)
-            behaviour.returned, behaviour.place = len(output.ranking.ids), output.place
-            behaviour.kind = _kind(inputs, output)
-        elif behaviour.returned is None and inputs:
-            behaviour.given = tuple(len(each.ranking.ids) for each in inputs)
-        empty = any(not each.ranking.ids for each in call.outputs)
-        behaviour.empty = behaviour.returned is None and (behaviour.empty or empty)
-        for output in outputs:
-            made.update(output.ranking.ids)
-    return found
-
-
-def _candidate_ids(calls: Sequence[WatchedCall]) -> set[str]:
-    """Words, prompts and weights also come in lists. Candidates are those that end in a result, or travel with them."""
-    outputs = [each for call in calls for each in call.outputs]
-    final = [each for call in calls if call.caller is None for each in call.outputs]
-    # A response may hold the query's words beside its hits.
-    final = [*filter(_is_records, final)] or [each for each in final if names_place(each.place)] or final
-    known = {id for each in (*final, *filter(_is_records, outputs)) for id in each.ranking.ids}
-    for call in reversed(calls):
-        for each in (*call.outputs, *call.inputs):
-            if known.intersection(each.ranking.ids):
-                known.update(each.ranking.ids)
-    return known
-
-
-def _is_records(listed: WatchedList) -> bool:
-    if listed.shape.startswith("map") or listed.shape.endswith(":id") or not listed.ranking.ids:
-        return False
-    return listed.ranking.scores is not None or listed.shape != "list:dict" or listed.ranking.ids[0][:5] != "text:"
-
-
-def _kind(inputs: Sequence[WatchedList], output: WatchedList) -> str | None:
-    if len(inputs) != 1:
-        return "fuse" if inputs else "retrieve"
-    before, after = inputs[0].ranking, output.ranking
-    if not set(after.ids) <= set(before.ids):
-        return "expand"
-    scores = dict(zip(before.ids, before.scores or (), strict=False))
-    rest = iter(before.ids)
-    rescored = any(scores.get(id) != score for id, score in zip(after.ids, after.scores or (), strict=False))
-    if rescored or not all(id in rest for id in after.ids):
-        return "rerank"
-    if after.ids == before.ids:
-        return None
-    return "select" if after.ids == before.ids[: len(after.ids)] else "filter"
-
-
 @dataclass(frozen=True)
 class Guess:
     kind: str | None
@@ -293,6 +213,8 @@ class Use:
     """Its result is an operator's list."""
     as_query: bool = False
     """Its result is a retriever's query."""
+    encodes: bool = False
+    """Its result is the vector or the terms that a retriever is given."""
     relays: bool = False
     """It returns what a retriever does."""
 
@@ -306,11 +228,14 @@ def guess(function: Function, use: Use, seen: Behaviour | None) -> Guess | None:
         return read
     if seen.returned is not None:
         return _from_behaviour(function, seen, read)
+    if seen.stray and read and read.kind == "retrieve":
+        return Guess("retrieve", "low", "when watched it returned a ranking, of which nothing reached the result")
     if read is None or read.kind == "rewrite":
         return read and (replace(read, confidence="high") if seen.takes_text else None)
     if read.kind == "generate":
         return replace(read, confidence="high", reason=f"{read.reason}; {seen.account}") if seen.given else None
-    return replace(read, confidence="low", unresolved=_UNREADABLE) if seen.returns == "objects" else None
+    unreadable = seen.returns == "objects" and (seen.blind or use.as_list or use.fed)
+    return replace(read, confidence="low", unresolved=_UNREADABLE) if unreadable else None
 
 
 def _from_code(function: Function, use: Use) -> Guess | None:
@@ -329,11 +254,12 @@ def _from_code(function: Function, use: Use) -> Guess | None:
     if returns_no_list(function):
         return None
     if lists and (kind := next((kind for kind in kinds if kind in TRANSFORMS), None)):
-        return Guess(kind, "high" if fed and kind in named else "medium", f"its name suggests {kind}, and {source}")
+        return Guess(kind, "medium", f"its name suggests {kind}, and {source}")
     if not fed:
+        if use.encodes and not use.as_list:
+            return None
         if "retrieve" in kinds and (query or takes_request(function)):
-            sure = "retrieve" in named and query
-            return Guess("retrieve", "high" if sure else "medium", "named like a retriever, and it takes a query")
+            return Guess("retrieve", "medium", "named like a retriever, and it takes a query")
         if query and (use.as_list or use.relays):
             how = "its result is an operator's list" if use.as_list else "it returns what a retriever does"
             return Guess("retrieve", "medium" if use.as_list else "low", f"it takes a query, and {how}")
@@ -350,27 +276,21 @@ def _from_code(function: Function, use: Use) -> Guess | None:
 
 
 def _from_behaviour(function: Function, seen: Behaviour, read: Guess | None) -> Guess | None:
-    named = named_kinds(function)
     kind = seen.kind
-    if kind == "retrieve" and read and read.kind in TRANSFORMS:
-        # What it was given could not be read, as with a generator.
-        return replace(read, place=seen.place)
-    if kind == "retrieve" or (named[:1] == ["retrieve"] and read and read.kind == "retrieve"):
-        if not (read or seen.takes_text or takes_query(function) or takes_request(function)):
-            return None
-        if function.name.lstrip("_").startswith(("load", "read", "token")):
-            return None
-        return Guess("retrieve", "high", seen.account, place=seen.place)
-    # One call cannot tell a filter that dropped the tail, or a reranker that kept the order, from a cut.
-    by_name = next((each for each in named if each in TRANSFORMS), None)
-    by_code = read.kind if read and read.kind in TRANSFORMS else None
+    if kind == "retrieve":
+        if read and read.kind in TRANSFORMS and "retrieve" not in named_kinds(function):
+            # What it was given could not be read, as with a generator, or came straight from a library.
+            return replace(read, place=seen.place)
+        return Guess("retrieve", "high" if seen.reached else "medium", seen.account, place=seen.place)
+    by_name = next((each for each in named_kinds(function) if each in _MAY_BE[kind]), None)
+    by_code = read.kind if read and read.kind in _MAY_BE[kind] else None
     if by_name or (by_code and kind in (None, "select")):
         chosen = by_name or by_code
         agreed = kind == chosen or (by_name and kind)
         reason = f"its {'name' if by_name else 'code'} suggests {chosen}; {seen.account}"
         return Guess(chosen, "high" if agreed else "medium", reason, place=seen.place)
     if kind is None:
-        if read and read.kind is None and not only_converts(function):
+        if read and read.kind is None and not seen.converts:
             return replace(read, reason=f"{seen.account}, unchanged", place=seen.place)
         return None
     how = {"fuse": "merged", "expand": "some new", "rerank": "in a new order or with new scores"}.get(kind, "in order")

@@ -13,7 +13,8 @@ from typing import Any
 from ranktrace.internal import InputError
 from ranktrace_cli.integrate import apply, classify, plan_file
 from ranktrace_cli.integrate.apply import replace_all
-from ranktrace_cli.integrate.classify import TRANSFORMS, Behaviour, Guess, Use, behaviours, guess
+from ranktrace_cli.integrate.behaviour import Behaviour, behaviours
+from ranktrace_cli.integrate.classify import TRANSFORMS, Guess, Use, guess
 from ranktrace_cli.integrate.plan_file import Plan, PlannedFunction, PlannedOperator
 from ranktrace_cli.integrate.probe import Probe, watch
 from ranktrace_cli.integrate.scan import BodyWalk, CallSite, Function, Module, Origins, Resolver, read_project
@@ -68,7 +69,7 @@ def _plan(project: Project, modules: Sequence[Module], planner: Planner) -> Plan
         }
 
     def required(function: Function, guess: Guess) -> bool:
-        return guess.kind == "filter" and not function.declared and classify.guards_access(function)
+        return guess.kind in ("filter", "rerank") and not function.declared and classify.guards_access(function)
 
     configured = any("ranktrace.configure" in module.called for module in modules)
     return Plan(
@@ -127,6 +128,8 @@ class Planner:
     def pipelines(self) -> dict[Function, Guess]:
         """The innermost function that runs each largest set of operators: not the route or the script around it."""
         able = [function for function in self._flows if self._can_lead(function)]
+        # A trace is of one query, so a function that takes a batch leads only if no other can.
+        able = [f for f in able if f.declared or not ((seen := self._seen(f)) and seen.takes_batch)] or able
         declared = [function for function in able if function.declared]
         sets = {function: frozenset(self.steps(function)) for function in able}
         largest = [function for function in able if not any(sets[function] < other for other in sets.values())]
@@ -137,6 +140,9 @@ class Planner:
             and not any(sets.get(inner) == sets[function] for inner in self._below(function))
         ]
         operators = {step for function in chosen for step in sets[function]}
+        # A retriever's own steps make no second pipeline.
+        inside = {each for step in operators for each in self._below(step) if not each.declared}
+        chosen = [function for function in chosen if function not in inside] or chosen
         return {function: self._as_pipeline(function) for function in chosen if function not in operators}
 
     def operator(self, function: Function) -> Guess:
@@ -152,11 +158,17 @@ class Planner:
         """The operators that it runs, looking through functions that only put operators together."""
         if function not in self._steps:
             self._steps[function] = []  # For a function that calls itself.
-            found: list[Function] = []
-            for callee in self._callees(function):
-                found += [callee] if self._is_operator(callee) else self.steps(callee)
-            self._steps[function] = [step for step in dict.fromkeys(found) if step is not function]
+            seen = self._seen(function)
+            self._steps[function] = [
+                step
+                for step in self._through(self._callees(function))
+                if step is not function and (not seen or not self._seen(step) or step.key in seen.below)
+            ]
         return self._steps[function]
+
+    def _through(self, callees: Iterable[Function]) -> list[Function]:
+        found = (step for callee in callees for step in ([callee] if self._is_operator(callee) else self.steps(callee)))
+        return list(dict.fromkeys(found))
 
     def _settle(self) -> None:
         """What takes an operator's result may be an operator, whose result then goes on to others."""
@@ -187,7 +199,8 @@ class Planner:
         for name, origins in site.arguments:
             for origin in origins:
                 if kind == "retrieve" and classify.names_query(name):
-                    uses[origin] = replace(uses[origin], as_query=True)
+                    encodes = uses[origin].encodes or classify.names_encoded_query(name)
+                    uses[origin] = replace(uses[origin], as_query=True, encodes=encodes)
                 elif kind in TRANSFORMS and classify.names_list(name):
                     uses[origin] = replace(uses[origin], as_list=True)
 
@@ -208,11 +221,15 @@ class Planner:
         return self._watched.get(function.key) if self._watched else None
 
     def _callees(self, function: Function) -> list[Function]:
-        seen = self._seen(function)
-        # Once a call is watched, it shows which of a method's namesakes really runs.
-        sites = [site for site in self._flows[function].sites if not site.discarded and (site.certain or not seen)]
-        watched = [self._functions[key] for key in seen.callees] if seen else []
-        return list(dict.fromkeys([*watched, *(site.callee for site in sites)]))
+        sites = [site for site in self._flows[function].sites if not site.discarded]
+        if not (seen := self._seen(function)):
+            return list(dict.fromkeys(site.callee for site in sites))
+        # Of the branches that were not taken, only a fallback that is plainly an operator is worth planning.
+        spare = (site.callee for site in sites if site.certain and self._is_named(site.callee))
+        return list(dict.fromkeys([*(self._functions[key] for key in seen.callees), *spare]))
+
+    def _is_named(self, function: Function) -> bool:
+        return bool(function.declared) or self._kind(function) in classify.named_kinds(function)
 
     def _below(self, function: Function) -> list[Function]:
         found = [function]
@@ -229,6 +246,11 @@ class Planner:
         if self._guesses[function] is None or function.declared:
             return self._guesses[function] is not None
         kind, inner = self._kind(function), self.steps(function)
+        if self._is_named(function) and not self._seen(function):
+            # Several classes that could serve one call, such as the backends of an index, are not several lanes.
+            unsure = {site.callee for site in self._flows[function].sites if not site.certain}
+            sure = self._through(each for each in self._callees(function) if each not in unsure)
+            inner = inner if any(self._kind(step) == "fuse" for step in sure) else sure
         kinds = [self._kind(step) for step in inner]
         if kinds.count("retrieve") > 1 and ("fuse" in kinds or kind not in classify.named_kinds(function)):
             return False
@@ -239,7 +261,11 @@ class Planner:
             return (
                 kind in ("retrieve", "expand", "rewrite") or "retrieve" not in kinds or bool(self._uses[function].fed)
             )
-        named = [step for step in inner if step.declared or self._kind(step) in classify.named_kinds(step)]
+        named = [step for step in inner if self._is_named(step)]
+        if seen := self._seen(function):
+            scorers = all((each := self._seen(step)) and each.by_position for step in inner)
+            if (kind == "retrieve" and seen.lane and not named) or (kind == "rerank" and scorers):
+                return True
         if len(inner) == 1 and not inner[0].declared and self._is_shared(inner[0]):
             return True
         return not named and sum(not step.name.startswith("_") for step in inner) < 2
