@@ -203,9 +203,7 @@ def _sources(given: Sequence[WatchedList], output: Ranking) -> list[WatchedList]
 
 def _feeds(listed: WatchedList, later: Ranking) -> bool:
     earlier = listed.ranking
-    # Scores outlast ids where row numbers become documents, or chunks their parents. Round ones recur by chance.
-    scores = {score for score in later.scores or () if score and score != round(score, 3)}
-    if scores and len(scores.intersection(earlier.scores or ())) * 2 > len(scores):
+    if keeps_scores(earlier, later):
         return True
     shared = len(set(earlier.ids).intersection(later.ids))
     if not shared or _is_records(listed) or not _are_numbers(earlier):
@@ -214,6 +212,12 @@ def _feeds(listed: WatchedList, later: Ranking) -> bool:
     if not earlier.scores and later.scores:
         return shared == len(set(later.ids))
     return _is_ranking(listed) or shared * 2 > min(len(earlier.ids), len(later.ids))
+
+
+def keeps_scores(earlier: Ranking, later: Ranking) -> bool:
+    """Scores outlast ids where row numbers become documents, or chunks their parents. Round ones recur by chance."""
+    scores = {score for score in later.scores or () if score and score != round(score, 3)}
+    return len(scores.intersection(earlier.scores or ())) * 2 > len(scores)
 
 
 def _are_numbers(ranking: Ranking) -> bool:

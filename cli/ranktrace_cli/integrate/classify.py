@@ -36,7 +36,7 @@ _PLAIN_METHOD = re.compile(
     r"a?(call|run|apply|invoke|process|execute|forward|transform|search|retrieve|query|rank|rerank|fuse|filter|select"
     r"|rewrite|generate|expand|score|fetch|get|get relevant documents)"
 )
-_ENCODED = "terms?|tokens|keywords|(\\w+_)?(vec|vector|embedding)|qvec"
+_ENCODED = "(q_|query_)?(terms?|tokens|keywords)|(\\w+_)?(vec|vector|embedding)|qvec"
 _QUERY = re.compile(rf"q|(\w+_)?(quer(y|ies)|question)(_\w+)?|text|prompt|{_ENCODED}")
 _REQUEST = re.compile(r"req|request|body|payload|params|message")
 _LISTS = re.compile(
@@ -214,7 +214,7 @@ class Use:
     as_query: bool = False
     """Its result is a retriever's query."""
     encodes: bool = False
-    """Its result is the vector or the terms that a retriever is given."""
+    """Its result is passed on as a query's vector or terms."""
     relays: bool = False
     """It returns what a retriever does."""
 
@@ -294,4 +294,6 @@ def _from_behaviour(function: Function, seen: Behaviour, read: Guess | None) -> 
             return replace(read, reason=f"{seen.account}, unchanged", place=seen.place)
         return None
     how = {"fuse": "merged", "expand": "some new", "rerank": "in a new order or with new scores"}.get(kind, "in order")
-    return Guess(kind, "high" if kind == by_code else "medium", f"{seen.account}, {how}", place=seen.place)
+    # Only a fusion makes one list of several. What one call did to a single list, other kinds could have done too.
+    sure = kind == by_code or (kind == "fuse" and seen.reached)
+    return Guess(kind, "high" if sure else "medium", f"{seen.account}, {how}", place=seen.place)

@@ -198,9 +198,11 @@ class Planner:
             uses[site.callee] = replace(uses[site.callee], fed=len(lists))
         for name, origins in site.arguments:
             for origin in origins:
+                # Terms may be taken from a first search's hits, so a retriever's name counts for more than this.
+                if classify.names_encoded_query(name) and (kind == "retrieve" or not classify.named_kinds(origin)):
+                    uses[origin] = replace(uses[origin], encodes=True)
                 if kind == "retrieve" and classify.names_query(name):
-                    encodes = uses[origin].encodes or classify.names_encoded_query(name)
-                    uses[origin] = replace(uses[origin], as_query=True, encodes=encodes)
+                    uses[origin] = replace(uses[origin], as_query=True)
                 elif kind in TRANSFORMS and classify.names_list(name):
                     uses[origin] = replace(uses[origin], as_list=True)
 

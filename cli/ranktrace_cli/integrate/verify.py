@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ranktrace.internal import DEFAULT_DB, TEXT_KINDS, InputError, Trace, spool_folder
 from ranktrace_cli.integrate import apply, plan_file
+from ranktrace_cli.integrate.behaviour import keeps_scores
 from ranktrace_cli.integrate.plan_file import Plan, PlannedOperator
 from ranktrace_cli.integrate.probe import Probe
 from ranktrace_cli.project import Project
@@ -158,7 +159,7 @@ def _check(plan: Plan, traces: list[Trace], recorded: TraceSource, problems: lis
         traces=len(traces),
         problems=tuple(problems),
         operators=tuple(checks),
-        untraced=tuple(dict.fromkeys(node.place for graph in graphs for node in graph.nodes if node.call is None)),
+        untraced=tuple(dict.fromkeys(place for graph in graphs for place in _untraced(graph))),
         notes=tuple(_shared_lanes(plan, graphs)),
         example=traces[-1].id,
     )
@@ -202,10 +203,31 @@ def _gap(operator: PlannedOperator, node: Node, graph: Graph) -> str | None:
     if node.kind != "retrieve" and not any(_is_fed(edge.source, graph) for edge in node.inputs):
         return "was given no list that an operator returned. Add what feeds it to the plan, or make it a retrieve."
     if node.name not in graph.delivering or not _is_taken(node, graph):
+        if renamer := next((each for each in _renamers(graph) if node.name in graph.depends_on(each)), None):
+            return (
+                f"cannot be followed past {renamer.name}, which returns the same scores under other ids. "
+                "Give the hits their documents' ids, or a `parent_id`, from the retrievers on."
+            )
         return (
             "returns a list that does not reach the result. Keep ids the same throughout, or take it out of the plan."
         )
     return None
+
+
+def _renamers(graph: Graph) -> Iterator[Node]:
+    """The calls that give their candidates other ids, as when an index's row numbers are looked up in a database."""
+    for node in graph.nodes:
+        given = [edge.ranking for edge in node.inputs if edge.ranking]
+        if node.call and node.output and any(keeps_scores(each, node.output) for each in given):
+            known = {name for each in given for id in each.ids for name in (id, graph.parents.get(id))}
+            if known.isdisjoint(node.output.ids):
+                yield node
+
+
+def _untraced(graph: Graph) -> Iterator[str]:
+    # The graph takes a renamed list for one that was thrown away, but there is no code there to trace.
+    renamed = {f"after {edge.source}" for node in _renamers(graph) for edge in node.inputs}
+    return (node.place for node in graph.nodes if node.call is None and node.place not in renamed)
 
 
 def _is_fed(source: str | None, graph: Graph) -> bool:

@@ -164,3 +164,40 @@ def test_what_makes_a_retrievers_vector_is_no_retriever_even_unwatched():
         "def search(query): return knn(dense_vector(query))\n"
     )
     assert found(planned(source, None).operators) == {"knn": "retrieve"}
+
+
+def test_what_makes_a_querys_terms_is_no_retriever_even_unwatched():
+    source = (
+        "def query_cleanup(query): return pipe(query)\n"
+        "def postings(query_terms): return [index[term] for term in query_terms]\n"
+        "def bm25(query): return score(postings(query_cleanup(query)))\n"
+        "def dense(query): return index.near(query)\n"
+        "def search(query):\n"
+        "    log(postings(query_cleanup(query)))\n"
+        "    return bm25(query) + dense(query)\n"
+    )
+    assert found(planned(source, None).operators) == {"bm25": "retrieve", "dense": "retrieve"}
+
+
+def test_a_watched_fusion_is_certain_whatever_its_name():
+    assert {each["name"]: each["confidence"] for each in planned(BATCHES).operators}["mixer"] == "high"
+
+
+def test_verify_names_the_operator_that_changes_the_ids():
+    planned(ROWS)
+    apply(Project.at("."))
+    result = verify(Project.at("."), PROBE)
+    assert [problem.partition(",")[0] for problem in result.problems] == ["bm25 cannot be followed past lookup"]
+    assert not result.ready and not result.untraced
+
+
+def test_rows_that_name_their_documents_are_connected():
+    rows = '[{"id": row, "score": row / 3, "parent_id": f"doc-{row}"} for row in (7, 4)]'
+    planned(
+        f"def bm25(query): return {rows}\n"
+        'def lookup(query, rows): return [{"id": row["parent_id"], "score": row["score"]} for row in rows]\n'
+        "def search(query): return lookup(query, bm25(query))\n"
+    )
+    apply(Project.at("."))
+    result = verify(Project.at("."), PROBE)
+    assert result.ready and [each.name for each in result.operators] == ["bm25", "lookup"]
