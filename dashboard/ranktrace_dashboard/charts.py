@@ -249,7 +249,7 @@ def _operator_lines(operator: OperatorSummary, counts: Counter[str]) -> list[tup
         ("kind", "{:,} came twice", counts["repeated"]),
         ("bad", "✕ lost {:,}", operator.lost),
         ("kind", "{:,} in another lane", counts["elsewhere"]),
-        ("kind", "dropped {:,} others", others),
+        ("kind", "also dropped {:,}", others),
         ("kind", "{:,} not passed on" if operator.failed else "{:,} unaccounted for", counts["untold"]),
     ]
     said = [(style, text.format(n)) for style, text, n in facts if n]

@@ -50,8 +50,17 @@ class Flow:
     aliases: Mapping[str, str]
     """The id that a candidate is judged under, where it is not its own."""
     parents: Mapping[str, str]
-    """The document that a chunk names, whatever it is judged under."""
+    """The document of each chunk, whatever it is judged under."""
     texts: Mapping[str, str]
+
+    def finders(self, id: str) -> list[tuple[str, int]]:
+        """The retrievers that returned a candidate or a chunk of it, each with its best rank."""
+        found = []
+        for lane in self.lists:
+            ranks = (rank for rank, each in enumerate(lane.ids or (), 1) if id in (each, self.parents.get(each)))
+            if lane.kind == "retrieve" and (rank := next(ranks, None)):
+                found.append((lane.label, rank))
+        return found
 
 
 def flow(query: JudgedQuery, k: int) -> Flow:
@@ -71,8 +80,8 @@ def flow(query: JudgedQuery, k: int) -> Flow:
         ending = NodeRanks(Node(RESULT, "result", (), result.ranking), {}, {}, (), ())
         lists.append(_list(ending, graph, place, sources[RESULT], True, query.error))
     causes = {outcome.id: outcome.cause for outcome in search.outcomes}
-    parents = query.trace.parents if query.trace else {}
-    return Flow(k, tuple(lists), query.judgments.grades, causes, query.judgments.aliases, parents, texts(query.trace))
+    judgments = query.judgments
+    return Flow(k, tuple(lists), judgments.grades, causes, judgments.aliases, graph.parents, texts(query.trace))
 
 
 def _sources(node: Node, drawn: list[str]) -> tuple[str, ...]:

@@ -53,7 +53,7 @@ export function path(plan, matches) {
   const parts = [];
   for (const [from, to] of edges(plan)) {
     for (const row of from.rows) {
-      if (!row.out && matches(row.id) && to.first.has(row.id)) parts.push(curve(from, row, to, to.first.get(row.id)));
+      if (!row.out && matches(row.id) && plan.next(to, row.id)) parts.push(curve(from, row, to, plan.next(to, row.id)));
     }
   }
   return parts.join("");
@@ -72,13 +72,13 @@ export function draw(flow, plan) {
   const lines = svg("g", { class: "lines" }, root);
   const strong = svg("g", { class: "lines" }, root);
   for (const [from, to] of edges(plan)) {
-    const rows = from.rows.filter((row) => !row.out && to.first.has(row.id));
+    const rows = from.rows.filter((row) => !row.out && plan.next(to, row.id));
     // More lines than this would merge into a block, and hide the ones that matter.
     const stride = Math.ceil(rows.length / MOST_LINES);
     const groups = new Map([["falls", []], ["passes", []], ["kept", []]]);
     rows.forEach((row, at) => {
-      const target = to.first.get(row.id);
-      let kind = target.out ? "falls" : top.has(row.id) ? "kept" : "passes";
+      const target = plan.next(to, row.id);
+      let kind = target.out ? "falls" : top.has(target.id) ? "kept" : "passes";
       if (plan.marked(row.id)) kind = `marked ${tone(row.id)} ${plan.chosen(row.id) ? "chosen" : ""}`;
       else if (kind !== "kept" && !row.full && at % stride) return;
       if (!groups.has(kind)) groups.set(kind, []);

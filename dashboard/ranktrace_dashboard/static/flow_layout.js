@@ -29,7 +29,7 @@ export function layout(flow, available, selected) {
     const room = Math.max(96, COLUMN_HEIGHT / stack.length - HEAD);
     let y = 0;
     for (const list of stack) {
-      const card = arrange(list, gone(list, byName, marked), room, marked, chosen);
+      const card = arrange(list, gone(list, byName, marked, flow.parents), room, marked, chosen);
       cards.set(list.name, Object.assign(card, { list, x: column * (width + gap), y, width }));
       y += card.height + STACK_GAP;
     }
@@ -43,14 +43,17 @@ export function layout(flow, available, selected) {
     const { column } = card.list;
     card.y += (height - (stacks[column].length === 1 ? single : heights[column])) / 2;
   }
-  return { cards, key, chosen, marked, height, width: count * width + (count - 1) * gap };
+  // A chunk goes on as its document where a step put that in its place.
+  const next = (card, id) => card.first.get(id) ?? card.first.get(flow.parents.get(id));
+  return { cards, key, next, chosen, marked, height, width: count * width + (count - 1) * gap };
 }
 
 // The candidates that went in and have no known place. Where the record cannot tell, only those being followed.
-function gone(list, byName, marked) {
+function gone(list, byName, marked, parents) {
   const placed = new Set([...(list.ids ?? []), ...list.below]);
   const given = new Set(list.sources.flatMap((name) => byName.get(name).ids ?? []));
-  return [...given].filter((id) => !placed.has(id) && (list.dropped !== null || marked(id)));
+  const kept = new Set(list.ids ?? []);
+  return [...given].filter((id) => !placed.has(id) && !kept.has(parents.get(id)) && (list.dropped !== null || marked(id)));
 }
 
 function arrange(list, gone, room, marked, chosen) {

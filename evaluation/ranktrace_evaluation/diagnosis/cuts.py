@@ -10,8 +10,7 @@ from typing import Literal
 
 from ranktrace import rules
 from ranktrace.internal import Call, Ranking
-from ranktrace_evaluation.diagnosis.effects import by_score
-from ranktrace_evaluation.diagnosis.graph import UNTRACED, Graph, Node
+from ranktrace_evaluation.diagnosis.graph import UNTRACED, Graph, Node, by_score
 from ranktrace_evaluation.diagnosis.outcomes import DocumentOutcome
 from ranktrace_evaluation.formats import counted
 

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal
 
 from ranktrace import rules
 from ranktrace.internal import Ranking
-from ranktrace_evaluation.diagnosis.graph import Graph, Node, in_terms_of, is_subsequence
+from ranktrace_evaluation.diagnosis.graph import (
+    Graph,
+    Node,
+    by_score,
+    in_terms_of,
+    is_subsequence,
+    known_scores,
+    marks,
+    shared_run,
+)
 from ranktrace_evaluation.formats import joined
 
 Order = Literal["same", "falling", "rising", "other"]
@@ -38,6 +47,28 @@ class Range:
 
 
 @dataclass(frozen=True)
+class Slice:
+    """Neighbouring candidates of one list."""
+
+    start: Range
+    """The rank of the first."""
+    size: Range
+    whole: bool
+
+    def __or__(self, other: Slice) -> Slice:
+        return Slice(self.start | other.start, self.size | other.size, self.whole and other.whole)
+
+    def of(self, source: str) -> str:
+        if self.whole:
+            return source
+        return (
+            f"the first {self.size} of {source}"
+            if self.start.most == 1
+            else f"{self.size} of {source} from rank {self.start}"
+        )
+
+
+@dataclass(frozen=True)
 class Effect:
     sources: tuple[str, ...]
     joins: bool = False
@@ -54,6 +85,10 @@ class Effect:
     dropped: Range = Range()
     added: Range = Range()
     deduped: bool = False
+    repeats: bool = False
+    """Its output has an id twice, so it is no code that removes repeats."""
+    slices: Mapping[str, Slice] | None = None
+    """By source, if its output is one slice of each, end to end."""
 
     @property
     def order(self) -> Order:
@@ -69,6 +104,12 @@ class Effect:
         sources, joins = tuple(dict.fromkeys(self.sources + other.sources)), self.joins or other.joins
         if not (self.known and other.known):
             return Effect(sources, joins)
+        slices = None
+        if self.slices and other.slices:
+            both = {
+                source: each | other.slices[source] for source, each in self.slices.items() if source in other.slices
+            }
+            slices = {**self.slices, **other.slices, **both}
         return Effect(
             sources,
             joins,
@@ -81,6 +122,8 @@ class Effect:
             dropped=self.dropped | other.dropped,
             added=self.added | other.added,
             deduped=self.deduped or other.deduped,
+            repeats=self.repeats or other.repeats,
+            slices=slices,
         )
 
     @property
@@ -91,11 +134,13 @@ class Effect:
         lists = joined(self.sources) if self.joins else " or ".join(self.sources)
         if not self.known:
             return f"took {lists}, to an effect that the record does not show"
+        if self.joins and self.slices and not self.mapped and not (self.dropped.most and "same" in self.cuts):
+            return f"joined {joined([each.of(source) for source, each in self.slices.items()])}"
         # Each action as it reads first, when it names the lists, and as it reads later.
         actions = [(f"joined {lists}", "")] if self.joins else []
         if self.mapped:
             actions.append((f"mapped the chunks of {lists} to their documents", "mapped chunks to their documents"))
-        elif self.deduped:
+        elif self.deduped and not self.repeats:
             actions.append((f"removed repeats from {lists}", "removed repeats"))
         if self.order == "other":
             actions.append((f"reordered {lists}", "reordered them"))
@@ -117,19 +162,6 @@ class Effect:
         return joined(parts)
 
 
-def by_score(ranking: Ranking, *, rising: bool = False) -> Ranking:
-    """Sorted stably. A list in which a candidate has no score stays as it is."""
-    scores = _scores(ranking)
-    if not scores:
-        return ranking
-    return rules.picked(ranking, sorted(range(len(scores)), key=scores.__getitem__, reverse=not rising))
-
-
-def _scores(ranking: Ranking) -> list[float]:
-    scores = [score for score in ranking.scores or () if score is not None and not math.isnan(score)]
-    return scores if len(scores) == len(ranking.ids) else []
-
-
 def effect_of(node: Node, graph: Graph) -> Effect | None:
     """None for a call."""
     if node.call:
@@ -147,6 +179,7 @@ def effect_of(node: Node, graph: Graph) -> Effect | None:
     kept = [id for id in node.output.ids if id in held]
     distinct = len(kept) == len(set(kept))
     orders, cuts = _orders(kept, pool, distinct=distinct)
+    labels = [graph.node(edge.source).label for edge in edges if edge.ranking]
     return replace(
         effect,
         known=True,
@@ -158,7 +191,23 @@ def effect_of(node: Node, graph: Graph) -> Effect | None:
         kept=Range.of(len(kept)),
         dropped=Range.of(len(held - made)),
         added=Range.of(len(made - held)),
+        repeats=not distinct,
+        slices=_slices(node.output, dict(zip(labels, lists, strict=True))),
     )
+
+
+def _slices(output: Ranking, lists: Mapping[str, Ranking]) -> dict[str, Slice] | None:
+    rest, *marked = marks(output, list(lists.values()))
+    waiting, found = dict(zip(lists, marked, strict=True)), {}
+    while rest and waiting:
+        runs = {label: shared_run(rest, each) for label, each in waiting.items()}
+        label = max(waiting, key=lambda label: (runs[label], waiting[label][:1] == rest[:1]))
+        if not (size := runs[label]):
+            return None
+        source = waiting.pop(label)
+        found[label] = Slice(Range.of(source.index(rest[0]) + 1), Range.of(size), size == len(source))
+        rest = rest[size:]
+    return None if rest or waiting else found
 
 
 def _concatenated(lists: list[Ranking], made: list[str]) -> Ranking:
@@ -180,12 +229,12 @@ def _orders(kept: list[str], pool: Ranking, *, distinct: bool) -> tuple[frozense
         orders.add("same")
         if kept in (pool.ids[: len(kept)], list(dict.fromkeys(pool.ids))[: len(kept)]):
             cuts.add("same")
-    for order in _ORDERS[1:] if _scores(pool) else ():
+    for order in _ORDERS[1:] if known_scores(pool) else ():
         whole = by_score(pool, rising=order == "rising")
         if distinct:
             whole = rules.picked(whole, rules.first_occurrences(whole.ids))
         # By scores and not by ids, as the code may break ties in its own way.
-        scores, of = _scores(whole), dict(zip(whole.ids, _scores(whole), strict=True))
+        scores, of = known_scores(whole), dict(zip(whole.ids, known_scores(whole), strict=True))
         own = [of[id] for id in kept]
         if whole.ids[: len(kept)] == kept or own == scores[: len(own)]:
             cuts.add(order)

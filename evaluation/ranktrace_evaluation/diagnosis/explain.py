@@ -199,7 +199,7 @@ def follow_one(query: JudgedQuery, doc: str, k: int) -> tuple[FollowedSearch, Do
     grade = judgments.grades.get(judgments.key(key))
     # Any other alias would hide a chunk that was asked for, or one that names the document as its parent.
     own = {id: key for id, other in judgments.aliases.items() if other == key}
-    search = follow(replace(query, judgments=replace(judgments, aliases=own)), [key], k)
+    search = follow(replace(query, judgments=replace(judgments, aliases=own)), [key], k, judgments.aliases)
     if obstacle := why_unfollowed(query, doc):
         return search, DocumentView(key, "unknown", diagnosis="unknown", grade=grade, account=obstacle)
     return search, _document_view(search.outcomes[0], grade, search)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 
+from ranktrace import rules
 from ranktrace.internal import PIPELINE, SCORES, TEXT_KINDS, Call, Input, Ranking, Trace, Wiring
 
 UNTRACED = "untraced"
@@ -143,14 +145,20 @@ class Graph:
         return [(source, rank) for source in sources if (rank := self.rank(source.output, doc))]
 
 
-def build_graph(trace: Trace | None, aliases: Mapping[str, str] | None = None, followed: Collection[str] = ()) -> Graph:
+def build_graph(
+    trace: Trace | None,
+    aliases: Mapping[str, str] | None = None,
+    followed: Collection[str] = (),
+    keys: Mapping[str, str] | None = None,
+) -> Graph:
     """A query that has no trace has a graph with no nodes.
 
     A candidate stands for its alias. Without one, a chunk stands for the parent that the trace gives it, if that is
-    `followed` and the chunk itself is not. So judgments may name either.
+    `followed` and the chunk itself is not. So judgments may name either. `keys` are the documents of all chunks, where
+    `aliases` has only some of them.
     """
     aliases, named = aliases or {}, trace.parents if trace else {}
-    parents = {**aliases, **named} if named else aliases
+    parents = {**(keys or aliases), **named} if named else keys or aliases
     graph = _Builder(trace, parents).build() if trace else Graph((), Edge(None, None), frozenset(), whole=True)
     documents = {chunk: aliases.get(parent, parent) for chunk, parent in named.items() if chunk not in followed}
     if inherited := {chunk: document for chunk, document in documents.items() if document in followed}:
@@ -179,6 +187,29 @@ def in_terms_of(source: Ranking, made: Collection[str], parents: Mapping[str, st
     return source._replace(ids=[id if id in made else parents.get(id, id) for id in source.ids])
 
 
+def known_scores(ranking: Ranking) -> list[float]:
+    """Empty unless every candidate has one."""
+    scores = [score for score in ranking.scores or () if score is not None and not math.isnan(score)]
+    return scores if len(scores) == len(ranking.ids) else []
+
+
+def by_score(ranking: Ranking, *, rising: bool = False) -> Ranking:
+    """Sorted stably. A list in which a candidate has no score stays as it is."""
+    scores = known_scores(ranking)
+    return rules.picked(ranking, rules.by_score(scores, rising)) if scores else ranking
+
+
+def _forms(node: Node) -> list[Ranking]:
+    """Its output as its caller may hold it: hits that were sorted by bare scores often keep their older ones."""
+    if node.output is None:
+        return []
+    if not node.only_scores or not (scores := known_scores(node.output)):
+        return [node.output]
+    given = [each for each in node.carried if each and each.ids == node.output.ids]
+    orders = [rules.by_score(scores, rising) for rising in (False, True)]
+    return [node.output, *(rules.picked(each, order) for each in (node.output, *given) for order in orders)]
+
+
 def _pairs(ranking: Ranking) -> set[tuple[str, float | None]]:
     return set(zip(ranking.ids, ranking.scores or (), strict=False))
 
@@ -192,10 +223,20 @@ def _similarity(ranking: Ranking, source: Ranking) -> tuple[bool, ...]:
     return follows and scored, follows, ordered, source.ids[: len(ranking.ids)] == ranking.ids, scored
 
 
-def _shared_run(ids: list[str], source: list[str]) -> int:
-    """For how long `source` goes on as `ids` does, from the first of those."""
-    pairs = list(zip(ids, source[source.index(ids[0]) :], strict=False))
+def shared_run(made: Sequence[object], source: Sequence[object]) -> int:
+    """For how long `source` goes on as `made` does, from the first of those."""
+    pairs = list(zip(made, source[source.index(made[0]) :], strict=False)) if made[0] in source else []
     return next((n for n, (one, other) in enumerate(pairs) if one != other), len(pairs))
+
+
+def marks(made: Ranking, sources: Sequence[Ranking]) -> list[list[object]]:
+    """The candidates of `made`, and then of each source, in the terms that best show which list each came from.
+
+    Lanes share ids and seldom scores, so those are pairs of the two if the sources hold every pair that `made` has.
+    """
+    if made.scores and _pairs(made) <= set().union(*map(_pairs, sources)):
+        return [list(zip(each.ids, each.scores or (), strict=False)) for each in (made, *sources)]
+    return [list(each.ids) for each in (made, *sources)]
 
 
 def _sources(edges: Iterable[Edge]) -> Iterator[str]:
@@ -232,6 +273,8 @@ class _Builder:
         self.lane_of: dict[str, str] = {}
         """For an untraced step that made one of a call's several lists, that call."""
         self.readers: set[str] = set()
+        self.unused: set[str] = set()
+        """The untraced steps that made a list for a call that failed. Its fallback may go on with that list."""
         self.calls = {call.position: call for call in self.trace.calls}
         self.enclosing = {call.wiring.parent for call in self.trace.calls if call.kind not in TEXT_KINDS}
         self.scorers = any(call.wiring.shape == SCORES for call in self.trace.calls)
@@ -241,7 +284,7 @@ class _Builder:
         """By node, those that are known to pass its output on."""
         for call in self.trace.calls:
             for origin, received in zip(call.wiring.inputs, call.received, strict=True):
-                if origin.sources and self._carries(call, received):
+                if origin.sources and call.error is None and self._carries(call, received):
                     for name in self._names(origin.sources):
                         self.consumed.setdefault(name, set()).add(call.name)
 
@@ -316,6 +359,8 @@ class _Builder:
             has_lanes = call.kind == "fuse" or len(call.received) > 1 or "[" in origin.argument
             if edge.source and len(self.visible) > known and has_lanes:
                 self.lane_of[edge.source] = call.name
+            if edge.source in self.visible:
+                (self.unused.discard if call.error is None else self.unused.add)(edge.source)
             edges.append(replace(edge, carried=self._carries(call, received)))
         self.entered[call.name] = tuple(edges)
 
@@ -335,12 +380,14 @@ class _Builder:
         return edge
 
     def _is_lookalike(self, origin: Input, ranking: Ranking, scopes: list[Call], after: int) -> bool:
-        """Whether a list has the ids of one output by chance, and is a part of another, whose scores it has."""
+        """Whether a list has the ids of one output by chance, and is made of others, whose scores it has."""
         if origin.match != "rescored" or not ranking.scores:
             return False
-        holders = [node.output for node in self._visible(scopes, after) if node.call and node.output]
-        holders = [output for output in holders if _pairs(ranking) <= _pairs(output)]
-        return bool(holders) and all(output.ids != ranking.ids for output in holders)
+        forms = [(node, form) for node in self._visible(scopes, after) if node.call for form in _forms(node)]
+        own = _pairs(ranking)
+        if any(_ids(node.output) == ranking.ids and own <= _pairs(form) for node, form in forms):
+            return False
+        return own <= {pair for _, form in forms for pair in _pairs(form)}
 
     def _visible(self, scopes: list[Call], after: int) -> list[Node]:
         inside = {call.name for call in scopes}
@@ -353,9 +400,10 @@ class _Builder:
         ]
 
     def _spare(self, visible: list[Node], scopes: list[Call]) -> list[Node]:
-        """The calls whose output nothing is yet known to pass on."""
+        """The nodes whose output nothing is yet known to pass on."""
         inside = {call.name for call in scopes}
-        return [node for node in visible if node.call and self.consumed.get(node.name, set()) <= inside]
+        free = (node for node in visible if node.call or node.name in self.unused)
+        return [node for node in free if self.consumed.get(node.name, set()) <= inside]
 
     def _step(self, ranking: Ranking, scopes: list[Call], after: int, place: str) -> str | None:
         """The untraced step that made `ranking`, added unless that list has been seen before."""
@@ -379,20 +427,22 @@ class _Builder:
 
     def _infer(self, ranking: Ranking, visible: list[Node], spare: set[str]) -> list[Node]:
         """The list that is most like `ranking` and holds all of it; or else as few lists as do so together."""
-        wanted = set(ranking.ids)
-        lists = {node.name: in_terms_of(node.output, wanted, self.parents) for node in visible[::-1] if node.output}
-        held = {name: set(each.ids) for name, each in lists.items()}
-        if holders := [name for name in lists if wanted <= held[name]]:
-            likeness = {name: _similarity(ranking, lists[name]) for name in holders}
-            return [self.nodes[max(holders, key=lambda name: (likeness[name], name in spare))]]
-        pairs = {name: _pairs(each) for name, each in lists.items()}
+        ids = set(ranking.ids)
+        names = [node.name for node in visible[::-1] for _ in _forms(node)]
+        forms = [in_terms_of(form, ids, self.parents) for node in visible[::-1] for form in _forms(node)]
+        made, *lists = marks(ranking, forms)
+        wanted, held = set(made), [set(each) for each in lists]
+        if holders := [n for n, each in enumerate(held) if wanted <= each]:
+            fit = {n: _similarity(ranking, forms[n]) for n in holders}
+            best = max(holders, key=lambda n: (fit[n][0], fit[n][0] and names[n] in spare, fit[n], names[n] in spare))
+            return [self.nodes[names[best]]]
+        pairs = [_pairs(form) for form in forms]
         chosen: set[str] = set()
-        for at, id in enumerate(ranking.ids):
-            if id in wanted and (holders := [name for name in lists if id in held[name]]):
-                pair, rest = (id, ranking.scores[at] if ranking.scores else None), ranking.ids[at:]
-                likeness = {name: (pair in pairs[name], name in spare) for name in holders}
-                best = max(holders, key=lambda name: (likeness[name], _shared_run(rest, lists[name].ids)))
-                chosen.add(best)
+        for at, mark in enumerate(made):
+            if mark in wanted and (holders := [n for n, each in enumerate(held) if mark in each]):
+                pair, rest = (ranking.ids[at], ranking.scores[at] if ranking.scores else None), made[at:]
+                best = max(holders, key=lambda n: (pair in pairs[n], names[n] in spare, shared_run(rest, lists[n])))
+                chosen.add(names[best])
                 wanted -= held[best]
         return [node for node in visible if node.name in chosen]
 
@@ -432,8 +482,10 @@ class _Builder:
             outer = self.nodes[node.parent].call if node.parent else self.trace.root
             if node.call is None or (outer and (outer.error is not None or outer.kind in TEXT_KINDS)):
                 continue
-            # Whatever received a list that we cannot see may have received this one.
             later = [self.nodes[other] for other in order[index + 1 :]]
+            if self._may_lead(node, [*finals, *(edge for other in later for edge in _passed_on(other))]):
+                continue
+            # Whatever received a list that we cannot see may have received this one.
             hidden = (outer and outer.output is None) or any(map(_has_unseen_input, later))
             discards[name] = Node(
                 next(self.drafts),
@@ -447,6 +499,12 @@ class _Builder:
             self._uncarry_ancestors(self.nodes[name])
         return [node for name in order for node in (self.nodes[name], discards.get(name)) if node]
 
+    def _may_lead(self, node: Node, later: list[Edge]) -> bool:
+        """Whether a later list starts with its output, as `rerank(hits[:5]) + hits[5:]` does if nothing moved."""
+        ids, above = _ids(node.output), _upstream(self.nodes, [node.name])
+        lists = (_ids(edge.ranking) for edge in later if edge.source in above)
+        return bool(ids) and ids == _ids(next(iter(node.carried), None)) and any(e[: len(ids)] == ids for e in lists)
+
     def _claim(self, source: Node, finals: list[Edge]) -> bool:
         """Hand an output that nothing passed on to a call that returned part of it, or to the likeliest later step."""
         if finder := self._overlapping_finder(source):
@@ -455,6 +513,7 @@ class _Builder:
             return True
         steps = [self.nodes[name] for name, visible in self.visible.items() if source.name in visible]
         steps = [step for step in steps if step.parent == source.parent and step.name not in self.readers]
+        steps = [step for step in steps if not self._stands_in(step)]
         if source.call is None or not steps:
             return False
         edge, above = Edge(source.name, source.output), _upstream(self.nodes, [source.name])
@@ -470,6 +529,11 @@ class _Builder:
         step = max(steps, key=likelihood)
         self.nodes[step.name] = replace(step, inputs=(*step.inputs, edge))
         return True
+
+    def _stands_in(self, step: Node) -> bool:
+        """Whether it is an empty list that a failed lane explains."""
+        earlier = (self.nodes[name] for name in self.visible[step.name])
+        return not _ids(step.output) and any(node.error is not None and not node.carried for node in earlier)
 
     def _could_swap(self, step: Node, source: Node, finals: list[Edge]) -> bool:
         """Whether `source` explains a step as well as its one input does, which goes on elsewhere in any case."""
@@ -489,14 +553,25 @@ class _Builder:
         if len(step.inputs) < 2 or step.name in self.readers:
             return
         feeding = (name for source in _sources(step.inputs) for name in _sources(_passed_on(self.nodes[source])))
-        above, made = _upstream(self.nodes, feeding), _ids(step.output)
+        above, output = _upstream(self.nodes, feeding), step.output or Ranking([])
+        forms = [(name, form) for name in _sources(step.inputs) for form in _forms(self.nodes[name])]
+        made, *lists = marks(output, [in_terms_of(form, set(output.ids), self.parents) for _, form in forms])
+        nearest = {mark for (name, _), each in zip(forms, lists, strict=True) if name not in above for mark in each}
         edges = [edge for edge in step.inputs if edge.source not in above]
-        if not set(made) <= {id for edge in edges for id in self._held(edge.ranking, step.output)}:
+        if not nearest.issuperset(made):
             edges = [
-                replace(edge, carried=edge.source not in above or is_subsequence(made, _ids(edge.ranking)))
+                replace(edge, carried=edge.source not in above or self._answers_for(edge, above, step))
                 for edge in step.inputs
             ]
         self.nodes[step.name] = replace(step, inputs=tuple(edges))
+
+    def _answers_for(self, edge: Edge, above: set[str], step: Node) -> bool:
+        """Whether a step may be blamed for a list that it got both directly and through calls."""
+        if is_subsequence(_ids(step.output), _ids(edge.ranking)):
+            return True
+        others = above.union(_sources(step.inputs)) - {edge.source}
+        between = [self.nodes[name] for name in others if edge.source in _upstream(self.nodes, [name])]
+        return all(node.call is None or node.call.dropped == set() for node in between)
 
     def _named(self, nodes: list[Node], finals: list[Edge]) -> tuple[list[Node], list[Edge]]:
         """Name the untraced steps, and leave out those that made an empty list out of nothing."""

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Literal
 
 from ranktrace.internal import TEXT_KINDS, Ranking
-from ranktrace_evaluation.diagnosis.effects import Effect, by_score, effect_of
-from ranktrace_evaluation.diagnosis.graph import Graph, Node, build_graph, size_of
+from ranktrace_evaluation.diagnosis.effects import Effect, effect_of
+from ranktrace_evaluation.diagnosis.graph import Graph, Node, build_graph, by_score, in_terms_of, size_of
 from ranktrace_evaluation.formats import counted, ended, joined
 from ranktrace_evaluation.runs import JudgedQuery
 
@@ -85,9 +85,11 @@ class FollowedSearch:
         return next(at for at in self.ranks if at.node.name == name)
 
 
-def follow(query: JudgedQuery, documents: Collection[str], k: int) -> FollowedSearch:
+def follow(
+    query: JudgedQuery, documents: Collection[str], k: int, keys: Mapping[str, str] | None = None
+) -> FollowedSearch:
     """Follow documents through a search: its graph, their ranks at each node, and what became of each."""
-    graph = build_graph(query.trace, query.judgments.aliases, documents)
+    graph = build_graph(query.trace, query.judgments.aliases, documents, keys)
     search = FollowedSearch(graph, _node_ranks(graph, documents), [], k)
     for outcome in _outcomes(query, graph, search.ranks, documents, k):
         diagnosis, by = _diagnosis(outcome, query, search)
@@ -174,10 +176,10 @@ def _outcomes(
         judged = [key for key in returned if key in query.judgments.grades]
         delivered = {key: rank for key, rank in returned.items() if key not in judged}
         delivered |= replace(graph, aliases=query.judgments.aliases).ranks(scored, judged)
-    # A loss on the way to the result matters more than a later one on a branch that leads nowhere,
-    # and any recorded loss more than what a retriever that failed might have found.
+    # Any recorded loss matters more than what a retriever that failed might have found,
+    # and a loss on the way to the result more than a later one on a branch that leads nowhere.
     weightiest = sorted(
-        node_ranks, key=lambda at: (at.node.name in graph.delivering, at.node.error is None or bool(at.node.inputs))
+        node_ranks, key=lambda at: (at.node.error is None or bool(at.node.inputs), at.node.name in graph.delivering)
     )[::-1]
     for key in documents:
         last = next((at for at in weightiest if key in at.dropped or key in at.unknown), None)
@@ -263,7 +265,12 @@ def _one_lane(doc: str, fusion: Node, graph: Graph) -> tuple[Diagnosis, str] | N
         return None
     # Another lane may have found it too, and lost it on the way here.
     finders = [node.name for node in graph.nodes if node.kind == "retrieve" and graph.rank(node.output, doc)]
-    return ("one_lane", finders[0]) if len(finders) == 1 else None
+    if len(finders) != 1:
+        return None
+    # A lane that failed or was skipped did not miss it.
+    others = (graph.node(name) for name in graph.upstream(fusion) - {finders[0]})
+    searched = any(node.output is not None and not node.carried and node.result is None for node in others)
+    return ("one_lane", finders[0]) if searched else None
 
 
 def _ranked_low(doc: str, node: Node | None, search: FollowedSearch) -> tuple[Diagnosis, str | None] | None:
@@ -357,7 +364,8 @@ def _drop(outcome: DocumentOutcome, search: FollowedSearch) -> str:
         scored = any(source.only_scores for source, _ in graph.sources_of(node, outcome.id))
         return f"was dropped by {node.label}, which {at.effect.sentence}" + ("" if scored else f"; it came {got}")
     kept = len(node.output.ids) if node.output else 0
-    given = [id for ranking in node.carried if ranking for id in ranking.ids]
+    made = set(node.output.ids if node.output else ())
+    given = [id for ranking in node.carried if ranking for id in in_terms_of(ranking, made, graph.parents).ids]
     distinct = len(set(given))
     share = f"{kept:,}"
     if kept < distinct:

@@ -13,6 +13,7 @@ from ranktrace_collector.queries import percentiles
 from ranktrace_evaluation.diagnosis.effects import Effect
 from ranktrace_evaluation.diagnosis.graph import UNTRACED, Graph
 from ranktrace_evaluation.diagnosis.outcomes import STALE, FollowedSearch, follow, ranked
+from ranktrace_evaluation.formats import queries
 from ranktrace_evaluation.metrics import Metric, cutoff, score_all
 from ranktrace_evaluation.runs import JudgedQuery, cost
 
@@ -77,7 +78,7 @@ class OperatorSummary:
     unknown: int = 0
     """Relevant documents whose record ends here: it had them or may have, and failed or was not recorded in full."""
     did: str | None = None
-    """What an untraced step did, in words that are true of every query that it shows in."""
+    """What an untraced step did, in words that are true of every query that it shows in, and in how many."""
 
 
 @dataclass
@@ -92,6 +93,7 @@ class _OperatorCalls:
     errors: int = 0
     cost: float = 0.0
     effect: Effect | None = None
+    effects: int = 0
 
 
 class OperatorTotals:
@@ -121,6 +123,7 @@ class OperatorTotals:
             # An untraced step shows only where it changed a list, so a mean over those queries would mislead.
             if node.call is None:
                 operator.effect = operator.effect.merged(at.effect) if operator.effect and at.effect else at.effect
+                operator.effects += 1
                 continue
             operator.calls += 1
             operator.errors += node.error is not None
@@ -143,6 +146,7 @@ class OperatorTotals:
         unreached = 0 if operator.kind == UNTRACED else self._failed - operator.calls_in_failures
         n = (len(operator.scores) or operator.calls) + unreached
         means = [math.fsum(values) / n for values in zip(*operator.scores, strict=True)]
+        some = f", in {queries(operator.effects)}" if operator.effects < self._answered else ""
         return OperatorSummary(
             name=name,
             kind=operator.kind,
@@ -155,5 +159,5 @@ class OperatorTotals:
             cost_per_1000=1000 * operator.cost / self._answered if operator.cost else None,
             failed=operator.errors,
             unknown=self._unknown[name],
-            did=operator.effect.sentence if operator.effect else None,
+            did=operator.effect.sentence + some if operator.effect else None,
         )

@@ -27,7 +27,7 @@ class RunWarnings:
         self._not_in_corpus: dict[str, None] = {}
         self._returned: dict[str, None] = {}
         self._judged: dict[str, None] = {}
-        self._matched = False
+        self._matched = self._any_returned = False
         self._stale: list[str] = []
         self._index_incomplete = False
         self._joined: list[tuple[str, set[str]]] = []
@@ -45,6 +45,7 @@ class RunWarnings:
         if query.stale:
             self._stale.append(query.id)
         self._index_incomplete |= query.index_incomplete
+        self._any_returned |= bool(query.ids)
         self.compare(query.id, query.judgments, query.ids)
         if not self._matched:
             self._returned.update(dict.fromkeys(map(query.judgments.key, query.ids)))
@@ -81,7 +82,7 @@ class RunWarnings:
                 f"in {some_queries(list(joined))} a judged or excluded id matches nothing, though a part of it "
                 'was returned. Write several ids as a|b or as a list, and grades as {"a": 2}.'
             )
-        if not self._returned and len(self._errors) < self._queries:
+        if not self._any_returned and len(self._errors) < self._queries:
             yield "no query returned any document."
         if self._not_in_corpus:
             yield (
