@@ -8,6 +8,7 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 
+import ranktrace as rt
 from ranktrace._export.wire import encode_request
 from ranktrace_collector import open_store
 from ranktrace_dashboard.run_page import run_html
@@ -247,3 +248,20 @@ def test_long_names_do_not_push_a_page_past_a_phone_s_edge(page, odd, path):
     page.set_viewport_size({"width": 390, "height": 800})
     visit(page, odd, path.format(odd.traces[MARKUP]))
     assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_a_chunk_that_gave_way_to_its_document_is_not_drawn_as_dropped(page, serve, tmp_path):
+    @rt.operator("retrieve")
+    def chunks(query):
+        return [{"id": f"{doc}-{n}", "parent_id": doc} for n, doc in enumerate(["faq", "faq", "guide", "news"])]
+
+    def search(query):
+        return list(dict.fromkeys(hit["parent_id"] for hit in chunks(query)))[:2]
+
+    db = tmp_path / "traces.duckdb"
+    run = evaluate(search, dataset=[{"id": "q", "text": "x", "relevant_doc_ids": ["guide"]}], db=db).run
+    server = serve(db)
+    visit(page, server, f"/traces/{server.api(f'/runs/{run}/queries')['items'][0]['trace']}")
+    assert [each.get_attribute("data-id") for each in page.locator(".list.untraced .row.out").all()] == ["news-3"]
+    expect(page.locator(".lines path.marked")).to_have_count(1)
+    expect(page.locator("#delivered td.found")).to_have_text(["chunks 1", "chunks 3"])

@@ -268,6 +268,13 @@ def test_judgments_and_metadata_are_redacted_like_the_traces(monkeypatch, tmp_pa
     assert "without a key" in keyless.summary
 
 
+def test_a_first_query_that_returns_nothing_does_not_speak_for_the_rest():
+    lane, sizes = rt.operator("retrieve", name="lane")(lambda query: ["a"]), iter([0, 1])
+    result = evaluate(lambda query: lane(query)[: next(sizes)], dataset=labelled(q1=["a"], q2=["a"]))
+    assert not result.warnings
+    assert result.operators[-1].did == "passed on nothing of lane, in 1 query"
+
+
 def test_a_dropped_relevant_document_is_not_taken_for_a_mismatch_of_ids():
     lane, top = rt.operator("retrieve", name="lane")(lambda query: ["x", "a"]), rt.ops.top_k(1)
     assert not evaluate(lambda query: top(lane(query)), dataset=labelled(q1=["a"])).warnings

@@ -331,3 +331,69 @@ def test_random_pipelines_blame_whoever_really_dropped_each_document():
         assert {lost.id: (lost.operator or "").partition("#")[0] for lost in result.lost} == truth, seed
         seen.update(name == "untraced" for name in truth.values())
     assert min(seen[True], seen[False]) > 1000
+
+
+def head_and_tail(rerank):
+    def search(q):
+        hits = left(q)
+        return rerank(hits[:2]) + hits[2:]
+
+    return search
+
+
+@pytest.mark.parametrize(
+    ("search", "did"),
+    [
+        (lambda q: left(q)[:3] + lane("near", "cbxy")(q)[:2], ["joined the first 3 of left and the first 2 of near"]),
+        (lambda q: left(q) + right(q)[:1], ["joined left and the first 1 of right"]),
+        (head_and_tail(flip), ["kept the first 2 of left", "joined flip and 2 of left from rank 3"]),
+        (head_and_tail(rt.operator("rerank", name="same")(lambda hits: list(hits))), ["kept the first 2 of left"]),
+    ],
+)
+def test_joined_slices_are_told_as_such(search, did):
+    result = explained(search, "abc")
+    assert [each.did for each in result.operators if each.did] == did
+    assert not result.lost
+    assert not any(each.recovered for each in result.operators)
+
+
+@rt.operator("retrieve")
+def down(query):
+    raise TimeoutError
+
+
+def or_nothing(find, query):
+    try:
+        return find(query)
+    except TimeoutError:
+        return []
+
+
+@pytest.mark.parametrize(
+    ("other", "diagnosis"),
+    [
+        (right, "one_lane"),
+        (lane("empty", ""), "one_lane"),
+        (lambda q: or_nothing(down, q), "cut_by_fusion"),
+        (lambda q: [], "cut_by_fusion"),
+    ],
+)
+def test_only_a_lane_that_answered_can_have_missed_a_document(other, diagnosis):
+    [lost] = explained(lambda q: merge(left(q), other(q), k=2), "d").lost
+    assert (lost.operator, lost.diagnosis) == ("merge", diagnosis)
+
+
+def test_a_failed_lane_s_empty_list_drops_nothing_of_another_lane():
+    def search(q):
+        unused = right(q)
+        return (merge(left(q), or_nothing(down, q)) + unused)[:2]
+
+    assert blame(explained(search, "w")) == {"w": "untraced code before the result"}
+
+
+@pytest.mark.parametrize(("doc", "cause"), [("a", "delivered"), ("b", "dropped"), ("z", "never_retrieved")])
+def test_one_document_is_followed_through_code_that_maps_every_chunk_by_its_key(doc, cause):
+    chunks = lane("chunks", ["a#1", "b#1", "a#2"])
+    result = explained(lambda q: [chunks(q)[0][0]], "z", aliases={"a#1": "a", "a#2": "a", "b#1": "b"}, doc=doc)
+    assert result.documents[0].cause == cause
+    assert result.operators[-1].did == "mapped the chunks of chunks to their documents and kept the first 1"
