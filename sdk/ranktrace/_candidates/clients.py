@@ -50,6 +50,7 @@ CLIENTS = (
     ),
     Client("Chroma", columns="ids distances documents metadatas", marks="included"),
     Client("Chroma's Search", columns="ids scores documents metadatas"),
+    Client("Columns of a table", columns="id score text metadata"),
     Client("Cohere, Jina, Voyage", "results", score="relevance_score"),
     Client("Elasticsearch, OpenSearch", "hits/hits responses", score="_score", payload="_source"),
     Client("Haystack", "documents", ALONE),

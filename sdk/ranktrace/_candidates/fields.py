@@ -25,7 +25,8 @@ PARENT_FIELDS = (
     *("parent_id", "parent_doc_id", "parent_document_id", "parentId", "ref_doc_id", "source_id", "source_doc_id"),
     *("doc_id", "document_id", "docId", "documentId", "file_id", "DocumentId", "source", "file_path"),
 )
-_IDS, _FILES, _TEXTS, _PARENTS = map(paths, ("id", "file", "text", "parent"))
+_IDS = (*paths("id"), ("chunkId",), ("passage_id",), ("docId",), ("documentId",), ("ID",))
+_FILES, _TEXTS, _PARENTS = map(paths, ("file", "text", "parent"))
 _PAYLOADS = tuple(name for (name,) in paths("payload"))
 _HOLDERS = tuple(dict.fromkeys([*INNER_FIELDS, *_PAYLOADS]))
 _NEAR_PARENT = (*PARENT_FIELDS, *_HOLDERS, *[path[0] for path in _PARENTS])
@@ -33,6 +34,7 @@ _MAY_NAME_PARENT = frozenset(_NEAR_PARENT)
 CLIENT_IDS = tuple(path[path[0] in INNER_FIELDS] for path in (*_IDS, *_FILES))
 NAMES = frozenset([*ID_FIELDS, *TEXT_FIELDS, *_NEAR_PARENT, *CLIENT_IDS])
 """All that is read of a hit, but for its scores."""
+_OWN_IDS = frozenset([*ID_FIELDS, *CLIENT_IDS[: len(_IDS)]])
 _ROWS = (tuple, list, Row)
 _LOCATION = re.compile(r"\w://|[/\\]\S|\.[A-Za-z][A-Za-z0-9]{1,4}$")
 """A `source` may also be the name of a lane, such as "bm25"."""
@@ -137,7 +139,7 @@ def _parent(document: Any, usual: Path) -> str | None:
     if (parent := _parent_at(document, usual)) is None and (path := _parent_path(document)) is not None:
         parent = _parent_at(document, path)
     # A hit that is known by its `doc_id` is that document, whatever file it came from.
-    return None if path and path[-1] in ID_FIELDS and identify(document, stored) == parent else parent
+    return None if path and path[-1] in _OWN_IDS and identify(document, stored) == parent else parent
 
 
 def _parent_at(document: Any, path: Path) -> str | None:
@@ -329,6 +331,6 @@ def _field(item: Any, names: Sequence[str], get: Getter, inner: Sequence[str] = 
             continue
         if name not in names and value is not None:
             value = None if type(value) in SCALARS else _field(opened(value), names, get, inner, depth - 1)
-        if value is not None and not callable(value):
+        if value is not None and not callable(value) and (names is not ID_FIELDS or type(value) is not str or value):
             return value
     return None

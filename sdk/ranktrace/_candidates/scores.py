@@ -25,13 +25,18 @@ PAIRED: Path = ("1",)
 """The score of `(document, score)`. Other columns of a row without names are `("2",)` and so on."""
 
 _DEEP = tuple(path for path in paths("score") if len(path) > 1)
-_LOOKED_FOR = (*NAMES, *WRAPPED, *[path[0] for path in _DEEP])
+_INNER = (*WRAPPED, "scores")
+_LOOKED_FOR = (*NAMES, *_INNER, *[path[0] for path in _DEEP])
 _BEFORE_SCORE = ("@search.score", "_rankingScore", "text_match")
 """These engines put the document's own fields beside theirs, so a `score` there is likely the product's."""
 _WORDS = re.compile(r"[A-Z]?[a-z]+(?:25)?|[A-Z]+(?:25)?(?![a-z])")
 _SCORE_WORDS = frozenset("score distance dist similarity sim relevance logit rrf bm25 cosine rank".split())  # noqa: SIM905
 _RERANKED = frozenset({"rerank", "reranker", "reranked", "reranking", "cross", "ce", "colbert", "final"})
 _FUSED = frozenset({"rrf", "fused", "fusion", "hybrid", "combined"})
+_STAGES = frozenset({"ce", "reranker", "final", "fusion", "hybrid", "combined"})
+"""By themselves these name a score, or a flag."""
+_COMPUTED = re.compile(r"(bm25|rank|distance|similarity|score)\w*\(|<[-=#]>|^(\?column\?|_no_label|anon_\d)")
+"""What a database calls a column that was computed and given no name."""
 _LATEST, _LATER, _KNOWN, _OTHER = range(4)
 _REMEMBERED = 64
 
@@ -53,10 +58,12 @@ def _collect(item: Any, within: Path, get: Getter, found: dict[Path, float]) -> 
         if within and name == "score" and any(len(path) <= len(within) and is_known(path) for path in found):
             continue  # The wrapped document's own.
         try:
-            number = _number(item[name] if plain else get(item, name))
+            number = _number(value := item[name] if plain else get(item, name))
         except Lazy:
             warn_lazy(type(item).__name__, name)
             raise
+        if name in _STAGES and type(value) in (int, str):
+            continue
         # A `rank` is a position, unless a database's ranking function gave it.
         if number is not None and not (name.endswith(("rank", "Rank", "RANK")) and number.is_integer()):
             found[*within, name] = number
@@ -72,7 +79,7 @@ def _collect(item: Any, within: Path, get: Getter, found: dict[Path, float]) -> 
 def _layout(stores: tuple[Any, ...], offers: tuple[str, ...]) -> tuple[list[str], list[str], list[Path]]:
     present = [name for name in dict.fromkeys([*stores, *offers]) if isinstance(name, str)]
     names = [name for name in present if is_name(name) and not (name[-1] == "_" and name[:-1] in present)]
-    return names, [name for name in WRAPPED if name in present], [path for path in _DEEP if path[0] in present]
+    return names, [name for name in _INNER if name in present], [path for path in _DEEP if path[0] in present]
 
 
 def _number(value: Any) -> float | None:
@@ -96,6 +103,8 @@ def is_name(name: str) -> bool:
     words = _words(name)
     if name in NAMES or not words:
         return bool(words)
+    if name in _STAGES or _COMPUTED.search(name):
+        return True
     about = not {"threshold", "min", "max", "cutoff"}.isdisjoint(words)
     return not about and (words[-1] in _SCORE_WORDS or words[-1] in ("rerank", "fused") or words[0] == "score")
 
@@ -146,8 +155,36 @@ def column(ids: Sequence[str], hits: Sequence[Scores], *, remember: bool) -> lis
             chosen = _choose(hits, [before[key] for key in keys] if all(key in before for key in keys) else [])
         if len(earlier) < _REMEMBERED:
             earlier[keys] = chosen
+            _note_fields(ids, hits, keys, chosen)
     found = [None if path is None else hit.get(path) for hit, path in zip(hits, chosen, strict=True)]
     return found if any(score is not None for score in found) else None
+
+
+def _note_fields(ids: Sequence[str], hits: Sequence[Scores], keys: Any, chosen: list[Path | None]) -> None:
+    """Which of its fields the latest list was the first to give its hits."""
+    seen, latest = memory.recall("score fields"), memory.recall("latest scores")
+    if seen is not None and latest is not None:
+        had = seen.get(ids[0], ())
+        latest.update(ids=ids, hits=hits, keys=keys, chosen=chosen, new=[path for path in hits[0] if path not in had])
+        seen.update(zip(ids, hits, strict=True))
+
+
+def added(ids: Sequence[str], *, reordered: bool) -> list[float | None] | None:
+    """Of the list just read by an old score, one that its hits did not have before, if that may be the reranker's.
+
+    From then on the list is read by that field.
+    """
+    latest, earlier = memory.recall("latest scores"), memory.recall("scores")
+    if not latest or earlier is None or latest["ids"] is not ids:
+        return None
+    hits, chosen = latest["hits"], latest["chosen"]
+    new = [path for path in latest["new"] if path not in chosen and all(path in hit for hit in hits)]
+    fits = {path: fit for path in new if (fit := _fit(path, [hit[path] for hit in hits])) is not None}
+    if not (fits or (len(new) == 1 and not reordered)):
+        return None
+    path = min(fits, key=fits.__getitem__) if fits else new[0]
+    earlier[latest["keys"]] = [path] * len(hits)
+    return [hit[path] for hit in hits]
 
 
 def _as_part(keys: tuple[Any, ...], earlier: dict[Any, list[Path | None]]) -> list[Path | None] | None:

@@ -36,6 +36,7 @@ from ranktrace._candidates.fields import (
     identify,
     is_id,
     is_id_type,
+    is_real,
     is_score,
     item_shape,
     split,
@@ -53,6 +54,7 @@ Snapshot = tuple[Ranking, str]
 _SURPRISES = (AttributeError, LookupError, TypeError, ValueError, Lazy)
 _VIEWS: tuple[Any, ...] = ({}.keys(), {}.values(), {}.items())
 _SEQUENCES = (list, tuple, deque, *map(type, _VIEWS))
+_STATUS = ("error", "errors", "status", "status_code", "took", "hits", "results")
 _COLUMNS = ("sequence", "frame", *tables.ARRAYS)
 _COPYABLE = frozenset(map(type, [reversed([]), iter([]), iter(()), *map(iter, _VIEWS)]))
 """Iterators over a container, of which a copy can be read."""
@@ -151,8 +153,12 @@ def _members(value: Any, depth: int) -> tuple[Sequence[Any] | None, str]:
         if (pairs := tables.series(value)) is not None:
             return pairs, name
         return tables.values(value), name if sort == "column" else "list" if value.ndim == 1 else "batch"
-    if sort == "map" and all(map(is_score, value.values())):
+    if sort == "map" and all(map(is_score, value.values())) and not _is_status(value):
         return list(value.items()), "map"
+    if _is_page(value):
+        return value[0], "response"
+    if type(value) is tuple and len(value) == 2 and type(value[0]) is str and type(value[1]) is int:
+        return None, ""  # A message and its status, or one pair.
     # A named tuple may be a response too.
     hits = responses.hits(value) if sort != "sequence" or defines(type(value), "_fields") else None
     if hits is None and sort != "sequence":
@@ -161,6 +167,18 @@ def _members(value: Any, depth: int) -> tuple[Sequence[Any] | None, str]:
     if len(items) == 1 and depth and _is_batch(items[0]) and (inner := _members(items[0], depth - 1)[0]) is not None:
         return inner, "batch"
     return items, plain if hits is None else "response"
+
+
+def _is_status(numbers: Any) -> bool:
+    """Such as `{"status": 500}`, which has the form of scores by id."""
+    return any(name in numbers and not is_real(numbers[name]) for name in _STATUS)
+
+
+def _is_page(value: Any) -> bool:
+    """`(hits, total)`, or the hits and the time that they took."""
+    if type(value) is not tuple or len(value) != 2 or type(value[0]) is not list or not is_score(value[1]):
+        return False
+    return not value[0] or type(value[0][0]) not in SCALARS
 
 
 def _parallel(value: Any) -> tuple[Any, ...] | None:
@@ -172,6 +190,8 @@ def _parallel(value: Any) -> tuple[Any, ...] | None:
 def _is_batch(only: Any) -> bool:
     """Whether a list's only item is the answer to one query, rather than a hit."""
     if type(only) in SCALARS or holder(type(only)) == "iterator":
+        return False
+    if type(only) is tuple and only and type(only[-1]) is str:  # A row, such as `(id, title)`.
         return False
     with contextlib.suppress(UnreadableError):
         candidate(only)
@@ -189,6 +209,8 @@ def size(value: Any) -> int:
         return int(value.__length_hint__())
     if pair := _parallel(value):
         return max(2, tables.length(pair[0]))
+    if _is_page(value):
+        return len(value[0])
     if sort in tables.ARRAYS:
         return tables.length(value)
     if sort == "sequence" and len(value) == 1 and holder(type(only := next(iter(value)))) in _COLUMNS:
@@ -283,8 +305,8 @@ def _columns(items: Sequence[Any], get: Getter) -> tuple[list[str], list[float |
             numbers = list(map(float, numbers))
         if type(ids[0]) is int:
             return list(map(int.__repr__, ids)), numbers
-        "".join(ids)
-        return ids, numbers
+        if "".join(ids):
+            return ids, numbers
     except _SURPRISES:
         pass
     try:
@@ -304,6 +326,8 @@ def _columns(items: Sequence[Any], get: Getter) -> tuple[list[str], list[float |
 
 def _ids(items: Sequence[Any], get: Getter) -> list[str]:
     if (found := _column(items, ID_FIELDS, get)) is not None:
+        if type(found[0]) is str and not found[0]:
+            raise ValueError
         return found if type(found[0]) is str else list(map(as_id, found))
     if _column(items, CLIENT_IDS, get) is not None:
         raise ValueError

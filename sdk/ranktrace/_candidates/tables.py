@@ -69,7 +69,7 @@ def series(array: Any) -> list[tuple[Any, Any]] | None:
     if not defines(type(array), "iloc") or getattr(array.dtype, "kind", "") not in ("f", "i") or not _has_ids(array):
         return None
     # Whole numbers may be the ids themselves, in a column taken from a frame.
-    if array.dtype.kind == "i" and not scores.is_name(str(array.name or "score")):
+    if array.dtype.kind == "i" and array.name != "count" and not scores.is_name(str(array.name or "score")):
         return None
     return list(zip(array.index.tolist(), array.tolist(), strict=True))
 

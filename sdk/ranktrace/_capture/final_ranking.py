@@ -8,7 +8,6 @@ list before the answer was made.
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
@@ -16,12 +15,14 @@ from typing import Any
 
 from ranktrace import _health
 from ranktrace._candidates.attributes import Lazy, defined, defines, is_a, own_attributes, shielded, stored
-from ranktrace._candidates.fields import contents
-from ranktrace._candidates.shapes import holder, members, size
-from ranktrace._capture import positions
+from ranktrace._candidates.fields import UnreadableError, candidate, contents
+from ranktrace._candidates.records import at
+from ranktrace._candidates.shapes import holder, members, read, size
+from ranktrace._capture import positions, replies
 from ranktrace._capture.arguments import MAX_UNTRACED, SCALARS, Held, receive
 from ranktrace._capture.search import ActiveCall, ActiveSearch, Received
 from ranktrace._lineage import Ranking
+from ranktrace._redaction import is_passage
 from ranktrace.rules import joined, picked
 
 _HITS = ("hits", "results")
@@ -37,6 +38,8 @@ _UNKNOWN = Received("return", None, None)
 def choose(search: ActiveSearch, calls: Sequence[ActiveCall]) -> ActiveCall | None:
     """Leave the final ranking in `search.root`; or else give the `generate` call whose input it is."""
     root = search.root
+    if root.result and root.result.source and calls and root.result.source is calls[-1] and not search.reported:
+        return None
     answer = _closing_generate(calls, root)
     given = [search.reported] if search.reported else answer.lists if answer else []
     if root.error is not None:
@@ -44,6 +47,8 @@ def choose(search: ActiveSearch, calls: Sequence[ActiveCall]) -> ActiveCall | No
     if not given and not (given := _before_answer(search, calls)):
         if _is_text(root, calls):
             root.seen = None
+        elif root.spec.reader is None:
+            _as_it_stands(search, calls)
         return None
     returned = Received("return", root.value, root.seen and (root.seen, root.shape))
     # Whatever `candidates=` names is meant to be the ranking.
@@ -60,10 +65,86 @@ def choose(search: ActiveSearch, calls: Sequence[ActiveCall]) -> ActiveCall | No
     return None
 
 
+def may_be_elsewhere(search: ActiveSearch) -> bool:
+    """Whether a pipeline may have a ranking, though what it returned is no list of hits."""
+    if search.reported or any(call.spec.kind == "generate" for call in search.calls):
+        return True
+    value = replies.content(search.root.value)
+    if value is not search.root.value and read(value):
+        return True
+    return search.root.spec.reader is None and bool(search.calls) and replies.answer_in(value) is not None
+
+
+def _as_it_stands(search: ActiveSearch, calls: Sequence[ActiveCall]) -> None:
+    """With no sign of an answer, the ranking is what was returned, unless that may well be an answer too."""
+    root = search.root
+    if root.seen is None:
+        if (body := replies.content(root.value)) is not root.value and (snapshot := read(body)):
+            root.value, (root.seen, root.shape) = body, snapshot
+        return
+    words = root.stream is not None and root.shape == "list:id"
+    texts = root.seen.scores is None and all(map(_is_text_id, root.seen.ids))
+    # Texts may have been looked up by id, but then the hits would have none of their own.
+    if (words or texts) and _are_strangers(search, calls) and (words or any(map(positions.texts_of, calls))):
+        _warn_unknown(root)
+        root.seen = None
+
+
+def _is_text_id(identifier: str) -> bool:
+    return identifier.startswith("text:") or is_passage(identifier)
+
+
+def _are_strangers(search: ActiveSearch, calls: Sequence[ActiveCall]) -> bool:
+    """Whether the pipeline returned items without scores that have nothing to do with its operators' lists."""
+    seen = search.root.seen
+    if seen is None or not seen.ids or seen.scores is not None:
+        return False
+    if any(call.seen and seen.ids[0] in call.seen.ids for call in reversed(calls)):
+        return False
+    known = [identifier for call in calls if call.seen for identifier in call.seen.ids]
+    return bool(known) and not positions.are_related(search, known, seen.ids)
+
+
+def _is_reply(search: ActiveSearch, calls: Sequence[ActiveCall]) -> bool:
+    """Whether what the pipeline returned has the form of a model's answer."""
+    root, seen = search.root, search.root.seen
+    if search.streamed or _is_text(root, calls):
+        return True
+    if root.spec.reader is not None:
+        return replies.is_prose(root.value)
+    if search.sent is None:
+        answer = replies.answer_in(replies.content(root.value))
+        return answer is not None and (seen is None or _are_strangers(search, calls))
+    known = {identifier for call in calls if call.seen for identifier in call.seen.ids}
+    if seen is not None and _are_hits(seen, known):
+        return False
+    return any(_is_token(item, known) for item in search.sent.items())
+
+
+def _are_hits(streamed: Ranking, known: set[str]) -> bool:
+    scores = streamed.scores or [None] * len(streamed.ids)
+    return all(score is not None or id in known for id, score in zip(streamed.ids, scores, strict=True))
+
+
+def _is_token(item: Any, known: set[str]) -> bool:
+    if type(item) is str:
+        return item != item.strip() and item not in known
+    if type(item) is tuple:
+        return item[:1] in (("token",), ("messages",))
+    try:
+        identifier = candidate(item)[0]
+    except UnreadableError:
+        return replies.is_message(item) or replies.answer_in(item) is not None
+    if identifier in known:
+        return False
+    return replies.is_message(item) or (identifier.startswith("text:") and not is_passage(contents(item)[0] or ""))
+
+
 def _before_answer(search: ActiveSearch, calls: Sequence[ActiveCall]) -> list[Received]:
     """The last list, if the pipeline ends in an answer that no `generate` call was given candidates for."""
     root = search.root
-    if root.seen is not None and root.stream is None and calls and calls[-1].lists_out:
+    returns_list = root.seen is not None and root.stream is None and calls and calls[-1].lists_out
+    if returns_list and replies.answer_in(root.value) is None:
         return []
     own = [call for call in calls if call.parent is root]
     lists = [call for call in own if call.lists_out and call.error is None]
@@ -73,9 +154,9 @@ def _before_answer(search: ActiveSearch, calls: Sequence[ActiveCall]) -> list[Re
     later = own[own.index(last) + 1 :]
     prompts = [text for call in later if call.spec.kind == "generate" for text in _texts([*call.arguments.values()], 5)]
     if not any(call.spec.kind == "generate" for call in later):
-        prose = root.value if type(root.value) is str and root.value[:1] not in "{[" and " " in root.value else None
+        prose = root.value if replies.is_prose(root.value) else None
         failed = any(call.error is not None for call in own[-1:])
-        if failed or not (prose or search.streamed or _is_text(root, calls)):
+        if failed or not _is_reply(search, calls):
             return []
         # A tool's text that is mostly its hits shows which it returned.
         if prose and (quoted := _quoted(prose, lists)) and 2 * sum(map(len, quoted.values())) > len(prose):
@@ -89,24 +170,31 @@ def _before_answer(search: ActiveSearch, calls: Sequence[ActiveCall]) -> list[Re
         quoted = _quoted("\n".join(prompts), [*unused, last])
         if quoted and (last.shape == positions.SCORES or not set(last.seen.ids).issuperset(quoted)):
             return [Received("return", None, (Ranking(list(quoted)), positions.TEXTS))]
-        if not quoted and (last.shape == positions.SCORES or any(call.done > last.ready for call in unused)):
+        if not quoted and (last.shape == positions.SCORES or not all(_is_hop(call, lists) for call in unused)):
             _warn_unknown(root)
             return [_UNKNOWN]
     return [Received("return", last.value, (last.seen, last.shape), last.spec.reader)]
 
 
+def _is_hop(call: ActiveCall, lists: Sequence[ActiveCall]) -> bool:
+    """Whether a later retriever was asked something new, which may have been made from this call's hits."""
+    asked = [value for value in (*call.arguments.values(), *call.search.values) if type(value) is str]
+    later = [other for other in lists if other.ready > call.done and other.spec.kind == "retrieve"]
+    return any(type(value) is str and value not in asked for other in later for value in other.arguments.values())
+
+
 def _quoted(text: str, calls: Sequence[ActiveCall]) -> dict[str, str]:
     """The calls' candidates whose texts are in a text, in its order."""
     found = [
-        (at, -len(own), id, own)
+        (start, -len(own), id, own)
         for call in calls
         for id, own in positions.texts_of(call)
-        if (at := text.find(own)) >= 0
+        if (start := text.find(own)) >= 0
     ]
     quoted, end = {}, 0
-    for at, _, id, own in sorted(found):
-        if at >= end:
-            quoted[id], end = own, at + len(own)
+    for start, _, id, own in sorted(found):
+        if start >= end:
+            quoted[id], end = own, start + len(own)
     return quoted
 
 
@@ -161,6 +249,8 @@ class _Response:
         texts = [call.text for call in calls if call.spec.kind == "generate"]
         self._answers = [text for text in texts if type(text) is str and text]
         self._answer_objects = {id(text.value) for text in texts if type(text) is Held}
+        if not texts and (answer := replies.answer_in(replies.content(search.root.value))) is not None:
+            self._answer_objects.add(id(answer))
         self._rankings = [each.snapshot[0] for each in given if each.snapshot]
         rankings = (*self._rankings, *[call.seen for call in calls if call.seen])
         self._known = {identifier for ranking in rankings for identifier in ranking.ids}
@@ -168,15 +258,44 @@ class _Response:
     def ranking(self) -> Received | None:
         """None if it holds no hits, and `_UNKNOWN` if it may."""
         root, seen = self._search.root, self._search.root.seen
+        if root.stream is not None or self._search.sent is not None:
+            hits = seen is not None and _are_hits(seen, self._known)
+            hits = hits and seen is not None and bool(seen.ids or (self._answers and not seen.unfinished))
+            return Received("return", None, seen and (seen, root.shape)) if hits else self._streamed()
         if _is_text(root, self._calls):
             return None
-        if root.stream is not None:
-            hits = seen is not None and (self._known.issuperset(seen.ids) or seen.scores is not None)
-            hits = hits and seen is not None and bool(seen.ids or (self._answers and not seen.unfinished))
-            return Received("return", None, seen and (seen, root.shape)) if hits else None
         if seen is not None and (not seen.ids or seen.ids[0] in self._known):
             return Received("return", root.value, (seen, root.shape))
         return self._choice(list(self._lists(root.value, _HITS[0], _DEPTH, True)))
+
+    def _streamed(self) -> Received | None:
+        """Hits may be sent among an answer's tokens, one by one or as a list in an event."""
+        if (sent := self._search.sent) is None:
+            return None
+        items = sent.items()
+        # A token may happen to spell an id.
+        records = [item for item in items if type(item) not in SCALARS or " " in str(item).strip()]
+        if places := [place for item in records for place in self._places_of_hit(item)]:
+            if -1 in places or (sent.count > len(items) and len(places) > len(items) // 2):
+                return _UNKNOWN
+            return Received("return", None, (picked(joined(self._rankings), places), "list:id"))
+        found = [each for item in records for each in self._lists(item, "", _DEPTH, False)]
+        # A state may be sent again with each step, and holds the earlier steps' lists too.
+        lists = {
+            tuple(each[1].snapshot[0].ids): each for each in found if each[1].snapshot and self._is_traced(each[1])
+        }
+        return None if tuple(joined(self._rankings).ids) in lists else self._choice(list(lists.values()))
+
+    def _places_of_hit(self, item: Any) -> list[int]:
+        """Empty if it is no hit, and -1 for a hit of another list."""
+        if replies.is_message(item) or at(item, ("type",)) == "citation":
+            return []
+        try:
+            identifier = candidate(item)[0]
+        except UnreadableError:
+            return []
+        key = contents(item)[0] if identifier.startswith("text:") and identifier not in self._known else identifier
+        return [self._places[key]] if key in self._places else [-1] if key in self._known else []
 
     def _choice(self, found: list[tuple[str, Received]]) -> Received | None:
         if named := [each for name, each in found if name in _HITS]:
@@ -196,10 +315,9 @@ class _Response:
 
     def _lists(self, value: Any, name: str, depth: int, by_answer: bool) -> Iterator[tuple[str, Received]]:
         """Each list within a value that could be hits, with the name of its field."""
-        if type(value) in (str, bytes) and value[:1] in ("{", "[", b"{", b"[") and value not in self._answers:
-            with contextlib.suppress(ValueError, RecursionError):
-                value = json.loads(value)
-        if name in _NO_HITS or id(value) in self._answer_objects or type(value) is bytes:
+        if type(value) is bytes or (type(value) is str and value not in self._answers):
+            value = replies.parsed(value)
+        if name in _NO_HITS or id(value) in self._answer_objects:
             return
         if type(value) in SCALARS or defines(type(value), "__next__"):
             if name in _HITS and depth < _DEPTH and type(value) is not str:

@@ -49,8 +49,7 @@ class _CallBuilder:
         self._search, self._redactor = search, search.settings.redactor
         self._active = _in_order(search)
         self._built: list[Call] = []
-        if search.derived:
-            positions.confirm(search, self._active)
+        positions.confirm(search, self._active)
         for call in self._active:
             # Nearly every call shows at once that it returns some of what it was given.
             if (output := call.seen and call.seen.ids) and call.lists and call.spec.kind in positions.SELECTING_KINDS:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ranktrace import _health
-from ranktrace._candidates import shapes
+from ranktrace._candidates import scores, shapes
 from ranktrace._candidates.attributes import Lazy, is_a, stored
 from ranktrace._candidates.fields import contents, id_from_text, is_id, is_score
 from ranktrace._capture.search import ActiveCall, ActiveSearch, Received
@@ -21,7 +21,8 @@ SELECTING_KINDS = frozenset({"fuse", "filter", "rerank", "select"})
 TEXTS, POSITIONS, SCORES = "texts:", "positions:", "scores:"
 _POSITION_FIELDS = ("index", "corpus_id", "document_index", "original_index")
 _SCORE_FIELDS = ("relevance_score", "relevanceScore", "rerank_score", "score", "logit")
-
+_START = 16
+"""Characters of a text's start that may name it, wherever it is in a list."""
 
 Readings = tuple[list[Ranking], str, bool]
 """What a call's value may mean in terms of its input, its shape, and whether that is sure."""
@@ -72,7 +73,12 @@ def _ids_of(keys: Sequence[str], known: Sequence[tuple[str, str]]) -> list[str] 
         key and (text in key or key in text) for key, (_, text) in zip(keys, known, strict=False)
     ):
         return [id for id, _ in known[: len(keys)]]
-    return None
+    ids = []
+    for key in keys:
+        if len(cut := [id for id, text in known if len(key) >= _START and text.startswith(key)]) != 1:
+            return None
+        ids += cut
+    return ids
 
 
 def by_texts(search: ActiveSearch, given: Received, *, reranked: bool = False) -> Received:
@@ -82,6 +88,8 @@ def by_texts(search: ActiveSearch, given: Received, *, reranked: bool = False) -
     """
     ranking = given.snapshot[0] if given.snapshot else Ranking(paired_texts(given.value) or [])
     texts = ranking.ids
+    if reranked and texts[:1] == ["0"] and texts == list(map(str, range(len(texts)))):
+        return _renumbered(search, given, ranking)
     if not texts or not (_is_text(texts[0]) or (reranked and _are_strings(given.value))):
         return given
     if any(call.seen and texts[0] in call.seen.ids for call in search.calls):
@@ -97,6 +105,17 @@ def by_texts(search: ActiveSearch, given: Received, *, reranked: bool = False) -
     return found
 
 
+def _renumbered(search: ActiveSearch, given: Received, ranking: Ranking) -> Received:
+    """Some rerankers take each text with its position for an id."""
+    texts = [text for _, text in _read_texts(given.value, given.reader)]
+    found = (_ids_of(texts, texts_of(call)) for call in _earlier(search) if len(texts) == len(ranking.ids))
+    if (ids := next(filter(None, found), ranking.ids)) == ranking.ids:
+        return given
+    renamed = Received(given.name, given.value, (ranking._replace(ids=ids), TEXTS), given.reader)
+    renamed.texts = texts
+    return renamed
+
+
 def _are_strings(value: Any) -> bool:
     return type(value) in (list, tuple) and (type(value[0]) is str or paired_texts(value) is not None)
 
@@ -110,6 +129,16 @@ def paired_texts(value: Any) -> list[str] | None:
     ):
         return [text for _, text in value] if len({query for query, _ in value}) == 1 else None
     return None
+
+
+def with_added_scores(call: ActiveCall, snapshot: shapes.Snapshot) -> shapes.Snapshot:
+    """A reranker's own scores, where it put them beside older ones that order its list as well."""
+    output, given = snapshot[0], call.lists[0].snapshot
+    before = dict(zip(given[0].ids, given[0].scores, strict=True)) if given and given[0].scores else {}
+    if call.lists[0].reader or output.scores is None or output.scores != list(map(before.get, output.ids)):
+        return snapshot
+    added = scores.added(output.ids, reordered=given is None or given[0].ids != output.ids)
+    return snapshot if added is None else (output._replace(scores=added), snapshot[1])
 
 
 def may_lack_ids(call: ActiveCall, output: Ranking | None) -> bool:
@@ -162,6 +191,8 @@ def _items(value: Any) -> Sequence[Any]:
     if shapes.holder(type(value)) == "array":
         flat = value.ndim < 2 or (value.ndim == 2 and value.shape[1] == 1)
         return [*value.reshape(-1).tolist()] if flat and hasattr(value, "reshape") else shapes.members(value)[0] or ()
+    if type(value) is dict and "scores" in value and shapes.members(value)[0] is None:
+        return _items(value["scores"])
     return [value] if type(value) is float else shapes.members(value)[0] or ()
 
 
@@ -222,6 +253,14 @@ def _read_again(call: ActiveCall, value: Any) -> Readings | None:
 def confirm(search: ActiveSearch, calls: Sequence[ActiveCall]) -> None:
     """Settle each guess by the lists that came after it."""
     root = search.root
+    for call in calls:
+        if (
+            call.spec.kind == "rerank"
+            and call.seen
+            and call.seen.ids
+            and (call.derived or call.seen.ids[0].isdecimal())
+        ):
+            _reconsider(search, call, calls)
     for call in search.derived:
         if call.readings is None:
             continue
@@ -237,6 +276,35 @@ def confirm(search: ActiveSearch, calls: Sequence[ActiveCall]) -> None:
                 root.seen = None
         elif call.seen.ids is call.lists[0].snapshot[0].ids:  # type: ignore[index]
             call.shape = SCORES
+
+
+def _reconsider(search: ActiveSearch, call: ActiveCall, calls: Sequence[ActiveCall]) -> None:
+    """The usual meaning of a reranker's numbers stands, unless later lists bear out only the other."""
+    if call.readings is not None or (other := _other_reading(call)) is None or call.seen is None:
+        return
+    later = [given.snapshot for each in calls if each.ready > call.done for given in each.lists]
+    lists = [each.ids for each in (search.root.seen, *[snapshot and snapshot[0] for snapshot in later]) if each]
+    if any(_follows(ids, other) for ids in lists) and not any(_follows(ids, call.seen) for ids in lists):
+        call.seen, call.shape, call.derived = other, POSITIONS, True
+
+
+def _other_reading(call: ActiveCall) -> Ranking | None:
+    """Ids that are small numbers may be positions, and an `index` that is no client's may count from 1."""
+    if len(call.lists) != 1 or not (given := call.lists[0].snapshot) or not call.seen or not call.seen.ids:
+        return None
+    ids, seen = given[0].ids, call.seen
+    if call.spec.reader is not None or call.asked or call.shape == given[1]:
+        return None
+    if not call.derived:
+        if not all(id.isdecimal() and len(id) < 7 and int(id) < len(ids) for id in seen.ids):
+            return None
+        return seen._replace(ids=[ids[int(id)] for id in seen.ids])
+    items = _items(call.value) if call.shape == POSITIONS else ()
+    field, keys, _ = _keys(items, None)
+    if field != "index" or not keys or _field_of(items[0], "relevance_score") is not None:
+        return None
+    in_range = len(keys) == len(seen.ids) and min(keys) > 0 and max(keys) <= len(ids)
+    return seen._replace(ids=[ids[key - 1] for key in keys]) if in_range else None
 
 
 def _follows(ids: list[str], reading: Ranking) -> bool:
@@ -262,15 +330,34 @@ def _give_up(call: ActiveCall) -> None:
 def check_overlap(search: ActiveSearch, call: ActiveCall, output: list[str]) -> None:
     """An output that shares no id with its input is not known to drop it, unless one holds the other's chunks."""
     ids = [id for given in call.lists if given.snapshot for id in given.snapshot[0].ids]
-    returned = set(output)
-    if not ids or any(given.snapshot is None for given in call.lists) or not returned.isdisjoint(ids):
-        return
-    parents = search.parents
+    if ids and all(given.snapshot for given in call.lists) and not are_related(search, ids, output):
+        _give_up(call)
+
+
+def are_related(search: ActiveSearch, ids: list[str], later: list[str]) -> bool:
+    """Whether two lists share a candidate, or a document that their chunks are of."""
+    returned, parents = set(later), search.parents
+    if not returned.isdisjoint(ids):
+        return True
     if returned.isdisjoint(map(parents.get, ids)):
         parents.update((id, parent) for id in ids if (parent := _named_after(id, returned)))
     related = {parents.get(id, id) for id in ids}
-    if not any(id in related or parents.get(id) in related for id in returned):
-        _give_up(call)
+    return any(id in related or parents.get(id) in related for id in returned)
+
+
+def keep_parents(call: ActiveCall, ids: list[str], named: list[str | None]) -> None:
+    """Chunks that are numbered within each document share their ids, and cannot be followed."""
+    pairs = {(id, parent): None for id, parent in zip(ids, named, strict=True) if parent and parent != id}
+    found = dict(list(pairs))
+    shared = {id for id, parent in pairs if found[id] != parent} if len(found) < len(pairs) else ()
+    call.search.parents.update({id: parent for id, parent in found.items() if id not in shared} if shared else found)
+    # Joined lanes may name one chunk's parent in two ways.
+    if not shared or call.spec.kind != "retrieve":
+        return
+    call.unsure = True
+    problem = f"ranktrace finds one id on chunks of different documents in what {call.spec.name} returned."
+    remedy = "Give it a candidates= function that makes an id of both the document's and the chunk's."
+    _health.warn_once(("shared id", call.spec.name), f"{problem} {remedy}")
 
 
 def _named_after(chunk: str, documents: set[str]) -> str | None:

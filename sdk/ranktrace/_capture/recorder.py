@@ -14,7 +14,7 @@ from ranktrace._candidates import shapes
 from ranktrace._candidates.attributes import computed, is_a
 from ranktrace._candidates.fields import contents, parents
 from ranktrace._candidates.shapes import Snapshot, Stream
-from ranktrace._capture import context, positions, spans
+from ranktrace._capture import context, final_ranking, positions, spans
 from ranktrace._capture.arguments import SCALARS, as_returned, asked_for, hold, query_in, receive, sort_arguments
 from ranktrace._capture.document_text import error_message
 from ranktrace._capture.finalize import to_trace
@@ -64,7 +64,7 @@ class Recorder(ActiveCall):
                 self.shape = "text" if is_a(value, str) else type(value).__name__
                 snapshot = None
             elif self.parent is None and (reader is None or id(value) in search.producers):
-                self.result = as_returned(self, "return", value) or receive(search, "return", value)
+                self.result = as_returned(self, "return", value) or self._receive_result(value)
                 snapshot = self.result.snapshot
             else:
                 snapshot = shapes.read(value, self.asked or reader)
@@ -92,7 +92,17 @@ class Recorder(ActiveCall):
             self.shared = id(value) in search.producers
             search.producers[id(value)] = self
 
+    def _receive_result(self, value: Any) -> Received:
+        # The pipeline's frame has been left, and with it the memory of how the search's lists were read.
+        token = current_frame.set(self)
+        try:
+            return receive(self.search, "return", value)
+        finally:
+            current_frame.reset(token)
+
     def _in_terms_of_input(self, value: Any, snapshot: Snapshot | None) -> Snapshot | None:
+        if snapshot and self.search.memory and self.spec.kind == "rerank":
+            snapshot = positions.with_added_scores(self, snapshot)
         read = snapshot and snapshot[0]
         if not positions.may_lack_ids(self, read) or not (found := positions.readings(self, value, read)):
             return snapshot
@@ -114,13 +124,11 @@ class Recorder(ActiveCall):
             return  # These chunks have been seen.
         items = value if type(value) is list else shapes.members(value)[0]
         if items and len(items) == len(self.seen.ids) and (named := parents(items)):
-            self.search.parents.update(
-                (id, parent) for id, parent in zip(self.seen.ids, named, strict=True) if parent and parent != id
-            )
+            positions.keep_parents(self, self.seen.ids, named)
 
     def _warn_unreadable(self, shape: str) -> None:
         search = self.search
-        if self.parent is None and (search.reported or any(call.spec.kind == "generate" for call in search.calls)):
+        if self.parent is None and final_ranking.may_be_elsewhere(search):
             return
         problem = f"ranktrace finds no candidates in the {shape} that {self.name} returned."
         remedy = "Give it a candidates= function" if self.spec.reader is None else "Let it return them as a list"
@@ -133,6 +141,8 @@ class Recorder(ActiveCall):
                 documents[identifier] = self.search.settings.redactor.document(*contents(item))
 
     def yielded(self, item: Any) -> None:
+        if self.parent is None:
+            self.search.note_sent(item)
         if self.lists_out:
             self.stream = self.stream or Stream(self.spec.reader)
             self.stream.note(item)
@@ -245,7 +255,7 @@ def _close(search: ActiveSearch) -> None:
         for call in (*search.calls, search.root) if search.threads else ():  # A thread may keep its call for good.
             call.value, call.lists, call.arguments = None, [], {}
         search.calls, search.derived, search.producers, search.values = [], [], {}, []
-        search.root.result = None
+        search.root.result = search.sent = None
         del search.root
 
 

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 from ranktrace._candidates import memory
 from ranktrace._candidates.shapes import Reader, Snapshot, Stream
 from ranktrace._capture import spans
+from ranktrace._capture.replies import Sent
 from ranktrace._capture.spec import Spec
 from ranktrace._lineage import TEXT_KINDS, Ranking, Trace
 from ranktrace._settings import Settings
@@ -112,7 +113,7 @@ class ActiveSearch:
         *("adopting", "calls", "clock", "closed", "counters", "deliver", "documents", "epoch_ns", "id", "interceptor"),
         *("labels", "lost_calls", "name", "outer_span", "producers", "query", "random", "readers", "reported", "root"),
         *("otel_trace_id", "parents", "sampled", "settings", "streamed", "threads", "tracer", "values", "evaluating"),
-        *("derived", "memory"),
+        *("derived", "memory", "sent"),
     )
 
     def __init__(self, name: str, settings: Settings, sampled: bool) -> None:
@@ -140,6 +141,7 @@ class ActiveSearch:
         """It has started threads of its own."""
         self.streamed = False
         """The pipeline returned a web response, whose body was part of the search."""
+        self.sent: Sent | None = None
         self.closed = False
         self.deliver: Callable[[Trace], None] | None = None
         self.interceptor: Interceptor | None = None
@@ -156,6 +158,10 @@ class ActiveSearch:
         self.values: list[Any] = []
         """The pipeline's own arguments."""
         self.root: ActiveCall
+
+    def note_sent(self, item: Any) -> None:
+        self.sent = self.sent or Sent()
+        self.sent.note(item)
 
     def outputs(self) -> int:
         return sum(len(call.seen.ids) for call in self.calls if call.seen)

@@ -71,7 +71,7 @@ def _with_body(response: Any, old: Any, new: Any) -> Any:
 
 
 class _Body(Frame):
-    """Keeps a search open while its response is sent. What is sent is text, and no candidates."""
+    """Keeps a search open while its response is sent."""
 
     def __init__(self, root: Frame) -> None:
         self._root = root
@@ -81,6 +81,10 @@ class _Body(Frame):
 
     def leave(self, token: Any) -> None:
         self._root.leave(token)
+
+    def yielded(self, item: Any) -> None:
+        if (search := self._root.search) is not None and not search.closed:
+            search.note_sent(item)
 
     def stopped(self, exhausted: bool) -> None:
         self._root.streamed(exhausted)

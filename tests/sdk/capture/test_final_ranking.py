@@ -1,13 +1,19 @@
 """What a pipeline returns is its ranking. Only an answer leaves the ranking to another list."""
 
+import asyncio
 import json
 from types import SimpleNamespace
 
 import pytest
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
+from langchain_core.messages import AIMessage, AIMessageChunk
+from openai.types.chat import ChatCompletionChunk
 
 import ranktrace as rt
 from ranktrace._capture.session import Session
+from tests.sdk.capture_support import traces  # noqa: F401
+
+# ruff: noqa: F811
 
 A, B, C = (
     {"id": key, "score": 1 / rank, "text": f"All about {key}.", "title": "Title"} for rank, key in enumerate("abc", 1)
@@ -114,3 +120,96 @@ def test_an_evaluation_reads_the_result_as_any_caller_would():
         id = property(lambda self: next(iter(["a"])))
 
     assert ranking(lambda query: [Hit()]) == "a"
+
+
+ANSWER = "It is so, as the first of the sources says."
+TOKENS = ["It", " is", " so"]
+
+
+def openai_chunks():
+    choices = [*([{"index": 0, "delta": {"content": token}}] for token in TOKENS), []]
+    return [
+        ChatCompletionChunk(id="1", created=1, model="m", object="chat.completion.chunk", choices=c) for c in choices
+    ]
+
+
+STREAMS = {
+    "token dicts": ([{"content": token} for token in TOKENS], "abc"),
+    "named tokens": ([{"token": token} for token in TOKENS], "abc"),
+    "numbered events": ([{"id": n, "event": "message", "data": token} for n, token in enumerate(TOKENS)], "abc"),
+    "OpenAI's chunks": (openai_chunks(), "abc"),
+    "LangChain's chunks": ([AIMessageChunk(token, id="run") for token in TOKENS], "abc"),
+    "sources first": ([{"sources": [B, A]}, *TOKENS], "ba"),
+    "sources after many tokens": ([*TOKENS * 200, {"sources": [B]}], "b"),
+    "sources as an event": (['event: sources\ndata: [{"id": "c"}]\n\n', "data: It\n\n"], "c"),
+    "hits and then tokens": ([C, A, *TOKENS], "ca"),
+    "a citation": ([*TOKENS, {"type": "citation", "id": "b"}], "abc"),
+    "a growing state": ([{"documents": []}, {"documents": [A, B, C]}, {"answer": ANSWER}], "abc"),
+    "texts": ([C["text"], A["text"]], "ca"),
+    "records of text": ([{"content": C["text"]}, {"content": A["text"]}], "ca"),
+    "a token that spells an id": (["a", " cat"], "abc"),
+}
+
+
+@pytest.mark.parametrize("generator", [False, True])
+@pytest.mark.parametrize(("items", "expected"), STREAMS.values(), ids=STREAMS)
+def test_a_streamed_answer_is_no_ranking(traces, generator, items, expected):
+    @rt.pipeline
+    def search(query):
+        hits = find(query)
+        if generator:
+            generate(query, hits)
+        yield from items
+
+    assert list(search("q")) == items
+    assert ("".join(traces[0].ranking.ids), traces[0].complete) == (expected, True)
+
+
+@pytest.mark.parametrize(
+    ("items", "expected"), [(["It", "is"], None), ([101, 7], None), (["a#1"], None), ([STRANGER], ["z"])]
+)
+def test_streamed_strangers_are_hits_only_if_they_are_more_than_words(traces, items, expected):
+    list(rt.pipeline(lambda query: find(query) and (item for item in items))("q"))
+    assert (traces[0].ranking and traces[0].ranking.ids, traces[0].complete) == (expected, expected is not None)
+
+
+def test_hits_in_a_streaming_response(traces):
+    response = rt.pipeline(lambda query: StreamingResponse(json.dumps(hit) + "\n" for hit in find(query)[:0:-1]))("q")
+
+    async def send():
+        return [json.loads(line) async for line in response.body_iterator]
+
+    assert asyncio.run(send()) == [C, B]
+    assert traces[0].ranking.ids == ["c", "b"]
+
+
+REPLIES = {
+    "an answer in a dict": ({"answer": ANSWER}, "abc"),
+    "with its sources": ({"answer": ANSWER, "sources": [C, A]}, "ca"),
+    "with other sources": ({"answer": ANSWER, "sources": [STRANGER]}, None),
+    "with the model's name": ((ANSWER, "gpt"), "abc"),
+    "with hits in a pair": ((ANSWER, [B]), "b"),
+    "a message": (AIMessage(ANSWER, id="run"), "abc"),
+    "a chat": ([{"role": "user", "content": "q"}, {"role": "assistant", "content": ANSWER}], "abc"),
+    "plain text over HTTP": (PlainTextResponse(ANSWER), "abc"),
+    "hits over HTTP": (JSONResponse({"hits": [B]}), "b"),
+    "an error over HTTP": (PlainTextResponse("not found", 404), None),
+    "an error with its status": (("not found", 404), None),
+    "an error in a pair": ((None, "no index"), None),
+    "an error in a dict": ({"error": "no index"}, None),
+    "texts of no hit": ([ANSWER], None),
+    "other ids": (["z"], "z"),
+}
+
+
+@pytest.mark.parametrize(("reply", "expected"), REPLIES.values(), ids=REPLIES)
+def test_an_answer_that_no_operator_made(traces, reply, expected):
+    assert rt.pipeline(lambda query: find(query) and reply)("q") is reply
+    found = traces[0].ranking
+    assert (found and "".join(found.ids), traces[0].complete) == (expected, expected is not None)
+
+
+@pytest.mark.parametrize(("second_query", "expected"), [("q", None), ("a second hop", "z")])
+def test_the_last_of_two_lanes_is_not_the_ranking(second_query, expected):
+    other = rt.operator("retrieve", name="other")(lambda query: [STRANGER])
+    assert ranking(lambda query: find(query) + other(second_query) and ANSWER) == expected

@@ -168,3 +168,63 @@ def test_a_parent_is_redacted_as_an_id_is(traces):
     chunks = rt.operator("retrieve", name="chunks")(lambda query: [{"id": "1", "parent_id": "inbox/ann@example.com"}])
     rt.pipeline(lambda query: chunks(query))("q")
     assert traces[0].parents["1"].startswith("hash:")
+
+
+def test_chunks_that_are_numbered_within_their_documents_are_not_taken_for_one(traces, caplog):
+    chunks = rt.operator("retrieve", name="chunks")(lambda query: [{"chunk_id": 0, "doc_id": id} for id in "ab"])
+    rt.pipeline(lambda query: chunks(query))("q")
+    assert (traces[0].parents, traces[0].complete) == ({}, False)
+    assert "candidates=" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("field", "shown", "expected"),
+    [("score", [1, 0], "ba"), ("score", [2, 1], "cb"), ("relevance_score", [1, 0], "cb")],
+)
+def test_an_index_counts_from_one_if_the_next_list_shows_so(traces, field, shown, expected):
+    answer = [{"index": 2, field: 0.9}, {"index": 1, field: 0.4}]
+    assert run(traces, answer, then=lambda hits: [hits[at] for at in shown]).output.ids == list(expected)
+
+
+@pytest.mark.parametrize("answer", ["pairs", "argsort"])
+def test_positions_that_are_ids_as_well(traces, answer):
+    numbered = rt.operator("retrieve", name="find")(lambda query: [{"id": n} for n in (1, 2, 0)])
+    assert run(traces, POSITIONS[answer], find=numbered).output.ids == ["0", "1"]
+    assert run(traces, POSITIONS[answer], find=numbered, then=lambda hits: hits[1:]).output.ids == ["2", "0"]
+
+
+def test_texts_that_were_numbered_for_the_reranker(traces):
+    answer = [{"id": at, "text": HITS[at]["text"], "score": score} for at, score in RANKED]
+    call = run(traces, answer, lambda hits: [{"id": at, "text": hit["text"]} for at, hit in enumerate(hits)])
+    assert (call.output[:2], call.dropped) == ((["c", "a"], [0.9, 0.4]), {"b"})
+
+
+def test_the_starts_of_texts_in_another_order(traces):
+    long = rt.operator("retrieve", name="find")(lambda query: [{"id": id, "text": f"{id} is " * 9} for id in "abc"])
+    call = run(traces, {"scores": [0.1, 0.9]}, lambda hits: [hit["text"][:20] for hit in hits[:0:-1]], find=long)
+    assert call.output[:2] == (["c", "b"], [0.1, 0.9])
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize(
+    ("field", "added", "order"),
+    [("model_score", [0.9, 0.5, 0.2], "abc"), ("rerank_score", [0.5, 0.2, 0.9], "abc"), ("ce", [0.5, 0.2, 0.9], "cab")],
+)
+def test_the_score_that_a_reranker_adds_is_its_own(traces, in_place, field, added, order):
+    @rt.operator("rerank")
+    def rerank(query, hits):
+        hits = hits if in_place else [dict(hit) for hit in hits]
+        for hit, score in zip(hits, added, strict=True):
+            hit[field] = score
+        return sorted(hits, key=lambda hit: order.index(hit["id"]))
+
+    rt.pipeline(lambda query: rerank(query, find(query))[:2])("q")
+    expected = [added["abc".index(id)] for id in order]
+    assert (calls(traces[0])["rerank"].output.scores, traces[0].ranking.scores) == (expected, expected[:2])
+
+
+def test_a_field_that_the_hits_came_with_is_not_the_reranker_s(traces):
+    rated = rt.operator("retrieve", name="find")(lambda query: [hit | {"quality_score": 0.5} for hit in HITS])
+    rerank = rt.operator("rerank", name="rerank")(lambda hits: [dict(hit) for hit in hits])
+    rt.pipeline(lambda query: rerank(rated(query)))("q")
+    assert calls(traces[0])["rerank"].output.scores == [3.0, 2.0, 1.0]
