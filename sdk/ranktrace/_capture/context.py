@@ -131,9 +131,14 @@ def leave_threads() -> None:
     installed = False
 
 
+def in_search() -> bool:
+    """A context may keep the frame of a search that has ended, as when generators with blocks were interleaved."""
+    frame = running_frame()
+    return is_unsampled(frame) or bool(frame and frame.search and not frame.search.closed)
+
+
 def _followed() -> Frame | None:
-    frame = running_frame() if installed else None
-    return frame if is_unsampled(frame) or (frame and frame.search and not frame.search.closed) else None
+    return running_frame() if installed and in_search() else None
 
 
 @functools.cache

@@ -73,7 +73,7 @@ def _decorate(kind: str, name: str | None, settings: tuple[Any, ...], function: 
         raise TypeError(f"decorate an instance of {function.__name__}, or its __call__ method, not the class")
     spec = Spec(kind, name or name_of(function), *settings)
     # A function defined during a search can read that search's results without being passed them.
-    if kind != "pipeline" and running_frame() is not None and getattr(function, "__closure__", None):
+    if kind != "pipeline" and context.in_search() and getattr(function, "__closure__", None):
         spec.flags += ("undeclared",)
     traced = _like(
         function, (_TracedPipeline if kind == "pipeline" else _TracedOperator)(spec.sign(function), function)

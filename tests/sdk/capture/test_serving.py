@@ -208,3 +208,19 @@ def test_the_ranking_of_a_pipeline_that_ends_in_a_prompt(traces, search, ranking
 def test_that_ranking_is_the_last_operator_s_own_list(traces):
     rt.pipeline(lambda query: llm(prompt(cut(find(query)))))("q")
     assert (edges(traces[0]), traces[0].complete) == ([("same", "cut")], True)
+
+
+def test_an_operator_that_is_defined_after_interleaved_searches_is_inside_neither(traces):
+    def stream(query):
+        with rt.trace("search", query=query):
+            yield find(query)
+
+    def serve(hits):
+        first, second = stream("a"), stream("b")
+        for each in (first, second, first, second):
+            next(each, None)
+        late = rt.operator("retrieve", name="late")(lambda query: hits)
+        rt.pipeline(lambda query: late(query))("c")
+
+    contextvars.copy_context().run(serve, ["x"])
+    assert calls(traces[-1])["late"].wiring.flags == ()
