@@ -20,7 +20,7 @@ from ranktrace_evaluation.ray.cluster import RaySettings
 from ranktrace_evaluation.runs import cost
 from ranktrace_evaluation.slices import slice_values
 from ranktrace_evaluation.statistics import TIE, benjamini_hochberg
-from ranktrace_replay import report, rule_fitting
+from ranktrace_replay import assumptions, report, rule_fitting
 from ranktrace_replay.cases import CaseAnswers
 from ranktrace_replay.change import Change
 from ranktrace_replay.effects import ChangeTotals, SearchEffect, effect_of, limits, search_effect
@@ -196,7 +196,7 @@ def _attribute(traces: TraceSource, chosen: Metric, keys: list[str], options: Re
         base=float(low) if high - low < TIE else None,
         sampled=design.sampled,
         operators=contributions,
-        assumes=report.assumptions(assumes, traces.facts.values()) + report.label_warnings(traces.run),
+        assumes=assumptions.in_words(assumes, traces.facts.values()) + report.label_warnings(traces.run),
         hints=rule_fitting.hints(traces) if any(totals.wants_rules for totals in by_change.values()) else (),
         live=runner.finish(),
         workers=runner.workers,

@@ -55,7 +55,7 @@ class ReplayJob(Generic[T]):
             seen, scope = earlier or not_run(self.changes, _NO_TRACE), ""
         else:
             seen, scope = engine.observe(case, self.changes, self.traces.facts_of(trace)), self.traces.scope_of(trace)
-            seen.disputed = {}  # Only an audit reads these, and a bounded claim cannot be pickled.
+            seen.findings.disputed = {}  # Only an audit reads these, and a bounded claim cannot be pickled.
         if case.judgments is not None and seen.keys:
             case = case._replace(judgments=with_keys(case.judgments, seen.keys))
         row = CaseAnswers(case, case.ids if seen.baseline is None else seen.baseline, seen.answers)

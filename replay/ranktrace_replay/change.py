@@ -73,6 +73,16 @@ def divide_settings(
     return given, {name: value for name, value in settings.items() if name in fixed}
 
 
+def fusion_rule(spelling: str) -> rules.FusionRule:
+    """What `OPERATOR.rule=METHOD:WEIGHTS` stands for. The operator keeps its limit."""
+    method, _, listed = spelling.partition(":")
+    weights = [float(weight) for weight in listed.split(",")] if listed else None
+    if method.startswith("rrf"):
+        return rules.RRF(constant=float(method[3:] or 60), weights=weights)
+    normalize: Any = None if method == "sum" else method
+    return rules.Weighted(weights=weights, normalize=normalize)
+
+
 def parse_settings(texts: Iterable[str]) -> dict[str, Any]:
     """`OP.PARAM=V`, where V is JSON, numbers with commas between them, or text."""
     settings: dict[str, Any] = {}

@@ -16,7 +16,7 @@ from ranktrace_collector import Location
 from ranktrace_evaluation.metrics import Metric, parse_metrics
 from ranktrace_evaluation.ray.cluster import RaySettings
 from ranktrace_evaluation.runs import need_labels
-from ranktrace_replay import report, rule_fitting
+from ranktrace_replay import assumptions, report, rule_fitting
 from ranktrace_replay.cases import CaseAnswers
 from ranktrace_replay.change import Change, divide_settings
 from ranktrace_replay.effects import ChangeTotals, SearchEffect, overlap_limits, search_effect
@@ -109,7 +109,7 @@ def replay_traces(
     effects = tuple(map(totals.effect, range(len(totals.metrics)))) if totals.ids else ()
     least, least_biased, most, most_biased = (total / max(totals.n, 1) for total in overlaps)
     similarity = Similarity(depth, (least, most), (least_biased, most_biased))
-    assumes = report.assumptions(totals.assumes, traces.facts.values())
+    assumes = assumptions.in_words(totals.assumes, traces.facts.values())
     sentences = [] if traces.run and effects else [report.overlap_summary(change, similarity, totals.n)]
     if effects:
         sentences.append(report.effect_summary(change, effects[0], totals.label_counts))

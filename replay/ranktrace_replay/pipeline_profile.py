@@ -283,6 +283,8 @@ class Facts:
         self._unfed.update((name, int(slot)) for kind, name, slot in withdrawn if kind == "copy")
         self.writers = {name for name, record in profile.operators.items() if record.lanes and not record.passes_on}
         """Operators that may give their candidates new scores."""
+        self.misfits: dict[str, str] = {}
+        """By operator: why its callers could not use a plain list of what its removal leaves."""
         self.removals = {name: self._removal(name, record) for name, record in profile.operators.items()}
 
     def _settle_arguments(self) -> None:
@@ -345,17 +347,26 @@ class Facts:
             return f"nothing can stand in for a {record.kind} operator; {remedy}"
         if record.kind == "rewrite":
             text = record.shapes_out <= {"text"}
-            return Removal.QUERY if text else f"{name} does not return one text, so its query cannot stand in; {remedy}"
+            if not text:
+                self.misfits[name] = f"{name} does not return one text, so its query cannot stand in; {remedy}"
+            return Removal.QUERY
         containers = {shape.partition(":")[0] for shape in record.shapes_out}
         if record.kind == "expand" and record.lanes and record.returns_only_new and record.returns_inputs:
             return f"{name} was never seen with a candidate, so whether it returns its inputs is unknown; {remedy}"
         if record.kind == "retrieve" or (record.kind == "expand" and record.returns_only_new):
             plain = containers <= {"list"} or containers == {"map"}
-            return Removal.NOTHING if plain else f"there is no empty form of what {name} returns; {remedy}"
+            if not plain:
+                self.misfits[name] = f"there is no empty form of what {name} returns; {remedy}"
+            return Removal.NOTHING
         if record.kind == "expand" and not record.returns_inputs:
             return f"{name} returns some of its inputs and not others, so its removal has no one meaning; {remedy}"
         if not record.lanes:
             return f"{name} was given no list of candidates that could stand in for its output; {remedy}"
+        if misfit := self._misfit(name, record, remedy):
+            self.misfits[name] = misfit
+        return Removal.INPUTS
+
+    def _misfit(self, name: str, record: OperatorRecord, remedy: str) -> str | None:
         if record.shapes_out & {POSITIONS, SCORES}:
             return (
                 f"{name} answers with positions or scores, so its inputs cannot stand in for its output; give {name} "
@@ -364,7 +375,7 @@ class Facts:
         if (record.shapes_in | record.shapes_out) & {TEXTS}:
             return f"{name} works on the candidates' texts, so its inputs may not stand in for its output; {remedy}"
         if _stands_in(record.shapes_in, record.shapes_out) or self._shape_is_free(name, set()):
-            return Removal.INPUTS
+            return None
         given, returned = (
             " or ".join(sorted(_items(s))) or "nothing readable" for s in (record.shapes_in, record.shapes_out)
         )
@@ -385,6 +396,10 @@ class Facts:
                 if not self._shape_is_free(reader, seen | {name}):
                     return False
         return True
+
+    def rule(self, operator: str) -> Rule | None:
+        """Its declared rule, else the likeliest that fits the record. Parameters may stand for its arguments."""
+        return self.operators[operator].rule
 
     def protected(self, name: str) -> bool:
         """Whether the operator, or one inside it, is marked `required`."""

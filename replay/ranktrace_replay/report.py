@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ranktrace_collector import RunRecord
 from ranktrace_evaluation import formats
 from ranktrace_evaluation.formats import counted, span
 from ranktrace_evaluation.runs import model_warnings
 from ranktrace_evaluation.sections import Section, Table
+from ranktrace_replay.assumptions import capital
 from ranktrace_replay.change import Change
-from ranktrace_replay.pipeline_profile import RESULT, Assumption, Facts, known_rule
 from ranktrace_replay.results import (
     Attribution,
     Audit,
@@ -28,74 +28,16 @@ from ranktrace_replay.results import (
 
 _LISTED = 5
 _FEEDBACK = "Feedback stands in for labels. Only what was shown could get any, so it favours the recorded ranking."
-_GENERAL = {
-    "pure": (
-        "Operators are deterministic, read only their arguments, and know a candidate by its id and score. "
-        "What one changes in place matters only through what it returns, unless a recorded search shows otherwise."
-    ),
-    "branch": (
-        "The change sends no search down a branch that no recorded search with the same calls took. "
-        "Untraced code that never cut or sorted a list in place would not now."
-    ),
-    "reuse": "An operator gives the same result for the same arguments, so repeated calls were reused.",
-}
 
 
 def label_warnings(run: RunRecord | None) -> tuple[str, ...]:
     return model_warnings(run.manifest) if run else (_FEEDBACK,)
 
 
-def assumptions(assumes: Iterable[Assumption], all_facts: Collection[Facts]) -> tuple[str, ...]:
-    """The particular ones first."""
-    ordered = sorted(
-        assumes, key=lambda assumption: (assumption.kind in _GENERAL, assumption.kind != "rule", assumption)
-    )
-    return tuple(_assumption(assumption, all_facts) for assumption in ordered)
-
-
-def _assumption(assumption: Assumption, all_facts: Collection[Facts]) -> str:
-    kind, name, detail = assumption
-    if kind in _GENERAL:
-        return _GENERAL[kind]
-    if kind == "copy":
-        return f"{_capital(_slot(name, detail))} is a copy that never cut or reordered anything, and would not now."
-    if kind == "argument":
-        record = next(f.profile.arguments[name, detail] for f in all_facts if (name, detail) in f.profile.arguments)
-        if record.sources:
-            return f"The argument `{detail}` of {name} always equalled one that was traced, and would still."
-        always = record.first.value if record.first.faithful else "the same"
-        return f"The argument `{detail}` of {name} was always {always}, and does not depend on earlier results."
-    texts = {text for facts in all_facts if name in facts.operators for text in facts.operators[name].rules}
-    types = " or ".join(sorted({type(rule).__name__ for rule in map(known_rule, texts) if rule}))
-    if kind == "stand_in":
-        return f"The code of {name} cannot be given the new value, so its {types} rule ran in its place."
-    return f"{name} follows its {types} rule beyond the inputs that it was recorded with."
-
-
-def withdrawal(assumption: Assumption, how: str) -> str:
-    kind, name, detail = assumption
-    opening = {
-        "rule": f"The rule of {name} is wrong:",
-        "argument": f"The argument `{detail}` of {name} depends on earlier results: it",
-        "copy": f"{_capital(_slot(name, detail if kind == 'copy' else '0'))} is no plain copy: it",
-        "branch": f"What {name} returns decides which operators run: it",
-        "pure": f"{name} depends on more than its arguments: it",
-    }.get(kind, f"An offline answer about {name}")
-    return f"{opening} {how}."
-
-
-def _slot(name: str, slot: str) -> str:
-    return f"what {name or 'the pipeline'} returns" if int(slot) == RESULT else f"input {int(slot) + 1} of {name}"
-
-
-def _capital(text: str) -> str:
-    return text[0].upper() + text[1:]
-
-
 def effect_summary(change: Change, effect: Effect, labels: Mapping[str, int]) -> str:
     """One sentence, worded by the informative side of the limits."""
     metric, low, high = effect.metric, effect.delta_low, effect.delta_high
-    opening = _capital(str(change))
+    opening = capital(str(change))
     if labels.get("not_replayable", 0) == sum(labels.values()):
         return f"{opening}, {metric} is unknown: no query can be replayed."
     if effect.delta is not None and effect.after is not None:
@@ -138,11 +80,11 @@ def overlap_summary(change: Change, similarity: Similarity, n: int) -> str:
     share = f"{low:.1%}" if high - low < 5e-4 else f"between {low:.1%} and {high:.1%}"
     order = " but changes order" if low == 1 and similarity.rank_biased_overlap[1] < 1 - 5e-4 else ""
     searches = counted(n, "search", "searches")
-    return f"{_capital(str(change))}, {share} of the top {similarity.k} stays{order}, over {searches}."
+    return f"{capital(str(change))}, {share} of the top {similarity.k} stays{order}, over {searches}."
 
 
 def query_summary(change: Change, answer: QueryReplay, metric: str, recorded: Sequence[str], k: int) -> str:
-    before, after, opening = answer.before, answer.after, _capital(str(change))
+    before, after, opening = answer.before, answer.after, capital(str(change))
     if before is not None and after == before:
         return f"{opening}, {metric} stays at {before:.4f}."
     if before is not None and after is not None:
@@ -183,7 +125,7 @@ def suggestions_summary(confirmed: Sequence[Suggestion], metric: str, tried: int
             + (f" The record cannot settle {unsettled} of them; --live would." if unsettled else "")
         )
     best = confirmed[0]
-    opening, effect = _capital(best.change), best.effect
+    opening, effect = capital(best.change), best.effect
     if best.goal == "latency":
         return f"{opening}, a search is about {-best.latency_delta_ms:,.0f} ms faster, and {metric} holds."
     gain = f"at least {_down(effect.delta_low)}" if effect.delta is None else f"{effect.delta:.4f}"

@@ -16,13 +16,14 @@ from ranktrace_collector import located
 from ranktrace_evaluation.files import digest
 from ranktrace_evaluation.fingerprint import Fingerprint
 from ranktrace_evaluation.ray.cluster import RaySettings
+from ranktrace_replay.assumptions import withdrawal
 from ranktrace_replay.cases import CaseAnswers, LiveCase, ReplayJob
 from ranktrace_replay.change import Change
 from ranktrace_replay.live.checkpoint import ReplayCheckpoint
 from ranktrace_replay.live.engine import Code, LiveEngine, setup
+from ranktrace_replay.live.verification import Findings
 from ranktrace_replay.pipeline_profile import Assumption
 from ranktrace_replay.ray import RayReplay
-from ranktrace_replay.report import withdrawal
 from ranktrace_replay.results import Audit, Disagreement, LiveReport
 from ranktrace_replay.source import Db, TraceSource, Traffic, opened
 
@@ -120,14 +121,17 @@ class ReplayRunner:
             live_cases = self._live_here(job, ids, checkpoint)
         with self._fingerprint.watching(), contextlib.closing(live_cases), contextlib.closing(checkpoint):
             for case, scope, seen, resumed, result in live_cases:
-                if seen.broken:
-                    self._withdrawn |= seen.broken
-                    self.traces.withdraw(scope, seen.broken)
+                self._take(scope, seen.findings)
                 if not resumed:
                     checkpoint.add(case, seen)
                 self._work.update(seen.work, searches=seen.baseline is not None, resumed=resumed)
                 self._drift.update([seen.drift] if seen.drift else [])
                 yield result
+
+    def _take(self, scope: str, findings: Findings) -> None:
+        if findings.broken:
+            self._withdrawn |= findings.broken
+            self.traces.withdraw(scope, findings.broken)
 
     def _live_here(
         self, job: ReplayJob[T], ids: Sequence[str], checkpoint: ReplayCheckpoint
@@ -174,16 +178,15 @@ class ReplayRunner:
                 if case.trace is not None:
                     scope = self.traces.scope_of(case.trace)
                     seen = engine.observe(case, [change], facts[scope], audit=True)
-                    self._withdrawn |= seen.broken
-                    self.traces.withdraw(scope, seen.broken)
-                    self.traces.keep([], seen.learned)
+                    self._take(scope, seen.findings)
+                    self.traces.keep([], seen.findings.learned)
                     drifted += seen.drift is not None
                     unsteady.update([seen.unsteady] if seen.unsteady else [])
-                    ran = seen.answers[0].outcome is not None or bool(seen.disputed)
+                    ran = seen.answers[0].outcome is not None or bool(seen.findings.disputed)
                     compared += ran and seen.drift is None and seen.unsteady is None
-                    for claim, blamed in seen.disputed.values():
+                    for claim, blamed in seen.findings.disputed.values():
                         offline, live = claim.ids, seen.answers[0].ids
-                        reason = " ".join(withdrawal(a, seen.broken[a]) for a in blamed)
+                        reason = " ".join(withdrawal(a, seen.findings.broken[a]) for a in blamed)
                         disagreements.append(Disagreement(case.id, claim.label, offline, live, reason))
                 self._progress(done, len(sample))
         return Audit(len(sample), compared, tuple(disagreements), drifted, tuple(unsteady), self._withdrawals())

@@ -18,7 +18,7 @@ from ranktrace.internal import InputError
 from ranktrace_collector import Location
 from ranktrace_evaluation.metrics import Metric
 from ranktrace_evaluation.statistics import margin_test
-from ranktrace_replay import report
+from ranktrace_replay import assumptions, report
 from ranktrace_replay.change import Change
 from ranktrace_replay.effects import ChangeTotals, search_effect
 from ranktrace_replay.live.engine import Code
@@ -104,7 +104,7 @@ def _suggest(traces: TraceSource, chosen: Metric, margin: float, options: Replay
         suggestions=confirmed,
         unconfirmed=tuple(suggestion for suggestion, holds in finalists if not holds),
         open=open_questions,
-        assumes=report.assumptions(assumes, traces.facts.values()) + report.label_warnings(traces.run),
+        assumes=assumptions.in_words(assumes, traces.facts.values()) + report.label_warnings(traces.run),
         live=runner.finish(),
     )
 

@@ -57,8 +57,8 @@ class Trial:
             assert seen.drift is None, (self.seed, case.id, "drift", seen.drift)
             for change, answer, truth in zip(self.changes, seen.answers, self.truths[case.id], strict=False):
                 self.live(case, change, answer, truth)
-            case.learned.extend(seen.learned)
-            withdrawn |= seen.broken
+            case.learned.extend(seen.findings.learned)
+            withdrawn |= seen.findings.broken
         self.blameless(withdrawn)
         self.offline(Facts(self.profiled(), withdrawn), "learned")
         return self.counts
@@ -99,11 +99,11 @@ class Trial:
                     assert changes_block or "cannot be given that value" in reason, ("refused", reason, *about)
                     self.counts[stage, "unauditable"] += 1
                     continue
-                assert seen.broken, ("not caught", *about)
+                assert seen.findings.broken, ("not caught", *about)
                 after = replay_trace(
-                    case.trace, change, Facts(facts.profile, facts.withdrawn | seen.broken), case.learned
+                    case.trace, change, Facts(facts.profile, facts.withdrawn | seen.findings.broken), case.learned
                 )
-                assert self.right(after, case, truth), ("still wrong", *about, seen.broken)
+                assert self.right(after, case, truth), ("still wrong", *about, seen.findings.broken)
 
     def right(self, answer, case, truth):
         if answer.outcome is None:

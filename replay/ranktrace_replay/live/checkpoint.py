@@ -55,7 +55,7 @@ class ReplayCheckpoint:
             for case, seen in self._pending.items():
                 answers = [(a.label, a.ids, a.reason, sorted(a.assumes), a.sizes) for a in seen.answers]
                 body[case] = {"answers": answers, "baseline": seen.baseline, "drift": seen.drift, "keys": seen.keys}
-            learned = [each for seen in self._pending.values() for each in seen.learned]
+            learned = [each for seen in self._pending.values() for each in seen.findings.learned]
             key = f"{self._fingerprint.cite()}:{next(iter(body))}"
             self._traces.keep([Result(self._traces.scope, self.kind, key, body)], learned)
         self._pending, self._saved_at = {}, time.monotonic()

@@ -192,7 +192,7 @@ class ReplayInterceptor:
         if not self._change.removes(call.name):
             return self._by_rule(call, lists, fixed)
         facts = self._state.facts
-        removal = facts.removals[call.spec.name]
+        removal = facts.misfits.get(call.spec.name) or facts.removals[call.spec.name]
         if isinstance(removal, str):
             raise self._refuse(removal)
         if removal is Removal.QUERY:

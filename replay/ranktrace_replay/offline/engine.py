@@ -15,7 +15,7 @@ from ranktrace_replay.partial_ranking import PartialRanking, Value, completions,
 from ranktrace_replay.pipeline_profile import ENOUGH, RESULT, ROOT, Assumption, Facts, Removal, edges, known_rule
 from ranktrace_replay.rule_table import NeedsLiveError, ReplayedCall
 
-Label = Literal["exact", "bounded", "observed", "not_replayable"]
+Label = Literal["exact", "bounded", "inferred", "observed", "not_replayable"]
 _LIVE = "use --live"
 IMPORTED = (
     "other instrumentation recorded it, and its spans do not show every step or what each depends on; "
@@ -185,7 +185,7 @@ class _OfflineReplay:
         return self.calls[first].name if first < after else None
 
     def _removed(self, call: Call) -> Value | Unknown | None:
-        removal = self.facts.removals[call.operator]
+        removal = self.facts.misfits.get(call.operator) or self.facts.removals[call.operator]
         if isinstance(removal, str):
             return Unknown(removal)
         if removal is Removal.BYPASS:
