@@ -14,6 +14,7 @@ SHARED = ROOT.parent / "shared"
 DATA = ROOT / ".data" if (ROOT / ".data").is_dir() else SHARED / "data"
 DATASETS = {
     "scifact": ["corpus.jsonl"],
+    "scifact-scores": ["scores.jsonl"],
     "hotpotqa": ["corpus.jsonl"],
     "hotpotqa-scores": ["scores.jsonl"],
     "trec-dl-2019": ["qrels.dl19-passage.txt", "run.bm25.txt", "run.colbert.txt"],

@@ -266,13 +266,20 @@ class SnapshotArgs(JsonArgs):
 
 
 class ReplayArgs(WhatIfArgs, RayArgs):
-    """Replay traces with an operator removed or changed, and say how far the answer can be trusted."""
+    """Replay traces with an operator removed or changed, and say how far the answer can be trusted.
+
+    Each query's answer is exact, bounded, inferred (probable, but untested), observed or not_replayable.
+    """
 
     without: list[str] | None = option("OP", "Remove this operator. Repeatable.")
-    set: list[str] | None = option("OP.PARAM=V", "Set a parameter, as in fusion.k=50. Repeatable.")
+    set: list[str] | None = option(
+        "OP.PARAM=V",
+        "Set a parameter, as in fusion.k=50, or a fusion's method (rrf, rrf10, sum, minmax, max or zscore) "
+        "and weights, as in fusion.rule=zscore:0.3,0.7. Repeatable.",
+    )
     metric: list[str] | None = option("M", "Repeatable.", show_default="the run's first")
     query: list[str] | None = option("ID", "Answer only for this query, or production trace.")
-    audit: int = option("N", "Check the offline answers against N live runs.", default=0, min=0, show_default=False)
+    audit: int = option("N", "Test the offline answers against N live runs.", default=0, min=0, show_default=False)
 
 
 class AttributeArgs(WhatIfArgs, RayArgs):

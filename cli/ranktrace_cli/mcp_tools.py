@@ -102,7 +102,10 @@ Queries = Annotated[list[str] | None, Field(description="Texts for `call`.")]
 MetricName = Annotated[str | None, Field(description="Such as ndcg@10 or recall@100. By default, the run's first.")]
 Metrics = Annotated[list[str] | None, Field(description="Such as ndcg@10 or recall@100.")]
 Without = Annotated[list[str] | None, Field(description="Operators to remove.")]
-Settings = Annotated[dict[str, Any] | None, Field(description='Parameters to change, such as {"fusion.k": 50}.')]
+Settings = Annotated[
+    dict[str, Any] | None,
+    Field(description='Parameters to change, such as {"fusion.k": 50} or {"fusion.rule": "zscore:0.3,0.7"}.'),
+]
 Timeout = Annotated[float, Field(gt=0, le=86_400, description="Seconds, for the whole call.")]
 File = Annotated[str | None, Field(description="A path in the project.")]
 
@@ -197,7 +200,7 @@ class Tools:
         service: Service = None,
     ) -> Any:
         """What the metric would be with operators removed or changed, from the record alone. Each query is labelled
-        exact, bounded or not_replayable; a null delta is unknown, not zero."""
+        exact, bounded, inferred (probable, not a fact) or not_replayable; a null delta is unknown, not zero."""
         return self._what_if("replay", run, service, without=without or (), set=set, metrics=metrics)
 
     def replay_live(
@@ -210,7 +213,8 @@ class Tools:
         service: Service = None,
         timeout: Timeout = _LONG,
     ) -> Any:
-        """As `replay`, but RUNS THE PROJECT'S CODE with the change. Use it where `replay` is not exact."""
+        """As `replay`, but RUNS THE PROJECT'S CODE with the change. Use it where `replay` is not exact.
+        If `live.drifted` is above 0, the pipeline has changed since the run: evaluate again."""
         return self._what_if("replay", run, service, callable, timeout, without=without or (), set=set, metrics=metrics)
 
     def attribute(self, run: RunOrTraffic = None, metric: MetricName = None, service: Service = None) -> Any:
@@ -229,7 +233,8 @@ class Tools:
         return self._what_if("attribute", run, service, callable, timeout, metric=metric)
 
     def suggest(self, run: RunOrTraffic = None, metric: MetricName = None, service: Service = None) -> Any:
-        """Find in the record one change that raises the metric or saves time, and test it on held-out queries."""
+        """Find in the record one change that raises the metric or saves time, and test it on held-out queries.
+        Only `suggestions` are confirmed; confirm one that is `probable` with `replay_live`."""
         return self._what_if("suggest", run, service, metric=metric)
 
     def suggest_live(

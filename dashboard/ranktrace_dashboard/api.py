@@ -17,7 +17,7 @@ from ranktrace_dashboard.routing import API, Route
 from ranktrace_dashboard.run_page import QueryFilter, RunPair, comparison, select
 from ranktrace_dashboard.stores import DocumentLookup, ListedRun, NotFound, RequestStores
 from ranktrace_dashboard.sweep_page import Limits, ListedSweep, find_tradeoffs, listed_sweeps
-from ranktrace_dashboard.what_if_page import Question, WhatIf, stored_results
+from ranktrace_dashboard.what_if_page import Question, WhatIf
 from ranktrace_evaluation.diagnosis.documents import DocumentHistory, Journey, QueryPage, journey, paged
 from ranktrace_evaluation.diagnosis.explain import Explanation, explanation
 from ranktrace_evaluation.diagnosis.production import (
@@ -32,6 +32,7 @@ from ranktrace_evaluation.reports.run_summary import QueryRow
 from ranktrace_evaluation.reports.summary import Evaluation
 from ranktrace_experiments.difficulty import Difficulty
 from ranktrace_experiments.tradeoffs import Tradeoffs
+from ranktrace_replay import stored
 from ranktrace_replay.results import Attribution, Replay, Suggestions
 
 
@@ -92,23 +93,23 @@ def queries(request: Request, run: str, wanted: Annotated[QueryFilter, Query()])
 
 @router.get("/runs/{run}/attribution", response_model=Attribution)
 def attribution(request: Request, run: str) -> Response:
-    """The newest result that `ranktrace attribute` stored."""
-    return _newest(request, run, "attribution", Attribution, "attribute")
+    """The strongest result that `ranktrace attribute` stored, for the metric last asked about."""
+    return _strongest(request, run, Attribution, "attribute")
 
 
 @router.get("/runs/{run}/suggestions", response_model=Suggestions)
 def suggestions(request: Request, run: str) -> Response:
-    """The newest result that `ranktrace suggest` stored."""
-    return _newest(request, run, "suggestions", Suggestions, "suggest")
+    """The strongest result that `ranktrace suggest` stored, for the metric last asked about."""
+    return _strongest(request, run, Suggestions, "suggest")
 
 
-def _newest(request: Request, run: str, kind: str, shape: type, verb: str) -> Response:
+def _strongest(request: Request, run: str, shape: type[stored.A], verb: str) -> Response:
     with RequestStores(request) as stores:
         found = stores.run(run)
-        results: list[Any] = stored_results(found.store, found.record, kind, shape)
+        results = sorted(stored.read(found.store, found.record.id, shape), key=stored.drifted)
     if not results:
-        raise NotFound(f"This run has no stored {kind}. Run `ranktrace {verb} {found.record.id}`.")
-    return _json(results[0])
+        raise NotFound(f"This run has no stored {stored.KINDS[shape]}. Run `ranktrace {verb} {found.record.id}`.")
+    return _json(stored.strongest(each for each in results if each.metric == results[0].metric))
 
 
 @router.get("/runs/{run}/difficulty", response_model=Difficulty)

@@ -31,6 +31,7 @@ from ranktrace_dashboard.what_if_page import Question, WhatIf, as_parameters, mo
 from ranktrace_evaluation.diagnosis.documents import NEWEST, PAGE, journey, paged, texts
 from ranktrace_evaluation.diagnosis.explain import explanation
 from ranktrace_evaluation.diagnosis.production import drop_rate, find_searches, judged_searches, sdk_losses
+from ranktrace_replay.report import shapley_caveat
 
 router = APIRouter(route_class=Route, include_in_schema=False)
 
@@ -153,8 +154,7 @@ def what_if(request: Request, question: Annotated[_PagedQuestion, Query()]) -> R
             problem = str(error)
         run = stores.summary(asked.run.id) if result and asked.run and not asked.search else None
         live = asked.observed() if result else None
-        # A stored live answer stands in where the record cannot give one number.
-        shown = live if live and result and result.delta is None else result
+        shown = result and asked.headline(result, live)
         return page(
             "what_if",
             400 if problem else 200,
@@ -169,6 +169,7 @@ def what_if(request: Request, question: Annotated[_PagedQuestion, Query()]) -> R
             rows={row.query_id: row for row in run.queries} if run else {},
             problem=problem,
             as_parameters=as_parameters,
+            shapley_caveat=shapley_caveat,
             texts=texts(asked.search.trace if asked.search else None),
         )
 

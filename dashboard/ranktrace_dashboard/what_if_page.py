@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import json
 import shlex
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from functools import cache
-from typing import Any, TypeVar
 
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, Field
 
 from ranktrace import rules
 from ranktrace.internal import InputError
-from ranktrace_collector import RunRecord, Store, time_ms
+from ranktrace_collector import time_ms
 from ranktrace_collector.queries import learned_revision, time_after
 from ranktrace_dashboard.render import moment
 from ranktrace_dashboard.stores import JudgedTrace, RequestStores
 from ranktrace_evaluation.metrics import Metric
 from ranktrace_evaluation.sections import Section
-from ranktrace_replay import report
-from ranktrace_replay.change import Change, parse_settings
+from ranktrace_replay import report, stored
+from ranktrace_replay.change import Change, fusion_spelling, parse_settings
 from ranktrace_replay.counterfactual import replay_traces
 from ranktrace_replay.results import Attribution, QueryReplay, Replay, Suggestion, Suggestions
 from ranktrace_replay.source import TraceSource, Traffic
 
-T = TypeVar("T")
-_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 NEIGHBOURS = 200
 """The production searches around a trace that serve as evidence of how its pipeline behaves."""
 _ISO = "%Y-%m-%dT%H:%M:%S.%f+00:00"
@@ -55,7 +52,7 @@ class OperatorControl:
     kind: str
     required: bool
     parameters: Mapping[str, str]
-    """Each with the first value recorded, as JSON."""
+    """Each with the first value recorded, as JSON. A fusion has its `rule` too."""
 
 
 class WhatIf:
@@ -92,14 +89,22 @@ class WhatIf:
 
         return replay() if self.search else self._shared.replays.get((self._key, self.change, self.metric), replay)
 
-    def stored(self) -> list[Replay]:
-        """The run's, newest first."""
-        return self._read("replay", Replay)
+    def live_replays(self) -> list[Replay]:
+        """The run's, newest first, and those that drifted last."""
+        return sorted(self._read(Replay), key=stored.drifted)
 
     def observed(self) -> Replay | None:
-        """The newest live replay of this very change."""
+        """The strongest live replay of this very change."""
         asked = tuple(sorted(self.change.without)), self.change.values, str(self.metric)
-        return next((r for r in self.stored() if r.live and (r.without, r.set, r.metric) == asked), None)
+        return stored.strongest(each for each in self._read(Replay) if (each.without, each.set, each.metric) == asked)
+
+    def headline(self, offline: Replay, live: Replay | None) -> Replay:
+        """The stronger of the two, and so never one that drifted."""
+        if live is None:
+            return offline
+        answer = self.answer(live)
+        rival = replace(live, labels={answer.label: 1}) if answer else live
+        return live if stored.strength(rival) > stored.strength(offline) else offline
 
     def answer(self, shown: Replay) -> QueryReplay | None:
         """This search's. A stored live replay is of the whole run."""
@@ -118,24 +123,29 @@ class WhatIf:
         return [section for section in report.evidence_sections(shown.live, shown.hints, assumes) if section.has_body]
 
     def attribution(self) -> Attribution | None:
-        return next((each for each in self._read("attribution", Attribution) if each.metric == str(self.metric)), None)
+        return stored.strongest(each for each in self._read(Attribution) if each.metric == str(self.metric))
 
     def suggestions(self) -> Suggestions | None:
-        return next((each for each in self._read("suggestions", Suggestions) if each.metric == str(self.metric)), None)
+        return stored.strongest(each for each in self._read(Suggestions) if each.metric == str(self.metric))
 
-    def _read(self, kind: str, shape: type[T]) -> list[T]:
-        return stored_results(self.store, self.run, kind, shape) if self.run else []
+    def _read(self, shape: type[stored.A]) -> list[stored.A]:
+        return stored.read(self.store, self.run.id, shape) if self.run else []
 
     def controls(self) -> list[OperatorControl]:
         controls = []
         for name, record in self.traces.operators().items():
             values = {key: value for key, value in record.arguments.items() if value is not None}
-            if rule := record.rule:
+            if rule := self.traces.rule(name):
                 fixed = rules.parameters(rule).items()
                 behind = rules.arguments_of(rule)
                 values |= {key: json.dumps(v) for key, v in fixed if key not in behind and key not in values}
+            if record.kind == "fuse":
+                values["rule"] = _method(rule, values)
             controls.append(OperatorControl(name, record.kind, "required" in record.flags, values))
         return controls
+
+    def confirming(self, found: Suggestion) -> str:
+        return self.command("replay", *Change.of(found.without, found.set).flags, "--live")
 
     def command(self, verb: str, *more: str) -> str:
         if isinstance(selected := self._selected, Traffic):
@@ -144,11 +154,18 @@ class WhatIf:
             words: list[object] = [word for name, value in chosen.items() for word in (f"--{name}", value)]
         else:
             words = [selected]
-        if verb == "replay":
-            # Only the replay of a whole run is stored, to be shown here afterwards.
-            words += [*self.change.flags, *([] if self.run else ["--query", self.case])]
-        words += ["--metric", str(self.metric)] if self._named else []
-        return shlex.join(["ranktrace", verb, *map(str, words), *more, *self.source.flags])
+        # Only the replay of a whole run is stored, to be shown here afterwards.
+        words += ["--query", self.case] if verb == "replay" and not self.run else []
+        metric = ["--metric", str(self.metric)] if self._named else []
+        return shlex.join(["ranktrace", verb, *map(str, words), *metric, *more, *self.source.flags])
+
+
+def _method(rule: rules.Rule | None, arguments: Mapping[str, str]) -> str:
+    """A fusion's own, as `--set` spells it. Where that cannot be, the form of a spelling."""
+    with contextlib.suppress(ValueError):
+        if rule is not None:
+            return fusion_spelling(rules.resolve(rule, {key: json.loads(text) for key, text in arguments.items()}))
+    return "METHOD:WEIGHTS"
 
 
 def moved(result: Replay) -> list[QueryReplay]:
@@ -172,8 +189,3 @@ def _around(search: JudgedTrace) -> str | Traffic:
     except OverflowError:
         raise InputError("This trace is dated after the year 9999. Replay it with `ranktrace replay`.") from None
     return Traffic(service=trace.service, pipeline=trace.pipeline, until=ending, limit=NEIGHBOURS)
-
-
-def stored_results(store: Store, run: RunRecord, kind: str, shape: type[T]) -> list[T]:
-    """Newest first."""
-    return [_adapter(shape).validate_python(result.body) for result in reversed(store.results(run.id, kind))]

@@ -20,10 +20,10 @@ from ranktrace_evaluation.ray.cluster import RaySettings
 from ranktrace_evaluation.runs import cost
 from ranktrace_evaluation.slices import slice_values
 from ranktrace_evaluation.statistics import TIE, benjamini_hochberg
-from ranktrace_replay import assumptions, report, rule_fitting
+from ranktrace_replay import assumptions, report, rule_fitting, stored
 from ranktrace_replay.cases import CaseAnswers
 from ranktrace_replay.change import Change
-from ranktrace_replay.effects import ChangeTotals, SearchEffect, effect_of, limits, search_effect
+from ranktrace_replay.effects import ChangeTotals, SearchEffect, condition_of, effect_of, limits, search_effect
 from ranktrace_replay.live.engine import Code
 from ranktrace_replay.pipeline_profile import Assumption
 from ranktrace_replay.results import Attribution, Contribution, Effect, Shapley, Slice
@@ -73,7 +73,7 @@ class ShapleyDesign:
             draws.append(terms)
         return draws
 
-    def values(self, lows: np.ndarray, highs: np.ndarray) -> dict[str, Shapley]:
+    def values(self, lows: np.ndarray, highs: np.ndarray, *, inferred: bool = False) -> dict[str, Shapley]:
         """From the limits of the mean metric under each of `removals`."""
         weights = self._weights.mean(axis=0)
         plus, minus = np.maximum(weights, 0), np.minimum(weights, 0)
@@ -82,7 +82,7 @@ class ShapleyDesign:
         if self.sampled:
             errors = (self._weights @ ((lows + highs) / 2)).std(axis=0, ddof=1) / math.sqrt(ORDERS)
         return {
-            operator: Shapley(float(low) if high - low < TIE else None, float(low), float(high), float(error))
+            operator: Shapley(float(low) if high - low < TIE else None, float(low), float(high), float(error), inferred)
             for operator, low, high, error in zip(self.operators, least, most, errors, strict=True)
         }
 
@@ -110,7 +110,7 @@ def attribute(
     options = ReplayOptions(live, code, progress, None if ray is None else RaySettings.checked(ray))
     with options.reading(source, db) as traces:
         result = _attribute(traces, chosen or traces.metrics[0], keys, options)
-        traces.keep_result("attribution", result)
+        stored.keep(traces, result)
     return result
 
 
@@ -124,6 +124,8 @@ class _SearchValues(NamedTuple):
     assumes: set[Assumption]
     spent: list[tuple[str, float, float]]
     """Each call's operator, milliseconds, and cost for 1,000."""
+    inferences: list[str | None]
+    """The reasons of the answers that are inferred."""
 
 
 def _measure(singles: Sequence[Change], metric: Metric, row: CaseAnswers) -> _SearchValues:
@@ -137,7 +139,8 @@ def _measure(singles: Sequence[Change], metric: Metric, row: CaseAnswers) -> _Se
     before = metric.score(row.before, judgments)
     assumes = set[Assumption]().union(*(answer.assumes for answer in row.answers))
     spent = [(call.operator, call.milliseconds, 1000 * cost(call)) for call in calls]
-    return _SearchValues(scores, [*ends, (before, before)], assumes, spent)
+    inferences = list(dict.fromkeys(answer.reason for answer in row.answers if answer.label == "inferred"))
+    return _SearchValues(scores, [*ends, (before, before)], assumes, spent, inferences)
 
 
 def _attribute(traces: TraceSource, chosen: Metric, keys: list[str], options: ReplayOptions) -> Attribution:
@@ -151,12 +154,14 @@ def _attribute(traces: TraceSource, chosen: Metric, keys: list[str], options: Re
     runner = ReplayRunner(traces, options)
     sums, spent = np.zeros((len(changes) + 1, 2)), defaultdict[str, np.ndarray](lambda: np.zeros(2))
     assumes: set[Assumption] = set()
+    inferences: Counter[str | None] = Counter()
     with contextlib.closing(runner.measured(changes, partial(_measure, singles, chosen), ids)) as results:
         for measured in results:
             for totals, score in zip(by_change.values(), measured.scores, strict=True):
                 totals.add(score)
             sums += measured.limits
             assumes |= measured.assumes
+            inferences.update(measured.inferences)
             for operator, *amounts in measured.spent:
                 spent[operator] += amounts
     # Retention may have taken traces since they were profiled.
@@ -164,7 +169,8 @@ def _attribute(traces: TraceSource, chosen: Metric, keys: list[str], options: Re
         raise InputError("every labelled trace was deleted while this ran. Choose newer ones, with --since.")
     groups = {key: members for key, members in groups.items() if not members.isdisjoint(ids)}
     means = dict(zip([*(change.without for change in changes), frozenset()], sums / len(ids), strict=True))
-    shapley = design.values(*np.array([means[gone] for gone in design.removals]).T) if design.operators else {}
+    ends = np.array([means[gone] for gone in design.removals]).T
+    shapley = design.values(*ends, inferred=bool(inferences)) if design.operators else {}
     effects = {name: totals.effect() for name, totals in by_change.items()}
     adjusted = dict(zip(effects, benjamini_hochberg([effect.p for effect in effects.values()]), strict=True))
     slices = _slices(by_change, groups, chosen)
@@ -187,9 +193,10 @@ def _attribute(traces: TraceSource, chosen: Metric, keys: list[str], options: Re
         for name, totals in by_change.items()
     )
     low, high = means[frozenset(design.operators)]
+    live, conditions = runner.finish(), {name: totals.condition for name, totals in by_change.items()}
     return Attribution(
         run=traces.run.id if traces.run else None,
-        summary=report.attribution_summary(contributions, str(chosen)),
+        summary=report.with_drift(report.attribution_summary(contributions, str(chosen), conditions), live),
         metric=str(chosen),
         n=len(ids),
         total=float(means[frozenset()][0]),
@@ -198,7 +205,8 @@ def _attribute(traces: TraceSource, chosen: Metric, keys: list[str], options: Re
         operators=contributions,
         assumes=assumptions.in_words(assumes, traces.facts.values()) + report.label_warnings(traces.run),
         hints=rule_fitting.hints(traces) if any(totals.wants_rules for totals in by_change.values()) else (),
-        live=runner.finish(),
+        live=live,
+        condition=condition_of(reason for reason, _ in inferences.most_common()),
         workers=runner.workers,
     )
 

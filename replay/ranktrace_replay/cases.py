@@ -21,6 +21,8 @@ class CaseAnswers(NamedTuple):
     before: list[str]
     """The ranking to compare with: the record's, or that of an unchanged live run."""
     answers: list[ReplayAnswer]
+    drift: str | None = None
+    """The first call at which that live run differed from the record."""
 
 
 class LiveCase(NamedTuple, Generic[T]):
@@ -58,5 +60,5 @@ class ReplayJob(Generic[T]):
             seen.findings.disputed = {}  # Only an audit reads these, and a bounded claim cannot be pickled.
         if case.judgments is not None and seen.keys:
             case = case._replace(judgments=with_keys(case.judgments, seen.keys))
-        row = CaseAnswers(case, case.ids if seen.baseline is None else seen.baseline, seen.answers)
+        row = CaseAnswers(case, case.ids if seen.baseline is None else seen.baseline, seen.answers, seen.drift)
         return LiveCase(case.id, scope, seen, earlier is not None, self.measure(row))

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ranktrace import rules
 from ranktrace.internal import InputError
+
+_NORMALIZATIONS: dict[str, Any] = {"sum": None, "minmax": "minmax", "max": "max", "zscore": "zscore"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +24,7 @@ class Change:
     @classmethod
     def of(cls, without: Iterable[str] | str = (), settings: Mapping[str, Any] | None = None) -> Change:
         found = []
-        for target, value in (settings or {}).items():
+        for target, value in _in_plain_values(settings or {}):
             operator, _, parameter = target.rpartition(".")
             if not operator or not parameter:
                 raise InputError(f"cannot set {target!r}: name an operator and its parameter, as in fusion.k=50.")
@@ -53,14 +57,37 @@ class Change:
     def flags(self) -> list[str]:
         """The change as arguments of `ranktrace replay`."""
         pairs = [("--without", name) for name in sorted(self.without)]
-        pairs += [("--set", f"{operator}.{parameter}={value}") for operator, parameter, value in self.settings]
+        pairs += [("--set", setting) for setting in self._written()]
         return [word for pair in pairs for word in pair]
 
     def __str__(self) -> str:
         parts = [f"without {' and '.join(sorted(self.without))}"] if self.without else []
         if self.settings:
-            parts.append("with " + ", ".join(f"{op}.{parameter}={value}" for op, parameter, value in self.settings))
+            parts.append("with " + ", ".join(self._written()))
         return ", ".join(parts) or "unchanged"
+
+    def _written(self) -> list[str]:
+        return [f"{operator}.{parameter}={_unquoted(value)}" for operator, parameter, value in self.settings]
+
+
+def _unquoted(value: str) -> str:
+    """JSON, less any quotes that `--set` does not need."""
+    text = value[1:-1]
+    return text if re.fullmatch(r'"[\w:.,+-]+"', value) and _value(text) == text else value
+
+
+def _in_plain_values(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """A rule becomes its spelling, and its limit a setting of its own."""
+    for target, value in settings.items():
+        if not (isinstance(value, rules.Rule) and target.endswith(".rule")):
+            yield target, value
+            continue
+        try:
+            yield target, fusion_spelling(value)
+        except ValueError as error:
+            raise InputError(f"cannot set {target} to {value!r}. {error}.") from None
+        if value.max_length is not None and "limit" not in rules.arguments_of(value):
+            yield f"{target.removesuffix('.rule')}.limit", int(value.max_length)
 
 
 def divide_settings(
@@ -73,14 +100,58 @@ def divide_settings(
     return given, {name: value for name, value in settings.items() if name in fixed}
 
 
-def fusion_rule(spelling: str) -> rules.FusionRule:
-    """What `OPERATOR.rule=METHOD:WEIGHTS` stands for. The operator keeps its limit."""
-    method, _, listed = spelling.partition(":")
-    weights = [float(weight) for weight in listed.split(",")] if listed else None
-    if method.startswith("rrf"):
-        return rules.RRF(constant=float(method[3:] or 60), weights=weights)
-    normalize: Any = None if method == "sum" else method
-    return rules.Weighted(weights=weights, normalize=normalize)
+def fusion_rule(spelling: object) -> rules.FusionRule:
+    """What `OPERATOR.rule=METHOD:WEIGHTS` stands for, or ValueError. The operator keeps its limit."""
+    method, colon, listed = str(spelling).partition(":")
+    by_rank = re.fullmatch(r"rrf(\d{1,9}(?:\.\d+)?)?", method := method.strip().lower())
+    if not by_rank and method not in _NORMALIZATIONS:
+        raise ValueError(
+            "The methods are rrf, rrf10 for a constant of 10, sum, minmax, max and zscore. "
+            "Weights may follow, as in zscore:0.3,0.7"
+        )
+    weights = _weights(listed) if colon else None
+    if by_rank:
+        return rules.RRF(constant=float(by_rank[1] or 60), weights=weights)
+    return rules.Weighted(weights=weights, normalize=_NORMALIZATIONS[method])
+
+
+def _weights(listed: str) -> tuple[float, ...]:
+    try:
+        weights = tuple(map(float, listed.split(",")))
+    except ValueError:
+        weights = (math.nan,)
+    if not all(map(math.isfinite, weights)):
+        raise ValueError("After the colon comes a number for each lane, with commas between, as in zscore:0.3,0.7")
+    if not any(weights):
+        raise ValueError("At least one weight must be other than 0")
+    return weights
+
+
+def fusion_spelling(rule: rules.Rule) -> str:
+    """The reverse of `fusion_rule`. Raises ValueError for a rule that says more than a spelling can."""
+    if not isinstance(rule, rules.RRF | rules.Weighted):
+        raise ValueError("Only a fusion's rule can be set: rt.rules.RRF or rt.rules.Weighted")
+    rule = replace(rule, limit=None)
+    if rules.arguments_of(rule):
+        raise ValueError("Give it values, in place of rt.arg")
+    if isinstance(rule, rules.RRF):
+        rule = replace(rule, constant=rule.constant + rule.first_rank - 1, first_rank=1)
+        if rule.constant < 0:
+            raise ValueError("Its constant and first_rank must add up to 1 or more")
+        method = "rrf" if rule.constant == 60 else f"rrf{number(rule.constant)}"
+    else:
+        method = rule.normalize or "sum"
+    spelling = method if rule.weights is None else f"{method}:{','.join(map(number, rule.weights))}"
+    spelled = rules.parameters(fusion_rule(spelling))
+    for name, value in rules.parameters(rule).items():
+        if name != "weights" and value != spelled[name]:
+            raise ValueError(f"Only the method, its constant, the weights and the limit can be set; leave out {name}")
+    return spelling
+
+
+def number(value: float) -> str:
+    """As short as it can be, with no digit lost."""
+    return repr(float(value)).removesuffix(".0")
 
 
 def parse_settings(texts: Iterable[str]) -> dict[str, Any]:

@@ -16,11 +16,12 @@ from ranktrace_collector import Location
 from ranktrace_evaluation.metrics import Metric, parse_metrics
 from ranktrace_evaluation.ray.cluster import RaySettings
 from ranktrace_evaluation.runs import need_labels
-from ranktrace_replay import assumptions, report, rule_fitting
+from ranktrace_replay import assumptions, report, rule_fitting, stored
 from ranktrace_replay.cases import CaseAnswers
-from ranktrace_replay.change import Change, divide_settings
+from ranktrace_replay.change import Change, divide_settings, fusion_rule
 from ranktrace_replay.effects import ChangeTotals, SearchEffect, overlap_limits, search_effect
 from ranktrace_replay.live.engine import Code
+from ranktrace_replay.pipeline_profile import OperatorRecord
 from ranktrace_replay.results import QueryReplay, Replay, Similarity
 from ranktrace_replay.runner import Progress, ReplayOptions, ReplayRunner
 from ranktrace_replay.source import TraceSource, Traffic, in_one_pass
@@ -50,7 +51,7 @@ def replay(
     Args:
         source: A run's name or id, or a `Traffic`.
         without: Operators to remove.
-        set: New values, such as `{"fusion.k": 50}`.
+        set: New values, such as `{"fusion.k": 50}`, or another method of fusion: `{"fusion.rule": "zscore:0.3,0.7"}`.
         metrics: The first leads the result. By default, the first that the run was evaluated with.
         only: The ids of the queries, or of the production traces, to answer for. The rest still serve as evidence.
         live: Run the real code.
@@ -70,7 +71,7 @@ def replay(
             need_labels(traces.run, str(chosen[0]))
         result = replay_traces(traces, change, chosen or traces.metrics[:1], ids, options)
         if ids is None:
-            traces.keep_result("replay", result, change.flags)
+            stored.keep(traces, result, change.flags)
         return result
 
     if isinstance(source, Traffic) and ids is None and not options.waits:
@@ -110,15 +111,17 @@ def replay_traces(
     least, least_biased, most, most_biased = (total / max(totals.n, 1) for total in overlaps)
     similarity = Similarity(depth, (least, most), (least_biased, most_biased))
     assumes = assumptions.in_words(totals.assumes, traces.facts.values())
-    sentences = [] if traces.run and effects else [report.overlap_summary(change, similarity, totals.n)]
+    live, condition = runner.finish(), totals.condition
+    sentences = [] if traces.run and effects else [report.overlap_summary(change, similarity, totals.n, condition)]
     if effects:
-        sentences.append(report.effect_summary(change, effects[0], totals.label_counts))
+        condition = "on the same condition" if condition and sentences else condition
+        sentences.append(report.effect_summary(change, effects[0], totals.label_counts, condition))
         assumes += report.label_warnings(traces.run)
     return Replay(
         run=traces.run.id if traces.run else None,
         without=tuple(sorted(change.without)),
         set=change.values,
-        summary=" ".join(sentences),
+        summary=report.with_drift(" ".join(sentences), live),
         n=totals.n,
         labels=totals.label_counts,
         metric=str(metrics[0]),
@@ -130,7 +133,7 @@ def replay_traces(
         reasons=dict(totals.reasons.most_common()),
         assumes=assumes,
         hints=rule_fitting.hints(traces) if totals.wants_rules else (),
-        live=runner.finish(),
+        live=live,
         audit=audited,
         queries=tuple(queries),
         workers=runner.workers,
@@ -144,24 +147,60 @@ def _validate(change: Change, traces: TraceSource) -> None:
         raise InputError(f"say what to change, with --without or --set. The operators are: {', '.join(operators)}.")
     if unknown := change.operators - operators.keys() - calls:
         raise InputError(f"{traces.name} has no operator {min(unknown)!r}. Its operators are: {', '.join(operators)}.")
-    for name, parameter, text in change.settings:
-        record = operators[name.partition("#")[0]]
-        rule, value = record.rule, json.loads(text)
-        known = [*record.arguments, *(rules.parameters(rule) if rule else ())]
-        if parameter not in known:
-            has = f"It has: {', '.join(dict.fromkeys(known))}." if known else "It has none; give it an argument."
-            raise InputError(f"{name} has no parameter {parameter!r}. {has}")
-        if rule is not None:
-            arguments, values = divide_settings({parameter: value}, record.arguments, rule)
-            values |= {role: value for role, source in rules.arguments_of(rule).items() if source in arguments}
-            refusal = f"cannot set {name}.{parameter} to {text}."
-            try:
-                replace(rule, **values)
-            except ValueError as error:
-                raise InputError(f"{refusal} {error}.") from None
-            weighs_lanes = any(rule.domains[role].tuned_as == "lane_weights" for role in values)
-            if weighs_lanes and value is not None and len(value) != record.lanes:
-                raise InputError(f"{refusal} It fuses {record.lanes} lanes, and needs a weight for each.")
+    for name in sorted(change.operators - change.without):
+        operator, settings = name.partition("#")[0], change.sets(name)
+        record, rule = operators[operator], traces.rule(operator)
+        if "rule" in settings and (record.kind == "fuse" or "rule" not in record.arguments):
+            fusions = [other for other in operators if operators[other].kind == "fuse"]
+            if operator not in fusions:
+                has = f"Those here are: {', '.join(fusions)}." if fusions else "This pipeline has none."
+                raise InputError(
+                    f"{name} is a {record.kind} operator, and only a fuse operator's rule can be set. {has}"
+                )
+            _validate_method(name, settings.pop("rule"), settings, record, rule)
+        for parameter, value in settings.items():
+            _validate_setting(name, parameter, value, record, rule)
+        if rule and (twice := [pair for pair in rules.arguments_of(rule).items() if len({*pair} & {*settings}) > 1]):
+            raise InputError(f"{name}.{twice[0][0]} and {name}.{twice[0][1]} are one parameter. Set it once.")
+
+
+def _validate_method(
+    name: str, spelling: object, others: Iterable[str], record: OperatorRecord, rule: rules.Rule | None
+) -> None:
+    refusal = f"cannot set {name}.rule to {json.dumps(spelling)}."
+    try:
+        weights = fusion_rule(spelling).weights
+    except ValueError as error:
+        raise InputError(f"{refusal} {error}.") from None
+    _validate_weights(refusal, weights, record)
+    if rule and (replaced := {*others} - {"limit", rules.arguments_of(rule).get("limit")}):
+        raise InputError(
+            f"{name}.rule replaces all of {name} but its limit, so {name}.{min(replaced)} would do nothing. "
+            "Put a constant and weights in the rule, as in rrf10:1,2."
+        )
+
+
+def _validate_setting(name: str, parameter: str, value: Any, record: OperatorRecord, rule: rules.Rule | None) -> None:
+    known = [*record.arguments, *(rules.parameters(rule) if rule else ())]
+    if parameter not in known:
+        known += ["rule"] if record.kind == "fuse" else []
+        has = f"It has: {', '.join(dict.fromkeys(known))}." if known else "It has none; give it an argument."
+        raise InputError(f"{name} has no parameter {parameter!r}. {has}")
+    if rule is not None:
+        arguments, values = divide_settings({parameter: value}, record.arguments, rule)
+        values |= {role: value for role, source in rules.arguments_of(rule).items() if source in arguments}
+        refusal = f"cannot set {name}.{parameter} to {json.dumps(value, separators=(',', ':'))}."
+        try:
+            replace(rule, **values)
+        except ValueError as error:
+            raise InputError(f"{refusal} {error}.") from None
+        if any(rule.domains[role].tuned_as == "lane_weights" for role in values):
+            _validate_weights(refusal, value, record)
+
+
+def _validate_weights(refusal: str, weights: Sequence[float] | None, record: OperatorRecord) -> None:
+    if weights is not None and len(weights) != record.lanes:
+        raise InputError(f"{refusal} It fuses {record.lanes} lanes, and needs a weight for each.")
 
 
 def _measure(
@@ -175,4 +214,5 @@ def _query(score: SearchEffect, ranking: list[str] | None) -> QueryReplay:
     before, low, high = score.values[0] if score.values else (None, None, None)
     if score.label == "not_replayable":
         low = high = None
-    return QueryReplay(score.id, score.label, ranking, before, low if low == high else None, low, high, score.reason)
+    after = low if low == high else None
+    return QueryReplay(score.id, score.label, ranking, before, after, low, high, score.reason, score.drift)

@@ -31,6 +31,7 @@ _PER_CANDIDATE = ("rerank", "filter")
 _PERSISTENCE = 0.9
 """Of rank-biased overlap: the first ten ranks carry most of the weight."""
 _MOST_REASONS = 50
+_MOST_CONDITIONS = 2
 
 
 def estimate(trace: Trace, change: Change, sizes: Mapping[str, int]) -> tuple[float, float]:
@@ -120,6 +121,14 @@ def _agreement(both: tuple[int, ...], old: tuple[int, ...]) -> tuple[float, floa
     return agreement, min(1.0, (1 - _PERSISTENCE) * total + weight * agreement)
 
 
+def condition_of(reasons: Iterable[str | None]) -> str | None:
+    """What inferred answers with these reasons rest on, as a clause that can close a sentence."""
+    # After the semicolon comes the command that tests it.
+    conditions = list(dict.fromkeys(reason.partition(";")[0] for reason in reasons if reason))
+    more = ["if the rest of what was inferred holds"] if len(conditions) > _MOST_CONDITIONS else []
+    return ", and ".join([*conditions[:_MOST_CONDITIONS], *more]) or None
+
+
 class SearchEffect(NamedTuple):
     """All that the totals need of one answer. It is far smaller than the trace."""
 
@@ -131,6 +140,7 @@ class SearchEffect(NamedTuple):
     cost: float
     values: list[tuple[float, float, float]]
     """For each metric: its value before, and its limits after. Empty if the query has no labels."""
+    drift: str | None
 
 
 def search_effect(row: CaseAnswers, answer: ReplayAnswer, change: Change, metrics: Sequence[Metric]) -> SearchEffect:
@@ -139,7 +149,7 @@ def search_effect(row: CaseAnswers, answer: ReplayAnswer, change: Change, metric
     if case.judgments is not None:
         after = zip(metrics, limits(answer, metrics, case.judgments), strict=True)
         values = [(metric.score(row.before, case.judgments), low, high) for metric, (low, high) in after]
-    return SearchEffect(case.id, answer.label, answer.reason, answer.assumes, milliseconds, cost, values)
+    return SearchEffect(case.id, answer.label, answer.reason, answer.assumes, milliseconds, cost, values, row.drift)
 
 
 class ChangeTotals:
@@ -150,6 +160,8 @@ class ChangeTotals:
         self.n = 0
         self.labels: Counter[Label] = Counter()
         self.reasons: Counter[str] = Counter()
+        self._inferences: Counter[str] = Counter()
+        self.drifted = 0
         self.assumes: set[Assumption] = set()
         self.ids: list[str] = []
         self._values = array("d")
@@ -159,8 +171,10 @@ class ChangeTotals:
         self.n += 1
         self.labels[score.label] += 1
         self.assumes |= score.assumes
-        if score.reason and (score.reason in self.reasons or len(self.reasons) < _MOST_REASONS):
-            self.reasons[score.reason] += 1
+        self.drifted += score.drift is not None
+        for reasons in (self.reasons, self._inferences) if score.label == "inferred" else (self.reasons,):
+            if score.reason and (score.reason in reasons or len(reasons) < _MOST_REASONS):
+                reasons[score.reason] += 1
         self._milliseconds += score.milliseconds
         self._cost += score.cost
         if score.values:
@@ -171,7 +185,14 @@ class ChangeTotals:
     @property
     def label(self) -> Label:
         """Of the queries together. Where only some can be replayed, their mean is bounded."""
+        if "inferred" in self.labels:
+            return "inferred"
         return next(iter(self.labels)) if len(self.labels) == 1 else "bounded"
+
+    @property
+    def condition(self) -> str | None:
+        """None unless some answer is inferred."""
+        return condition_of(reason for reason, _ in self._inferences.most_common())
 
     @property
     def latency_ms(self) -> float:

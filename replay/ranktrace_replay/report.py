@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ranktrace_collector import RunRecord
 from ranktrace_evaluation import formats
@@ -12,6 +12,7 @@ from ranktrace_evaluation.runs import model_warnings
 from ranktrace_evaluation.sections import Section, Table
 from ranktrace_replay.assumptions import capital
 from ranktrace_replay.change import Change
+from ranktrace_replay.effects import condition_of
 from ranktrace_replay.results import (
     Attribution,
     Audit,
@@ -34,36 +35,53 @@ def label_warnings(run: RunRecord | None) -> tuple[str, ...]:
     return model_warnings(run.manifest) if run else (_FEEDBACK,)
 
 
-def effect_summary(change: Change, effect: Effect, labels: Mapping[str, int]) -> str:
-    """One sentence, worded by the informative side of the limits."""
-    metric, low, high = effect.metric, effect.delta_low, effect.delta_high
-    opening = capital(str(change))
+def with_drift(summary: str, live: LiveReport | None) -> str:
+    """The warning comes first, since a summary is quoted and clipped."""
+    if live is None or not live.drifted:
+        return summary
+    return f"Drifted: {_drift(live)}, so this is not about the pipeline as it was recorded. {summary}"
+
+
+def _drift(live: LiveReport) -> str:
+    differ = counted(live.drifted, "unchanged search differs from its", "unchanged searches differ from their")
+    return f"{differ} record, first at {next(iter(live.drift_at))}"
+
+
+def _probably(condition: str | None) -> str:
+    return " probably" if condition else ""
+
+
+def _closed(sentence: str, condition: str | None) -> str:
+    return f"{sentence}, {condition}." if condition else f"{sentence}."
+
+
+def effect_summary(change: Change, effect: Effect, labels: Mapping[str, int], condition: str | None = None) -> str:
+    """One sentence, worded by the informative side of the limits. `condition` is what inferred answers rest on."""
+    metric, low, high, probably = effect.metric, effect.delta_low, effect.delta_high, _probably(condition)
+    subject = f"{capital(str(change))}, {metric}{probably}"
     if labels.get("not_replayable", 0) == sum(labels.values()):
-        return f"{opening}, {metric} is unknown: no query can be replayed."
+        return f"{subject} is unknown: no query can be replayed."
     if effect.delta is not None and effect.after is not None:
         if not effect.wins and not effect.losses:
-            return f"{opening}, {metric} stays at {effect.before:.4f} on every query."
+            return _closed(f"{subject} stays at {effect.before:.4f} on every query", condition)
         move = "rises" if effect.delta > 0 else "falls" if effect.delta < 0 else "goes"
-        moved = f"{opening}, {metric} {move} from {effect.before:.4f} to {effect.after:.4f} ({effect.delta:+.4f})"
-        return moved + (
-            ", which could be chance." if effect.n > 1 and effect.interval[0] < 0 < effect.interval[1] else "."
-        )
+        moved = f"{subject} {move} from {effect.before:.4f} to {effect.after:.4f} ({effect.delta:+.4f})"
+        chance = ", which could be chance" if effect.n > 1 and effect.interval[0] < 0 < effect.interval[1] else ""
+        return _closed(moved + chance, condition)
     name = next(iter(change.without)) if len(change.without) == 1 and not change.settings else None
-    if high < 0:
-        least = _down(-high)
+    if high < 0 or low > 0:
+        worth, move, least = ("earns", "falls", _down(-high)) if high < 0 else ("costs", "rises", _down(low))
         finding = (
-            f"{name} earns at least {least} of {metric}" if name else f"{opening}, {metric} falls by at least {least}"
-        )
-    elif low > 0:
-        least = _down(low)
-        finding = (
-            f"{name} costs at least {least} of {metric}" if name else f"{opening}, {metric} rises by at least {least}"
+            f"{name}{probably} {worth} at least {least} of {metric}"
+            if name
+            else f"{subject} {move} by at least {least}"
         )
     elif high <= -low:
-        finding = f"{opening}, {metric} " + (f"could rise by at most {_up(high)}" if high else "cannot rise")
+        finding = f"{subject} " + (f"could rise by at most {_up(high)}" if high else "cannot rise")
     else:
-        finding = f"{opening}, {metric} " + (f"could fall by at most {_up(-low)}" if low else "cannot fall")
-    return f"{finding}: it would go from {effect.before:.4f} to between {effect.low:.4f} and {effect.high:.4f}."
+        finding = f"{subject} " + (f"could fall by at most {_up(-low)}" if low else "cannot fall")
+    limits = f"it would go from {effect.before:.4f} to between {effect.low:.4f} and {effect.high:.4f}"
+    return _closed(f"{finding}: {limits}", condition)
 
 
 def _down(value: float) -> str:
@@ -75,61 +93,83 @@ def _up(value: float) -> str:
     return f"{math.ceil(value * 1000 - 1e-9) / 1000:.3f}"
 
 
-def overlap_summary(change: Change, similarity: Similarity, n: int) -> str:
+def overlap_summary(change: Change, similarity: Similarity, n: int, condition: str | None = None) -> str:
     low, high = similarity.overlap
     share = f"{low:.1%}" if high - low < 5e-4 else f"between {low:.1%} and {high:.1%}"
     order = " but changes order" if low == 1 and similarity.rank_biased_overlap[1] < 1 - 5e-4 else ""
-    searches = counted(n, "search", "searches")
-    return f"{capital(str(change))}, {share} of the top {similarity.k} stays{order}, over {searches}."
+    stays = f"{share} of the top {similarity.k}{_probably(condition)} stays{order}"
+    return _closed(f"{capital(str(change))}, {stays}, over {counted(n, 'search', 'searches')}", condition)
 
 
 def query_summary(change: Change, answer: QueryReplay, metric: str, recorded: Sequence[str], k: int) -> str:
-    before, after, opening = answer.before, answer.after, capital(str(change))
+    condition = condition_of([answer.reason]) if answer.label == "inferred" else None
+    before, after, opening, probably = answer.before, answer.after, capital(str(change)), _probably(condition)
     if before is not None and after == before:
-        return f"{opening}, {metric} stays at {before:.4f}."
-    if before is not None and after is not None:
-        return f"{opening}, {metric} {'rises' if after > before else 'falls'} from {before:.4f} to {after:.4f}."
-    if before is not None and answer.low is not None:
-        return f"{opening}, {metric} goes from {before:.4f} to between {answer.low:.4f} and {answer.high:.4f}."
-    if answer.ranking is None:
+        finding = f"{metric}{probably} stays at {before:.4f}"
+    elif before is not None and after is not None:
+        finding = f"{metric}{probably} {'rises' if after > before else 'falls'} from {before:.4f} to {after:.4f}"
+    elif before is not None and answer.low is not None:
+        finding = f"{metric}{probably} goes from {before:.4f} to between {answer.low:.4f} and {answer.high:.4f}"
+    elif answer.ranking is None:
         return f"{opening}, what this search would return is unknown."
-    old, new = recorded[:k], answer.ranking[:k]
+    else:
+        finding = f"the top {k}{probably} {_difference(recorded[:k], answer.ranking[:k])}"
+    return _closed(f"{opening}, {finding}", condition)
+
+
+def _difference(old: Sequence[str], new: Sequence[str]) -> str:
     if set(old) == set(new):
-        return (
-            f"{opening}, the top {k} {'stays as it is' if old == new else 'has the same documents in another order'}."
-        )
-    return f"{opening}, the top {k} gains {counted(len({*new} - {*old}), 'document')} and loses {len({*old} - {*new})}."
+        return "stays as it is" if old == new else "has the same documents in another order"
+    return f"gains {counted(len({*new} - {*old}), 'document')} and loses {len({*old} - {*new})}"
 
 
-def attribution_summary(contributions: Sequence[Contribution], metric: str) -> str:
-    def amount(contribution: Contribution, value: float) -> str:
-        return f"{value:.4f}" if contribution.delta is not None else f"at least {_down(value)}"
+def attribution_summary(
+    contributions: Sequence[Contribution], metric: str, conditions: Mapping[str, str | None]
+) -> str:
+    """`conditions` has what each operator's inferred answers rest on."""
+
+    def worth(contribution: Contribution, verb: str, value: float) -> str:
+        amount = f"{value:.4f}" if contribution.delta is not None else f"at least {_down(value)}"
+        return f"{contribution.name}{_probably(conditions[contribution.name])} {verb} {amount}"
 
     shown = [contribution for contribution in contributions if contribution.significant]
     earner = min((c for c in shown if c.effect.delta_high < 0), key=lambda c: c.effect.delta_high, default=None)
     harmer = max((c for c in shown if c.effect.delta_low > 0), key=lambda c: c.effect.delta_low, default=None)
-    parts = [f"{earner.name} earns {amount(earner, -earner.effect.delta_high)}"] if earner else []
-    parts += [f"{harmer.name} costs {amount(harmer, harmer.effect.delta_low)}"] if harmer else []
-    unknown = [
-        contribution.name for contribution in contributions if contribution.label in ("bounded", "not_replayable")
-    ]
-    finding = f"Of {metric}, {' and '.join(parts)}." if parts else f"No one operator is shown to move {metric}."
-    return finding + (f" For {', '.join(unknown)}, only limits are known." if unknown else "")
+    parts = [worth(earner, "earns", -earner.effect.delta_high)] if earner else []
+    parts += [worth(harmer, "costs", harmer.effect.delta_low)] if harmer else []
+    finding = f"Of {metric}, {' and '.join(parts)}" if parts else f"No one operator is shown to move {metric}"
+    sentences = [_closed(finding, condition_of(conditions[each.name] for each in (earner, harmer) if each))]
+    if unknown := [each.name for each in contributions if each.label in ("bounded", "not_replayable")]:
+        sentences.append(f"For {', '.join(unknown)}, only limits are known.")
+    if inferred := [each.name for each in contributions if each.label == "inferred" and each not in (earner, harmer)]:
+        sentences.append(f"For {', '.join(inferred)}, the figures are inferred.")
+    return " ".join(sentences)
 
 
-def suggestions_summary(confirmed: Sequence[Suggestion], metric: str, tried: int, unsettled: int) -> str:
-    """`unsettled` counts the changes that only a live run could settle."""
-    if not confirmed:
-        return (
-            f"No change is supported: of {tried} tried, none is shown to raise {metric} or to save time without harm."
-            + (f" The record cannot settle {unsettled} of them; --live would." if unsettled else "")
-        )
-    best = confirmed[0]
+def suggestions_summary(result: Suggestions) -> str:
+    metric, live = result.metric, result.live
+    if live is not None and live.drifted:
+        return f"Drifted: {_drift(live)}, so no change is confirmed. Evaluate again, and search the new run."
+    sentences = [_gain(best) for best in result.suggestions[:1]]
+    for likely in result.probable[:1]:
+        sentences += [_gain(likely), "Replay that with --live to confirm it."]
+    if sentences:
+        return " ".join(sentences)
+    unsettled = 0 if live else sum(count for label, count in result.labels.items() if label != "exact")
+    finding = f"of {result.tried} tried, none is shown to raise {metric} or to save time without harm"
+    remedy = f" The record cannot settle {unsettled} of them; --live would." if unsettled else ""
+    return f"No change is supported: {finding}.{remedy}"
+
+
+def _gain(best: Suggestion) -> str:
     opening, effect = capital(best.change), best.effect
+    metric = effect.metric + _probably(best.condition)
     if best.goal == "latency":
-        return f"{opening}, a search is about {-best.latency_delta_ms:,.0f} ms faster, and {metric} holds."
+        faster = f"a search is about {-best.latency_delta_ms:,.0f} ms faster"
+        return _closed(f"{opening}, {faster}, and {metric} holds", best.condition)
     gain = f"at least {_down(effect.delta_low)}" if effect.delta is None else f"{effect.delta:.4f}"
-    return f"{opening}, {metric} rises by {gain} on {effect.n:,} queries that had no say in the choice."
+    tested = f"on {effect.n:,} queries that had no say in the choice"
+    return _closed(f"{opening}, {metric} rises by {gain} {tested}", best.condition)
 
 
 def replay_sections(result: Replay) -> Iterator[Section]:
@@ -164,7 +204,8 @@ def _other_effects(result: Replay) -> Iterator[str]:
     priced = f", and {formats.amount(cost, sign=True)} in cost per 1,000" if cost else ""
     yield f"Estimated from the record: {formats.duration(result.latency_delta_ms, sign=True)} a search{priced}."
     if len(result.queries) == 1 and result.queries[0].ranking is not None:
-        yield f"New ranking: {' '.join(result.queries[0].ranking) or '(empty)'}"
+        probably = ", probably" if result.queries[0].label == "inferred" else ""
+        yield f"New ranking{probably}: {' '.join(result.queries[0].ranking) or '(empty)'}"
 
 
 def _audit_sections(audit: Audit) -> Iterator[Section]:
@@ -209,7 +250,9 @@ def attribution_sections(result: Attribution) -> Iterator[Section]:
     whole = f"The whole pipeline scores {result.total:.4f} on {formats.queries(result.n)}."
     yield Section(sentences=[result.summary, whole])
     priced = any(operator.cost_per_1000 for operator in result.operators)
-    yield Section(table=Table.of((_operator_row(o, priced) for o in result.operators), text=["operator", "label"]))
+    caveat = shapley_caveat(result)
+    rows = (_operator_row(operator, priced, bool(caveat)) for operator in result.operators)
+    yield Section(table=Table.of(rows, text=["operator", "label"]), notes=caveat)
     slices = (
         {"operator": operator.name, "slice": f"{each.key}={each.value}", "n": f"{each.effect.n:,}"}
         | _cells(each.effect, "without it")
@@ -222,7 +265,12 @@ def attribution_sections(result: Attribution) -> Iterator[Section]:
     yield from evidence_sections(result.live, result.hints, result.assumes)
 
 
-def _operator_row(operator: Contribution, priced: bool) -> dict[str, str]:
+def shapley_caveat(result: Attribution) -> list[str]:
+    inferred = any(each.shapley and each.shapley.inferred for each in result.operators)
+    return [f"The Shapley values are inferred: they hold {result.condition}."] if inferred else []
+
+
+def _operator_row(operator: Contribution, priced: bool, inferred: bool) -> dict[str, str]:
     figures = _cells(operator.effect, "without it") | {"p (adj.)": formats.p_value(operator.p_adjusted)}
     share = ""
     if shapley := operator.shapley:
@@ -231,13 +279,15 @@ def _operator_row(operator: Contribution, priced: bool) -> dict[str, str]:
         "operator": operator.name,
         "label": operator.label,
         **(dict.fromkeys(figures, "") if operator.label == "not_replayable" else figures),
-        "Shapley": share,
+        "Shapley (inferred)" if inferred else "Shapley": share,
         "ms": formats.milliseconds(operator.milliseconds),
         "cost/1,000": formats.amount(operator.cost_per_1000 if priced else None),
     }
 
 
-def suggestions_sections(result: Suggestions) -> Iterator[Section]:
+def suggestions_sections(result: Suggestions, confirming: Callable[[Change], str]) -> Iterator[Section]:
+    """`confirming` gives the command that replays a change live."""
+
     def listed(standing: str, suggestions: Sequence[Suggestion]) -> Section:
         rows = (
             {standing: each.change, "for": each.goal, "label": each.label}
@@ -253,6 +303,18 @@ def suggestions_sections(result: Suggestions) -> Iterator[Section]:
     for best in result.suggestions[:1]:
         helps, hurts = (formats.some_queries(ids) if ids else "none" for ids in (best.helps, best.hurts))
         yield Section(sentences=[f"It helps {helps}, and hurts {hurts}."])
-    yield listed("not confirmed", result.unconfirmed)
+    yield from _pasted(result.suggestions)
+    yield listed("probable", result.probable)
+    yield Section("To confirm", items=[confirming(Change.of(each.without, each.set)) for each in result.probable])
+    yield from _pasted(result.probable)
+    yield listed(
+        "drifted, not confirmed" if result.live and result.live.drifted else "not confirmed", result.unconfirmed
+    )
     yield listed("unsettled, without --live", result.open)
     yield from evidence_sections(result.live, (), result.assumes)
+
+
+def _pasted(suggestions: Sequence[Suggestion]) -> Iterator[Section]:
+    for each in suggestions:
+        if each.code:
+            yield Section(f"The code for {each.change.removeprefix('with ')}", items=[each.code])

@@ -50,6 +50,8 @@ class QueryReplay:
     high: float | None
     """Limits of `after`; None if the query is not replayable, or has no labels."""
     reason: str | None
+    drift: str | None = None
+    """The first call at which its unchanged live run differed from the record. `before` is then that run's."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,7 @@ class Replay:
     cost_delta_per_1000: float
     """Estimated changes in a search's mean time, and in the declared cost of 1,000."""
     reasons: Mapping[str, int]
-    """Why queries are bounded or not replayable, with how many."""
+    """Why queries are bounded, inferred or not replayable, with how many."""
     assumes: tuple[str, ...]
     hints: tuple[RuleHint, ...]
     live: LiveReport | None
@@ -152,6 +154,8 @@ class Shapley:
     high: float
     error: float
     """The standard error from sampling orders; 0 when all were counted."""
+    inferred: bool = False
+    """It rests on `inferred` answers, perhaps for the removal of other operators."""
 
 
 @dataclass(frozen=True)
@@ -159,7 +163,7 @@ class Contribution:
     name: str
     kind: str
     label: Label
-    """That of all its queries; `bounded` if they differ."""
+    """That of all its queries; where they differ, `inferred` if any is, else `bounded`."""
     labels: Mapping[str, int]
     delta: float | None
     """Of removing it: negative for an operator that earns."""
@@ -189,6 +193,8 @@ class Attribution:
     assumes: tuple[str, ...]
     hints: tuple[RuleHint, ...]
     live: LiveReport | None
+    condition: str | None = None
+    """What the inferred figures rest on, from "if"."""
     workers: int | None = field(default=None, metadata={"optional": True})
     """On Ray, how many took part."""
 
@@ -207,6 +213,12 @@ class Suggestion:
     cost_delta_per_1000: float
     helps: tuple[str, ...]
     hurts: tuple[str, ...]
+    condition: str | None = None
+    """What an inferred one rests on, from "if"."""
+    drifted: int = 0
+    """Searches, of both halves, whose unchanged live run differs from the record. With any, it is not confirmed."""
+    code: str | None = None
+    """For another method of fusion: a line to paste."""
 
 
 @dataclass(frozen=True)
@@ -219,8 +231,12 @@ class Suggestions:
     tried: int
     suggestions: tuple[Suggestion, ...]
     unconfirmed: tuple[Suggestion, ...]
-    """Chosen on one half, and not borne out by the other."""
+    """Chosen on one half, and not borne out by the other; or drifted."""
     open: tuple[Suggestion, ...]
     """Changes that could gain, but whose scores were never recorded. A live search would settle them."""
     assumes: tuple[str, ...]
     live: LiveReport | None
+    probable: tuple[Suggestion, ...] = ()
+    """Borne out by the other half, but on inferred answers. A live replay of one would confirm it."""
+    labels: Mapping[str, int] = field(default_factory=dict)
+    """How many of the changes tried have each label."""

@@ -10,12 +10,13 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import count, islice
 from typing import Any, NamedTuple, TypeVar
 
 from ranktrace.internal import InputError, Trace
+from ranktrace.rules import Rule
 from ranktrace_collector import (
     Learned,
     Location,
@@ -32,7 +33,6 @@ from ranktrace_evaluation.chunks import Matching, with_feedback
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, Judgments, Metric
 from ranktrace_evaluation.runs import find_run, judged_queries, need_labels, run_metrics
 from ranktrace_replay.pipeline_profile import Assumption, Facts, OperatorRecord, PipelineProfile
-from ranktrace_replay.results import Attribution, Replay, Suggestions
 
 T = TypeVar("T")
 Db = Location | Store
@@ -146,6 +146,10 @@ class TraceSource:
             )
         return records
 
+    def rule(self, operator: str) -> Rule | None:
+        """Declared or inferred, in the pipeline that `operators` has it from."""
+        return [facts for facts in self.facts.values() if operator in facts.operators][-1].rule(operator)
+
     def labelled_ids(self) -> list[str]:
         if self.run is not None:
             need_labels(self.run)
@@ -209,11 +213,6 @@ class TraceSource:
                 store.add_learned(learned)
             for result in results:
                 store.put_result(replace(result, created_ns=time.time_ns()))
-
-    def keep_result(self, kind: str, result: Replay | Attribution | Suggestions, *question: object) -> None:
-        """For the explorer. It replaces an earlier answer to the same question."""
-        key = json.dumps([*question, result.metric, "live" if result.live else "offline"])
-        self.keep([Result(self.scope, kind, key, asdict(result))])
 
 
 def _selection(store: Store, traffic: Traffic) -> Selection:

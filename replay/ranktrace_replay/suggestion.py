@@ -7,18 +7,20 @@ confirms is not that luck.
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import compress, islice, takewhile
 from typing import Any
 
 import numpy as np
 
 from ranktrace import rules
-from ranktrace.internal import InputError
+from ranktrace.internal import Call, InputError, Trace
 from ranktrace_collector import Location
 from ranktrace_evaluation.metrics import Metric
 from ranktrace_evaluation.statistics import margin_test
-from ranktrace_replay import assumptions, report
+from ranktrace_replay import assumptions, fusion_methods, report, stored
 from ranktrace_replay.change import Change
 from ranktrace_replay.effects import ChangeTotals, search_effect
 from ranktrace_replay.live.engine import Code
@@ -51,7 +53,7 @@ def suggest(
     db: Location = None,
     progress: Progress | None = None,
 ) -> Suggestions:
-    """Search single removals and parameter changes for one that raises the metric, or cuts latency without harm.
+    """Search removals, parameters and fusions for one change that raises the metric, or cuts latency without harm.
 
     Args:
         margin: The fall in the metric that must be ruled out for a change to count as harmless.
@@ -64,7 +66,7 @@ def suggest(
     options = ReplayOptions(live, code, progress)
     with options.reading(source, db) as traces:
         result = _suggest(traces, chosen or traces.metrics[0], margin, options)
-        traces.keep_result("suggestions", result)
+        stored.keep(traces, result)
     return result
 
 
@@ -76,37 +78,41 @@ def _suggest(traces: TraceSource, chosen: Metric, margin: float, options: Replay
         )
     first, second = ids[: len(ids) // 2], ids[len(ids) // 2 :]
     runner = ReplayRunner(traces, options)
-    tried = _replayed(runner, _proposals(traces, chosen.k), chosen, first)
+    proposals = _proposals(traces, chosen.k)
+    tried = _replayed(runner, list(proposals), chosen, first)
     times = [case.trace.root.milliseconds for case in traces.cases(first) if case.trace and case.trace.root]
     worthwhile = max(LEAST_SAVING_MS, LEAST_SAVING * sum(times) / max(len(times), 1))
     gainers = _gainers(tried)
     savers = [t for t in tried if t.latency_ms <= -worthwhile and _least(t) > -margin / 4 and t not in gainers]
     savers = _one_each(sorted(savers, key=lambda totals: totals.latency_ms))
     tested = _replayed(runner, [totals.change for totals in (*gainers, *savers)], chosen, second)
-    finalists = [
-        *_tested("quality", gainers, tested[: len(gainers)], 0.0),
-        *_tested("latency", savers, tested[len(gainers) :], margin),
-    ]
-    confirmed = tuple(suggestion for suggestion, holds in finalists if holds)
-    hopeful = [
-        totals for totals in tried if totals.label == "bounded" and _least(totals) <= 0 and _most(totals) > margin / 4
-    ]
-    open_questions = tuple(_suggestion("quality", t) for t in _one_each(sorted(hopeful, key=lambda t: -_most(t))))
+    passed = [*_borne_out(gainers, tested[: len(gainers)], 0.0), *_borne_out(savers, tested[len(gainers) :], margin)]
+    live = runner.finish()
+    drifted = live.drifted if live else 0
+    borne_out: list[Suggestion] = []
+    unconfirmed: list[Suggestion] = []
+    for place, totals in enumerate(tested):
+        found = _suggestion("quality" if place < len(gainers) else "latency", totals, drifted, proposals[totals.change])
+        (borne_out if passed[place] and not drifted else unconfirmed).append(found)
+    hopeful = [t for t in tried if t.label != "not_replayable" and _least(t) <= 0 and _most(t) > margin / 4]
+    hopeful = _one_each(sorted(hopeful, key=lambda totals: -_most(totals)))
     assumes = set().union(*(totals.assumes for totals in tested))
-    unsettled = 0 if options.live else sum(t.label in ("bounded", "not_replayable") for t in tried)
-    return Suggestions(
+    result = Suggestions(
         run=traces.run.id if traces.run else None,
-        summary=report.suggestions_summary(confirmed, str(chosen), len(tried), unsettled),
+        summary="",
         metric=str(chosen),
         chosen_on=len(first),
         tested_on=len(second),
         tried=len(tried),
-        suggestions=confirmed,
-        unconfirmed=tuple(suggestion for suggestion, holds in finalists if not holds),
-        open=open_questions,
+        suggestions=tuple(found for found in borne_out if found.label != "inferred"),
+        probable=tuple(found for found in borne_out if found.label == "inferred"),
+        unconfirmed=tuple(unconfirmed),
+        open=tuple(_suggestion("quality", totals, drifted, proposals[totals.change]) for totals in hopeful),
+        labels=dict(Counter(totals.label for totals in tried).most_common()),
         assumes=assumptions.in_words(assumes, traces.facts.values()) + report.label_warnings(traces.run),
-        live=runner.finish(),
+        live=live,
     )
+    return replace(result, summary=report.suggestions_summary(result))
 
 
 def _replayed(
@@ -136,9 +142,13 @@ def _gainers(tried: Sequence[ChangeTotals]) -> list[ChangeTotals]:
             for t in gaining
             if t.change.operators == best.change.operators and _least(t) >= NEARLY_BEST * _least(best)
         ]
-        # Changing a value is a smaller step than removing the operator.
-        finalists.append(min(rivals, key=lambda totals: (bool(totals.change.without), round(totals.latency_ms, 2))))
+        finalists.append(min(rivals, key=lambda totals: (_step(totals.change), round(totals.latency_ms, 2))))
     return finalists
+
+
+def _step(change: Change) -> tuple[bool, bool]:
+    """Another value is a smaller step than another method, and that than removing the operator."""
+    return bool(change.without), any(parameter == "rule" for _, parameter, _ in change.settings)
 
 
 def _one_each(by_change: Iterable[ChangeTotals]) -> list[ChangeTotals]:
@@ -149,9 +159,7 @@ def _one_each(by_change: Iterable[ChangeTotals]) -> list[ChangeTotals]:
     return list(firsts.values())[:FINALISTS]
 
 
-def _tested(
-    goal: str, chosen: Sequence[ChangeTotals], tested: Sequence[ChangeTotals], margin: float
-) -> list[tuple[Suggestion, bool]]:
+def _borne_out(chosen: Sequence[ChangeTotals], tested: Sequence[ChangeTotals], margin: float) -> list[bool]:
     """Test the finalists in the order of their evidence on the first half, and stop at the first that fails.
 
     That order was fixed before the second half was seen, so each may have the whole of ALPHA.
@@ -161,11 +169,11 @@ def _tested(
         return margin_test(totals.paired().lows, margin).p_within
 
     order = sorted(range(len(chosen)), key=lambda place: p(chosen[place]))
-    confirmed = set(takewhile(lambda place: p(tested[place]) <= ALPHA, order))
-    return [(_suggestion(goal, totals), place in confirmed) for place, totals in enumerate(tested)]
+    passed = set(takewhile(lambda place: p(tested[place]) <= ALPHA, order))
+    return [place in passed for place in range(len(tested))]
 
 
-def _suggestion(goal: str, totals: ChangeTotals) -> Suggestion:
+def _suggestion(goal: str, totals: ChangeTotals, drifted: int, code: str | None) -> Suggestion:
     paired = totals.paired()
     return Suggestion(
         goal=goal,
@@ -178,39 +186,47 @@ def _suggestion(goal: str, totals: ChangeTotals) -> Suggestion:
         cost_delta_per_1000=totals.cost_per_1000,
         helps=tuple(compress(totals.ids, paired.lows > 0)),
         hurts=tuple(compress(totals.ids, paired.highs < 0)),
+        condition=totals.condition,
+        drifted=drifted,
+        code=code,
     )
 
 
-def _proposals(traces: TraceSource, depth: int | None) -> list[Change]:
-    """`depth` is the metric's. Nothing is proposed for an operator that is `required`, or encloses one."""
-    changes = []
+def _proposals(traces: TraceSource, depth: int | None) -> dict[Change, str | None]:
+    """The changes to try, each with any code to paste. `depth` is the metric's.
+
+    Nothing is proposed for an operator that is `required`, or encloses one. Labels play no part.
+    """
+    sample = [case.trace for case in islice(traces.cases(), _SAMPLE) if case.trace]
+    changes: dict[Change, str | None] = {}
     for name, record in traces.operators().items():
         knowing = [facts for facts in traces.facts.values() if name in facts.operators]
         if record.kind == "generate" or any(facts.protected(name) for facts in knowing):
             continue
         if not any(isinstance(facts.removals[name], str) for facts in knowing):
-            changes.append(Change.of(name))
-        for parameter, old, values in _parameters(traces, name, record, depth):
-            changes += [Change.of((), {f"{name}.{parameter}": value}) for value in values if value != old]
-    return list(dict.fromkeys(changes))
+            changes[Change.of(name)] = None
+        rule, calls = traces.rule(name), [(t, call) for t in sample for call in t.calls if call.operator == name]
+        for parameter, old, values in _parameters(record, rule, calls, depth):
+            changes |= {Change.of((), {f"{name}.{parameter}": value}): None for value in values if value != old}
+        if record.kind == "fuse":
+            for spelling, code in fusion_methods.alternatives(name, rule, calls):
+                changes[Change.of((), {f"{name}.rule": spelling})] = code
+    return changes
 
 
 def _parameters(
-    traces: TraceSource, name: str, record: OperatorRecord, depth: int | None
-) -> Iterator[tuple[str, Any, list[Any]]]:
+    record: OperatorRecord, rule: rules.Rule | None, calls: Sequence[tuple[Trace, Call]], depth: int | None
+) -> Iterator[tuple[str, Any, Sequence[Any]]]:
     recorded = {key: json.loads(value) for key, value in record.arguments.items() if value is not None}
-    rule = record.rule
     behind = rules.arguments_of(rule) if rule else {}
     roles = {
         role: recorded.get(behind[role]) if role in behind else value
         for role, value in (rules.parameters(rule) if rule else {}).items()
     }
-    if (
-        "limit" not in behind
-        and roles.get("limit") is None
-        and (key := next(filter(recorded.__contains__, DEPTH_NAMES), None))
-    ):
-        roles["limit"], behind = recorded[key], behind | {"limit": key}
+    # Many a fusion calls its constant `k`.
+    depths = [key for key in DEPTH_NAMES if key in recorded and key not in behind.values()]
+    if "limit" not in behind and roles.get("limit") is None and depths:
+        roles["limit"], behind = recorded[depths[0]], behind | {"limit": depths[0]}
     for role, old in roles.items():
         values: list[Any] = []
         tuned_as = rule.domains[role].tuned_as if rule and role != "limit" else "depth"
@@ -220,24 +236,31 @@ def _parameters(
             values = [value for value in values if depth is None or old < depth or value >= depth]
         elif tuned_as == "rank_constant":
             values = list(_CONSTANTS)
-        elif tuned_as == "lane_weights" and record.lanes > 1:
+        elif tuned_as == "lane_weights" and record.lanes > 1 and (old is None or _are_numbers(old)):
             base = old or [1] * record.lanes
             lanes = range(record.lanes if record.lanes > 2 else 1)
             values = [
                 [w * f if at == lane else w for at, w in enumerate(base)] for lane in lanes for f in _WEIGHT_FACTORS
             ]
         elif tuned_as == "score" and old is not None:
-            values = _quantiles(traces, name)
+            values = _quantiles(call for _, call in calls)
         yield behind.get(role, role), old, values
+    for key, old in recorded.items() if record.kind == "fuse" else ():
+        # One lane's share of the weight, such as `alpha`.
+        if type(old) is float and 0 <= old <= 1:
+            yield key, old, fusion_methods.SHARES
 
 
-def _quantiles(traces: TraceSource, operator: str) -> list[float]:
-    """Thresholds that would keep various shares of what the operator was given. Labels play no part."""
+def _are_numbers(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(each, int | float) for each in value)
+
+
+def _quantiles(calls: Iterable[Call]) -> list[float]:
+    """Thresholds that would keep various shares of what an operator was given."""
     scores = [
         score
-        for case in islice(traces.cases(), _SAMPLE)
-        for call in (case.trace.calls if case.trace else ())
-        for ranking in (call.received if call.operator == operator else ())
+        for call in calls
+        for ranking in call.received
         for score in (ranking.scores if ranking else None) or ()
         if score is not None and np.isfinite(score)
     ]

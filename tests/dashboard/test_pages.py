@@ -9,7 +9,7 @@ import pytest
 
 import ranktrace as rt
 from ranktrace_evaluation import evaluate
-from ranktrace_replay import attribute, replay
+from ranktrace_replay import attribute, replay, suggest
 from tests.dashboard.pipelines import MARKUP
 from tests.replay import recorded_scores
 from tests.replay.toy import lane, noise
@@ -139,3 +139,29 @@ def test_a_delivered_document_shows_its_rank_in_each_lane_that_found_it(demo):
     ]
     table = demo.get(f"/traces/{trace}").text.partition('id="delivered"')[2].partition("</table>")[0]
     assert re.findall(r"<span>(\w+) <b>(\d+)</b></span>", table) == expected != []
+
+
+def test_a_drifted_result_is_marked_and_is_never_the_headline(serve, tmp_path):
+    server, moved = serve(tmp_path / "drift.duckdb"), set()
+    first, top = lane("first", lambda query, n: (query in moved) - n), rt.ops.top_k(10, name="top")
+    rerank = rt.ops.rescore(lambda query, hits: [hit[0] == "d12" for hit in hits], name="rerank")
+    queries = [{"id": f"q{n}", "text": f"q{n}", "relevant_doc_ids": ["d12"]} for n in range(20)]
+    run = evaluate(lambda query: rerank(query, top(first(query))), dataset=queries, db=server.db).run
+
+    def shown():
+        page = server.get("/what-if", params={"run": run, "without": "top"}).raise_for_status()
+        return re.search(r"<h1>(.*?)</h1>", page.text)[1], text(page)
+
+    bounded, _ = shown()
+    moved.update(query["text"] for query in queries)
+    drifted = replay(run, without="top", live=True, db=server.db)
+    suggest(run, live=True, db=server.db)
+    headline, page = shown()
+    assert headline == bounded and drifted.summary in page and "--without top --live" in page
+    assert "so no change is confirmed" in page and "; confirmed" not in page and "observed" not in page
+
+    moved.clear()
+    steady = suggest(run, live=True, db=server.db)
+    moved.add("q1")
+    suggest(run, live=True, db=server.db)
+    assert "; confirmed" in shown()[1] and server.api(f"/runs/{run}/suggestions")["summary"] == steady.summary

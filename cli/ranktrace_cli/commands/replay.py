@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import ranktrace_replay
 from ranktrace.internal import InputError
 from ranktrace_cli.arguments import AttributeArgs, ReplayArgs, SuggestArgs, WhatIfArgs
-from ranktrace_cli.output import emit, say_workers, show_sections, working
+from ranktrace_cli.output import command, emit, say_workers, show_sections, working
 from ranktrace_cli.units import moment
-from ranktrace_replay import Code, Traffic, report
-from ranktrace_replay.change import parse_settings
+from ranktrace_replay import Code, Suggestions, Traffic, report
+from ranktrace_replay.change import Change, parse_settings
 
 
 def replay(args: ReplayArgs) -> None:
@@ -66,7 +68,14 @@ def suggest(args: SuggestArgs) -> None:
     if args.json:
         emit(result)
     else:
-        show_sections(report.suggestions_sections(result))
+        show_sections(report.suggestions_sections(result, partial(_confirming, args, result)))
+
+
+def _confirming(args: SuggestArgs, result: Suggestions, change: Change) -> str:
+    names = ("service", "pipeline", "since", "until", "limit", "metric")
+    given = [word for name in names if (value := getattr(args, name)) for word in (f"--{name}", str(value))]
+    line = command("replay", *([result.run] if result.run else []), *given, *change.flags, "--live", db=args.db)
+    return line if result.run else f"{line}  # add --callable MODULE:CALLABLE"
 
 
 def _source(args: WhatIfArgs) -> str | Traffic:
