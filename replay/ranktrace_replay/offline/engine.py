@@ -10,7 +10,7 @@ from ranktrace import rules
 from ranktrace.internal import PIPELINE, SCORES, Call, Input, Ranking, Trace
 from ranktrace_collector import Learned
 from ranktrace_replay import rule_table
-from ranktrace_replay.change import Change, divide_settings
+from ranktrace_replay.change import Change, divide_settings, fusion_rule
 from ranktrace_replay.partial_ranking import PartialRanking, Value, completions, longest, without_scores
 from ranktrace_replay.pipeline_profile import ENOUGH, RESULT, ROOT, Assumption, Facts, Removal, edges, known_rule
 from ranktrace_replay.rule_table import NeedsLiveError, ReplayedCall
@@ -282,16 +282,17 @@ class _OfflineReplay:
     def _by_rule(self, call: Call, inputs: list[Value] | None, settings: dict[str, Any]) -> Value | Unknown | None:
         name, wiring, operator = call.name, call.wiring, call.operator
         names = (argument.name for argument in wiring.arguments)
+        method = settings.pop("rule", None) if call.kind == "fuse" else None
         arguments, fixed = divide_settings(settings, names, known_rule(wiring.rule)) if settings else ({}, {})
         values = rules.argument_values(wiring.arguments) if settings else {}
         arguments = {key: value for key, value in arguments.items() if key not in values or values[key] != value}
-        if inputs is None and not arguments and not fixed:
+        if inputs is None and not arguments and not fixed and method is None:
             return None
         if wiring.shape == SCORES and call.kind != "filter":
             # No rule describes the scores and the sort together, as the sort is the caller's.
             return Unknown(f"{name} only scores, and other code sorts; build both with rt.ops.rescore, or {_LIVE}")
         if wiring.rule is None:
-            what = "a new input" if inputs is not None else f"another `{min(arguments)}`"
+            what = "a new input" if inputs is not None else f"another `{min(arguments, default='rule')}`"
             if call.kind in ("rewrite", "route", "expand"):  # No rule describes these.
                 return Unknown(f"only running {name} shows what it does with {what}; {_LIVE}")
             return Unknown(f"{name} has no rule to tell what it does with {what}; declare one, or {_LIVE}")
@@ -310,6 +311,8 @@ class _OfflineReplay:
                 rule = replace(rules.resolve(declared, values | arguments), **fixed)
                 if not rule.computable and _apart_from_limit(rule) != _apart_from_limit(recorded):
                     return Unknown(f"the record does not show how {name} scores with that setting; {_LIVE}")
+            if method is not None:
+                rule = replace(fusion_rule(method), limit=rule.max_length)
             value = rule_table.output(rule, ReplayedCall(call, given, inputs is not None, self.learned))
         except NeedsLiveError as error:
             return Unknown(f"{name} {error}; {_LIVE}")
