@@ -2,10 +2,15 @@
 
 import json
 import shutil
+from functools import partial
 
 import bm25s
 import httpx
+import numpy as np
+import Stemmer
+from rank_bm25 import BM25Okapi
 
+from ranktrace_evaluation.datasets import load_dataset
 from ranktrace_evaluation.datasets.download import download
 from tests.support import DATASETS, ROOT
 
@@ -82,8 +87,36 @@ def hotpotqa(source, folder):
     write_lines(folder / "hotpotqa-scores/scores.jsonl", scores(questions[:300], documents))
 
 
+def scifact_scores(source, folder):
+    """For each test query, the best 100 of rank-bm25, of BM25 with stop words and stems, and of an embedding model."""
+    from sentence_transformers import SentenceTransformer
+
+    documents = list(map(json.loads, (source / "corpus.jsonl").read_text(encoding="utf-8").splitlines()))
+    stemmed = partial(bm25s.tokenize, stemmer=Stemmer.Stemmer("english"), return_ids=False, show_progress=False)
+    okapi, lexical = BM25Okapi([each["text"].lower().split() for each in documents]), bm25s.BM25()
+    lexical.index(stemmed([f"{each['title']} {each['text']}" for each in documents]), show_progress=False)
+    encoder = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
+    vectors = encoder.encode([each["text"] for each in documents], normalize_embeddings=True, show_progress_bar=True)
+
+    def best(values):
+        return [[documents[at]["_id"], float(values[at])] for at in np.argsort(-values, kind="stable")[:100]]
+
+    rows = (
+        {
+            "query_id": query.id,
+            "okapi": best(okapi.get_scores(query.text.lower().split())),
+            "bm25": best(lexical.get_scores(stemmed(query.text)[0])),
+            "dense": best(vectors @ encoder.encode(query.text, normalize_embeddings=True)),
+        }
+        for query in load_dataset(source).queries
+    )
+    write_lines(folder / "scifact-scores/scores.jsonl", rows)
+
+
 if __name__ == "__main__":
     shutil.copytree(download("beir/scifact"), FOLDER / "scifact", dirs_exist_ok=True)
+    if not (FOLDER / "scifact-scores/scores.jsonl").exists():
+        scifact_scores(FOLDER / "scifact", FOLDER)
     for name in DATASETS["trec_eval"]:
         fetch(f"{TREC_EVAL}/{name}", FOLDER / "trec_eval" / name)
     fetch(DL_QRELS, FOLDER / "trec-dl-2019/qrels.dl19-passage.txt")

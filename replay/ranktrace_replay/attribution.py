@@ -188,7 +188,7 @@ def _attribute(traces: TraceSource, chosen: Metric, keys: list[str], options: Re
             milliseconds=float(spent[name][0]) / len(ids),
             cost_per_1000=float(spent[name][1]) / len(ids),
             slices=tuple(slices[name]),
-            reason=next((reason for reason, _ in totals.reasons.most_common(1)), None),
+            reason=totals.reason,
         )
         for name, totals in by_change.items()
     )

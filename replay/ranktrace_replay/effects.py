@@ -161,7 +161,6 @@ class ChangeTotals:
         self.labels: Counter[Label] = Counter()
         self.reasons: Counter[str] = Counter()
         self._inferences: Counter[str] = Counter()
-        self.drifted = 0
         self.assumes: set[Assumption] = set()
         self.ids: list[str] = []
         self._values = array("d")
@@ -171,7 +170,6 @@ class ChangeTotals:
         self.n += 1
         self.labels[score.label] += 1
         self.assumes |= score.assumes
-        self.drifted += score.drift is not None
         for reasons in (self.reasons, self._inferences) if score.label == "inferred" else (self.reasons,):
             if score.reason and (score.reason in reasons or len(reasons) < _MOST_REASONS):
                 reasons[score.reason] += 1
@@ -193,6 +191,11 @@ class ChangeTotals:
     def condition(self) -> str | None:
         """None unless some answer is inferred."""
         return condition_of(reason for reason, _ in self._inferences.most_common())
+
+    @property
+    def reason(self) -> str | None:
+        """The commonest for its label."""
+        return next((reason for reason, _ in (self._inferences or self.reasons).most_common(1)), None)
 
     @property
     def latency_ms(self) -> float:

@@ -34,15 +34,25 @@ def alternatives(name: str, rule: rules.Rule | None, calls: Sequence[tuple[Trace
     whole = [(trace, call) for trace, call in calls if call.complete]
     if len({len(call.received) for _, call in whole}) != 1 or len(whole[0][1].received) < 2:
         return
-    trace, call = whole[0]
     try:
-        own = rule and rules.resolve(rule, rules.argument_values(call.wiring.arguments))
+        resolved = [rules.resolve(rule, rules.argument_values(c.wiring.arguments)) for _, c in whole] if rule else []
     except ValueError:
-        own = None
+        resolved = []
+    limits = {each.max_length for each in resolved} or {_cut([call for _, call in whole])}
+    # A limit that differs from call to call stays an argument.
+    passed = rules.arguments_of(rule).get("limit") if rule and len(limits) > 1 else None
+    limit = None if passed else limits.pop()
+    variable = _variable(name, "fuse")
+    usage = _usage(variable, whole, passed)
     scales = [_scale(lane) for lane in zip(*(rules.lanes_of(each) for _, each in whole), strict=True)]
-    lanes = [trace.calls[edge.sources[-1]].name if edge.sources else "" for edge in call.wiring.inputs]
-    for other in _rules(own, scales):
-        yield fusion_spelling(other), _code(name, other, own.max_length if own else None, lanes)
+    for other in _rules(resolved[0] if resolved else None, scales):
+        yield fusion_spelling(other), f"{variable} = {_ready(name, other, limit)}  # call it as {usage}"
+
+
+def _cut(calls: Sequence[Call]) -> int | None:
+    """The length to which a fusion with no rule cuts its result, if it was seen to."""
+    lengths = [(len(call.output.ids), len({*rules.joined(rules.lanes_of(call)).ids})) for call in calls if call.output]
+    return max(kept for kept, _ in lengths) if any(kept < given for kept, given in lengths) else None
 
 
 def _scale(lists: Sequence[Ranking]) -> _Scale | None:
@@ -83,7 +93,8 @@ def _weightings(lanes: int) -> list[list[float]]:
     return [[1] * lanes, *uneven]
 
 
-def _code(name: str, rule: rules.RRF | rules.Weighted, limit: int | None, lanes: Sequence[str]) -> str:
+def _ready(name: str, rule: rules.RRF | rules.Weighted, limit: int | None) -> str:
+    """The ready operator that follows the rule."""
     if isinstance(rule, rules.RRF):
         function, method = "rrf", f"constant={number(rule.constant)}"
     else:
@@ -95,7 +106,28 @@ def _code(name: str, rule: rules.RRF | rules.Weighted, limit: int | None, lanes:
         weights,
         f"name={json.dumps(name, ensure_ascii=False)}",
     ]
-    variable = name if name.isidentifier() and not keyword.iskeyword(name) else "fuse"
-    # Names come from traces, and a line break in one would end the comment.
-    order = f"  # lanes: {', '.join(lanes)}" if all(lane and lane.isprintable() for lane in lanes) else ""
-    return f"{variable} = rt.ops.{function}({', '.join(arguments)}){order}"
+    return f"rt.ops.{function}({', '.join(arguments)})"
+
+
+def _usage(variable: str, calls: Sequence[tuple[Trace, Call]], limit: str | None) -> str:
+    """A ready operator takes each lane as an argument and returns their hits, whatever the one that it replaces did."""
+    sources = (
+        [{trace.calls[edge.sources[0]].name} if len(edge.sources) == 1 else set() for edge in call.wiring.inputs]
+        for trace, call in calls
+    )
+    arguments = []
+    for place, seen in enumerate(zip(*sources, strict=True), 1):
+        names = set[str]().union(*seen)
+        arguments.append(_variable(f"{names.pop()}_hits" if len(names) == 1 else "", f"lane_{place}"))
+    arguments += [f"k={_variable(limit, 'k')}"] if limit else []
+    usage = f"{variable}({', '.join(arguments)})"
+    given = {edge.shape.partition(":")[2] for _, call in calls for edge in call.wiring.inputs} - {""}
+    returned = {call.wiring.shape for _, call in calls if call.output and call.output.ids}
+    if given == {"pair of id"} and returned == {"map:pair of id"}:
+        return f"dict({usage})"
+    return f"[id for id, _ in {usage}]" if given == {"pair of id"} and returned == {"list:id"} else usage
+
+
+def _variable(name: str, otherwise: str) -> str:
+    """Names come from traces, and must not become code."""
+    return name if name.isidentifier() and not keyword.iskeyword(name) else otherwise

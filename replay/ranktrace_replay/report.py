@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ranktrace_collector import RunRecord
@@ -143,6 +144,8 @@ def attribution_summary(
         sentences.append(f"For {', '.join(unknown)}, only limits are known.")
     if inferred := [each.name for each in contributions if each.label == "inferred" and each not in (earner, harmer)]:
         sentences.append(f"For {', '.join(inferred)}, the figures are inferred.")
+    if any(conditions.values()):
+        sentences.append("`ranktrace attribute --live` would test that.")
     return " ".join(sentences)
 
 
@@ -152,7 +155,8 @@ def suggestions_summary(result: Suggestions) -> str:
         return f"Drifted: {_drift(live)}, so no change is confirmed. Evaluate again, and search the new run."
     sentences = [_gain(best) for best in result.suggestions[:1]]
     for likely in result.probable[:1]:
-        sentences += [_gain(likely), "Replay that with --live to confirm it."]
+        flags = shlex.join([*Change.of(likely.without, likely.set).flags, "--live"])
+        sentences += [_gain(likely), f"It is not confirmed; to test it, replay with `{flags}`."]
     if sentences:
         return " ".join(sentences)
     unsettled = 0 if live else sum(count for label, count in result.labels.items() if label != "exact")
@@ -255,12 +259,13 @@ def attribution_sections(result: Attribution) -> Iterator[Section]:
     yield Section(table=Table.of(rows, text=["operator", "label"]), notes=caveat)
     slices = (
         {"operator": operator.name, "slice": f"{each.key}={each.value}", "n": f"{each.effect.n:,}"}
+        | {"label": "inferred" if operator.label == "inferred" else ""}
         | _cells(each.effect, "without it")
         | {"win/loss/tie": "", "p (adj.)": formats.p_value(each.p_adjusted)}
         for operator in result.operators
         for each in operator.slices
     )
-    yield Section(table=Table.of(slices, text=["operator", "slice"]))
+    yield Section(table=Table.of(slices, text=["operator", "slice", "label"]))
     yield Section("Why", items=[f"{each.name}: {each.reason}" for each in result.operators if each.reason])
     yield from evidence_sections(result.live, result.hints, result.assumes)
 
@@ -305,7 +310,7 @@ def suggestions_sections(result: Suggestions, confirming: Callable[[Change], str
         yield Section(sentences=[f"It helps {helps}, and hurts {hurts}."])
     yield from _pasted(result.suggestions)
     yield listed("probable", result.probable)
-    yield Section("To confirm", items=[confirming(Change.of(each.without, each.set)) for each in result.probable])
+    yield Section("To test", items=[confirming(Change.of(each.without, each.set)) for each in result.probable])
     yield from _pasted(result.probable)
     yield listed(
         "drifted, not confirmed" if result.live and result.live.drifted else "not confirmed", result.unconfirmed
