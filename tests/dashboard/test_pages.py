@@ -11,7 +11,7 @@ import ranktrace as rt
 from ranktrace_evaluation import evaluate
 from ranktrace_replay import attribute, replay, suggest
 from tests.dashboard.pipelines import MARKUP
-from tests.replay import recorded_scores
+from tests.replay import doubted, recorded_scores
 from tests.replay.toy import lane, noise
 from tests.support import labelled
 
@@ -165,3 +165,32 @@ def test_a_drifted_result_is_marked_and_is_never_the_headline(serve, tmp_path):
     moved.add("q1")
     suggest(run, live=True, db=server.db)
     assert "; confirmed" in shown()[1] and server.api(f"/runs/{run}/suggestions")["summary"] == steady.summary
+
+
+def test_the_what_if_page_takes_another_method_of_fusion(demo):
+    run = demo.tour["before"]["run"]
+    assert re.search(r'data-parameter="merge.rule"[^>]*placeholder="rrf', demo.get(f"/what-if?run={run}").text)
+    page = demo.get("/what-if", params={"run": run, "set": "merge.rule=zscore:1,2,1"}).raise_for_status()
+    assert "With merge.rule=zscore:1,2,1, ndcg@10 " in text(page) and 'value="zscore:1,2,1"' in page.text
+    refused = demo.get("/what-if", params={"run": run, "set": "merge.rule=zscore:1,2"})
+    assert refused.status_code == 400 and "It fuses 3 lanes" in text(refused)
+
+
+def test_an_inferred_answer_is_shown_as_probable_until_a_live_one_is_stored(serve, tmp_path, monkeypatch):
+    server = serve(tmp_path / "inferred.duckdb")
+    doubted.infer_without_hide(monkeypatch)
+    queries = [{"id": f"q{n}", "text": f"q{n}", "relevant_doc_ids": ["d0"]} for n in range(20)]
+    run = evaluate(doubted.search, dataset=queries, db=server.db).run
+    attribute(run, db=server.db)
+    suggest(run, db=server.db)
+
+    def shown():
+        page = server.get("/what-if", params={"run": run, "without": "hide"}).raise_for_status()
+        return re.search(r"<h1>(.*?)</h1>", page.text)[1], text(page)
+
+    headline, page = shown()
+    assert "probably rises" in headline and "After, probably" in page
+    assert "; probable" in page and "; confirmed" not in page
+    assert f"ranktrace attribute {run} --live" in page and f"ranktrace replay {run} --without hide --live" in page
+    live = replay(run, without="hide", live=True, db=server.db)
+    assert shown()[0] == live.summary and "probably" not in live.summary
