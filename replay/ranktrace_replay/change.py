@@ -100,7 +100,7 @@ def divide_settings(
     return given, {name: value for name, value in settings.items() if name in fixed}
 
 
-def fusion_rule(spelling: object) -> rules.FusionRule:
+def fusion_rule(spelling: object) -> rules.RRF | rules.Weighted:
     """What `OPERATOR.rule=METHOD:WEIGHTS` stands for, or ValueError. The operator keeps its limit."""
     method, colon, listed = str(spelling).partition(":")
     by_rank = re.fullmatch(r"rrf(\d{1,9}(?:\.\d+)?)?", method := method.strip().lower())
