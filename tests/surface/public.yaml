@@ -65,7 +65,8 @@ http:
   GET /api/v1/document result.appearances: [total<int>, page<int>, pages<int>, items<list(object)>]
   GET /api/v1/document result.appearances.items: [trace<str|None>, query_id<str|None>, query<str|None>, journey<object>]
   GET /api/v1/document result.appearances.items.journey: [id<str>, account<str>, cause<str>, grade<float|None>,
-    text<str|None>, steps<list(object)>, margin<str|None>, without<str|None>, set<str|None>]
+    text<str|None>, steps<list(object)>, margin<str|None>, without<str|None>, set<str|None>, chunks<list(str)>,
+    parent<str|None>]
   GET /api/v1/document result.appearances.items.journey.steps: [operator<str>, state<str>, rank<int|None>, score<float|None>,
     size<int|None>]
   GET /api/v1/document result.appearances.items.journey.steps.state is one of: [returned, recovered, dropped, absent,
@@ -119,7 +120,7 @@ http:
   GET /api/v1/traces/{trace}: [trace!, return<ranktrace_evaluation.Explanation>]
   GET /api/v1/traces/{trace}/candidate: [trace!, doc!, return<object>]
   GET /api/v1/traces/{trace}/candidate result: [id<str>, account<str>, cause<str>, grade<float|None>, text<str|None>,
-    steps<list(object)>, margin<str|None>, without<str|None>, set<str|None>]
+    steps<list(object)>, margin<str|None>, without<str|None>, set<str|None>, chunks<list(str)>, parent<str|None>]
   GET /api/v1/traces/{trace}/candidate result.steps: [operator<str>, state<str>, rank<int|None>, score<float|None>,
     size<int|None>]
   GET /api/v1/traces/{trace}/candidate result.steps.state is one of: [returned, recovered, dropped, absent, failed,
@@ -144,7 +145,7 @@ http:
   POST /v1/traces: []
 json:
   answers --json: [ranktrace_experiments.AnswerScores]
-  attribute --json: [run, summary, metric, n, total, base, sampled, operators, assumes, hints, live]
+  attribute --json: [run, summary, metric, n, total, base, sampled, operators, assumes, hints, live, condition]
   backup --json: [path, traces, runs]
   baseline --json: [run, name, n, failed, path, bytes]
   compact --json: [merged<int>, written<int>, deleted<int>, waiting<int>, segments<int>, used_bytes<int>]
@@ -182,7 +183,8 @@ json:
   runs --json.runs: [run, name, created, n, failed, p50_ms, p95_ms, cost_per_1000, labels, tags, notes, metrics]
   snapshot --json: [documents, hash, changes, review]
   sql --json: [columns, rows, truncated]
-  suggest --json: [run, summary, metric, chosen_on, tested_on, tried, suggestions, unconfirmed, open, assumes, live]
+  suggest --json: [run, summary, metric, chosen_on, tested_on, tried, suggestions, unconfirmed, open, assumes, live,
+    probable, labels]
   sweep --json: [sweep, name, metric, latency_budget_ms, min_gain, verdict, datasets, model_labelled_by, runs, warnings,
     unlabelled]
   traces --json: [total, traces]
@@ -306,11 +308,12 @@ python:
   ranktrace_evaluation.Evaluation: [run<str>, name<str>, n<int>, failed<int>, unjudged<int>, metrics<map(float)>,
     intervals<map(list(float))>, operators<list(object)>, latency_ms<map(float)>, k<int>, relevant<int>, misses<list(object)>,
     failures<list(object)>, warnings<list(str)>, missing<list(str)>, stale<list(object)>, retried<int>, timing_ms<map(map(float))>,
-    cost_per_1000<float|None>, model_labelled_by<str|None>, workers<int|None>, unlabelled<int>]
+    cost_per_1000<float|None>, model_labelled_by<str|None>, workers<int|None>, unlabelled<int>, below_k<int>]
   ranktrace_evaluation.Evaluation.failures: [query_id<str>, error<str>]
   ranktrace_evaluation.Evaluation.misses: [reason<str>, cause<str>, count<int>, example<str>, diagnosis<str>]
   ranktrace_evaluation.Evaluation.operators: [name<str>, kind<str>, n<int>, metrics<map(float)>, recall<float|None>,
-    candidates<float|None>, lost<int>, latency_ms<map(float)>, cost_per_1000<float|None>]
+    candidates<float|None>, lost<int>, latency_ms<map(float)>, cost_per_1000<float|None>, failed<int>, unknown<int>,
+    did<str|None>]
   ranktrace_evaluation.Evaluation.stale: [query_id<str>, doc_id<str>, change<str>]
   ranktrace_evaluation.Evaluation.stale.change is one of: [deleted, edited]
   ranktrace_evaluation.Explanation: [summary<str>, trace<str|None>, run<str|None>, query_id<str|None>, query<str|None>,
@@ -319,24 +322,24 @@ python:
   ranktrace_evaluation.Explanation.documents: [id<str>, cause<str>, operator<str|None>, rank<int|None>, at<str|None>,
     diagnosis<str|None>, by<str|None>, grade<float|None>, account<str>, margin<object|None>]
   ranktrace_evaluation.Explanation.documents.cause is one of: [delivered, below_k, dropped, never_retrieved, not_in_corpus,
-    ignored, error, unknown]
+    ignored, uncredited, error, unknown]
   ranktrace_evaluation.Explanation.documents.diagnosis is one of: [not_in_corpus, deleted_evidence, edited_evidence,
-    never_retrieved, index_incomplete, one_lane, cut_by_fusion, filtered, demoted, cut, below_k, ignored, error,
-    unknown]
+    never_retrieved, index_incomplete, one_lane, cut_by_fusion, filtered, demoted, cut, below_k, ignored, uncredited,
+    error, unknown]
   ranktrace_evaluation.Explanation.documents.margin: [places<int|None>, score<float|None>, evidence<str>, sentence<str>]
   ranktrace_evaluation.Explanation.documents.margin.evidence is one of: [recorded, rule, order]
   ranktrace_evaluation.Explanation.lost: [id<str>, cause<str>, operator<str|None>, rank<int|None>, at<str|None>,
     diagnosis<str|None>, by<str|None>, grade<float|None>, account<str>, margin<object|None>]
   ranktrace_evaluation.Explanation.lost.cause is one of: [delivered, below_k, dropped, never_retrieved, not_in_corpus,
-    ignored, error, unknown]
+    ignored, uncredited, error, unknown]
   ranktrace_evaluation.Explanation.lost.diagnosis is one of: [not_in_corpus, deleted_evidence, edited_evidence,
-    never_retrieved, index_incomplete, one_lane, cut_by_fusion, filtered, demoted, cut, below_k, ignored, error,
-    unknown]
+    never_retrieved, index_incomplete, one_lane, cut_by_fusion, filtered, demoted, cut, below_k, ignored, uncredited,
+    error, unknown]
   ranktrace_evaluation.Explanation.lost.margin: [places<int|None>, score<float|None>, evidence<str>, sentence<str>]
   ranktrace_evaluation.Explanation.lost.margin.evidence is one of: [recorded, rule, order]
   ranktrace_evaluation.Explanation.operators: [name<str>, kind<str>, label<str>, parent<str|None>, complete<bool>,
     error<str|None>, milliseconds<float|None>, inputs<list(object)>, output<list(object)>, size<int|None>, text<str|None>,
-    present<map(int)>, dropped<map(int)>, recovered<list(str)>, unknown<list(str)>]
+    present<map(int)>, dropped<map(int)>, recovered<list(str)>, unknown<list(str)>, did<str|None>]
   ranktrace_evaluation.Explanation.operators.inputs: [operator<str|None>, size<int|None>, alternatives<list(str)>]
   ranktrace_evaluation.Explanation.operators.output: [rank<int>, id<str>, score<float|None>]
   ranktrace_evaluation.Explanation.ranking: [rank<int>, id<str>, score<float|None>]
@@ -345,10 +348,11 @@ python:
     misses<Table>, rankings<Table>]
   ranktrace_evaluation.Report.manifest: [ranktrace<str>, source<str>, target<str>, k<int|None>, metrics<list(str)>,
     files<map(str)>, limit<int|None>, label_hash<str|None>, query_hash<str|None>, corpus_hash<str|None>, options<object>,
-    model_labels<object|None>, unlabelled<int>, revisions<map(list(str))>, pipeline<list(object)>, execution<object>,
-    dependencies<map(str)>, platform<map(str)>, git<object|None>, seed<int|None>, tags<list(str)>, notes<str|None>,
-    missing<list(str)>, stale<list(object)>, unverified<int>, pending<int>, index_incomplete<bool>, n<int>, failed<int>,
-    unjudged<int>, scores<map(float)>, latency_ms<map(float)>, cost_per_1000<float|None>, warnings<list(str)>]
+    chunks<str|None>, model_labels<object|None>, unlabelled<int>, revisions<map(list(str))>, pipeline<list(object)>,
+    execution<object>, dependencies<map(str)>, platform<map(str)>, git<object|None>, seed<int|None>, tags<list(str)>,
+    notes<str|None>, missing<list(str)>, stale<list(object)>, unverified<int>, pending<int>, index_incomplete<bool>,
+    n<int>, failed<int>, unjudged<int>, scores<map(float)>, latency_ms<map(float)>, cost_per_1000<float|None>, warnings<list(str)>]
+  ranktrace_evaluation.Report.manifest.chunks is one of: [by_parent, by_id]
   ranktrace_evaluation.Report.manifest.execution: [concurrency<int>, timeout<float|None>, retries<int>, warmup<int>,
     resumed<int>, workers<int>]
   ranktrace_evaluation.Report.manifest.git: [commit<str|None>, branch<str|None>, dirty<bool>]
@@ -520,7 +524,8 @@ python:
   ranktrace_integrations.openai_agents.instrument(): [retrieval_tools=None, return<None>]
   ranktrace_integrations.openai_agents.uninstrument(): [return<None>]
   ranktrace_replay.Attribution: [run<str|None>, summary<str>, metric<str>, n<int>, total<float>, base<float|None>,
-    sampled<bool>, operators<list(object)>, assumes<list(str)>, hints<list(object)>, live<object|None>, workers<int|None>]
+    sampled<bool>, operators<list(object)>, assumes<list(str)>, hints<list(object)>, live<object|None>, condition<str|None>,
+    workers<int|None>]
   ranktrace_replay.Attribution.hints: [operator<str>, rule<str>, promise<str>]
   ranktrace_replay.Attribution.live: [searches<int>, resumed<int>, calls<int>, calls_saved<int>, scores_saved<int>,
     drifted<int>, drift_at<map(int)>, withdrawn<list(str)>]
@@ -530,8 +535,8 @@ python:
   ranktrace_replay.Attribution.operators.effect: [metric<str>, n<int>, before<float>, after<float|None>, low<float>,
     high<float>, delta<float|None>, delta_low<float>, delta_high<float>, interval<list(float)>, p<float>, wins<int>,
     losses<int>, ties<int>]
-  ranktrace_replay.Attribution.operators.label is one of: [exact, bounded, observed, not_replayable]
-  ranktrace_replay.Attribution.operators.shapley: [value<float|None>, low<float>, high<float>, error<float>]
+  ranktrace_replay.Attribution.operators.label is one of: [exact, bounded, inferred, observed, not_replayable]
+  ranktrace_replay.Attribution.operators.shapley: [value<float|None>, low<float>, high<float>, error<float>, inferred<bool>]
   ranktrace_replay.Attribution.operators.slices: [key<str>, value<str>, effect<object>, p_adjusted<float>]
   ranktrace_replay.Attribution.operators.slices.effect: [metric<str>, n<int>, before<float>, after<float|None>,
     low<float>, high<float>, delta<float|None>, delta_low<float>, delta_high<float>, interval<list(float)>, p<float>,
@@ -545,7 +550,7 @@ python:
     withdrawn<list(str)>]
   ranktrace_replay.Replay.audit.disagreements: [query_id<str>, label<str>, offline<list(str)|None>, live<list(str)|None>,
     reason<str>]
-  ranktrace_replay.Replay.audit.disagreements.label is one of: [exact, bounded, observed, not_replayable]
+  ranktrace_replay.Replay.audit.disagreements.label is one of: [exact, bounded, inferred, observed, not_replayable]
   ranktrace_replay.Replay.effects: [metric<str>, n<int>, before<float>, after<float|None>, low<float>, high<float>,
     delta<float|None>, delta_low<float>, delta_high<float>, interval<list(float)>, p<float>, wins<int>, losses<int>,
     ties<int>]
@@ -553,31 +558,42 @@ python:
   ranktrace_replay.Replay.live: [searches<int>, resumed<int>, calls<int>, calls_saved<int>, scores_saved<int>, drifted<int>,
     drift_at<map(int)>, withdrawn<list(str)>]
   ranktrace_replay.Replay.queries: [query_id<str>, label<str>, ranking<list(str)|None>, before<float|None>, after<float|None>,
-    low<float|None>, high<float|None>, reason<str|None>]
-  ranktrace_replay.Replay.queries.label is one of: [exact, bounded, observed, not_replayable]
+    low<float|None>, high<float|None>, reason<str|None>, drift<str|None>]
+  ranktrace_replay.Replay.queries.label is one of: [exact, bounded, inferred, observed, not_replayable]
   ranktrace_replay.Replay.similarity: [k<int>, overlap<list(float)>, rank_biased_overlap<list(float)>]
   ranktrace_replay.Suggestions: [run<str|None>, summary<str>, metric<str>, chosen_on<int>, tested_on<int>, tried<int>,
-    suggestions<list(object)>, unconfirmed<list(object)>, open<list(object)>, assumes<list(str)>, live<object|None>]
+    suggestions<list(object)>, unconfirmed<list(object)>, open<list(object)>, assumes<list(str)>, live<object|None>,
+    probable<list(object)>, labels<map(int)>]
   ranktrace_replay.Suggestions.live: [searches<int>, resumed<int>, calls<int>, calls_saved<int>, scores_saved<int>,
     drifted<int>, drift_at<map(int)>, withdrawn<list(str)>]
   ranktrace_replay.Suggestions.open: [goal<str>, without<list(str)>, set<map(any)>, change<str>, label<str>, effect<object>,
-    latency_delta_ms<float>, cost_delta_per_1000<float>, helps<list(str)>, hurts<list(str)>]
+    latency_delta_ms<float>, cost_delta_per_1000<float>, helps<list(str)>, hurts<list(str)>, condition<str|None>,
+    drifted<int>, code<str|None>]
   ranktrace_replay.Suggestions.open.effect: [metric<str>, n<int>, before<float>, after<float|None>, low<float>,
     high<float>, delta<float|None>, delta_low<float>, delta_high<float>, interval<list(float)>, p<float>, wins<int>,
     losses<int>, ties<int>]
-  ranktrace_replay.Suggestions.open.label is one of: [exact, bounded, observed, not_replayable]
+  ranktrace_replay.Suggestions.open.label is one of: [exact, bounded, inferred, observed, not_replayable]
+  ranktrace_replay.Suggestions.probable: [goal<str>, without<list(str)>, set<map(any)>, change<str>, label<str>,
+    effect<object>, latency_delta_ms<float>, cost_delta_per_1000<float>, helps<list(str)>, hurts<list(str)>, condition<str|None>,
+    drifted<int>, code<str|None>]
+  ranktrace_replay.Suggestions.probable.effect: [metric<str>, n<int>, before<float>, after<float|None>, low<float>,
+    high<float>, delta<float|None>, delta_low<float>, delta_high<float>, interval<list(float)>, p<float>, wins<int>,
+    losses<int>, ties<int>]
+  ranktrace_replay.Suggestions.probable.label is one of: [exact, bounded, inferred, observed, not_replayable]
   ranktrace_replay.Suggestions.suggestions: [goal<str>, without<list(str)>, set<map(any)>, change<str>, label<str>,
-    effect<object>, latency_delta_ms<float>, cost_delta_per_1000<float>, helps<list(str)>, hurts<list(str)>]
+    effect<object>, latency_delta_ms<float>, cost_delta_per_1000<float>, helps<list(str)>, hurts<list(str)>, condition<str|None>,
+    drifted<int>, code<str|None>]
   ranktrace_replay.Suggestions.suggestions.effect: [metric<str>, n<int>, before<float>, after<float|None>, low<float>,
     high<float>, delta<float|None>, delta_low<float>, delta_high<float>, interval<list(float)>, p<float>, wins<int>,
     losses<int>, ties<int>]
-  ranktrace_replay.Suggestions.suggestions.label is one of: [exact, bounded, observed, not_replayable]
+  ranktrace_replay.Suggestions.suggestions.label is one of: [exact, bounded, inferred, observed, not_replayable]
   ranktrace_replay.Suggestions.unconfirmed: [goal<str>, without<list(str)>, set<map(any)>, change<str>, label<str>,
-    effect<object>, latency_delta_ms<float>, cost_delta_per_1000<float>, helps<list(str)>, hurts<list(str)>]
+    effect<object>, latency_delta_ms<float>, cost_delta_per_1000<float>, helps<list(str)>, hurts<list(str)>, condition<str|None>,
+    drifted<int>, code<str|None>]
   ranktrace_replay.Suggestions.unconfirmed.effect: [metric<str>, n<int>, before<float>, after<float|None>, low<float>,
     high<float>, delta<float|None>, delta_low<float>, delta_high<float>, interval<list(float)>, p<float>, wins<int>,
     losses<int>, ties<int>]
-  ranktrace_replay.Suggestions.unconfirmed.label is one of: [exact, bounded, observed, not_replayable]
+  ranktrace_replay.Suggestions.unconfirmed.label is one of: [exact, bounded, inferred, observed, not_replayable]
   ranktrace_replay.Traffic(): [service=None, pipeline=None, since=None, until=None, limit=None]
   ranktrace_replay.attribute(): [1.source!, metric=None, by=(), live=False, code=None, ray=None, db=None, progress=None,
     return<ranktrace_replay.Attribution>]
@@ -589,7 +605,8 @@ tables:
   Report.misses: [query_id<string>, doc_id<string>, grade<double>, diagnosis<string>, operator<string>, by<string>,
     rank<int64>]
   Report.operators: [operator<string>, kind<string>, n<int64>, ndcg@10<double>, recall@all<double>, candidates<double>,
-    lost<int64>, p50_ms<double>, p95_ms<double>, p99_ms<double>, cost_per_1000<double>]
+    lost<int64>, p50_ms<double>, p95_ms<double>, p99_ms<double>, cost_per_1000<double>, failed<int64>, unknown<int64>,
+    did<string>]
   Report.queries: [query_id<string>, query<string>, ndcg@10<double>, returned<int64>, milliseconds<double>, cost<double>,
     attempts<int64>, error<string>, trace<string>]
   Report.rankings: [query_id<string>, rank<int64>, doc_id<string>, score<double>, grade<double>]
