@@ -60,3 +60,15 @@ def test_a_document_s_page_asks_for_the_key_that_it_lacks(serve, monkeypatch):
     assert "RANKTRACE_ID_KEY" in client.get("/document", params={"id": "faq"}).text
     monkeypatch.setenv("RANKTRACE_ID_KEY", "key")
     assert "top 10 in 1 of them" in client.api("/document", id="faq")["summary"]
+
+
+def test_a_chunk_is_replaced_by_its_parent_on_every_page(serve):
+    with recording("shop") as traces:
+        rt.pipeline(lambda query: [hit["parent_id"] for hit in chunks(query)])("x")
+    with open_store(db := Path("traces.duckdb").absolute(), create=True) as store:
+        store.ingest(encode_request(traces))
+    client = serve(db)
+    journey = client.api(f"/traces/{traces[0].id}/candidate", doc="c1")
+    assert (journey["cause"], [step["state"] for step in journey["steps"]]) == ("replaced", ["returned", "replaced"])
+    assert "→ replaced" in client.get(f"/traces/{traces[0].id}", params={"doc": "c1"}).text
+    assert "→ replaced" in client.get("/document", params={"id": "c1"}).text

@@ -69,8 +69,8 @@ http:
     parent<str|None>]
   GET /api/v1/document result.appearances.items.journey.steps: [operator<str>, state<str>, rank<int|None>, score<float|None>,
     size<int|None>]
-  GET /api/v1/document result.appearances.items.journey.steps.state is one of: [returned, recovered, dropped, absent,
-    failed, unknown]
+  GET /api/v1/document result.appearances.items.journey.steps.state is one of: [returned, recovered, dropped, replaced,
+    absent, failed, unknown]
   GET /api/v1/judgments: [db, service, pipeline, return<object>]
   GET /api/v1/judgments result: [queries<list(object)>]
   GET /api/v1/judgments result.queries: [id<str>, text<str>, relevant_doc_ids<map(float)>, redacted<bool>]
@@ -123,8 +123,8 @@ http:
     steps<list(object)>, margin<str|None>, without<str|None>, set<str|None>, chunks<list(str)>, parent<str|None>]
   GET /api/v1/traces/{trace}/candidate result.steps: [operator<str>, state<str>, rank<int|None>, score<float|None>,
     size<int|None>]
-  GET /api/v1/traces/{trace}/candidate result.steps.state is one of: [returned, recovered, dropped, absent, failed,
-    unknown]
+  GET /api/v1/traces/{trace}/candidate result.steps.state is one of: [returned, recovered, dropped, replaced, absent,
+    failed, unknown]
   GET /compare: []
   GET /document: []
   GET /healthz: []
@@ -321,8 +321,8 @@ python:
     lost<list(object)>, notes<list(str)>]
   ranktrace_evaluation.Explanation.documents: [id<str>, cause<str>, operator<str|None>, rank<int|None>, at<str|None>,
     diagnosis<str|None>, by<str|None>, grade<float|None>, account<str>, margin<object|None>]
-  ranktrace_evaluation.Explanation.documents.cause is one of: [delivered, below_k, dropped, never_retrieved, not_in_corpus,
-    ignored, uncredited, error, unknown]
+  ranktrace_evaluation.Explanation.documents.cause is one of: [delivered, below_k, dropped, replaced, never_retrieved,
+    not_in_corpus, ignored, uncredited, error, unknown]
   ranktrace_evaluation.Explanation.documents.diagnosis is one of: [not_in_corpus, deleted_evidence, edited_evidence,
     never_retrieved, index_incomplete, one_lane, cut_by_fusion, filtered, demoted, cut, below_k, ignored, uncredited,
     error, unknown]
@@ -330,8 +330,8 @@ python:
   ranktrace_evaluation.Explanation.documents.margin.evidence is one of: [recorded, rule, order]
   ranktrace_evaluation.Explanation.lost: [id<str>, cause<str>, operator<str|None>, rank<int|None>, at<str|None>,
     diagnosis<str|None>, by<str|None>, grade<float|None>, account<str>, margin<object|None>]
-  ranktrace_evaluation.Explanation.lost.cause is one of: [delivered, below_k, dropped, never_retrieved, not_in_corpus,
-    ignored, uncredited, error, unknown]
+  ranktrace_evaluation.Explanation.lost.cause is one of: [delivered, below_k, dropped, replaced, never_retrieved,
+    not_in_corpus, ignored, uncredited, error, unknown]
   ranktrace_evaluation.Explanation.lost.diagnosis is one of: [not_in_corpus, deleted_evidence, edited_evidence,
     never_retrieved, index_incomplete, one_lane, cut_by_fusion, filtered, demoted, cut, below_k, ignored, uncredited,
     error, unknown]

@@ -181,7 +181,10 @@ def _events(result: Explanation, operator: OperatorView, doc: bool) -> list[str]
             score = operator.output[rank - 1].score
             where = f"rank {rank}" + ("" if score is None else f", score {score:.4g}")
             events.append(f"BACK at {where}" if operator.recovered else where)
-        events += [f"DROPPED (came in at rank {rank})" for rank in operator.dropped.values()]
+        replaced = any(each.cause == "replaced" and each.at == operator.name for each in result.documents)
+        events += [
+            f"{'REPLACED' if replaced else 'DROPPED'} (came in at rank {rank})" for rank in operator.dropped.values()
+        ]
     else:
         kept = [f"{id} #{rank}" for id, rank in operator.present.items() if id not in operator.recovered]
         events.append(_few(kept))

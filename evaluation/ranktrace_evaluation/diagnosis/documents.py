@@ -23,7 +23,7 @@ T = TypeVar("T")
 PAGE = 50
 NEWEST = 5_000
 """Searches that are looked through."""
-StepState = Literal["returned", "recovered", "dropped", "absent", "failed", "unknown"]
+StepState = Literal["returned", "recovered", "dropped", "replaced", "absent", "failed", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,8 @@ def _step(doc: str, at: NodeRanks, graph: Graph) -> JourneyStep | None:
         state: StepState = "recovered" if doc in at.recovered else "returned"
         return JourneyStep(node.label, state, rank, _score(node.output, rank), size)
     if doc in at.dropped:
+        if doc in graph.replaced(node):
+            return JourneyStep(node.label, "replaced", None, None, size)
         if (cut := cut_of(node)) and (place := graph.rank(cut.below, doc)):
             return JourneyStep(node.label, "dropped", (size or 0) + place, _score(cut.below, place), size)
         return JourneyStep(node.label, "dropped", None, None, size)

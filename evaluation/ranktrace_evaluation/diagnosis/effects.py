@@ -134,7 +134,14 @@ class Effect:
         lists = joined(self.sources) if self.joins else " or ".join(self.sources)
         if not self.known:
             return f"took {lists}, to an effect that the record does not show"
-        if self.joins and self.slices and not self.mapped and not (self.dropped.most and "same" in self.cuts):
+        # One search cannot tell `a + b[:1]` from `(a + b)[:5]`. A slice that varies shows the second.
+        varies = any(not each.whole and each.size.least < each.size.most for each in (self.slices or {}).values())
+        if (
+            self.joins
+            and self.slices
+            and not self.mapped
+            and not (varies and self.dropped.most and "same" in self.cuts)
+        ):
             return f"joined {joined([each.of(source) for source, each in self.slices.items()])}"
         # Each action as it reads first, when it names the lists, and as it reads later.
         actions = [(f"joined {lists}", "")] if self.joins else []
@@ -150,7 +157,10 @@ class Effect:
         if self.dropped.most and not self.kept.most:
             actions.append((f"passed on nothing of {lists}", "passed on nothing"))
         elif self.dropped.most and self.cuts:
-            actions.append((f"kept the first {self.kept} of {lists}", f"kept the first {self.kept}"))
+            first = f"the first {self.kept}" if self.kept.least else f"at most the first {self.kept.most:,}"
+            actions.append((f"kept {first} of {lists}", f"kept {first}"))
+        elif self.dropped.most and self.slices and not actions:
+            actions.append(("kept " + " or ".join(each.of(source) for source, each in self.slices.items()), ""))
         elif self.dropped.most:
             share = f"dropped {self.dropped} of the {self.given}"
             actions.append((f"{share} from {lists}", share))

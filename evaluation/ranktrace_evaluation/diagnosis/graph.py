@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 
@@ -52,6 +52,11 @@ class Node:
     @property
     def label(self) -> str:
         return self.name if self.call else f"untraced code {self.place}"
+
+    @property
+    def operator(self) -> str:
+        """Its name without the number of the call."""
+        return self.name.partition("#")[0]
 
     @property
     def carried(self) -> list[Ranking | None]:
@@ -119,8 +124,16 @@ class Graph:
         # A missing span may be the very call that an untraced step would be blamed for.
         if node.unsure or not call.complete or not (node.call or self.whole):
             return None
-        kept = set(_ids(node.output))
-        return sum(self.parents.get(id) not in kept for id in call.dropped or ())
+        return len(set(call.dropped or ()) - self.replaced(node))
+
+    def replaced(self, node: Node) -> set[str]:
+        """The chunks in whose place a node returned their documents."""
+        if not self.parents:
+            return set()
+        given, kept = {id for ranking in node.carried for id in _ids(ranking)}, set(_ids(node.output))
+        # Where it still returns chunks, a document that another lane brought stands for none of them.
+        documents = kept - given if any(id in self.parents for id in kept) else kept
+        return {id for id in given - kept if self.parents.get(id) in documents}
 
     def depends_on(self, node: Node) -> set[str]:
         """The nodes that it is recorded to have read from, be it a list or a text, and those that they read from."""
@@ -239,11 +252,8 @@ def marks(made: Ranking, sources: Sequence[Ranking]) -> list[list[object]]:
     return [list(each.ids) for each in (made, *sources)]
 
 
-def _sources(edges: Iterable[Edge]) -> Iterator[str]:
-    for edge in edges:
-        if edge.source is not None:
-            yield edge.source
-            yield from edge.alternatives
+def _sources(edges: Iterable[Edge]) -> list[str]:
+    return [name for edge in edges if edge.source is not None for name in (edge.source, *edge.alternatives)]
 
 
 def _passed_on(node: Node) -> list[Edge]:
@@ -362,6 +372,8 @@ class _Builder:
             if edge.source in self.visible:
                 (self.unused.discard if call.error is None else self.unused.add)(edge.source)
             edges.append(replace(edge, carried=self._carries(call, received)))
+            if edge.source and call.error is None and edges[-1].carried:
+                self.consumed.setdefault(edge.source, set()).add(call.name)
         self.entered[call.name] = tuple(edges)
 
     def _edge(self, origin: Input, ranking: Ranking | None, scopes: list[Call], after: int, place: str) -> Edge:
@@ -524,7 +536,10 @@ class _Builder:
         def likelihood(step: Node) -> tuple[bool, ...]:
             overlaps = not self._held(source.output, step.output).isdisjoint(_ids(step.output))
             descends = overlaps and not above.isdisjoint(_sources(step.inputs))
-            return descends, not step.inputs, step.unsure, overlaps and len(step.inputs) > 1, overlaps
+            joins = len(step.inputs) > 1
+            # Of a loop's batches, one that the result has nothing of went where the others did.
+            gathers = any(self.nodes[name].operator == source.operator for name in _sources(step.inputs))
+            return descends, not step.inputs, step.unsure, overlaps and joins, overlaps, gathers, joins
 
         step = max(steps, key=likelihood)
         self.nodes[step.name] = replace(step, inputs=(*step.inputs, edge))

@@ -15,7 +15,16 @@ from ranktrace_evaluation.formats import counted, ended, joined
 from ranktrace_evaluation.runs import JudgedQuery
 
 Cause = Literal[
-    "delivered", "below_k", "dropped", "never_retrieved", "not_in_corpus", "ignored", "uncredited", "error", "unknown"
+    "delivered",
+    "below_k",
+    "dropped",
+    "replaced",
+    "never_retrieved",
+    "not_in_corpus",
+    "ignored",
+    "uncredited",
+    "error",
+    "unknown",
 ]
 Diagnosis = Literal[
     "not_in_corpus",
@@ -66,9 +75,9 @@ class DocumentOutcome:
     rank: int | None = None
     """In the final ranking; or, if dropped, on entering `operator`."""
     at: str | None = None
-    """For `error` and `unknown`: the node where the record of it ends, if one node is at fault."""
+    """For `error`, `unknown` and `replaced`: the node where the record of it ends, if that is one node."""
     diagnosis: Diagnosis | None = None
-    """Why it missed the top k, where `cause` says only what became of it. None if it was delivered."""
+    """Why it missed the top k, where `cause` says only what became of it. None if delivered or replaced."""
     by: str | None = None
     """The only lane that found it, or the reranker or fusion that put it below k."""
 
@@ -115,9 +124,8 @@ def _node_ranks(graph: Graph, documents: Collection[str]) -> list[NodeRanks]:
             dropped, unknown = missing, ()
         if _may_hide(node):
             unknown = tuple(key for key in documents if not (key in present or key in dropped or key in delegated))
-        handed = frozenset(entered.keys() - delegated).union(
-            graph.ranks(node.result and node.result.ranking, documents)
-        )
+        returned = node.result.ranking if node.result else None
+        handed = frozenset(entered.keys() - delegated).union(graph.ranks(returned, documents))
         recovered = tuple(key for key in present if key not in handed and _is_recovered(key, node, found, graph))
         found.append(NodeRanks(node, present, dropped, recovered, unknown, handed, effect_of(node, graph)))
     return found
@@ -198,6 +206,8 @@ def _outcomes(
             yield DocumentOutcome(key, "unknown")
         elif last is None:
             yield DocumentOutcome(key, "unknown" if seen or graph.imported else "never_retrieved")
+        elif key in last.dropped and key not in query.relevant and key in graph.replaced(last.node):
+            yield DocumentOutcome(key, "replaced", rank=last.dropped[key], at=last.node.name)
         elif key in last.dropped:
             yield DocumentOutcome(key, "dropped", last.node.name, last.dropped[key])
         else:
@@ -218,7 +228,7 @@ def _diagnosis(
 ) -> tuple[Diagnosis | None, str | None]:
     """The diagnosis, and the operator that it names."""
     graph, k = search.graph, search.k
-    if outcome.cause == "delivered":
+    if outcome.cause == "delivered" or outcome.cause == "replaced":
         return None, None
     if outcome.id in query.stale:
         return ("deleted_evidence" if query.stale[outcome.id] == "deleted" else "edited_evidence"), None
@@ -319,6 +329,8 @@ def _cause(outcome: DocumentOutcome, search: FollowedSearch) -> str:
             return f"was delivered at rank {outcome.rank}, below the top {k}{_best_earlier(outcome, node_ranks)}"
         case "dropped":
             return _drop(outcome, search) + _best_earlier(outcome, node_ranks)
+        case "replaced":
+            return _replacement(outcome.id, graph.node(outcome.at), graph)
         case "never_retrieved":
             return "was never retrieved" if graph.nodes else "was not returned, and no operator is traced to say why"
         case "not_in_corpus":
@@ -353,11 +365,15 @@ def _best_earlier(outcome: DocumentOutcome, node_ranks: Sequence[NodeRanks]) -> 
     return f"; {best.node.name} had it at rank {best.present[outcome.id]}"
 
 
+def _replacement(chunk: str, node: Node, graph: Graph) -> str:
+    return f"was replaced by its parent, {graph.parents[chunk]}, in {node.label}"
+
+
 def _drop(outcome: DocumentOutcome, search: FollowedSearch) -> str:
     graph, at = search.graph, search.at(outcome.operator)
     node = at.node
-    if node.output and (parent := graph.parents.get(outcome.id)) in node.output.ids:
-        return f"was replaced by its parent, {parent}, in {node.label}"
+    if outcome.id in graph.replaced(node):
+        return _replacement(outcome.id, node, graph)
     sources = [f"from {source.label} at rank {rank}" for source, rank in graph.sources_of(node, outcome.id)]
     got = joined(sources) if sources else f"at rank {outcome.rank}"
     if at.effect:

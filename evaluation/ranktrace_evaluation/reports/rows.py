@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -62,7 +62,7 @@ class OperatorSummary:
     """For an untraced step, where it is."""
     kind: str
     n: int
-    """The queries that its means are over: those that called it, and those that failed, which count as zero."""
+    """The queries that its means are over: those that called it, and those that failed before it, as zero."""
     metrics: Mapping[str, float]
     """Of its output. Empty if it returns text, or nothing readable."""
     recall: float | None
@@ -89,7 +89,6 @@ class _OperatorCalls:
     sizes: list[int] = field(default_factory=list)
     milliseconds: list[float] = field(default_factory=list)
     calls: int = 0
-    calls_in_failures: int = 0
     errors: int = 0
     cost: float = 0.0
     effect: Effect | None = None
@@ -108,12 +107,16 @@ class OperatorTotals:
         self._order: list[str] = []
         self._lost: Counter[str] = Counter()
         self._unknown: Counter[str] = Counter()
-        self._failed = self._answered = 0
+        self._feeds: dict[str, set[str]] = defaultdict(set)
+        """By label, the nodes that took its output in any search."""
+        self._failures: Counter[tuple[frozenset[str], frozenset[str]]] = Counter()
+        """The searches that failed, by the operators that they called, and those of them that got all their lists."""
+        self._answered = 0
 
     def add(self, row: ScoredQuery) -> None:
         query, graph, outcomes = row.query, row.graph, row.followed.outcomes
-        self._failed += query.error is not None
         self._answered += query.error is None
+        self._add_progress(graph, failed=query.error is not None)
         extend_order(self._order, (node.label for node in graph.nodes))
         self._lost.update(graph.node(o.operator).label for o in outcomes if o.operator and o.diagnosis not in STALE)
         self._unknown.update(graph.node(o.at).label for o in outcomes if o.at and o.diagnosis not in STALE)
@@ -127,7 +130,6 @@ class OperatorTotals:
                 continue
             operator.calls += 1
             operator.errors += node.error is not None
-            operator.calls_in_failures += query.error is not None
             if not query.warmup:
                 operator.milliseconds.append(node.call.milliseconds)
             if query.error is None:
@@ -138,12 +140,34 @@ class OperatorTotals:
             if node.output:
                 operator.sizes.append(len(node.output.ids) + node.output.omitted)
 
+    def _add_progress(self, graph: Graph, *, failed: bool) -> None:
+        labels = {node.name: node.label for node in graph.nodes}
+        for node in graph.nodes:
+            for edge in filter(None, (*node.inputs, node.result)):
+                if edge.source in labels:
+                    self._feeds[labels[edge.source]].add(node.label)
+        if failed:
+            called = frozenset(node.label for node in graph.nodes if node.call)
+            enclosing = {node.parent for node in graph.nodes}
+            cut_short = {node.label for node in graph.nodes if node.error is not None and node.name in enclosing}
+            self._failures[called, called - cut_short] += 1
+
+    def _unreached(self, name: str) -> int:
+        """The searches that failed before they came to it. One that went on to a later operator only skipped it."""
+        later: set[str] = set()
+        waiting = [name]
+        while waiting:
+            new = self._feeds.get(waiting.pop(), set()) - later
+            later |= new
+            waiting += new
+        return sum(n for (called, fed), n in self._failures.items() if name not in called and fed.isdisjoint(later))
+
     def summaries(self, *, labelled: bool = True) -> tuple[OperatorSummary, ...]:
         return tuple(self._summary(name, labelled) for name in self._order)
 
     def _summary(self, name: str, labelled: bool) -> OperatorSummary:
         operator = self._operators[name]
-        unreached = 0 if operator.kind == UNTRACED else self._failed - operator.calls_in_failures
+        unreached = 0 if operator.kind == UNTRACED else self._unreached(name)
         n = (len(operator.scores) or operator.calls) + unreached
         means = [math.fsum(values) / n for values in zip(*operator.scores, strict=True)]
         some = f", in {queries(operator.effects)}" if operator.effects < self._answered else ""

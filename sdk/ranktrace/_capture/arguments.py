@@ -125,7 +125,7 @@ def sort_arguments(call: ActiveCall, bound: dict[str, Any]) -> dict[str, Any]:
                     taps[name] = lists[name][0].value
         elif found := _lists_in(call, name, value, bool(lists)):
             lists[name] = found
-            if spec.inputs is None and not _surely_input(call, name, found):
+            if spec.inputs is None and not (_surely_input(call, name, found) or _is_lookup(call, bound, found)):
                 doubtful.append(name)
     if doubtful:
         # Allow-lists, corpora and chat histories look like candidates too. Only one can be the input: the likeliest.
@@ -275,6 +275,17 @@ def _surely_input(call: ActiveCall, name: str, found: list[Received]) -> bool:
     if shape.endswith(":id") or not ranking.ids:
         return bool(ranking.ids) and search.has_output(ranking.ids)
     return _likelihood(search, found[0])[0] == 1
+
+
+def _is_lookup(call: ActiveCall, bound: Mapping[str, Any], found: list[Received]) -> bool:
+    """Whether a retriever is given no query, but ids that the search has found or the parents of those."""
+    search, snapshot = call.search, found[0].snapshot
+    if call.spec.kind != "retrieve" or snapshot is None or not snapshot[0].ids:
+        return False
+    if any(names_query(name) or (type(value) is str and value == search.query) for name, value in bound.items()):
+        return False
+    known = {identifier for each in search.calls if each.seen for identifier in each.seen.ids}
+    return known.union(search.parents.copy().values()).issuperset(snapshot[0].ids)
 
 
 def _likelihood(search: ActiveSearch, received: Received) -> tuple[float, bool]:

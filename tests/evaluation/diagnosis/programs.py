@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 DOCUMENTS = [f"d{n}" for n in range(14)]
-GLUE = ("slice", "slice", "filter", "sort", "dedupe")
+GLUE = ("slice", "slice", "page", "filter", "sort", "dedupe")
 OPERATORS = ("acl", "rerank", "top", "scorer", "flaky")
 
 
@@ -41,6 +41,8 @@ def draw(chance):
     program = tree(chance.choice([1, 1, 2]))
     if chunked:
         program = stages((chance.choice(["parents", "to_parents"]), program, 0), 0)
+    if chance.random() < 0.25:
+        program = stages(("fatal", program, 0), 0)
     return program, chunked
 
 
@@ -96,11 +98,12 @@ class Search:
         self.program, self.chunked, self.operator = program, chunked, operator
         self.chance = random.Random(seed)
         self.steps, self.calls, self.places = [], Counter(), Counter()
-        self.given, self.last = [], None
+        self.given, self.last, self.crashed = [], None, False
         self.ambiguous = False
         """Another program could have left the same record, with a drop in another piece of untraced code."""
 
     def __call__(self, query):
+        self.last = Flow([])
         self.last = self.settled(self.run(self.program), "before the result")
         return self.last.hits
 
@@ -214,6 +217,7 @@ class Search:
 
         glue = {
             "slice": lambda hits: hits[:n],
+            "page": lambda hits: hits[1:n],
             "filter": allowed,
             "sort": lambda hits: sorted(hits, key=lambda hit: -hit["score"]),
             "dedupe": distinct,
@@ -225,6 +229,7 @@ class Search:
             "top": ("select", lambda _, hits: hits[:n]),
             "to_parents": ("expand" if len(flow.sources) % 2 else "select", lambda _, hits: parents(hits)),
             "flaky": ("rerank", flaky),
+            "fatal": ("rerank", flaky),
         }
         if kind in glue:
             return Flow(glue[kind](flow.hits), flow.sources)
@@ -240,10 +245,26 @@ class Search:
             return Flow(hits, made.sources)
         flows = [flow]
         made = self.call(operators[kind][0], kind, flows, operators[kind][1])
+        if kind == "fatal" and made.sources[0].failed:
+            self.crashed = True
+            raise RuntimeError
         return flows[0] if made.sources[0].failed else made
+
+    def follows_fatal(self, label):
+        labels = [step.label for step in self.steps]
+        return "fatal" in labels and label in labels[labels.index("fatal") + 1 :]
+
+    def beside(self, step, doc):
+        """Whether a step that did not feed this one had the document."""
+        above = [step]
+        for each in above:
+            above += each.sources
+        return any(doc in other.ranks or doc in other.entered for other in self.steps if other not in above)
 
     def fate(self, doc, k):
         """The cause, and the step that it names."""
+        if self.crashed:
+            return "error", None
         if doc in (final := documents(self.last.hits)):
             return "delivered" if final.index(doc) < k else "below_k", None
         if droppers := [step for step in self.steps if doc in step.dropped]:

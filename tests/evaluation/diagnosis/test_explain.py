@@ -397,3 +397,70 @@ def test_one_document_is_followed_through_code_that_maps_every_chunk_by_its_key(
     result = explained(lambda q: [chunks(q)[0][0]], "z", aliases={"a#1": "a", "a#2": "a", "b#1": "b"}, doc=doc)
     assert result.documents[0].cause == cause
     assert result.operators[-1].did == "mapped the chunks of chunks to their documents and kept the first 1"
+
+
+def test_a_batch_of_which_nothing_is_kept_went_where_the_other_batches_did():
+    letters = lane("letters", "abcdef")
+    score = rt.operator("rerank", name="score")(lambda hits: [(hit, float(ord(hit))) for hit in hits[::-1]])
+
+    def search(q):
+        hits = letters(q)
+        return sorted((hit for start in (0, 2, 4) for hit in score(hits[start : start + 2])), reverse=True)[:3]
+
+    result = explained(search, "ab")
+    assert blame(result) == dict.fromkeys("ab", "untraced code before the result")
+    assert [each.did for each in result.operators if each.did][:3] == [
+        "kept the first 2 of letters",
+        "kept 2 of letters from rank 3",
+        "kept 2 of letters from rank 5",
+    ]
+
+
+@rt.operator("retrieve")
+def passages(query):
+    return [{"id": f"p{n}", "parent_id": parent} for n, parent in enumerate("abac")]
+
+
+@rt.operator("retrieve")
+def fetch(ids):
+    return [{"id": id} for id in ids if id != "b"]
+
+
+@pytest.mark.parametrize(
+    ("search", "did"),
+    [
+        (lambda q: fetch(left(q)[:2]), "kept the first 2 of left"),
+        (
+            lambda q: fetch([hit["parent_id"] for hit in passages(q)[:2]]),
+            "mapped the chunks of passages to their documents and kept the first 2",
+        ),
+    ],
+)
+def test_a_retriever_that_looks_up_earlier_hits_by_id_was_given_them(search, did):
+    result = explained(search, "abc")
+    assert blame(result) == {"b": "fetch", "c": "untraced code before fetch"}
+    assert [each.did for each in result.operators if each.did] == [did]
+
+
+def test_ids_that_only_narrow_a_query_are_no_input():
+    within = rt.operator("retrieve", name="within")(lambda query, among: ["z"])
+    assert not operator(explained(lambda q: merge(left(q), within(q, ["a"])), "a"), "within").inputs
+
+
+@rt.operator("fuse")
+def first_of_each(*lanes):
+    return [hits[0] for hits in lanes]
+
+
+@pytest.mark.parametrize(
+    ("search", "relevant", "cause"),
+    [
+        (lambda q: [hit["parent_id"] for hit in passages(q)], "b", "replaced"),
+        (lambda q: [hit["parent_id"] for hit in passages(q)], ["p1"], "dropped"),
+        (lambda q: first_of_each(passages(q), lane("titles", "b")(q)), "b", "dropped"),
+    ],
+)
+def test_a_chunk_that_gave_way_to_its_parent_is_dropped_only_if_it_is_what_was_judged(search, relevant, cause):
+    [chunk] = explained(search, relevant, doc="p1").documents
+    assert chunk.cause == cause
+    assert ("replaced by its parent" in chunk.account) == (chunk.operator != "first_of_each")

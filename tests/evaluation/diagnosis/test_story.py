@@ -18,7 +18,7 @@ from ranktrace_evaluation.metrics import Judgments
 from ranktrace_evaluation.reports.run_summary import summary_of
 from ranktrace_evaluation.runs import JudgedQuery
 from tests.evaluation.diagnosis.programs import DOCUMENTS, Search, Step, documents, draw, ids
-from tests.evaluation.diagnosis.test_explain import record
+from tests.evaluation.diagnosis.test_explain import lane, left, record, right
 
 PROGRAMS = int(os.environ.get("RANKTRACE_TEST_PROGRAMS", "120"))
 K = 3
@@ -42,8 +42,9 @@ def searches(seed):
     for n in range(4):
         search = Search(program, chunked, f"{seed}/{n}", rt.operator)
         trace = record(lambda query, search=search: search(query))
-        assert trace.root.error is None
-        yield search, by_parent(JudgedQuery(f"q{n}", trace, Judgments(dict.fromkeys(sorted(RELEVANT), 1))))
+        assert bool(trace.root.error) == search.crashed
+        judgments = Judgments(dict.fromkeys(sorted(RELEVANT), 1))
+        yield search, by_parent(JudgedQuery(f"q{n}", trace, judgments, error=trace.root.error))
 
 
 def summary(queries):
@@ -94,7 +95,7 @@ def check_explanation(search, query):
 
 def check_sentence(did, step):
     assert all(source.label in did for source in step.sources), did
-    if slices := re.fullmatch(r"joined (.*the first \d+ of .*|.* from rank .*)", did):
+    if slices := re.fullmatch(r"(?:joined|kept(?= \d)) (.*the first \d+ of .*|.* from rank .*)", did):
         # The sentence is a recipe, which must give the list.
         lists = {source.label: ids(source.hits) for source in step.sources}
         labels = "|".join(map(re.escape, sorted(lists, key=len, reverse=True)))
@@ -125,9 +126,15 @@ def check_report(done, run):
     for operator in operators:
         if (calls := steps[operator.name])[0].traced:
             sizes = [len(step.hits) for step in calls if not step.failed]
-            assert operator.n == len(calls)
+            # All but the operators after the fatal one have run, or been skipped, by the time that it raises.
+            late = any(search.follows_fatal(operator.name) for search, _ in done)
+            called = [any(step.label == operator.name for step in search.steps) for search, _ in done]
+            n = sum(was or (late and search.crashed) for was, (search, _) in zip(called, done, strict=True))
+            assert operator.n == n
             assert operator.candidates == (pytest.approx(mean(sizes)) if sizes else None)
-            assert operator.recall == pytest.approx(mean(len(relevant_ranks(step)) for step in calls) / len(RELEVANT))
+            assert operator.recall == pytest.approx(
+                sum(len(relevant_ranks(step)) for step in calls) / n / len(RELEVANT)
+            )
     assert sum(each.unknown for each in operators) == causes["error"]
     assert run.evaluation.metrics[f"recall@{K}"] == pytest.approx(causes["delivered"] / len(RELEVANT) / len(done))
     assert (run.delivered, run.evaluation.below_k) == (causes.pop("delivered", 0), causes["below_k"])
@@ -149,11 +156,14 @@ def check_graph(done, run):
             carried = {(source.label, step.label): len(relevant_ranks(source)) for source in step.sources}
             entered, lost = RELEVANT & step.entered, [label for _, label in fates.values()].count(step.label)
             links.update(carried)
+            # Where a search crashed, what a step dropped is not lost, and may still have been in another lane.
+            gone = {doc for doc in RELEVANT & step.dropped if search.crashed and not search.beside(step, doc)}
             boxes[step.label].update(
                 found=len(relevant_ranks(step).keys() - entered),
                 twice=sum(carried.values()) - len(entered),
                 lost=lost,
-                elsewhere=len(RELEVANT & step.dropped) - lost,
+                elsewhere=len(RELEVANT & step.dropped) - lost - len(gone),
+                others=len(gone),
                 stranded=len(entered) * step.failed,
                 failed=int(step.failed),
             )
@@ -199,3 +209,17 @@ def test_every_count_equals_the_program_s_own():
             error.add_note(f"seed {seed}: {done[0][0].program}")
             raise
     assert ambiguous[False] > 10 * ambiguous[True]
+
+
+@pytest.mark.parametrize(
+    ("code", "did"),
+    [
+        (lambda q, n: left(q)[: 2 * n], "kept at most the first 2 of left"),
+        (lambda q, n: (lane("some", "ab"[n:])(q) + right(q))[:4], "joined some and right, and kept the first 4"),
+        (lambda q, n: lane("some", "ab"[n:])(q) + right(q)[:2], "joined some and the first 2 of right"),
+    ],
+)
+def test_a_step_is_told_in_words_that_fit_every_query(code, did):
+    traces = [record(lambda query, n=n: code(query, n)) for n in (0, 1)]
+    run = summary([JudgedQuery(str(n), trace, Judgments({"a": 1})) for n, trace in enumerate(traces)])
+    assert run.evaluation.operators[-1].did == did
