@@ -10,6 +10,7 @@ from ranktrace._capture.decorators import traced_operator
 from ranktrace._capture.finalize import given_query
 from ranktrace._capture.positions import POSITIONS, SCORES, TEXTS
 from ranktrace._capture.recorder import admit
+from ranktrace._capture.replies import answer_in
 from ranktrace._capture.search import (
     ActiveCall,
     ActiveSearch,

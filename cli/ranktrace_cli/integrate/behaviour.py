@@ -21,6 +21,7 @@ class Behaviour:
     takes_text: bool = False
     takes_batch: bool = False
     returns: str = "nothing"
+    replies: bool = False
     given: tuple[int, ...] = ()
     """The lengths of the candidate lists that it took."""
     returned: int | None = None
@@ -98,6 +99,7 @@ def _add_search(calls: Sequence[WatchedCall], found: dict[str, Behaviour]) -> No
             found[caller].below.add(call.function)
             if caller == call.callers[-1] and call.function not in found[caller].callees:
                 found[caller].callees.append(call.function)
+        behaviour.replies |= call.replies
         behaviour.takes_text |= call.takes_text
         behaviour.takes_batch |= call.takes_batch
         behaviour.blind &= not flow.ids

@@ -315,7 +315,8 @@ class Planner:
         reason = f"it is the innermost function that runs {'all ' if len(steps) > 1 else ''}its operators"
         generates = any(self._kind(step) == "generate" for step in steps)
         if seen and seen.returns != "stream" and not seen.empty:
-            readable = seen.returned is not None or generates
+            # An answer has the last list before it as its ranking.
+            readable = seen.returned is not None or generates or (seen.replies and not seen.blind)
             return Guess(None, "high", f"{reason}; it was watched", None if readable else _NO_RANKING, seen.place)
         place = "" if generates else self._place(function)
         response = any(

@@ -28,6 +28,7 @@ from ranktrace.internal import (
     Settings,
     Trace,
     UnreadableError,
+    answer_in,
     candidate,
     context,
     encode_request,
@@ -162,6 +163,8 @@ class WatchedCall:
     sizes: list[int] = field(default_factory=list)
     """The length of each list of records or passages that it was given."""
     answer: Answer | None = None
+    replies: bool = False
+    """It returned an answer in words, alone or in a response."""
     returns: str = "nothing"
     """`nothing`, `text`, `objects` for a list of unknown ones, `stream` for one that was not read, or `other`."""
 
@@ -288,7 +291,7 @@ class _Watcher:
         if code.co_flags & inspect.CO_ASYNC_GENERATOR or isinstance(value, Iterator) or inspect.isawaitable(value):
             call.seen.returns = "stream"
         elif value is not None:
-            call.seen.returns = _return_kind(value)
+            call.seen.returns, call.seen.replies = _return_kind(value), answer_in(value) is not None
             call.seen.outputs = [*map(self._query.marked, _returned(value))]
             # A function that passes an answer on has the same one.
             if id(value) not in self._answers and (answer := _answer(value, call.seen)):

@@ -211,6 +211,11 @@ def _gap(operator: PlannedOperator, node: Node, graph: Graph) -> str | None:
         return (
             "returns a list that does not reach the result. Keep ids the same throughout, or take it out of the plan."
         )
+    if node.unsure:
+        return (
+            "has candidates that cannot all be followed, as their ids change or are not their own. "
+            "Give the hits their documents' ids, or a `parent_id`, from the retrievers on."
+        )
     return None
 
 

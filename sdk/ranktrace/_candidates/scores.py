@@ -39,6 +39,9 @@ _COMPUTED = re.compile(r"(bm25|rank|distance|similarity|score)\w*\(|<[-=#]>|^(\?
 """What a database calls a column that was computed and given no name."""
 _LATEST, _LATER, _KNOWN, _OTHER = range(4)
 _REMEMBERED = 64
+_DISTANCE: Path = ("_distance",)
+_BACKWARDS = 3
+"""Its place in what `_fit` returns."""
 
 
 def of(item: Any, get: Getter = stored) -> dict[Path, float]:
@@ -199,15 +202,21 @@ def _as_part(keys: tuple[Any, ...], earlier: dict[Any, list[Path | None]]) -> li
 
 def _choose(hits: Sequence[Scores], before: list[Path | None]) -> list[Path | None]:
     """`before` has the field that each hit was last read by, if all were read before."""
-    fits = {}
+    fits, partial = {}, {}
     for path in dict.fromkeys(path for hit in hits for path in hit):
         values = [hit[path] for hit in hits if path in hit]
-        if len(values) == len(hits) and (fit := _fit(path, values)) is not None:
-            fits[path] = fit
+        # A row's column without a name may be NULL, as after an outer join.
+        if (len(values) == len(hits) or path[-1].isdecimal()) and (fit := _fit(path, values)) is not None:
+            (fits if len(values) == len(hits) else partial)[path] = fit
+    fits = fits or partial
     if len(set(before)) == 1 and before[0] in fits:
         return before
     if fits:
-        return [min(fits, key=fits.__getitem__)] * len(hits)
+        best = min(fits, key=fits.__getitem__)
+        # LanceDB puts its distance after the stored columns, one of which may be named `score`.
+        if best == ("score",) and _DISTANCE in fits and not fits[_DISTANCE][_BACKWARDS]:
+            best = _DISTANCE if list(hits[0])[-1] == _DISTANCE else best
+        return [best] * len(hits)
     # Nothing orders it: lanes were joined, or the hits were grouped or diversified.
     return before or [by_name({path: 0 for path in hit if is_known(path)}) for hit in hits]
 

@@ -68,7 +68,13 @@ def read(value: Any, reader: Reader | None = None, get: Getter = stored) -> Snap
         except UnreadableError:
             if len(value) > 1:
                 return None
-    items, container = members(value, reader)
+    return read_members(value, *members(value, reader), reader, get)
+
+
+def read_members(
+    value: Any, items: Sequence[Any] | None, container: str, reader: Reader | None, get: Getter = stored
+) -> Snapshot | None:
+    """For a caller that needs the `members` too, and must not run the reader twice."""
     if items is None:
         return None
     if not items:
@@ -94,24 +100,24 @@ class Stream:
         self._omitted = 0
         self._shape: str | None = "list:"
 
-    def note(self, item: Any) -> None:
+    def note(self, item: Any) -> list[tuple[str, Any]]:
+        """The candidates that the item stands for, each with its id."""
         if len(self._ids) >= MAX_CANDIDATES:
             self._omitted += 1
         elif self._shape is not None:
             try:
-                hits = map(split, _through(self._reader, [item]) if self._reader else [item])
-                pairs = [(identify(document, stored, self._files), found) for document, found in hits]
+                hits = _through(self._reader, [item]) if self._reader else [item]
+                pairs = [(identify(document, stored, self._files), found) for document, found in map(split, hits)]
             except (Exception, Lazy):  # Whatever the reason, the stream is unreadable, and the application goes on.
                 self._shape = None
-                return
+                return []
             if not self._ids:
                 self._shape = f"list:{item_shape(item)}"
             for identifier, score in pairs:
                 self._scores.append(score)
                 self._ids.append(identifier)
-
-    def latest(self) -> str | None:
-        return self._ids[-1] if self._ids and self._shape and not self._omitted else None
+            return [(pair[0], hit) for pair, hit in zip(pairs, hits, strict=True)]
+        return []
 
     def snapshot(self) -> Snapshot | None:
         ids = list(self._ids)

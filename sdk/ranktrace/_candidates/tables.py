@@ -66,10 +66,12 @@ _EMPTY = ((0,), (1, 0))
 
 def series(array: Any) -> list[tuple[Any, Any]] | None:
     """The ids and scores of a pandas Series that has the ids in its index."""
-    if not defines(type(array), "iloc") or getattr(array.dtype, "kind", "") not in ("f", "i") or not _has_ids(array):
+    if not defines(type(array), "iloc") or getattr(array.dtype, "kind", "") not in ("f", "i"):
         return None
     # Whole numbers may be the ids themselves, in a column taken from a frame.
-    if array.dtype.kind == "i" and array.name != "count" and not scores.is_name(str(array.name or "score")):
+    if array.name != "count" and not (
+        _has_ids(array) and (array.dtype.kind == "f" or scores.is_name(str(array.name or "score")))
+    ):
         return None
     return list(zip(array.index.tolist(), array.tolist(), strict=True))
 

@@ -40,8 +40,11 @@ def choose(search: ActiveSearch, calls: Sequence[ActiveCall]) -> ActiveCall | No
     root = search.root
     if root.result and root.result.source and calls and root.result.source is calls[-1] and not search.reported:
         return None
+    calls = _until_answer(calls, root)
     answer = _closing_generate(calls, root)
     given = [search.reported] if search.reported else answer.lists if answer else []
+    if answer and not search.reported and (whole := _read_in_parts(answer, calls)):
+        answer, given = None, [whole]
     if root.error is not None:
         return None
     if not given and not (given := _before_answer(search, calls)):
@@ -81,6 +84,11 @@ def _as_it_stands(search: ActiveSearch, calls: Sequence[ActiveCall]) -> None:
     if root.seen is None:
         if (body := replies.content(root.value)) is not root.value and (snapshot := read(body)):
             root.value, (root.seen, root.shape) = body, snapshot
+        return
+    if search.sent and root.seen.scores is None and not any(call.seen for call in calls):
+        # With no list before them, as when a route skips retrieval, an answer's pieces are still no hits.
+        if any(_is_piece(item) for item in search.sent.items()):
+            root.seen = None
         return
     words = root.stream is not None and root.shape == "list:id"
     texts = root.seen.scores is None and all(map(_is_text_id, root.seen.ids))
@@ -137,7 +145,13 @@ def _is_token(item: Any, known: set[str]) -> bool:
         return replies.is_message(item) or replies.answer_in(item) is not None
     if identifier in known:
         return False
-    return replies.is_message(item) or (identifier.startswith("text:") and not is_passage(contents(item)[0] or ""))
+    return _is_piece(item) or (identifier.startswith("text:") and not is_passage(contents(item)[0] or ""))
+
+
+def _is_piece(item: Any) -> bool:
+    """Whether a record holds a piece of an answer. It may have an id: the answer's, or its own number."""
+    text = contents(item)[0] or ""
+    return replies.is_message(item) or (text != text.strip() and len(text.split()) < 3)
 
 
 def _before_answer(search: ActiveSearch, calls: Sequence[ActiveCall]) -> list[Received]:
@@ -202,6 +216,28 @@ def _warn_unknown(root: ActiveCall) -> None:
     problem = f"ranktrace cannot tell which list is the ranking of {root.name}."
     remedy = "Give it a candidates= function, or pass the hits to its generate operator."
     _health.warn_once(("ranking", root.name), f"{problem} {remedy}")
+
+
+def _until_answer(calls: Sequence[ActiveCall], root: ActiveCall) -> Sequence[ActiveCall]:
+    """A list that came after the answer, such as related reading, is not what the answer was made from."""
+    if type(root.value) is str:
+        for place in range(len(calls) - 1, 0, -1):
+            if (call := calls[place]).spec.kind == "generate" and call.text == root.value and call.parent is root:
+                return calls[: place + 1] if any(each.lists_out for each in calls[:place]) else calls
+    return calls
+
+
+def _read_in_parts(answer: ActiveCall, calls: Sequence[ActiveCall]) -> Received | None:
+    """All that a generator was given, if it was called for one part of a list after another."""
+    parts = [given.snapshot for call in calls if call.spec is answer.spec for given in call.lists]
+    if len(parts) == len(answer.lists):
+        return None
+    ids = [id for part in parts if part for id in part[0].ids]
+    wanted = set(ids)
+    whole = next((call.seen for call in reversed(calls) if call.seen and wanted.issubset(call.seen.ids)), None)
+    if whole is None or len(wanted) < len(ids) or None in parts:
+        return None
+    return Received("return", None, (picked(whole, [n for n, id in enumerate(whole.ids) if id in wanted]), "list:id"))
 
 
 def _closing_generate(calls: Sequence[ActiveCall], root: ActiveCall) -> ActiveCall | None:

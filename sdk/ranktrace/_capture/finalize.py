@@ -7,7 +7,7 @@ from itertools import islice
 from operator import attrgetter
 
 from ranktrace._capture import arguments as _arguments
-from ranktrace._capture import final_ranking, positions, spans
+from ranktrace._capture import final_ranking, new_ids, positions, spans
 from ranktrace._capture.arguments import Held
 from ranktrace._capture.document_text import follows_candidates, may_quote
 from ranktrace._capture.search import ActiveCall, ActiveSearch, Received
@@ -50,6 +50,7 @@ class _CallBuilder:
         self._active = _in_order(search)
         self._built: list[Call] = []
         positions.confirm(search, self._active)
+        new_ids.follow(search, self._active)
         for call in self._active:
             # Nearly every call shows at once that it returns some of what it was given.
             if (output := call.seen and call.seen.ids) and call.lists and call.spec.kind in positions.SELECTING_KINDS:

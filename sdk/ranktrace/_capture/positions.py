@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 from ranktrace import _health
 from ranktrace._candidates import scores, shapes
 from ranktrace._candidates.attributes import Lazy, is_a, stored
 from ranktrace._candidates.fields import contents, id_from_text, is_id, is_score
+from ranktrace._candidates.records import at, held
 from ranktrace._capture.search import ActiveCall, ActiveSearch, Received
 from ranktrace._lineage import Ranking
 
@@ -182,7 +184,7 @@ def readings(call: ActiveCall, value: Any, read: Ranking | None) -> Readings | N
         found_lists.append(Ranking(ids, list(map(float, keys))))
     if not found_lists or (field and not _texts_agree(items, found_lists[0].ids, given)):
         return ([], POSITIONS, False) if field and not own else None
-    different = [each for at, each in enumerate(found_lists) if each not in found_lists[:at]]
+    different = [each for place, each in enumerate(found_lists) if each not in found_lists[:place]]
     sure = len(different) == 1 and (field is not None or numbers or 0 in keys)
     return different, SCORES if numbers and len(found_lists) == 1 and found_lists[0].ids is ids else POSITIONS, sure
 
@@ -245,9 +247,38 @@ def derived_from(search: ActiveSearch, name: str, value: Any) -> Received | None
 
 
 def _read_again(call: ActiveCall, value: Any) -> Readings | None:
-    snapshot = shapes.read(value, call.asked or call.spec.reader)
+    reader = call.asked or call.spec.reader
+    snapshot = shapes.read(value, reader) if reader is None or value is call.value else _read_part(call, value, reader)
     found = readings(call, value, snapshot and snapshot[0]) if may_lack_ids(call, snapshot and snapshot[0]) else None
     return found or (([snapshot[0]], call.shape, True) if snapshot and call.asked else None)
+
+
+def _read_part(call: ActiveCall, part: Any, reader: shapes.Reader) -> shapes.Snapshot | None:
+    """A reader was written for the whole answer, which may be a batch that holds the list."""
+    known = _pairs(call.seen) if call.seen else set()
+    for value in (part, [part]):
+        with contextlib.suppress(Exception):
+            snapshot = shapes.read(value, reader)
+            if snapshot and (not call.asked or _pairs(snapshot[0]) <= known):
+                return snapshot
+    return None
+
+
+def _pairs(ranking: Ranking) -> set[tuple[str, float | None]]:
+    return set(zip(ranking.ids, ranking.scores or repeat(None), strict=False))
+
+
+def holds_other_hits(call: ActiveCall, value: Any, output: Ranking) -> bool:
+    """Whether a response whose hits are the input is a state, with the operator's own list under another name."""
+    if not output.ids or not any(given.snapshot and given.snapshot[0].ids == output.ids for given in call.lists):
+        return False
+    lists = (at(value, (name,)) for name in held(value) if type(name) is str)
+    read = (shapes.read(each) for each in lists if type(each) is list and 0 < len(each) <= len(output.ids))
+    others = [each[0].ids for each in read if each and each[0].ids != output.ids]
+    if found := any(set(ids) <= set(output.ids) for ids in others):
+        problem = f"ranktrace cannot tell which list in the {type(value).__name__} is the output of {call.spec.name}."
+        _health.warn_once(("state", call.spec.name), f"{problem} Give it a candidates= function.")
+    return found
 
 
 def confirm(search: ActiveSearch, calls: Sequence[ActiveCall]) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ranktrace import _health, _settings
@@ -67,7 +67,13 @@ class Recorder(ActiveCall):
                 self.result = as_returned(self, "return", value) or self._receive_result(value)
                 snapshot = self.result.snapshot
             else:
-                snapshot = shapes.read(value, self.asked or reader)
+                if (own := self.asked or reader) is None:
+                    snapshot = shapes.read(value)
+                else:
+                    items, container = shapes.members(value, own)
+                    snapshot = shapes.read_members(value, items, container, own)
+                    if snapshot and items:
+                        self._note_parents(snapshot[0].ids, items)
                 if self.lists and self.spec.kind in positions.SELECTING_KINDS:
                     snapshot = self._in_terms_of_input(value, snapshot)
                 if self.asked and snapshot and not self.derived:
@@ -82,7 +88,7 @@ class Recorder(ActiveCall):
                 self._keep_parents(value)
                 if search.settings.redactor.wants_documents and not self.derived:
                     self._keep_documents(shapes.members(value, reader)[0] or (), self.seen.ids)
-            elif self.lists_out and type(value) not in SCALARS and not self.derived:
+            elif self.lists_out and (self.parent or type(value) not in SCALARS) and not self.derived:
                 self._warn_unreadable(type(value).__name__)
         except Exception as error:
             _health.capture_failed(error)
@@ -101,6 +107,8 @@ class Recorder(ActiveCall):
             current_frame.reset(token)
 
     def _in_terms_of_input(self, value: Any, snapshot: Snapshot | None) -> Snapshot | None:
+        if snapshot and type(value) is not list and snapshot[1].startswith("response:"):
+            self.unsure = self.unsure or positions.holds_other_hits(self, value, snapshot[0])
         if snapshot and self.search.memory and self.spec.kind == "rerank":
             snapshot = positions.with_added_scores(self, snapshot)
         read = snapshot and snapshot[0]
@@ -122,9 +130,11 @@ class Recorder(ActiveCall):
         given = self.lists[0].snapshot if self.lists and self.spec.kind in positions.SELECTING_KINDS else None
         if not self.seen.ids or (self.result and self.result.source) or (given and self.seen.ids[0] in given[0].ids):
             return  # These chunks have been seen.
-        items = value if type(value) is list else shapes.members(value)[0]
-        if items and len(items) == len(self.seen.ids) and (named := parents(items)):
-            positions.keep_parents(self, self.seen.ids, named)
+        self._note_parents(self.seen.ids, (value if type(value) is list else shapes.members(value)[0]) or ())
+
+    def _note_parents(self, ids: list[str], items: Sequence[Any]) -> None:
+        if len(items) == len(ids) and (named := parents(items)):
+            positions.keep_parents(self, ids, named)
 
     def _warn_unreadable(self, shape: str) -> None:
         search = self.search
@@ -145,10 +155,10 @@ class Recorder(ActiveCall):
             self.search.note_sent(item)
         if self.lists_out:
             self.stream = self.stream or Stream(self.spec.reader)
-            self.stream.note(item)
-            if (identifier := self.stream.latest()) is not None:
+            for identifier, hit in self.stream.note(item):
                 try:
-                    if (named := parents([item])) and named[0] and named[0] != identifier:
+                    named = parents([hit]) or (None if hit is item else parents([item]))
+                    if named and named[0] and named[0] != identifier:
                         self.search.parents[identifier] = named[0]
                     if self.search.settings.redactor.wants_documents:
                         self._keep_documents([item], [identifier])

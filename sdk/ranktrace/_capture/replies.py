@@ -56,6 +56,8 @@ def content(value: Any) -> Any:
     own = own_attributes(value) if defines(type(value), "__dict__") else {}
     if "raw_headers" in own and type(own.get("body")) is bytes and own.get("status_code") == 200:
         value = own["body"]
+    elif own.get("_status_code") == 200 and type(body := own.get("response")) is list and len(body) == 1:
+        value = body[0]  # Flask's.
     return parsed(value)
 
 

@@ -183,8 +183,33 @@ def test_a_watched_fusion_is_certain_whatever_its_name():
     assert {each["name"]: each["confidence"] for each in planned(BATCHES).operators}["mixer"] == "high"
 
 
-def test_verify_names_the_operator_that_changes_the_ids():
+def test_rows_whose_scores_show_their_documents_are_connected():
     planned(ROWS)
+    apply(Project.at("."))
+    result = verify(Project.at("."), PROBE)
+    assert result.ready and not result.untraced
+
+
+def test_verify_names_an_operator_that_can_be_followed_only_in_part():
+    planned(ROWS.replace("(4, 1.41421)", "(4, 1.41421), (2, 1.41421)"))
+    apply(Project.at("."))
+    assert [problem.split()[0] for problem in verify(Project.at("."), PROBE).problems] == ["lookup"]
+
+
+@pytest.mark.parametrize("reply", ["llm(prompt)", '{"answer": llm(prompt)}'])
+def test_a_pipeline_that_ends_in_a_prompt_needs_no_question(reply):
+    preview = planned(
+        'def bm25(query): return [("a", 2.0), ("b", 1.0)]\n'
+        'def llm(prompt): return "It is so."\n'
+        f"def search(query):\n    prompt = str(bm25(query))\n    return {reply}\n"
+    )
+    assert not preview.unresolved
+    apply(Project.at("."))
+    assert verify(Project.at("."), PROBE).ready
+
+
+def test_verify_names_the_operator_that_changes_the_ids():
+    planned(ROWS.replace("1.41421", "2.71828"))
     apply(Project.at("."))
     result = verify(Project.at("."), PROBE)
     assert [problem.partition(",")[0] for problem in result.problems] == ["bm25 cannot be followed past lookup"]

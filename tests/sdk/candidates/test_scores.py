@@ -3,6 +3,7 @@
 import random
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 
 import ranktrace as rt
@@ -84,3 +85,18 @@ def test_a_filter_keeps_the_scores_of_its_input(seed):
     whole, part = (searches[0].operators[name].scores for name in ("find", "keep"))
     assert not ordered or whole == [hit[names[0]] for hit in found]
     assert part == (whole and [whole[place] for place in kept])
+
+
+def test_a_stored_score_before_lancedb_s_distance_is_not_the_hit_s():
+    stored = [{"id": "a", "score": 4.5, "_distance": 0.25}, {"id": "b", "score": 4.0, "_distance": 0.5}]
+    added = [{"id": hit["id"], "_distance": hit["_distance"], "score": hit["score"]} for hit in stored]
+    assert (read(stored)[0].scores, read(added)[0].scores) == ([0.25, 0.5], [4.5, 4.0])
+
+
+def test_a_null_in_a_row_leaves_the_other_rows_their_scores():
+    rows = [("a", "coral reefs", 0.9), ("b", "the sea", 0.5), ("c", "small fish", None)]
+    assert read(rows)[0][:2] == (["a", "b", "c"], [0.9, 0.5, None])
+
+
+def test_counts_of_numbered_ids_are_their_scores():
+    assert read(pd.Series([7, 4, 7]).value_counts())[0][:2] == (["7", "4"], [2, 1])

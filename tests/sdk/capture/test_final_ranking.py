@@ -213,3 +213,46 @@ def test_an_answer_that_no_operator_made(traces, reply, expected):
 def test_the_last_of_two_lanes_is_not_the_ranking(second_query, expected):
     other = rt.operator("retrieve", name="other")(lambda query: [STRANGER])
     assert ranking(lambda query: find(query) + other(second_query) and ANSWER) == expected
+
+
+PIECES = {
+    "content": [{"content": token} for token in ("It", " is", " so")],
+    "the answer's id": [{"id": "chat-1", "content": token} for token in ("It", " is", " so")],
+    "numbered": [{"id": number, "text": token} for number, token in enumerate(("It ", "is ", "so"))],
+}
+
+
+@pytest.mark.parametrize("retrieves", [True, False])
+@pytest.mark.parametrize("pieces", PIECES.values(), ids=PIECES)
+def test_an_answer_s_pieces_in_records_are_no_ranking(traces, pieces, retrieves):
+    @rt.pipeline
+    def chat(query):
+        if retrieves:
+            find(query)
+        yield from pieces
+
+    assert list(chat("q")) == pieces
+    assert (traces[0].ranking and traces[0].ranking.ids) == (["a", "b", "c"] if retrieves else None)
+
+
+@pytest.mark.parametrize("given", [lambda hits: hits, lambda hits: "a prompt"])
+def test_a_list_after_the_answer_is_not_its_ranking(given):
+    related = rt.operator("retrieve", name="related")(lambda query: [STRANGER])
+
+    def search(query):
+        answer = generate(query, given(find(query)))
+        related(answer)
+        return answer
+
+    assert ranking(search) == "abc"
+
+
+@pytest.mark.parametrize(("parts", "expected"), [([[B], [A]], "ab"), ([[A, B, C], [B]], "b")])
+def test_a_generator_that_reads_the_hits_in_parts_or_tries_again(parts, expected):
+    assert ranking(lambda query: find(query) and " ".join(generate(query, part) for part in parts)) == expected
+
+
+@pytest.mark.parametrize(("status", "expected"), [(200, "b"), (500, None)])
+def test_hits_in_a_flask_response(status, expected):
+    response = SimpleNamespace(_status_code=status, response=[json.dumps({"hits": [B]}).encode()])
+    assert ranking(lambda query: find(query) and response) == expected

@@ -228,3 +228,18 @@ def test_a_field_that_the_hits_came_with_is_not_the_reranker_s(traces):
     rerank = rt.operator("rerank", name="rerank")(lambda hits: [dict(hit) for hit in hits])
     rt.pipeline(lambda query: rerank(rated(query)))("q")
     assert calls(traces[0])["rerank"].output.scores == [3.0, 2.0, 1.0]
+
+
+@pytest.mark.parametrize(("field", "complete"), [("hits", True), ("reranked", False)])
+def test_a_state_that_keeps_the_input_beside_the_output(traces, field, complete):
+    rerank = rt.operator("rerank")(lambda state: state | {field: state["hits"][:0:-1]})
+    rt.pipeline(lambda query: rerank({"hits": find(query)})[field])("q")
+    assert traces[0].complete is complete
+
+
+def test_an_operator_that_returns_no_list_is_named(traces, caplog):
+    in_place = rt.operator("rerank", name="in_place")(lambda hits: hits.reverse())
+    with caplog.at_level(logging.WARNING):
+        _health._warned.clear()
+        rt.pipeline(lambda query: in_place(hits := find(query)) or hits)("q")
+    assert "in_place" in caplog.text and not traces[0].complete

@@ -1,0 +1,122 @@
+"""Candidates that get other ids on the way, as when an index's row numbers are looked up in a database.
+
+Their scores show which is which. Each new id is then recorded as the parent of the old.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+
+from ranktrace import _health
+from ranktrace._capture.positions import SELECTING_KINDS, are_related
+from ranktrace._capture.search import ActiveCall, ActiveSearch
+from ranktrace._lineage import Ranking
+from ranktrace.rules import joined
+
+_Link = tuple[Ranking, Ranking, ActiveCall]
+"""A list under its old ids and under its new, and the call at which they change."""
+
+
+def follow(search: ActiveSearch, calls: Sequence[ActiveCall]) -> None:
+    """`calls` are in the order they finished. Nearly every list shows by its first id that it has no new ones."""
+    root = search.root
+    links: list[_Link] = []
+    for call in calls:
+        for given in call.lists:
+            if given.source is None and given.snapshot:
+                links += _between(search, calls, given.snapshot[0], call.ready)
+        if not call.seen or not call.seen.ids:
+            continue
+        if call.lists and (call.spec.kind == "expand" or call.spec.kind in SELECTING_KINDS):
+            first = call.lists[0].snapshot
+            if call.spec.kind == "expand" or (first and call.seen.ids[0] not in first[0].ids):
+                links += _within(search, call, call.seen)
+        elif not call.lists and (outer := call.parent) is not root and outer and outer.seen and not outer.lists:
+            links += [(call.seen, outer.seen, outer)] if _is_renamed(search, call.seen, outer.seen) else []
+    if root.seen and not (root.result and root.result.source):
+        links += _between(search, calls, root.seen, math.inf)
+    if links:
+        _record(search, calls, links)
+
+
+def _between(search: ActiveSearch, calls: Sequence[ActiveCall], new: Ranking, time: float) -> list[_Link]:
+    """For a list that code between the operators made."""
+    if not new.scores:
+        return []
+    earlier = [(call.seen, new, call) for call in reversed(calls) if call.seen and call.done < time]
+    if any(new.ids[0] in link[0].ids for link in earlier):
+        return []
+    return [link for link in earlier if _is_renamed(search, link[0], new)][:1]
+
+
+def _within(search: ActiveSearch, call: ActiveCall, new: Ranking) -> list[_Link]:
+    old = joined([given.snapshot[0] for given in call.lists if given.snapshot] or [Ranking([])])
+    expands = call.spec.kind == "expand"
+    if (expands or new.ids[0] not in old.ids) and _is_renamed(search, old, new):
+        return [(old, new, call)]
+    # With no scores to go by, row numbers that become names are still no new candidates.
+    rows = expands and len(new.ids) <= len(old.ids) and _are_numbers(old.ids) and not any(map(str.isdecimal, new.ids))
+    if rows and not are_related(search, old.ids, new.ids):
+        _give_up(call)
+    return []
+
+
+def _is_renamed(search: ActiveSearch, old: Ranking, new: Ranking) -> bool:
+    """Whether `new` has scores of `old` under other ids, which are not those of the parents that they name."""
+    if not (old.scores and new.scores) or new.scores[0] not in old.scores or None in new.scores:
+        return False
+    if (new.ids[0], new.scores[0]) in zip(old.ids, old.scores, strict=True):
+        return False
+    counts = Counter(old.scores)
+    if not Counter(new.scores) <= counts or _may_be_ranks([score for score in counts if score is not None]):
+        return False
+    if set(old.ids).isdisjoint(new.ids):
+        return not are_related(search, old.ids, new.ids)
+    # A row's number may be another document's id.
+    return _are_numbers(old.ids) and _are_numbers(new.ids) and search.parents.keys().isdisjoint(old.ids)
+
+
+def _record(search: ActiveSearch, calls: Sequence[ActiveCall], links: list[_Link]) -> None:
+    """A call is unsure unless every old id can be followed: one that was dropped before may have been any document."""
+    names: dict[str, set[str]] = {}
+    for old, new, _ in links:
+        counts, by_score = Counter(old.scores), dict(zip(new.scores or (), new.ids, strict=True))
+        for id, score in zip(old.ids, old.scores or (), strict=True):
+            if counts[score] == 1 and score in by_score:
+                names.setdefault(id, set()).add(by_score[score])
+    # Two indexes number their rows alike, so one id may stand for two documents.
+    taken = {id for _, new, _ in links for id in new.ids}.union(search.parents)
+    parents = {id: min(found) for id, found in names.items() if len(found) == 1 and id not in taken}
+    for old, new, call in links:
+        rows = set(old.ids)
+        rows.update(*[each.seen.ids for each in calls if each.seen and not rows.isdisjoint(each.seen.ids)])
+        if not (sure := rows <= parents.keys()):
+            _give_up(call)
+        if sure or not _are_numbers(new.ids):
+            search.parents.update((id, parents[id]) for id in old.ids if id in parents)
+
+
+def _are_numbers(ids: list[str]) -> bool:
+    return all(map(str.isdecimal, ids))
+
+
+def _may_be_ranks(scores: list[float]) -> bool:
+    """Scores such as `1 / rank` or `1 - rank / 10` are the same in lists that have nothing to do with each other."""
+    if all(_is_whole(score) or _is_whole(1 / score) for score in scores):
+        return True
+    steps = [first - second for first, second in pairwise(scores)]
+    return all(math.isclose(step, steps[0]) for step in steps) if len(steps) > 1 else scores[0] == 1
+
+
+def _is_whole(number: float) -> bool:
+    return round(number, 9) % 1 == 0
+
+
+def _give_up(call: ActiveCall) -> None:
+    call.unsure = True
+    problem = f"ranktrace cannot follow every candidate at {call.spec.name}, where they get other ids."
+    remedy = "Give the hits their documents' ids, or a parent_id, from the retrievers on."
+    _health.warn_once(("new ids", call.spec.name), f"{problem} {remedy}")
