@@ -202,7 +202,8 @@ def _as_part(keys: tuple[Any, ...], earlier: dict[Any, list[Path | None]]) -> li
 
 def _choose(hits: Sequence[Scores], before: list[Path | None]) -> list[Path | None]:
     """`before` has the field that each hit was last read by, if all were read before."""
-    fits, partial = {}, {}
+    fits: dict[Path, tuple[Any, ...]] = {}
+    partial: dict[Path, tuple[Any, ...]] = {}
     for path in dict.fromkeys(path for hit in hits for path in hit):
         values = [hit[path] for hit in hits if path in hit]
         # A row's column without a name may be NULL, as after an outer join.

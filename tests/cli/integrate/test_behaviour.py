@@ -209,7 +209,7 @@ def test_a_pipeline_that_ends_in_a_prompt_needs_no_question(reply):
 
 
 def test_verify_names_the_operator_that_changes_the_ids():
-    planned(ROWS.replace("1.41421", "2.71828"))
+    planned(ROWS.replace("(7, 2.71828), (4, 1.41421)", '("seven", 1 / 61), ("four", 1 / 62)'))
     apply(Project.at("."))
     result = verify(Project.at("."), PROBE)
     assert [problem.partition(",")[0] for problem in result.problems] == ["bm25 cannot be followed past lookup"]
