@@ -15,7 +15,6 @@ _GENERAL = {
         "The change sends no search down a branch that no recorded search with the same calls took. "
         "Untraced code that never cut or sorted a list in place would not now."
     ),
-    "reuse": "An operator gives the same result for the same arguments, so repeated calls were reused.",
 }
 
 
@@ -31,6 +30,8 @@ def _assumption(assumption: Assumption, all_facts: Collection[Facts]) -> str:
     kind, name, detail = assumption
     if kind in _GENERAL:
         return _GENERAL[kind]
+    if kind == "reuse":
+        return f"What {name} had already worked out was reused, as searches that were also run in full bore out."
     if kind == "copy":
         return f"{capital(_slot(name, detail))} is a copy that never cut or reordered anything, and would not now."
     if kind == "argument":
@@ -42,7 +43,8 @@ def _assumption(assumption: Assumption, all_facts: Collection[Facts]) -> str:
     texts = {text for facts in all_facts if name in facts.operators for text in facts.operators[name].rules}
     types = " or ".join(sorted({type(rule).__name__ for rule in map(known_rule, texts) if rule}))
     if kind == "stand_in":
-        return f"The code of {name} cannot be given the new value, so its {types} rule ran in its place."
+        rule = next(facts.rule(name) for facts in all_facts if name in facts.operators)
+        return f"The code of {name} cannot be given the new value, so its {type(rule).__name__} rule ran in its place."
     return f"{name} follows its {types} rule beyond the inputs that it was recorded with."
 
 

@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 from ranktrace_evaluation.chunks import with_keys
 from ranktrace_replay.change import Change
 from ranktrace_replay.live.engine import LiveEngine, Observation, not_run
+from ranktrace_replay.live.reuse import ReusePlan
 from ranktrace_replay.offline.engine import ReplayAnswer, refused, replay_trace
 from ranktrace_replay.source import ReplayCase, TraceSource
 
@@ -51,14 +52,15 @@ class ReplayJob(Generic[T]):
             CaseAnswers(case, case.ids, [replay_trace(trace, c, facts, case.learned) for c in self.changes])
         )
 
-    def live(self, engine: LiveEngine, case: ReplayCase, earlier: Observation | None) -> LiveCase[T]:
+    def live(self, engine: LiveEngine, case: ReplayCase, earlier: Observation | None, plan: ReusePlan) -> LiveCase[T]:
         """Nothing is run if there is an `earlier` observation, and nothing is stored."""
-        if earlier is not None or (trace := case.trace) is None:
-            seen, scope = earlier or not_run(self.changes, _NO_TRACE), ""
+        if (trace := case.trace) is None or earlier is not None:
+            seen = earlier or not_run(self.changes, _NO_TRACE)
         else:
-            seen, scope = engine.observe(case, self.changes, self.traces.facts_of(trace)), self.traces.scope_of(trace)
+            seen = engine.observe(case, self.changes, self.traces.facts_of(trace), plan=plan)
             seen.findings.disputed = {}  # Only an audit reads these, and a bounded claim cannot be pickled.
         if case.judgments is not None and seen.keys:
             case = case._replace(judgments=with_keys(case.judgments, seen.keys))
         row = CaseAnswers(case, case.ids if seen.baseline is None else seen.baseline, seen.answers, seen.drift)
+        scope = self.traces.scope_of(trace) if trace else ""
         return LiveCase(case.id, scope, seen, earlier is not None, self.measure(row))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,6 +22,7 @@ from ranktrace_evaluation.runner.pool import adopted
 from ranktrace_evaluation.runner.target import Reference
 from ranktrace_replay.cases import LiveCase, ReplayJob
 from ranktrace_replay.live.engine import LiveEngine, Observation
+from ranktrace_replay.live.reuse import ReusePlan
 from ranktrace_replay.source import ReplayCase, TraceSource, opened
 
 T = TypeVar("T")
@@ -64,27 +65,19 @@ class RayReplay:
         queries: Mapping[str, Query],
         generate: bool,
         earlier: Callable[[str], Observation | None],
+        plan: ReusePlan,
     ) -> Generator[LiveCase[T], None, None]:
-        """The consumer may withdraw an assumption between two cases. Those that follow then run again without it."""
         code = ShippedCode.of(target.given, target.folder)
+        task = _ReplayTask(replace(job, traces=self._traces.at(self._shared)), code, target.k, generate, plan)
         with connected(self._settings, code.folder, self._place) as cluster:
-            while ids:
-                task = _ReplayTask(replace(job, traces=self._traces.at(self._shared)), code, target.k, generate)
-                partitions = (
-                    each._replace(
-                        queries={id: queries[id] for id in each.ids if id in queries},
-                        earlier={id: earlier(id) for id in each.ids},
-                    )
-                    for each in self._partitions(cluster.split(ids, _MOST_LIVE))
+            partitions = (
+                each._replace(
+                    queries={id: queries[id] for id in each.ids if id in queries},
+                    earlier={id: earlier(id) for id in each.ids},
                 )
-                with contextlib.closing(self._results(cluster, task, partitions)) as cases:
-                    for each in cases:
-                        yield each
-                        if self._traces.facts != task.job.traces.facts:
-                            ids = ids[ids.index(each.case) + 1 :]
-                            break
-                    else:
-                        return
+                for each in self._partitions(cluster.split(ids, _MOST_LIVE))
+            )
+            yield from self._results(cluster, task, partitions)
 
     def _partitions(self, parts: Sequence[Sequence[str]]) -> Iterator[_Partition]:
         if self._shared:
@@ -116,6 +109,7 @@ class _ReplayTask:
     """With what follows, for a live replay."""
     k: int | None = None
     generate: bool = False
+    plan: ReusePlan = field(default_factory=ReusePlan)
 
     def open(self, stack: contextlib.ExitStack, folder: Path) -> Callable[[_Partition], _Rows]:
         job, traces = self.job, self.job.traces
@@ -137,7 +131,7 @@ class _ReplayTask:
                     results = [job.offline(case) for case in cases]
             else:
                 own = replace(engine, queries=partition.queries)
-                results = [job.live(own, case, partition.earlier[case.id]) for case in cases]
+                results = [job.live(own, case, partition.earlier[case.id], self.plan) for case in cases]
             traced = {case.id for case in cases if case.trace is not None}
             return results, [id for id in partition.ids if id not in traced]
 

@@ -241,6 +241,8 @@ def _live_sentences(live: LiveReport) -> Iterator[str]:
     saved = f", and {counted(live.scores_saved, 'score')}" if live.scores_saved else ""
     ran = f"{counted(live.searches, 'search', 'searches')}{resumed} in {counted(live.calls, 'operator call')}"
     yield f"Ran {ran}; reuse saved {counted(live.calls_saved, 'call')}{saved}."
+    if live.not_reused:
+        yield f"Reuse was turned off for {', '.join(live.not_reused)}: a search that was run in full disagreed."
     if live.drifted:
         where = ", ".join(f"{name} ({count:,})" for name, count in live.drift_at.items())
         differ = counted(live.drifted, "unchanged search differs from its", "unchanged searches differ from their")

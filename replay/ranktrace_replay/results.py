@@ -77,6 +77,8 @@ class LiveReport:
     """Searches whose unchanged run differs from the record."""
     drift_at: Mapping[str, int]
     withdrawn: tuple[str, ...]
+    not_reused: tuple[str, ...] = ()
+    """Operators for which reuse was turned off, because a search that was run in full disagreed."""
 
 
 @dataclass(frozen=True)

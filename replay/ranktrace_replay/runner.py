@@ -21,6 +21,8 @@ from ranktrace_replay.cases import CaseAnswers, LiveCase, ReplayJob
 from ranktrace_replay.change import Change
 from ranktrace_replay.live.checkpoint import ReplayCheckpoint
 from ranktrace_replay.live.engine import Code, LiveEngine, setup
+from ranktrace_replay.live.reach import Application
+from ranktrace_replay.live.reuse import ReusePlan, first_checks, further_checks
 from ranktrace_replay.live.verification import Findings
 from ranktrace_replay.pipeline_profile import Assumption
 from ranktrace_replay.ray import RayReplay
@@ -77,6 +79,7 @@ class ReplayRunner:
         self._work: Counter[str] = Counter()
         self._drift: Counter[str] = Counter()
         self._withdrawn: dict[Assumption, str] = {}
+        self._off: frozenset[tuple[str, str]] = frozenset()
         self._checkpoints: list[ReplayCheckpoint] = []
 
     @property
@@ -88,11 +91,12 @@ class ReplayRunner:
     ) -> Generator[T, None, None]:
         """What `measure` makes of each case's answers. On Ray it runs in the workers, and `ids` must be in order."""
         total = self.traces.expected() if ids is None else len(ids)
-        every = 1 if self._is_live else max(1, _PROGRESS_EVERY // max(1, len(changes)))
+        every = max(1, _PROGRESS_EVERY // max(1, len(changes)))
         job = ReplayJob(self.traces, changes, measure)
         if self._is_live:
-            results = self._live(job, self.traces.ids() if ids is None else ids)
-        elif self._ray:
+            yield from self._live(job, self.traces.ids() if ids is None else ids)
+            return
+        if self._ray:
             results = self._ray.offline(job, self.traces.ids() if ids is None else ids)
         else:
             results = (job.offline(case) for case in self.traces.cases(ids))
@@ -108,38 +112,64 @@ class ReplayRunner:
         with Session() as session:
             yield LiveEngine(session, self._target, self._setup[1], self._code.generate)
 
-    def _live(self, job: ReplayJob[T], ids: Sequence[str]) -> Generator[T, None, None]:
+    def _live(self, job: ReplayJob[T], ids: Sequence[str]) -> list[T]:
+        """No answer is given, and nothing is learned, until the reuse that it rests on has passed its checks."""
         assert self._setup is not None and self._fingerprint is not None
         target, queries = self._setup
-        code = target.given if isinstance(target.given, str) else target.name
+        code = target.given if isinstance(target.given, str) else [target.name, Application(target.given).code_hash()]
         key = digest([code, target.folder, target.k, queries, self._code.generate, [c.flags for c in job.changes]])
         checkpoint = ReplayCheckpoint(self.traces, f"progress:{key[:32]}", self._fingerprint, self._code.restart)
         self._checkpoints.append(checkpoint)
-        if self._ray:
-            live_cases = self._ray.live(job, ids, *self._setup, self._code.generate, checkpoint.earlier)
-        else:
-            live_cases = self._live_here(job, ids, checkpoint)
-        with self._fingerprint.watching(), contextlib.closing(live_cases), contextlib.closing(checkpoint):
-            for case, scope, seen, resumed, result in live_cases:
-                self._take(scope, seen.findings)
-                if not resumed:
-                    checkpoint.add(case, seen)
-                self._work.update(seen.work, searches=seen.baseline is not None, resumed=resumed)
-                self._drift.update([seen.drift] if seen.drift else [])
-                yield result
+        done: dict[str, LiveCase[T]] = {}
+        waiting, checked, order = list(ids), first_checks(ids), dict[str, None]()
+        with self._fingerprint.watching(), contextlib.closing(checkpoint):
+            while waiting:
+                plan = ReusePlan(self._off, checked)
+                with contextlib.closing(self._round(job, waiting, checkpoint, plan)) as live_cases:
+                    for each in live_cases:
+                        done[each.case], order[each.case] = each, None
+                        if not each.resumed:
+                            checkpoint.add(each.case, each.seen)
+                        self._work.update(each.seen.work)
+                        self._progress(len(done), len(ids))
+                        self._off |= each.seen.off
+                        if self._off != plan.off:
+                            break
+                    else:
+                        ids = [id for id in ids if id in done]  # A trace may have been deleted meanwhile.
+                uses = {id: each.seen.uses for id, each in done.items()}
+                again = {id for id in done if any(use.subject in self._off for use in uses[id])}
+                if not again and len(done) == len(ids):
+                    again = set(further_checks(uses, {id for id in done if done[id].seen.checked}))
+                    checked |= again
+                for id in again:
+                    del done[id]
+                    checkpoint.forget(id)
+                waiting = [id for id in ids if id not in done]
+        cases = [done[id] for id in order if id in done]
+        for each in cases:
+            self._take(each.scope, each.seen.findings)
+            self._work.update(searches=each.seen.baseline is not None, resumed=each.resumed)
+            self._drift.update([each.seen.drift] if each.seen.drift else [])
+        self.traces.keep([], [learned for each in cases for learned in each.seen.findings.learned])
+        return [each.result for each in cases]
 
     def _take(self, scope: str, findings: Findings) -> None:
         if findings.broken:
             self._withdrawn |= findings.broken
             self.traces.withdraw(scope, findings.broken)
 
-    def _live_here(
-        self, job: ReplayJob[T], ids: Sequence[str], checkpoint: ReplayCheckpoint
+    def _round(
+        self, job: ReplayJob[T], ids: Sequence[str], checkpoint: ReplayCheckpoint, plan: ReusePlan
     ) -> Generator[LiveCase[T], None, None]:
+        assert self._setup is not None
+        if self._ray:
+            yield from self._ray.live(job, ids, *self._setup, self._code.generate, checkpoint.earlier, plan)
+            return
         with self._engine() as engine:
             for start in range(0, len(ids), _CHUNK):
                 for case in list(self.traces.cases(ids[start : start + _CHUNK])):
-                    yield job.live(engine, case, checkpoint.earlier(case.id))
+                    yield job.live(engine, case, checkpoint.earlier(case.id), plan)
 
     def finish(self) -> LiveReport | None:
         """What the live runs cost and showed. From here on there is nothing to resume."""
@@ -159,6 +189,7 @@ class ReplayRunner:
             drifted=self._drift.total(),
             drift_at=dict(self._drift.most_common()),
             withdrawn=self._withdrawals(),
+            not_reused=tuple(sorted({operator for operator, _ in self._off})),
         )
 
     def _withdrawals(self) -> tuple[str, ...]:

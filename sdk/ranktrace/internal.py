@@ -1,7 +1,7 @@
 """All that ranktrace's other packages may use of the SDK, besides what is public. It is not for applications."""
 
 from ranktrace._candidates import shapes
-from ranktrace._candidates.fields import UnreadableError, candidate, contents, field_of
+from ranktrace._candidates.fields import UnreadableError, candidate, contents, field_of, with_score
 from ranktrace._candidates.shapes import Reader
 from ranktrace._capture import context
 from ranktrace._capture.arguments import Held, names_query, query_in, receive

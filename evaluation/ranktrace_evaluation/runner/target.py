@@ -161,13 +161,13 @@ class Profile:
 
     @classmethod
     def of(cls, target: Target) -> Profile:
-        code = _compiled(getattr(inspect.unwrap(target.function), "__code__", None))
+        code = compiled(getattr(inspect.unwrap(target.function), "__code__", None))
         return cls(target.name, target.k, target.takes("filters"), target.spec, target.folder, digest(code))
 
 
-def _compiled(value: object) -> object:
+def compiled(value: object) -> object:
     if isinstance(value, CodeType):
-        return [value.co_code, value.co_names, *map(_compiled, value.co_consts)]
+        return [value.co_code, value.co_names, *map(compiled, value.co_consts)]
     return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import time
 
 from ranktrace.internal import InputError, Ranking
-from ranktrace_collector import Result
+from ranktrace_collector import Learned, Result
 from ranktrace_evaluation.fingerprint import Fingerprint, is_on_record
 from ranktrace_replay.live.engine import Observation
+from ranktrace_replay.live.reuse import Use
 from ranktrace_replay.offline.engine import ReplayAnswer
 from ranktrace_replay.pipeline_profile import Assumption
 from ranktrace_replay.source import TraceSource, opened
@@ -42,7 +43,15 @@ class ReplayCheckpoint:
             ReplayAnswer(label, None if ids is None else Ranking(ids), reason, {Assumption(*a) for a in assumes}, sizes)
             for label, ids, reason, assumes, sizes in saved["answers"]
         ]
-        return Observation(answers, saved["baseline"], saved["drift"], saved.get("keys", {}))
+        seen = Observation(answers, saved["baseline"], saved["drift"], saved["keys"], checked=saved["checked"])
+        seen.uses, seen.off = {Use(*use) for use in saved["uses"]}, set(map(tuple, saved["off"]))
+        seen.findings.learned = [Learned(*each) for each in saved["learned"]]
+        seen.findings.broken = {Assumption(*assumption): how for assumption, how in saved["broken"]}
+        return seen
+
+    def forget(self, case: str) -> None:
+        """It is to be run again."""
+        self._earlier.pop(case, None)
 
     def add(self, case: str, seen: Observation) -> None:
         self._pending[case] = seen
@@ -55,7 +64,8 @@ class ReplayCheckpoint:
             for case, seen in self._pending.items():
                 answers = [(a.label, a.ids, a.reason, sorted(a.assumes), a.sizes) for a in seen.answers]
                 body[case] = {"answers": answers, "baseline": seen.baseline, "drift": seen.drift, "keys": seen.keys}
-            learned = [each for seen in self._pending.values() for each in seen.findings.learned]
-            key = f"{self._fingerprint.cite()}:{next(iter(body))}"
-            self._traces.keep([Result(self._traces.scope, self.kind, key, body)], learned)
+                body[case] |= {"uses": sorted(seen.uses), "checked": seen.checked, "off": sorted(seen.off)}
+                body[case] |= {"learned": seen.findings.learned, "broken": list(seen.findings.broken.items())}
+            key = f"{self._fingerprint.cite()}:{time.time_ns()}"
+            self._traces.keep([Result(self._traces.scope, self.kind, key, body)])
         self._pending, self._saved_at = {}, time.monotonic()

@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ranktrace.internal import InputError, Ranking, Session, Trace, current_settings
+from ranktrace import rules
+from ranktrace.internal import Call, InputError, Ranking, Session, Trace, current_settings
 from ranktrace_evaluation.chunks import parent_keys
 from ranktrace_evaluation.datasets import Query, Source
 from ranktrace_evaluation.identifiers import known_ids, named_as_recorded
 from ranktrace_evaluation.runner.target import Reference, Target, live_setup
 from ranktrace_evaluation.runs import load_run, size
 from ranktrace_replay.change import Change
+from ranktrace_replay.live import caches
 from ranktrace_replay.live.drift import alike, closing_generate, drift
-from ranktrace_replay.live.interceptor import QueryState, ReplayInterceptor, ignored_output
+from ranktrace_replay.live.interceptor import QueryState, ReplayInterceptor, Reuse, ignored_output
+from ranktrace_replay.live.reach import Application
+from ranktrace_replay.live.reuse import ReusePlan, Use, covering
 from ranktrace_replay.live.verification import AssumptionChecker, Findings, LiveSearch
 from ranktrace_replay.offline.engine import IMPORTED, ReplayAnswer, refused, unmatched
 from ranktrace_replay.pipeline_profile import Assumption, Facts, edges
+from ranktrace_replay.rule_table import check
 from ranktrace_replay.source import ReplayCase, TraceSource, opened
+
+_UNCHECKED = ReusePlan()
 
 
 def _ranked_after_answer(recorded: Trace, stopped: Trace) -> bool:
@@ -55,6 +63,12 @@ class Observation:
     """The id that each chunk of the live rankings is judged under. The record may never have had that chunk."""
     unsteady: str | None = None
     """The first call that differed between two unchanged runs."""
+    uses: set[Use] = field(default_factory=set)
+    """How reuse stood in for work."""
+    checked: bool = False
+    """Runs with nothing reused bore out every one of those uses."""
+    off: set[tuple[str, str]] = field(default_factory=set)
+    """What was not reused, because this or an earlier search disagreed."""
     findings: Findings = field(default_factory=Findings)
     work: Counter[str] = field(default_factory=Counter)
 
@@ -76,7 +90,23 @@ class LiveEngine:
     queries: Mapping[str, Query]
     generate: bool = False
 
-    def observe(self, case: ReplayCase, changes: Sequence[Change], facts: Facts, *, audit: bool = False) -> Observation:
+    def __post_init__(self) -> None:
+        self._searches = 0
+        self._survey()
+
+    def _survey(self) -> None:
+        self._application = Application(self.target.function)
+        self._caches = caches.Caches(self._application.whole)
+
+    def observe(
+        self,
+        case: ReplayCase,
+        changes: Sequence[Change],
+        facts: Facts,
+        *,
+        audit: bool = False,
+        plan: ReusePlan = _UNCHECKED,
+    ) -> Observation:
         """An audit reuses nothing, and runs the unchanged search twice."""
         trace = case.trace
         assert trace is not None
@@ -95,39 +125,88 @@ class LiveEngine:
                 return not_run(changes, f"{call.name} has side effects, and its service would run it again")
             if "side_effects" in flags and "bypass" not in flags and call.name != stop_at:
                 return not_run(changes, f"{call.name} has side effects, so it is not run again; give it a bypass=")
-        state = QueryState(facts, stop_at)
-        baseline = self._run(case, query, state, Change(), audit)
-        if stop_at is not None and _ranked_after_answer(trace, baseline.trace):
+        removed = {name.partition("#")[0] for change in changes for name in change.without}
+        off, work = set(plan.off), Counter[str]()
+        while True:
+            state = QueryState(facts, self._application, stop_at, removed, off, work=work)
+            if seen := self._variants(case, query, state, changes, "none" if audit else "all", case.id in plan.checked):
+                return seen
+
+    def _variants(
+        self, case: ReplayCase, query: Query, state: QueryState, changes: Sequence[Change], reuse: Reuse, checked: bool
+    ) -> Observation | None:
+        """None if reuse failed a check. It is then off for what disagreed, and nothing of these runs is kept."""
+        trace, facts = case.trace, state.facts
+        assert trace is not None
+        run = partial(self._run, case, query, state)
+        self._caches.evict(trace)
+        baseline = run(Change(), reuse)
+        self._searches += 1
+        if self._searches.bit_count() == 1:  # An application may make its parts on first use.
+            self._survey()
+            state.application = self._application
+            self._caches.evict(trace, baseline.trace)
+        if state.stop_at is not None and _ranked_after_answer(trace, baseline.trace):
             state.stop_at = None
-            baseline = self._run(case, query, state, Change(), audit)
+            baseline = run(Change(), reuse)
         if baseline.refusal is not None:
             return not_run(changes, baseline.refusal)
+        runs = [
+            baseline._replace(change=c, refusal=why) if (why := _remote(c, facts)) else run(c, reuse) for c in changes
+        ]
         ranking = baseline.trace.ranking
-        seen = Observation([], ranking.ids if ranking else [], drift(trace, baseline.trace), work=state.work)
-        seen.keys |= baseline.keys
-        if audit:
-            seen.unsteady = drift(baseline.trace, self._run(case, query, state, Change(), audit).trace)
-        steady = seen.drift is None and seen.unsteady is None and trace.whole and ranking is not None
+        seen = Observation([], ranking.ids if ranking else [], drift(trace, baseline.trace), dict(baseline.keys))
+        seen.uses, seen.checked = set().union(*(each.uses for each in runs)), checked
+        seen.off, seen.work = state.off, state.work
+        cached, refusal = caches.missing(trace, baseline.trace), None
+        keeps_state = bool(state.stateful) or self._application.keeps_state
+        lacking = any(not each.refusal and caches.lacks_calls(baseline.trace, each.trace, each.change) for each in runs)
+        if reuse == "none" or state.off or keeps_state or lacking:
+            again = run(Change(), reuse).trace
+            cached += (unmade := caches.missing(baseline.trace, again))
+            seen.unsteady = None if unmade else drift(baseline.trace, again)
+            if seen.unsteady and seen.drift is None and keeps_state:
+                refusal = (
+                    f"{seen.unsteady} gives another result when the search is repeated; let it forget the last one"
+                )
+            elif reuse != "none":
+                seen.drift = seen.drift or seen.unsteady
+        for at in list(covering([each.uses for each in runs])) if checked and not refusal else ():
+            reused, runs[at] = runs[at], run(changes[at], "check")
+            if differs := drift(runs[at].trace, reused.trace):
+                # One that was not reused itself may have missed what a reused one would have left for it.
+                own = {use.subject for use in reused.uses if use.operator == differs.partition("#")[0]}
+                state.off.update(own or (use.subject for use in reused.uses))
+                return None
+        steady = not (seen.drift or seen.unsteady or cached) and trace.whole and ranking is not None
         checker = AssumptionChecker(trace, baseline, facts, list(case.learned)) if steady else None
-        for change in changes:
-            if remote := [name for name in change.operators if _is_remote(name, facts)]:
-                reason = f"{min(remote)} runs in another service, which a live replay cannot change; replay offline"
-                seen.answers.append(refused(reason))
-                continue
-            run = self._run(case, query, state, change, audit)
-            seen.answers.append(_answer(run, baseline.trace))
-            seen.keys |= run.keys
-            if checker is not None and run.refusal is None:
-                checker.verify(run)
+        for each in runs:
+            why = (
+                each.refusal or refusal or caches.hidden_change(cached, each.change, baseline.trace, each.trace, facts)
+            )
+            seen.answers.append(refused(why) if why else _answer(each, baseline.trace))
+            seen.keys |= each.keys
+            if checker is not None and not why:
+                checker.verify(each)
         if checker is not None:
             seen.findings = checker.findings
         return seen
 
-    def _run(self, case: ReplayCase, query: Query, state: QueryState, change: Change, audit: bool) -> LiveSearch:
-        interceptor = ReplayInterceptor(state, change, reuse=not audit)
+    def _run(
+        self,
+        case: ReplayCase,
+        query: Query,
+        state: QueryState,
+        change: Change,
+        reuse: Reuse,
+        *,
+        low_scores: bool = False,
+    ) -> LiveSearch:
+        interceptor = ReplayInterceptor(state, change, reuse, low_scores=low_scores)
         self.session.strays.clear()
         candidates: list[tuple[str, Any]] | None = [] if case.matching.by_option else None
         trace = self.target.record(self.session, query, interceptor=interceptor, candidates=candidates)
+        self._caches.evict(trace)
         trace = named_as_recorded(trace, case.trace, case.judgments)
         refusal = interceptor.refusal
         if interceptor.unfinished and refusal is None:
@@ -141,8 +220,36 @@ class LiveEngine:
             for call in trace.calls:
                 if call.name in interceptor.replaced and call.position not in used:
                     refusal = refusal or ignored_output(call.name)
+        for call in trace.calls:
+            if call.name in interceptor.by_inference and refusal is None:
+                refusal = _breaks_inferred_rule(call, state.facts)
+        if interceptor.made_up_scores and refusal is None and not low_scores:
+            other = self._run(case, query, state, change, reuse, low_scores=True).trace
+            refusal = _rests_on_scores(interceptor.made_up_scores, trace, other)
         keys = _keys(case, trace, candidates or [])
-        return LiveSearch(change, trace, interceptor.contexts, interceptor.by_rule, refusal, keys)
+        return LiveSearch(change, trace, interceptor.contexts, interceptor.by_rule, refusal, keys, interceptor.uses)
+
+
+def _breaks_inferred_rule(call: Call, facts: Facts) -> str | None:
+    rule = facts.rule(call.operator)
+    try:
+        if rule is not None and call.complete:
+            check(rules.recorded(call._replace(wiring=call.wiring._replace(rule=rules.to_json(rule)))), call)
+    except ValueError as error:
+        return f"{call.name} does not follow the rule that was inferred for it ({error}); set its argument by name"
+    return None
+
+
+def _rests_on_scores(names: Collection[str], trace: Trace, other: Trace) -> str | None:
+    """Scores that were made up must do nothing but keep the order, so other such scores give the same ranking."""
+    for call in (call for call in trace.calls if call.name in names):
+        later = [each for after in trace.calls[call.position + 1 :] for each in after.received]
+        ranks = {id: rank for rank, id in enumerate(dict.fromkeys(call.output.ids if call.output else ()))}
+        following = next((each.ids for each in (*later, trace.ranking) if each and ranks.keys() >= set(each.ids)), [])
+        order = [ranks[id] for id in dict.fromkeys(following)]
+        if order != sorted(order) or (trace.ranking and trace.ranking.ids) != (other.ranking and other.ranking.ids):
+            return f"the search does more with the scores of {call.name} than put the highest first; give it a bypass="
+    return None
 
 
 def _keys(case: ReplayCase, live: Trace, candidates: list[tuple[str, Any]]) -> dict[str, str]:
@@ -157,9 +264,11 @@ def _keys(case: ReplayCase, live: Trace, candidates: list[tuple[str, Any]]) -> d
     return {id: keys[id] for id in live.ranking.ids if id in keys}
 
 
-def _is_remote(call: str, facts: Facts) -> bool:
-    record = facts.operators.get(call.partition("#")[0])
-    return record is not None and "remote" in record.flags
+def _remote(change: Change, facts: Facts) -> str | None:
+    for name in sorted(change.operators):
+        if (record := facts.operators.get(name.partition("#")[0])) and "remote" in record.flags:
+            return f"{name} runs in another service, which a live replay cannot change; replay offline"
+    return None
 
 
 def not_run(changes: Sequence[Change], reason: str) -> Observation:
@@ -171,7 +280,8 @@ def _answer(run: LiveSearch, baseline: Trace) -> ReplayAnswer:
     if run.refusal is not None:
         return refused(run.refusal)
     sizes = {call.name: size(call) for call in trace.calls}
-    assumes = {Assumption("reuse"), *(Assumption("stand_in", name) for name in run.by_rule)}
+    assumes = {Assumption("reuse", use.operator) for use in run.uses}
+    assumes.update(Assumption("stand_in", name) for name in run.by_rule if "rule" not in run.change.sets(name))
     if trace.ranking is not None:
         return ReplayAnswer("observed", Ranking(trace.ranking.ids), None, assumes, sizes)
     if unsure := [call.name for call in trace.calls if "unsure" in call.wiring.flags and call.output is None]:

@@ -3,19 +3,35 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
+import contextlib
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from inspect import isasyncgen
-from typing import Any
+from typing import Any, Literal
 
-from ranktrace import ops, rules
-from ranktrace.internal import ActiveCall, Held, Received, Spec, Stop, given_query, is_lazy, shapes
+from ranktrace import rules
+from ranktrace.internal import ActiveCall, Received, Spec, Stop, given_query, is_lazy, shapes
 from ranktrace_replay.change import Change, divide_settings
-from ranktrace_replay.live.memo import Memo, ReturnKind, Undo, as_return_kind, declared_return_kind, return_kind_of
-from ranktrace_replay.pipeline_profile import ROOT, WITHOUT_IDS, Assumption, Facts, Removal
+from ranktrace_replay.live.memo import (
+    Memo,
+    ReturnKind,
+    Undo,
+    as_return_kind,
+    copied,
+    declared_return_kind,
+    return_kind_of,
+    then,
+)
+from ranktrace_replay.live.reach import Application
+from ranktrace_replay.live.result_shape import Given
+from ranktrace_replay.live.reuse import Use
+from ranktrace_replay.live.stand_in import Sample, StandIn, argument_values, rule_of
+from ranktrace_replay.pipeline_profile import Assumption, Facts
+
+Reuse = Literal["all", "check", "none"]
+"""A check reuses nothing either, but like any other variant it keeps a retriever's own objects from being altered."""
 
 
 @dataclass
@@ -23,25 +39,33 @@ class QueryState:
     """What the variants of one query share."""
 
     facts: Facts
+    application: Application
     stop_at: str | None
     """The `generate` call at which a search ends, unless answers were asked for."""
+    removed: set[str]
+    """The operators that any variant removes."""
+    off: set[tuple[str, str]]
+    """What is not to be reused."""
     memo: Memo = field(default_factory=Memo)
     scores: dict[Hashable, dict[str, float]] = field(default_factory=dict)
     return_kinds: dict[str, ReturnKind] = field(default_factory=dict)
-    mutates_inputs: set[str] = field(default_factory=set)
-    """Operators whose changes to their inputs may reach another operator, which a rule in their place would not do."""
+    samples: dict[str, Sample] = field(default_factory=dict)
+    stateful: set[str] = field(default_factory=set)
+    """Operators that share a variable with the rest of the search, or with the next one."""
     work: Counter[str] = field(default_factory=Counter)
 
 
 class ReplayInterceptor:
-    """Applies a change to one search. With `reuse` off, every operator really runs."""
+    """Applies a change to one search."""
 
-    def __init__(self, state: QueryState, change: Change, *, reuse: bool = True) -> None:
-        self._state, self._change, self._reuse = state, change, reuse
+    def __init__(self, state: QueryState, change: Change, reuse: Reuse, *, low_scores: bool = False) -> None:
+        """With `low_scores`, any scores that have to be made up are negative and close together."""
+        self._state, self._change, self._reuse, self._low_scores = state, change, reuse, low_scores
+        self._memo = state.memo if reuse == "all" else Memo()
         self._thread = threading.current_thread()
         self._counts: Counter[str] = Counter()
-        self._undo: dict[str, Undo] = {}
-        """A block still runs when it is removed or changed, and may alter its inputs in place."""
+        self._blocks: dict[str, Callable[[Any], Any]] = {}
+        """What each makes of its output. A block still runs when it is removed or changed."""
         self._withheld: dict[str, str] = {}
         """Texts that removed blocks made, and that nothing should now be given."""
         self.refusal: str | None = None
@@ -52,17 +76,28 @@ class ReplayInterceptor:
         self.unfinished: set[str] = set()
         """Blocks that were to be replaced, and never reached their `output()`."""
         self.by_rule: set[str] = set()
+        self.by_inference: set[str] = set()
+        """Calls in which only an inferred rule says which argument a changed parameter is."""
+        self.made_up_scores: set[str] = set()
+        self.uses: set[Use] = set()
 
     def _refuse(self, reason: str) -> Stop:
         self.refusal = self.refusal or reason
         return Stop()
 
     def _settings(self, spec: Spec, name: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """New arguments, and new rule parameters that no argument can carry."""
+        """New arguments; and new rule parameters that no argument can carry, with any new `rule`."""
         settings = self._change.sets(name)
         if not settings:
             return {}, {}
-        return divide_settings(settings, {*given, *spec.positional, *spec.defaults}, spec.rule)
+        names = {*given, *spec.positional, *spec.defaults}
+        method = {"rule": settings.pop("rule")} if spec.kind == "fuse" and "rule" in settings else {}
+        arguments, fixed = divide_settings(settings, names, rule_of(spec, self._state.facts))
+        if method and "limit" in arguments.keys() - names:
+            fixed["limit"] = arguments.pop("limit")
+        if spec.rule is None and arguments.keys() - settings.keys():
+            self.by_inference.add(name)
+        return arguments, fixed | method
 
     def arguments(self, spec: Spec, bound: Mapping[str, Any]) -> Mapping[str, Any]:
         self._counts[spec.name] += 1
@@ -95,7 +130,7 @@ class ReplayInterceptor:
 
     def _replacement(self, call: ActiveCall, function: Callable[..., Any] | None) -> Any:
         state, spec = self._state, call.spec
-        limit = rules.arguments_of(spec.rule).get("limit", "") if spec.rule else ""
+        limit = rules.arguments_of(rule).get("limit", "") if (rule := rule_of(spec, state.facts)) else ""
         self.contexts[call.name] = state.memo.context(call, [limit])
         for value in call.arguments.values():
             if type(value) is str and value in self._withheld:
@@ -110,44 +145,78 @@ class ReplayInterceptor:
             raise self._refuse(f"{call.name} has side effects, so it is not run again; give it a bypass= function")
         arguments, fixed = self._settings(spec, call.name, call.arguments)
         if function is None:
-            if removed or arguments or fixed:
-                if any(is_lazy(received.value) for received in call.lists):
-                    raise self._refuse(f"{call.name} is a block that uses up an iterator; give it a list")
-                self.unfinished.add(call.name)
-                self._undo[call.name] = Undo([received.value for received in call.lists])
-            return None
+            return self._begin_block(call, arguments, fixed)
+        if state.application.state_of(spec.name, function, argument_values(call).values()):
+            state.stateful.add(spec.name)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             return_kind = state.return_kinds.get(spec.name) or declared_return_kind(function)
             if spec.bypass is not None and (removed or "side_effects" in spec.flags):
                 return as_return_kind(spec.bypass(*args, **kwargs), return_kind)
-            if removed or fixed:
+            if removed or (fixed and any(is_lazy(received.value) for received in call.lists)):
                 if any(isasyncgen(received.value) for received in call.lists):
-                    return as_return_kind(self._stand_in_later(call, fixed), return_kind)
-                return as_return_kind(self._stand_in(call, call.lists, fixed), return_kind)
-            if self._may_reuse(call):
-                value, remembered = state.memo.run(call, lambda: function(*args, **kwargs), return_kind)
+                    return as_return_kind(self._unrun_later(self._stand_in(call, function), fixed), return_kind)
+                return as_return_kind(self._unrun(self._stand_in(call, function), call.lists, fixed), return_kind)
+            if fixed:
+                state.work["calls"] += 1
+                by_rule = self._stand_in(call, function).after_running(fixed)
+                return then(function(*args, **kwargs), by_rule)
+            sample = self._sampler(call)
+            if self._may_reuse(call, "calls"):
+                value, remembered = self._memo.run(call, lambda: function(*args, **kwargs), return_kind)
             else:
                 value, remembered = function(*args, **kwargs), False
             state.work["calls_saved" if remembered else "calls"] += 1
-            state.return_kinds[spec.name] = return_kind_of(value)
-            self._watch(call, value)
-            return value
+            if remembered:
+                self._note_use(call, "calls")
+            state.return_kinds[spec.name] = return_kind = return_kind_of(value)
+            return then(value, sample) if sample and return_kind in ("value", "coroutine") else value
 
         return run
 
-    def _watch(self, call: ActiveCall, value: Any) -> None:
-        noticed = any(name != ROOT for name, _ in self._state.facts.profile.rescored)
-        for given in call.lists if call.spec.rule else ():
-            if value is given.value or (noticed and shapes.read(given.value, given.reader) != given.snapshot):
-                self._state.mutates_inputs.add(call.spec.name)
-
-    def _may_reuse(self, call: ActiveCall) -> bool:
-        facts = self._state.facts
-        record = facts.operators.get(call.spec.name)
+    def _may_reuse(self, call: ActiveCall, what: str) -> bool:
+        state, name = self._state, call.spec.name
+        if self._reuse == "none" or (name, what) in state.off or name in state.stateful:
+            return False
         # What an operator reads or runs besides its arguments may be just what the change altered.
+        if what == "scores":
+            return self._reuse == "all" and name not in state.facts.distrust and "undeclared" not in call.spec.flags
+        record = state.facts.operators.get(name)
         self_contained = record is not None and not record.encloses and "undeclared" not in call.spec.flags
-        return self._reuse and self_contained and Assumption("pure", call.name) not in facts.withdrawn
+        return self_contained and Assumption("pure", call.name) not in state.facts.withdrawn
+
+    def _note_use(self, call: ActiveCall, what: str, how: str = "") -> None:
+        if changed := self._change.operators:
+            self.uses.add(Use(call.spec.name, what, how, min(changed) if len(changed) == 1 else ""))
+
+    def known_scores(self, call: ActiveCall) -> dict[str, float] | None:
+        snapshot = call.lists[0].snapshot if call.lists else None
+        ids = set(snapshot[0].ids) if snapshot else set()
+        if not (snapshot and len(ids) == len(snapshot[0].ids) and self._may_reuse(call, "scores")):
+            return None
+        known = self._state.scores.setdefault((call.name, self.contexts[call.name]), {})
+        if saved := len(ids & known.keys()):
+            self._state.work["scores_saved"] += saved
+            self._note_use(call, "scores", "more" if saved < len(ids) else "fewer" if saved < len(known) else "same")
+        return known
+
+    def _sampler(self, call: ActiveCall) -> Callable[[Any], Any] | None:
+        """For an operator that a variant will remove: notes what it returns, before the application alters that."""
+        state = self._state
+        has_own_shape = call.spec.name in state.facts.misfits or call.spec.reader or call.asked
+        if call.spec.name not in state.removed or call.name in state.samples or not has_own_shape:
+            return None
+        given = None
+        with contextlib.suppress(Exception):
+            given = Given.of(call.lists)
+            given = given._replace(items=copied(given.items))
+
+        def note(value: Any) -> Any:
+            if not is_lazy(value):
+                state.samples[call.name] = Sample(call, given, copied(value))
+            return value
+
+        return note
 
     def _stopping(self, call: ActiveCall, function: Callable[..., Any] | None) -> Any:
         """The generator's input is the final ranking, so any that is lazy is read before stopping."""
@@ -164,78 +233,63 @@ class ReplayInterceptor:
             list(tap)
         raise Stop
 
+    def _begin_block(self, call: ActiveCall, arguments: dict[str, Any], fixed: dict[str, Any]) -> None:
+        removed = self._change.removes(call.name)
+        if not (removed or arguments or fixed):
+            if sample := self._sampler(call):
+                self._blocks[call.name] = sample
+            return
+        if any(is_lazy(received.value) for received in call.lists):
+            raise self._refuse(f"{call.name} is a block that uses up an iterator; give it a list")
+        rule = rule_of(call.spec, self._state.facts)
+        if arguments.keys() - (rules.arguments_of(rule).values() if rule else ()):
+            raise self._refuse(f"{call.name} is a block, so it cannot be given other arguments; make it a function")
+        self.unfinished.add(call.name)
+        stand_in, undo = self._stand_in(call, None), Undo([received.value for received in call.lists])
+
+        def instead(value: Any) -> Any:
+            undo()
+            return self._unrun(stand_in, call.lists, fixed)
+
+        # A block runs with its old arguments, so its output is no test of the rule with new ones.
+        self._blocks[call.name] = instead if removed or arguments else stand_in.after_running(fixed)
+
     def block_output(self, call: ActiveCall, value: Any) -> Any:
-        if (undo := self._undo.get(call.name)) is None:
+        if (finish := self._blocks.get(call.name)) is None:
             return value
+        if not (self._change.removes(call.name) or self._change.sets(call.name)):
+            return finish(value)
         self.unfinished.discard(call.name)
         own = shapes.read(value, call.spec.reader) if call.lists_out else None
-        self._watch(call, value)
-        undo()
-        arguments, fixed = self._settings(call.spec, call.name, call.arguments)
-        if call.spec.rule is not None and arguments.keys() - call.spec.rule_arguments:
-            raise self._refuse(f"{call.name} is a block, so it cannot be given other arguments; make it a function")
-        replacement = self._stand_in(call, call.lists, fixed)
+        replacement = finish(value)
         if not call.lists_out and replacement != value:
-            self._withheld[value] = call.name
+            self._withheld.update((text, call.name) for text in ([value] if type(value) is str else value))
+            self._withheld.pop(given_query(call) or "", None)
         elif call.lists_out and shapes.read(replacement, call.spec.reader) != own:
             self.replaced.append(call.name)
         return replacement
 
-    async def _stand_in_later(self, call: ActiveCall, fixed: dict[str, Any]) -> Any:
+    def _stand_in(self, call: ActiveCall, function: Callable[..., Any] | None) -> StandIn:
+        def made_up_scores(length: int) -> list[float | None]:
+            self.made_up_scores.add(call.name)
+            return [-1 - rank / 1000 if self._low_scores else length + 1.0 - rank for rank in range(length)]
+
+        if not self._change.removes(call.name):
+            self.by_rule.add(call.spec.name)
+        return StandIn(call, function, self._state.facts, self._state.application, self._refuse, made_up_scores)
+
+    def _unrun(self, stand_in: StandIn, lists: list[Received], fixed: dict[str, Any]) -> Any:
+        call, samples = stand_in.call, self._state.samples
+        if self._change.removes(call.name):
+            return stand_in.removed(lists, samples.get(call.name) or samples.get(call.spec.name))
+        return stand_in.by_declared_rule(lists, fixed)
+
+    async def _unrun_later(self, stand_in: StandIn, fixed: dict[str, Any]) -> Any:
         lists = []
-        for received in call.lists:
+        for received in stand_in.call.lists:
             items = [item async for item in received.value] if isasyncgen(received.value) else received.value
             lists.append(Received(received.name, items, None, received.reader))
-        return self._stand_in(call, lists, fixed)
-
-    def _stand_in(self, call: ActiveCall, lists: list[Received], fixed: dict[str, Any]) -> Any:
-        if not self._change.removes(call.name):
-            return self._by_rule(call, lists, fixed)
-        facts = self._state.facts
-        removal = facts.misfits.get(call.spec.name) or facts.removals[call.spec.name]
-        if isinstance(removal, str):
-            raise self._refuse(removal)
-        if removal is Removal.QUERY:
-            if (query := given_query(call)) is None:
-                raise self._refuse(f"{call.name} was given no text that could stand in for its own; give it a bypass=")
-            return query
-        as_map = any(shape.startswith("map:") for shape in facts.operators[call.spec.name].shapes_out)
-        if removal is Removal.NOTHING:
-            return {} if as_map else []
-        try:
-            read = [ops.listed(received.value, received.reader) for received in lists]
-        except (TypeError, ValueError) as error:
-            raise self._refuse(f"the inputs of {call.name} cannot stand in for it: {error}") from None
-        items = [item for lane, _ in read for item in lane]
-        places = rules.first_occurrences([key for _, ranking in read for key in ranking.ids])
-        # What comes out now has the shape of what went in.
-        call.spec = dataclasses.replace(call.spec, reader=next((r.reader for r in lists if r.reader), None))
-        return dict(items[place] for place in places) if as_map else [items[place] for place in places]
-
-    def _by_rule(self, call: ActiveCall, lists: list[Received], fixed: dict[str, Any]) -> Any:
-        """The code cannot be given the new value, so its checked rule runs in its place."""
-        spec, facts = call.spec, self._state.facts
-        record = facts.operators[spec.name]
-        usable = spec.rule is not None and spec.rule.computable and spec.name not in facts.distrust
-        fits = record.shapes_in <= record.shapes_out | {"list:"} and not any(received.reader for received in lists)
-        fits = fits and WITHOUT_IDS.isdisjoint(record.shapes_out)
-        # A fusion may follow its rule and yet hand on the scores that its candidates came with.
-        scores_alike = record.scores_follow or record.rescores or record.shapes_out <= {"list:", "list:id"}
-        if spec.rule is None or not (usable and fits and scores_alike) or spec.name in self._state.mutates_inputs:
-            raise self._refuse(f"the code of {call.name} cannot be given that value; make it an argument of a function")
-        values = {**spec.defaults, **{n: v.value if type(v) is Held else v for n, v in call.arguments.items()}}
-        rule = rules.resolve(spec.rule, values)
-        self.by_rule.add(spec.name)
-        return ops.apply(dataclasses.replace(rule, **fixed), [received.value for received in lists], call)
-
-    def known_scores(self, call: ActiveCall) -> dict[str, float] | None:
-        state = self._state
-        if not self._reuse or call.spec.name in state.facts.distrust:
-            return None
-        known = state.scores.setdefault((call.name, self.contexts[call.name]), {})
-        snapshot = call.lists[0].snapshot if call.lists else None
-        state.work["scores_saved"] += sum(key in known for key in snapshot[0].ids) if snapshot else 0
-        return known
+        return self._unrun(stand_in, lists, fixed)
 
 
 def ignored_output(block: str) -> str:

@@ -18,13 +18,13 @@ from typing import Any, Literal, NamedTuple
 
 from ranktrace.internal import ActiveCall, Held, Ranking, is_lazy
 
-_ATOMS = frozenset({str, int, float, bool, bytes, NoneType})
+ATOMS = frozenset({str, int, float, bool, bytes, NoneType})
 
 
 def immutable(items: list[Any]) -> bool:
     """Whether they are bare ids, or tuples such as `(id, score)`."""
     kinds = set(map(type, items))
-    return kinds <= _ATOMS or (kinds == {tuple} and _ATOMS.issuperset(map(type, chain.from_iterable(items))))
+    return kinds <= ATOMS or (kinds == {tuple} and ATOMS.issuperset(map(type, chain.from_iterable(items))))
 
 
 def deep(value: Any) -> Any:
@@ -33,7 +33,7 @@ def deep(value: Any) -> Any:
         if immutable(value):
             return value[:]
         separate = set(map(type, value)) == {dict} and len(set(map(id, value))) == len(value)
-        if separate and _ATOMS.issuperset(map(type, chain.from_iterable(map(dict.values, value)))):
+        if separate and ATOMS.issuperset(map(type, chain.from_iterable(map(dict.values, value)))):
             return list(map(dict.copy, value))
     return copy.deepcopy(value)
 
@@ -54,7 +54,7 @@ class Undo:
         self._note(value, depth=5)
 
     def _note(self, value: Any, depth: int) -> None:
-        if type(value) in _ATOMS or not depth:
+        if type(value) in ATOMS or not depth:
             return
         state = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", None)
         if not isinstance(state, list | tuple | dict):
@@ -114,6 +114,18 @@ def as_return_kind(value: Any, return_kind: ReturnKind) -> Any:
     if return_kind == "iterator":
         return (item for item in value)
     return later() if return_kind == "coroutine" else each_later()
+
+
+def then(value: Any, finish: Callable[[Any], Any]) -> Any:
+    """What `finish` makes of an operator's whole result, in the form that the operator's callers expect."""
+    return_kind = return_kind_of(value)
+
+    async def later() -> Any:
+        return finish(await value if return_kind == "coroutine" else [item async for item in value])
+
+    if return_kind in ("coroutine", "async_iterator"):
+        return as_return_kind(later(), return_kind)
+    return as_return_kind(finish(list(value) if return_kind == "iterator" else value), return_kind)
 
 
 class _Kept(NamedTuple):

@@ -12,6 +12,7 @@ from ranktrace_collector import Learned
 from ranktrace_replay import partial_ranking
 from ranktrace_replay.change import Change
 from ranktrace_replay.live.drift import alike, closing_generate, up_to_answer
+from ranktrace_replay.live.reuse import Use
 from ranktrace_replay.offline.engine import ReplayAnswer, replay_trace
 from ranktrace_replay.pipeline_profile import RESULT, ROOT, Assumption, Facts, edges
 from ranktrace_replay.rule_table import ContradictionError, KnownScores, check, observed
@@ -24,6 +25,8 @@ class LiveSearch(NamedTuple):
     by_rule: set[str]
     refusal: str | None
     keys: Mapping[str, str]
+    uses: set[Use]
+    """Where reuse stood in for the operator, which that run therefore did not test."""
 
 
 @dataclass
