@@ -528,7 +528,7 @@ python:
     workers<int|None>]
   ranktrace_replay.Attribution.hints: [operator<str>, rule<str>, promise<str>]
   ranktrace_replay.Attribution.live: [searches<int>, resumed<int>, calls<int>, calls_saved<int>, scores_saved<int>,
-    drifted<int>, drift_at<map(int)>, withdrawn<list(str)>]
+    drifted<int>, drift_at<map(int)>, withdrawn<list(str)>, not_reused<list(str)>]
   ranktrace_replay.Attribution.operators: [name<str>, kind<str>, label<str>, labels<map(int)>, delta<float|None>,
     effect<object>, p_adjusted<float>, significant<bool>, shapley<object|None>, milliseconds<float>, cost_per_1000<float>,
     slices<list(object)>, reason<str|None>]
@@ -556,7 +556,7 @@ python:
     ties<int>]
   ranktrace_replay.Replay.hints: [operator<str>, rule<str>, promise<str>]
   ranktrace_replay.Replay.live: [searches<int>, resumed<int>, calls<int>, calls_saved<int>, scores_saved<int>, drifted<int>,
-    drift_at<map(int)>, withdrawn<list(str)>]
+    drift_at<map(int)>, withdrawn<list(str)>, not_reused<list(str)>]
   ranktrace_replay.Replay.queries: [query_id<str>, label<str>, ranking<list(str)|None>, before<float|None>, after<float|None>,
     low<float|None>, high<float|None>, reason<str|None>, drift<str|None>]
   ranktrace_replay.Replay.queries.label is one of: [exact, bounded, inferred, observed, not_replayable]
@@ -565,7 +565,7 @@ python:
     suggestions<list(object)>, unconfirmed<list(object)>, open<list(object)>, assumes<list(str)>, live<object|None>,
     probable<list(object)>, labels<map(int)>]
   ranktrace_replay.Suggestions.live: [searches<int>, resumed<int>, calls<int>, calls_saved<int>, scores_saved<int>,
-    drifted<int>, drift_at<map(int)>, withdrawn<list(str)>]
+    drifted<int>, drift_at<map(int)>, withdrawn<list(str)>, not_reused<list(str)>]
   ranktrace_replay.Suggestions.open: [goal<str>, without<list(str)>, set<map(any)>, change<str>, label<str>, effect<object>,
     latency_delta_ms<float>, cost_delta_per_1000<float>, helps<list(str)>, hurts<list(str)>, condition<str|None>,
     drifted<int>, code<str|None>]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Hashable, Iterator
+from itertools import islice
 from typing import Any
 
 from ranktrace.internal import PIPELINE, Call, Ranking, Trace, shapes
@@ -17,6 +18,8 @@ from ranktrace_replay.pipeline_profile import Facts
 _SELECTING = ("fuse", "filter", "rerank", "select")
 _REMEDY = "turn that cache off for the replay"
 _MOST_PARTS = 16
+_NEWEST = 16
+MOST_ENTRIES = 4_000
 
 
 class Caches:
@@ -25,38 +28,50 @@ class Caches:
     Only what holds a search's candidates is taken out, so models, embeddings and rewrites stay.
     """
 
-    def __init__(self, reach: Reach) -> None:
-        names = reach.named("filled") & reach.named("read")
-        dicts = {id(value): value for name, value in reach.variables if name in names and issubclass(type(value), dict)}
-        self._dicts = [(entries, set[Hashable]()) for entries in dicts.values()]
+    def __init__(self) -> None:
+        self._dicts: dict[int, tuple[dict[Any, Any], set[Hashable]]] = {}
         """Each with the keys that have held results. A changed search may leave anything there."""
-        self._lru_caches, self._of_results = reach.lru_caches, set[int]()
+        self._lru_caches: dict[int, Any] = {}
+        self._of_results: set[int] = set()
         self._lists: dict[int, tuple[Any, list[list[str]]]] = {}
 
-    def evict(self, *traces: Trace) -> None:
+    def add(self, reach: Reach) -> None:
+        names = reach.named("filled") & reach.named("read")
+        for name, value in reach.variables:
+            if name in names and issubclass(type(value), dict):
+                self._dicts.setdefault(id(value), (value, set()))
+        self._lru_caches |= {id(cache): cache for cache in reach.lru_caches}
+
+    def evict(self, *traces: Trace, entries: int = _NEWEST) -> None:
+        """A `functools` cache is judged by its newest `entries`."""
         if not (self._dicts or self._lru_caches):
             return
         calls = [call for trace in traces for call in (*trace.calls, trace.root) if call]
         ids = {id for call in calls for each in (*call.received, call.output) if each for id in each.ids}
         earlier, self._lists = self._lists, {}
 
-        def is_result(value: Any) -> bool:
-            _, lists = self._lists[id(value)] = earlier.get(id(value)) or (value, _lists_in(value))
-            return any(map(ids.issuperset, lists))
+        def lists_in(value: Any) -> list[list[str]]:
+            self._lists[id(value)] = earlier.get(id(value)) or (value, _lists_in(value))
+            return self._lists[id(value)][1]
 
-        for entries, keys in self._dicts:
-            keys.update(key for key, value in list(dict.items(entries)) if is_result(value))
-            for key in keys & dict.keys(entries):
-                del entries[key]
-        for cache in self._lru_caches:
-            if id(cache) in self._of_results or any(map(is_result, held_by(cache))):
-                self._of_results.add(id(cache))
-                cache.cache_clear()
+        def is_result(value: Any) -> bool:
+            return any(map(ids.issuperset, lists_in(value)))
+
+        for cache, keys in self._dicts.values():
+            # Most hold something else, such as embeddings, and may be large.
+            if any(map(lists_in, list(islice(reversed(dict.values(cache)), _NEWEST)))):
+                keys.update(key for key, value in list(dict.items(cache)) if is_result(value))
+            for key in keys & dict.keys(cache):
+                del cache[key]
+        for number, lru in self._lru_caches.items():
+            if number in self._of_results or any(map(is_result, held_by(lru, entries))):
+                self._of_results.add(number)
+                lru.cache_clear()
 
 
 def _lists_in(value: Any, depth: int = 2) -> list[list[str]]:
     """An entry may have a time or an answer beside its candidates. A model has no list so near its top."""
-    if type(value) in ATOMS or callable(value):
+    if type(value) in ATOMS or callable(value) or (type(value) is dict and len(value) > MOST_ENTRIES):
         return []
     found = []
     with contextlib.suppress(Exception):

@@ -29,6 +29,8 @@ from ranktrace_replay.rule_table import check
 from ranktrace_replay.source import ReplayCase, TraceSource, opened
 
 _UNCHECKED = ReusePlan()
+_SURVEYS = (1, 10, 100, 1_000)
+"""The searches after which the application is looked over again, since it may make its parts on first use."""
 
 
 def _ranked_after_answer(recorded: Trace, stopped: Trace) -> bool:
@@ -91,12 +93,12 @@ class LiveEngine:
     generate: bool = False
 
     def __post_init__(self) -> None:
-        self._searches = 0
+        self._searches, self._caches = 0, caches.Caches()
         self._survey()
 
     def _survey(self) -> None:
         self._application = Application(self.target.function)
-        self._caches = caches.Caches(self._application.whole)
+        self._caches.add(self._application.whole)
 
     def observe(
         self,
@@ -142,10 +144,13 @@ class LiveEngine:
         self._caches.evict(trace)
         baseline = run(Change(), reuse)
         self._searches += 1
-        if self._searches.bit_count() == 1:  # An application may make its parts on first use.
+        if self._searches in _SURVEYS:
             self._survey()
             state.application = self._application
-            self._caches.evict(trace, baseline.trace)
+            self._caches.evict(baseline.trace)
+        if caches.missing(trace, baseline.trace):
+            self._caches.evict(trace, entries=caches.MOST_ENTRIES)
+            baseline = run(Change(), reuse)
         if state.stop_at is not None and _ranked_after_answer(trace, baseline.trace):
             state.stop_at = None
             baseline = run(Change(), reuse)

@@ -14,7 +14,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import pairwise
+from itertools import islice, pairwise
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -99,10 +99,10 @@ def attributes(value: Any) -> Mapping[str, Any]:
     return found
 
 
-def held_by(cache: Any) -> list[Any]:
-    """The keys and results in a `functools` cache, which only the garbage collector lists."""
-    held = [each for each in gc.get_referents(cache) if each is not vars(cache)]
-    return [*held, *(value for each in held if type(each) is dict for value in each.values())]
+def held_by(cache: Any, most: int) -> list[Any]:
+    """The keys and results in a `functools` cache, newest first. Only the garbage collector lists them."""
+    held = [each for each in islice(reversed(gc.get_referents(cache)), most) if each is not vars(cache)]
+    return [*held, *(value for each in held if type(each) is dict for value in islice(reversed(each.values()), most))]
 
 
 class Reach:
@@ -161,7 +161,7 @@ class Reach:
             yield kind
             if kind is LRU_CACHE:
                 self.lru_caches.append(value)
-                yield held_by(value)
+                yield held_by(value, _MOST_MEMBERS)
 
     def _follow_function(self, function: FunctionType) -> Iterator[Any]:
         code, module = function.__code__, str(function.__globals__.get("__name__"))

@@ -98,6 +98,12 @@ def test_a_cache_on_disk_is_named_and_withdraws_nothing(place, warm, tmp_path):
     assert replay("run", without="fuse").queries == before
 
 
+def test_a_cache_that_many_searches_have_filled_keeps_no_empty_result():
+    search = functools.lru_cache(256)(lambda query: rerank(query, bm25(query)))
+    assert observed(replayed(search, 30, without="bm25")) == [[]] * 30
+    assert rankings(search, 30) == rankings(search.__wrapped__, 30)
+
+
 def test_a_cache_on_disk_after_the_change_is_named(tmp_path):
     def build(folder):
         lists = []
