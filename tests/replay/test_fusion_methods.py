@@ -100,6 +100,16 @@ def test_the_code_replaces_a_fusion_of_ones_own(shape, limit):
             assert [hit if isinstance(hit, str) else hit[0] for hit in fused] == query.ranking
 
 
+def test_a_live_search_finds_a_method_for_a_fusion_with_no_rule():
+    one, two = lane("one", decisive), lane("two", vague, required=True)
+    record(hybrid(one, two, rt.operator("fuse", name="fusion")(lambda *lanes: by_rank(lanes, 8))), 16, metric="mrr@5")
+    [best] = (each for each in suggest("run", live=True).suggestions if each.code)
+    new = pasted(best.code, "one_hits", "two_hits")
+    for query in replay("run", set=best.set, live=True).queries:
+        fused = new(one(query.query_id), two(query.query_id))
+        assert (query.label, query.ranking) == ("observed", [document for document, _ in fused])
+
+
 def test_a_lane_of_distances_gets_a_negative_weight():
     words = lane("words", vague)
 
