@@ -121,10 +121,10 @@ class ReplayRunner:
         checkpoint = ReplayCheckpoint(self.traces, f"progress:{key[:32]}", self._fingerprint, self._code.restart)
         self._checkpoints.append(checkpoint)
         done: dict[str, LiveCase[T]] = {}
-        waiting, checked, order = list(ids), first_checks(ids), dict[str, None]()
+        waiting, checks, order = list(ids), first_checks(ids), dict[str, None]()
         with self._fingerprint.watching(), contextlib.closing(checkpoint):
             while waiting:
-                plan = ReusePlan(self._off, checked)
+                plan = ReusePlan(self._off, checks)
                 with contextlib.closing(self._round(job, waiting, checkpoint, plan)) as live_cases:
                     for each in live_cases:
                         done[each.case], order[each.case] = each, None
@@ -140,8 +140,8 @@ class ReplayRunner:
                 uses = {id: each.seen.uses for id, each in done.items()}
                 again = {id for id in done if any(use.subject in self._off for use in uses[id])}
                 if not again and len(done) == len(ids):
-                    again = set(further_checks(uses, {id for id in done if done[id].seen.checked}))
-                    checked |= again
+                    again = set(further_checks(uses, {id: each.seen.checked for id, each in done.items()}))
+                    checks = checks | dict.fromkeys(again)
                 for id in again:
                     del done[id]
                     checkpoint.forget(id)

@@ -106,7 +106,7 @@ CASES = {
     "scores": {"allowed": [REFUSED | {"exact"}], "rerank": [REFUSED, OBSERVED]},
     "unsure": {"rerank": [REFUSED, OBSERVED]},
     "filtered+prompt": {"allowed": [{"exact"}, OBSERVED]},
-    "positions+prompt": {"rerank": [REFUSED, REFUSED]},
+    "positions+prompt": {"rerank": [REFUSED, OBSERVED]},
     "lanes+prompt": {"words": [REFUSED, OBSERVED]},
     "filtered+cut": {"allowed": [REFUSED | {"exact"}, OBSERVED]},
     "filtered+thread": {"allowed": [{"exact"}, OBSERVED]},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from typing import Any
 
 from ranktrace.internal import InputError, Ranking
 from ranktrace_collector import Learned, Result
@@ -43,8 +44,9 @@ class ReplayCheckpoint:
             ReplayAnswer(label, None if ids is None else Ranking(ids), reason, {Assumption(*a) for a in assumes}, sizes)
             for label, ids, reason, assumes, sizes in saved["answers"]
         ]
-        seen = Observation(answers, saved["baseline"], saved["drift"], saved["keys"], checked=saved["checked"])
-        seen.uses, seen.off = {Use(*use) for use in saved["uses"]}, set(map(tuple, saved["off"]))
+        seen = Observation(answers, saved["baseline"], saved["drift"], saved["keys"])
+        seen.uses, seen.checked = ({Use(*use) for use in saved[name]} for name in ("uses", "checked"))
+        seen.off = set(map(tuple, saved["off"]))
         seen.findings.learned = [Learned(*each) for each in saved["learned"]]
         seen.findings.broken = {Assumption(*assumption): how for assumption, how in saved["broken"]}
         return seen
@@ -60,11 +62,11 @@ class ReplayCheckpoint:
 
     def close(self) -> None:
         if self._pending:
-            body = {}
+            body: dict[str, dict[str, Any]] = {}
             for case, seen in self._pending.items():
                 answers = [(a.label, a.ids, a.reason, sorted(a.assumes), a.sizes) for a in seen.answers]
                 body[case] = {"answers": answers, "baseline": seen.baseline, "drift": seen.drift, "keys": seen.keys}
-                body[case] |= {"uses": sorted(seen.uses), "checked": seen.checked, "off": sorted(seen.off)}
+                body[case] |= {"uses": sorted(seen.uses), "checked": sorted(seen.checked), "off": sorted(seen.off)}
                 body[case] |= {"learned": seen.findings.learned, "broken": list(seen.findings.broken.items())}
             key = f"{self._fingerprint.cite()}:{time.time_ns()}"
             self._traces.keep([Result(self._traces.scope, self.kind, key, body)])

@@ -21,7 +21,7 @@ from ranktrace_replay.live import caches
 from ranktrace_replay.live.drift import alike, closing_generate, drift
 from ranktrace_replay.live.interceptor import QueryState, ReplayInterceptor, Reuse, ignored_output
 from ranktrace_replay.live.reach import Application
-from ranktrace_replay.live.reuse import ReusePlan, Use, covering
+from ranktrace_replay.live.reuse import ReusePlan, Use, distinct
 from ranktrace_replay.live.verification import AssumptionChecker, Findings, LiveSearch
 from ranktrace_replay.offline.engine import IMPORTED, ReplayAnswer, refused, unmatched
 from ranktrace_replay.pipeline_profile import Assumption, Facts, edges
@@ -67,8 +67,8 @@ class Observation:
     """The first call that differed between two unchanged runs."""
     uses: set[Use] = field(default_factory=set)
     """How reuse stood in for work."""
-    checked: bool = False
-    """Runs with nothing reused bore out every one of those uses."""
+    checked: set[Use] = field(default_factory=set)
+    """The uses that runs with nothing reused bore out."""
     off: set[tuple[str, str]] = field(default_factory=set)
     """What was not reused, because this or an earlier search disagreed."""
     findings: Findings = field(default_factory=Findings)
@@ -131,11 +131,17 @@ class LiveEngine:
         off, work = set(plan.off), Counter[str]()
         while True:
             state = QueryState(facts, self._application, stop_at, removed, off, work=work)
-            if seen := self._variants(case, query, state, changes, "none" if audit else "all", case.id in plan.checked):
+            if seen := self._variants(case, query, state, changes, "none" if audit else "all", plan):
                 return seen
 
     def _variants(
-        self, case: ReplayCase, query: Query, state: QueryState, changes: Sequence[Change], reuse: Reuse, checked: bool
+        self,
+        case: ReplayCase,
+        query: Query,
+        state: QueryState,
+        changes: Sequence[Change],
+        reuse: Reuse,
+        plan: ReusePlan,
     ) -> Observation | None:
         """None if reuse failed a check. It is then off for what disagreed, and nothing of these runs is kept."""
         trace, facts = case.trace, state.facts
@@ -161,8 +167,8 @@ class LiveEngine:
         ]
         ranking = baseline.trace.ranking
         seen = Observation([], ranking.ids if ranking else [], drift(trace, baseline.trace), dict(baseline.keys))
-        seen.uses, seen.checked = set().union(*(each.uses for each in runs)), checked
-        seen.off, seen.work = state.off, state.work
+        uses = [each.uses for each in runs]
+        seen.uses, seen.off, seen.work = distinct(uses), state.off, state.work
         cached, refusal = caches.missing(trace, baseline.trace), None
         keeps_state = bool(state.stateful) or self._application.keeps_state
         lacking = any(not each.refusal and caches.lacks_calls(baseline.trace, each.trace, each.change) for each in runs)
@@ -176,9 +182,10 @@ class LiveEngine:
                 )
             elif reuse != "none":
                 seen.drift = seen.drift or seen.unsteady
-        for at in list(covering([each.uses for each in runs])) if checked and not refusal else ():
+        for at in plan.runs_to_check(case.id, uses):
             reused, runs[at] = runs[at], run(changes[at], "check")
-            if differs := drift(runs[at].trace, reused.trace):
+            seen.checked |= reused.uses
+            if not refusal and (differs := drift(runs[at].trace, reused.trace)):
                 # One that was not reused itself may have missed what a reused one would have left for it.
                 own = {use.subject for use in reused.uses if use.operator == differs.partition("#")[0]}
                 state.off.update(own or (use.subject for use in reused.uses))

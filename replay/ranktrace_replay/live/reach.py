@@ -30,6 +30,7 @@ _EXCHANGERS = frozenset({"setdefault", "pop", "popleft", "popitem"})
 _IMPLIED = ("__call__", "__init__", "__wrapped__", "__getitem__", "__setitem__", "__contains__", "forward", "parts")
 """Attributes that are used without being named. The last holds what a proxied operator stands for."""
 _INSTALLED = ("site-packages", "dist-packages")
+_OURS = ("ranktrace", "ranktrace_integrations", "ranktrace_experiments")
 _MOST_MEMBERS = 64
 """A container with more holds data, and is not looked into."""
 _MOST_OBJECTS = 20_000
@@ -136,7 +137,7 @@ class Reach:
 
     def _is_own(self, module: object) -> bool:
         top = str(module).partition(".")[0]
-        if top == "ranktrace" or top in sys.stdlib_module_names:
+        if top in _OURS or top in sys.stdlib_module_names:
             return False
         file = attributes(sys.modules.get(str(module))).get("__file__") or ""
         return top == self._package or not any(folder in file for folder in _INSTALLED)
@@ -171,7 +172,7 @@ class Reach:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):
                 variables[name] = cell.cell_contents
-        if module.partition(".")[0] != "ranktrace":
+        if module.partition(".")[0] not in _OURS:
             used = self.functions[code] = usage(code)
             self._names |= used.names
             if self._is_own(module):
@@ -185,7 +186,8 @@ class Application:
     """The reach of a pipeline as it is now, and of each of its operators."""
 
     def __init__(self, pipeline: Any) -> None:
-        self._package = str(getattr(pipeline, "__module__", "")).partition(".")[0]
+        # An object or a method may well be a framework's.
+        self._package = str(pipeline.__module__).partition(".")[0] if type(pipeline) is FunctionType else ""
         self._pipeline, self.whole = pipeline, Reach([pipeline], self._package)
         self._shared = _state([self.whole])
         self._states: dict[object, str | None] = {}

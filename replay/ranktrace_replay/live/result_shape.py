@@ -154,7 +154,7 @@ def _cells(column: Any) -> list[Any]:
         return column.to_dict("records")  # type: ignore[no-any-return]
     if sort == "map":
         return list(column.items())
-    return column.tolist() if sort == "array" else list(column)  # type: ignore[no-any-return]
+    return column.tolist() if sort == "array" else list(column)
 
 
 def _like(column: Any, cells: list[Any]) -> Any:
@@ -197,7 +197,7 @@ def same(a: Any, b: Any, depth: int = _DEEPEST + 2) -> bool:
         return True
     if isinstance(a, Real) and isinstance(b, Real):
         if isinstance(a, Integral) or isinstance(b, Integral):
-            return bool(a == b) and (type(a) is bool) == (type(b) is bool)
+            return bool(a == b) and isinstance(a, bool) == isinstance(b, bool)
         return math.isclose(a, b, rel_tol=1e-6, abs_tol=1e-12)
     if type(a) is not type(b) or not depth:
         return False

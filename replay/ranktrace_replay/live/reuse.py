@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 _CHECKS = 3
@@ -32,27 +32,33 @@ class ReusePlan(NamedTuple):
 
     off: frozenset[tuple[str, str]] = frozenset()
     """The subjects of the uses that failed a check."""
-    checked: frozenset[str] = frozenset()
-    """The cases to check."""
+    checks: Mapping[str, int | None] = {}
+    """The cases to check. None for all their uses; a number picks one run, in turn."""
+
+    def runs_to_check(self, case: str, uses: Sequence[set[Use]]) -> list[int]:
+        """Of one search's runs, a few that have every use among them, or one of those."""
+        unchecked, chosen = distinct(uses) if case in self.checks else set(), []
+        while unchecked:
+            chosen.append(max(range(len(uses)), key=lambda at: len(uses[at] & unchecked)))
+            unchecked -= uses[chosen[-1]]
+        turn = self.checks.get(case)
+        return chosen if turn is None or not chosen else [chosen[turn % len(chosen)]]
 
 
-def first_checks(ids: Sequence[str]) -> frozenset[str]:
-    return frozenset([*ids[:_CHECKS], *ids[::_EVERY]])
+def distinct(uses: Sequence[set[Use]]) -> set[Use]:
+    """Those of one search's runs. Changes that are checked alone are not checked together too."""
+    alone = {use.subject for own in uses for use in own if use.changed}
+    return {use for own in uses for use in own if use.changed or use.subject not in alone}
 
 
-def further_checks(uses: Mapping[str, Collection[Use]], checked: Collection[str]) -> Iterator[str]:
+def first_checks(ids: Sequence[str]) -> dict[str, int | None]:
+    return {**{id: turn for turn, id in enumerate(ids[::_EVERY])}, **dict.fromkeys(ids[:_CHECKS])}
+
+
+def further_checks(uses: Mapping[str, set[Use]], checked: Mapping[str, set[Use]]) -> Iterator[str]:
     """Reuse may have done nothing, or something else, in the cases that were checked so far."""
-    counts = Counter(use for case in checked for use in uses[case])
+    counts = Counter(use for own in checked.values() for use in own)
     for case, own in uses.items():
-        if case not in checked and any(counts[use] < _CHECKS for use in own):
-            counts.update(own)
+        if any(counts[use] < _CHECKS for use in own - checked[case]):
+            counts.update(own - checked[case])
             yield case
-
-
-def covering(uses: Sequence[set[Use]]) -> Iterator[int]:
-    """Of one search's runs, a few that have every use among them."""
-    covered: set[Use] = set()
-    for at in sorted(range(len(uses)), key=lambda at: -len(uses[at])):
-        if not uses[at] <= covered:
-            covered |= uses[at]
-            yield at

@@ -37,7 +37,7 @@ def test_it_replays_live_though_the_module_on_record_is_gone():
     live = cli_json("replay", HYBRID, "--set", "own.k=7", "--live", *DB)
     assert live["labels"]["observed"] == 4
     assert {len(query["ranking"]) for query in live["queries"]} == {len(DOCUMENTS)}
-    assert calls()["search"] == 8
+    assert calls()["search"] == 4 + 4 + 3, "unchanged, changed, and the checks of reuse"
 
 
 def test_a_recipe_that_was_deleted_is_named_as_the_cause():

@@ -192,7 +192,7 @@ def test_replay_works_offline_and_live_from_a_later_process():
     live = support.cli_json("replay", runs[0].run, "--set", "own.k=7", "--live", "--db", store, cwd="elsewhere")
     assert live["labels"]["observed"] == 4
     assert {len(query["ranking"]) for query in live["queries"]} == {len(DOCUMENTS)}
-    assert calls()["search"] == 8, "the unchanged search runs the real code too"
+    assert calls()["search"] == 4 + 4 + 3, "the unchanged search and the checks of reuse run the real code too"
     assert "mine.py" not in json.dumps(stored(runs[0].run).manifest)
 
 

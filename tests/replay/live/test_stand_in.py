@@ -226,3 +226,15 @@ def test_an_inferred_rule_stands_in_only_where_the_run_bears_it_out(true, monkey
     ):
         result = replayed(fusing(reciprocal), set=change)
         assert observed(result) == rankings(fusing(edited)) if true else "rule" in refusal(result)
+
+
+def test_blocks_take_another_method_and_a_list_of_the_query():
+    def search(query):
+        with rt.step("rewrite", name="variants", query=query) as step:
+            texts = step.output([f"{query} again", f"{query} in short"])
+        lanes = [bm25(texts[0]), dense(texts[-1])]
+        with rt.step("fuse", name="fusion", inputs=lanes) as step:
+            return step.output(reciprocal(lanes))
+
+    result = replayed(search, without="variants", set={"fusion.rule": "minmax:0.3,0.7"})
+    assert observed(result) == rankings(lambda query: minmax([bm25(query), dense(query)]))

@@ -57,9 +57,11 @@ def test_what_nothing_can_stand_in_for_is_refused():
     mixed = rt.operator("expand", name="mixed")(lambda candidates: candidates[:1] + hits("h"))
     write = rt.operator("generate", name="write")(lambda query, candidates: "text")
     record(lambda query: write(query, keep(mixed(fetch(names(query))))) if route(query) else [])
-    for name in ("route", "write", "fetch", "mixed"):
+    for name in ("route", "write", "mixed"):
         for live in (False, True):
             assert f"give {name} a bypass=" in refusal(name, live=live)
+    assert "give fetch a bypass=" in refusal("fetch")
+    assert answers("fetch", live=True) == [("observed", "ah")]
 
 
 def test_a_reranker_still_runs_when_the_filter_before_it_is_removed():

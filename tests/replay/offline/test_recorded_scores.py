@@ -94,7 +94,9 @@ def test_live(recorded, change, rewrite, truth, limits):
 
 def test_a_live_attribution_scores_each_candidate_once(attributed):
     _, result, scored = attributed
-    assert set(scored.values()) == {1}
+    # But for the first three searches and every twentieth, which check the reuse.
+    assert len({query for (query, _), times in scored.items() if times > 1}) <= 17
+    assert sum(scored.values()) <= 1.05 * len(scored)
     assert_figures(round(len(scored) / 300), 86)
     deltas = {operator.name: round(operator.delta, 4) for operator in result.operators}
     assert_figures(deltas, {"bm25": -0.06, "dense": 0.0017, "fusion": 0.0117, "rerank": -0.0433, "top": 0.0})
