@@ -29,7 +29,7 @@ __all__ = ["dedupe", "keep", "rescore", "rrf", "threshold", "top_k", "weighted"]
 def listed(lane: Any, reader: Reader | None = None) -> tuple[list[Any], Ranking]:
     """A lane's candidates, and their ids and scores."""
     items = _hits(lane)
-    snapshot = shapes.read(items, reader, computed)
+    snapshot = shapes.read(items, reader, computed) if reader else shapes.read_as_given(items, computed)
     if snapshot is None:
         raise TypeError(f"cannot find an id in a {type(items[0]).__name__}; give it an `id` key or attribute")
     if len(snapshot[0].ids) != len(items):

@@ -5,8 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from ranktrace._lineage import Ranking
+
 of_search: Callable[[], dict[Any, Any] | None] = lambda: None  # noqa: E731
 """The running search's memory. Capture sets this, as it imports this package and not the reverse."""
+outputs: Callable[[], list[Ranking]] = list
+"""What the running search's operators have returned so far. Capture sets this too."""
 
 
 def recall(topic: str) -> dict[Any, Any] | None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -23,6 +24,8 @@ WRAPPED = ("document", "doc", "node", "meta", "metadata")
 NAMES = tuple(dict.fromkeys([*USUAL, *[path[0] for path in paths("score") if len(path) == 1]]))
 PAIRED: Path = ("1",)
 """The score of `(document, score)`. Other columns of a row without names are `("2",)` and so on."""
+UNSURE = "unsure scores"
+"""In a search's memory: for hits that both `score` and `distance` order, the fields chosen and each column read."""
 
 _DEEP = tuple(path for path in paths("score") if len(path) > 1)
 _INNER = (*WRAPPED, "scores")
@@ -40,6 +43,11 @@ _COMPUTED = re.compile(r"(bm25|rank|distance|similarity|score)\w*\(|<[-=#]>|^(\?
 _LATEST, _LATER, _KNOWN, _OTHER = range(4)
 _REMEMBERED = 64
 _DISTANCE: Path = ("_distance",)
+_SIMILARITIES: tuple[Callable[[float], float], ...] = (
+    *(operator.pos, operator.neg, lambda d: 1 - d, lambda d: max(0, 1 - d), lambda d: 1 - d / 2),
+    *(lambda d: 1 - d * d / 2, lambda d: 1 - d / math.sqrt(2), lambda d: 1 / (1 + d), lambda d: math.exp(-d)),
+)
+"""The usual ways to make a score of a distance."""
 _BACKWARDS = 3
 """Its place in what `_fit` returns."""
 
@@ -151,16 +159,63 @@ def column(ids: Sequence[str], hits: Sequence[Scores], *, remember: bool) -> lis
     earlier = memory.recall("scores") if remember and any(hits) else None
     if earlier is None:
         chosen = _choose(hits, [])
+        if remember and (distance := _rival_distance(ids, hits, chosen)):
+            chosen = [distance] * len(hits)
     else:
         keys = tuple(zip(ids, [frozenset(hit.items()) for hit in hits], strict=True))
         if (chosen := earlier.get(keys) or _as_part(keys, earlier)) is None:
             before = {key: path for each in list(earlier.items()) for key, path in zip(*each, strict=True)}
-            chosen = _choose(hits, [before[key] for key in keys] if all(key in before for key in keys) else [])
+            last = [before[key] for key in keys] if all(key in before for key in keys) else []
+            chosen = _choose(hits, last)
+            if chosen != last and (distance := _rival_distance(ids, hits, chosen)):
+                chosen = [distance] * len(hits)
+                if not _is_settled(ids, hits, distance) and (unsure := memory.recall(UNSURE)) is not None:
+                    unsure[keys] = chosen, []
         if len(earlier) < _REMEMBERED:
             earlier[keys] = chosen
             _note_fields(ids, hits, keys, chosen)
     found = [None if path is None else hit.get(path) for hit, path in zip(hits, chosen, strict=True)]
+    if (
+        earlier is not None
+        and (doubt := (memory.of_search() or {}).get(UNSURE))
+        and doubt.get(keys, [None])[0] is chosen
+    ):
+        doubt[keys][1].append(found)
     return found if any(score is not None for score in found) else None
+
+
+def _rival_distance(ids: Sequence[str], hits: Sequence[Scores], chosen: list[Path | None]) -> Path | None:
+    """A distance that orders the list beside the chosen `score`, so that either may be a stored field."""
+    if not chosen or (score := chosen[0]) is None or score[-1] != "score":
+        return None
+    distance = (*score[:-1], "distance")
+    if not all(score in hit and distance in hit for hit in hits):
+        return None
+    values = [hit[distance] for hit in hits]
+    if _fit(distance, values) is None or not any(values) or (len(values) > 2 and len(set(values)) == 1):
+        return None
+    seen = memory.recall("score fields") or {}
+    if any(seen.get(id, hit).get(score, hit[score]) != hit[score] for id, hit in zip(ids, hits, strict=True)):
+        return None  # The search has written over it.
+    converted = (
+        all(math.isclose(hit[score] / scale, convert(abs(hit[distance])), abs_tol=0.0051) for hit in hits)
+        for convert in _SIMILARITIES
+        for scale in (1, 100)
+    )
+    return None if any(converted) or _was_recorded(ids, hits, score) else distance
+
+
+def _was_recorded(ids: Sequence[str], hits: Sequence[Scores], path: Path) -> bool:
+    """Whether earlier lists have these scores, as when a `candidates=` function named the field."""
+    recorded = {pair for each in memory.outputs() for pair in zip(each.ids, each.scores or (), strict=False)}
+    return all((id, hit[path]) in recorded for id, hit in zip(ids, hits, strict=True))
+
+
+def _is_settled(ids: Sequence[str], hits: Sequence[Scores], distance: Path) -> bool:
+    """Whether the hits were read by this distance before, and have got no `score` since."""
+    seen, score = memory.recall("score fields") or {}, (*distance[:-1], "score")
+    had_none = any(id in seen and score not in seen[id] for id in ids)
+    return not had_none and _was_recorded(ids, hits, distance)
 
 
 def _note_fields(ids: Sequence[str], hits: Sequence[Scores], keys: Any, chosen: list[Path | None]) -> None:

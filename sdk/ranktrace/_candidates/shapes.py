@@ -10,7 +10,8 @@ from itertools import repeat
 from types import FunctionType, MappingProxyType, NoneType
 from typing import Any
 
-from ranktrace._candidates import responses, scores, tables
+from ranktrace import _health
+from ranktrace._candidates import responses, rows, scores, tables
 from ranktrace._candidates.attributes import (
     Getter,
     Lazy,
@@ -64,7 +65,9 @@ def read(value: Any, reader: Reader | None = None, get: Getter = stored) -> Snap
     """None if `value` is not a list of candidates. An exception from `reader` is the caller's to handle."""
     if type(value) is list and reader is None and 0 < len(value) <= MAX_CANDIDATES:
         try:
-            return build(Ranking, (*_columns(value, get), 0, False)), "list:" + item_shape(value[0])
+            first = value[0]
+            items = rows.from_id_on(value) if type(first) is not dict and rows.may_begin_with_no_id(first) else value
+            return build(Ranking, (*_columns(items, get), 0, False)), "list:" + item_shape(first)
         except UnreadableError:
             if len(value) > 1:
                 return None
@@ -80,12 +83,21 @@ def read_members(
     if not items:
         return Ranking([]), f"{container}:"
     omitted = max(0, len(items) - MAX_CANDIDATES)
+    kept = items[:MAX_CANDIDATES] if omitted else items
     try:
-        ids, numbers = _columns(items[:MAX_CANDIDATES] if omitted else items, get)
+        # The pairs of a map, of two arrays and of a reader are known to begin with the id.
+        if reader is None and container in ("list", "batch", "response") and rows.may_begin_with_no_id(kept[0]):
+            kept = rows.from_id_on(kept)
+        ids, numbers = _columns(kept, get)
     except UnreadableError:
         return None
     sample = value[0] if reader is not None and is_a(value, list) and len(value) else items[0]
     return Ranking(ids, numbers, omitted), f"{container}:{item_shape(sample)}"
+
+
+def read_as_given(items: list[Any], get: Getter) -> Snapshot | None:
+    """Rows are taken to begin with their ids, whatever the search has seen."""
+    return read_members(items, members(items)[0], "given", None, get)
 
 
 class Stream:
@@ -97,6 +109,7 @@ class Stream:
         self._ids: list[str] = []
         self._scores: list[scores.Scores] = []
         self._files: dict[str, str] = {}
+        self._rows: list[Any] = []
         self._omitted = 0
         self._shape: str | None = "list:"
 
@@ -113,6 +126,8 @@ class Stream:
                 return []
             if not self._ids:
                 self._shape = f"list:{item_shape(item)}"
+            if self._reader is None and len(self._rows) == len(self._ids) and rows.may_begin_with_no_id(item):
+                self._rows.append(tuple(item))
             for identifier, score in pairs:
                 self._scores.append(score)
                 self._ids.append(identifier)
@@ -121,7 +136,15 @@ class Stream:
 
     def snapshot(self) -> Snapshot | None:
         ids = list(self._ids)
-        numbers = scores.column(ids, self._scores[: len(ids)], remember=True)
+        try:
+            if ids and len(self._rows) == len(ids) and (cut := rows.from_id_on(self._rows)) is not self._rows:
+                ids, numbers = _columns(cut, stored)
+            else:
+                numbers = scores.column(ids, self._scores[: len(ids)], remember=True)
+        except UnreadableError:
+            problem = "ranktrace cannot tell which column of a stream's rows is the id."
+            _health.warn_once("streamed rows", f"{problem} Give the operator a candidates= function.")
+            return None
         ranking = Ranking(ids, numbers, self._omitted, not self.exhausted)
         return None if self._shape is None else (ranking, self._shape)
 
@@ -351,14 +374,14 @@ def _only_scores(items: Sequence[Any], get: Getter) -> list[float | None] | None
 
 def _begin_with_no_id(items: Sequence[Any]) -> bool:
     """Rows such as `(query, id, score)` or `(rank, id, score)`, which only the whole list gives away."""
-    rows = [cells for item in items if (cells := unnamed_cells(opened(item))) and len(cells) > 1 and is_id(cells[1])]
-    if len(rows) < max(2, len(items)) or (len(rows[0]) == 2 and type(rows[0][1]) is not str):
+    table = [cells for item in items if (cells := unnamed_cells(opened(item))) and len(cells) > 1 and is_id(cells[1])]
+    if len(table) < max(2, len(items)) or (len(table[0]) == 2 and type(table[0][1]) is not str):
         return False
-    firsts = [row[0] for row in rows]
+    firsts = [row[0] for row in table]
     if not all(map(is_id, firsts)):
         return False
-    counted = firsts in (list(range(len(rows))), list(range(1, len(rows) + 1)))
-    return len(set(firsts)) == 1 or (counted and not any(" " in as_id(row[1]) for row in rows))
+    counted = firsts in (list(range(len(table))), list(range(1, len(table) + 1)))
+    return len(set(firsts)) == 1 or (counted and not any(" " in as_id(row[1]) for row in table))
 
 
 def _column(

@@ -1,6 +1,6 @@
 """Candidates that get other ids on the way, as when an index's row numbers are looked up in a database.
 
-Their scores show which is which. Each new id is then recorded as the parent of the old.
+Their scores or texts show which is which. Each new id is then recorded as the parent of the old.
 """
 
 from __future__ import annotations
@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from ranktrace import _health
-from ranktrace._capture.positions import SELECTING_KINDS, are_related
+from ranktrace._capture.positions import SELECTING_KINDS, are_related, given_texts, is_text, texts_of
 from ranktrace._capture.search import ActiveCall, ActiveSearch
-from ranktrace._lineage import Ranking
+from ranktrace._lineage import TEXT_KINDS, Ranking
 from ranktrace.rules import joined
 
 _Link = tuple[Ranking, Ranking, ActiveCall]
@@ -27,41 +27,89 @@ def follow(search: ActiveSearch, calls: Sequence[ActiveCall]) -> None:
     for call in calls:
         for given in call.lists:
             if given.source is None and given.snapshot:
-                links += _between(search, calls, given.snapshot[0], call.ready)
+                links += _between(search, calls, given.snapshot[0], call)
         if not call.seen or not call.seen.ids:
             continue
         if call.lists and (call.spec.kind == "expand" or call.spec.kind in SELECTING_KINDS):
             first = call.lists[0].snapshot
             if call.spec.kind == "expand" or (first and call.seen.ids[0] not in first[0].ids):
-                links += _within(search, call, call.seen)
+                links += _within(search, calls, call, call.seen)
         elif not call.lists and (outer := call.parent) is not root and outer and outer.seen and not outer.lists:
             links += [(call.seen, outer.seen, outer)] if _is_renamed(search, call.seen, outer.seen) else []
     if root.seen and not (root.result and root.result.source):
-        links += _between(search, calls, root.seen, math.inf)
+        links += _between(search, calls, root.seen, root)
     if links:
         _record(search, calls, links)
 
 
-def _between(search: ActiveSearch, calls: Sequence[ActiveCall], new: Ranking, time: float) -> list[_Link]:
+def _between(search: ActiveSearch, calls: Sequence[ActiveCall], new: Ranking, receiver: ActiveCall) -> list[_Link]:
     """For a list that code between the operators made."""
-    if not new.scores:
+    if not new.ids:
         return []
+    time = math.inf if receiver.is_root else receiver.ready
     earlier = [(call.seen, new, call) for call in reversed(calls) if call.seen and call.done < time]
     if any(new.ids[0] in link[0].ids for link in earlier):
         return []
-    return [link for link in earlier if _is_renamed(search, link[0], new)][:1]
+    if links := [link for link in earlier if _is_renamed(search, link[0], new)][:1]:
+        return links
+    if _may_be_words(calls, new, receiver) or any(are_related(search, old.ids, new.ids) for old, _, _ in earlier):
+        return []
+    # A list from nowhere, after one that went nowhere, is probably that list under other ids.
+    for old, _, call in earlier:
+        # A pipeline may return a fallback of its own, so there it takes one id for each.
+        fits = len(new.ids) == len(old.ids) if receiver.is_root else len(new.ids) <= len(old.ids)
+        if fits and call.parent is (receiver.parent or receiver):
+            later = [id for ids in _later(search, calls, call) for id in ids]
+            if not are_related(search, old.ids, later):
+                _give_up(call)
+                break
+    return []
 
 
-def _within(search: ActiveSearch, call: ActiveCall, new: Ranking) -> list[_Link]:
+def _may_be_words(calls: Sequence[ActiveCall], new: Ranking, receiver: ActiveCall) -> bool:
+    """An answer, or what a model was given to read. The choice of the final ranking deals with those."""
+    if receiver.is_root and (
+        receiver.stream or receiver.search.reported or any(c.spec.kind == "generate" for c in calls)
+    ):
+        return True
+    return (receiver.is_root or receiver.spec.kind in TEXT_KINDS) and any(map(is_text, new.ids))
+
+
+def _later(search: ActiveSearch, calls: Sequence[ActiveCall], call: ActiveCall) -> list[list[str]]:
+    """The ids that each later call was given, and those that the pipeline returned."""
+    later = [other.lists for other in calls if other.ready > call.done]
+    found = [[id for given in lists if given.snapshot for id in given.snapshot[0].ids] for lists in later]
+    return [*found, search.root.seen.ids] if search.root.seen else found
+
+
+def _within(search: ActiveSearch, calls: Sequence[ActiveCall], call: ActiveCall, new: Ranking) -> list[_Link]:
     old = joined([given.snapshot[0] for given in call.lists if given.snapshot] or [Ranking([])])
     expands = call.spec.kind == "expand"
     if (expands or new.ids[0] not in old.ids) and _is_renamed(search, old, new):
         return [(old, new, call)]
-    # With no scores to go by, row numbers that become names are still no new candidates.
-    rows = expands and len(new.ids) <= len(old.ids) and _are_numbers(old.ids) and not any(map(str.isdecimal, new.ids))
-    if rows and not are_related(search, old.ids, new.ids):
+    if not expands or len(new.ids) > len(old.ids) or new.ids[0] in old.ids:
+        return []
+    # With no scores to go by, row numbers that become names are still no new candidates. Nor need one id for each be.
+    rows = _are_numbers(old.ids) and not any(map(str.isdecimal, new.ids))
+    one_for_one = len(new.ids) == len(old.ids) and _may_be_ranks([s for s in new.scores or () if s is not None])
+    if not (rows or one_for_one) or are_related(search, old.ids, new.ids):
+        return []
+    if link := _by_texts(call, old, new):
+        return [link]
+    side_by_side = (set(ids) for ids in _later(search, calls, call))
+    if rows or all(ids.isdisjoint(old.ids) or ids.isdisjoint(new.ids) for ids in side_by_side):
         _give_up(call)
     return []
+
+
+def _by_texts(call: ActiveCall, old: Ranking, new: Ranking) -> _Link | None:
+    """If the candidates kept their texts, a number for each text does what their scores would."""
+    before, after = dict(pair for given in call.lists for pair in given_texts(given)), dict(texts_of(call))
+    numbers = {text: float(number) for number, text in enumerate(before.values())}
+    if not (all(id in before for id in old.ids) and all(after.get(id) in numbers for id in new.ids)):
+        return None
+    numbered = old._replace(scores=[numbers[before[id]] for id in old.ids])
+    return numbered, new._replace(scores=[numbers[after[id]] for id in new.ids]), call
 
 
 def _is_renamed(search: ActiveSearch, old: Ranking, new: Ranking) -> bool:

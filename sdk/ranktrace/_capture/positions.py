@@ -11,7 +11,7 @@ from itertools import repeat
 from typing import Any
 
 from ranktrace import _health
-from ranktrace._candidates import scores, shapes
+from ranktrace._candidates import rows, scores, shapes
 from ranktrace._candidates.attributes import Lazy, is_a, stored
 from ranktrace._candidates.fields import contents, id_from_text, is_id, is_score
 from ranktrace._candidates.records import at, held
@@ -33,11 +33,11 @@ Readings = tuple[list[Ranking], str, bool]
 def texts_of(call: ActiveCall) -> list[tuple[str, str]]:
     """The id and text of each candidate that a call returned, where it has a text."""
     if call.seen is None or call.derived:
-        return [pair for given in call.lists for pair in _given_texts(given)] if call.seen else []
+        return [pair for given in call.lists for pair in given_texts(given)] if call.seen else []
     return _read_texts(call.value, call.spec.reader)
 
 
-def _given_texts(given: Received) -> list[tuple[str, str]]:
+def given_texts(given: Received) -> list[tuple[str, str]]:
     if given.snapshot is None:
         return []
     if given.texts is not None:
@@ -54,8 +54,8 @@ def _read_texts(value: Any, reader: shapes.Reader | None) -> list[tuple[str, str
     return []
 
 
-def _is_text(id: str) -> bool:
-    return " " in id or id.startswith("text:") or not id.isascii()
+def is_text(id: str) -> bool:
+    return rows.is_text(id) or id.startswith("text:")
 
 
 def _earlier(search: ActiveSearch) -> Iterator[ActiveCall]:
@@ -88,16 +88,20 @@ def by_texts(search: ActiveSearch, given: Received, *, reranked: bool = False) -
 
     A reranker's texts may have been looked up elsewhere. They are then guessed to be those of the latest list.
     """
+    if given.reader is None and _are_numbered_texts(given.value):
+        for call in _earlier(search):
+            if numbered := _by_numbered_texts(given.value, texts_of(call)):
+                return Received(given.name, given.value, (numbered, TEXTS))
     ranking = given.snapshot[0] if given.snapshot else Ranking(paired_texts(given.value) or [])
     texts = ranking.ids
     if reranked and texts[:1] == ["0"] and texts == list(map(str, range(len(texts)))):
         return _renumbered(search, given, ranking)
-    if not texts or not (_is_text(texts[0]) or (reranked and _are_strings(given.value))):
+    if not texts or not (is_text(texts[0]) or (reranked and _are_strings(given.value))):
         return given
     if any(call.seen and texts[0] in call.seen.ids for call in search.calls):
         return given
     ids = next((ids for call in _earlier(search) if (ids := _ids_of(texts, texts_of(call)))), None)
-    guessed = ids is None and reranked and _is_text(texts[0])
+    guessed = ids is None and reranked and is_text(texts[0])
     if guessed and (latest := next(_earlier(search), None)) and latest.seen and len(texts) <= len(latest.seen.ids):
         ids = latest.seen.ids[: len(texts)]
     if ids is None:
@@ -105,6 +109,18 @@ def by_texts(search: ActiveSearch, given: Received, *, reranked: bool = False) -
     found = Received(given.name, given.value, (ranking._replace(ids=ids), TEXTS), given.reader)
     found.texts, found.guessed = texts, guessed
     return found
+
+
+def _are_numbered_texts(value: Any) -> bool:
+    return type(value) is list and bool(value) and type(value[0]) is not dict and rows.are_numbered_texts(value)
+
+
+def _by_numbered_texts(pairs: Sequence[Any], known: Sequence[tuple[str, str]]) -> Ranking | None:
+    """The texts show whose they are, and so whether the numbers beside them are their ids or their scores."""
+    if (ids := _ids_of([text for text, _ in pairs], known)) is None:
+        return None
+    numbers = [number for _, number in pairs]
+    return Ranking(ids, None if ids == list(map(str, numbers)) else list(map(float, numbers)))
 
 
 def _renumbered(search: ActiveSearch, given: Received, ranking: Ranking) -> Received:
@@ -164,11 +180,14 @@ def readings(call: ActiveCall, value: Any, read: Ranking | None) -> Readings | N
     )
     if numbers and not any(map(is_id, items)):
         return [Ranking(ids, list(map(float, items)))], SCORES, True
+    if call.spec.reader is None and _are_numbered_texts(items):
+        numbered = _by_numbered_texts(items, given_texts(given))
+        return None if numbered is None else ([numbered], TEXTS, True)
     field, keys, scores = _keys(items, read)
     if read is not None and set(read.ids) <= set(ids) and read.ids != list(map(str, keys or ())):
         return None
     if keys is None:
-        found = _ids_of(read.ids, _given_texts(given)) if read and read.ids else None
+        found = _ids_of(read.ids, given_texts(given)) if read and read.ids else None
         return None if found is None or read is None else ([read._replace(ids=found)], TEXTS, True)
     # An operator that was given only texts has seen no id, and its input's own field is no position.
     own = read is not None and given.texts is None and set(read.ids) <= set(ids)
@@ -223,7 +242,7 @@ def _texts_agree(items: Sequence[Any], ids: list[str], given: Received) -> bool:
     returned = [each if is_a(each, str) else contents(item)[0] for each, item in zip(returned, items, strict=True)]
     if not any(returned):
         return True
-    known = dict(_given_texts(given))
+    known = dict(given_texts(given))
     own = set(known.values())
     return not any(text in own and text != known.get(id, text) for id, text in zip(ids, returned, strict=True))
 
@@ -284,6 +303,8 @@ def holds_other_hits(call: ActiveCall, value: Any, output: Ranking) -> bool:
 def confirm(search: ActiveSearch, calls: Sequence[ActiveCall]) -> None:
     """Settle each guess by the lists that came after it."""
     root = search.root
+    if search.memory and scores.UNSURE in search.memory:
+        _doubt_scores([read for _, read in search.memory[scores.UNSURE].values()], (*calls, root))
     for call in calls:
         if (
             call.spec.kind == "rerank"
@@ -307,6 +328,19 @@ def confirm(search: ActiveSearch, calls: Sequence[ActiveCall]) -> None:
                 root.seen = None
         elif call.seen.ids is call.lists[0].snapshot[0].ids:  # type: ignore[index]
             call.shape = SCORES
+
+
+def _doubt_scores(unsure: list[list[Any]], calls: Sequence[ActiveCall]) -> None:
+    """`unsure` has each list's columns of scores. Only the first call that had the list is unsure."""
+    for columns in unsure:
+        for call in calls:
+            rankings = (call.seen, *[given.snapshot and given.snapshot[0] for given in call.lists])
+            if any(ranking and ranking.scores is column for ranking in rankings for column in columns):
+                call.unsure = True
+                problem = f"ranktrace cannot tell whether `score` or `distance` orders the hits of {call.spec.name}."
+                remedy = 'Give it a candidates= function such as lambda hit: (hit["id"], hit["distance"]).'
+                _health.warn_once(("two scores", call.spec.name), f"{problem} {remedy}")
+                break
 
 
 def _reconsider(search: ActiveSearch, call: ActiveCall, calls: Sequence[ActiveCall]) -> None:

@@ -257,3 +257,4 @@ def current_search() -> ActiveSearch | None:
 
 
 memory.of_search = lambda: search.memory if (search := current_search()) else None
+memory.outputs = lambda: [call.seen for call in search.calls if call.seen] if (search := current_search()) else []

@@ -3,6 +3,7 @@
 import pytest
 
 import ranktrace as rt
+from ranktrace import _health
 from tests.sdk.capture_support import calls, traces  # noqa: F401
 
 # ruff: noqa: F811
@@ -70,11 +71,50 @@ def test_new_ids_that_cannot_be_matched(traces, new):
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [((1, 1 / 2), (1, 1 / 2)), ((0.9, 0.8, 0.7), (0.9, 0.8)), ((0.91, 0.51), (0.91, 0.91)), ((0.91, 0.51), (0.3, 0.2))],
+    [
+        ((1, 1 / 2, 1 / 3), (1, 1 / 2)),
+        ((0.9, 0.8, 0.7), (0.9, 0.8)),
+        ((0.91, 0.51), (0.91, 0.91)),
+        ((0.91, 0.51), (0.3, 0.2)),
+    ],
 )
 def test_related_documents_are_not_the_same_ones(traces, old, new):
     related = expand(lambda hits: list(zip("xyz", new, strict=False)))
     assert outcome(traces, lambda query: related(index(zip("abc", old, strict=False))(query))) == ({}, True)
+
+
+SLUGS = {"a": "reefs", "b": "tides", "c": "kelp"}
+RENAMES = {
+    "no scores": lambda hits: [SLUGS[id] for id, _ in hits],
+    "ranks": lambda hits: [(SLUGS[id], 1 / rank) for rank, (id, _) in enumerate(hits, 1)],
+}
+PLACES = {
+    "an expand": lambda rename, hits: top(expand(rename)(hits)),
+    "between operators": lambda rename, hits: top(rename(hits)),
+    "before the result": lambda rename, hits: rename(hits),
+    "one of two lanes": lambda rename, hits: fuse(rename(hits), index([("z", 2.2)], "other")("q")),
+}
+lettered = index([("a", 0.91), ("b", 0.51), ("c", 0.43)])
+
+
+@pytest.mark.parametrize("rename", RENAMES.values(), ids=RENAMES)
+@pytest.mark.parametrize("place", PLACES.values(), ids=PLACES)
+def test_text_ids_that_are_renamed_without_their_scores(traces, caplog, monkeypatch, place, rename):
+    monkeypatch.setattr(_health, "_warned", set())
+    for _ in range(2):
+        assert outcome(traces, lambda query: place(rename, lettered(query))) == ({}, False)
+    assert ["parent_id" in message for message in caplog.messages] == [True]
+
+
+def test_renamed_hits_are_followed_by_their_texts(traces):
+    find = index([{"id": id, "text": f"all about {slug}"} for id, slug in SLUGS.items()])
+    rename = expand(lambda hits: [{**hit, "id": SLUGS[hit["id"]]} for hit in reversed(hits)])
+    assert outcome(traces, lambda query: rename(find(query))) == (SLUGS, True)
+
+
+@pytest.mark.parametrize("more", [expand(lambda hits: list("xyz")), lambda hits: list("xyz")])
+def test_a_list_that_goes_on_beside_the_new_one_was_not_renamed(traces, more):
+    assert outcome(traces, lambda query: fuse(hits := lettered(query), more(hits))) == ({}, True)
 
 
 def chunk(row):
