@@ -95,7 +95,7 @@ class RayReplay:
     ) -> Generator[Any, None, None]:
         with contextlib.closing(cluster.map(task, partitions)) as shares:
             for results, traceless in shares:
-                self.workers = cluster.workers
+                self.workers = max(self.workers, cluster.workers)
                 # A trace may have been deleted, but a folder of the same name on another node is another store.
                 if traceless and any(case.trace for case in self._traces.cases(traceless)):
                     raise InputError(f"a Ray worker did not find traces that this process does. {_SAME_STORE}.")
