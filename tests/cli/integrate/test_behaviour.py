@@ -212,7 +212,8 @@ def test_verify_names_the_operator_that_changes_the_ids():
     planned(ROWS.replace("(7, 2.71828), (4, 1.41421)", '("seven", 1 / 61), ("four", 1 / 62)'))
     apply(Project.at("."))
     result = verify(Project.at("."), PROBE)
-    assert [problem.partition(",")[0] for problem in result.problems] == ["bm25 cannot be followed past lookup"]
+    problems = [problem.partition(",")[0] for problem in result.problems]
+    assert problems == ["lookup has candidates that cannot all be followed"]
     assert not result.ready and not result.untraced
 
 
