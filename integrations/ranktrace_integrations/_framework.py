@@ -17,7 +17,9 @@ from typing import Any
 import ranktrace
 from ranktrace import arg
 from ranktrace.internal import (
+    COMPONENT,
     MAX_NAME,
+    STOCK_COMPONENT,
     ActiveCall,
     ActiveSearch,
     Flag,
@@ -43,6 +45,7 @@ _current: ContextVar[ComponentCall | None] = ContextVar("ranktrace_scope", defau
 _WORD_STARTS = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 _RETRIEVES = re.compile("search|retriev|look_?up", re.IGNORECASE)
 _PIPELINE = Spec("pipeline", "framework")
+_FRAMEWORKS = ("haystack", "langchain", "llama_index", "ranktrace_integrations")
 Changes = dict[str, Any]
 """The arguments and settings to which a live replay gives other values."""
 
@@ -145,16 +148,32 @@ def entered(
         scope.parent = outer
         outer.parts.append(scope)
     if frame is not None:
+        _note_caller(frame.search, scope)
         with set_within(_current, scope):
             yield scope
         for value in scope.returned if scope.output is not None else ():
             frame.search.readers[_Unwrapping(value, scope.output)] = type(value)
         return
     with ranktrace.trace(scope.name, arguments=arguments) as block, set_within(_current, scope):
-        scope.frame = current_call()
+        if (frame := current_call()) is not None:
+            frame.search.origin = STOCK_COMPONENT
+        scope.frame = frame
         yield scope
         if scope.output is not None:
             block.output(scope.output)
+
+
+def _is_stock(component: object) -> bool:
+    return type(component).__module__.startswith(_FRAMEWORKS)
+
+
+def _note_caller(search: ActiveSearch, scope: ComponentCall) -> None:
+    """An integration vouches for what its framework's own classes do between operators, and for no other code."""
+    components = search.components = search.components or {}
+    if scope.parent is None:
+        components.setdefault(id(scope.component), True)
+    elif not _is_stock(scope.parent.component):
+        components[id(scope.parent.component)] = False
 
 
 @dataclass(eq=False)
@@ -222,6 +241,7 @@ class Integration(Hooks):
         flags = step.flags + flags_of(required=name in self._required, bypass=step.bypass)
         rule = self._rules.get(name, step.rule)
         spec = Spec(step.kind, name, step.reader, rule, step.bypass, flags, inputs=["lists"], previous=_previous)
+        spec.origin = STOCK_COMPONENT if _is_stock(scope.component) else COMPONENT
         traced = traced_operator(spec, body)
         if scope.settled and not (alone and scope.parent is None):
             spec.defaults = step.settings

@@ -2,56 +2,137 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Collection, Iterable
 
-from ranktrace_replay.pipeline_profile import RESULT, Assumption, Facts, known_rule
+from ranktrace import rules
+from ranktrace_replay.change import Change, number
+from ranktrace_replay.dataflow import RESULT
+from ranktrace_replay.inference import rules as inferred
+from ranktrace_replay.inference.fit import Fit
+from ranktrace_replay.pipeline_profile import Assumption, Facts, known_rule
 
-_GENERAL = {
-    "pure": (
-        "Operators are deterministic, read only their arguments, and know a candidate by its id and score. "
-        "What one changes in place matters only through what it returns, unless a recorded search shows otherwise."
-    ),
-    "branch": (
-        "The change sends no search down a branch that no recorded search with the same calls took. "
-        "Untraced code that never cut or sorted a list in place would not now."
-    ),
-}
+SUBSET = "subset"
+"""The detail of an `inferred` assumption that claims no more than that some of the input is returned."""
+_AUDIT, _MOST_CLAUSES = 20, 3
+_ORDER = ("inferred", "glue", "branch", "argument", "shape", "escape", "code")
 
 
 def in_words(assumes: Iterable[Assumption], all_facts: Collection[Facts]) -> tuple[str, ...]:
-    """The particular ones first."""
-    ordered = sorted(
-        assumes, key=lambda assumption: (assumption.kind in _GENERAL, assumption.kind != "rule", assumption)
-    )
-    return tuple(_assumption(assumption, all_facts) for assumption in ordered)
+    ordered = sorted(assumes, key=lambda assumption: (assumption.kind != "rule", assumption))
+    return tuple(dict.fromkeys(_sentence(assumption, all_facts) for assumption in ordered))
 
 
-def _assumption(assumption: Assumption, all_facts: Collection[Facts]) -> str:
-    kind, name, detail = assumption
-    if kind in _GENERAL:
-        return _GENERAL[kind]
+def _sentence(assumption: Assumption, all_facts: Collection[Facts]) -> str:
+    kind, name, _ = assumption
+    knowing = [facts for facts in all_facts if not name or name.partition("#")[0] in facts.operators]
+    if kind in _ORDER:
+        return f"{capital(_clause(assumption, knowing[-1]))}."
     if kind == "reuse":
         return f"What {name} had already worked out was reused, as searches that were also run in full bore out."
-    if kind == "copy":
-        return f"{capital(_slot(name, detail))} is a copy that never cut or reordered anything, and would not now."
-    if kind == "argument":
-        record = next(f.profile.arguments[name, detail] for f in all_facts if (name, detail) in f.profile.arguments)
-        if record.sources:
-            return f"The argument `{detail}` of {name} always equalled one that was traced, and would still."
-        always = record.first.value if record.first.faithful else "the same"
-        return f"The argument `{detail}` of {name} was always {always}, and does not depend on earlier results."
-    texts = {text for facts in all_facts if name in facts.operators for text in facts.operators[name].rules}
-    types = " or ".join(sorted({type(rule).__name__ for rule in map(known_rule, texts) if rule}))
     if kind == "stand_in":
-        rule = next(facts.rule(name) for facts in all_facts if name in facts.operators)
-        return f"The code of {name} cannot be given the new value, so its {type(rule).__name__} rule ran in its place."
+        rule = type(knowing[0].rule(name)).__name__
+        return f"The code of {name} cannot be given the new value, so its {rule} rule ran in its place."
+    texts = {text for facts in knowing for text in facts.operators[name].rules}
+    types = " or ".join(sorted({type(rule).__name__ for rule in map(known_rule, texts) if rule}))
     return f"{name} follows its {types} rule beyond the inputs that it was recorded with."
+
+
+def inferred_reason(doubts: frozenset[Assumption], change: Change, facts: Facts) -> str:
+    """Up to its semicolon, it can close a sentence."""
+    if (found := facts.reasons.get((doubts, change))) is None:
+        ordered = sorted(doubts, key=lambda doubt: (_ORDER.index(doubt.kind), doubt))
+        clauses = list(dict.fromkeys(_clause(doubt, facts) for doubt in ordered))
+        said = " and ".join(clauses[:_MOST_CLAUSES]) + " and the rest that is assumed holds" * bool(
+            clauses[_MOST_CLAUSES:]
+        )
+        size = facts.profile.size
+        evidence = "the recorded searches suggest"
+        command = f"--audit {_AUDIT} --callable MODULE:CALLABLE"
+        if facts.run is not None:
+            evidence = f"all {size:,} searches suggest" if size > 1 else "its one search suggests"
+            command = f"`{shlex.join(['ranktrace', 'replay', facts.run, *change.flags, '--audit', str(_AUDIT)])}`"
+        test = (
+            "only --live can tell"
+            if any(each.detail == "" and each.kind == "branch" for each in doubts)
+            else f"test that with {command}"
+        )
+        found = facts.reasons[doubts, change] = f"if {said.replace(';', ',')}, as {evidence}; {test}"
+    return found
+
+
+def _clause(assumption: Assumption, facts: Facts) -> str:
+    kind, name, detail = assumption
+    fits = facts.profile.fits
+    if kind == "inferred":
+        return f"`{name}` {'returns some of its input' if detail == SUBSET else _behaviour(fits.get(name), facts)}"
+    if kind == "glue":
+        found = [(key[1], fit) for key, fit in fits.items() if isinstance(key, tuple) and key[0] == (name, int(detail))]
+        glue, fit = max(found, key=lambda pair: len(pair[1].sample)) if found else (None, None)
+        where = f" ({glue.where})" if glue and glue.where else ""
+        return f"the code that makes {_slot(name, detail)}{where} {_behaviour(fit, facts)}"
+    if kind == "branch":
+        return f"the test of what `{name}` returns{f' at {detail}' * bool(detail)} goes the same way"
+    if kind == "argument":
+        return f"the argument `{detail}` of `{name}` only describes the candidates that it is given"
+    if kind == "shape":
+        return f"the code after `{name}` is made to take the candidates that it was given"
+    if kind == "escape":
+        return f"the call at {detail} does nothing else to the search"
+    return f"the code of {f'`{name}`' if name else 'the pipeline'}, which could not be followed, takes no other path"
+
+
+def _behaviour(fit: Fit | None, facts: Facts) -> str:
+    explanation = fit and next(facts.standing(fit, fit.explanations), None)
+    if fit is None or explanation is None:
+        return "returns some of its input"
+    head, *stages = explanation.resolved(fit.sample[0].arguments, {})
+    phrases = [_phrase(stage) for stage in (head, *stages) if stage != rules.TopK(None)]
+    if (limit := stages[-1].max_length) is not None and not (stages[-1].is_cut or stages[-1].is_retriever):
+        phrases += [] if explanation.main.is_fusion else [f"keeps the first {limit}"]
+    return ", then ".join(phrases) or "passes its candidates on in their order"
+
+
+_PHRASES: dict[type[rules.Rule], str] = {
+    rules.Prefix: "returns the start of the same list when it is asked for fewer",
+    rules.Dedupe: "drops repeated ids",
+    rules.Predicate: "keeps or drops each candidate on its own",
+    rules.Pointwise: "scores each candidate on its own",
+    rules.Boost: "adjusts each score by an amount that depends on the candidate alone",
+    rules.Budget: "keeps candidates as long as they fit beside the others",
+    inferred.PostFiltered: "drops some of what it finds",
+    inferred.Latest: "drops repeated ids",
+    inferred.Sort: "sorts by score",
+    inferred.Interleave: "takes from each lane in turn",
+    inferred.Parents: "puts each chunk's parent in its place",
+    inferred.Gap: "is a threshold on scores",
+    inferred.Rearranged: "picks by position",
+    inferred.Scorer: "scores each candidate on its own",
+    inferred.Order: "orders candidates by something of their own",
+}
+
+
+def _phrase(rule: rules.Rule) -> str:
+    if isinstance(rule, rules.FusionRule):
+        weights = f"weights {', '.join(f'{weight:.4g}' for weight in rule.weights)}" if rule.weights else ""
+        if isinstance(rule, rules.RRF):
+            return f"is RRF with constant {number(rule.constant)}" + f" and {weights}" * bool(weights)
+        how = f"{'sum' if getattr(rule, 'combine', '') == 'sum' else 'greatest'} of {getattr(rule, 'normalize', '') or 'raw'}"
+        return f"takes the {how} scores" + f" with {weights}" * bool(weights)
+    if isinstance(rule, rules.Threshold):
+        return f"keeps scores {f'from {rule.minimum}' if rule.maximum is None else f'up to {rule.maximum}'}"
+    if isinstance(rule, rules.PerParent):
+        return f"keeps {rule.cap} of each parent's chunks"
+    return f"keeps the first {rule.max_length}" if rule.is_cut else _PHRASES[type(rule)]
 
 
 def withdrawal(assumption: Assumption, how: str) -> str:
     kind, name, detail = assumption
+    owner, _, slot = name.rpartition("/")
+    subject = _slot(owner, slot) if slot.lstrip("-").isdecimal() and "/" in name else name
     opening = {
         "rule": f"The rule of {name} is wrong:",
+        "explanation": f"An inference about {subject} is wrong: it",
         "argument": f"The argument `{detail}` of {name} depends on earlier results: it",
         "copy": f"{capital(_slot(name, detail if kind == 'copy' else '0'))} is no plain copy: it",
         "branch": f"What {name} returns decides which operators run: it",

@@ -20,10 +20,11 @@ from ranktrace_evaluation.ray.cluster import RaySettings
 from ranktrace_evaluation.runs import cost
 from ranktrace_evaluation.slices import slice_values
 from ranktrace_evaluation.statistics import TIE, benjamini_hochberg
-from ranktrace_replay import assumptions, report, rule_fitting, stored
+from ranktrace_replay import assumptions, report, stored
 from ranktrace_replay.cases import CaseAnswers
 from ranktrace_replay.change import Change
 from ranktrace_replay.effects import ChangeTotals, SearchEffect, condition_of, effect_of, limits, search_effect
+from ranktrace_replay.inference.hints import hints
 from ranktrace_replay.live.engine import Code
 from ranktrace_replay.pipeline_profile import Assumption
 from ranktrace_replay.results import Attribution, Contribution, Effect, Shapley, Slice
@@ -204,7 +205,7 @@ def _attribute(traces: TraceSource, chosen: Metric, keys: list[str], options: Re
         sampled=design.sampled,
         operators=contributions,
         assumes=assumptions.in_words(assumes, traces.facts.values()) + report.label_warnings(traces.run),
-        hints=rule_fitting.hints(traces) if any(totals.wants_rules for totals in by_change.values()) else (),
+        hints=hints(traces.facts.values()) if any(totals.wants_rules for totals in by_change.values()) else (),
         live=live,
         condition=condition_of(reason for reason, _ in inferences.most_common()),
         workers=runner.workers,

@@ -16,10 +16,11 @@ from ranktrace_collector import Location
 from ranktrace_evaluation.metrics import Metric, parse_metrics
 from ranktrace_evaluation.ray.cluster import RaySettings
 from ranktrace_evaluation.runs import need_labels
-from ranktrace_replay import assumptions, report, rule_fitting, stored
+from ranktrace_replay import assumptions, report, stored
 from ranktrace_replay.cases import CaseAnswers
 from ranktrace_replay.change import Change, divide_settings, fusion_rule
 from ranktrace_replay.effects import ChangeTotals, SearchEffect, overlap_limits, search_effect
+from ranktrace_replay.inference.hints import hints
 from ranktrace_replay.live.engine import Code
 from ranktrace_replay.pipeline_profile import OperatorRecord
 from ranktrace_replay.results import QueryReplay, Replay, Similarity
@@ -132,7 +133,7 @@ def replay_traces(
         cost_delta_per_1000=totals.cost_per_1000,
         reasons=dict(totals.reasons.most_common()),
         assumes=assumes,
-        hints=rule_fitting.hints(traces) if totals.wants_rules else (),
+        hints=hints(traces.facts.values()) if totals.wants_rules else (),
         live=live,
         audit=audited,
         queries=tuple(queries),
@@ -207,7 +208,7 @@ def _measure(
     change: Change, metrics: Sequence[Metric], depth: int, row: CaseAnswers
 ) -> tuple[SearchEffect, Sequence[float], list[str] | None]:
     [answer] = row.answers
-    return search_effect(row, answer, change, metrics), overlap_limits(row.before, answer.outcome, depth), answer.ids
+    return search_effect(row, answer, change, metrics), overlap_limits(row.before, answer, depth), answer.ids
 
 
 def _query(score: SearchEffect, ranking: list[str] | None) -> QueryReplay:

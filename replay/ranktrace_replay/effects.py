@@ -72,15 +72,24 @@ def _busy(calls: Iterable[Call]) -> float:
 def limits(answer: ReplayAnswer, metrics: Sequence[Metric], judgments: Judgments) -> list[tuple[float, float]]:
     if answer.outcome is None:
         return [(0.0, float(bool(metric.gains(judgments)))) for metric in metrics]
-    if isinstance(answer.outcome, Ranking):
+    if isinstance(answer.outcome, Ranking) and not answer.others:
         return [(value := metric.score(answer.outcome.ids, judgments), value) for metric in metrics]
-    return [(low, low if high - low < TIE else high) for low, high in bounds.limits(answer.outcome, metrics, judgments)]
+    each = [bounds.limits(outcome, metrics, judgments) for outcome in answer.outcomes]
+    widest = [(min(low for low, _ in ends), max(high for _, high in ends)) for ends in zip(*each, strict=True)]
+    return [(low, low if high - low < TIE else high) for low, high in widest]
 
 
-def overlap_limits(before: Sequence[str], after: Value | None, k: int) -> tuple[float, float, float, float]:
+def overlap_limits(before: Sequence[str], answer: ReplayAnswer, k: int) -> Sequence[float]:
     """Overlap at k and rank-biased overlap at their least, then both at their greatest."""
-    if after is None:
-        return 0.0, 0.0, 1.0, 1.0
+    each = [_overlap_limits(before, outcome, k) for outcome in answer.outcomes] or [(0.0, 0.0, 1.0, 1.0)]
+    return (
+        [pick(ends) for pick, ends in zip((min, min, max, max), zip(*each, strict=True), strict=True)]
+        if each[1:]
+        else each[0]
+    )
+
+
+def _overlap_limits(before: Sequence[str], after: Value, k: int) -> tuple[float, float, float, float]:
     top = _ranks(before[:k])
     if isinstance(after, Ranking):
         if not top:
@@ -211,7 +220,7 @@ class ChangeTotals:
 
     @property
     def wants_rules(self) -> bool:
-        return any("rule" in reason for reason in self.reasons)
+        return "inferred" in self.labels or any("rule" in reason for reason in self.reasons)
 
     def values(self, metric: int = 0) -> np.ndarray:
         """A row for each labelled query: before, low, high."""

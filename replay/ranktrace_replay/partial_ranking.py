@@ -86,6 +86,14 @@ def longest(value: Value) -> int:
     return len(value.ids) if isinstance(value, Ranking) else value.longest
 
 
+def shortest(value: Value) -> int:
+    if isinstance(value, Ranking):
+        return len(value.ids)
+    if all(entry.reaches[0] in (0, DELIVERED) for entry in value.entries):
+        return min(value.longest, sum(entry.reaches == KEPT for entry in value.entries))
+    return sum(place.certain for place in places(value))
+
+
 @lru_cache(maxsize=256)
 def _places(length: int) -> list[Key]:
     return [(place, 0) for place in range(length)]
@@ -213,6 +221,17 @@ def rescored(ranking: PartialRanking, scoring: Scoring, ascending: bool) -> Part
             entries.append(build(PartialCandidate, (entry.id, start, (worst, last), (low, high), reaches)))
     entries.sort(key=_BEST)
     return PartialRanking(entries, ranking.longest, (), tight and not (unsure and ranking.repeats))
+
+
+def unsure_beyond(value: Value, length: int) -> Value:
+    """After a cut that may be anywhere from `length` on."""
+    if longest(value) <= length:
+        return value
+    ranking = as_partial(value)
+    late = {id(place.entry) for place in places(ranking) if place.last >= length}
+    kept = filtered(ranking, [None if id(entry) in late else True for entry in ranking.entries])
+    kept.tight = False
+    return kept
 
 
 def without_scores(value: Value) -> Value:

@@ -6,29 +6,32 @@ graph from a branch. Many can. Memory depends on the pipeline's shape, not on th
 
 from __future__ import annotations
 
+import contextlib
 import enum
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
 from typing import NamedTuple
 
-from ranktrace.internal import PIPELINE, POSITIONS, SCORES, TEXT_KINDS, TEXTS, Argument, Call, Input, Trace
-from ranktrace.rules import Rule, from_json, has_new_scores, joined, lanes_of, recorded
+from ranktrace import rules
+from ranktrace.internal import PIPELINE, POSITIONS, SCORES, TEXT_KINDS, TEXTS, Argument, Call, Trace, description
+from ranktrace.rules import Predicate, Rule, from_json, has_new_scores, joined, lanes_of, recorded
 from ranktrace_collector import Learned
+from ranktrace_replay.dataflow import ROOT, Dataflow, Feed, Flow, Glue, Lists, Slot, UnknownError, edges, name_of
+from ranktrace_replay.inference.candidates import GLUE, could_go_by, reads_of
+from ranktrace_replay.inference.explanation import Explanation
+from ranktrace_replay.inference.fit import Fit
 from ranktrace_replay.rule_table import ContradictionError, KnownScores, check
 
 ENOUGH = 10
 """Different searches that must agree before an argument counts as constant."""
-ROOT = ""
-"""The pipeline's name among its calls."""
-RESULT = -1
-"""The slot of the list that a call returns from the operators inside it."""
-_REMEMBERED_SHAPES = 512
+PASSES = 3
+"""Searches on which live runs must bear an inference out, in the way that a change relies on it."""
+_REMEMBERED_SHAPES, _MOST_FITS = 512, 512
 WITHOUT_IDS = frozenset({POSITIONS, SCORES, TEXTS})
 """The shapes of lists that are recorded under the ids of another."""
-
-Slot = tuple[str, int]
+Graph = frozenset[str]
+"""The calls that a search made."""
 
 
 def known_rule(text: str | None) -> Rule | None:
@@ -60,6 +63,10 @@ class OperatorRecord:
     scored: bool = False
     returns_inputs: bool = True
     returns_only_new: bool = True
+    traits: description.Traits | None = None
+    thresholds: set[int] = field(default_factory=lambda: {1, -1})
+    cuts: bool = True
+    """For a predicate: the signs of the thresholds that would give all its verdicts, and whether cuts would."""
 
     @property
     def rule(self) -> Rule | None:
@@ -95,56 +102,145 @@ class PipelineProfile:
     calls: set[str] = field(default_factory=set)
     searches: set[str] = field(default_factory=set)
     """Up to ENOUGH different ones."""
-    graphs: dict[frozenset[str], dict[Slot, frozenset[str]]] = field(default_factory=dict)
-    """For each set of calls that a search made: the calls that could feed each slot in every such search."""
-    signatures: dict[tuple[frozenset[str], str], tuple[object, ...]] = field(default_factory=dict)
+    graphs: set[Graph] = field(default_factory=set)
+    signatures: dict[tuple[Graph, str], tuple[object, ...]] = field(default_factory=dict)
     irregular: set[str] = field(default_factory=set)
     """Calls whose number of lists, or names of arguments, vary between searches that made the same calls."""
-    untraced: set[Slot] = field(default_factory=set)
-    copied: set[Slot] = field(default_factory=set)
+    options: dict[tuple[Graph, Slot], frozenset[Flow | Glue]] = field(default_factory=dict)
+    """The ways of making a list that explain it in every search with those calls."""
+    misread: set[Slot] = field(default_factory=set)
+    """Where some search does not bear the description out."""
     rescored: set[Slot] = field(default_factory=set)
-    longest: dict[Slot, int] = field(default_factory=lambda: defaultdict(int))
+    fits: dict[str | tuple[Slot, Glue], Fit] = field(default_factory=dict)
+    """Of the operators that have no rule to go by, and of the untraced steps."""
+    lengths: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The shortest and the longest output of each call."""
     arguments: dict[tuple[str, str], ArgumentRecord] = field(default_factory=dict)
     before: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     """The calls that had finished when a call started, in any search."""
     parents: dict[str, str] = field(default_factory=dict)
+    size: int = field(default=0, compare=False)
+    _stale: bool = False
     _shapes: dict[tuple[object, ...], int] = field(default_factory=dict, compare=False)
+    _dataflows: dict[tuple[object, ...], Dataflow] = field(default_factory=dict, compare=False)
+
+    def dataflow(self, trace: Trace) -> Dataflow:
+        assert trace.root is not None
+        calls = [(c.name, c.wiring[:3], c.wiring.result, c.error is None, c.output is None) for c in trace.calls]
+        key = (trace.root.wiring.code, trace.root.wiring.result, *calls)
+        if (found := self._dataflows.get(key)) is None:
+            if len(self._dataflows) >= _REMEMBERED_SHAPES:
+                self._dataflows.clear()
+            found = self._dataflows[key] = Dataflow(trace)
+        return found
 
     def add(self, trace: Trace, learned: Sequence[Learned] = ()) -> None:
         root = trace.root
         if root is None or not trace.whole:
             return
-        calls = trace.calls
+        calls, dataflow, lengths = trace.calls, self.dataflow(trace), self.lengths
+        self.size += 1
         if len(self.searches) < ENOUGH:
             self.searches.add(trace.query_id or trace.query or trace.id)
         # Most searches are wired exactly like an earlier one, and then have nothing new to say about the wiring.
-        shape = (root.wiring.result, root.error is None, *[(call.name, call.wiring) for call in calls])
+        shape = (root.wiring.code, root.wiring.result, root.error is None, *[(c.name, c.wiring) for c in calls])
         times = self._shapes.get(shape, 0)
         if times < ENOUGH:
             if len(self._shapes) >= _REMEMBERED_SHAPES:
                 self._shapes.clear()
             self._shapes[shape] = times + 1
-            self._add_wiring(root, calls)
-        longest = self.longest
-        for call in (*calls, root):
-            name = ROOT if call is root else call.name
-            for slot, ranking in enumerate(call.received):
-                if ranking is not None and len(ranking.ids) > longest[name, slot]:
-                    longest[name, slot] = len(ranking.ids)
-            if call.wiring.result and call.output is not None and len(call.output.ids) > longest[name, RESULT]:
-                longest[name, RESULT] = len(call.output.ids)
-            if call is not root and (call.wiring.rule or call.kind == "expand") and call.complete:
+            self._add_wiring(root, calls, dataflow)
+        for call in calls:
+            if call.output is not None:
+                length, known = len(call.output.ids), lengths.get(call.name)
+                if known is None or not known[0] <= length <= known[1]:
+                    lengths[call.name] = (min(length, *known), max(length, *known)) if known else (length, length)
+            if (call.wiring.rule or call.kind == "expand") and call.complete:
                 self._add_lists(call, trace, learned)
+        self.fit(trace, dataflow, first=times < ENOUGH)
 
-    def _add_wiring(self, root: Call, calls: Sequence[Call]) -> None:
-        names = [call.name for call in calls]
-        graph = frozenset(names)
+    def fit(self, trace: Trace, dataflow: Dataflow | None = None, *, first: bool = True) -> None:
+        """Hold the description, and all that is inferred, against a search."""
+        if trace.root is None or not trace.whole or trace.imported:
+            return
+        dataflow, lists = dataflow or self.dataflow(trace), None
+        for call in trace.calls:
+            record = self.operators[call.operator]
+            if (call.wiring.rule is None or record.distrust) and call.kind not in TEXT_KINDS and call.complete:
+                if not record.encloses and (call.received or call.kind == "retrieve"):
+                    lists = lists or Lists(trace)
+                    fit = self.fits.get(call.operator) or self._new_fit(
+                        call.operator, call.operator, call.kind, record.traits
+                    )
+                    fit.add(lists.example(call))
+        # A search that raised stopped early, so what it did is no other way of making a list.
+        for slot, feed in dataflow.feeds.items() if trace.root.error is None else ():
+            if first or not feed.certain or slot in self.misread:
+                with contextlib.suppress(UnknownError):
+                    self._add_feed(slot, feed, dataflow, lists := lists or Lists(trace))
+
+    def _new_fit(self, key: str | tuple[Slot, Glue], name: str, kind: str, traits: description.Traits | None) -> Fit:
+        fit = Fit(name, kind, traits)
+        if len(self.fits) < _MOST_FITS:
+            self.fits[key] = fit
+        return fit
+
+    def glue(self, slot: Slot, feed: Feed) -> Glue | None:
+        """None if plain code makes the list."""
+        return feed.recorded if slot in self.misread or not (feed.options or feed.glue) else feed.glue
+
+    def _add_feed(self, slot: Slot, feed: Feed, dataflow: Dataflow, lists: Lists) -> None:
+        ways: Sequence[Flow | Glue]
+        if (glue := self.glue(slot, feed)) is None:
+            ways = feed.options if feed.certain else lists.options(slot, feed)
+            got, exact = (
+                lists.slot(slot),
+                not feed.certain and ways and not isinstance(ways[0], description.Independent),
+            )
+            if (
+                exact
+                and got
+                and (got.scores or [None] * len(got.ids)) != lists.scores(ways[0], feed.frame)[: len(got.ids)]
+            ):
+                self.rescored.add(slot)
+        else:
+            example = lists.of_glue(slot, feed.frame, glue)
+            known = {id for lane in lanes_of(example.call) for id in lane.ids}
+            strange = glue is feed.glue and any(id in lists.ids for id in example.output.ids if id not in known)
+            ways = [] if strange else [glue]
+            if ways and glue.lanes:
+                fit = self.fits.get((slot, glue)) or self._new_fit((slot, glue), example.call.name, GLUE, glue.traits)
+                fit.add(example)
+        if not ways:
+            self.misread.add(slot)
+            self._stale = True
+        elif (key := (dataflow.graph, slot)) not in self.options or not self.options[key].issubset(ways):
+            self.options[key] = self.options.get(key, frozenset(ways)).intersection(ways)
+
+    def settle(self) -> bool:
+        """Explain what is not yet. False if all the traces must go through `fit` again first."""
+        for fit in self.fits.values():
+            fit.settle()
+        stale = self._stale or any(fit.stale for fit in self.fits.values())
+        if self._stale:
+            self.options = {key: ways for key, ways in self.options.items() if key[1] not in self.misread}
+        self._stale = False
+        for fit in self.fits.values():
+            fit.stale = False
+        return not stale
+
+    def _add_wiring(self, root: Call, calls: Sequence[Call], dataflow: Dataflow) -> None:
+        names, graph = [call.name for call in calls], dataflow.graph
         self.calls.update(names)
+        if root.error is None:
+            self.graphs.add(graph)
         for call in calls:
             self._add_operator(call)
+            if traits := dataflow.traits.get(call.operator):
+                record = self.operators[call.operator]
+                record.traits = traits if record.traits in (None, traits) else traits | record.traits
         for call in (*calls, root):
-            name = ROOT if call is root else call.name
-            wiring = call.wiring
+            name, wiring = name_of(call), call.wiring
             self.before[name].update(names[: call.position if wiring.result and call is not root else wiring.after])
             if call is not root:
                 parent = self.parents[name] = ROOT if wiring.parent == PIPELINE else names[wiring.parent]
@@ -152,13 +248,15 @@ class PipelineProfile:
                     self.operators[calls[wiring.parent].operator].encloses.add(call.operator)
                 for argument in wiring.arguments:
                     self._add_argument(name, argument, names)
-            # A search that raised stopped early; that is no other graph.
-            feeds = self.graphs.setdefault(graph, {}) if root.error is None else {}
             for slot, edge in edges(call):
-                self._add_edge((name, slot), edge, feeds, names)
-                for source in edge.sources:
+                if edge.match == "rescored":
+                    self.rescored.add((name, slot))
+                # Plain code does not look inside a candidate.
+                feed = dataflow.feeds[name, slot]
+                plain = bool(feed.options) and not feed.may_cut
+                for source in dataflow.sources_of(feed) if plain else edge.sources:
                     readers = self.operators[calls[source].operator].readers
-                    readers.add((ROOT if call is root else call.operator, edge.match))
+                    readers.add((ROOT if call is root else call.operator, "same" if plain else edge.match))
                     if call is root:  # The code that writes a prompt looks inside the candidates.
                         later = (other for other in calls[source + 1 :] if other.kind == "generate")
                         readers.update((other.operator, "untraced") for other in later if not other.received)
@@ -180,16 +278,6 @@ class PipelineProfile:
             record.arguments.setdefault(argument.name, argument.value if argument.faithful else None)
         if record.kind != call.kind:
             record.flags.add("mixed")
-
-    def _add_edge(self, slot: Slot, edge: Input, feeds: dict[Slot, frozenset[str]], names: list[str]) -> None:
-        sources = frozenset(names[source] for source in edge.sources)
-        feeds[slot] = feeds.get(slot, sources) & sources
-        if not sources:
-            self.untraced.add(slot)
-        elif edge.match in ("copy", "rescored"):
-            self.copied.add(slot)
-            if edge.match == "rescored":
-                self.rescored.add(slot)
 
     def _add_argument(self, call: str, argument: Argument, names: list[str]) -> None:
         sources = {ROOT if source == PIPELINE else names[source] for source in argument.sources}
@@ -213,7 +301,10 @@ class PipelineProfile:
             return
         try:
             rule = recorded(call)
-            record.scores_follow &= check(rule, call)
+            record.scores_follow &= check(rule.among(trace.parents) if trace.documents else rule, call)
+            if isinstance(rule, Predicate) and call.output and (record.thresholds or record.cuts):
+                signs, cuts = could_go_by(joined(lanes_of(call)), call.output, rule.limit)
+                record.thresholds, record.cuts = record.thresholds & signs, record.cuts and cuts
             if learned and rule.per_candidate:
                 KnownScores.of(rule, call, learned)
             is_scorer = rule.per_candidate == "score"
@@ -223,12 +314,7 @@ class PipelineProfile:
             record.distrust = f"it fails its check on {_search_name(trace)}: {error}"
         except ContradictionError:
             record.distrust = f"live replays of {_search_name(trace)} treated one candidate in two ways"
-
-
-def edges(call: Call) -> Iterable[tuple[int, Input]]:
-    yield from enumerate(call.wiring.inputs)
-    if call.wiring.result is not None:
-        yield RESULT, call.wiring.result
+        self._stale |= record.distrust is not None  # The right rule is still to be found.
 
 
 def _search_name(trace: Trace) -> str:
@@ -239,11 +325,22 @@ class Assumption(NamedTuple):
     """Something that no record can prove."""
 
     kind: str
-    """`rule`, `argument`, `copy`, `branch`, `pure` or `outcome`; for a live replay, `reuse` or `stand_in`."""
+    """Declared: `rule`. In doubt until tested: `inferred`, `glue`, `branch`, `escape`, `code`, `argument`, `shape`.
+    Only ever withdrawn: `explanation`, `copy`, `pure`, `outcome`. Of a live replay: `reuse`, `stand_in`."""
     name: str = ""
     """Of the operator or call."""
     detail: str = ""
-    """The argument, or the slot."""
+    """The argument, the slot, or the place in the code."""
+
+
+class Test(NamedTuple):
+    """What a live run must bear out before an assumption is relied on."""
+
+    checksum: int
+    """Of the code."""
+    assumption: Assumption
+    way: str
+    """How the change moves what the assumption is about, such as `longer` or `scores`."""
 
 
 class Removal(enum.Enum):
@@ -258,8 +355,17 @@ class Removal(enum.Enum):
 class Facts:
     """What a profile lets replay rely on, less the assumptions that live runs have withdrawn."""
 
-    def __init__(self, profile: PipelineProfile, withdrawn: Mapping[Assumption, str] | None = None) -> None:
-        self.profile = profile
+    def __init__(
+        self,
+        profile: PipelineProfile,
+        withdrawn: Mapping[Assumption, str] | None = None,
+        passed: Mapping[Test, frozenset[str]] | None = None,
+        run: str | None = None,
+    ) -> None:
+        """`passed` has the traces on which each test was. `run` is None for production traces."""
+        self.profile, self.passed, self.run = profile, passed or {}, run
+        self.reasons: dict[object, str] = {}
+        """Those already put in words."""
         self.operators = profile.operators
         self.withdrawn = withdrawn = withdrawn or {}
         self.distrust: dict[str, str] = {}
@@ -272,34 +378,38 @@ class Facts:
                 self.distrust[name] = reason
         self.hidden: dict[str, str] = {}
         """Calls that may depend on everything that finished before them, with why and the remedy."""
-        self.assumed: dict[str, list[Assumption]] = {}
+        self.barred: dict[str, str] = {}
+        """Those of them that still may, whatever their code seems to say."""
         self._settle_arguments()
         self.deciders: dict[str, dict[str, str]] = {}
         """By enclosing call: the calls whose results may decide what else runs, each with one call that they may."""
         self._settle_branches()
-        self._unfed = profile.untraced | _chosen_slots(profile)
-        # Any code may make an empty list, so one that happens to equal an empty output shows nothing.
-        self._unfed.update(slot for slot in profile.copied if not profile.longest[slot])
-        self._unfed.update((name, int(slot)) for kind, name, slot in withdrawn if kind == "copy")
-        self.writers = {name for name, record in profile.operators.items() if record.lanes and not record.passes_on}
+        self.chosen = {key for key, ways in profile.options.items() if not ways}
+        """Slots that got one list in some searches and another in others, though the same calls were made."""
+        self._declared: dict[str, Explanation] = {}
+        self.writers = {name for name, record in self.operators.items() if record.lanes and not self._passes_on(name)}
         """Operators that may give their candidates new scores."""
         self.misfits: dict[str, str] = {}
         """By operator: why its callers could not use a plain list of what its removal leaves."""
         self.removals = {name: self._removal(name, record) for name, record in profile.operators.items()}
 
+    def with_findings(self, broken: Mapping[Assumption, str], passed: Mapping[Test, frozenset[str]]) -> Facts:
+        return Facts(self.profile, {**self.withdrawn, **broken}, {**self.passed, **passed}, self.run)
+
+    def _passes_on(self, operator: str) -> bool:
+        record, fit = self.operators[operator], self.profile.fits.get(operator)
+        if record.rules or fit is None or not (found := fit.explanations):
+            return record.passes_on
+        return all(each.scores_follow and all(stage.keeps_scores for stage in each.stages) for each in found)
+
     def _settle_arguments(self) -> None:
         profile = self.profile
         for (call, name), record in profile.arguments.items():
-            assumption = Assumption("argument", call, name)
             remedy = "compute it in a traced operator, or pass it to the pipeline"
-            if assumption in self.withdrawn:
-                self.hidden[call] = f"its argument `{name}` {self.withdrawn[assumption]}"
-            elif record.always_default:
+            if reason := self.withdrawn.get(Assumption("argument", call, name)):
+                self.barred[call] = f"its argument `{name}` {reason}"
+            elif record.always_default or record.sources:
                 continue
-            elif record.sources:
-                # A number that equals the pipeline's own may do so by chance.
-                if record.first.value is not None or not record.first.faithful:
-                    self.assumed.setdefault(call, []).append(assumption)
             elif record.varies:
                 self.hidden[call] = f"its argument `{name}` comes from untraced code and varies; {remedy}"
             elif min(record.agreeing, len(profile.searches)) < ENOUGH:
@@ -307,20 +417,19 @@ class Facts:
                     f"its argument `{name}` comes from untraced code, and fewer than {ENOUGH} searches cannot show "
                     "that it is constant; record more, or make it the argument's default"
                 )
-            else:
-                self.assumed.setdefault(call, []).append(assumption)
         for call in profile.calls:
             flags = self.operators[call.partition("#")[0]].flags
             if reason := self.withdrawn.get(Assumption("pure", call)):
-                self.hidden[call] = f"it {reason}"
-            elif call in profile.irregular:
-                self.hidden[call] = "the lists or arguments that it is given differ in number from search to search"
+                self.barred[call] = f"it {reason}"
             elif "undeclared" in flags and "step" in flags:
-                self.hidden[call] = (
+                self.barred[call] = (
                     "it is a block that declares nothing it reads; give it query=, inputs= or arguments="
                 )
             elif "undeclared" in flags:
-                self.hidden[call] = "it is defined inside the search, and can read its results; define it outside"
+                self.barred[call] = "it is defined inside the search, and can read its results; define it outside"
+            elif call in profile.irregular:
+                self.hidden[call] = "the lists or arguments that it is given differ in number from search to search"
+        self.hidden |= self.barred
 
     def _settle_branches(self) -> None:
         profile = self.profile
@@ -329,13 +438,25 @@ class Facts:
             deciders = self.deciders.setdefault(profile.parents[call], {})
             for earlier in profile.before[call]:
                 deciders.setdefault(earlier, f"whether {call} runs, which differs from search to search")
-        for assumption, reason in self.withdrawn.items():
-            if assumption.kind == "branch":
-                self.deciders.setdefault(ROOT, {})[assumption.name] = f"which operators run: it {reason}"
 
-    def feeds(self, graph: frozenset[str], slot: Slot) -> frozenset[str]:
-        """The calls that may be the source of a slot. None at all if untraced code decides what goes in."""
-        return frozenset() if slot in self._unfed else self.profile.graphs[graph].get(slot, frozenset())
+    def declared(self, operator: str, text: str) -> Explanation:
+        """Raises ValueError for a rule that this release does not know."""
+        if (found := self._declared.get(operator + text)) is None:
+            record, rule = self.operators[operator], from_json(text)
+            reads = frozenset[str]()
+            if isinstance(rule, Predicate):
+                reads = reads_of(record.traits, bool(record.thresholds), record.cuts)
+                reads |= (
+                    {"position"} if record.traits and {"accumulates", "dedupes"} & {*record.traits.marks} else set()
+                )
+            elif rule.per_candidate and record.traits:
+                reads = reads_of(description.Traits(record.traits.marks), False, False)
+            found = self._declared[operator + text] = Explanation((rule,), None, None, record.scores_follow, reads)
+        return found
+
+    def standing(self, fit: Fit, explanations: Iterable[Explanation]) -> Iterator[Explanation]:
+        """Those that no live run has refuted."""
+        return (each for each in explanations if Assumption("explanation", fit.name, each.key) not in self.withdrawn)
 
     def _removal(self, name: str, record: OperatorRecord) -> Removal | str:
         remedy = f"give {name} a bypass= function, and use --live"
@@ -399,7 +520,11 @@ class Facts:
 
     def rule(self, operator: str) -> Rule | None:
         """Its declared rule, else the likeliest that fits the record. Parameters may stand for its arguments."""
-        return self.operators[operator].rule
+        record, fit = self.operators[operator], self.profile.fits.get(operator)
+        if record.rules or fit is None or (found := next(self.standing(fit, fit.explanations), None)) is None:
+            return record.rule
+        is_one = len(found.stages) == 1 and found.lanes is None and found.head is None
+        return found.main if is_one and type(found.main).__name__ in rules.__all__ else None
 
     def protected(self, name: str) -> bool:
         """Whether the operator, or one inside it, is marked `required`."""
@@ -410,20 +535,6 @@ class Facts:
                 return True
             pending += self.operators[current].encloses - seen
         return False
-
-
-def _chosen_slots(profile: PipelineProfile) -> set[Slot]:
-    """Slots that got one list in some searches and another in others, though both were there to be had in each."""
-    graphs: dict[Slot, dict[frozenset[str], list[frozenset[str]]]] = {}
-    for graph, feeds in profile.graphs.items():
-        for slot, sources in feeds.items():
-            graphs.setdefault(slot, {}).setdefault(sources, []).append(graph)
-    return {
-        slot
-        for slot, by_sources in graphs.items()
-        for a, b in combinations(filter(None, by_sources), 2)
-        if a.isdisjoint(b) and any(map(b.issubset, by_sources[a])) and any(map(a.issubset, by_sources[b]))
-    }
 
 
 def _items(shapes: Iterable[str]) -> set[str]:

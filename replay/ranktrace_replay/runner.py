@@ -6,8 +6,8 @@ import contextlib
 import hashlib
 import heapq
 import os
-from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -24,10 +24,11 @@ from ranktrace_replay.live.engine import Code, LiveEngine, setup
 from ranktrace_replay.live.reach import Application
 from ranktrace_replay.live.reuse import ReusePlan, first_checks, further_checks
 from ranktrace_replay.live.verification import Findings
-from ranktrace_replay.pipeline_profile import Assumption
+from ranktrace_replay.offline.engine import replay_trace
+from ranktrace_replay.pipeline_profile import PASSES, Assumption, Test
 from ranktrace_replay.ray import RayReplay
 from ranktrace_replay.results import Audit, Disagreement, LiveReport
-from ranktrace_replay.source import Db, TraceSource, Traffic, opened
+from ranktrace_replay.source import Db, ReplayCase, TraceSource, Traffic, opened
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]
@@ -147,17 +148,24 @@ class ReplayRunner:
                     checkpoint.forget(id)
                 waiting = [id for id in ids if id not in done]
         cases = [done[id] for id in order if id in done]
+        self._take((each.scope, each.seen.findings) for each in cases)
         for each in cases:
-            self._take(each.scope, each.seen.findings)
             self._work.update(searches=each.seen.baseline is not None, resumed=each.resumed)
             self._drift.update([each.seen.drift] if each.seen.drift else [])
         self.traces.keep([], [learned for each in cases for learned in each.seen.findings.learned])
         return [each.result for each in cases]
 
-    def _take(self, scope: str, findings: Findings) -> None:
-        if findings.broken:
-            self._withdrawn |= findings.broken
-            self.traces.withdraw(scope, findings.broken)
+    def _take(self, shown: Iterable[tuple[str, Findings]]) -> None:
+        """What live runs showed, each with the scope of its pipeline."""
+        totals = defaultdict[str, Findings](Findings)
+        for scope, findings in shown:
+            totals[scope].broken |= findings.broken
+            for test, traces in findings.passed.items():
+                totals[scope].passed.setdefault(test, set()).update(traces)
+        for scope, findings in totals.items():
+            if findings.broken or findings.passed:
+                self._withdrawn |= findings.broken
+                self.traces.learn(scope, findings.broken, findings.passed)
 
     def _round(
         self, job: ReplayJob[T], ids: Sequence[str], checkpoint: ReplayCheckpoint, plan: ReusePlan
@@ -195,12 +203,25 @@ class ReplayRunner:
     def _withdrawals(self) -> tuple[str, ...]:
         return tuple(withdrawal(assumption, how) for assumption, how in self._withdrawn.items())
 
+    def _audit_sample(self, change: Change, size: int, ids: Sequence[str] | None) -> list[str]:
+        """First what puts each inference to the test, then other searches with an offline answer: only those can disagree."""
+        testing = defaultdict[Test, list[tuple[bytes, str]]](list)
+        counts = Counter[Test]()
+
+        def place(case: ReplayCase) -> tuple[bool, bytes, str]:
+            trace, key = case.trace, stable_hash(case.id, "audit")
+            answer = trace and replay_trace(trace, change, self.traces.facts_of(trace), case.learned, to_test=True)
+            for test in answer.tests if answer else ():
+                counts[test] += 1
+                testing[test] = sorted([*testing[test], (key, case.id)])[:PASSES]
+            return not answer or answer.outcome is None, key, case.id
+
+        rest = [id for _, _, id in heapq.nsmallest(size, map(place, self.traces.cases(ids)))]
+        return list(dict.fromkeys([*(id for test, _ in counts.most_common() for _, id in testing[test]), *rest]))[:size]
+
     def audit(self, change: Change, size: int, ids: Sequence[str] | None) -> Audit:
         """Run a sample live with nothing reused. What that contradicts is withdrawn before any answer is given."""
-        # Searches with an offline answer come first: only those can disagree.
-        unanswered = ReplayJob(self.traces, [change], lambda row: row.answers[0].outcome is None).offline
-        order = ((unanswered(case), stable_hash(case.id, "audit"), case.id) for case in self.traces.cases(ids))
-        sample = [identifier for _, _, identifier in heapq.nsmallest(size, order)]
+        sample = self._audit_sample(change, size, ids)
         disagreements, unsteady, drifted, compared = [], Counter[str](), 0, 0
         with self._engine() as engine:
             # All are held against the same facts, so that one finding does not hide the next.
@@ -209,7 +230,7 @@ class ReplayRunner:
                 if case.trace is not None:
                     scope = self.traces.scope_of(case.trace)
                     seen = engine.observe(case, [change], facts[scope], audit=True)
-                    self._take(scope, seen.findings)
+                    self._take([(scope, seen.findings)])
                     self.traces.keep([], seen.findings.learned)
                     drifted += seen.drift is not None
                     unsteady.update([seen.unsteady] if seen.unsteady else [])

@@ -32,13 +32,14 @@ from ranktrace_collector.queries import traces_since
 from ranktrace_evaluation.chunks import Matching, with_feedback
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, Judgments, Metric
 from ranktrace_evaluation.runs import find_run, judged_queries, need_labels, run_metrics
-from ranktrace_replay.pipeline_profile import Assumption, Facts, OperatorRecord, PipelineProfile
+from ranktrace_replay.pipeline_profile import PASSES, Assumption, Facts, OperatorRecord, PipelineProfile, Test
 
 T = TypeVar("T")
 Db = Location | Store
 MAX_NEWEST = 100_000
 _QUERIES_AT_ONCE = 500
 _IDS_AT_ONCE = 5_000
+_MOST_TESTED = 5_000
 BATCH = 1_000
 _COLLECT_EVERY = 10
 """Batches. Each is freed without the cycle collector, which would otherwise go through it several times."""
@@ -114,7 +115,7 @@ class TraceSource:
     def read_profiles(self) -> None:
         profiles: dict[str, PipelineProfile] = defaultdict(PipelineProfile)
         self._note(self.cases(), profiles)
-        self._conclude(profiles)
+        self._conclude(profiles, self.cases)
 
     def _note(self, cases: Iterable[ReplayCase], profiles: dict[str, PipelineProfile]) -> None:
         for case in cases:
@@ -126,11 +127,18 @@ class TraceSource:
             if case.trace is not None:
                 profiles[self.scope_of(case.trace)].add(case.trace, case.learned)
 
-    def _conclude(self, profiles: Mapping[str, PipelineProfile]) -> None:
+    def _conclude(self, profiles: Mapping[str, PipelineProfile], cases: Callable[[], Iterable[ReplayCase]]) -> None:
+        """`cases` are those that were profiled. An inference that a late one upset is held against them all again."""
+        while stale := {scope for scope, profile in profiles.items() if not profile.settle()}:
+            for case in cases():
+                if case.trace is not None and (scope := self.scope_of(case.trace)) in stale:
+                    profiles[scope].fit(case.trace)
         with opened(self.db) as store:
             for scope, profile in profiles.items():
-                stored = store.results(scope, "withdrawn")
-                self.facts[scope] = Facts(profile, {Assumption(*json.loads(r.key)): r.body["how"] for r in stored})
+                withdrawn = {Assumption(*json.loads(r.key)): r.body["how"] for r in store.results(scope, "withdrawn")}
+                stored = [(json.loads(each.key), each.body["traces"]) for each in store.results(scope, "passed")]
+                passed = {Test(key[0], Assumption(*key[1]), key[2]): frozenset(traces) for key, traces in stored}
+                self.facts[scope] = Facts(profile, withdrawn, passed, self.run.id if self.run else None)
 
     def expected(self) -> int:
         """How many cases there are, for showing progress."""
@@ -200,11 +208,19 @@ class TraceSource:
                     judgments = query.judgments if scored else None
                     yield ReplayCase(query.id, query.trace, judgments, query.metadata, own, matching)
 
-    def withdraw(self, scope: str, broken: Mapping[Assumption, str]) -> None:
-        facts = self.facts[scope]
-        if fresh := {assumption: how for assumption, how in broken.items() if assumption not in facts.withdrawn}:
-            self.facts[scope] = Facts(facts.profile, {**facts.withdrawn, **fresh})
-            self.keep(Result(scope, "withdrawn", json.dumps(key), {"how": how}) for key, how in fresh.items())
+    def learn(self, scope: str, broken: Mapping[Assumption, str], passed: Mapping[Test, set[str]]) -> None:
+        """Keep what live runs showed. `passed` has the traces on which each test was."""
+        facts, tested = self.facts[scope], {}
+        fresh = {assumption: how for assumption, how in broken.items() if assumption not in facts.withdrawn}
+        for test, traces in passed.items():
+            known = facts.passed.get(test, frozenset())
+            most = _MOST_TESTED if test.assumption.kind == "outcome" else PASSES
+            if new := sorted(traces - known)[: most - len(known)]:
+                tested[test] = known.union(new)
+        if fresh or tested:
+            self.facts[scope] = facts.with_findings(fresh, tested)
+            results = [Result(scope, "withdrawn", json.dumps(key), {"how": how}) for key, how in fresh.items()]
+            self.keep(results + [Result(scope, "passed", json.dumps(t), {"traces": sorted(tested[t])}) for t in tested])
 
     def keep(self, results: Iterable[Result], learned: Sequence[Learned] = ()) -> None:
         # An answer is still worth having from a store that is read-only.
@@ -285,8 +301,10 @@ class _OnePassSource(TraceSource):
         self._profiles: dict[str, PipelineProfile] = defaultdict(PipelineProfile)
         self._unread = super().cases()
         self._read()
+        self._conclude(self._profiles, lambda: self._batch)
         self._first = copy.deepcopy(self._profiles)
-        self._conclude(copy.deepcopy(self._profiles))
+        for scope, facts in self.facts.items():
+            self.facts[scope] = Facts(self._first[scope], facts.withdrawn, facts.passed)
 
     def _read(self) -> None:
         self._batch = list(islice(self._unread, BATCH))
@@ -294,8 +312,8 @@ class _OnePassSource(TraceSource):
 
     def settle(self) -> None:
         self._note(self._unread, self._profiles)
-        self._conclude(self._profiles)
         self.settled = True
+        self._conclude(self._profiles, self.cases)
 
     def expected(self) -> int:
         if self.settled:

@@ -23,13 +23,13 @@ from ranktrace_evaluation.statistics import margin_test
 from ranktrace_replay import assumptions, fusion_methods, report, stored
 from ranktrace_replay.change import Change
 from ranktrace_replay.effects import ChangeTotals, search_effect
+from ranktrace_replay.inference.candidates import DEPTH_NAMES
 from ranktrace_replay.live.engine import Code
 from ranktrace_replay.pipeline_profile import OperatorRecord
 from ranktrace_replay.results import Suggestion, Suggestions
 from ranktrace_replay.runner import Progress, ReplayOptions, ReplayRunner, stable_hash
 from ranktrace_replay.source import TraceSource, Traffic
 
-DEPTH_NAMES = ("k", "top_k", "top_n", "limit", "depth", "n", "size")
 _DEPTH_FACTORS = (0.25, 0.5, 0.75, 1.5, 2, 3, 5)
 _CONSTANTS = (1, 10, 30, 60, 120)
 _WEIGHT_FACTORS = (0.25, 0.5, 2, 4)

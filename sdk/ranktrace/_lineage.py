@@ -147,6 +147,8 @@ class Wiring(NamedTuple):
     flags: tuple[Flag, ...] = ()
     cost: float = 0.0
     cost_per_candidate: float = 0.0
+    code: str | None = None
+    """For the pipeline: the `Description` of its code, as JSON."""
 
 
 class Call(NamedTuple):
@@ -222,6 +224,8 @@ class Trace(NamedTuple):
     """By id: the `parent` that a chunk names, and on request its `text` and `metadata`."""
     run: str | None = None
     query_id: str | None = None
+    subject: Any = None
+    """Where its code is, until a `Describer` has read that."""
 
     @property
     def ranking(self) -> Ranking | None:

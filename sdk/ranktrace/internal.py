@@ -1,10 +1,12 @@
 """All that ranktrace's other packages may use of the SDK, besides what is public. It is not for applications."""
 
+from ranktrace import _description as description
 from ranktrace._candidates import shapes
 from ranktrace._candidates.fields import UnreadableError, candidate, contents, field_of, with_score
 from ranktrace._candidates.shapes import Reader
 from ranktrace._capture import context
 from ranktrace._capture.arguments import Held, names_query, query_in, receive
+from ranktrace._capture.code.origin import COMPONENT, STOCK_COMPONENT, vouch
 from ranktrace._capture.context import Stop
 from ranktrace._capture.decorators import traced_operator
 from ranktrace._capture.finalize import given_query

@@ -8,35 +8,60 @@ A rule's methods need it resolved, with no `arg` left in it. What a rule cannot 
 
 from __future__ import annotations
 
+import copy
+import itertools
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import lru_cache
 from operator import itemgetter
 from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
 from ranktrace._lineage import Argument, Call, Ranking
 
-__all__ = ["RRF", "Boost", "Dedupe", "Pointwise", "Predicate", "Prefix", "Rule", "Threshold", "TopK", "Weighted"]
+__all__ = [
+    "RRF",
+    "Boost",
+    "Budget",
+    "Dedupe",
+    "PerParent",
+    "Pointwise",
+    "Predicate",
+    "Prefix",
+    "Rule",
+    "Threshold",
+    "TopK",
+    "Weighted",
+]
 
-_Ties = Literal["first_seen", "id", "id_descending", "numeric_id"]
+_Ties = Literal["first_seen", "id", "id_descending", "numeric_id", "any"]
 _Normalize = Literal["minmax", "max", "zscore"]
 _Mode = Literal["multiply", "add"]
 _Combine = Literal["sum", "max"]
+_Overflow = Literal["stop", "skip"]
+_TIE = 1e-9
 
 
 @dataclass(frozen=True)
 class _Arg:
     name: str
+    complement: bool = False
 
     def __repr__(self) -> str:
-        return f"rt.arg({self.name!r})"
+        return f"{'1 - ' * self.complement}rt.arg({self.name!r})"
+
+    def __rsub__(self, other: object) -> _Arg:
+        return _Arg(self.name, not self.complement) if other == 1 else NotImplemented
 
 
 def arg(name: str) -> Any:
-    """Stands, in a rule, for the value of the operator's argument `name` in each call."""
+    """Stands, in a rule, for the value of the operator's argument `name` in each call.
+
+    Two weights that follow from one argument are `[arg("alpha"), 1 - arg("alpha")]`.
+    """
     return _Arg(name)
 
 
@@ -67,7 +92,9 @@ _LIMIT = Domain(
 )
 _WEIGHTS = Domain(
     "a list of numbers, one for each lane",
-    lambda value: value is None or (isinstance(value, list | tuple) and all(map(_is_number, value))),
+    lambda value: (
+        value is None or (isinstance(value, list | tuple) and all(_is_number(w) or isinstance(w, _Arg) for w in value))
+    ),
     "lane_weights",
 )
 
@@ -107,6 +134,10 @@ class Rule:
     def reads_ids(self) -> bool:
         """It may do more with ids than compare them for equality, and so would treat hashed ones otherwise."""
         return self.computable and not self.opaque_ids
+
+    def among(self, parents: Mapping[str, str]) -> Rule:
+        """The rule in a search whose chunks name these parents."""
+        return self
 
     def select(self, ranking: Ranking) -> Sequence[int]:
         """The places of the candidates that it returns, in their new order, before `limit` cuts them."""
@@ -157,13 +188,13 @@ class FusionRule(Rule, ABC):
 
     @property
     def reads_ids(self) -> bool:
-        return super().reads_ids or self.ties != "first_seen"
+        return super().reads_ids or self.ties not in ("first_seen", "any")
 
     def apply(self, lanes: Sequence[Ranking], *, cut: bool = True) -> Ranking:
         fused = list(self.totals(lanes).items())
         if self.ties == "numeric_id":
             fused.sort(key=lambda pair: int(pair[0]))
-        elif self.ties != "first_seen":
+        elif self.ties in ("id", "id_descending"):
             fused.sort(reverse=self.ties == "id_descending")
         fused.sort(key=itemgetter(1), reverse=True)
         kept = fused[: self.limit] if cut else fused
@@ -172,6 +203,11 @@ class FusionRule(Rule, ABC):
 
     def check(self, lanes: Sequence[Ranking], output: Ranking) -> bool:
         expected = self.apply(lanes)
+        if self.ties == "any":
+            totals = self.totals(lanes)
+            places = zip(output.ids, expected.scores or (), strict=False)
+            if len(set(output.ids)) == len(expected.ids) and all(tie(totals.get(id), score) for id, score in places):
+                expected = Ranking(output.ids, [totals[id] for id in output.ids] or None)
         check_ids(expected.ids, output.ids)
         if output.scores == expected.scores:
             return True
@@ -182,6 +218,11 @@ class FusionRule(Rule, ABC):
             if want is None or got is None or not math.isclose(want, got, rel_tol=1e-6, abs_tol=1e-6):
                 raise ValueError(f"at rank {rank} the rule gives the score {want:.6g}, and the record has {got}")
         return False
+
+
+def tie(one: float | None, other: float | None) -> bool:
+    """Whether two totals are equal but for rounding."""
+    return one is not None and other is not None and math.isclose(one, other, rel_tol=_TIE, abs_tol=_TIE**2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -279,8 +320,71 @@ class Weighted(FusionRule):
 class Predicate(Rule):
     """Keeps or drops each candidate on its own, whatever its neighbours, rank or score. Order is unchanged."""
 
+    limit: int | None = None
+
     per_candidate = "verdict"
     keeps_scores = True
+
+
+@dataclass(frozen=True)
+class Budget(Rule):
+    """Keeps each candidate in turn if it fits beside those already kept, as within a number of tokens.
+
+    At one that does not fit it stops, or with `overflow="skip"` goes on to the next.
+    """
+
+    overflow: _Overflow = "stop"
+    limit: int | None = None
+
+    domains: ClassVar = {"limit": _LIMIT, "overflow": _one_of(*get_args(_Overflow))}
+    keeps_scores = True
+
+
+@dataclass(frozen=True)
+class ParentRule(Rule):
+    """A chunk's parent is its id up to the last `separator`, or without one the parent that it names."""
+
+    separator: str | None = field(default=None, kw_only=True)
+
+    domains: ClassVar = {
+        "limit": _LIMIT,
+        "separator": Domain("text", lambda value: value is None or (type(value) is str and bool(value))),
+    }
+    parents: ClassVar[Mapping[str, str]] = {}
+    computable = keeps_scores = True
+
+    @property
+    def reads_ids(self) -> bool:
+        return self.separator is not None
+
+    def among(self, parents: Mapping[str, str]) -> Rule:
+        object.__setattr__(rule := copy.copy(self), "parents", parents)
+        return rule
+
+    def parents_of(self, ids: Sequence[str]) -> list[str]:
+        if self.separator is not None:
+            return [id.rpartition(self.separator)[0] or id for id in ids]
+        if ids and not self.parents:
+            raise ValueError("no candidate names its parent; give the rule a separator")
+        return [self.parents.get(id, id) for id in ids]
+
+
+@dataclass(frozen=True)
+class PerParent(ParentRule):
+    """Keeps the first `cap` chunks of each parent. Order is unchanged.
+
+    A chunk's parent is the one that it names, or with a `separator` its id up to the last of those.
+    """
+
+    cap: int = 1
+    limit: int | None = None
+
+    domains: ClassVar = ParentRule.domains | {"cap": _LIMIT._replace(tuned_as=None)}
+
+    def select(self, ranking: Ranking) -> Sequence[int]:
+        counts = defaultdict[str, Iterator[int]](itertools.count)
+        parents = enumerate(self.parents_of(ranking.ids))
+        return [place for place, parent in parents if self.cap is None or next(counts[parent]) < self.cap]
 
 
 @dataclass(frozen=True)
@@ -371,18 +475,35 @@ _TYPES: dict[str, type[Rule]] = {name: globals()[name] for name in __all__ if na
 
 
 def parameters(rule: Rule) -> dict[str, Any]:
-    return {field.name: getattr(rule, field.name) for field in fields(rule)}
+    return {each.name: getattr(rule, each.name) for each in fields(rule)}
 
 
 def arguments_of(rule: Rule) -> dict[str, str]:
     """The argument behind each parameter that names one."""
-    return {name: value.name for name, value in parameters(rule).items() if isinstance(value, _Arg)}
+    return {
+        name: value.name for name, value in parameters(rule).items() if isinstance(value, _Arg) and not value.complement
+    }
+
+
+def argument_names(rule: Rule) -> frozenset[str]:
+    """Of all the arguments that it depends on, those among its weights too."""
+    values = [
+        each for value in parameters(rule).values() for each in (value if isinstance(value, list | tuple) else [value])
+    ]
+    return frozenset(value.name for value in values if isinstance(value, _Arg))
 
 
 def resolve(rule: Rule, arguments: Mapping[str, Any]) -> Rule:
     """The rule of one call. Raises ValueError for an argument that is missing or unfit."""
+
+    def filled(value: Any) -> Any:
+        if not isinstance(value, _Arg):
+            return list(map(filled, value)) if isinstance(value, list | tuple) else value
+        given = arguments[value.name]
+        return 1 - given if value.complement and _is_number(given) else given
+
     try:
-        return replace(rule, **{name: arguments[source] for name, source in arguments_of(rule).items()})
+        return replace(rule, **{name: filled(value) for name, value in parameters(rule).items()})
     except KeyError as error:
         raise ValueError(f"the value of its argument {error} was not recorded") from None
 
@@ -392,7 +513,9 @@ def to_json(rule: Rule) -> str:
         raise TypeError(f"rule must be one of ranktrace.rules, such as rules.Predicate(), not {rule!r}")
 
     def plain(value: Any) -> Any:
-        return {"arg": value.name} if isinstance(value, _Arg) else value.item()  # The latter is a numpy number.
+        if not isinstance(value, _Arg):
+            return value.item()  # A numpy number.
+        return {"arg": value.name, **({"complement": True} if value.complement else {})}
 
     return json.dumps({"type": type(rule).__name__, **parameters(rule)}, default=plain, separators=(",", ":"))
 
@@ -401,14 +524,14 @@ def to_json(rule: Rule) -> str:
 def from_json(text: str) -> Rule:
     """Raises ValueError for anything but a rule that this release knows."""
     try:
-        values = json.loads(text)
-        kind = _TYPES[values.pop("type")]
-        return kind(**{name: _Arg(str(v["arg"])) if isinstance(v, dict) else v for name, v in values.items()})
+        values = json.loads(text, object_hook=lambda v: _Arg(str(v["arg"]), "complement" in v) if "arg" in v else v)
+        return _TYPES[values.pop("type")](**values)
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"unknown rule {text}") from error
 
 
-def argument_values(arguments: Iterable[Argument]) -> dict[str, Any]:
+@lru_cache(maxsize=1024)
+def argument_values(arguments: tuple[Argument, ...]) -> Mapping[str, Any]:
     return {a.name: json.loads(a.value) for a in arguments if a.faithful and a.value is not None}
 
 

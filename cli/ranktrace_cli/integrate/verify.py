@@ -17,7 +17,7 @@ from ranktrace_cli.project import Project
 from ranktrace_collector import Selection, is_collector, open_store
 from ranktrace_evaluation.diagnosis.graph import Graph, Node, build_graph
 from ranktrace_evaluation.formats import counted, ended
-from ranktrace_replay import rule_fitting
+from ranktrace_replay.inference.hints import hints
 from ranktrace_replay.change import Change
 from ranktrace_replay.offline.engine import replay_trace
 from ranktrace_replay.pipeline_profile import ENOUGH
@@ -91,7 +91,7 @@ def verify(project: Project, probe: Probe | None = None, db: str | None = None) 
         if len({trace.query_id or trace.query or trace.id for trace in traces}) < ENOUGH:
             more = f"With {ENOUGH} different queries, verify also finds rules for offline replay."
             return replace(result, notes=(*result.notes, more))
-        return replace(result, hints=rule_fitting.hints(recorded))
+        return replace(result, hints=hints(recorded.facts.values()))
 
 
 def _default_store(project: Project) -> str:

@@ -247,6 +247,7 @@ class _WiringJson(Checked):
     flags: list[Flag] = []
     cost: Finite = 0.0
     cost_per_candidate: Finite = 0.0
+    code: str | None = None
 
 
 def decode_wiring(text: str) -> Wiring:

@@ -102,6 +102,7 @@ def _traces(spans: pa.RecordBatch, ends: list[int]) -> list[Trace]:
     fields |= {
         "id": fields["trace"],
         "root": roots,
+        "subject": [None] * len(roots),
         "calls": [tuple(calls[a : b - (root is not None)]) for (a, b), root in zip(bounds, roots, strict=True)],
         # Spans that contradict the pipeline's count must not pass for a whole trace.
         "expected": [max(count or 0, max(reached[a:b]) + 1) for count, (a, b) in counted],

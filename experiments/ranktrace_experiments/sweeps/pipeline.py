@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from filelock import FileLock
 
 import ranktrace as rt
-from ranktrace.internal import MAX_NAME, InputError, make_folder
+from ranktrace.internal import MAX_NAME, InputError, make_folder, vouch
 from ranktrace_evaluation.callables import RECIPE
 from ranktrace_evaluation.datasets import Document
 from ranktrace_evaluation.datasets.corpus import corpus_source
@@ -135,6 +135,7 @@ def build(pipeline: Pipeline, context: StageContext) -> Callable[[str], Any]:
         if node.stage.kind != "chunk"
     }
 
+    @vouch
     def follow(chain: Chain, question: str, wording: str, **narrowing: Any) -> Any:
         """Retrievers get the `wording`; rerankers and generators the `question`."""
         result: Any = None

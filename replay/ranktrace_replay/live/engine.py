@@ -24,7 +24,8 @@ from ranktrace_replay.live.reach import Application
 from ranktrace_replay.live.reuse import ReusePlan, Use, distinct
 from ranktrace_replay.live.verification import AssumptionChecker, Findings, LiveSearch
 from ranktrace_replay.offline.engine import IMPORTED, ReplayAnswer, refused, unmatched
-from ranktrace_replay.pipeline_profile import Assumption, Facts, edges
+from ranktrace_replay.pipeline_profile import Assumption, Facts
+from ranktrace_replay.dataflow import edges
 from ranktrace_replay.rule_table import check
 from ranktrace_replay.source import ReplayCase, TraceSource, opened
 

@@ -14,6 +14,7 @@ from ranktrace_replay.partial_ranking import (
     Key,
     PartialCandidate,
     PartialRanking,
+    Value,
     apply_cuts,
     completions,
     filtered,
@@ -22,7 +23,9 @@ from ranktrace_replay.partial_ranking import (
 MAX_STATES = 20_000
 
 
-def limits(ranking: PartialRanking, metrics: Sequence[Metric], judgments: Judgments) -> list[tuple[float, float]]:
+def limits(ranking: Value, metrics: Sequence[Metric], judgments: Judgments) -> list[tuple[float, float]]:
+    if not isinstance(ranking, PartialRanking):
+        return [(value := metric.score(ranking.ids, judgments), value) for metric in metrics]
     counted = ranking
     if judgments.ignored:
         counted = filtered(ranking, [entry.id not in judgments.ignored for entry in ranking.entries])

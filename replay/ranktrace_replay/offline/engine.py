@@ -2,18 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from ranktrace import rules
-from ranktrace.internal import PIPELINE, SCORES, Call, Input, Ranking, Trace
+from ranktrace.internal import PIPELINE, SCORES, Call, Ranking, Trace, description, names_query
 from ranktrace_collector import Learned
 from ranktrace_replay import rule_table
+from ranktrace_replay.assumptions import SUBSET, inferred_reason
 from ranktrace_replay.change import Change, divide_settings, fusion_rule
-from ranktrace_replay.partial_ranking import PartialRanking, Value, completions, longest, without_scores
-from ranktrace_replay.pipeline_profile import ENOUGH, RESULT, ROOT, Assumption, Facts, Removal, edges, known_rule
-from ranktrace_replay.rule_table import NeedsLiveError, ReplayedCall
+from ranktrace_replay.dataflow import (
+    RESULT,
+    ROOT,
+    Cut,
+    Feed,
+    Flow,
+    Given,
+    Glue,
+    Lists,
+    Output,
+    Slot,
+    UnknownError,
+    evaluate,
+    is_open,
+    leaves,
+    sliced,
+)
+from ranktrace_replay.inference.explanation import UNSET, Example, Explanation, Settings
+from ranktrace_replay.inference.fit import Fit
+from ranktrace_replay.offline import branches
+from ranktrace_replay.offline.doubts import Doubt, Move, is_passed, tests_of, whole_test
+from ranktrace_replay.partial_ranking import (
+    PartialRanking,
+    Value,
+    completions,
+    longest,
+    shortest,
+    unsure_beyond,
+    without_scores,
+)
+from ranktrace_replay.pipeline_profile import ENOUGH, Assumption, Facts, Removal, Test
+from ranktrace_replay.rule_table import NeedsLiveError
 
 Label = Literal["exact", "bounded", "inferred", "observed", "not_replayable"]
 _LIVE = "use --live"
@@ -21,7 +52,18 @@ IMPORTED = (
     "other instrumentation recorded it, and its spans do not show every step or what each depends on; "
     "trace the pipeline with ranktrace"
 )
-_GENERAL = (Assumption("pure"), Assumption("branch"))
+_MOST_OUTCOMES = 24
+
+
+class Inference(NamedTuple):
+    """One use of what was inferred, so that a live run can be held against it."""
+
+    fit: Fit
+    explanations: Sequence[Explanation]
+    example: Example
+    settings: Settings
+    glue: tuple[Slot, str, Glue] | None
+    """For an untraced step: with its slot and its frame."""
 
 
 @dataclass(slots=True)
@@ -34,10 +76,19 @@ class ReplayAnswer:
     assumes: set[Assumption] = field(default_factory=set)
     sizes: dict[str, int] = field(default_factory=dict)
     """How many candidates each call with a changed input gets, at most."""
+    others: Sequence[Value] = ()
+    """The outcomes under other explanations that fit as well."""
+    tests: Sequence[Test] = ()
+    inferences: Sequence[Inference] = ()
+    """These two only on request."""
+
+    @property
+    def outcomes(self) -> list[Value]:
+        return [] if self.outcome is None else [self.outcome, *self.others]
 
     @property
     def ids(self) -> list[str] | None:
-        return list(self.outcome.ids) if isinstance(self.outcome, Ranking) else None
+        return list(self.outcome.ids) if isinstance(self.outcome, Ranking) and not self.others else None
 
 
 def refused(reason: str) -> ReplayAnswer:
@@ -52,7 +103,13 @@ class Unknown(NamedTuple):
     reason: str
 
 
-def replay_trace(trace: Trace, change: Change, facts: Facts, learned: Sequence[Learned] = ()) -> ReplayAnswer:
+class _RefusedError(Exception):
+    """The message is the reason."""
+
+
+def replay_trace(
+    trace: Trace, change: Change, facts: Facts, learned: Sequence[Learned] = (), *, to_test: bool = False
+) -> ReplayAnswer:
     root = trace.root
     if trace.imported:
         return refused(IMPORTED)
@@ -63,95 +120,273 @@ def replay_trace(trace: Trace, change: Change, facts: Facts, learned: Sequence[L
     if root.output is None or not root.output.complete:
         return refused("its final ranking is not recorded in full; see `ranktrace explain`")
     replay = _OfflineReplay(trace, change, facts, learned)
-    if replay.graph not in facts.profile.graphs:
+    if replay.dataflow.graph not in facts.profile.graphs:
         return refused("it arrived while the replay was running; run the replay again")
-    outcome = replay.final(root) or root.output
-    if isinstance(outcome, Unknown):
-        return ReplayAnswer("not_replayable", reason=outcome.reason, sizes=replay.sizes)
-    if isinstance(outcome, PartialRanking) and not outcome.tight and len(listed := completions(outcome) or ()) == 1:
-        outcome = Ranking(list(*listed))
-    replay.assumes.update(_GENERAL)
-    if isinstance(outcome, Ranking):
-        return ReplayAnswer("exact", outcome, None, replay.assumes, replay.sizes)
-    unsure = " and ".join(dict.fromkeys(replay.unsure)) or "the pipeline"
-    reason = f"some scores or verdicts that {unsure} would give were never recorded; {_LIVE}"
-    return ReplayAnswer("bounded", outcome, reason, replay.assumes, replay.sizes)
+    try:
+        outcome, *others = replay.outcomes(root, root.output)
+    except _RefusedError as error:
+        inferences = replay.inferences if to_test else ()
+        return ReplayAnswer("not_replayable", reason=str(error), sizes=replay.sizes, inferences=inferences)
+    answer = ReplayAnswer("exact", outcome, None, replay.assumes, replay.sizes, others)
+    doubted = frozenset([doubt.assumption for doubt in replay.doubts])
+    answer.assumes |= doubted
+    if doubted and (facts.passed or to_test):
+        found = replay.dataflow.description
+        tests = [test for doubt in replay.doubts for test in tests_of(doubt, found.checksum if found else 0)]
+        tests = [test for test in dict.fromkeys(tests) if not is_passed(test, facts)]
+        doubted = frozenset(
+            () if trace.id in facts.passed.get(whole_test(change), ()) else [t.assumption for t in tests]
+        )
+        answer.tests, answer.inferences = (tests, replay.inferences) if to_test else ((), ())
+    if doubted:
+        answer.label, answer.reason = "inferred", inferred_reason(doubted, change, facts)
+    elif others or not isinstance(outcome, Ranking):
+        unsure = " and ".join(dict.fromkeys(replay.unsure)) or "the pipeline"
+        answer.label = "bounded"
+        answer.reason = f"some scores or verdicts that {unsure} would give were never recorded; {_LIVE}"
+    return answer
+
+
+class _Frame(NamedTuple):
+    """What the change does to a call that encloses others."""
+
+    inputs: Mapping[str, Value] = {}
+    arguments: Mapping[str, Any] = {}
+
+
+_AS_RECORDED = _Frame()
 
 
 class _OfflineReplay:
     def __init__(self, trace: Trace, change: Change, facts: Facts, learned: Sequence[Learned]) -> None:
-        self.calls, self.change, self.facts, self.learned = trace.calls, change, facts, learned
-        self.graph = frozenset([call.name for call in trace.calls])
-        self.new: dict[int, Value | Unknown] = {}
-        """The output of each call for which it is, or may be, other than recorded."""
-        self.sharing: set[int] = set()
-        """The calls whose outputs may now share objects that they did not share when recorded."""
+        self.trace, self.calls, self.change, self.facts, self.learned = trace, trace.calls, change, facts, learned
+        self.dataflow, self.lists = facts.profile.dataflow(trace), Lists(trace)
         self.assumes: set[Assumption] = set()
+        self.doubts: list[Doubt] = []
+        self.inferences: list[Inference] = []
         self.sizes: dict[str, int] = {}
         self.unsure: list[str] = []
+        self.choices: list[list[int]] = []
+        """At each point where explanations disagree: the one that is being followed, and how many there are."""
 
-    def final(self, root: Call) -> Value | Unknown | None:
+    def outcomes(self, root: Call, recorded: Ranking) -> list[Value]:
+        """One for each way of choosing among explanations that disagree."""
+        found: list[Value] = []
+        for _ in range(_MOST_OUTCOMES):
+            self.new: dict[int, Value | Unknown] = {}
+            """The output of each call for which it is, or may be, other than recorded."""
+            self.touched: set[int] = set()
+            """The calls that the change reaches, whether or not their outputs differ."""
+            self.sharing: set[int] = set()
+            """The calls whose outputs may now share objects that they did not share when recorded."""
+            self.unscored: set[str] = set()
+            self.frames: dict[str, _Frame] = {}
+            self.made: list[tuple[Glue, Ranking, Value]] = []
+            self.chosen = 0
+            outcome = self._final(root) or recorded
+            if (
+                isinstance(outcome, PartialRanking)
+                and not outcome.tight
+                and len(one := completions(outcome) or ()) == 1
+            ):
+                outcome = Ranking(list(*one))
+            if not any(without_scores(outcome) == without_scores(each) for each in found):
+                found.append(outcome)
+            del self.choices[self.chosen :]
+            while self.choices and self.choices[-1][0] + 1 == self.choices[-1][1]:
+                self.choices.pop()
+            if not self.choices:
+                return found
+            self.choices[-1][0] += 1
+        raise _RefusedError(
+            f"many explanations fit the record, and disagree under this change; declare rules, or {_LIVE}"
+        )
+
+    def _one_of(self, values: Sequence[Value], name: str) -> Value:
+        distinct = [value for at, value in enumerate(values) if value not in values[:at]]
+        if len(distinct) == 1:
+            return distinct[0]
+        if self.chosen == len(self.choices):
+            self.choices.append([0, len(distinct)])
+        self.chosen += 1
+        self.unsure.append(name)
+        return distinct[self.choices[self.chosen - 1][0]]
+
+    def _final(self, root: Call) -> Value | None:
         """None if it is as recorded."""
         for name in self.change.operators if self.facts.withdrawn else ():
             if reason := self.facts.withdrawn.get(Assumption("outcome", name)):
-                return Unknown(f"an offline answer about {name} {reason}; {_LIVE}")
-        if blocked := self._run_within(PIPELINE, ROOT):
-            return blocked
+                raise _RefusedError(f"an offline answer about {name} {reason}; {_LIVE}")
+        self._run_within(PIPELINE)
         for call in self.calls:
             if self.change.removes(call.name) and isinstance(refusal := self.facts.removals[call.operator], str):
-                return Unknown(refusal)
+                raise _RefusedError(refusal)
             if call.kind == "route" and isinstance(decision := self.new.get(call.position), Unknown):
-                return decision
+                raise _RefusedError(decision.reason)
             if "unfinished" in call.wiring.flags and call.output is None and self.new:
-                return Unknown(f"{call.name} had not finished when the search ended; {_LIVE}")
+                raise _RefusedError(f"{call.name} had not finished when the search ended; {_LIVE}")
         answer = next((call for call in self.calls if "answer" in call.wiring.flags), None)
-        if answer is None:
-            return self._incoming(ROOT, RESULT, root.wiring.result, root.output, len(self.calls), len(self.calls))
-        inputs = self._inputs(answer)
-        if inputs is None or isinstance(inputs, Unknown):
-            return inputs
-        return inputs[0] if len(inputs) == 1 else rule_table.passed_through(inputs)
+        try:
+            if answer is None:
+                value = self._incoming((ROOT, RESULT), len(self.calls), len(self.calls))
+            elif (inputs := self._inputs(answer)) is not None:
+                value = inputs[0] if len(inputs) == 1 else rule_table.passed_through(inputs)
+            else:
+                value = None
+        finally:  # A branch that goes another way is the better reason.
+            self._check_code(ROOT)
+        return value
 
-    def _run_within(self, parent: int, name: str) -> Unknown | None:
+    def _run_within(self, parent: int) -> None:
         for call in self.calls:
-            if call.wiring.parent == parent and (value := self._output(call)) is not None and value != call.output:
+            if call.wiring.parent != parent:
+                continue
+            doubts, value = len(self.doubts), None
+            try:
+                value = self._output(call)
+            except _RefusedError as error:
+                del self.doubts[doubts:]
+                self.new[call.position] = Unknown(str(error))
+                self.touched.add(call.position)
+            if value is not None and value != call.output:
                 self.new[call.position] = value
                 # A handful of searches cannot show that no operator overwrites a list that another reads later.
                 if len(self.facts.profile.searches) < ENOUGH:
                     self._expose(call)
-        if deciders := self.facts.deciders.get(name):
-            for position in self.new:
-                if decided := deciders.get(self.calls[position].name):
-                    return Unknown(f"what {self.calls[position].name} returns may decide {decided}; {_LIVE}")
-        return None
 
-    def _output(self, call: Call) -> Value | Unknown | None:
+    # The code around the calls.
+
+    def _check_code(self, name: str) -> None:
+        """Of one frame, once all its calls have been replayed."""
+        facts, frame = self.facts, self.dataflow.frames.get(name)
+        changed = [self.calls[at] for at in self.new if facts.profile.parents[self.calls[at].name] == name]
+        for call in changed:
+            if reason := facts.withdrawn.get(Assumption("branch", call.name)):
+                raise _RefusedError(f"what {call.name} returns may decide which operators run: it {reason}; {_LIVE}")
+            if frame is None or call.name in self.dataflow.vouched:
+                self._check_deciders(name, call.name)
+        if frame is None:
+            if self.touched:
+                self.doubts.append(Doubt(Assumption("code", name), self._moves(Output(c.name) for c in changed)))
+            return
+        for branch, flows in frame.branches:
+            for flow in flows:
+                if moved := self._changed(leaves(flow), name):
+                    self._check_branch(branch, flow, moved, name)
+        for where, flows in frame.escapes:
+            if moves := self._moves(flows, name):
+                self.doubts.append(Doubt(Assumption("escape", name, where), moves))
+
+    def _check_deciders(self, frame: str, call: str) -> None:
+        if decided := self.facts.deciders.get(frame, {}).get(call):
+            raise _RefusedError(f"what {call} returns may decide {decided}; {_LIVE}")
+
+    def _check_branch(self, branch: description.Branch, flow: Any, moved: Sequence[Any], frame: str) -> None:
+        name = getattr(moved[0], "operator", frame)
+        call, arguments = self.lists.call(name), self._arguments(frame)
+        if branch.on == "index" and not call.wiring.shape.startswith(("list", "tuple", "positions")):
+            return  # It takes a part of a response, and no candidate.
+        if call.kind == "generate":
+            later = [each for each in self.calls[call.position + 1 :] if each.output is not None]
+            self._check_deciders(frame, name) if later else None
+            self.doubts.append(Doubt(Assumption("branch", name)))
+            return
+        while (
+            isinstance(flow, description.Step)
+            and flow.traits.keeps_list
+            and len(flow.sources) == 1
+            and branch.on != "top_score"
+        ):
+            flow = flow.sources[0]
+        try:
+            if any(isinstance(each, description.Step | description.Length | description.State) for each in flow.walk()):
+                same = [(old, new) for glue, old, new in self.made if set(leaves(*glue.lanes)) == set(leaves(flow))]
+                # The step that made a slot's list may be the one whose result is tested.
+                truths = [None, *(branches.holds(branch, old, new, arguments) for old, new in same)]
+                truths += [False for old, new, _ in self._moves(moved, frame) if old.ids and not longest(new)]
+            else:
+                truths = [branches.holds(branch, self.lists.value(flow, frame), self._evaluate(flow, frame), arguments)]
+        except UnknownError:
+            truths = [False]
+        if False in truths or any(isinstance(self.new.get(self._position(each)), Unknown) for each in moved):
+            raise _RefusedError(f"the test of what {name} returns, at {branch.where}, may go another way; {_LIVE}")
+        if None in truths:
+            self._check_deciders(frame, name)
+            if any(graph == self.dataflow.graph for graph, _ in self.facts.chosen):
+                raise _RefusedError(f"what {name} returns may decide which list is used, at {branch.where}; {_LIVE}")
+        if branch.on != "index":
+            self.doubts.append(
+                Doubt(Assumption("branch", name, "" if None in truths else branch.where), self._moves(moved, frame))
+            )
+
+    def _position(self, leaf: Flow) -> int:
+        return self.dataflow.positions.get(getattr(leaf, "operator", ""), PIPELINE)
+
+    def _changed(self, flows: Iterable[Flow], frame: str) -> list[Flow]:
+        """Those of these leaves that the change reaches."""
+        given = self.frames.get(frame, _AS_RECORDED)
+
+        def reached(leaf: Flow) -> bool:
+            if isinstance(leaf, Given):
+                return leaf.argument in given.arguments or any(
+                    leaf.argument in (n, n.partition("[")[0]) for n in given.inputs
+                )
+            return self._position(leaf) in (self.new if isinstance(leaf, Output) else self.touched)
+
+        return list(filter(reached, flows))
+
+    def _moves(self, flows: Iterable[Flow], frame: str = ROOT) -> list[Move]:
+        moves = []
+        for leaf in flows:
+            if isinstance(leaf, Output) and isinstance(new := self.new.get(at := self._position(leaf)), Value):
+                if (old := self.calls[at].output) is not None:
+                    moves.append(Move(old, new, self.facts.profile.lengths[leaf.operator]))
+            elif isinstance(leaf, Given) and (given := self.frames.get(frame, _AS_RECORDED).inputs.get(leaf.argument)):
+                old = self.lists.leaf(leaf, frame)
+                moves.append(Move(old, given, (len(old.ids),) * 2))
+        return moves
+
+    def _arguments(self, frame: str) -> Mapping[str, Any]:
+        return {**self.lists.arguments(frame), **self.frames.get(frame, _AS_RECORDED).arguments}
+
+    # Calls.
+
+    def _output(self, call: Call) -> Value | None:
         name, wiring = call.name, call.wiring
         if self.change.removes(name):
+            self.touched.add(call.position)
             return self._removed(call)
-        settings = self.change.sets(name) if self.change.settings else None
+        settings = self.change.sets(name) if self.change.settings else {}
         inside = bool(self.facts.operators[call.operator].encloses) and self._targets_within(call)
-        if not (self.new or settings or inside):
+        if not (self.touched or settings or inside):
             return None
-        if disturbed := self._disturbed(call):
-            return disturbed
+        settings = self._passed_arguments(call) | settings
         inputs = self._inputs(call)
-        if isinstance(inputs, Unknown):
-            return inputs
         if inputs is None and not settings and not inside:
             return None
+        self.touched.add(call.position)
         if "unsure" in wiring.flags:
-            return Unknown(f"{unmatched(name)}, or {_LIVE}")
+            raise _RefusedError(f"{unmatched(name)}, or {_LIVE}")
         if not call.complete:
-            return Unknown(f"{name} failed, or its lists are not recorded in full; {_LIVE}")
+            raise _RefusedError(f"{name} failed, or its lists are not recorded in full; {_LIVE}")
         if inputs is not None:
             self.sizes[name] = sum(map(longest, inputs))
-        if wiring.result is not None and not settings and (inside or wiring.rule is None):
-            blocked = self._run_within(call.position, name)
-            return blocked or self._incoming(name, RESULT, wiring.result, call.output, call.position, call.position)
+        if wiring.result is not None and (inside or wiring.rule is None):
+            if not settings or (name in self.dataflow.frames and not self.dataflow.vouched and "rule" not in settings):
+                return self._enclosing(call, inputs, settings)
         if inside:
-            return Unknown(f"{name} encloses a changed operator, and how it uses that is not recorded; {_LIVE}")
-        return self._by_rule(call, inputs, settings or {})
+            raise _RefusedError(f"{name} encloses a changed operator, and how it uses that is not recorded; {_LIVE}")
+        return self._by_rule(call, inputs, settings)
+
+    def _enclosing(self, call: Call, inputs: Sequence[Value] | None, settings: Mapping[str, Any]) -> Value | None:
+        names = (edge.argument for edge in call.wiring.inputs)
+        given = {name: new for name, old, new in zip(names, call.received, inputs or (), strict=False) if new != old}
+        self.frames[call.name] = _Frame(given, _differing(settings, self.lists.arguments(call.name)))
+        self._run_within(call.position)
+        try:
+            return self._incoming((call.name, RESULT), call.position, call.position)
+        finally:
+            self._check_code(call.name)
 
     def _targets_within(self, call: Call) -> bool:
         return any(
@@ -160,60 +395,98 @@ class _OfflineReplay:
             if child.wiring.parent == call.position
         )
 
-    def _disturbed(self, call: Call) -> Unknown | None:
-        """Whether the change may reach the call other than through its lists."""
-        name = call.name
-        if (earlier := self._changed_before(call.wiring.after)) is None:
-            return None
-        if why := self.facts.hidden.get(name):
-            return Unknown(f"{name} may depend on {earlier}: {why}, or {_LIVE}")
-        for argument in call.wiring.arguments:
-            for source in argument.sources:
-                if (
-                    source in self.new
-                    and self.calls[source].name in self.facts.profile.arguments[name, argument.name].sources
-                ):
-                    cause = self.new[source]
-                    if self.change.removes(self.calls[source].name) or not isinstance(cause, Unknown):
-                        return Unknown(f"{name} would run with another `{argument.name}`; {_LIVE}")
-                    return cause
-        self.assumes.update(self.facts.assumed.get(name, ()))
-        return None
+    def _passed_arguments(self, call: Call) -> dict[str, Any]:
+        """The new values of arguments that plain code passes on. Refuses if the change reaches any other way."""
+        name, facts, frame = call.name, self.facts, self.facts.profile.parents[call.name]
+        described = self.dataflow.arguments.get(name)
+        if (earlier := self._changed_before(call.wiring.after)) is not None:
+            by_record = described is None or name in self.dataflow.vouched
+            if why := (facts.hidden if by_record else facts.barred).get(name):
+                raise _RefusedError(f"{name} may depend on {earlier}: {why}, or {_LIVE}")
+            for argument in call.wiring.arguments if by_record else ():
+                known = facts.profile.arguments[name, argument.name].sources
+                if moved := [at for at in argument.sources if at in self.new and self.calls[at].name in known]:
+                    raise _RefusedError(self._other_argument(call, argument.name, moved[0]))
+        passed = {}
+        for argument, flows in described.items() if described else ():
+            if moved_leaves := self._changed(leaves(*flows), frame):
+                passed |= self._new_argument(call, argument.partition("[")[0], flows, moved_leaves, frame)
+        return passed
+
+    def _new_argument(
+        self, call: Call, name: str, flows: Sequence[Any], moved: list[Flow], frame: str
+    ) -> dict[str, Any]:
+        recorded = next((each for each in call.wiring.arguments if each.name == name), None)
+        value = json.loads(recorded.value) if recorded and recorded.value and recorded.faithful else None
+        [flow, *others], given = flows, self.frames.get(frame, _AS_RECORDED).arguments
+        if not others and isinstance(flow, Given) and flow.argument in given:
+            return {name: given[flow.argument]}
+        if not others and isinstance(flow, description.Length):
+            try:
+                old, new = self.lists.value(flow.source, frame), self._evaluate(flow.source, frame)
+                if value == len(old.ids) and shortest(new) == longest(new):
+                    return {name: longest(new)}
+            except UnknownError:
+                pass
+        # The texts or the vectors of its candidates, say.
+        own = self.dataflow.sources.get(call.position, set())
+        is_data = (
+            recorded and (value is None or isinstance(value, list)) and not (recorded.sources or names_query(name))
+        )
+        if is_data and all(isinstance(each, Output) and self._position(each) in own for each in moved):
+            self.doubts.append(Doubt(Assumption("argument", call.name, name), self._moves(moved)))
+            return {}
+        raise _RefusedError(self._other_argument(call, name, self._position(moved[0])))
+
+    def _other_argument(self, call: Call, argument: str, source: int) -> str:
+        if isinstance(cause := self.new.get(source), Unknown) and not self.change.removes(self.calls[source].name):
+            return cause.reason
+        if argument == description.OTHERWISE:
+            origin = self.calls[source].name if source != PIPELINE else "a changed argument"
+            return f"{call.name} reads state or variables that depend on {origin}; pass it what it needs, or {_LIVE}"
+        return f"{call.name} would run with another `{argument}`; {_LIVE}"
 
     def _changed_before(self, after: int) -> str | None:
         first = min(self.new, default=after)
         return self.calls[first].name if first < after else None
 
-    def _removed(self, call: Call) -> Value | Unknown | None:
-        removal = self.facts.misfits.get(call.operator) or self.facts.removals[call.operator]
+    def _removed(self, call: Call) -> Value | None:
+        name, removal = call.name, self.facts.removals[call.operator]
         if isinstance(removal, str):
-            return Unknown(removal)
+            raise _RefusedError(removal)
         if removal is Removal.BYPASS:
-            return Unknown(f"only a real search shows what bypassing {call.name} does; {_LIVE}")
+            raise _RefusedError(f"only a real search shows what bypassing {name} does; {_LIVE}")
         if call.error is not None:
-            return Unknown(f"{call.name} failed, so the search would go another way without it; {_LIVE}")
+            raise _RefusedError(f"{name} failed, so the search would go another way without it; {_LIVE}")
         if "unsure" in call.wiring.flags:
-            return Unknown(f"{unmatched(call.name)}, or {_LIVE}")
+            raise _RefusedError(f"{unmatched(name)}, or {_LIVE}")
         if removal is Removal.QUERY:
-            return self._disturbed(call) if "echo" in call.wiring.flags else Unknown("its query is restored")
+            if "echo" not in call.wiring.flags or self._passed_arguments(call):
+                raise _RefusedError("its query is restored")
+            return None
         if removal is Removal.NOTHING:
             return Ranking([])
-        if call.name in self.facts.profile.irregular and (disturbed := self._disturbed(call)):
-            return disturbed
+        if name in self.facts.profile.irregular and name not in self.dataflow.arguments:
+            self._passed_arguments(call)
         inputs = self._inputs(call) or self._as_recorded(call, [None] * len(call.received))
-        if isinstance(inputs, Unknown):
-            return inputs
+        if not inputs:
+            raise _RefusedError(f"{name} was given no list; {_LIVE}")
         self._expose(call)
-        return rule_table.passed_through(inputs) if inputs else Unknown(f"{call.name} was given no list; {_LIVE}")
+        if call.operator in self.facts.misfits:
+            self.doubts.append(Doubt(Assumption("shape", call.operator)))
+        if call.wiring.shape == SCORES and call.kind != "filter":
+            self.unscored.add(name)
+            return without_scores(inputs[0])
+        return rule_table.passed_through(inputs)
 
     def _expose(self, changed: Call) -> None:
         """Objects from its inputs now go where they did not, and an operator there may overwrite their scores."""
-        sharing = {changed.position}
-        for call in reversed(self.calls[: changed.position + 1]):
-            if call.position in sharing:
-                sharing.update(_sources(call))
+        sharing, sources = {changed.position}, self.dataflow.sources
+        for position in range(changed.position, -1, -1):
+            if position in sharing:
+                sharing.update(sources.get(position, ()))
         for call in self.calls:
-            if not sharing.isdisjoint(_sources(call)):
+            if not sharing.isdisjoint(sources.get(call.position, ())):
                 sharing.add(call.position)
         self.sharing |= sharing
 
@@ -224,111 +497,233 @@ class _OfflineReplay:
             for call in self.calls[source + 1 : reader]
         )
 
-    def _inputs(self, call: Call) -> list[Value] | Unknown | None:
+    def _by_rule(self, call: Call, inputs: list[Value] | None, settings: dict[str, Any]) -> Value | None:
+        name, wiring, operator, facts = call.name, call.wiring, call.operator, self.facts
+        example, given = self.lists.example(call), UNSET
+        if settings:
+            method = fusion_rule(settings.pop("rule")) if call.kind == "fuse" and "rule" in settings else None
+            arguments, fixed = divide_settings(settings, (each.name for each in wiring.arguments), facts.rule(operator))
+            given = Settings(_differing(arguments, example.arguments), fixed, method)
+        if inputs is None and given == UNSET:
+            return None
+        if wiring.rule is not None and (why := facts.distrust.get(operator)):
+            raise _RefusedError(f"the rule of {name} is not trusted, as {why}; correct it, or {_LIVE}")
+        what = "a new input" if inputs is not None else f"another `{min(given.arguments, default='rule')}`"
+        try:
+            if wiring.rule is not None:
+                return self._by_declared(call, example, inputs, given)
+            if (fit := facts.profile.fits.get(operator)) is None or not (fit.explanations or fit.subsets):
+                raise _RefusedError(f"only running {name} shows what it does with {what}; {_LIVE}")
+            moves = self._input_moves(call, inputs)
+            return self._by_fit(
+                Inference(fit, (), example, given, None), inputs, Assumption("inferred", operator), moves
+            )
+        except NeedsLiveError as error:
+            raise _RefusedError(f"{name} {error}; {_LIVE}") from None
+        except ValueError as error:
+            raise _RefusedError(f"the rule of {name} cannot be applied: {error}") from None
+
+    def _by_declared(self, call: Call, example: Example, inputs: list[Value] | None, settings: Settings) -> Value:
+        assert call.wiring.rule is not None
+        declared, traits = (
+            self.facts.declared(call.operator, call.wiring.rule),
+            self.facts.operators[call.operator].traits,
+        )
+        if foreign := settings.arguments.keys() - declared.arguments:
+            raise _RefusedError(f"the rule of {call.name} does not say what `{min(foreign)}` does; {_LIVE}")
+        if traits is None or "built_in" not in traits.marks:
+            self.assumes.add(Assumption("rule", call.operator))
+        value = declared.output(example, inputs, settings, self.learned)
+        if isinstance(value, PartialRanking) and not _inherits_doubt(declared.main, inputs or ()):
+            self.unsure.append(call.name)
+        return value
+
+    def _input_moves(self, call: Call, inputs: Sequence[Value] | None) -> list[Move]:
+        feeds = [self.dataflow.feeds[call.name, slot] for slot in range(len(call.received))]
+        pairs = zip(feeds, rules.lanes_of(call), inputs or (), strict=False)
+        return [Move(old, new, self._lengths(feed, old)) for feed, old, new in pairs if new != old]
+
+    def _lengths(self, feed: Feed, old: Ranking) -> tuple[int, int]:
+        lengths = self.facts.profile.lengths
+        return lengths[feed.options[0].operator] if feed.certain else (len(old.ids),) * 2  # type: ignore[attr-defined]
+
+    def _by_fit(
+        self, use: Inference, inputs: Sequence[Value] | None, assumption: Assumption, moves: list[Move]
+    ) -> Value:
+        fit, example, settings, name = use.fit, use.example, use.settings, assumption.name or "the pipeline"
+        standing = list(self.facts.standing(fit, fit.explanations))
+        moved = {
+            at for at, pair in enumerate(zip(example.call.received, inputs or (), strict=False)) if pair[0] != pair[1]
+        }
+        found = [each for each in standing if _covers(each, fit, settings, moved)]
+        is_subset = not found
+        if is_subset and (standing or not fit.explanations):
+            found = [
+                each
+                for each in fit.subsets
+                if each.stages[-1].max_length is None or not settings.arguments or each.arguments
+            ][:1]
+            found = list(self.facts.standing(fit, found))
+        if not found or (is_subset and settings.parameters):
+            refuted = [
+                how for (kind, of, _), how in self.facts.withdrawn.items() if (kind, of) == ("explanation", fit.name)
+            ]
+            subject = name if use.glue is None else f"the code that makes {_slot_name(use.glue[0])}"
+            how = (
+                f"what was inferred of {subject} {refuted[0]}"
+                if refuted
+                else f"only running {subject} shows what it would do"
+            )
+            raise _RefusedError(f"{how}; {_LIVE}")
+        values = [each.output(example, inputs, settings, self.learned) for each in found]
+        if fit.may_cut and not is_subset and fit.kind != "retrieve":
+            pairs = zip(values, found, strict=True)
+            values = [
+                v if each.stages[-1].max_length is not None else unsure_beyond(v, fit.longest) for v, each in pairs
+            ]
+        self.inferences.append(use._replace(explanations=found))
+        assumption = assumption._replace(detail=SUBSET) if is_subset and use.glue is None else assumption
+        self.doubts.append(
+            Doubt(assumption, moves, [*settings.arguments, *settings.parameters, *["rule"] * bool(settings.fusion)])
+        )
+        if isinstance(values[0], PartialRanking) and not _inherits_doubt(found[0].main, inputs or ()):
+            self.unsure.append(name)
+        return self._one_of(values, name)
+
+    # The lists that calls are given.
+
+    def _inputs(self, call: Call) -> list[Value] | None:
         """None if all are as recorded."""
-        name, after, position = call.name, call.wiring.after, call.position
-        values = [
-            self._incoming(name, slot, edge, recorded, after, position)
-            for slot, (edge, recorded) in enumerate(zip(call.wiring.inputs, call.received, strict=True))
-        ]
+        values = [self._incoming((call.name, at), call.wiring.after, call.position) for at in range(len(call.received))]
         return None if values.count(None) == len(values) else self._as_recorded(call, values)
 
-    def _as_recorded(self, call: Call, values: Sequence[Value | Unknown | None]) -> list[Value] | Unknown:
-        filled = []
-        for value, recorded in zip(values, call.received, strict=True):
-            if isinstance(value, Unknown):
-                return value
-            if value is None and (recorded is None or not recorded.complete):
-                return Unknown(f"a list that {call.name} was given is not recorded in full; {_LIVE}")
-            filled.append(value or recorded)
+    def _as_recorded(self, call: Call, values: Sequence[Value | None]) -> list[Value]:
+        filled = [value or recorded for value, recorded in zip(values, call.received, strict=True)]
+        if any(each is None or (isinstance(each, Ranking) and not each.complete) for each in filled):
+            raise _RefusedError(f"a list that {call.name} was given is not recorded in full; {_LIVE}")
         return filled  # type: ignore[return-value]
 
-    def _incoming(
-        self, name: str, slot: int, edge: Input | None, recorded: Ranking | None, after: int, position: int
-    ) -> Value | Unknown | None:
+    def _incoming(self, slot: Slot, after: int, reader: int) -> Value | None:
         """What a slot gets now. None if that is what it got."""
-        if (earlier := self._changed_before(after)) is None and not self.sharing:
+        feed, profile = self.dataflow.feeds.get(slot), self.facts.profile
+        earlier = self._changed_before(after)
+        if earlier is None and not self.sharing and not self.frames and (feed is None or feed.glue is None):
             return None
-        profile, key = self.facts.profile, (name, slot)
-        feeds = self.facts.feeds(self.graph, key)
-        sources = [source for source in edge.sources if self.calls[source].name in feeds] if edge else []
-        where = f"the input of {name}" if slot != RESULT else f"what {name or 'the pipeline'} returns"
-        if not sources:
-            reason = f"untraced code makes {where}, perhaps from {earlier}; make that an operator, or {_LIVE}"
-            return Unknown(reason) if earlier else None
-        value = self.new.get(sources[-1])
-        if len(sources) > 1 and any(self.new.get(source) != value for source in sources[:-1]):
-            either = " or ".join(self.calls[source].name for source in sources)
-            return Unknown(f"{where} could be a copy of {either}; pass the list itself, or {_LIVE}")
-        if isinstance(value, Unknown):
-            return value
-        if key in profile.copied:
-            self.assumes.add(Assumption("copy", name, str(slot)))
-            if value is not None and longest(value) > profile.longest[key]:
-                return Unknown(
-                    f"{where} is a copy that was never seen to pass more than {profile.longest[key]} candidates, and "
-                    f"may be a cut; make that an operator, or {_LIVE}"
-                )
-        if key in profile.rescored or self._overwritten(sources[-1], position):
-            if value is None and recorded is not None and not recorded.complete:
-                return Unknown(f"{where} is not recorded in full; {_LIVE}")
-            value = value or recorded
-            value = value and without_scores(value)
-            # Only the order of the final ranking counts.
-            if not name and isinstance(value, Ranking) and recorded is not None and value.ids == recorded.ids:
+        if feed is None or (self.facts.withdrawn and Assumption("copy", slot[0], str(slot[1])) in self.facts.withdrawn):
+            if earlier is None:
                 return None
-        return None if value == recorded else value
-
-    def _by_rule(self, call: Call, inputs: list[Value] | None, settings: dict[str, Any]) -> Value | Unknown | None:
-        name, wiring, operator = call.name, call.wiring, call.operator
-        names = (argument.name for argument in wiring.arguments)
-        method = settings.pop("rule", None) if call.kind == "fuse" else None
-        arguments, fixed = divide_settings(settings, names, known_rule(wiring.rule)) if settings else ({}, {})
-        values = rules.argument_values(wiring.arguments) if settings else {}
-        arguments = {key: value for key, value in arguments.items() if key not in values or values[key] != value}
-        if inputs is None and not arguments and not fixed and method is None:
-            return None
-        if wiring.shape == SCORES and call.kind != "filter":
-            # No rule describes the scores and the sort together, as the sort is the caller's.
-            return Unknown(f"{name} only scores, and other code sorts; build both with rt.ops.rescore, or {_LIVE}")
-        if wiring.rule is None:
-            what = "a new input" if inputs is not None else f"another `{min(arguments, default='rule')}`"
-            if call.kind in ("rewrite", "route", "expand"):  # No rule describes these.
-                return Unknown(f"only running {name} shows what it does with {what}; {_LIVE}")
-            return Unknown(f"{name} has no rule to tell what it does with {what}; declare one, or {_LIVE}")
-        if why := self.facts.distrust.get(operator):
-            return Unknown(f"the rule of {name} is not trusted, as {why}; correct it, or {_LIVE}")
-        self.assumes.add(Assumption("rule", operator))
-        given = inputs or self._as_recorded(call, [None] * len(call.received))
-        if isinstance(given, Unknown):
-            return given
+            raise _RefusedError(
+                f"untraced code makes {_slot_name(slot)}, perhaps from {earlier}; make that an operator, or {_LIVE}"
+            )
+        recorded = self.lists.slot(slot)
         try:
-            rule = recorded = rules.recorded(call)
-            if settings:
-                declared = rules.from_json(wiring.rule)
-                if foreign := arguments.keys() - rules.arguments_of(declared).values():
-                    return Unknown(f"the rule of {name} does not say what `{min(foreign)}` does; {_LIVE}")
-                rule = replace(rules.resolve(declared, values | arguments), **fixed)
-                if not rule.computable and _apart_from_limit(rule) != _apart_from_limit(recorded):
-                    return Unknown(f"the record does not show how {name} scores with that setting; {_LIVE}")
-            if method is not None:
-                rule = replace(fusion_rule(method), limit=rule.max_length)
-            value = rule_table.output(rule, ReplayedCall(call, given, inputs is not None, self.learned))
-        except NeedsLiveError as error:
-            return Unknown(f"{name} {error}; {_LIVE}")
-        except ValueError as error:
-            return Unknown(f"the rule of {name} cannot be applied: {error}")
-        if isinstance(value, PartialRanking) and not _inherits_doubt(rule, given):
-            self.unsure.append(name)
-        return value if self.facts.operators[operator].scores_follow else without_scores(value)
+            if (glue := profile.glue(slot, feed)) is not None:
+                value = self._by_glue(slot, feed, glue, reader)
+            elif (value := self._by_plain_code(slot, feed, reader)) is not None and slot in profile.rescored:
+                value = without_scores(value)
+        except (UnknownError, NeedsLiveError, ValueError) as error:
+            raise _RefusedError(
+                f"{_slot_name(slot)} {error if not isinstance(error, ValueError) else 'cannot be worked out'}; {_LIVE}"
+            ) from None
+        # Only the order of the final ranking counts.
+        same = not slot[0] and isinstance(value, Ranking) and recorded is not None and value.ids == recorded.ids
+        return None if same or value == recorded else value
+
+    def _evaluate(self, flow: Flow, frame: str, reader: int = 0) -> Value:
+        def leaf(each: Flow) -> Value:
+            at, value = self._position(each), None
+            if isinstance(each, Given):
+                value = self.frames.get(frame, _AS_RECORDED).inputs.get(each.argument)
+            elif isinstance(new := self.new.get(at), Unknown):
+                raise _RefusedError(new.reason)
+            else:
+                value = new
+            value = value or self.lists.leaf(each, frame)
+            return without_scores(value) if self.sharing and self._overwritten(at, reader) else value
+
+        return leaf(flow) if isinstance(flow, Output) else evaluate(flow, leaf, self._arguments(frame))
+
+    def _reaches(self, flows: Iterable[Flow], frame: str, reader: int) -> bool:
+        found = leaves(*flows)
+        if self._changed(found, frame) or (
+            self.sharing and any(self._overwritten(self._position(f), reader) for f in found)
+        ):
+            return True
+        given = self.frames.get(frame, _AS_RECORDED).arguments
+        return bool(given) and any(
+            isinstance(f, Cut) and {f.start, f.stop} & given.keys() for each in flows for f in each.walk()
+        )
+
+    def _by_plain_code(self, slot: Slot, feed: Feed, reader: int) -> Value | None:
+        frame, profile, values = feed.frame, self.facts.profile, list[Value]()
+        if not self._reaches(feed.options, frame, reader):
+            return None
+        options = list(feed.options) if feed.certain else self.lists.options(slot, feed)
+        always = profile.options.get((self.dataflow.graph, slot)) if len(options) > 1 else None
+        for flow in [each for each in options if not always or each in always]:
+            if isinstance(flow, Cut) and is_open(flow, self._arguments(frame)):
+                old, new = self.lists.value(flow.source, frame), self._evaluate(flow.source, frame, reader)
+                length = len(self.lists.slot(slot).ids)  # type: ignore[union-attr]
+                values.append(sliced(new, None, length) if length < len(old.ids) else unsure_beyond(new, length))
+            elif feed.may_cut and isinstance(flow, Output):
+                values.append(unsure_beyond(self._evaluate(flow, frame, reader), profile.lengths[flow.operator][1]))
+            else:
+                values.append(self._evaluate(flow, frame, reader))
+        if not values:
+            raise UnknownError("is not made as its code was read to make it")
+        return self._one_of(values, slot[0] or "the pipeline")
+
+    def _by_glue(self, slot: Slot, feed: Feed, glue: Glue, reader: int) -> Value | None:
+        frame, facts = feed.frame, self.facts
+        fit, given = facts.profile.fits.get((slot, glue)), self.frames.get(frame, _AS_RECORDED).arguments
+        named = {*glue.traits.cuts, *(bound for bound, _ in glue.traits.thresholds)} if glue.traits else set(given)
+        others = self._changed(glue.others, frame)
+        arguments = {name: value for name, value in given.items() if name in named or Given(name) in others}
+        # An answer that is returned beside the hits has no part in them.
+        others = [
+            each
+            for each in others
+            if not isinstance(each, Given) and self.calls[self._position(each)].kind != "generate"
+        ]
+        chosen = glue is feed.recorded and (self.dataflow.graph, slot) in facts.chosen
+        earlier = self._changed_before(reader)
+        if not (arguments or others or (chosen and earlier) or self._reaches(glue.lanes, frame, reader)):
+            return None
+        if fit is None or others or chosen:
+            raise _RefusedError(
+                f"untraced code makes {_slot_name(slot)}, perhaps from {earlier}; make that an operator, or {_LIVE}"
+            )
+        example = self.lists.of_glue(slot, frame, glue)
+        inputs = list(self._glue_inputs(fit, glue, example, frame, reader))
+        unsorted = any(getattr(each, "operator", None) in self.unscored for each in leaves(*glue.lanes))
+        use = Inference(fit, (), example, Settings(arguments, unsorted=unsorted), (slot, frame, glue))
+        moves = self._moves(leaves(*glue.lanes), frame)
+        value = self._by_fit(use, inputs, Assumption("glue", slot[0], str(slot[1])), moves)
+        self.made.append((glue, example.output, value))
+        return value
+
+    def _glue_inputs(self, fit: Fit, glue: Glue, example: Example, frame: str, reader: int) -> Iterator[Value]:
+        """Of code that was not read, any earlier list may be a lane. Those that no explanation uses do not count."""
+        found = fit.explanations or fit.subsets
+        for at, (lane, old) in enumerate(zip(glue.lanes, rules.lanes_of(example.call), strict=True)):
+            used = glue.traits is not None or not found or any(each.lanes is None or at in each.lanes for each in found)
+            yield self._evaluate(lane, frame, reader) if used else old
 
 
-def _apart_from_limit(rule: rules.Rule) -> dict[str, Any]:
-    return rules.parameters(rule) | {"limit": None}
+def _covers(explanation: Explanation, fit: Fit, settings: Settings, moved: set[int]) -> bool:
+    """Whether it says what the new settings do, and has not taken verdicts from a list that it leaves out."""
+    if not explanation.arguments.issuperset(settings.arguments):
+        return False
+    left_out = explanation.lanes is not None and not moved.issubset(explanation.lanes) and fit.traits is not None
+    return not left_out or (explanation.stages[-1].computable and "filters" not in getattr(fit.traits, "marks", ()))
 
 
-def _sources(call: Call) -> list[int]:
-    return [source for _, edge in edges(call) for source in edge.sources]
+def _differing(settings: Mapping[str, Any], recorded: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in recorded or recorded[key] != value}
+
+
+def _slot_name(slot: Slot) -> str:
+    return f"the input of {slot[0]}" if slot[1] != RESULT else f"what {slot[0] or 'the pipeline'} returns"
 
 
 def _inherits_doubt(rule: rules.Rule, given: Sequence[Value]) -> bool:

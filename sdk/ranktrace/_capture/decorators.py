@@ -17,6 +17,7 @@ from ranktrace._candidates.attributes import is_a
 from ranktrace._candidates.shapes import Reader
 from ranktrace._capture import context
 from ranktrace._capture.arguments import receive
+from ranktrace._capture.code.origin import Origin
 from ranktrace._capture.context import TRANSPARENT, is_unsampled, outside_trace
 from ranktrace._capture.proxy import proxy
 from ranktrace._capture.recorder import Recorder, open_call, open_search
@@ -75,19 +76,17 @@ def _decorate(kind: str, name: str | None, settings: tuple[Any, ...], function: 
     # A function defined during a search can read that search's results without being passed them.
     if kind != "pipeline" and context.in_search() and getattr(function, "__closure__", None):
         spec.flags += ("undeclared",)
-    traced = _like(
-        function, (_TracedPipeline if kind == "pipeline" else _TracedOperator)(spec.sign(function), function)
-    )
+    traced = _like(function, (TracedPipeline if kind == "pipeline" else TracedOperator)(spec.sign(function), function))
     if type(function) is FunctionType:
         return traced
     return proxy(function, traced, functools.partial(_decorate, kind, spec.name, settings))
 
 
 def traced_operator(spec: Spec, function: F) -> F:
-    return cast(F, _like(function, _TracedOperator(spec.sign(function), function)))
+    return cast(F, _like(function, TracedOperator(spec.sign(function), function)))
 
 
-class _TracedOperator(NamedTuple):
+class TracedOperator(NamedTuple):
     """A wrapper refers to nothing but this, so that cloudpickle can copy a traced function to another process."""
 
     spec: Spec
@@ -136,7 +135,7 @@ def pipeline(function: Any = None, /, *, name: str | None = None, candidates: Re
     return _decorate("pipeline", name, (candidates,), function)
 
 
-class _TracedPipeline(NamedTuple):
+class TracedPipeline(NamedTuple):
     spec: Spec
     function: Callable[..., Any]
 
@@ -161,7 +160,7 @@ def run_in(frame: Frame, function: Callable[..., Any], args: Arguments, kwargs: 
         frame.leave(token)
 
 
-def _like(function: Any, traced: _TracedOperator | _TracedPipeline) -> Any:
+def _like(function: Any, traced: TracedOperator | TracedPipeline) -> Any:
     """A wrapper that is a coroutine or a generator if the function is, since frameworks call it by what it is."""
     wrapper: Any
     if inspect.isasyncgenfunction(function):
@@ -257,10 +256,14 @@ def trace(
         candidates: Turns the output into candidates, if it is not a list of them.
     """
 
+    origin = Origin.of_block(sys._getframe(1))
+
     def begin() -> tuple[Frame, ActiveSearch | None]:
         outer = current_search()
         adopting = outer is not None and outer.adopting and not outer.calls
-        frame = open_search(Spec("pipeline", _usable(name), candidates), (), {"query": query, **(arguments or {})})
+        frame = open_search(
+            Spec("pipeline", _usable(name), candidates, origin=origin), (), {"query": query, **(arguments or {})}
+        )
         if metadata and (search := frame.search or outer) is not None:
             _add_metadata(search, metadata)
         return frame, outer if adopting else None

@@ -9,6 +9,7 @@ from operator import attrgetter
 from ranktrace._capture import arguments as _arguments
 from ranktrace._capture import final_ranking, new_ids, positions, spans
 from ranktrace._capture.arguments import Held
+from ranktrace._capture.code.origin import Subject
 from ranktrace._capture.document_text import follows_candidates, may_quote
 from ranktrace._capture.search import ActiveCall, ActiveSearch, Received
 from ranktrace._lineage import PIPELINE, Argument, Call, Flag, Input, Ranking, Trace, Wiring, build
@@ -21,7 +22,8 @@ _DONE = attrgetter("done")
 
 def to_trace(search: ActiveSearch) -> Trace:
     root, redactor = search.root, search.settings.redactor
-    built = _CallBuilder(search).calls()
+    builder = _CallBuilder(search)
+    built, origins = builder.calls(), [call.spec.origin for call in builder.active]
     query = None if search.query is None else redactor.text(search.query)
     documents = {redactor.identifier(key): document for key, document in search.documents.items() if document}
     if search.parents:
@@ -41,32 +43,35 @@ def to_trace(search: ActiveSearch) -> Trace:
         query == search.query,
         {**search.settings.labels, **search.labels} or None,
         documents or None,
+        None,
+        None,
+        build(Subject, (search.origin, search.owner, origins, search.components)) if built else None,
     )
 
 
 class _CallBuilder:
     def __init__(self, search: ActiveSearch) -> None:
         self._search, self._redactor = search, search.settings.redactor
-        self._active = _in_order(search)
+        self.active = _in_order(search)
         self._built: list[Call] = []
-        positions.confirm(search, self._active)
-        new_ids.follow(search, self._active)
-        for call in self._active:
+        positions.confirm(search, self.active)
+        new_ids.follow(search, self.active)
+        for call in self.active:
             # Nearly every call shows at once that it returns some of what it was given.
             if (output := call.seen and call.seen.ids) and call.lists and call.spec.kind in positions.SELECTING_KINDS:
                 first = call.lists[0].snapshot
-                if not (first and output[0] in first[0].ids) and not any(c.parent is call for c in self._active):
+                if not (first and output[0] in first[0].ids) and not any(c.parent is call for c in self.active):
                     positions.check_overlap(search, call, output)
         # One look at all the ids together usually shows that none needs hashing.
         ids: list[str] = []
-        for call in self._active:
+        for call in self.active:
             if call.seen is not None:
                 ids += call.seen.ids
         self._plain = not self._redactor.redaction.id_key and self._redactor.ids(ids) is ids
 
     def calls(self) -> list[Call]:
         """By position, and then the pipeline's own."""
-        search, calls, built = self._search, self._active, self._built
+        search, calls, built = self._search, self.active, self._built
         root, epoch, bits = search.root, search.epoch_ns, search.random.getrandbits
         times = list(map(_DONE, calls))
         answer = final_ranking.choose(search, calls)
@@ -115,6 +120,7 @@ class _CallBuilder:
                 spec.flags if call.lists_out and call.end_ns and not call.unsure else _flags(call, answer),
                 spec.cost,
                 spec.cost_per_candidate,
+                None,
             )
             fields = (
                 call.position,

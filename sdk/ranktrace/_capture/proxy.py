@@ -82,6 +82,14 @@ class Proxy:
 _parts: Callable[[Any], _Proxied] = vars(Proxy)["parts"].__get__
 
 
+def original_of(value: Any) -> Any:
+    return _parts(value).original if issubclass(type(value), Proxy) else value
+
+
+def traced_by(value: Proxy) -> Callable[..., Any]:
+    return _parts(value).traced
+
+
 @per_class
 def _class_for(kind: Any) -> type:
     """Python looks special methods up in the class, so that must have just those of the original's."""

@@ -16,6 +16,7 @@ from ranktrace._candidates.fields import contents, parents
 from ranktrace._candidates.shapes import Snapshot, Stream
 from ranktrace._capture import context, final_ranking, positions, spans
 from ranktrace._capture.arguments import SCALARS, as_returned, asked_for, hold, query_in, receive, sort_arguments
+from ranktrace._capture.code.origin import UNREAD, weakly
 from ranktrace._capture.document_text import error_message
 from ranktrace._capture.finalize import to_trace
 from ranktrace._capture.search import RANDOM, ActiveCall, ActiveSearch, Frame, Received, current_frame, running_frame
@@ -222,6 +223,8 @@ def admit(search: ActiveSearch, spec: Spec, bound: Mapping[str, Any]) -> dict[st
         name: value if type(value) in SCALARS else hold(search, name, value)
         for name, value in ({**spec.defaults, **bound} if spec.defaults else bound).items()
     }
+    if search.origin is UNREAD:
+        search.origin, search.owner = spec.origin, weakly(bound["self"]) if "self" in bound else None
     if search.query is None:
         search.query = query_in(bound, search.settings.redactor)
     search.values += (search.query, *arguments.values())

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 from ranktrace._candidates import memory
 from ranktrace._candidates.shapes import Reader, Snapshot, Stream
 from ranktrace._capture import spans
+from ranktrace._capture.code.origin import UNREAD
 from ranktrace._capture.replies import Sent
 from ranktrace._capture.spec import Spec
 from ranktrace._lineage import TEXT_KINDS, Ranking, Trace
@@ -113,7 +114,7 @@ class ActiveSearch:
         *("adopting", "calls", "clock", "closed", "counters", "deliver", "documents", "epoch_ns", "id", "interceptor"),
         *("labels", "lost_calls", "name", "outer_span", "producers", "query", "random", "readers", "reported", "root"),
         *("otel_trace_id", "parents", "sampled", "settings", "streamed", "threads", "tracer", "values", "evaluating"),
-        *("derived", "memory", "sent"),
+        *("components", "origin", "owner", "derived", "memory", "sent"),
     )
 
     def __init__(self, name: str, settings: Settings, sampled: bool) -> None:
@@ -157,6 +158,10 @@ class ActiveSearch:
         self.query: str | None = None
         self.values: list[Any] = []
         """The pipeline's own arguments."""
+        self.origin = UNREAD
+        self.owner: Callable[[], Any] | None = None
+        self.components: dict[int, bool] | None = None
+        """These three are as in `Subject`."""
         self.root: ActiveCall
 
     def note_sent(self, item: Any) -> None:

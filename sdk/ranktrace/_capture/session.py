@@ -17,6 +17,7 @@ from ranktrace._candidates import shapes
 from ranktrace._candidates.attributes import computed
 from ranktrace._candidates.fields import candidate
 from ranktrace._capture import context
+from ranktrace._capture.code.describer import Describer
 from ranktrace._capture.decorators import run_in
 from ranktrace._capture.recorder import start_search
 from ranktrace._capture.search import ActiveSearch, Interceptor
@@ -35,6 +36,7 @@ class Session:
         self.strays: list[str] = []
         """Operators that ran outside any trace."""
         self._last: tuple[object, Spec] | None = None
+        self._described = Describer()
         self._runner = asyncio.Runner()
         self._threaded = threaded
         self._lock = threading.Lock()
@@ -100,7 +102,7 @@ class Session:
             candidates.extend(_identified(streamed))
         if not traces:
             raise RuntimeError(f"ranktrace could not record the search for query {query_id or query!r}")
-        return traces[0]._replace(run=run, query_id=query_id)
+        return self._described(traces[0])._replace(run=run, query_id=query_id)
 
     def wait(self, coroutine: Coroutine[Any, Any, None]) -> None:
         """Run a coroutine on the session's loop."""

@@ -12,6 +12,7 @@ from typing import Any
 
 from ranktrace import rules
 from ranktrace._candidates.shapes import Reader
+from ranktrace._capture.code.origin import UNREAD, Origin
 from ranktrace._lineage import KINDS, Flag
 from ranktrace.rules import Rule
 
@@ -46,6 +47,7 @@ class Spec:
     previous: dict[tuple[str, str], Any] = field(default_factory=_Previous)
     """By call and argument, a mark of the last object that could not be recorded by value."""
 
+    origin: Origin = UNREAD
     asking_reader: Callable[..., Any] | None = None
     """In place of `reader`, one that takes arguments of the call after the result."""
 
@@ -59,10 +61,12 @@ class Spec:
             raise ValueError(f"the cost and cost_per_candidate of {name} must be finite numbers")
         if self.rule is not None:
             self.rule_json = rules.to_json(self.rule)
-            self.rule_arguments = frozenset(rules.arguments_of(self.rule).values())
+            self.rule_arguments = rules.argument_names(self.rule)
 
     def sign(self, function: Callable[..., Any]) -> Spec:
         """Learn the function's arguments, so that calls can be bound without `inspect`."""
+        if self.origin is UNREAD:
+            self.origin = Origin(function)
         try:
             parameters = list(signature_of(function).parameters.values())
         except ValueError:  # Compiled functions have no signature; their arguments go by position.

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal
 
+from ranktrace._capture.code.describer import Describer
 from ranktrace._export import signals, threads
 from ranktrace._export.sender import MAX_HELD, Batch, Outcome, Sender, joined
 from ranktrace._export.spool import Spool
@@ -143,6 +144,7 @@ class Exporter:
         self._encode_from, self._encode_upto = min(ENCODE_FROM, share), min(ENCODE_UPTO, 4 * share)
         self._batch_bytes = min(BATCH_BYTES, share)
         self._closed = False
+        self._described = Describer()
         self.reset()
 
     def reset(self) -> None:
@@ -361,7 +363,8 @@ class Exporter:
     def _encode(self, records: list[Trace | Feedback]) -> list[Batch]:
         """One batch, or none if no record can be encoded."""
         try:
-            body = encode_request(records, self.service)
+            described = [self._described(each) if isinstance(each, Trace) else each for each in records]
+            body = encode_request(described, self.service)
         except Exception as error:
             if len(records) > 1:
                 # A bad record need not cost its neighbours.

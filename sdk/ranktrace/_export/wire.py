@@ -159,6 +159,8 @@ def encode_wiring(wiring: Wiring) -> str:
     fields["inputs"] = [edge._asdict() for edge in wiring.inputs]
     fields["arguments"] = [argument._asdict() for argument in wiring.arguments]
     fields["result"] = wiring.result and wiring.result._asdict()
+    if wiring.code is None:
+        del fields["code"]
     return json.dumps(fields, separators=(",", ":"))
 
 

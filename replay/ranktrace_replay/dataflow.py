@@ -1,0 +1,394 @@
+"""Where each list of one search came from: by the description of its code, and where that fails by the record."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from itertools import islice, product
+from operator import or_
+from typing import Any, NamedTuple
+
+from ranktrace import rules
+from ranktrace.internal import PIPELINE, TEXT_KINDS, Call, Input, Ranking, Trace, description
+from ranktrace_replay import partial_ranking
+from ranktrace_replay.inference.explanation import Example
+from ranktrace_replay.partial_ranking import Value
+
+Flow, Output, Given, Cut, Joined = (
+    description.Flow,
+    description.Output,
+    description.Given,
+    description.Cut,
+    description.Joined,
+)
+Step, Traits = description.Step, description.Traits
+
+ROOT = ""
+"""The pipeline's name among its calls."""
+RESULT = -1
+"""The slot of the list that a call returns from the operators inside it."""
+Slot = tuple[str, int]
+_MOST_OPTIONS, _MOST_LANES = 64, 8
+
+
+def edges(call: Call) -> Iterator[tuple[int, Input]]:
+    yield from enumerate(call.wiring.inputs)
+    if call.wiring.result is not None:
+        yield RESULT, call.wiring.result
+
+
+def name_of(call: Call) -> str:
+    return ROOT if call.position == PIPELINE else call.name
+
+
+def leaves(*flows: Flow) -> list[Flow]:
+    kinds = (Output, Given, description.State)
+    return list(dict.fromkeys(each for flow in flows for each in flow.walk() if isinstance(each, kinds)))
+
+
+class Glue(NamedTuple):
+    """Code that is not plain, or was not read. What it does with its lanes has to be inferred."""
+
+    lanes: tuple[Flow, ...]
+    others: tuple[Flow, ...]
+    """What else it uses, such as a text that an operator returned."""
+    traits: Traits | None
+    where: str
+
+
+class Feed(NamedTuple):
+    """Of one slot. In its flows, an `Output` names a call."""
+
+    frame: str
+    """The call whose code makes the list."""
+    options: tuple[Flow, ...]
+    """Plain ways in which the code may have made it. The record shows which."""
+    glue: Glue | None
+    recorded: Glue
+    """For where the description is missing or wrong."""
+    certain: bool = False
+    """The record's own edge bears out its one option."""
+    may_cut: bool = False
+    """A framework copied it."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The code of the pipeline, or of an operator that encloses others, in one search."""
+
+    branches: tuple[tuple[description.Branch, tuple[Flow, ...]], ...]
+    """Each with what it may test."""
+    escapes: tuple[tuple[str, list[Flow]], ...]
+
+
+class Dataflow:
+    """It holds no list, and so serves all the searches that are wired alike."""
+
+    def __init__(self, trace: Trace) -> None:
+        assert trace.root is not None
+        calls, code = trace.calls, trace.root.wiring.code
+        self._calls = calls
+        self.description = found = description.from_json(code) if code else None
+        self.traits = dict(found.traits) if found else {}
+        self.positions = {call.name: call.position for call in calls}
+        self.graph = frozenset(self.positions)
+        self.frames: dict[str, Frame] = {}
+        """Those that are described."""
+        self.feeds: dict[Slot, Feed] = {}
+        self.arguments: dict[str, dict[str, list[Flow]]] = {}
+        """For each call that a description names: those of its other arguments that results have a part in."""
+        self.vouched: set[str] = set()
+        """The calls that a framework made."""
+        self.sources: dict[int, set[int]] = {}
+        """The calls whose objects each call may have been given."""
+        bodies = {body.name: body for body in found.bodies} if found else {}
+        for owner in (trace.root, *calls):
+            within = [call for call in calls if call.wiring.parent == owner.position]
+            if within or owner is trace.root:
+                body = bodies.get(ROOT if owner is trace.root else owner.operator)
+                self._add_frame(owner, within, body if body and _accounts_for(body, within) else None)
+        self._calls = ()
+
+    def _add_frame(self, owner: Call, within: Sequence[Call], body: description.Body | None) -> None:
+        callees = {callee.operator: dict(callee.given) for callee in body.callees} if body else {}
+        end = len(self._calls) if owner.position == PIPELINE else owner.position
+        whole = _Binder(owner, within, callees, end)
+        for call in within:
+            binder, given = _Binder(owner, within, callees, call.wiring.after), callees.get(call.operator)
+            used = set()
+            for slot, edge in enumerate(call.wiring.inputs):
+                flow = None if given is None else _flow_of(edge.argument, given, used)
+                self._add_feed(call, slot, edge, binder, flow, vouched=body is not None and given is None)
+            others = callees.get(description.FRAMEWORK, {}) if given is None else given
+            if body is not None:
+                bound = {name: binder.options(flow, prune=False) for name, flow in others.items() if name not in used}
+                self.arguments[call.name] = bound
+        if (result := owner.wiring.result) is not None:
+            self._add_feed(owner, RESULT, result, whole, body and body.result, vouched=False)
+        self.vouched |= {call.name for call in within if body and call.operator not in callees}
+        if body is not None:
+            branches = tuple((each, tuple(whole.options(each.source, prune=False))) for each in body.branches)
+            escapes = tuple((where, leaves(*whole.options(flow, prune=False))) for flow, where in body.escapes)
+            self.frames[name_of(owner)] = Frame(branches, escapes)
+
+    def _add_feed(self, call: Call, slot: int, edge: Input, binder: _Binder, flow: Flow | None, vouched: bool) -> None:
+        sources = [Output(self._calls[source].name) for source in edge.sources]
+        feed = Feed(name_of(binder.owner), (), None, self._recorded(edge, binder, sources))
+        if vouched and sources:
+            feed = feed._replace(options=tuple(sources), certain=len(sources) == 1, may_cut=edge.match != "same")
+        elif flow is not None and (options := binder.options(flow)):
+            if edge.match == "same" and len(sources) == 1:  # No cut or join is the very list.
+                own = [
+                    each for each in options if each == sources[0] or (_has_step(each) and sources[0] in leaves(each))
+                ]
+                options = own or options
+            lists = [each for each in options if binder.holds_list(each)]
+            if any(map(_has_step, lists)):
+                feed = feed._replace(glue=binder.glue(lists))
+            else:
+                feed = feed._replace(options=tuple(lists), certain=len(lists) == 1 and lists[0] in sources)
+        self.feeds[name_of(call), slot] = feed
+        self.sources.setdefault(call.position, set()).update(self.sources_of(feed), edge.sources)
+
+    def sources_of(self, feed: Feed) -> set[int]:
+        flows = feed.options or (feed.glue or feed.recorded).lanes
+        return {self.positions[each.operator] for each in leaves(*flows) if isinstance(each, Output)}
+
+    def _recorded(self, edge: Input, binder: _Binder, sources: list[Output]) -> Glue:
+        if edge.match == "same" and len(sources) == 1:
+            return Glue((sources[0],), (), Traits(), "")
+        owner, scopes = binder.owner, {PIPELINE}
+        while owner.position != PIPELINE:
+            scopes.add(owner.position)
+            owner = (
+                self._calls[owner.wiring.parent]
+                if owner.wiring.parent != PIPELINE
+                else owner._replace(position=PIPELINE)
+            )
+        visible = [call for call in self._calls[: binder.after] if call.wiring.parent in scopes and call.output]
+        lanes: list[Flow] = [Output(call.name) for call in visible[-_MOST_LANES:]]
+        made = [Given(each.argument) for each in binder.owner.wiring.inputs if not each.sources]
+        return Glue((*made, *lanes), (), None, "")
+
+
+def _accounts_for(body: description.Body, calls: Sequence[Call]) -> bool:
+    """The collector may since have put another service's calls among them."""
+    named = {callee.operator for callee in body.callees}
+    free = description.FRAMEWORK in named
+    return all(call.operator in named or (free and "remote" not in call.wiring.flags) for call in calls)
+
+
+def _flow_of(argument: str, given: Mapping[str, Flow], used: set[str]) -> Flow:
+    """A list may be an argument, or one of several in it."""
+    names = [name for name in given if name and (name == argument or argument.startswith(f"{name}["))]
+    # Its members were taken for lists, and are its candidates.
+    members = [name for name in given if name.startswith(f"{argument}[")]
+    used.update(names, members)
+    flows = [given[name] for name in names]
+    flows += [Step(tuple(given[name] for name in members), Traits(), "")] if members else []
+    options = [each for flow in flows for each in (flow.sources if isinstance(flow, description.OneOf) else [flow])]
+    return description.OneOf(tuple(options)) if options else description.Independent()
+
+
+def _has_step(flow: Flow) -> bool:
+    inner = [each for part in flow.parts for each in part.walk()]
+    unknown = any(isinstance(each, Cut) and each.stop == description.UNKNOWN_NUMBER for each in inner)
+    return unknown or any(isinstance(each, Step) for each in (flow, *inner))
+
+
+class _Binder:
+    """Puts calls in the place of operators: those in one frame that had finished by some moment."""
+
+    def __init__(self, owner: Call, within: Sequence[Call], named: Mapping[str, Any], after: int) -> None:
+        self.owner, self.after, self._named = owner, after, named
+        self._calls = [call for call in within if call.position < after]
+        self._lists = {call.name for call in self._calls if call.kind not in TEXT_KINDS}
+
+    def _of(self, operator: str) -> list[Call]:
+        if operator == description.FRAMEWORK:
+            return [call for call in self._calls if call.operator not in self._named]
+        return [call for call in self._calls if call.operator == operator]
+
+    def options(self, flow: Flow, *, prune: bool = True) -> list[Flow]:
+        """What it may have been. With `prune`, less what only another path would have made."""
+
+        def of(part: Flow) -> list[Flow]:
+            return self.options(part, prune=prune)
+
+        match flow:
+            case Output():
+                return [Output(call.name) for call in self._of(flow.operator) if call.error is None]
+            case description.State():
+                return [description.State(call.name) for call in self._of(flow.operator)]
+            case description.Unless():
+                gave = any(call.error is None for call in self._of(flow.operator))
+                return [] if prune and gave else of(flow.source)
+            case description.OneOf():
+                return list(dict.fromkeys(each for part in flow.sources for each in of(part)))[:_MOST_OPTIONS]
+            case description.Each():
+                found = of(flow.source)
+                one = len(leaves(flow.source)) == 1 and not isinstance(flow.source, description.OneOf)
+                return [Joined(tuple(found)) if one else Step(tuple(found), Traits(), "")]
+            case Joined():
+                return [_joined(parts) for parts in islice(product(*map(of, flow.sources)), _MOST_OPTIONS)]
+            case Step():
+                sources = tuple(dict.fromkeys(each for part in flow.sources for each in of(part) if leaves(each)))
+                return [replace(flow, sources=sources)] if sources else [description.Independent()]
+            case Cut() | description.Length():
+                return [replace(flow, source=each) if leaves(each) else each for each in of(flow.source)]
+        return [flow]
+
+    def holds_list(self, flow: Flow) -> bool:
+        return not isinstance(flow, description.Length) and (not leaves(flow) or any(map(self._is_list, leaves(flow))))
+
+    def _is_list(self, leaf: Flow) -> bool:
+        if isinstance(leaf, Given):
+            return any(edge.argument.partition("[")[0] == leaf.argument for edge in self.owner.wiring.inputs)
+        return isinstance(leaf, Output) and leaf.operator in self._lists
+
+    def glue(self, options: Sequence[Flow]) -> Glue:
+        """All that is not plain in them, as one step."""
+        lanes: list[Flow] = []
+        others: list[Flow] = []
+        traits, places = [Traits()], list[str]()
+
+        def take(flow: Flow) -> None:
+            if isinstance(flow, description.Length):
+                others.append(flow)
+            elif isinstance(flow, Joined) or _has_step(flow) or (isinstance(flow, Cut) and flow.stop == description.UNKNOWN_NUMBER):
+                if isinstance(flow, Step):
+                    traits.append(flow.traits)
+                    places.extend([flow.where] * bool(flow.where))
+                elif isinstance(flow, Cut):
+                    traits.append(Traits(cuts=(flow.stop,)) if flow.start is None else Traits(("reads_rank",)))
+                for part in flow.parts:
+                    take(part)
+            elif isinstance(flow, Given) and self._is_list(flow):
+                names = [edge.argument for edge in self.owner.wiring.inputs]
+                lanes.extend(Given(name) for name in names if name.partition("[")[0] == flow.argument)
+            elif leaves(flow):
+                (lanes if all(map(self._is_list, leaves(flow))) else others).append(flow)
+
+        for option in options:
+            take(option)
+        unique = tuple(dict.fromkeys(lanes))
+        # The length of one of its own lanes is nothing more.
+        rest = [each for each in leaves(*others) if each not in leaves(*unique)]
+        return Glue(unique, tuple(rest), reduce(or_, traits), places[0] if places else "")
+
+
+def _joined(parts: Sequence[Flow]) -> Flow:
+    if any(isinstance(part, description.Independent) for part in parts):
+        known = tuple(part for part in parts if leaves(part))
+        return Step(known, Traits(), "") if known else description.Independent()
+    return Joined(tuple(each for part in parts for each in (part.sources if isinstance(part, Joined) else [part])))
+
+
+class UnknownError(Exception):
+    """A flow cannot be evaluated. The message says why."""
+
+
+def evaluate(flow: Flow, leaf: Callable[[Flow], Value], arguments: Mapping[str, Any]) -> Value:
+    """Of a plain flow. `arguments` are those of the function that it is in."""
+    if isinstance(flow, Joined):
+        return partial_ranking.joined([evaluate(part, leaf, arguments) for part in flow.sources])
+    if isinstance(flow, description.Independent):
+        return Ranking([])
+    if not isinstance(flow, Cut):
+        return leaf(flow)
+    whole = evaluate(flow.source, leaf, arguments)
+    start, stop = (arguments.get(end, end) if isinstance(end, str) else end for end in (flow.start, flow.stop))
+    if not all(end is None or type(end) is int for end in (start, stop)):
+        raise UnknownError("is cut at a place that was not recorded")
+    return sliced(whole, start, stop)
+
+
+def sliced(whole: Value, start: int | None, stop: int | None) -> Value:
+    if isinstance(whole, Ranking):
+        return rules.picked(whole, range(len(whole.ids))[start:stop])
+    if start or (stop is not None and stop < 0):
+        raise UnknownError("is a slice of a list that is only partly known")
+    return partial_ranking.simplified(whole.then(lambda ranking: partial_ranking.cut(ranking, stop)))
+
+
+def is_open(flow: Flow, arguments: Mapping[str, Any]) -> bool:
+    """Whether it ends in a cut whose length is known only if it bit."""
+    return isinstance(flow, Cut) and not flow.start and isinstance(flow.stop, str) and flow.stop not in arguments
+
+
+class Lists:
+    """The lists of one search, as recorded or as a live run made them."""
+
+    def __init__(self, trace: Trace) -> None:
+        assert trace.root is not None
+        self._trace, self._calls = trace, {name_of(call): call for call in (*trace.calls, trace.root)}
+        self._parents: dict[str, str] | None = None
+
+    def call(self, name: str) -> Call:
+        if name not in self._calls:
+            raise UnknownError("was not made")
+        return self._calls[name]
+
+    def slot(self, slot: Slot) -> Ranking | None:
+        call = self.call(slot[0])
+        return call.output if slot[1] == RESULT else call.received[slot[1]] if slot[1] < len(call.received) else None
+
+    def arguments(self, frame: str) -> Mapping[str, Any]:
+        return rules.argument_values(self.call(frame).wiring.arguments)
+
+    def leaf(self, flow: Flow, frame: str) -> Ranking:
+        found = None
+        if isinstance(flow, Output) and flow.operator in self._calls:
+            found = self._calls[flow.operator].output
+        elif isinstance(flow, Given):
+            owner = self.call(frame)
+            found = dict(zip((edge.argument for edge in owner.wiring.inputs), owner.received, strict=True)).get(
+                flow.argument
+            )
+        if found is None or not found.complete:
+            raise UnknownError("comes from a list that is not recorded in full")
+        return found
+
+    def value(self, flow: Flow, frame: str) -> Ranking:
+        arguments = {} if isinstance(flow, Output) else self.arguments(frame)
+        found = evaluate(flow, lambda each: self.leaf(each, frame), arguments)
+        assert isinstance(found, Ranking)
+        return found
+
+    def scores(self, flow: Any, frame: str) -> Sequence[float | None]:
+        """Before any cut whose length is not known."""
+        whole = self.value(flow.source if is_open(flow, self.arguments(frame)) else flow, frame)
+        return whole.scores or [None] * len(whole.ids)
+
+    @cached_property
+    def ids(self) -> set[str]:
+        """All that operators returned."""
+        return {id for call in self._trace.calls if call.output for id in call.output.ids}
+
+    def options(self, slot: Slot, feed: Feed) -> list[Flow]:
+        """Those that give what the slot got. Raises `UnknownError` if that cannot be told."""
+        if feed.options == (description.Independent(),):
+            return list(feed.options)
+        if (got := self.slot(slot)) is None or not got.complete:
+            raise UnknownError("is not recorded in full")
+        found, arguments = [], self.arguments(feed.frame)
+        for flow in feed.options:
+            ids = self.value(flow.source if is_open(flow, arguments) else flow, feed.frame).ids  # type: ignore[attr-defined]
+            found += [flow] * (got.ids == (ids[: len(got.ids)] if is_open(flow, arguments) else ids))
+        return found
+
+    def example(self, call: Call) -> Example:
+        if self._parents is None:
+            self._parents = self._trace.parents
+        return Example(call, rules.argument_values(call.wiring.arguments), self._parents)
+
+    def of_glue(self, slot: Slot, frame: str, glue: Glue) -> Example:
+        """Raises `UnknownError` unless its lists are recorded in full."""
+        if (got := self.slot(slot)) is None or not got.complete:
+            raise UnknownError("is not recorded in full")
+        lanes, owner = tuple(self.value(lane, frame) for lane in glue.lanes), self.call(frame)
+        wiring = owner.wiring._replace(shape="")
+        return self.example(
+            owner._replace(name=f"{slot[0]}/{slot[1]}", wiring=wiring, received=lanes, output=got, cut=None)
+        )

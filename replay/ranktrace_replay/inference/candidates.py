@@ -1,0 +1,499 @@
+"""The explanations that fit a sample of calls.
+
+Those that compute the output from the input come first, since the record could easily have refuted them. Those that
+take a verdict or a score from the record fit almost anything, so they are offered only where the code allows them.
+Within each, the best are those that account for what the code seems to do, and add the least to it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import groupby, permutations, product
+from typing import Any
+
+import numpy as np
+
+from ranktrace import rules
+from ranktrace.internal import SCORES, Ranking, description
+from ranktrace.rules import (
+    RRF,
+    Boost,
+    Budget,
+    Dedupe,
+    FusionRule,
+    PerParent,
+    Pointwise,
+    Predicate,
+    Prefix,
+    Rule,
+    Threshold,
+    TopK,
+    Weighted,
+    arg,
+)
+from ranktrace_replay.inference.explanation import Example, Explanation
+from ranktrace_replay.inference.rules import (
+    Blend,
+    Gap,
+    Interleave,
+    Latest,
+    Order,
+    Parents,
+    PostFiltered,
+    Rearranged,
+    Scorer,
+    Sort,
+    Subset,
+    examined,
+)
+
+GLUE = "glue"
+"""The kind of an untraced step."""
+DEPTH_NAMES = ("k", "top_k", "topk", "limit", "n", "top_n", "size", "depth", "num_results", "n_results")
+_CONSTANTS = (60, 0, 1, 2, 5, 10, 20, 30, 40, 50, 100)
+_TIES = ("first_seen", "id", "id_descending", "numeric_id", "any")
+_UNKNOWN = description.UNKNOWN_NUMBER
+_DIVERSIFIES = re.compile("mmr|marginal|diversi", re.IGNORECASE)
+_MOST = 6
+_ENOUGH = 3
+"""Calls that must agree on a pattern that one call always has."""
+
+Stages = tuple[Rule, ...]
+
+
+def reads_of(traits: description.Traits | None, by_score: bool, by_position: bool) -> frozenset[str]:
+    """What verdicts or scores may depend on, going by the code, and by what they could be explained by."""
+    marks = set(traits.marks) if traits else {"opaque"}
+    if marks & {"opaque", "compares"} and (by_score or by_position):
+        marks |= {"reads_score"} if by_score else set()
+        marks |= {"reads_rank"} if by_position else set()
+    score = "reads_score" in marks or bool(traits and traits.thresholds)
+    position = marks & {"reads_rank", "greedy"} or (score and "aggregates" in marks)
+    return frozenset(["score"] * score + ["position"] * bool(position))
+
+
+def may_cut(traits: description.Traits | None) -> bool:
+    """Whether the code may hold a limit that was not read."""
+    return traits is None or "opaque" in traits.marks or _UNKNOWN in traits.cuts
+
+
+def could_go_by(given: Ranking, output: Ranking, limit: int | None) -> tuple[set[int], bool]:
+    """The signs of the thresholds that would give a filter's verdicts, and whether a cut would."""
+    verdicts, signs = examined(given, output, limit), {1, -1}
+    scores: list[Any] = given.scores or [None] * len(given.ids)
+    kept, dropped = ([scores[place] for place, kept in verdicts.items() if kept is side] for side in (True, False))
+    if None in scores:
+        signs = set()
+    elif kept and dropped:
+        signs = {sign for sign, parted in ((1, min(kept) > max(dropped)), (-1, max(kept) < min(dropped))) if parted}
+    return signs, given.ids[: len(output.ids)] == output.ids
+
+
+class Candidates:
+    def __init__(self, sample: Sequence[Example], name: str, kind: str, traits: description.Traits | None) -> None:
+        self._sample, self._kind, self._traits = sample, kind, traits
+        self._code = traits or description.Traits(("opaque",))
+        self._marks: set[str] = {*self._code.marks, *["greedy"] * bool(_DIVERSIFIES.search(name))}
+        by_length = sorted(sample, key=lambda example: -len(example.output.ids))
+        self._fullest = max(by_length, key=lambda example: all(lane and lane.ids for lane in example.call.received))
+        altered = [each for each in by_length if each.output.ids != _whole(each).ids]
+        self._probes = [self._fullest, *altered[:1], *altered[-1:]]
+        self._longest = len(by_length[0].output.ids)
+        values = self._fullest.arguments
+        self._names = [name for name in values if all(name in example.arguments for example in sample)]
+        self._numbers = [name for name in self._names if type(values[name]) in (int, float)]
+
+    def best(self) -> list[Explanation]:
+        if self._kind == "retrieve":
+            return self._best(self._searches())
+        found = self._best(self._computable())
+        if found and not self._does_more(found[0]):
+            return found
+        return next(filter(None, map(self._best, self._from_record())), [])
+
+    def subsets(self) -> list[Explanation]:
+        """From the one that claims most. The last fits whatever returns some of its input."""
+        if self._kind in ("retrieve", "expand") or not (lanes := self._lanes(parents=False)):
+            return []
+        greedy = "greedy" in self._marks
+        found = [
+            self._fit(
+                Explanation(
+                    (*self._distinct, Subset(limit, greedy=greedy)), lanes[-1] if self._traits is None else None
+                )
+            )
+            for limit in self._limits
+        ]
+        # The longest output is no limit, unless it was reached whenever it could be.
+        guessed = [each for each in found if each and each.stages[-1].max_length not in (*self._cuts, None)]
+        doubtful = [each for each in guessed if not (each.arguments or getattr(each.stages[-1], "full", False))]
+        return sorted(
+            (each for each in found if each and each not in doubtful), key=lambda e: e.stages[-1].max_length is None
+        )
+
+    # Choosing.
+
+    def _fit(self, explanation: Explanation | None, examples: Sequence[Example] | None = None) -> Explanation | None:
+        for example in self._sample if examples is None else examples:
+            explanation = explanation and explanation.fitted(example)
+        return explanation
+
+    def _best(self, candidates: Iterable[Explanation]) -> list[Explanation]:
+        probed = {each.key: each for candidate in candidates if (each := self._fit(candidate, self._probes))}
+        for _, group in groupby(sorted(probed.values(), key=self._cost), self._cost):
+            if found := list(filter(None, map(self._fit, group))):
+                return _with_ties_merged(found)[:_MOST]
+        return []
+
+    def _cost(self, explanation: Explanation) -> tuple[float, ...]:
+        stages, code, marks = explanation.stages, self._code, self._marks
+        limits = [stage.max_length for stage in (*stages, explanation.head) if stage and stage.max_length is not None]
+        bounds = [bound for stage in stages for bound in _bounds(stage)]
+        missed = sum(cut not in limits for cut in self._cuts) + sum(each not in bounds for each, _ in self._floors)
+        missed += "sorts" in marks and not any(map(_sorts, stages))
+        missed += "dedupes" in marks and not any(
+            s.is_fusion or isinstance(s, Dedupe | Latest | PerParent) for s in stages
+        )
+        added = sum(limit not in self._cuts for limit in limits) + sum(map(self._novelty, stages))
+        added += (explanation.head is not None) + 0.1 * (explanation.lanes is not None)
+        uses = [name for stage in (*stages, explanation.head) if stage for name in rules.arguments_of(stage).values()]
+        unscored = not explanation.scores_follow and bool(self._fullest.output.scores)
+        constant = getattr(explanation.main, "constant", None)
+        strange = self._traits is not None and type(constant) in (int, float) and constant not in code.numbers
+        # Other code often keeps scores that the explanation would not, but a fusion's own scores tell what it is.
+        added += 0.75 * unscored
+        return unscored and self._kind == "fuse", missed, added, len(uses) - len(set(uses)), -len(explanation.arguments), strange
+
+    def _novelty(self, stage: Rule) -> float:
+        """How much it adds to what the code was seen to do."""
+        if isinstance(stage, FusionRule):
+            fitted = stage.weights is not None and not rules.argument_names(replace(stage, limit=None))
+            return (self._kind != "fuse") + (stage.ties == "any") + isinstance(stage, Blend) + 0.5 * fitted
+        if isinstance(stage, Dedupe | Latest):
+            return ("dedupes" not in self._marks and self._kind != "fuse") + 0.5 * isinstance(stage, Latest)
+        if isinstance(stage, Sort):
+            return ("sorts" not in self._marks) + 0.5 * stage.ascending
+        if isinstance(stage, Threshold):
+            return not any(floor in _bounds(stage) for floor, _ in self._floors)
+        if isinstance(stage, Gap | Scorer):
+            return 0.5 + 0.25 * getattr(stage, "relative", False)
+        return 1.5 * isinstance(stage, Interleave | Parents | PerParent)
+
+    def _does_more(self, explanation: Explanation) -> bool:
+        """Whether the code tests candidates in some way that the explanation does not account for."""
+        stages = explanation.stages
+        if any(stage.is_fusion or self._novelty(stage) >= 1 for stage in stages if not isinstance(stage, Sort)):
+            return False
+        if self._kind == "rerank" and not (explanation.scores_follow and any(map(_sorts, stages))):
+            return True
+        unseen = self._kind == "filter" and "opaque" in self._marks and not any(map(_bounds, stages))
+        return unseen or self._hidden_floor or bool(self._marks & {"filters", "accumulates", "greedy"})
+
+    # Parameters.
+
+    def _parameter(self, constant: description.Constant) -> Any:
+        """None if it is not known."""
+        return (arg(constant) if constant in self._names else None) if isinstance(constant, str) else constant
+
+    @cached_property
+    def _cuts(self) -> list[Any]:
+        found = map(self._parameter, self._code.cuts)
+        return [
+            cut
+            for cut in found
+            if cut is not None and (type(cut) not in (int, float) or (type(cut) is int and cut > 0))
+        ]
+
+    @cached_property
+    def _floors(self) -> list[tuple[Any, bool]]:
+        found = [(self._parameter(constant), above) for constant, above in self._code.thresholds]
+        return [(floor, above) for floor, above in found if floor is not None]
+
+    @property
+    def _hidden_floor(self) -> bool:
+        return len(self._floors) < len(self._code.thresholds)
+
+    @cached_property
+    def _limits(self) -> list[Any]:
+        if self._kind == GLUE and not may_cut(self._traits):
+            return [*self._cuts, None]
+        reached = [n for n in self._numbers if any(len(e.output.ids) == e.arguments[n] for e in self._sample)]
+        whole = [name for name in reached if type(self._fullest.arguments[name]) is int]
+        cuts = any(len(each.output.ids) == self._longest < len(_whole(each).ids) for each in self._sample)
+        return list(dict.fromkeys([*self._cuts, None, *map(arg, whole), *[self._longest] * cuts]))
+
+    def _heads(self, lanes: tuple[int, ...] | None) -> list[TopK | None]:
+        found = list(self._cuts)
+        if self._traits is None or _UNKNOWN in self._code.cuts:
+            # The deepest place from which anything was ever returned.
+            used = [
+                (e, lane)
+                for e in self._sample
+                for at, lane in enumerate(rules.lanes_of(e.call))
+                if at in (lanes or [at])
+            ]
+            if len(used) > len(self._sample):
+                first = used[:: len(used) // len(self._sample)]
+                found.append(max(_common_start(lane.ids, each.output.ids) for each, lane in first))
+        return [None, *(TopK(limit) for limit in dict.fromkeys(found) if limit)]
+
+    def _lanes(self, *, parents: bool) -> list[tuple[int, ...] | None]:
+        """The choices of inputs that hold all that was returned. The fewest and latest come last."""
+        count = len(self._fullest.call.received)
+        choices: list[tuple[int, ...] | None] = [None]
+        if count > 1 and all(len(example.call.received) == count for example in self._sample):
+            most = 3 if self._kind == GLUE and count <= 4 else 2 if self._kind == GLUE or count == 2 else 1
+            choices += [each for size in range(min(most, count), 0, -1) for each in permutations(range(count), size)]
+        choices = [each for each in choices if each != tuple(range(count))]
+
+        def holds(lanes: tuple[int, ...] | None) -> bool:
+            return all(set(_whole(example, lanes).ids).issuperset(example.output.ids) for example in self._sample)
+
+        return choices if parents else list(filter(holds, choices))
+
+    @cached_property
+    def _separators(self) -> list[str | None]:
+        first = next((id for example in self._sample for id in _whole(example).ids), "")
+        stem = first.rstrip("0123456789")
+        ends = [stem[at:] for at in range(1, len(stem)) if not stem[at].isalnum()][-3:]
+        marks = [letter for letter in first[1:] if not letter.isalnum()][-2:]
+        return [None] if self._fullest.parents else list(dict.fromkeys([*marks, *ends]))
+
+    @cached_property
+    def _distinct(self) -> Stages:
+        def repeats(ranking: Ranking) -> bool:
+            return len(set(ranking.ids)) < len(ranking.ids)
+
+        seen = any(repeats(_whole(example)) for example in self._sample) or "dedupes" in self._marks
+        return (Dedupe(),) if seen and not any(repeats(example.output) for example in self._sample) else ()
+
+    def _thresholds(self) -> list[Stages]:
+        guessed = [(arg(name), above) for name in self._numbers for above in (True, False)]
+        bounds = dict.fromkeys([*self._floors, *(guessed if self._traits is None or not self._floors else ())])
+        sides = [(Threshold(b, inclusive=above), Threshold(None, b, inclusive=not above)) for b, above in bounds]
+        return [(), *((rule,) for pair in sides for rule in pair)]
+
+    def _limited(self, stages: Stages, lanes: tuple[int, ...] | None, head: TopK | None) -> Iterator[Explanation]:
+        if not stages or "limit" not in rules.parameters(stages[-1]):
+            stages += (TopK(None),)
+        for limit in self._limits:
+            yield Explanation((*stages[:-1], replace(stages[-1], limit=limit)), lanes, head)  # type: ignore[call-arg]
+
+    # Candidates.
+
+    def _searches(self) -> Iterator[Explanation]:
+        values = self._fullest.arguments
+        for name in self._numbers:
+            reached = [len(example.output.ids) == example.arguments[name] for example in self._sample]
+            if type(values[name]) is int and (any(reached) or name in DEPTH_NAMES or arg(name) in self._cuts):
+                drops = not all(reached) and self._marks & {"filters", "accumulates", "dedupes"}
+                yield Explanation((PostFiltered(arg(name)) if drops else Prefix(arg(name)),))
+
+    def _computable(self) -> Iterator[Explanation]:
+        holding = self._lanes(parents=False)
+        for lanes in holding or self._lanes(parents=True):
+            many = len(self._fullest.call.received if lanes is None else lanes) > 1
+            starts: list[Stages] = [(), *[(Interleave(),)] * many]
+            if not holding:
+                starts = [(Parents(separator=each),) for each in self._separators]
+            for head in self._heads(lanes):
+                for start, threshold, middle in product(starts, self._thresholds(), self._middles()):
+                    if self._begins_right(stages := (*start, *threshold, *middle), lanes, head):
+                        yield from self._limited(stages, lanes, head)
+                if holding and (many or self._kind == "fuse"):
+                    yield from self._fusions(lanes, head)
+
+    def _middles(self) -> list[Stages]:
+        sorts: list[Stages] = [(), (Sort(),), (Sort(ascending=True),)]
+        found = [each for sort in sorts for each in (sort, (*sort, Dedupe()), (Dedupe(), *sort), (Latest(), *sort))]
+        found += [(Weighted(),), (Weighted(combine="max"),)]
+        if self._marks & {"accumulates", "dedupes", "opaque"}:
+            whole = [arg(name) for name in self._numbers if type(self._fullest.arguments[name]) is int]
+            caps = product(sorts[:2], (*whole, 1, 2, 3, 4, 5), self._separators)
+            found += [(*sort, PerParent(cap, separator=separator)) for sort, cap, separator in caps]
+        return list(dict.fromkeys(found))
+
+    def _begins_right(self, stages: Stages, lanes: tuple[int, ...] | None, head: TopK | None) -> bool:
+        """Whether some limit could make it fit."""
+        explanation = Explanation((*stages, TopK(None)), lanes, head)
+        try:
+            made = ((_whole(each._replace(call=explanation.last_call(each)[1])), each.output) for each in self._probes)
+            return all(whole.ids[: len(output.ids)] == output.ids for whole, output in made)
+        except ValueError:
+            return False
+
+    def _fusions(self, lanes: tuple[int, ...] | None, head: TopK | None) -> Iterator[Explanation]:
+        constants: dict[Any, FusionRule] = {
+            (n, first): RRF(constant=arg(n), first_rank=first) for n in self._numbers for first in (1, 0)
+        }
+        for constant, first in product((*self._code.numbers, *_CONSTANTS), (1, 0)):
+            if isinstance(constant, int | float) and constant + first > 0:
+                constants.setdefault(constant + first, RRF(constant=constant, first_rank=first))
+        shapes = [*constants.values(), *(Blend(normalize="minmax", flat=flat) for flat in (0.0, 0.5))]
+        shapes += [
+            Weighted(normalize=how, combine=by) for by in ("sum", "max") for how in (None, "minmax", "max", "zscore")
+        ]  # type: ignore[arg-type]
+        length = len(self._fullest.output.ids)
+        for shape in shapes:
+            for weights in (None, *self._weights(Explanation((shape,), lanes, head))):
+                rule: Any = replace(shape, weights=weights)  # type: ignore[call-arg]
+                if Explanation((replace(rule, ties="any", limit=length),), lanes, head).fitted(self._fullest):
+                    for ties, threshold in product(_TIES, self._thresholds() if self._floors else [()]):
+                        yield from self._limited((replace(rule, ties=ties), *threshold), lanes, head)
+
+    def _weights(self, unweighted: Explanation) -> Iterator[Any]:
+        example = self._fullest
+        count = len(unweighted.lanes or example.call.received)
+        yield from (arg(name) for name in self._names if isinstance(example.arguments[name], list))
+        small = [arg(name) for name in self._numbers if abs(example.arguments[name]) <= 10]
+        written = [each for each in self._code.numbers if isinstance(each, int | float) and 0 < each < 10]
+        if count == 2:
+            shares = [*small, *(each for each in written if each < 1)]
+            yield from (pair for each in shares for pair in ((each, 1 - each), (1 - each, each), (each, 1), (1, each)))
+        if count <= 3:
+            # Of arguments that are equal, the first goes with the first lane.
+            yield from {
+                tuple(example.arguments[w.name] for w in each): each for each in reversed([*permutations(small, count)])
+            }.values()
+            yield from permutations(written[:4], count) if not example.output.scores else ()
+        # A fused score is a weighted sum of what each lane would give alone, so the weights are a linear fit.
+        with contextlib.suppress(ValueError, np.linalg.LinAlgError):
+            rule, call = unweighted.last_call(example)
+            alone = [rule.totals([lane]) for lane in rules.lanes_of(call)]  # type: ignore[attr-defined]
+            table = np.array([[share.get(id, 0.0) for share in alone] for id in example.output.ids]).reshape(-1, count)
+            scores = np.array(rules.known_scores(example.output))
+            if np.isfinite(table).all() and np.isfinite(scores).all() and len(scores) > count:
+                yield tuple(float(f"{weight:.5g}") for weight in np.linalg.lstsq(table, scores, rcond=None)[0])
+
+    def _from_record(self) -> Iterator[Iterator[Explanation]]:
+        """In the order in which to try them."""
+        if self._kind == "expand" or not (choices := self._lanes(parents=False)):
+            return
+        lanes = choices[-1]
+        rescores = any(rules.has_new_scores(_whole(each, lanes), each.output) for each in self._sample)
+        if not rescores and self._is_positional(lanes):
+            yield iter([Explanation((Rearranged(),), lanes)])
+        for last, reads in self._scorers(lanes) if rescores else self._selectors(lanes):
+            sorts: list[Stages] = [(), (Sort(),)] if not rescores and not isinstance(last[0], Order) else [()]
+            thresholds = [()] if isinstance(last[0], Gap) else self._thresholds()[: 1 + 2 * len(self._floors)]
+            before = product(self._heads(lanes), dict.fromkeys([(), self._distinct]), thresholds, sorts, last)
+            yield (
+                replace(each, reads=reads, scores_follow=not self._is_normalized)
+                for head, distinct, threshold, sort, rule in before
+                for each in self._limited((*threshold, *sort, *distinct, rule), lanes, head)
+            )
+
+    def _scorers(self, lanes: tuple[int, ...] | None) -> Iterator[tuple[list[Rule], frozenset[str]]]:
+        reads = reads_of(self._traits and replace(self._traits, thresholds=()), False, False)
+        if "position" in reads or "greedy" in self._marks or (self._kind == "fuse" and "reads_score" in self._marks):
+            return
+        if self._kind == "fuse" and len(self._fullest.call.received) > 1:
+            return
+        if self._fullest.call.wiring.shape == SCORES or all(e.output.ids == _whole(e, lanes).ids for e in self._sample):
+            yield [Scorer(sorts=False)], reads
+        for mode in ("multiply", "add"):
+            if self._boosts(lanes, mode):
+                yield [Boost(mode=mode)], reads  # type: ignore[arg-type]
+        floors = [floor for floor, _ in self._floors]
+        if not self._hidden_floor:
+            scorers: list[Rule] = [Scorer(floor=floor) for floor in floors]
+            yield [*scorers, *(kind(ascending=up) for kind in (Pointwise, Scorer) for up in (False, True))], reads
+
+    def _boosts(self, lanes: tuple[int, ...] | None, mode: str) -> bool:
+        """Whether the same amounts recur, though the scores that they were applied to differ."""
+        amounts: dict[str, set[float]] = {}
+        for example in self._sample:
+            whole = _whole(example, lanes)
+            before = dict(zip(whole.ids, whole.scores or (), strict=False))
+            for id, after in zip(example.output.ids, example.output.scores or (), strict=False):
+                if (old := before.get(id)) and after and math.isfinite(after + old):
+                    amounts.setdefault(f"{after / old if mode == 'multiply' else after - old:.9g}", set()).add(old)
+        recurring = sum(len(scores) for scores in amounts.values() if len(scores) > 1)
+        return recurring >= max(2 * _ENOUGH, sum(map(len, amounts.values())) / 2) and "reads_score" in self._marks | (
+            {"reads_score"} if "opaque" in self._marks and len(amounts) * 4 < recurring else set()
+        )
+
+    @cached_property
+    def _is_normalized(self) -> bool:
+        """Whether the scores of a list are scaled together. Their order then carries over to another list, and no more."""
+        lists = [scores for each in self._sample if len(scores := each.output.scores or []) > 1 and None not in scores]
+        if len(lists) < _ENOUGH or not rules.has_new_scores(_whole(self._fullest), self._fullest.output):
+            return False
+        return any(all(math.isclose(total(each), 1, rel_tol=1e-5) for each in lists) for total in (sum, max))  # type: ignore[arg-type]
+
+    def _is_positional(self, lanes: tuple[int, ...] | None) -> bool:
+        if any(len(set(ids := _whole(each, lanes).ids)) < len(ids) for each in self._sample):
+            return False
+        lengths = [
+            len(_whole(each, lanes).ids)
+            for each in self._sample
+            if _whole(each, lanes).ids[: len(each.output.ids)] != each.output.ids
+        ]
+        return (
+            len(lengths) - len(set(lengths)) >= _ENOUGH
+            and len({str(each.output.ids) for each in self._sample}) > _ENOUGH
+        )
+
+    def _selectors(self, lanes: tuple[int, ...] | None) -> Iterator[tuple[list[Rule], frozenset[str]]]:
+        marks, none = self._marks, frozenset[str]()
+        if "greedy" in marks:
+            return
+        plain_code = self._traits and replace(self._traits, thresholds=())
+        reads = reads_of(plain_code, False, False)
+        if "accumulates" not in marks or "reads_score" in marks:
+            gaps = self._best(
+                each
+                for sign, relative in product((1, -1), (False, True))
+                for each in self._limited((Gap(sign=sign, relative=relative),), lanes, None)
+            )
+            if any(getattr(each.main, "dropped", 0) > -math.inf for each in gaps) or self._hidden_floor:
+                yield [replace(each.main, limit=None) for each in gaps] or [Gap()], none  # type: ignore[call-arg]
+        if self._hidden_floor or "position" in reads:
+            return
+        if "accumulates" in marks or ("opaque" in marks and self._kind != "rerank" and not self._verdicts_recur(lanes)):
+            if "score" not in reads:
+                yield [Budget("stop")], none
+                yield [Budget("skip")], none
+        elif self._kind != "rerank" and (marks & {"filters", "opaque"} or "sorts" not in marks):
+            guarded = self._floors and "filters" in marks
+            yield [Predicate()], none if guarded else reads
+        if not reads and "accumulates" not in marks and (self._kind == "rerank" or "sorts" in marks):
+            yield [Order()], none
+
+    def _verdicts_recur(self, lanes: tuple[int, ...] | None) -> bool:
+        """Whether each document gets one verdict in all searches, as under a filter by its metadata."""
+        kept = {id for example in self._sample for id in example.output.ids}
+        dropped = [id for each in self._sample for id in set(_whole(each, lanes).ids).difference(each.output.ids)]
+        return kept.isdisjoint(dropped) and (not dropped or len(dropped) - len(set(dropped)) >= _ENOUGH)
+
+
+def _whole(example: Example, lanes: tuple[int, ...] | None = None) -> Ranking:
+    given = rules.lanes_of(example.call)
+    return rules.joined(given if lanes is None else [given[at] for at in lanes])
+
+
+def _common_start(one: Sequence[str], other: Sequence[str]) -> int:
+    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+
+
+def _bounds(stage: Rule) -> list[Any]:
+    return [bound for name in ("minimum", "maximum", "floor") if (bound := getattr(stage, name, None)) is not None]
+
+
+def _sorts(stage: Rule) -> bool:
+    return stage.is_fusion or isinstance(stage, Sort | Order | Boost | Pointwise | Scorer)
+
+
+def _with_ties_merged(found: list[Explanation]) -> list[Explanation]:
+    """Fusions that differ only in how they break ties become one that may break them in any way."""
+    merged: dict[str, Explanation] = {}
+    for each in found:
+        stages = tuple(replace(stage, ties="any") if stage.is_fusion else stage for stage in each.stages)  # type: ignore[call-arg]
+        loose = replace(each, stages=stages) if len(stages) == 1 else each
+        merged[loose.key] = loose if loose.key in merged else each
+    return list(merged.values())

@@ -1,0 +1,170 @@
+"""What an operator or an untraced step does, as a chain of rules. A declared rule is a chain of one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ranktrace import rules
+from ranktrace.internal import Call, Ranking
+from ranktrace.rules import FusionRule, Rule, TopK
+from ranktrace_collector import Learned
+from ranktrace_replay import rule_table
+from ranktrace_replay.inference.rules import InferredRule, Sort
+from ranktrace_replay.partial_ranking import Value, without_scores
+from ranktrace_replay.rule_table import NeedsLiveError, ReplayedCall
+
+_REMEMBERED = 64
+
+
+class Example(NamedTuple):
+    """One complete call. An untraced step is given the form of one."""
+
+    call: Call
+    arguments: Mapping[str, Any]
+    parents: Mapping[str, str]
+
+    @property
+    def output(self) -> Ranking:
+        assert self.call.output is not None
+        return self.call.output
+
+
+class Settings(NamedTuple):
+    """What a change sets."""
+
+    arguments: Mapping[str, Any] = {}
+    parameters: Mapping[str, Any] = {}
+    """Of the main rule, where they are no argument."""
+    fusion: FusionRule | None = None
+    unsorted: bool = False
+    """The scores that it would sort by are gone with the operator that gave them."""
+
+
+UNSET = Settings()
+
+
+@dataclass(frozen=True)
+class Explanation:
+    stages: tuple[Rule, ...]
+    """All but the last are computable."""
+    lanes: tuple[int, ...] | None = None
+    """The inputs that it uses, in order. None for all."""
+    head: TopK | None = None
+    """Cuts each of them first."""
+    scores_follow: bool = True
+    reads: frozenset[str] = frozenset()
+    """What a verdict or a score may depend on besides the candidate: `score`, `position`."""
+    _resolved: dict[str, tuple[Rule, ...]] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    @cached_property
+    def arguments(self) -> frozenset[str]:
+        return frozenset().union(*map(rules.argument_names, (*self.stages, self.head or TopK(None))))
+
+    @cached_property
+    def key(self) -> str:
+        """The same however many searches it was learned from."""
+        return repr((self.stages, self.lanes, self.head))
+
+    @property
+    def main(self) -> Rule:
+        return next((stage for stage in self.stages if stage.is_fusion), self.stages[-1])
+
+    @property
+    def passes_on(self) -> bool:
+        """Whether it returns what it is given, and nothing else."""
+        return self.stages == (TopK(None),) and self.head is None
+
+    def resolved(self, arguments: Mapping[str, Any], parents: Mapping[str, str]) -> list[Rule]:
+        """Its head, then its stages."""
+        key = repr([arguments.get(name) for name in self.arguments]) if arguments.keys() >= self.arguments else "?"
+        if (found := self._resolved.get(key)) is None:
+            if len(self._resolved) >= _REMEMBERED:
+                self._resolved.clear()
+            found = tuple(rules.resolve(stage, arguments) for stage in (self.head or TopK(None), *self.stages))
+            self._resolved[key] = found
+        return [stage.among(parents) for stage in found]
+
+    def _used(self, given: Sequence[Any]) -> list[Any]:
+        if self.lanes is not None and max(self.lanes) >= len(given):
+            raise ValueError("it was given fewer lists")
+        return list(given) if self.lanes is None else [given[at] for at in self.lanes]
+
+    def last_call(self, example: Example) -> tuple[Rule, Call]:
+        """Its last stage, and the call as that stage saw it."""
+        head, *first, last = self.resolved(example.arguments, example.parents)
+        if not first and self.lanes is None and self.head is None:
+            return last, example.call
+        lanes = [head.apply([lane]) if self.head else lane for lane in self._used(example.call.received)]
+        for stage in first:
+            lanes = [stage.apply(lanes)]
+        return last, example.call._replace(received=tuple(lanes))
+
+    def fitted(self, example: Example) -> Explanation | None:
+        """Itself, less whatever the example shows that it claimed too much. None if it does not fit."""
+        output, found = example.output, self
+        try:
+            last, call = self.last_call(example)
+            lanes = rules.lanes_of(call)
+            if isinstance(last, InferredRule) and (learnt := last.learn(rules.joined(lanes), output)):
+                last = replace(last, **learnt)
+                found = replace(self, stages=(*self.stages[:-1], replace(self.stages[-1], **learnt)))
+            if not last.computable:
+                follow = rule_table.check(last, call)
+            elif getattr(last, "ties", None) == "any":
+                last.check(lanes, output._replace(scores=None))
+                follow = _alike(last.apply(lanes).scores, output.scores)
+            elif (expected := last.apply(lanes)).ids != output.ids:
+                return None
+            else:
+                follow = _alike(expected.scores, output.scores)
+        except ValueError:
+            return None
+        return found if follow or not found.scores_follow else replace(found, scores_follow=False)
+
+    def output(
+        self,
+        example: Example,
+        inputs: Sequence[Value] | None,
+        settings: Settings = UNSET,
+        learned: Sequence[Learned] = (),
+    ) -> Value:
+        """`inputs` is None if they are as recorded. Raises as `rule_table.output` does."""
+        recorded, call = self.last_call(example)
+        head, *stages = self.resolved({**example.arguments, **settings.arguments}, example.parents)
+        follow, main = self.scores_follow, self.stages.index(self.main)
+        if settings.parameters:
+            if foreign := settings.parameters.keys() - rules.parameters(stages[main]).keys():
+                raise NeedsLiveError(f"may have no `{min(foreign)}`")
+            stages[main] = replace(stages[main], **settings.parameters).among(example.parents)
+        if settings.fusion is not None and stages[main].is_fusion:
+            stages[main] = replace(settings.fusion, limit=stages[main].max_length)
+        elif settings.fusion is not None:
+            stages, follow = [replace(settings.fusion, limit=stages[-1].max_length)], False
+        if not stages[-1].computable and not _differ_in_limit(stages[-1], recorded):
+            raise NeedsLiveError("scores in a way that the record does not show with that setting")
+        values = self._used(example.call.received if inputs is None else inputs)
+        changed = inputs is not None or len(stages) > 1 or self.head is not None
+        if self.head is not None:
+            values = [rule_table.output(head, ReplayedCall(call, [value], head)) for value in values]
+        for stage in stages:
+            if settings.unsorted and isinstance(stage, Sort):
+                stage = TopK(stage.limit)
+            values = [rule_table.output(stage, ReplayedCall(call, values, recorded, changed, learned, self.reads))]
+        return values[0] if follow else without_scores(values[0])
+
+
+def _differ_in_limit(one: Rule, other: Rule) -> bool:
+    """And in nothing else."""
+    return one is other or rules.parameters(one) | {"limit": None} == rules.parameters(other) | {"limit": None}
+
+
+def _alike(expected: Sequence[float | None] | None, recorded: Sequence[float | None] | None) -> bool:
+    """Code may add a little to a divisor, or compute in single precision."""
+    if expected == recorded or expected is None or recorded is None:
+        return expected == recorded
+    pairs = zip(expected, recorded, strict=True)
+    return all(a is not None and b is not None and math.isclose(a, b, rel_tol=1e-4, abs_tol=1e-7) for a, b in pairs)

@@ -1,0 +1,1 @@
+"""Reading the application's source into a description. None of it runs in a search's own thread."""

@@ -1,0 +1,59 @@
+"""The variables on the path being read: how paths fork and meet, and what changes in place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ranktrace._capture.code.values import UNKNOWN, Scope, Value, may_be, merged, step, swapped
+from ranktrace._description import Traits
+
+
+class Path(NamedTuple):
+    variables: tuple[dict[str, Value], ...]
+    """Of each scope on the stack."""
+    called: frozenset[str]
+
+
+class Variables:
+    def __init__(self) -> None:
+        self.stack = [Scope("", lambda name: UNKNOWN)]
+        """The first holds state: attributes of `self`, and globals, by name."""
+        self.called = frozenset[str]()
+        """The operators that this path may have called."""
+
+    @property
+    def state(self) -> dict[str, Value]:
+        return self.stack[0].names
+
+    def save(self) -> Path:
+        return Path(tuple(dict(scope.names) for scope in self.stack), self.called)
+
+    def restore(self, path: Path) -> None:
+        for scope, names in zip(self.stack, path.variables, strict=False):
+            scope.names = dict(names)
+        self.called = path.called
+
+    def meet(self, paths: Sequence[Path], values: Sequence[Value] = ()) -> Value:
+        """Go on from where these paths meet. Returns what becomes of `values`, which has one for each of them."""
+        self.called = frozenset().union(*(path.called for path in paths))
+        without = [self.called - path.called for path in paths]
+        for depth, scope in enumerate(self.stack):
+            each = [path.variables[depth] for path in paths]
+            scope.names = {}
+            for name in dict.fromkeys(name for names in each for name in names):
+                # A local that a path never set cannot be read on it. State has a value from before the search.
+                held = [at for at, names in enumerate(each) if name in names or not depth]
+                scope.names[name] = merged([each[at].get(name, UNKNOWN) for at in held], [without[at] for at in held])
+        return merged(values, without) if values else UNKNOWN
+
+    def alter(self, old: Value, new: Value, where: str, *, elsewhere: bool = True) -> None:
+        """`old` is changed in place, under whatever names it has."""
+        if old is UNKNOWN:
+            return
+        for scope in self.stack:
+            for name, value in scope.names.items():
+                if elsewhere and may_be(value, old):
+                    scope.names[name] = step([value, new], Traits(), where)
+                else:
+                    scope.names[name] = swapped(value, old, new)

@@ -1,0 +1,360 @@
+"""What a piece of code seems to do to a list of candidates, judged by its form alone."""
+
+from __future__ import annotations
+
+import ast
+import math
+import re
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import reduce
+from operator import or_
+from types import CodeType
+
+from ranktrace._capture.code.source import (
+    Definition,
+    called_name,
+    is_neighbour,
+    names_in,
+    parameters,
+    source_of,
+    with_helpers,
+)
+from ranktrace._capture.code.state import MUTATORS, holder_of, state_name
+from ranktrace._capture.code.values import UNKNOWN, Value, attribute, constant
+from ranktrace._description import UNKNOWN_NUMBER, Constant, Mark, Traits
+
+ConstantOf = Callable[[ast.expr], Constant]
+Loop = ast.For | ast.AsyncFor | ast.While
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+_SCORE = re.compile("score|sim(ilarity)?$|dist(ance)?$|relevance|confidence|logit", re.IGNORECASE)
+_ID = re.compile("(^|_)(id|key|docno|docid|uid)$", re.IGNORECASE)
+_OF_PARENT = re.compile("parent|source|doc(ument)?_id", re.IGNORECASE)
+_DIVERSIFIES = re.compile("mmr|marginal|diversi", re.IGNORECASE)
+_SORTS = frozenset({"argsort", "most_common", "nlargest", "nsmallest", "sort", "sort_values", "sorted", "topk"})
+_CUTS = {"head": 0, "islice": 1, "most_common": 0, "nlargest": 0, "nsmallest": 0}
+"""With the place of the argument that says how many."""
+_AGGREGATES = frozenset({"max", "mean", "median", "min", "ptp", "softmax", "std", "stdev", "sum"})
+UNDERSTOOD = _SORTS | {*_CUTS, "filter", "fromkeys", "reversed", "takewhile", "zip_longest"}
+"""Calls that make a new list, in a way that traits tell."""
+HARMLESS = frozenset(
+    {"abs", "all", "any", "bool", "dict", "enumerate", "float", "format", "frozenset", "get", "getattr", "int", "items"}
+    | {"join", "keys", "len", "list", "lower", "max", "min", "range", "repr", "round", "set", "split", "str", "strip"}
+    | {"sum", "tolist", "tuple", "type", "values", "zip"}
+)
+"""Calls that neither change what they are given nor keep it."""
+_MOST_NUMBERS, _LARGEST = 8, 1000
+
+
+def of_operator(
+    code: CodeType, lookup: Callable[[str], Value], owner: Value | None, each: bool = False
+) -> Traits | None:
+    """With `each`, the code is called for one candidate at a time, which is its first argument."""
+    if (source := source_of(code, code.co_filename)) is None or not isinstance(source.node, Definition):
+        return None
+    found = []
+    for tree in with_helpers(source):
+        assert isinstance(tree, Definition)
+        given = [name for name in parameters(tree) if name not in ("self", "cls")]
+        constant_of = _constants(tree, given if tree is source.node and not each else [], lookup, owner)
+        found.append(
+            _Survey(tree, constant_of, lambda call: is_neighbour(call, source.neighbours), given, each).traits()
+        )
+    return reduce(or_, found)
+
+
+def of_glue(node: ast.AST, constant_of: ConstantOf, known: Container[ast.AST]) -> Traits:
+    """Of one loop, comprehension or call in a pipeline. Its other calls, and the `known` slices, are looked at by themselves."""
+    return _Survey(node, constant_of, lambda call: True, names_in(node), False).traits(known)
+
+
+def writes_scores(loop: ast.AST) -> bool:
+    """Whether it may give new scores to the very candidates that it goes through."""
+    own = names_in(getattr(loop, "target", loop))
+    written = [each for each in ast.walk(loop) if isinstance(getattr(each, "ctx", None), ast.Store)]
+    return any(names_score(field_name(each)) and state_name(holder_of(each)) in own for each in written)
+
+
+def _constants(
+    tree: Definition, arguments: list[str], lookup: Callable[[str], Value], owner: Value | None
+) -> ConstantOf:
+    local = {each.id for each in ast.walk(tree) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+
+    def value_of(node: ast.expr) -> Value:
+        if isinstance(node, ast.Attribute):
+            return attribute(value_of(node.value), node.attr)
+        name = getattr(node, "id", None)
+        if name == "self" and owner is not None:
+            return owner
+        return UNKNOWN if name is None or name in local or name in parameters(tree) else lookup(name)
+
+    def constant_of(node: ast.expr) -> Constant:
+        if isinstance(node, ast.Name) and node.id in arguments:
+            return node.id
+        number = constant(value_of(node)) if (written := _literal(node)) is None else written
+        return UNKNOWN_NUMBER if number is None else number
+
+    return constant_of
+
+
+def _literal(node: ast.AST) -> int | float | None:
+    if (
+        isinstance(node, ast.UnaryOp)
+        and isinstance(node.op, ast.USub)
+        and (inner := _literal(node.operand)) is not None
+    ):
+        return -inner
+    value = getattr(node, "value", None)
+    return value if isinstance(node, ast.Constant) and type(value) in (int, float) and abs(value) <= _LARGEST else None  # type: ignore[arg-type]
+
+
+def field_name(node: ast.AST) -> str | int | None:
+    """What `hit.score`, `hit["score"]`, `hit.get("score")` or `hit[1]` asks for."""
+    if isinstance(node, ast.Call) and called_name(node) in ("get", "getattr", "float") and node.args:
+        key = node.args[min(called_name(node) == "getattr", len(node.args) - 1)]
+        return field_name(key) if called_name(node) == "float" else getattr(key, "value", None)
+    if isinstance(node, ast.Subscript):
+        return node.slice.value if isinstance(node.slice, ast.Constant) else _literal(node.slice)  # type: ignore[return-value]
+    return node.attr if isinstance(node, ast.Attribute) else None
+
+
+def names_score(field: object) -> bool:
+    return field in (1, 2, -1) or (isinstance(field, str) and bool(_SCORE.search(field)))
+
+
+def equal_goes_above(test: ast.cmpop, flipped: bool) -> bool:
+    """For `value OP bound`, or with `flipped` for `bound OP value`."""
+    return isinstance(test, ast.GtE | ast.Lt) != flipped
+
+
+def changed_in(node: ast.AST) -> set[str]:
+    """The variables that a piece of code assigns, or changes in place."""
+    targets = [each for each in ast.walk(node) if isinstance(getattr(each, "ctx", None), ast.Store | ast.Del)]
+    calls = [each for each in ast.walk(node) if isinstance(each, ast.Call) and called_name(each) in MUTATORS]
+    targets += [call.func.value for call in calls if isinstance(call.func, ast.Attribute)]
+    return {name for target in targets if (name := state_name(holder_of(target)))}
+
+
+class _Survey:
+    def __init__(
+        self,
+        tree: ast.AST,
+        constant_of: ConstantOf,
+        is_read: Callable[[ast.Call], bool],
+        given: Iterable[str],
+        each: bool,
+    ) -> None:
+        self._tree, self._constant_of, self._is_read, self._each = tree, constant_of, is_read, each
+        self._marks: set[Mark] = set()
+        self._cuts: list[Constant] = []
+        self._thresholds: list[tuple[Constant, bool]] = []
+        self._lists = set(given)
+        self._items = set(list(given)[:1] if each else ())
+        """Names of single candidates that came in."""
+        self._turning: set[str] = set(self._items)
+        """Names that change with each turn of a loop."""
+        self._incoming: set[str] = set()
+        self._ranks: set[str] = set()
+        self._seconds: set[str] = set()
+        """The later members of unpacked tuples, which are usually scores."""
+        self._assigned: dict[str, ast.expr] = {}
+        self._rewritten: dict[object, int] = {}
+        """The line after which a field of the candidates, or one of the lists, is no longer what came in."""
+
+    def traits(self, known: Container[ast.AST] = ()) -> Traits:
+        nodes = [node for node in ast.walk(self._tree) if node not in known]
+        for node in nodes:
+            if isinstance(node, ast.Assign | ast.Expr):
+                self._note_writes(node)
+        for node in nodes:
+            if isinstance(node, ast.For | ast.AsyncFor | ast.comprehension):
+                self._turning |= names_in(node.target) | (
+                    changed_in(node) if not isinstance(node, ast.comprehension) else set()
+                )
+                self._bind(node.target, node.iter)
+            elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+                self._assigned[node.targets[0].id] = node.value
+            elif isinstance(node, ast.Assign) and getattr(node.value, "id", None) in self._items:
+                self._unpack(node.targets[0])
+        for node in nodes:
+            self._look_at(node)
+        if self._each and not self._thresholds:
+            self._marks.add("filters")
+        if any(map(self._reads_score, self._used(self._tree))):
+            self._marks.add("reads_score")
+        if any(
+            isinstance(how, ast.Gt | ast.GtE | ast.Lt | ast.LtE) for node in nodes for how in getattr(node, "ops", ())
+        ):
+            self._marks.add("compares")
+        # What a score is computed with, such as a weight or a constant.
+        operands = [side for node in nodes if isinstance(node, ast.BinOp) for side in (node.left, node.right)]
+        written = [*map(self._constant_of, operands), *map(_literal, nodes)]
+        numbers = dict.fromkeys(each for each in written if type(each) in (int, float) and each not in (0, 1, -1))
+        found = (sorted(self._marks), self._cuts, self._thresholds, list(numbers)[:_MOST_NUMBERS])
+        return Traits(*(tuple(dict.fromkeys(each)) for each in found))  # type: ignore[call-overload]
+
+    def _note_writes(self, statement: ast.Assign | ast.Expr) -> None:
+        written: list[object] = []
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Name) and isinstance(statement.value, ast.ListComp):
+                rebuilt = node in getattr(statement, "targets", ()) and not isinstance(statement.value.elt, ast.Name)
+                written += [(node.id,)] * rebuilt
+            elif isinstance(getattr(node, "ctx", None), ast.Store):
+                written.append(field_name(node))
+            written += [getattr(key, "value", None) for key in getattr(node, "keys", ())]
+        for each in written:
+            self._rewritten[each] = min(self._rewritten.get(each, math.inf), statement.end_lineno or 0)  # type: ignore[assignment]
+
+    def _is_given(self, node: ast.expr) -> bool:
+        name = state_name(holder_of(node)) if isinstance(node, ast.Name | ast.Subscript) else None
+        return name in self._lists and node.lineno <= self._rewritten.get((name,), math.inf)
+
+    def _bind(self, target: ast.expr, over: ast.expr) -> None:
+        parts = target.elts if isinstance(target, ast.Tuple) else []
+        how = called_name(over) if isinstance(over, ast.Call) else ""
+        self._seconds.update(name for part in parts[1:] if how != "enumerate" and (name := getattr(part, "id", None)))
+        if isinstance(over, ast.Call) and how == "enumerate" and len(parts) == 2 and over.args:
+            if names_in(over.args[0]) & self._lists:
+                self._ranks |= names_in(parts[0])
+            self._bind(parts[1], over.args[0])
+        elif isinstance(over, ast.Call) and how == "zip":
+            for part, each in zip(parts, over.args, strict=False):
+                self._bind(part, each)
+        elif self._is_given(over):
+            self._items |= {target.id} if isinstance(target, ast.Name) else set()
+            self._unpack(target)
+
+    def _unpack(self, target: ast.expr) -> None:
+        later = {name for part in getattr(target, "elts", ())[1:] if (name := getattr(part, "id", None))}
+        self._incoming |= {name for name in later if len(later) == 1 or names_score(name) or len(name) == 1}
+        self._seconds |= later
+        self._turning |= later
+
+    def _used(self, node: ast.AST) -> Iterator[ast.AST]:
+        """What is computed with or compared, as opposed to sorted by or just copied."""
+        for name, value in ast.iter_fields(node):
+            for child in value if isinstance(value, list) else [value]:
+                copied = isinstance(node, ast.Dict | ast.keyword | ast.Tuple) or (
+                    isinstance(node, ast.Assign) and not isinstance(node.targets[0], ast.Name)
+                )
+                if isinstance(child, ast.AST) and not isinstance(child, ast.Lambda):
+                    stored = isinstance(getattr(child, "ctx", None), ast.Store) and not isinstance(node, ast.AugAssign)
+                    if not (copied or stored or name == "func"):
+                        yield child
+                    yield from self._used(child)
+
+    def _reads_score(self, node: ast.AST) -> bool:
+        if isinstance(node, ast.Name):
+            return node.id in self._incoming
+        return bool(names_in(node) & self._items) and self._is_old_score(node)
+
+    def _is_old_score(self, node: ast.AST) -> bool:
+        field = field_name(node)
+        return names_score(field) and getattr(node, "lineno", 0) <= self._rewritten.get(field, math.inf)
+
+    def _look_at(self, node: ast.AST) -> None:
+        if isinstance(node, ast.Call):
+            self._look_at_call(node)
+        elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice):
+            # `hit.text[:200]` cuts no list.
+            if node.slice.upper and not (field_name(node.value) and names_in(node.value) & self._turning):
+                self._cuts.append(self._constant_of(node.slice.upper))
+            elif node.slice.lower and isinstance(node.ctx, ast.Del):
+                self._cuts.append(self._constant_of(node.slice.lower))
+        elif isinstance(node, ast.BinOp) and any(
+            getattr(side, "id", None) in self._ranks for side in (node.left, node.right)
+        ):
+            self._marks.add("reads_rank")
+        elif isinstance(node, ast.comprehension):
+            for test in node.ifs:
+                self._look_at_test(test, changed_in(test))
+        elif isinstance(node, Loop):
+            self._look_at_loop(node)
+        elif self._each and isinstance(node, ast.Compare):
+            self._look_at_test(node, set())
+
+    def _look_at_call(self, call: ast.Call) -> None:
+        name = called_name(call)
+        if name in _SORTS:
+            self._marks.add("sorts")
+            keys = [each.value for each in call.keywords if isinstance(each.value, ast.Lambda)]
+            if keys and any(map(self._is_given, (getattr(call.func, "value", call.func), *call.args))):
+                own = [each for each in ast.walk(keys[0].body) if names_in(each) & {*parameters(keys[0])}]
+                self._marks.update(["reads_score"] if any(map(self._is_old_score, own)) else [])
+        if name in _CUTS and len(call.args) > _CUTS[name]:
+            self._cuts.append(self._constant_of(call.args[_CUTS[name]]))
+        if name in _AGGREGATES and len(call.args) < 2:
+            self._marks.add("aggregates")
+        if name in ("reversed", "shuffle", "sample"):
+            self._marks.add("reads_rank")
+        if name == "fromkeys":
+            self._marks.add("dedupes")
+        if _DIVERSIFIES.search(name):
+            self._marks.add("greedy")
+        if name == "filter" and call.args and isinstance(test := call.args[0], ast.Lambda):
+            self._items.update(parameters(test))
+            self._turning.update(parameters(test))
+            self._look_at_test(test.body, set())
+        elif name in ("filter", "takewhile", "dropwhile", "filterfalse"):
+            self._marks.add("filters")
+        elif name not in HARMLESS | _SORTS | MUTATORS and not self._is_read(call):
+            if any(getattr(each, "id", None) in self._items for each in call.args) and not name[:1].isupper():
+                self._marks.add("opaque")
+
+    def _look_at_loop(self, loop: Loop) -> None:
+        inside = [each for statement in loop.body for each in ast.walk(statement)]
+        calls = {called_name(each) for each in inside if isinstance(each, ast.Call)}
+        counts = isinstance(loop, ast.While) or (isinstance(loop.iter, ast.Call) and called_name(loop.iter) == "range")
+        if counts and calls & {"append", "add"} and calls & {"remove", "pop", "argmax", "argmin", "max", "discard"}:
+            self._marks.add("greedy")
+        fresh = {
+            t.id for each in inside if isinstance(each, ast.Assign) for t in each.targets if isinstance(t, ast.Name)
+        }
+        fresh -= {name for name in fresh if name in self._assigned and name in names_in(self._assigned[name])}
+        targets = [
+            each.target for each in (loop, *inside) if isinstance(each, ast.For | ast.AsyncFor | ast.comprehension)
+        ]
+        carried = changed_in(loop) - fresh - set().union(*map(names_in, targets))
+        for each in inside:
+            if isinstance(each, ast.If):
+                self._look_at_test(each.test, carried)
+        if "setdefault" in calls:
+            self._marks.add("dedupes")
+
+    def _look_at_test(self, test: ast.expr, carried: set[str]) -> None:
+        """`carried` are the variables that last from one candidate to the next."""
+        if isinstance(test, ast.BoolOp | ast.UnaryOp):
+            parts = test.values if isinstance(test, ast.BoolOp) else [test.operand]
+            # `id not in best or score > best[id]` only chooses among the occurrences of an id.
+            absent = isinstance(test.op, ast.Or) and isinstance(getattr(parts[0], "ops", [None])[0], ast.NotIn)
+            for part in parts[:1] if absent and names_in(parts[0]) & names_in(parts[-1]) & carried else parts:
+                self._look_at_test(part, carried)
+            return
+        compares = isinstance(test, ast.Compare) and len(test.ops) == 1
+        left, how, right = (test.left, test.ops[0], test.comparators[0]) if compares else (test, None, test)  # type: ignore[attr-defined]
+        reached = names_in(test).union(*(names_in(self._assigned[n]) for n in names_in(test) if n in self._assigned))
+        if isinstance(how, ast.In | ast.NotIn) and names_in(right) & carried:
+            self._marks.add("dedupes" if self._is_id(left) else "accumulates")
+        elif isinstance(left, ast.Call) and called_name(left) == "len" and getattr(left.args[0], "id", None) in carried:
+            self._cuts.append(self._constant_of(right))
+        elif reached & carried or reached & self._ranks:
+            if not (isinstance(test, ast.Call) and called_name(test) == "add"):
+                self._marks.add("accumulates")
+        elif isinstance(how, ast.Gt | ast.GtE | ast.Lt | ast.LtE) and (self._is_score(left) or self._is_score(right)):
+            flipped = not self._is_score(left)
+            self._thresholds.append((self._constant_of(left if flipped else right), equal_goes_above(how, flipped)))
+        elif reached & self._turning:
+            self._marks.add("filters")
+
+    def _is_score(self, node: ast.expr) -> bool:
+        if not names_in(node) & self._turning:
+            return False
+        if isinstance(node, ast.Name):
+            return node.id in self._seconds or names_score(node.id)
+        return names_score(field_name(node))
+
+    def _is_id(self, node: ast.expr) -> bool:
+        node = self._assigned.get(node.id, node) if isinstance(node, ast.Name) else node
+        field = field_name(node)
+        if isinstance(field, str):
+            return bool(_ID.search(field)) and not _OF_PARENT.search(field)
+        return (field == 0 and not isinstance(getattr(node, "value", None), ast.Call)) or isinstance(node, ast.Name)
