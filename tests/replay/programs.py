@@ -1,20 +1,35 @@
-"""Random retrieval programs, as data. `machines` runs them, with ranktrace and without."""
+"""Random retrieval programs, as source text that defines `search`."""
 
-import hashlib
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
+import inspect
+import itertools
+import random
+from dataclasses import dataclass, field
+from textwrap import indent
 
-import ranktrace as rt
-from ranktrace_evaluation.metrics import Judgments
+from tests.replay import behaviours, glue
 
-DOCUMENTS = [f"d{number}" for number in range(9)]
-K, LEVEL = rt.arg("k"), rt.arg("level")
-GLUE = ("copy", "clone", "cut", "sort", "floor", "ids", "unique", "scale", "join")
+IMPORT = "import ranktrace as rt\n"
+_HEAD = f"""import asyncio, copy, functools, itertools, logging, types
+from concurrent.futures import ThreadPoolExecutor
 
+{IMPORT}from tests.replay import behaviours as do
 
-@lru_cache(maxsize=1 << 16)
-def noise(*key):
-    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=4).digest()) / 2**32
+log = logging.getLogger("program")
+STATE = types.SimpleNamespace()
+CACHE = {{}}"""
+_K, _LEVEL = "rt.arg('k')", "rt.arg('level')"
+_NUMBERS = {"k": range(9), "level": [0.01, 0.4, 5], "tokens": [8, 15, 30, 60], "most": [1, 2, 3]}
+_NUMBERS["alpha"] = [0, 0.25, 0.9, 1]
+_CHANGES = 6
+_GLUED = list(itertools.product(dict.fromkeys(glue.NOT_PLAIN + glue.PLAIN), ["lane", "fusion", "reranker"]))
+EVERY_GLUE = 2 * len(_GLUED)
+"""So many programs have each piece of glue in each place."""
+METHODS = {
+    "rrf2": lambda lanes, k: behaviours.rrf(behaviours.Config(0, 0), lanes, k, 2),
+    "sum": lambda lanes, k: behaviours.weighted(behaviours.Config(0, 0), lanes, k),
+    "minmax": lambda lanes, k: behaviours.weighted(behaviours.Config(0, 0, normalize="minmax"), lanes, k),
+}
+"""What a fusion does once its `rule` is set."""
 
 
 @dataclass
@@ -22,246 +37,463 @@ class Operator:
     name: str
     kind: str
     does: str
-    """What the code really does; a function of `behaviours`."""
-    rule: object = None
+    """What the code really does: a function of `behaviours`, or `nest`."""
+    rule: str | None
+    numbers: dict
+    """Its numeric parameters, with their defaults."""
+    config: dict
     lies: bool = False
-    """The rule is not what the code does."""
-    k: int | None = None
-    level: float = 0
-    options: dict = field(default_factory=dict)
+    """Its author declared a rule that is not what the code does."""
+    claimed: dict = field(default_factory=dict)
+    """For a fusion that lies: the config that would make its rule true."""
     form: str = "function"
     """Or `block`, `ready` (from rt.ops), or `generator`, which the program reads to its end."""
-    in_place: bool = False
-    """It overwrites the scores of the candidates that it is given."""
-    reuses: bool = False
-    """It puts its result into the first list that it is given, and returns that."""
-    inner: list = field(default_factory=list)
-    salt: int = 0
-    grain: int = 1000
-    """How many different scores it gives. Few make ties."""
-
-
-@dataclass
-class Read:
-    """One of the lists so far, perhaps through untraced code."""
-
-    place: int
-    glue: str | None = None
-    size: int = 0
-    other: int = 0
-    """For `either`: the list taken instead, if the first is shorter than `size`. For `join`: the one appended."""
-
-
-@dataclass
-class Step:
-    operator: Operator
-    reads: list
-    text: tuple = ("query",)
-    """Or `("hop", list)`, or `("rewrite", operator, list or None)`."""
-    k: tuple = ("default",)
-    """Or `("literal",)`, or `("length", list, most)`."""
-    when: tuple | None = None
-    """`("short", list, size)` or `("route", operator, list or None)`. Otherwise the step gives `otherwise`."""
-    otherwise: int = 0
+    awaited: bool = False
+    parameters: list = field(default_factory=list)
+    calls: int = 0
+    """How many places call it."""
 
 
 @dataclass
 class Program:
-    steps: list
-    result: Read
-    operators: list
-    answers: bool
+    source: str
+    operators: dict
+    plain: bool
+    cached: bool
+    """It keeps results from one search to the next."""
     queries: list
+    changes: list
+    """Each is the operators to remove and the settings, as `replay` takes them."""
 
 
 class _Author:
     def __init__(self, rng):
-        self.rng, self.operators = rng, []
-        # Many programs are plain, so that long chains are reached before something makes them unknown.
-        self.mess = rng.choice([0, 0, 0.1, 0.1, 0.3])
-        self.grain = rng.choice([2, 4, 1000, 1000])
+        self.rng, self.operators, self.names = rng, [], 0
+        self.mess = rng.choice([0, 0, 0, 0.1, 0.2, 0.35])
+        self.declares = rng.choice([1, 1, 0, 0, 0.6])
+        self.grain = rng.choice([2, 4, 1000, 1000, 1000])
         self.in_place = rng.choice([0, 0, 0.6])
+        self.style = rng.choice(["sync", "sync", "sync", "async", "pool"])
+        self.owner = rng.choice(["", "", "self."])
+        self.state = rng.choice(["STATE", "context", self.owner[:-1] or "STATE"])
+        self.remembers = self.odd()
+        """Operators tell each other, through the state, what they have found."""
+        self.caches = rng.choice(["search", "helper", "operators"]) if self.odd(0.7) else None
+        self.globals, self.functions, self.attributes = [], [], []
+        self.top_n, self.passes_limits = rng.randint(2, 9), True
 
     def odd(self, times=1):
         return self.rng.random() < self.mess * times
 
-    def operator(self, kind, does, rule=None, **more):
-        salt = self.rng.getrandbits(20)
-        made = Operator(f"{does}{len(self.operators)}", kind, does, rule, salt=salt, grain=self.grain, **more)
+    def fresh(self, stem):
+        self.names += 1
+        return f"{stem}{self.names}"
+
+    # Operators.
+
+    def operator(self, kind, does, rule, config=None, *, lies=False, **numbers):
+        declared = rule is not None and self.rng.random() < self.declares
+        config = {"salt": self.rng.getrandbits(20), "grain": self.grain, **(config or {})}
+        made = Operator(self.fresh(does), kind, does, rule if declared else None, numbers, config, lies and declared)
         self.operators.append(made)
         return made
 
     def lane(self):
-        rng = self.rng
-        options = {"empty": rng.choice([0, 0, 0.3, 1 if self.odd() else 0]), "repeats": rng.random() < 0.2}
-        lies = self.odd(0.5)
-        rule = rt.rules.Prefix() if lies or rng.random() < 0.7 else None
-        made = self.operator("retrieve", "lane", rule, lies=lies, k=rng.randint(1, 7), options=options)
-        made.form = rng.choice(["function"] * 5 + ["block"])
-        return made
+        rng, lies = self.rng, self.rng.random() < 0.04
+        config = {"empty": rng.choice([0, 0, 0, 0.3, 1 if self.odd() else 0]), "repeats": rng.random() < 0.2}
+        config["approximate"] = lies
+        return self.define(self.operator("retrieve", "lane", "Prefix()", config, lies=lies, k=rng.randint(1, 7)))
 
     def fusion(self, lanes):
         rng, k = self.rng, self.rng.choice([None, 2, 3, 4, 6])
+        does = rng.choice(["rrf", "rrf", "rrf", "weighted", "weighted", "union"])
+        if does == "union":
+            return self.define(self.operator("fuse", does, f"Dedupe({_K})", k=k), lanes)
+        if does == "weighted" and lanes == 2 and rng.random() < 0.4:
+            config = {"normalize": rng.choice([None, "minmax", "max"])}
+            return self.define(self.operator("fuse", "blend", None, config, k=k, alpha=rng.choice([0.3, 0.5])), lanes)
         weights = rng.choice([None, None, [rng.choice([0, 0.5, 1, 2]) for _ in range(lanes)]])
-        ties = rng.choice(["first_seen", "first_seen", "id", "id_descending"])
-        options = {"weights": weights, "ties": ties}
-        does = rng.choice(["rrf", "rrf", "rrf", "weighted", "dedupe"])
-        if does == "dedupe":
-            return self.operator("fuse", does, rt.rules.Dedupe(K), k=k)
-        lies = self.odd(0.5)
-        if lies:
-            weights, ties = rng.choice([([1, *[0.9] * (lanes - 1)], ties), (weights, "id"), (None, "first_seen")])
+        config = {"weights": weights, "ties": rng.choice(["first_seen", "first_seen", "id", "id_descending"])}
+        claimed = dict(config)
+        if rng.random() < 0.08:
+            claimed |= rng.choice([{"weights": [1, *[0.9] * (lanes - 1)]}, {"ties": "id"}, {"weights": None}])
+        lies = claimed != config
         if does == "rrf":
-            options["first_rank"] = rng.choice([0, 1])
-            rule = rt.rules.RRF(constant=LEVEL, limit=K, weights=weights, first_rank=options["first_rank"], ties=ties)
+            shared, rule, numbers = {"first_rank": rng.choice([0, 1])}, f"RRF(constant={_LEVEL}, ", {"level": 60}
+            numbers["level"] = rng.choice([1, 60])
         else:
-            options["normalize"] = rng.choice([None, "minmax", "max"])
-            rule = rt.rules.Weighted(weights=weights, limit=K, normalize=options["normalize"], ties=ties)
-        options["keeps_scores"] = rng.random() < 0.1
-        made = self.operator("fuse", does, rule, lies=lies, k=k, level=rng.choice([1, 60]), options=options)
-        # The salt decides, since another draw would change the program that each kept seed stands for.
-        if does == "weighted" and made.salt % 3 == 1 and not options["keeps_scores"]:
-            options["combine"], made.rule = "max", replace(rule, combine="max")
-        return made
+            shared, rule, numbers = {"normalize": rng.choice([None, "minmax", "max"])}, "Weighted(", {}
+            shared["combine"] = rng.choice(["sum", "sum", "max"])
+        config |= shared | {"keeps_scores": rng.random() < 0.1}
+        rule += f"limit={_K}, {_keywords(claimed | shared)})"
+        made = self.operator("fuse", does, rule, config, lies=lies, k=k, **numbers)
+        made.claimed = claimed
+        return self.define(made, lanes)
 
     def stage(self):
-        rng, rules = self.rng, rt.rules
-        k, ascending, mode = rng.choice([None, None, 2, 3, 5]), rng.random() < 0.2, rng.choice(["multiply", "add"])
-        if self.odd():
-            kind, does, rule = rng.choice(
-                [
-                    ("filter", "capped", rules.Predicate()),
-                    ("filter", "threshold", rules.Predicate()),
-                    ("filter", "above_mean", rules.Predicate()),
-                    ("rerank", "listwise", rules.Pointwise(K)),
-                    ("rerank", "boost", rules.Pointwise(K)),
-                    ("select", "dedupe", rules.TopK(K)),
-                    ("rerank", "listwise", None),
-                    ("expand", "neighbours", None),
-                    ("expand", "with_neighbours", None),
-                ]
-            )
-            options = {"mode": mode, "size": rng.randint(2, 6)}
-            return self.operator(kind, does, rule, lies=rule is not None, k=k, level=0.3, options=options)
-        kind, does, rule = rng.choice(
-            [
-                *[("filter", "predicate", rules.Predicate())] * 3,
-                *[("rerank", "pointwise", rules.Pointwise(K, ascending=ascending))] * 3,
-                *[("select", "top", rules.TopK(K))] * 2,
-                ("rerank", "boost", rules.Boost(mode=mode, limit=K)),
-                ("filter", "threshold", rules.Threshold(LEVEL)),
-                ("filter", "dedupe", rules.Dedupe(K)),
-            ]
-        )
-        k = rng.randint(1, 6) if does == "top" else k
-        options = {"mode": mode, "ascending": ascending}
-        return self.operator(kind, does, rule, k=k, level=rng.choice([0.02, 0.25, 0.5]), options=options)
-
-    def dress(self, operator):
         rng = self.rng
-        operator.in_place = rng.random() < self.in_place
-        operator.reuses = operator.in_place and rng.random() < 0.3
-        if rng.random() < 0.15:
-            operator.form = "block"
-        elif self.odd(0.3):
-            operator.form, operator.reuses = "generator", False
-        elif operator.does == "pointwise" and rng.random() < 0.5:
-            operator.form, operator.in_place, operator.reuses = "ready", False, False
-        return operator
+        config = {"mode": rng.choice(["multiply", "add"]), "size": rng.randint(2, 6)}
+        ascending, lies = rng.random() < 0.2, rng.random() < 0.12
+        honest = [
+            *[("filter", "predicate", "Predicate()")] * 3,
+            *[("rerank", "pointwise", f"Pointwise({_K}, ascending={ascending})")] * 5,
+            *[("select", "top", f"TopK({_K})")] * 2,
+            *[("filter", "threshold", f"Threshold({_LEVEL})")] * 2,
+            ("rerank", "boost", f"Boost(mode={config['mode']!r}, limit={_K})"),
+            ("filter", "dedupe", f"Dedupe({_K})"),
+            ("select", "budget", None),
+            ("filter", "per_parent", None),
+            ("select", "mmr", None),
+            ("rerank", "batch_fitted", None),
+            rng.choice([("expand", "neighbours", None), ("expand", "with_neighbours", None)]),
+        ]
+        false = [
+            *[("filter", does, "Predicate()") for does in ("capped", "threshold", "above_mean", "budget")],
+            *[("rerank", does, f"Pointwise({_K})") for does in ("listwise", "boost", "batch_scaled", "batch_fitted")],
+            ("select", "dedupe", f"TopK({_K})"),
+        ]
+        kind, does, rule = rng.choice(false if lies else honest)
+        if lies and rng.random() < 0.3:
+            rule = None
+        if does == "pointwise":
+            config["ascending"] = ascending
+        numbers = {
+            "k": rng.randint(1, 6) if does == "top" else rng.choice([None, None, 2, 3, 5]),
+            "level": rng.choice([0.001, 0.02, 0.25, 0.5]),
+            "tokens": rng.choice([12, 25, 45]),
+            "most": rng.randint(1, 2),
+        }
+        numbers = {name: value for name, value in numbers.items() if name in _needs(does)}
+        return self.define(self.operator(kind, does, rule, config, lies=lies, **numbers))
 
-    def read(self, place):
-        rng = self.rng
-        if not self.odd():
-            return Read(place)
-        return Read(place, rng.choice([*GLUE, "either"]), rng.randint(1, 7), rng.randint(0, place))
+    def ready(self, op):
+        """The operator as `rt.ops` makes it, if it can."""
+        config, k, level = op.name.upper(), op.numbers.get("k"), op.numbers.get("level")
+        made = {
+            "pointwise": (
+                f"rescore(lambda query, hits: do.model_scores({config}, query, hits), {k}, "
+                f"ascending={op.config.get('ascending')}"
+            ),
+            "batch_fitted": f"rescore(lambda query, hits: do.batch_scores({config}, query, hits), {k}, ascending=False",
+            "predicate": f"keep(lambda hit, query: do.allowed({config}, query, hit)",
+            "threshold": f"keep(lambda hit: hit['score'] >= {level}",
+            "top": f"top_k({k}",
+        }.get(op.does)
+        if made is not None:
+            op.form, op.parameters = "ready", ["hits", "query"] if op.does == "predicate" else op.parameters
+            op.numbers.pop("level", None)
+            self.globals.append(f"{op.name} = rt.ops.{made}, name={op.name!r})")
+        return made
+
+    def define(self, op, lanes=1):
+        rng, lists = self.rng, op.kind not in ("rewrite", "route")
+        op.parameters = [name for name in _needs(op.does) if name not in op.numbers]
+        op.config["in_place"] = op.kind != "retrieve" and rng.random() < self.in_place
+        if lists and self.odd(0.6):
+            op.form, op.config = "block", op.config | {n: op.numbers[n] for n in ("k", "level") if n in op.numbers}
+        self.globals.append(f"{op.name.upper()} = do.Config({_keywords(op.config)})")
+        suits = op.rule and (not op.lies or op.does == "batch_fitted")
+        if op.form == "block" or (suits and rng.random() < 0.35 and self.ready(op)):
+            return op
+        given = {name: name for name in _needs(op.does)}
+        if "lanes" in given and (spelling := rng.choice(["lanes", "*lanes", None])) != "lanes":
+            op.parameters = [spelling] if spelling else [f"hits_{letter}" for letter in "abcdefghij"[:lanes]]
+            given["lanes"] = "lanes" if spelling else f"[{', '.join(op.parameters)}]"
+        made = f"do.{op.does}({op.name.upper()}, {', '.join(given.values())})"
+        body = f"return {made}"
+        if self.remembers and lists and op.rule is None:
+            op.parameters[:0] = ["context"] * (self.state == "context")
+            if rng.random() < 0.6:
+                made = f"[hit for hit in {made} if hit['id'] not in {self.state}.seen]"
+            body = f"found = {made}\n{self.state}.seen = do.ids(found[:2])\nreturn found"
+            # Whether it runs before or after its neighbour would be left to chance.
+            self.style = "sync" if self.style == "pool" else self.style
+        elif self.caches == "operators" and lists and "query" in given and rng.random() < 0.6:
+            # A key that leaves out an argument would make a rule false.
+            whole = op.rule or rng.random() < 0.5
+            body = glue.CACHED.format(key=f"{op.name!r}, {', '.join(given.values()) if whole else 'query'}", made=made)
+        elif lists and op.config["in_place"] and "hits" in given and rng.random() < 0.3:
+            body = f"hits[:] = {made}\nreturn hits"
+        elif lists and self.odd(0.2):
+            op.form, body = "generator", f"yield from {made}"
+        op.awaited = self.style == "async" and op.form == "function" and (op.does == "lane" or rng.random() < 0.4)
+        return self.write(op, body)
+
+    def write(self, op, body):
+        rule = f", rule=rt.rules.{op.rule}" if op.rule else ""
+        parameters = [*op.parameters, _keywords(op.numbers)]
+        self.function(f"@rt.operator({op.kind!r}{rule})", op.name, parameters, body, op.awaited)
+        return op
+
+    def function(self, decorator, name, parameters, body, awaited):
+        listed = ", ".join(filter(None, [self.owner[:-1], *parameters]))
+        self.functions.append(f"{decorator}\n{'async ' * awaited}def {name}({listed}):\n{indent(body, '    ')}")
 
     def nest(self, takes):
+        body = _Body(self, ["hits"] * takes, outermost=False)
         if takes:
-            inner = [Step(self.dress(self.stage()), [self.read(place)]) for place in range(self.rng.randint(1, 2))]
+            for _ in range(self.rng.randint(1, 2)):
+                body.step(self.stage(), body.lists[-1:])
         else:
-            inner = [Step(self.lane(), []), Step(self.lane(), [])]
-            inner.append(Step(self.dress(self.fusion(2)), [self.read(0), self.read(1)]))
-        result = self.read(len(inner) - 1 + takes)
-        return self.operator("rerank" if takes else "retrieve", "nest", inner=inner, options={"result": result})
+            body.step(self.fusion(2), body.lanes([self.lane(), self.lane()]))
+        body.end(body.lists[-1], glue.PLAIN_ENDS)
+        made = self.operator("rerank" if takes else "retrieve", "nest", None)
+        made.parameters = ["query", *["hits"] * takes, *["context"] * (self.state == "context" and self.mess > 0)]
+        made.awaited = self.style == "async"
+        return self.write(made, body.text)
 
-    def step(self, operator, reads, made):
-        """`made` lists come before it."""
-        rng, step = self.rng, Step(operator, [self.read(place) for place in reads])
-        earlier = rng.randrange(made) if made else None
-        if operator.kind == "retrieve" and self.odd(2):
-            rewrite = rng.random() < 0.5 or earlier is None
-            source = rng.choice([None, earlier])
-            step.text = ("rewrite", self.operator("rewrite", "rewrite"), source) if rewrite else ("hop", earlier)
-        elif made and self.odd(0.3):
-            step.text = ("hop", earlier)
-        if operator.k is not None and self.odd():
-            step.k = ("length", earlier, rng.randint(1, 4)) if made and rng.random() < 0.7 else ("literal",)
-        if made and self.odd(0.5):
-            step.otherwise = made - 1
-            step.when = ("short", earlier, rng.randint(1, 3))
-            if rng.random() < 0.4:
-                step.when = ("route", self.operator("route", "route"), rng.choice([None, earlier]))
-        return step
+    # The pipeline.
+
+    def pipeline(self, body):
+        awaited, parameters = self.style == "async", ["query", f"top_n={self.top_n}"]
+        if self.caches in ("search", "helper"):
+            memoized = self.caches == "helper" and not awaited
+            self.function("@functools.lru_cache(maxsize=256)" * memoized, "uncached", parameters, body, awaited)
+            made = f"{'await ' * awaited}{self.owner}uncached(query, top_n)"
+            body = f"return {made}" if memoized else glue.CACHED.format(key="query, top_n", made=made)
+        self.function("@rt.pipeline", "search", parameters, body, awaited)
 
     def program(self):
-        rng, steps, loose = self.rng, [], []
-
-        def add(operator, reads):
-            steps.append(self.step(operator, reads, len(steps)))
-            loose[:] = [*(place for place in loose if place not in reads), len(steps) - 1]
-
-        def again(kinds):
-            used = [s.operator for s in steps if s.operator.kind in kinds]
-            return rng.choice(used) if used and rng.random() < 0.12 else None
-
-        for _ in range(rng.choice([1, 2, 2, 3])):
-            add(again(["retrieve"]) or (self.nest(0) if rng.random() < 0.08 else self.lane()), [])
-        for _ in range(rng.randint(1, 5)):
+        rng, body, used = self.rng, _Body(self, [], outermost=True), []
+        if self.mess and self.state == "context":
+            body.add("context = types.SimpleNamespace()")
+        if self.remembers:
+            body.add(f"{self.state}.seen = []")
+        first = [self.nest(0) if rng.random() < 0.08 else self.lane() for _ in range(rng.choice([1, 2, 2, 3]))]
+        loose = body.lanes(first)
+        for _ in range(rng.randint(1, 4)):
             roll = rng.random()
-            if len(loose) > 1 and roll < 0.6:
-                add(self.dress(self.fusion(len(loose))), list(loose))
-            elif roll > 0.92:
-                add(self.lane(), [])
+            if len(loose) > 1 and roll < 0.1:
+                loose = [body.assign(" + ".join(loose))]
+            elif len(loose) > 1 and roll < 0.65:
+                loose = [body.step(self.fusion(len(loose)), loose)]
+            elif roll > 0.9:
+                again = first[0].form != "block" and rng.random() < 0.4
+                loose.append(body.step(first[0] if again else self.lane(), []))
             else:
-                stage = again(["filter", "rerank", "select"]) or (
-                    self.nest(1) if rng.random() < 0.08 else self.dress(self.stage())
+                if used and rng.random() < 0.12:
+                    stage = rng.choice(used)
+                else:
+                    stage = self.nest(1) if rng.random() < 0.08 else self.stage()
+                    used += [stage] * (stage.form != "block")
+                given = rng.choice(body.lists if rng.random() < 0.1 else loose)
+                loose = [*(name for name in loose if name != given), body.step(stage, [given])]
+        last = body.step(self.fusion(len(loose)), loose) if len(loose) > 1 else loose[0]
+        if rng.random() < 0.1 and not self.caches:
+            self.globals.append("@rt.operator('generate')\ndef answer(query, hits):\n    return f'{len(hits)} sources'")
+            # An early return would be a search with no answer, whose ranking is still what it returns.
+            body.end(last, ["return answer(query, {hits})", "return answer(query, {hits}[:{n}])"])
+        else:
+            body.end(last, glue.OTHER_ENDS if self.odd(1.5) else glue.PLAIN_ENDS)
+        self.pipeline(body.text)
+        changes = [_change(rng, self.operators) for _ in range(_CHANGES)]
+        return self.finished(rng.choice([1, 3, 10, 10, 12, 20]), changes, plain=not self.mess)
+
+    def around(self, template, place):
+        """Lanes, fusion and reranker, with one piece of glue that is too lax to show until something is changed."""
+        rng, body = self.rng, _Body(self, [], outermost=True)
+        self.mess, self.remembers, self.caches, self.grain, self.state = 0, False, None, 1000, "STATE"
+        self.declares, self.passes_limits = rng.choice([1, 1, 1, 0]), False
+        first, second = (self.define(self.operator("retrieve", "lane", "Prefix()", k=4)) for _ in range(2))
+        fusion = self.define(self.operator("fuse", "rrf", f"RRF(constant={_LEVEL}, limit={_K})", k=5, level=60), 2)
+        rerank = self.define(self.operator("rerank", "pointwise", f"Pointwise({_K})", {"ascending": False}, k=3))
+        lanes = body.lanes([first, second])
+
+        def glued(hits, here, n, floor):
+            return body.fill(template, hits, other=lanes[1], n=n, floor=floor, few=1) if here == place else hits
+
+        fused = body.assign(body.call(fusion, [glued(lanes[0], "lane", 4, 0.01), lanes[1]]))
+        ranked = body.assign(body.call(rerank, [glued(fused, "fusion", 5, 0.015)]))
+        body.add(f"return {glued(ranked, 'reranker', 3, 0.04)}")
+        self.pipeline(body.text)
+        removals = [[first], [second], [fusion], [rerank], [first, rerank], [fusion, rerank]]
+        settings = [(first, "k", 1), (fusion, "k", 0), (fusion, "k", 8), (rerank, "k", 5)]
+        changes = [({op.name for op in ops}, {}) for ops in removals]
+        changes += [(set(), {f"{op.name}.{parameter}": value}) for op, parameter, value in settings]
+        changes.append(({rerank.name}, {f"{fusion.name}.level": 100, f"{fusion.name}.k": 8}))
+        return self.finished(10, rng.sample(changes, len(changes)), plain=template in glue.PLAIN)
+
+    def finished(self, searches, changes, *, plain):
+        code = "\n\n".join(self.functions)
+        helpers = [text for name, text in glue.HELPERS.items() if f"{name}(" in code]
+        if self.owner:
+            start = "def __init__(self):\n" + indent("\n".join(self.attributes) or "pass", "    ")
+            code = "class Searcher:\n" + indent(f"{start}\n\n{code}", "    ") + "\n\nsearch = Searcher().search"
+        source = "\n\n".join([_HEAD, *self.globals, *helpers, code]) + "\n"
+        queries = [f"q{number}" for number in range(searches)]
+        return Program(source, {op.name: op for op in self.operators}, plain, bool(self.caches), queries, changes)
+
+
+class _Body:
+    """The statements of the pipeline, or of an operator that calls others."""
+
+    def __init__(self, author, lists, *, outermost):
+        self.author, self.rng, self.lists, self.outermost, self.text = author, author.rng, lists, outermost, ""
+
+    def add(self, statements):
+        self.text += f"\n{statements}" if self.text else statements
+
+    def named(self):
+        self.lists.append(self.author.fresh("hits"))
+        return self.lists[-1]
+
+    def assign(self, expression):
+        name = self.named()
+        self.add(f"{name} = {expression}")
+        return name
+
+    def length(self):
+        author, value = self.author, self.rng.choice([2, 3, 4, 5, 6, 7, 9])
+        match self.rng.choice(["literal", "literal", "global", "attribute", "argument"]):
+            case "global":
+                author.globals.append(f"{(name := author.fresh('LIMIT'))} = {value}")
+                return name
+            case "attribute" if author.owner:
+                author.attributes.append(f"{(name := author.fresh('self.limit'))} = {value}")
+                return name
+            case "argument" if self.outermost:
+                return "top_n"
+        return str(value)
+
+    def fill(self, template, hits, **chosen):
+        rng = self.rng
+        other = rng.choice([name for name in self.lists if name != hits] or [hits])
+        values = {"few": rng.choice([1, 1, 2, 3]), "floor": rng.choice([0, 0.005, 0.02, 0.1, 0.3])}
+        values |= {"n": self.length() if "{n}" in template else "", "new": self.named() if "{new}" in template else ""}
+        self.add(template.format(hits=hits, state=self.author.state, **{"other": other} | values | chosen))
+        return values["new"]
+
+    def glued(self, hits):
+        if self.author.odd(1.3):
+            return self.fill(self.rng.choice(glue.NOT_PLAIN), hits)
+        return self.fill(self.rng.choice(glue.PLAIN), hits) if self.rng.random() < 0.17 else hits
+
+    def end(self, hits, ends):
+        self.fill(self.rng.choice(ends), self.glued(hits))
+
+    def query(self, op):
+        author, rng = self.author, self.rng
+        earlier = rng.choice(self.lists) if self.lists else None
+        if op.kind == "retrieve" and rng.random() < 0.12:
+            does = rng.choice(["rewrite", "follow_up"]) if earlier else "rewrite"
+            text = author.fresh("text")
+            self.add(f"{text} = {self.call(author.define(author.operator('rewrite', does, None)), [earlier])}")
+            return text
+        if earlier and author.odd(1.5 if op.kind == "retrieve" else 0.2):
+            return f"' '.join([query, *do.ids({earlier}[:1])])"
+        return "query"
+
+    def arguments(self, op, given, text="query"):
+        """The function to call, then what to call it with."""
+        op.calls += 1
+        lists = iter(given)
+        fixed = {"query": text, "context": "context", "*lanes": ", ".join(filter(None, given))}
+        fixed["lanes"] = f"[{fixed['*lanes']}]"
+        found = [fixed.get(name) or next(lists) for name in op.parameters]
+        if op.numbers.get("k") is not None and self.author.passes_limits:
+            if self.lists and self.author.odd(0.4):
+                found.append(f"k=1 + min(len({self.rng.choice(self.lists)}), {self.rng.randint(1, 4)})")
+            elif self.rng.random() < 0.25:
+                found.append(f"k={self.length()}")
+        return [op.name if op.form == "ready" else self.author.owner + op.name, *found]
+
+    def call(self, op, given, text="query"):
+        if op.kind in ("rewrite", "route") and "hits" not in op.parameters:
+            given = []
+        function, *arguments = self.arguments(op, given, text)
+        made = f"{'await ' * op.awaited}{function}({', '.join(arguments)})"
+        return f"list({made})" if op.form == "generator" else made
+
+    def block(self, op, given, text):
+        config, listed = op.name.upper(), f"[{', '.join(given)}]"
+        numbers = {name: f"{config}.{name}" if name in op.config else value for name, value in op.numbers.items()}
+        values = {"query": text, "lanes": listed, "hits": listed[1:-1]} | numbers
+        declared = ", ".join(f"{name!r}: {value}" for name, value in numbers.items())
+        rule = f", rule=rt.rules.{op.rule}" if op.rule else ""
+        made = f"do.{op.does}({config}, {', '.join(str(values[name]) for name in _needs(op.does))})"
+        name = self.named()
+        self.add(
+            f"with rt.step({op.kind!r}, name={op.name!r}, inputs={listed}, query={text}, "
+            f"arguments={{{declared}}}{rule}) as step:\n    {name} = step.output({made})"
+        )
+        return name
+
+    def step(self, op, given):
+        author, rng = self.author, self.rng
+        given = [self.glued(hits) for hits in given]
+        text = self.query(op) if "query" in op.parameters else "query"
+        if op.form == "block":
+            return self.block(op, given, text)
+        made = self.call(op, given, text)
+        if not self.lists or not author.odd(2 if op.kind == "retrieve" else 0.7):
+            return self.assign(made)
+        earlier, otherwise = rng.choice(self.lists), given[0] if given else self.lists[-1]
+        match rng.choice(["or", "short", "long", "route", "try"]):
+            case "or":
+                return self.assign(f"{earlier} or {made}")
+            case "try":
+                name = self.named()
+                self.add(
+                    f"try:\n    best = {earlier}[0]\n    {name} = {made}\nexcept IndexError:\n    {name} = {otherwise}"
                 )
-                add(stage, [rng.randrange(len(steps)) if rng.random() < 0.15 else rng.choice(loose)])
-        if len(loose) > 1:
-            add(self.dress(self.fusion(len(loose))), list(loose))
-        queries = [f"q{number}" for number in range(rng.choice([1, 3, 10, 10, 12]))]
-        return Program(steps, self.read(len(steps) - 1), self.operators, rng.random() < 0.1, queries)
+                return name
+            case "route":
+                route = author.define(author.operator("route", rng.choice(["route", "enough"]), None))
+                condition = f"({self.call(route, [earlier])}) == 'yes'"
+            case test:
+                condition = f"len({earlier}) {'<' if test == 'short' else '>='} {rng.randint(1, 3)}"
+        name = self.assign(otherwise)
+        self.add(f"if {condition}:\n    {name} = {made}")
+        return name
+
+    def lanes(self, ops):
+        author = self.author
+        together = len(ops) > 1 and not author.remembers and all(op.form == "function" for op in ops)
+        # Operators that enclose others may keep a list in the state, which threads would race for.
+        if not together or author.style == "sync" or (author.mess and any(op.does == "nest" for op in ops)):
+            return [self.step(op, []) for op in ops]
+        calls = [self.arguments(op, [], self.query(op)) for op in ops]
+        names = [self.named() for _ in ops]
+        if author.style == "async":
+            started = ", ".join(f"{function}({', '.join(arguments)})" for function, *arguments in calls)
+            self.add(f"{', '.join(names)} = await asyncio.gather({started})")
+        else:
+            self.add("with ThreadPoolExecutor(2) as pool:")
+            for name, call in zip(names, calls, strict=True):
+                self.add(f"    {name}_future = pool.submit({', '.join(call)})")
+            for name in names:
+                self.add(f"    {name} = {name}_future.result()")
+        return names
 
 
-def program(rng):
-    return _Author(rng).program()
+def _needs(does):
+    return list(inspect.signature(getattr(behaviours, does)).parameters)[1:]
 
 
-def change(rng, program):
-    """Operators to remove, and settings, as `replay` takes them."""
+def _keywords(values):
+    return ", ".join(f"{name}={value!r}" for name, value in values.items())
+
+
+def program(seed):
+    """Even seeds are free. Odd seeds take each piece of glue in turn, so that a short run misses none."""
+    author = _Author(random.Random(seed))
+    return author.around(*_GLUED[seed // 2 % len(_GLUED)]) if seed % 2 else author.program()
+
+
+def _change(rng, operators):
     without, settings = set(), {}
-    for operator in rng.sample(program.operators, min(len(program.operators), rng.choice([1, 1, 1, 2, 3]))):
-        name = operator.name
-        if sum(step.operator is operator for step in program.steps) > 1 and rng.random() < 0.3:
-            name += "#2"
-        options = []
-        if operator.kind in ("retrieve", "fuse", "rerank", "select") and operator.does != "nest":
-            options.append(("k", rng.randint(0, 8)))
-        if operator.does in ("rrf", "threshold"):
-            options.append(("level", rng.choice([0.01, 0.4, 5])))
-        if operator.does in ("rrf", "weighted") and not operator.lies:
-            options.append(("ties", rng.choice(["id", "id_descending", "first_seen"])))
-        if "combine" in operator.options and not operator.lies:
-            options.append(("combine", "sum"))
+    operators = [op for op in operators if op.kind != "route"]
+    for op in rng.sample(operators, min(len(operators), rng.choice([1, 1, 1, 1, 2, 3]))):
+        name = f"{op.name}#2" if op.calls > 1 and rng.random() < 0.3 else op.name
+        options = [(n, _NUMBERS[n]) for n in op.numbers if op.form != "block" or n in op.config]
+        if op.does in ("rrf", "weighted") and op.rule and not op.lies:
+            options.append(("ties", ["id", "id_descending", "first_seen"]))
+            options += [("combine", ["sum", "max"])] * (op.does == "weighted")
+        if op.does in ("rrf", "weighted", "blend") and op.form != "block" and not op.lies:
+            options.append(("rule", list(METHODS)))
         if options and rng.random() < 0.45:
-            parameter, value = rng.choice(options)
-            settings[f"{name}.{parameter}"] = value
+            parameter, values = rng.choice(options)
+            settings[f"{name}.{parameter}"] = rng.choice(values)
         else:
             without.add(name)
     return without, settings
-
-
-def judgments(rng):
-    grades = {key: rng.choice([0, 1, 1, 2, 3]) for key in rng.sample(DOCUMENTS, rng.randint(1, 6))}
-    aliases = {key: rng.choice(DOCUMENTS) for key in rng.sample(DOCUMENTS, rng.choice([0, 0, 3]))}
-    return Judgments(grades, aliases, frozenset(rng.sample(DOCUMENTS, rng.choice([0, 0, 0, 1]))))

@@ -1,73 +1,114 @@
 """Random programs, replayed offline and live, against the same programs really run with the change.
 
-RANKTRACE_REPLAY_CASES sets how many cases to run, at least. A case is one query of one program under one change.
+RANKTRACE_REPLAY_PROGRAMS sets how many to run, or names their seeds, as in `17,` or `17,240`.
 """
 
 import os
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, seed, settings
-from hypothesis import strategies as st
 
-from ranktrace._capture.session import Session
+from tests.replay import programs
+from tests.replay.oracle import Oracle
+from tests.replay.recording import Recording
 from tests.replay.trial import Trial
 
-CASES = int(os.environ.get("RANKTRACE_REPLAY_CASES", "6000"))
-PROGRAMS_A_ROUND = 50
+PROGRAMS = os.environ.get("RANKTRACE_REPLAY_PROGRAMS", str(programs.EVERY_GLUE))
 MOST_WRONG = 20
-"""A long run goes on past a wrong program, to find the others."""
-ONCE_WRONG = [904, 1386, 2016, 2235, 211354571591180, 224361010884815]
-RARE = [383]
-"""A change sends a search down a branch that another search took."""
+"""A run goes on past a wrong program, to find the others."""
+LABELS = ("exact", "bounded", "inferred", "observed", "not_replayable")
+FLOORS = {
+    ("record", "exact"): 0.2,
+    # Saying that nothing changes is easy.
+    ("record", "exact and changed"): 0.08,
+    ("record", "bounded"): 0.01,
+    ("record", "inferred"): 0.15,
+    ("live", "observed"): 0.8,
+}
 
 
-def cases(counts, stage):
-    return sum(counts[stage, label] for label in ("exact", "bounded", "not_replayable", "observed"))
-
-
-def test_no_answer_is_wrong_and_most_are_exact():
-    counts, tried, wrong = Counter(), set(), {}
-    with Session() as session:
-        while cases(counts, "first") < CASES:
-
-            @seed(len(tried))
-            @settings(
-                max_examples=PROGRAMS_A_ROUND,
-                database=None,
-                deadline=None,
-                phases=[Phase.generate],
-                suppress_health_check=list(HealthCheck),
-            )
-            @given(st.randoms(use_true_random=True))
-            def round_of_programs(rng):
-                # Every round opens with the same, simplest example.
-                if (number := rng.getrandbits(48)) not in tried:
-                    tried.add(number)
-                    try:
-                        counts.update(Trial(number, session).run())
-                    except AssertionError as error:
-                        wrong[number] = error
-                        print(f"Program {number} is answered wrongly: {error}", flush=True)
-
-            round_of_programs()
-            print(f"{cases(counts, 'first')} cases of {len(tried)} programs", flush=True)
-            assert len(wrong) < MOST_WRONG
+def test_no_answer_is_wrong_and_enough_are_given(tmp_path):
+    named = "," in PROGRAMS
+    counts, wrong = Counter(), []
+    for seed in map(int, PROGRAMS.strip(",").split(",")) if named else range(int(PROGRAMS)):
+        try:
+            counts.update(Trial(seed, tmp_path).run())
+        except AssertionError as error:
+            if named:
+                raise
+            wrong.append(seed)
+            print(error, flush=True)
+            if len(wrong) == MOST_WRONG:
+                break
     print(*sorted(counts.items(), key=str), sep="\n")
     assert not wrong
-    total = cases(counts, "first")
-    assert counts["first", "exact"] >= 0.5 * total
-    # Saying that nothing changes is easy.
-    assert counts["first", "exact and changed"] >= 0.2 * total
-    assert counts["first", "bounded"] >= 0.05 * total
-    assert counts["learned", "bounded"] < counts["first", "bounded"]
-    assert counts["live", "observed"] >= 0.85 * cases(counts, "live")
-    assert counts["first", "beside a belied rule"]
-    assert 0 < counts["first", "excused"] <= 0.02 * total
+    if named:
+        return
+    cases = {stage: sum(counts[stage, label] for label in LABELS) for stage in ("record", "live", "tested")}
+    for (stage, what), floor in FLOORS.items():
+        assert counts[stage, what] >= floor * cases[stage], (stage, what)
+    assert counts["tested", "exact"] > counts["record", "exact"]
+    assert counts["record", "inferred and right"] >= 0.9 * counts["record", "inferred"]
+    assert counts["record", "misled"] <= 0.02 * cases["record"]
+    assert counts["belied rules"]
+    assert 0.3 <= counts["plain programs"] / counts["programs"] <= 0.6
 
 
-@pytest.mark.parametrize("number", ONCE_WRONG + RARE)
-def test_programs_that_are_rare_or_were_once_answered_wrongly(number):
-    with Session() as session:
-        counts = Trial(number, session).run()
-    assert cases(counts, "first")
+FALLBACK = """import ranktrace as rt
+CACHE = {}
+
+@rt.operator("retrieve")
+def words(query, k=3):
+    return [{"id": key} for key in "abcd"[:k]]
+
+@rt.operator("retrieve")
+def vectors(query):
+    return [{"id": key} for key in "xyxz"]
+
+@rt.operator("rerank")
+def backwards(hits, k=2):
+    return hits[::-1][:k]
+
+@rt.pipeline
+def search(query):
+    if query not in CACHE:
+        CACHE[query] = backwards(backwards(words(query) or vectors(query), k=4))
+    return CACHE[query]
+"""
+
+
+def test_the_oracle_gives_what_was_worked_out_by_hand():
+    operators = {
+        "words": programs.Operator("words", "retrieve", "lane", None, {"k": 3}, {}),
+        "vectors": programs.Operator("vectors", "retrieve", "lane", None, {}, {}),
+        "backwards": programs.Operator("backwards", "rerank", "pointwise", None, {"k": 2}, {}),
+    }
+    oracle = Oracle(programs.Program(FALLBACK, operators, plain=False, cached=True, queries=[], changes=[]))
+    for without, settings, ranking in [
+        ([], {}, "ab"),
+        (["words"], {}, "xy"),
+        (["words", "vectors"], {}, ""),
+        (["words", "backwards"], {}, "xyz"),
+        (["backwards#2"], {}, "cba"),
+        ([], {"backwards.k": 1}, "c"),
+        ([], {"words.k": 4, "backwards#2.k": 3}, "abc"),
+    ]:
+        assert oracle.run("q", without, settings).ranking == list(ranking), (without, settings)
+
+
+@pytest.mark.parametrize("label", ["exact", "observed", "inferred"])
+def test_a_wrong_answer_fails_the_trial_unless_it_is_inferred(label, tmp_path, monkeypatch):
+    def nothing_changes(self, edits, *, live=False):
+        answers = {
+            q: SimpleNamespace(label=label, outcome=ids, ids=ids, assumes=()) for q, ids in self.rankings.items()
+        }
+        return {query: [answer] * len(edits) for query, answer in answers.items()}, 0
+
+    monkeypatch.setattr(Recording, "answers", nothing_changes)
+    trial = Trial(1, tmp_path)
+    if label == "inferred":
+        assert trial.run()["record", "inferred and wrong"]
+    else:
+        with pytest.raises(AssertionError, match=r"(?s)Program 1: .* with the change .*def search"):
+            trial.run()
