@@ -291,7 +291,7 @@ class Candidates:
         for name in self._numbers:
             reached = [len(example.output.ids) == example.arguments[name] for example in self._sample]
             if type(values[name]) is int and (any(reached) or name in DEPTH_NAMES or arg(name) in self._cuts):
-                drops = not all(reached) and self._marks & {"filters", "accumulates", "dedupes"}
+                drops = sum(reached) < len(reached) / 2 and self._marks & {"filters", "accumulates", "dedupes"}
                 yield Explanation((PostFiltered(arg(name)) if drops else Prefix(arg(name)),))
 
     def _computable(self) -> Iterator[Explanation]:

@@ -20,6 +20,7 @@ from ranktrace._capture import decorators
 from ranktrace._capture.code import traits as traits_of
 from ranktrace._capture.code import values
 from ranktrace._capture.code.callables import Arguments, bind, defaults_of, is_library, is_ours, target, wrapped_by
+from ranktrace._capture.code.helpers import Function, function_of
 from ranktrace._capture.code.origin import vouched
 from ranktrace._capture.code.paths import Path, Variables
 from ranktrace._capture.code.source import Definition, called_name, names_in, source_of
@@ -70,10 +71,6 @@ from ranktrace._lineage import TEXT_KINDS
 _MOST_NODES, _DEEPEST = 20_000, 8
 _YIELDED = "<yielded>"
 _NONE, _PLAIN, _OPAQUE = Known(None, True), Traits(), Traits(("opaque",))
-_LOGS = frozenset(
-    {"add_event", "critical", "debug", "error", "exception", "info", "isinstance", "log", "pprint", "print", "warn"}
-    | {"set_attribute", "warning"}
-)
 _AWAITS = frozenset({"create_task", "ensure_future", "run", "run_until_complete", "shield", "wait_for"})
 _STARTS = {"run": 0, "run_in_executor": 1, "run_in_threadpool": 0, "run_sync": 0, "submit": 0, "to_thread": 0}
 """With the place of the function among their arguments."""
@@ -110,9 +107,10 @@ class Reader:
         self._repeating = self._nodes = 0
         self.most: dict[str, float] = {}
         """How often the code may call each operator."""
-        self.operators: dict[str, tuple[Any, Value | None]] = {}
-        """The function behind each, and its `self`."""
-        self.read: list[ast.AST] = []
+        self.owners: dict[str, Value | None] = {}
+        """The `self` of each."""
+        self.functions: dict[str, Function | None] = {}
+        self.checksums: set[int] = set()
         self.is_vouched = False
 
     def function(self, name: str, value: Value, owner: Value | None) -> Body:
@@ -165,7 +163,7 @@ class Reader:
             blocks = [each for each in ast.walk(source.node) if isinstance(each, ast.With | ast.AsyncWith)]
             if not (body := [each for each in blocks if each.lineno <= line < each.body[0].lineno][:1]):
                 raise UnreadableCodeError
-        self.read.append(source.node)
+        self.checksums.add(source.checksum)
         result = self._run(body, scope)
         return self._body("", result if line is None else _NONE)
 
@@ -853,6 +851,7 @@ class Reader:
         source = source_of(code, code.co_filename)
         if source is None or not isinstance(source.node, Definition):
             raise UnreadableCodeError
+        self.checksums.add(source.checksum)
         return source.node
 
     def _inline(self, function: FunctionType, arguments: Arguments, node: ast.Call | None) -> Value:
@@ -863,7 +862,6 @@ class Reader:
         if any(scope.node is definition for scope in self._variables.stack):
             assert node is not None
             return self._unknown(UNKNOWN, arguments, node, None)
-        self.read.append(definition)
         names = bind(definition, arguments, defaults_of(function))
         scope = Scope(function.__code__.co_name, values.globals_of(function.__globals__, function), names, definition)
         given, calls = list(flows_in(*arguments.values)), sum(map(len, self._sites.values()))
@@ -879,11 +877,11 @@ class Reader:
     def _operator(self, traced: decorators.TracedOperator, arguments: Arguments, node: ast.Call | None) -> Value:
         spec, where = traced.spec, self._where(node)
         bound = spec.bind(arguments.positional, arguments.keywords)
-        function, own = target(Known(traced.function), Arguments())
-        owner = own.positional[0] if own.positional else bound.get("self")
-        self.operators[spec.name] = traced.function, owner
+        if spec.name not in self.functions:
+            self.owners[spec.name] = bound.get("self")
+            self.functions[spec.name] = function_of(Known(traced.function), bound.get("self"), self._package)
         self._texts.update([spec.name] * (spec.kind in TEXT_KINDS))
-        use = state_use(function.__code__ if type(function) is FunctionType and not is_ours(function) else None)
+        use = state_use(self.functions[spec.name])
         read = [self._variables.state[name] for name in sorted(use.reads & self._variables.state.keys())]
         read += [State(writer) for name in sorted(use.reads) for writer in self._writers.get(name, ())]
         if arguments.rest is not None:
@@ -892,7 +890,7 @@ class Reader:
         result = self._note_call(spec.name, bound | {OTHERWISE: step(read, _PLAIN, where)}, node)
         for name in use.writes:
             self._writers[name] = sorted({*self._writers.get(name, ()), spec.name})
-        for name in sorted(use.alters & bound.keys()):
+        for name in sorted(use.alters & bound.keys() - {"self"}):
             old = bound[name]
             is_list = (
                 isinstance(old, Flow) and has_results(old) and not any(isinstance(each, State) for each in old.walk())
@@ -933,7 +931,7 @@ class Reader:
         given, where = arguments.positional, self._where(node)
         first = given[0] if given else UNKNOWN
         group, place = as_group(first), _STARTS.get(name, len(given))
-        if name in _LOGS:
+        if name in traits_of.LOGS:
             return UNKNOWN
         if place < len(given) and _is_callable(given[place]):
             return self._apply(given[place], arguments._replace(positional=given[place + 1 :]), node)

@@ -1,12 +1,14 @@
 """The syntax tree of running code. A file may have been edited since it was imported, so the two are compared."""
 
 from __future__ import annotations
+
 import __future__
 
 import ast
 import linecache
 import warnings
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
@@ -18,8 +20,8 @@ _MAX_LINES = 10_000
 
 class Source(NamedTuple):
     node: Definition | ast.Module
-    neighbours: Mapping[str, list[Definition]]
-    """The functions and methods of its file, by name."""
+    checksum: int
+    """It does not depend on the layout, or on the place in the file."""
 
 
 @lru_cache(maxsize=1024)
@@ -30,28 +32,28 @@ def source_of(code: CodeType, filename: str) -> Source | None:
     try:
         if not 0 < len(lines) <= _MAX_LINES:
             return None
-        tree, neighbours = _parsed("".join(lines))
+        tree, functions = _parsed("".join(lines))
         if not _compiles_to(tree, code):
             return None
     except (SyntaxError, ValueError):
         return None
     if code.co_name == "<module>":
-        return Source(tree, neighbours)
-    found = [node for node in neighbours.get(code.co_name, ()) if _first_line(node) == code.co_firstlineno]
+        return Source(tree, 0)
+    found = [node for node in functions.get(code.co_name, ()) if _first_line(node) == code.co_firstlineno]
     if len(found) > 1:
         found = sorted((node for node in found if _spans(node, code)), key=lambda node: -node.col_offset)
-    return Source(found[0], neighbours) if found else None
+    return Source(found[0], zlib.crc32(ast.dump(found[0]).encode())) if found else None
 
 
 @lru_cache(maxsize=8)
 def _parsed(text: str) -> tuple[ast.Module, dict[str, list[Definition]]]:
     # Python gave any warning about this source when it was imported.
     warnings.filterwarnings("ignore", module=_FILE)
-    tree, neighbours = ast.parse(text, _FILE), dict[str, list[Definition]]()
+    tree, functions = ast.parse(text, _FILE), dict[str, list[Definition]]()
     for node in ast.walk(tree):
         if isinstance(node, Definition):
-            neighbours.setdefault(getattr(node, "name", "<lambda>"), []).append(node)
-    return tree, neighbours
+            functions.setdefault(getattr(node, "name", "<lambda>"), []).append(node)
+    return tree, functions
 
 
 def _compiles_to(tree: ast.Module, code: CodeType) -> bool:
@@ -95,20 +97,10 @@ def called_name(node: ast.Call) -> str:
     return getattr(node.func, "attr", None) or getattr(node.func, "id", "")
 
 
+@lru_cache(maxsize=256)
+def nodes_of(function: ast.AST) -> list[ast.AST]:
+    return list(ast.walk(function))
+
+
 def names_in(node: ast.AST) -> set[str]:
     return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
-
-
-def with_helpers(source: Source, depth: int = 2) -> list[ast.AST]:
-    """Its own tree, then those of the functions in its file that it calls by name or on `self`."""
-    found: list[ast.AST] = [source.node]
-    for _ in range(depth):
-        for call in [each for tree in found for each in ast.walk(tree) if isinstance(each, ast.Call)]:
-            if is_neighbour(call, source.neighbours):
-                found += [node for node in source.neighbours[called_name(call)][:4] if node not in found]
-    return found
-
-
-def is_neighbour(call: ast.Call, neighbours: Mapping[str, list[Definition]]) -> bool:
-    owner = getattr(call.func, "value", None)
-    return called_name(call) in neighbours and (owner is None or getattr(owner, "id", "") in ("self", "cls"))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from functools import lru_cache
-from types import CodeType
 from typing import NamedTuple
 
-from ranktrace._capture.code.source import Definition, called_name, parameters, source_of, with_helpers
+from ranktrace._capture.code.helpers import Function
+from ranktrace._capture.code.source import Definition, called_name, nodes_of, parameters
 
 MUTATORS = frozenset(
     {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop", "popitem", "remove", "reverse"}
@@ -25,33 +25,41 @@ class StateUse(NamedTuple):
     """The arguments that it changes in place."""
 
 
-@lru_cache(maxsize=1024)
-def state_use(code: CodeType | None) -> StateUse:
-    if code is None or (source := source_of(code, code.co_filename)) is None:
+def state_use(function: Function | None) -> StateUse:
+    if function is None:
         return StateUse()
-    reads, writes, alters = set[str](), set[str](), set[str]()
-    for tree in with_helpers(source):
-        if not isinstance(tree, Definition):
-            continue
-        nodes, given = list(ast.walk(tree)), set(parameters(tree))
-        shared = {name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
-        bound = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-        own = (given | bound | {node.arg for node in nodes if isinstance(node, ast.arg)}) - shared
-        written = set[ast.AST]()
-        for target, changes_object, is_memo in _targets(tree):
-            holder = holder_of(target)
-            written.add(holder)
-            if (name := state_name(holder)) and (name not in own or isinstance(holder, ast.Attribute)):
-                writes.update(() if is_memo else [name])
-            elif name in given and changes_object and tree is source.node:
+    reads, writes, alters = map(set, _own_use(function.node))
+    for helper, given in function.helpers.values():
+        use = state_use(helper)
+        reads, writes = reads | use.reads, writes | use.writes
+        for holder in (holder_of(given[name]) for name in use.alters & given.keys()):
+            if (name := state_name(holder)) and (name not in function.locals or isinstance(holder, ast.Attribute)):
+                writes.add(name)
+            elif name in parameters(function.node):
                 alters.add(str(name))
-        for node in nodes:
-            if (
-                node not in written
-                and (name := state_name(node))
-                and (name not in own or isinstance(node, ast.Attribute))
-            ):
-                reads.add(name)
+    return StateUse(frozenset(reads), frozenset(writes), frozenset(alters))
+
+
+@lru_cache(maxsize=1024)
+def _own_use(tree: Definition) -> StateUse:
+    reads, writes, alters = set[str](), set[str](), set[str]()
+    nodes, given = nodes_of(tree), set(parameters(tree))
+    shared = {name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
+    bound = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    own = (bound | {node.arg for node in nodes if isinstance(node, ast.arg)}) - shared
+
+    def state_in(node: ast.AST) -> str | None:
+        name = state_name(node)
+        return name if name not in own or isinstance(node, ast.Attribute) else None
+
+    written = set[ast.AST]()
+    for target, changes_object, is_memo in _targets(tree):
+        written.add(holder := holder_of(target))
+        if name := state_in(holder):
+            writes.update(() if is_memo else [name])
+        elif changes_object and not is_memo and state_name(holder) in given:
+            alters.add(str(state_name(holder)))
+    reads.update(filter(None, map(state_in, set(nodes) - written)))
     return StateUse(frozenset(reads), frozenset(writes), frozenset(alters))
 
 
@@ -68,9 +76,7 @@ def holder_of(target: ast.AST) -> ast.AST:
     return target
 
 
-def _targets(
-    node: ast.AST, tested: frozenset[str] = frozenset(), looping: bool = False
-) -> Iterator[tuple[ast.AST, bool, bool]]:
+def _targets(node: ast.AST, tested: frozenset[str] = frozenset(), looping: bool = False) -> Iterator[tuple[ast.AST, bool, bool]]:
     """Each place that is written; whether an object changes, and not just a name; and whether it only fills a cache."""
     if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del) and not isinstance(node, ast.Tuple | ast.List):
         yield node, not isinstance(node, ast.Name), not looping and state_name(holder_of(node)) in tested

@@ -5,22 +5,12 @@ from __future__ import annotations
 import ast
 import math
 import re
-from collections.abc import Callable, Container, Iterable, Iterator
-from functools import reduce
-from operator import or_
-from types import CodeType
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
-from ranktrace._capture.code.source import (
-    Definition,
-    called_name,
-    is_neighbour,
-    names_in,
-    parameters,
-    source_of,
-    with_helpers,
-)
+from ranktrace._capture.code.helpers import Function
+from ranktrace._capture.code.source import called_name, names_in, nodes_of, parameters
 from ranktrace._capture.code.state import MUTATORS, holder_of, state_name
-from ranktrace._capture.code.values import UNKNOWN, Value, attribute, constant
+from ranktrace._capture.code.values import constant
 from ranktrace._description import UNKNOWN_NUMBER, Constant, Mark, Traits
 
 ConstantOf = Callable[[ast.expr], Constant]
@@ -39,32 +29,43 @@ UNDERSTOOD = _SORTS | {*_CUTS, "filter", "fromkeys", "reversed", "takewhile", "z
 HARMLESS = frozenset(
     {"abs", "all", "any", "bool", "dict", "enumerate", "float", "format", "frozenset", "get", "getattr", "int", "items"}
     | {"join", "keys", "len", "list", "lower", "max", "min", "range", "repr", "round", "set", "split", "str", "strip"}
-    | {"sum", "tolist", "tuple", "type", "values", "zip"}
+    | {"copy", "deepcopy", "model_copy", "replace", "sum", "tolist", "tuple", "type", "values", "zip"}
 )
 """Calls that neither change what they are given nor keep it."""
+LOGS = frozenset(
+    {"add_event", "critical", "debug", "error", "exception", "info", "isinstance", "log", "pprint", "print", "warn"}
+    | {"set_attribute", "warning"}
+)
+_ORDERINGS = (ast.Gt, ast.GtE, ast.Lt, ast.LtE)
 _MOST_NUMBERS, _LARGEST = 8, 1000
 
 
 def of_operator(
-    code: CodeType, lookup: Callable[[str], Value], owner: Value | None, each: bool = False
-) -> Traits | None:
-    """With `each`, the code is called for one candidate at a time, which is its first argument."""
-    if (source := source_of(code, code.co_filename)) is None or not isinstance(source.node, Definition):
-        return None
-    found = []
-    for tree in with_helpers(source):
-        assert isinstance(tree, Definition)
-        given = [name for name in parameters(tree) if name not in ("self", "cls")]
-        constant_of = _constants(tree, given if tree is source.node and not each else [], lookup, owner)
-        found.append(
-            _Survey(tree, constant_of, lambda call: is_neighbour(call, source.neighbours), given, each).traits()
-        )
-    return reduce(or_, found)
+    function: Function, lists: Iterable[str], items: Iterable[str], constants: Mapping[str, Constant], *, deep: bool = True
+) -> Traits:
+    """`lists` and `items` are its arguments that are candidates, or just one. `constants` says what the others are."""
+
+    def constant_of(node: ast.expr) -> Constant:
+        if isinstance(node, ast.Name) and node.id in constants:
+            return constants[node.id]
+        number = constant(function.value_of(node)) if (written := _literal(node)) is None else written
+        return UNKNOWN_NUMBER if number is None else number
+
+    inner = {getattr(each, "name", None) for each in nodes_of(function.node)}
+    survey = _Survey(function.node, constant_of, lambda call: call in function.helpers or called_name(call) in inner, lists, items)
+    found = survey.traits()
+    for helper, given in function.helpers.values() if deep else ():
+        own = [name for name, each in given.items() if survey.is_given(each)]
+        single = [name for name, each in given.items() if getattr(each, "id", None) in survey.items]
+        traits = of_operator(helper, own, single, {name: constant_of(each) for name, each in given.items()})
+        # One that gets no candidates may still sort and cut what is made of them, but its tests are of other things.
+        found |= traits if own or single or "sorts" in traits.marks else Traits(numbers=traits.numbers)
+    return found
 
 
 def of_glue(node: ast.AST, constant_of: ConstantOf, known: Container[ast.AST]) -> Traits:
-    """Of one loop, comprehension or call in a pipeline. Its other calls, and the `known` slices, are looked at by themselves."""
-    return _Survey(node, constant_of, lambda call: True, names_in(node), False).traits(known)
+    """Of one loop, comprehension or call in a pipeline. Its other calls, and the `known` slices, are read elsewhere."""
+    return _Survey(node, constant_of, lambda call: True, names_in(node), ()).traits(known)
 
 
 def writes_scores(loop: ast.AST) -> bool:
@@ -72,28 +73,6 @@ def writes_scores(loop: ast.AST) -> bool:
     own = names_in(getattr(loop, "target", loop))
     written = [each for each in ast.walk(loop) if isinstance(getattr(each, "ctx", None), ast.Store)]
     return any(names_score(field_name(each)) and state_name(holder_of(each)) in own for each in written)
-
-
-def _constants(
-    tree: Definition, arguments: list[str], lookup: Callable[[str], Value], owner: Value | None
-) -> ConstantOf:
-    local = {each.id for each in ast.walk(tree) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
-
-    def value_of(node: ast.expr) -> Value:
-        if isinstance(node, ast.Attribute):
-            return attribute(value_of(node.value), node.attr)
-        name = getattr(node, "id", None)
-        if name == "self" and owner is not None:
-            return owner
-        return UNKNOWN if name is None or name in local or name in parameters(tree) else lookup(name)
-
-    def constant_of(node: ast.expr) -> Constant:
-        if isinstance(node, ast.Name) and node.id in arguments:
-            return node.id
-        number = constant(value_of(node)) if (written := _literal(node)) is None else written
-        return UNKNOWN_NUMBER if number is None else number
-
-    return constant_of
 
 
 def _literal(node: ast.AST) -> int | float | None:
@@ -140,17 +119,18 @@ class _Survey:
         tree: ast.AST,
         constant_of: ConstantOf,
         is_read: Callable[[ast.Call], bool],
-        given: Iterable[str],
-        each: bool,
+        lists: Iterable[str],
+        items: Iterable[str],
     ) -> None:
-        self._tree, self._constant_of, self._is_read, self._each = tree, constant_of, is_read, each
+        self._tree, self._constant_of, self._is_read = tree, constant_of, is_read
         self._marks: set[Mark] = set()
         self._cuts: list[Constant] = []
         self._thresholds: list[tuple[Constant, bool]] = []
-        self._lists = set(given)
-        self._items = set(list(given)[:1] if each else ())
+        self._lists = set(lists)
+        self.items = set(items)
         """Names of single candidates that came in."""
-        self._turning: set[str] = set(self._items)
+        self._each = bool(self.items)
+        self._turning: set[str] = set(self.items)
         """Names that change with each turn of a loop."""
         self._incoming: set[str] = set()
         self._ranks: set[str] = set()
@@ -173,16 +153,14 @@ class _Survey:
                 self._bind(node.target, node.iter)
             elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
                 self._assigned[node.targets[0].id] = node.value
-            elif isinstance(node, ast.Assign) and getattr(node.value, "id", None) in self._items:
+            elif isinstance(node, ast.Assign) and getattr(node.value, "id", None) in self.items:
                 self._unpack(node.targets[0])
         for node in nodes:
             self._look_at(node)
-        if self._each and not self._thresholds:
-            self._marks.add("filters")
         if any(map(self._reads_score, self._used(self._tree))):
             self._marks.add("reads_score")
         if any(
-            isinstance(how, ast.Gt | ast.GtE | ast.Lt | ast.LtE) for node in nodes for how in getattr(node, "ops", ())
+            isinstance(how, _ORDERINGS) for node in nodes for how in getattr(node, "ops", ())
         ):
             self._marks.add("compares")
         # What a score is computed with, such as a weight or a constant.
@@ -204,7 +182,7 @@ class _Survey:
         for each in written:
             self._rewritten[each] = min(self._rewritten.get(each, math.inf), statement.end_lineno or 0)  # type: ignore[assignment]
 
-    def _is_given(self, node: ast.expr) -> bool:
+    def is_given(self, node: ast.expr) -> bool:
         name = state_name(holder_of(node)) if isinstance(node, ast.Name | ast.Subscript) else None
         return name in self._lists and node.lineno <= self._rewritten.get((name,), math.inf)
 
@@ -219,8 +197,8 @@ class _Survey:
         elif isinstance(over, ast.Call) and how == "zip":
             for part, each in zip(parts, over.args, strict=False):
                 self._bind(part, each)
-        elif self._is_given(over):
-            self._items |= {target.id} if isinstance(target, ast.Name) else set()
+        elif self.is_given(over):
+            self.items |= {target.id} if isinstance(target, ast.Name) else set()
             self._unpack(target)
 
     def _unpack(self, target: ast.expr) -> None:
@@ -245,7 +223,7 @@ class _Survey:
     def _reads_score(self, node: ast.AST) -> bool:
         if isinstance(node, ast.Name):
             return node.id in self._incoming
-        return bool(names_in(node) & self._items) and self._is_old_score(node)
+        return bool(names_in(node) & self.items) and self._is_old_score(node)
 
     def _is_old_score(self, node: ast.AST) -> bool:
         field = field_name(node)
@@ -269,15 +247,16 @@ class _Survey:
                 self._look_at_test(test, changed_in(test))
         elif isinstance(node, Loop):
             self._look_at_loop(node)
-        elif self._each and isinstance(node, ast.Compare):
-            self._look_at_test(node, set())
+        elif self._each and isinstance(node, ast.Compare) and isinstance(node.ops[0], _ORDERINGS):
+            if any(map(self._is_old_score, (node.left, *node.comparators))):
+                self._look_at_test(node, set())
 
     def _look_at_call(self, call: ast.Call) -> None:
         name = called_name(call)
         if name in _SORTS:
             self._marks.add("sorts")
             keys = [each.value for each in call.keywords if isinstance(each.value, ast.Lambda)]
-            if keys and any(map(self._is_given, (getattr(call.func, "value", call.func), *call.args))):
+            if keys and any(map(self.is_given, (getattr(call.func, "value", call.func), *call.args))):
                 own = [each for each in ast.walk(keys[0].body) if names_in(each) & {*parameters(keys[0])}]
                 self._marks.update(["reads_score"] if any(map(self._is_old_score, own)) else [])
         if name in _CUTS and len(call.args) > _CUTS[name]:
@@ -291,14 +270,15 @@ class _Survey:
         if _DIVERSIFIES.search(name):
             self._marks.add("greedy")
         if name == "filter" and call.args and isinstance(test := call.args[0], ast.Lambda):
-            self._items.update(parameters(test))
+            self.items.update(parameters(test))
             self._turning.update(parameters(test))
             self._look_at_test(test.body, set())
         elif name in ("filter", "takewhile", "dropwhile", "filterfalse"):
             self._marks.add("filters")
-        elif name not in HARMLESS | _SORTS | MUTATORS and not self._is_read(call):
-            if any(getattr(each, "id", None) in self._items for each in call.args) and not name[:1].isupper():
-                self._marks.add("opaque")
+        elif not (name in HARMLESS or name in UNDERSTOOD or name in MUTATORS or name in LOGS or name[:1].isupper()):
+            given = [*call.args, *(keyword.value for keyword in call.keywords)]
+            gets = any(getattr(each, "id", None) in self.items or self.is_given(each) for each in given)
+            self._marks.update(["opaque"] if gets and not self._is_read(call) else [])
 
     def _look_at_loop(self, loop: Loop) -> None:
         inside = [each for statement in loop.body for each in ast.walk(statement)]
@@ -339,7 +319,7 @@ class _Survey:
         elif reached & carried or reached & self._ranks:
             if not (isinstance(test, ast.Call) and called_name(test) == "add"):
                 self._marks.add("accumulates")
-        elif isinstance(how, ast.Gt | ast.GtE | ast.Lt | ast.LtE) and (self._is_score(left) or self._is_score(right)):
+        elif isinstance(how, _ORDERINGS) and (self._is_score(left) or self._is_score(right)):
             flipped = not self._is_score(left)
             self._thresholds.append((self._constant_of(left if flipped else right), equal_goes_above(how, flipped)))
         elif reached & self._turning:
