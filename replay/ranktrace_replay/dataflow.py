@@ -256,7 +256,11 @@ class _Binder:
         def take(flow: Flow) -> None:
             if isinstance(flow, description.Length):
                 others.append(flow)
-            elif isinstance(flow, Joined) or _has_step(flow) or (isinstance(flow, Cut) and flow.stop == description.UNKNOWN_NUMBER):
+            elif (
+                isinstance(flow, Joined)
+                or _has_step(flow)
+                or (isinstance(flow, Cut) and flow.stop == description.UNKNOWN_NUMBER)
+            ):
                 if isinstance(flow, Step):
                     traits.append(flow.traits)
                     places.extend([flow.where] * bool(flow.where))

@@ -365,7 +365,8 @@ class Facts:
         """`passed` has the traces on which each test was. `run` is None for production traces."""
         self.profile, self.passed, self.run = profile, passed or {}, run
         self.reasons: dict[object, str] = {}
-        """Those already put in words."""
+        self.verdicts: dict[Test, bool] = {}
+        """These two keep what was worked out for one search, for the next."""
         self.operators = profile.operators
         self.withdrawn = withdrawn = withdrawn or {}
         self.distrust: dict[str, str] = {}

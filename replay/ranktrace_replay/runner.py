@@ -24,6 +24,7 @@ from ranktrace_replay.live.engine import Code, LiveEngine, setup
 from ranktrace_replay.live.reach import Application
 from ranktrace_replay.live.reuse import ReusePlan, first_checks, further_checks
 from ranktrace_replay.live.verification import Findings
+from ranktrace_replay.offline.doubts import extremity
 from ranktrace_replay.offline.engine import replay_trace
 from ranktrace_replay.pipeline_profile import PASSES, Assumption, Test
 from ranktrace_replay.ray import RayReplay
@@ -204,20 +205,21 @@ class ReplayRunner:
         return tuple(withdrawal(assumption, how) for assumption, how in self._withdrawn.items())
 
     def _audit_sample(self, change: Change, size: int, ids: Sequence[str] | None) -> list[str]:
-        """First what puts each inference to the test, then other searches with an offline answer: only those can disagree."""
-        testing = defaultdict[Test, list[tuple[bytes, str]]](list)
-        counts = Counter[Test]()
+        """First the searches that put each inference to the test. Then others that have an offline answer."""
+        testing, counts = defaultdict[Test, list[tuple[int, bytes, str]]](list), Counter[Test]()
 
         def place(case: ReplayCase) -> tuple[bool, bytes, str]:
             trace, key = case.trace, stable_hash(case.id, "audit")
             answer = trace and replay_trace(trace, change, self.traces.facts_of(trace), case.learned, to_test=True)
             for test in answer.tests if answer else ():
-                counts[test] += 1
-                testing[test] = sorted([*testing[test], (key, case.id)])[:PASSES]
+                kind, extreme = extremity(test)
+                counts[kind] += 1
+                testing[kind] = sorted([*testing[kind], (-extreme, key, case.id)])[: PASSES if kind is test else 1]
             return not answer or answer.outcome is None, key, case.id
 
-        rest = [id for _, _, id in heapq.nsmallest(size, map(place, self.traces.cases(ids)))]
-        return list(dict.fromkeys([*(id for test, _ in counts.most_common() for _, id in testing[test]), *rest]))[:size]
+        rest = [id for *_, id in heapq.nsmallest(size, map(place, self.traces.cases(ids)))]
+        first = [id for test, _ in counts.most_common() for *_, id in testing[test]]
+        return list(dict.fromkeys([*first, *rest]))[:size]
 
     def audit(self, change: Change, size: int, ids: Sequence[str] | None) -> Audit:
         """Run a sample live with nothing reused. What that contradicts is withdrawn before any answer is given."""

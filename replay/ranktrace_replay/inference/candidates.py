@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby, permutations, product
+from itertools import groupby, islice, permutations, product
 from typing import Any
 
 import numpy as np
@@ -59,11 +59,14 @@ _CONSTANTS = (60, 0, 1, 2, 5, 10, 20, 30, 40, 50, 100)
 _TIES = ("first_seen", "id", "id_descending", "numeric_id", "any")
 _UNKNOWN = description.UNKNOWN_NUMBER
 _DIVERSIFIES = re.compile("mmr|marginal|diversi", re.IGNORECASE)
-_MOST = 6
+_LENGTH = " length"
+_MOST, _MOST_CHOICES = 6, 16
+_MOST_TRIED = 2_000
 _ENOUGH = 3
 """Calls that must agree on a pattern that one call always has."""
 
 Stages = tuple[Rule, ...]
+Lanes = tuple[int, ...] | None
 
 
 def reads_of(traits: description.Traits | None, by_score: bool, by_position: bool) -> frozenset[str]:
@@ -103,6 +106,8 @@ class Candidates:
         self._fullest = max(by_length, key=lambda example: all(lane and lane.ids for lane in example.call.received))
         altered = [each for each in by_length if each.output.ids != _whole(each).ids]
         self._probes = [self._fullest, *altered[:1], *altered[-1:]]
+        self._lists: dict[tuple[object, ...], Sequence[Ranking] | None] = {}
+        self._resolved: dict[tuple[int, Rule], Rule] = {}
         self._longest = len(by_length[0].output.ids)
         values = self._fullest.arguments
         self._names = [name for name in values if all(name in example.arguments for example in sample)]
@@ -111,7 +116,9 @@ class Candidates:
     def best(self) -> list[Explanation]:
         if self._kind == "retrieve":
             return self._best(self._searches())
-        found = self._best(self._computable())
+        found = self._best(self._computable(fusions=self._kind == "fuse"))
+        if not found and self._kind != "fuse" and (self._traits is None or "sorts" in self._marks):
+            found = self._best(self._computable(fusions=True))
         if found and not self._does_more(found[0]):
             return found
         return next(filter(None, map(self._best, self._from_record())), [])
@@ -144,7 +151,11 @@ class Candidates:
         return explanation
 
     def _best(self, candidates: Iterable[Explanation]) -> list[Explanation]:
-        probed = {each.key: each for candidate in candidates if (each := self._fit(candidate, self._probes))}
+        probed = {
+            each.key: each
+            for candidate in islice(candidates, _MOST_TRIED)
+            if (each := self._fit(candidate, self._probes))
+        }
         for _, group in groupby(sorted(probed.values(), key=self._cost), self._cost):
             if found := list(filter(None, map(self._fit, group))):
                 return _with_ties_merged(found)[:_MOST]
@@ -167,7 +178,14 @@ class Candidates:
         strange = self._traits is not None and type(constant) in (int, float) and constant not in code.numbers
         # Other code often keeps scores that the explanation would not, but a fusion's own scores tell what it is.
         added += 0.75 * unscored
-        return unscored and self._kind == "fuse", missed, added, len(uses) - len(set(uses)), -len(explanation.arguments), strange
+        return (
+            unscored and self._kind == "fuse",
+            missed,
+            added,
+            len(uses) - len(set(uses)),
+            -len(explanation.arguments),
+            strange,
+        )
 
     def _novelty(self, stage: Rule) -> float:
         """How much it adds to what the code was seen to do."""
@@ -227,7 +245,7 @@ class Candidates:
         cuts = any(len(each.output.ids) == self._longest < len(_whole(each).ids) for each in self._sample)
         return list(dict.fromkeys([*self._cuts, None, *map(arg, whole), *[self._longest] * cuts]))
 
-    def _heads(self, lanes: tuple[int, ...] | None) -> list[TopK | None]:
+    def _heads(self, lanes: Lanes) -> list[TopK | None]:
         found = list(self._cuts)
         if self._traits is None or _UNKNOWN in self._code.cuts:
             # The deepest place from which anything was ever returned.
@@ -242,16 +260,16 @@ class Candidates:
                 found.append(max(_common_start(lane.ids, each.output.ids) for each, lane in first))
         return [None, *(TopK(limit) for limit in dict.fromkeys(found) if limit)]
 
-    def _lanes(self, *, parents: bool) -> list[tuple[int, ...] | None]:
+    def _lanes(self, *, parents: bool) -> list[Lanes]:
         """The choices of inputs that hold all that was returned. The fewest and latest come last."""
         count = len(self._fullest.call.received)
-        choices: list[tuple[int, ...] | None] = [None]
+        choices: list[Lanes] = [None]
         if count > 1 and all(len(example.call.received) == count for example in self._sample):
             most = 3 if self._kind == GLUE and count <= 4 else 2 if self._kind == GLUE or count == 2 else 1
             choices += [each for size in range(min(most, count), 0, -1) for each in permutations(range(count), size)]
         choices = [each for each in choices if each != tuple(range(count))]
 
-        def holds(lanes: tuple[int, ...] | None) -> bool:
+        def holds(lanes: Lanes) -> bool:
             return all(set(_whole(example, lanes).ids).issuperset(example.output.ids) for example in self._sample)
 
         return choices if parents else list(filter(holds, choices))
@@ -278,7 +296,7 @@ class Candidates:
         sides = [(Threshold(b, inclusive=above), Threshold(None, b, inclusive=not above)) for b, above in bounds]
         return [(), *((rule,) for pair in sides for rule in pair)]
 
-    def _limited(self, stages: Stages, lanes: tuple[int, ...] | None, head: TopK | None) -> Iterator[Explanation]:
+    def _limited(self, stages: Stages, lanes: Lanes, head: TopK | None) -> Iterator[Explanation]:
         if not stages or "limit" not in rules.parameters(stages[-1]):
             stages += (TopK(None),)
         for limit in self._limits:
@@ -294,20 +312,23 @@ class Candidates:
                 drops = sum(reached) < len(reached) / 2 and self._marks & {"filters", "accumulates", "dedupes"}
                 yield Explanation((PostFiltered(arg(name)) if drops else Prefix(arg(name)),))
 
-    def _computable(self) -> Iterator[Explanation]:
+    def _computable(self, *, fusions: bool) -> Iterator[Explanation]:
         holding = self._lanes(parents=False)
-        for lanes in holding or self._lanes(parents=True):
+        # Of code that was not read, the latest lists are the likeliest lanes.
+        choices = holding or self._lanes(parents=True)
+        for lanes in dict.fromkeys([choices[0], *choices[-_MOST_CHOICES:]]):
             many = len(self._fullest.call.received if lanes is None else lanes) > 1
             starts: list[Stages] = [(), *[(Interleave(),)] * many]
             if not holding:
                 starts = [(Parents(separator=each),) for each in self._separators]
             for head in self._heads(lanes):
-                for start, threshold, middle in product(starts, self._thresholds(), self._middles()):
+                for start, threshold, middle in product(starts, self._thresholds(), self._middles):
                     if self._begins_right(stages := (*start, *threshold, *middle), lanes, head):
                         yield from self._limited(stages, lanes, head)
-                if holding and (many or self._kind == "fuse"):
+                if fusions and holding and (self._kind == "fuse" or (many and lanes in (None, *holding[-2:]))):
                     yield from self._fusions(lanes, head)
 
+    @cached_property
     def _middles(self) -> list[Stages]:
         sorts: list[Stages] = [(), (Sort(),), (Sort(ascending=True),)]
         found = [each for sort in sorts for each in (sort, (*sort, Dedupe()), (Dedupe(), *sort), (Latest(), *sort))]
@@ -318,33 +339,57 @@ class Candidates:
             found += [(*sort, PerParent(cap, separator=separator)) for sort, cap, separator in caps]
         return list(dict.fromkeys(found))
 
-    def _begins_right(self, stages: Stages, lanes: tuple[int, ...] | None, head: TopK | None) -> bool:
-        """Whether some limit could make it fit."""
-        explanation = Explanation((*stages, TopK(None)), lanes, head)
-        try:
-            made = ((_whole(each._replace(call=explanation.last_call(each)[1])), each.output) for each in self._probes)
-            return all(whole.ids[: len(output.ids)] == output.ids for whole, output in made)
-        except ValueError:
-            return False
+    def _made(self, probe: int, stages: Stages, lanes: Lanes, head: TopK | None) -> Sequence[Ranking] | None:
+        """What computable stages make of one probe. Many candidates begin alike."""
+        if (key := (probe, stages, lanes, head)) not in self._lists:
+            example, self._lists[key] = self._probes[probe], None
+            with contextlib.suppress(ValueError):
+                if not stages:
+                    self._lists[key] = rules.lanes_of(Explanation((TopK(None),), lanes, head).last_call(example)[1])
+                elif (given := self._made(probe, stages[:-1], lanes, head)) is not None:
+                    if (probe, stages[-1]) not in self._resolved:
+                        self._resolved[probe, stages[-1]] = rules.resolve(stages[-1], example.arguments).among(
+                            example.parents
+                        )
+                    self._lists[key] = [self._resolved[probe, stages[-1]].apply(given)]
+        return self._lists[key]
 
-    def _fusions(self, lanes: tuple[int, ...] | None, head: TopK | None) -> Iterator[Explanation]:
-        constants: dict[Any, FusionRule] = {
-            (n, first): RRF(constant=arg(n), first_rank=first) for n in self._numbers for first in (1, 0)
-        }
+    def _begins_right(self, stages: Stages, lanes: Lanes, head: TopK | None) -> bool:
+        """Whether some limit could make it fit."""
+        for probe, example in enumerate(self._probes):
+            made, output = self._made(probe, stages, lanes, head), example.output.ids
+            if made is None or rules.joined(made).ids[: len(output)] != output:
+                return False
+        return True
+
+    def _fusions(self, lanes: Lanes, head: TopK | None) -> Iterator[Explanation]:
+        found = []
+        for shape in self._shapes:
+            for weights in dict.fromkeys((None, *self._weights(Explanation((shape,), lanes, head)))):
+                loose = Explanation((replace(shape, weights=weights, ties="any", limit=arg(_LENGTH)),), lanes, head)  # type: ignore[call-arg]
+                if fitting := self._fit(loose, self._sized):
+                    found.append(fitting)
+        for fitting in sorted(found, key=self._cost)[:_MOST]:
+            for ties, threshold in product(_TIES, self._thresholds() if self._floors else [()]):
+                yield from self._limited((replace(fitting.main, ties=ties, limit=None), *threshold), lanes, head)  # type: ignore[call-arg]
+
+    @cached_property
+    def _sized(self) -> list[Example]:
+        """A few, each with the length of its output as one more argument."""
+        chosen = [*self._probes, *self._sample[:_MOST]]
+        return [each._replace(arguments={**each.arguments, _LENGTH: len(each.output.ids)}) for each in chosen]
+
+    @cached_property
+    def _shapes(self) -> list[FusionRule]:
+        by_rank: dict[Any, FusionRule] = {}
+        for name, first in product(self._numbers, (1, 0)):
+            by_rank[name, first] = RRF(constant=arg(name), first_rank=first)
         for constant, first in product((*self._code.numbers, *_CONSTANTS), (1, 0)):
             if isinstance(constant, int | float) and constant + first > 0:
-                constants.setdefault(constant + first, RRF(constant=constant, first_rank=first))
-        shapes = [*constants.values(), *(Blend(normalize="minmax", flat=flat) for flat in (0.0, 0.5))]
-        shapes += [
-            Weighted(normalize=how, combine=by) for by in ("sum", "max") for how in (None, "minmax", "max", "zscore")
-        ]  # type: ignore[arg-type]
-        length = len(self._fullest.output.ids)
-        for shape in shapes:
-            for weights in (None, *self._weights(Explanation((shape,), lanes, head))):
-                rule: Any = replace(shape, weights=weights)  # type: ignore[call-arg]
-                if Explanation((replace(rule, ties="any", limit=length),), lanes, head).fitted(self._fullest):
-                    for ties, threshold in product(_TIES, self._thresholds() if self._floors else [()]):
-                        yield from self._limited((replace(rule, ties=ties), *threshold), lanes, head)
+                by_rank.setdefault(constant + first, RRF(constant=constant, first_rank=first))
+        methods: Iterable[Any] = product((None, "minmax", "max", "zscore"), ("sum", "max"))
+        by_score = [Weighted(normalize=normalize, combine=combine) for normalize, combine in methods]
+        return [*by_rank.values(), *by_score, *(Blend(normalize="minmax", flat=flat) for flat in (0.0, 0.5))]
 
     def _weights(self, unweighted: Explanation) -> Iterator[Any]:
         example = self._fullest
@@ -388,7 +433,7 @@ class Candidates:
                 for each in self._limited((*threshold, *sort, *distinct, rule), lanes, head)
             )
 
-    def _scorers(self, lanes: tuple[int, ...] | None) -> Iterator[tuple[list[Rule], frozenset[str]]]:
+    def _scorers(self, lanes: Lanes) -> Iterator[tuple[list[Rule], frozenset[str]]]:
         reads = reads_of(self._traits and replace(self._traits, thresholds=()), False, False)
         if "position" in reads or "greedy" in self._marks or (self._kind == "fuse" and "reads_score" in self._marks):
             return
@@ -404,7 +449,7 @@ class Candidates:
             scorers: list[Rule] = [Scorer(floor=floor) for floor in floors]
             yield [*scorers, *(kind(ascending=up) for kind in (Pointwise, Scorer) for up in (False, True))], reads
 
-    def _boosts(self, lanes: tuple[int, ...] | None, mode: str) -> bool:
+    def _boosts(self, lanes: Lanes, mode: str) -> bool:
         """Whether the same amounts recur, though the scores that they were applied to differ."""
         amounts: dict[str, set[float]] = {}
         for example in self._sample:
@@ -426,7 +471,7 @@ class Candidates:
             return False
         return any(all(math.isclose(total(each), 1, rel_tol=1e-5) for each in lists) for total in (sum, max))  # type: ignore[arg-type]
 
-    def _is_positional(self, lanes: tuple[int, ...] | None) -> bool:
+    def _is_positional(self, lanes: Lanes) -> bool:
         if any(len(set(ids := _whole(each, lanes).ids)) < len(ids) for each in self._sample):
             return False
         lengths = [
@@ -439,9 +484,9 @@ class Candidates:
             and len({str(each.output.ids) for each in self._sample}) > _ENOUGH
         )
 
-    def _selectors(self, lanes: tuple[int, ...] | None) -> Iterator[tuple[list[Rule], frozenset[str]]]:
+    def _selectors(self, lanes: Lanes) -> Iterator[tuple[list[Rule], frozenset[str]]]:
         marks, none = self._marks, frozenset[str]()
-        if "greedy" in marks:
+        if "greedy" in marks or (self._kind == "fuse" and marks & {"sorts", "opaque"}):
             return
         plain_code = self._traits and replace(self._traits, thresholds=())
         reads = reads_of(plain_code, False, False)
@@ -465,14 +510,14 @@ class Candidates:
         if not reads and "accumulates" not in marks and (self._kind == "rerank" or "sorts" in marks):
             yield [Order()], none
 
-    def _verdicts_recur(self, lanes: tuple[int, ...] | None) -> bool:
+    def _verdicts_recur(self, lanes: Lanes) -> bool:
         """Whether each document gets one verdict in all searches, as under a filter by its metadata."""
         kept = {id for example in self._sample for id in example.output.ids}
         dropped = [id for each in self._sample for id in set(_whole(each, lanes).ids).difference(each.output.ids)]
         return kept.isdisjoint(dropped) and (not dropped or len(dropped) - len(set(dropped)) >= _ENOUGH)
 
 
-def _whole(example: Example, lanes: tuple[int, ...] | None = None) -> Ranking:
+def _whole(example: Example, lanes: Lanes = None) -> Ranking:
     given = rules.lanes_of(example.call)
     return rules.joined(given if lanes is None else [given[at] for at in lanes])
 

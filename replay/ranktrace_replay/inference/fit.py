@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 
 from ranktrace.internal import description
 from ranktrace_replay.inference.candidates import Candidates, may_cut
@@ -49,6 +50,15 @@ class Fit:
         if self._counterexamples is None and self.sample:
             candidates, self._counterexamples = self._candidates(), 0
             self.explanations, self.subsets = candidates.best(), candidates.subsets()
+
+    def subset(self, changed: Collection[str]) -> list[Explanation]:
+        """The one that claims most, if any fits. An argument that it does not explain may be a limit, or a filter."""
+        for each in self.subsets:
+            if each.arguments.issuperset(changed):
+                return [each]
+            if each.arguments or each.main.max_length is None:
+                return [replace(each, stages=(*each.stages[:-1], replace(each.main, full=False, greedy=False)))]  # type: ignore[call-arg]
+        return []
 
     def _candidates(self) -> Candidates:
         return Candidates(self.sample, self.name, self.kind, self.traits)

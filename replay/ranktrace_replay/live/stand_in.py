@@ -13,7 +13,8 @@ from ranktrace_replay.change import fusion_rule
 from ranktrace_replay.live.memo import Undo, copied
 from ranktrace_replay.live.reach import Application
 from ranktrace_replay.live.result_shape import Given, Pattern, ShapeError, emptied, is_flat, rebuilt
-from ranktrace_replay.pipeline_profile import ROOT, WITHOUT_IDS, Facts, Removal
+from ranktrace_replay.dataflow import ROOT
+from ranktrace_replay.pipeline_profile import WITHOUT_IDS, Facts, Removal
 
 
 class Sample(NamedTuple):

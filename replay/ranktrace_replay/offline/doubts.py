@@ -10,6 +10,9 @@ from ranktrace_replay.change import Change
 from ranktrace_replay.partial_ranking import Value, longest, shortest
 from ranktrace_replay.pipeline_profile import PASSES, Assumption, Facts, Test
 
+UP_TO, DOWN_TO = "up to ", "down to "
+"""These ways end in a length. One search passes them, for every length that is less extreme."""
+
 
 class Move(NamedTuple):
     """A list that the change alters."""
@@ -30,9 +33,9 @@ def ways(move: Move) -> Iterator[str]:
     """A test in one of these ways says nothing of the others."""
     old, new, (least, most) = move
     if shortest(new) < least:
-        yield "shorter" if shortest(new) else "empty"
+        yield from ("shorter" if shortest(new) else "empty", f"{DOWN_TO}{shortest(new)}")
     if longest(new) > most:
-        yield "longer"
+        yield from ("longer", f"{UP_TO}{longest(new)}")
     if not isinstance(new, Ranking):
         yield from ("order", "scores", "company")
         return
@@ -61,5 +64,20 @@ def whole_test(change: Change) -> Test:
     return Test(0, Assumption("outcome"), " ".join(change.flags))
 
 
+def extremity(test: Test) -> tuple[Test, int]:
+    """The test less its length, and a number that grows as the length gets more extreme. 0 if it has no length."""
+    for start, sign in ((UP_TO, 1), (DOWN_TO, -1)):
+        if test.way.startswith(start):
+            return test._replace(way=start), sign * int(test.way.removeprefix(start))
+    return test, 0
+
+
 def is_passed(test: Test, facts: Facts) -> bool:
-    return len(facts.passed.get(test, ())) >= min(PASSES, facts.profile.size) and is_testable(test.assumption)
+    if (found := facts.verdicts.get(test)) is None:
+        kind, needed = extremity(test)
+        if kind is test:
+            found = len(facts.passed.get(test, ())) >= min(PASSES, facts.profile.size)
+        else:
+            found = any(each == kind and reached >= needed for each, reached in map(extremity, facts.passed))
+        found = facts.verdicts[test] = found and is_testable(test.assumption)
+    return found

@@ -558,12 +558,7 @@ class _OfflineReplay:
         found = [each for each in standing if _covers(each, fit, settings, moved)]
         is_subset = not found
         if is_subset and (standing or not fit.explanations):
-            found = [
-                each
-                for each in fit.subsets
-                if each.stages[-1].max_length is None or not settings.arguments or each.arguments
-            ][:1]
-            found = list(self.facts.standing(fit, found))
+            found = list(self.facts.standing(fit, fit.subset(settings.arguments)))
         if not found or (is_subset and settings.parameters):
             refuted = [
                 how for (kind, of, _), how in self.facts.withdrawn.items() if (kind, of) == ("explanation", fit.name)

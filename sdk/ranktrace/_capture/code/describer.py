@@ -67,7 +67,11 @@ def _describe(subject: Subject, trace: Trace) -> Description:
         except (UnreadableCodeError, RecursionError):
             continue
         finally:
-            owners, functions, checksums = reader.owners | owners, functions | reader.functions, checksums | reader.checksums
+            owners, functions, checksums = (
+                reader.owners | owners,
+                functions | reader.functions,
+                checksums | reader.checksums,
+            )
         # A call that the reader did not foresee was made by code that it did not see.
         free = FRAMEWORK in {callee.operator for callee in body.callees}
         others = [each for each, count in made.items() if count > reader.most.get(each, 0)]
@@ -78,7 +82,9 @@ def _describe(subject: Subject, trace: Trace) -> Description:
         if call.operator not in found and call.kind not in TEXT_KINDS:
             found[call.operator] = _traits(call, origins[call.operator], functions, package)
     checksums.update(each.checksum for function in functions.values() if function for each in function.walk())
-    return Description(sum(checksums) % 2**32, tuple(bodies), tuple((name, each) for name, each in sorted(found.items()) if each))
+    return Description(
+        sum(checksums) % 2**32, tuple(bodies), tuple((name, each) for name, each in sorted(found.items()) if each)
+    )
 
 
 def _calls(trace: Trace) -> dict[str, Counter[str]]:
@@ -93,7 +99,9 @@ def _calls(trace: Trace) -> dict[str, Counter[str]]:
     return calls
 
 
-def _body(reader: Reader, name: str, origin: Origin, owner: Value | None, components: Mapping[int, bool] | None) -> Body:
+def _body(
+    reader: Reader, name: str, origin: Origin, owner: Value | None, components: Mapping[int, bool] | None
+) -> Body:
     if origin is STOCK_COMPONENT and all((components or {}).values()):
         return Body(name, (Callee(FRAMEWORK, ()),), Output(FRAMEWORK))
     if (function := origin.function and origin.function()) is not None:
@@ -104,7 +112,10 @@ def _body(reader: Reader, name: str, origin: Origin, owner: Value | None, compon
 
 
 def _traits(call: Call, origin: Origin, functions: dict[str, Function | None], package: str) -> Traits | None:
-    live, lists = origin.function and origin.function(), {edge.argument.partition("[")[0] for edge in call.wiring.inputs}
+    live, lists = (
+        origin.function and origin.function(),
+        {edge.argument.partition("[")[0] for edge in call.wiring.inputs},
+    )
     if type(live) is FunctionType and is_ours(live):
         return _of_ready(live, call.operator, functions, package)
     if call.operator not in functions and live is not None:

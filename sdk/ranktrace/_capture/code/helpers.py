@@ -26,8 +26,12 @@ class Function:
     """For each call that was followed: the function, and what each of its parameters is given."""
 
     def __post_init__(self) -> None:
-        stored = (each for each in nodes_of(self.node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
-        self.locals = {each.id for each in stored} | {each.arg for each in nodes_of(self.node) if isinstance(each, ast.arg)}
+        stored = (
+            each for each in nodes_of(self.node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)
+        )
+        self.locals = {each.id for each in stored} | {
+            each.arg for each in nodes_of(self.node) if isinstance(each, ast.arg)
+        }
 
     def value_of(self, node: ast.expr) -> Value:
         if isinstance(node, ast.Attribute):
@@ -57,7 +61,9 @@ def function_of(value: Value, owner: Value | None, package: str) -> Function | N
     callee, bound = innermost(value)
     if type(callee) is not FunctionType or is_ours(callee):
         return None
-    return _followed(_read(callee.__code__, globals_of(callee.__globals__, callee), callee.__globals__, bound, owner), package)
+    return _followed(
+        _read(callee.__code__, globals_of(callee.__globals__, callee), callee.__globals__, bound, owner), package
+    )
 
 
 def function_with(code: CodeType, namespace: Mapping[str, Any], package: str) -> Function | None:
@@ -66,7 +72,11 @@ def function_with(code: CodeType, namespace: Mapping[str, Any], package: str) ->
 
 
 def _read(
-    code: CodeType, lookup: Callable[[str], Value], namespace: Mapping[str, Any], bound: tuple[Value, ...], owner: Value | None
+    code: CodeType,
+    lookup: Callable[[str], Value],
+    namespace: Mapping[str, Any],
+    bound: tuple[Value, ...],
+    owner: Value | None,
 ) -> Function | None:
     if (source := source_of(code, code.co_filename)) is None or not isinstance(source.node, Definition):
         return None
@@ -88,7 +98,9 @@ def _followed(root: Function | None, package: str) -> Function | None:
                 continue
             given = dict(zip(parameters(helper.node)[len(bound) :], call.args, strict=False))
             given |= {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
-            given |= {"self": call.func.value} if isinstance(call.func, ast.Attribute) and "self" in helper.known else {}
+            given |= (
+                {"self": call.func.value} if isinstance(call.func, ast.Attribute) and "self" in helper.known else {}
+            )
             helper.known = {name: function.value_of(each) for name, each in given.items()} | {**helper.known}
             function.helpers[call], count = (helper, given), count + 1
             waiting.append((helper, depth + 1))

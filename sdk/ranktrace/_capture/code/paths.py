@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ranktrace._capture.code.values import UNKNOWN, Scope, Value, may_be, merged, step, swapped
-from ranktrace._description import Traits
+from ranktrace._description import Step, Traits
 
 
 class Path(NamedTuple):
@@ -51,9 +51,11 @@ class Variables:
         """`old` is changed in place, under whatever names it has."""
         if old is UNKNOWN:
             return
+        # What was taken out of a container, or came from code that was not read, may be any list that went in.
+        held = old.sources if isinstance(old, Step) and (old.traits.keeps_list or "opaque" in old.traits.marks) else ()
         for scope in self.stack:
             for name, value in scope.names.items():
-                if elsewhere and may_be(value, old):
+                if elsewhere and (may_be(value, old) or value in held):
                     scope.names[name] = step([value, new], Traits(), where)
                 else:
                     scope.names[name] = swapped(value, old, new)

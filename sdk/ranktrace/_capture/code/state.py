@@ -76,7 +76,9 @@ def holder_of(target: ast.AST) -> ast.AST:
     return target
 
 
-def _targets(node: ast.AST, tested: frozenset[str] = frozenset(), looping: bool = False) -> Iterator[tuple[ast.AST, bool, bool]]:
+def _targets(
+    node: ast.AST, tested: frozenset[str] = frozenset(), looping: bool = False
+) -> Iterator[tuple[ast.AST, bool, bool]]:
     """Each place that is written; whether an object changes, and not just a name; and whether it only fills a cache."""
     if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del) and not isinstance(node, ast.Tuple | ast.List):
         yield node, not isinstance(node, ast.Name), not looping and state_name(holder_of(node)) in tested

@@ -41,7 +41,12 @@ _MOST_NUMBERS, _LARGEST = 8, 1000
 
 
 def of_operator(
-    function: Function, lists: Iterable[str], items: Iterable[str], constants: Mapping[str, Constant], *, deep: bool = True
+    function: Function,
+    lists: Iterable[str],
+    items: Iterable[str],
+    constants: Mapping[str, Constant],
+    *,
+    deep: bool = True,
 ) -> Traits:
     """`lists` and `items` are its arguments that are candidates, or just one. `constants` says what the others are."""
 
@@ -52,7 +57,9 @@ def of_operator(
         return UNKNOWN_NUMBER if number is None else number
 
     inner = {getattr(each, "name", None) for each in nodes_of(function.node)}
-    survey = _Survey(function.node, constant_of, lambda call: call in function.helpers or called_name(call) in inner, lists, items)
+    survey = _Survey(
+        function.node, constant_of, lambda call: call in function.helpers or called_name(call) in inner, lists, items
+    )
     found = survey.traits()
     for helper, given in function.helpers.values() if deep else ():
         own = [name for name, each in given.items() if survey.is_given(each)]
@@ -159,9 +166,7 @@ class _Survey:
             self._look_at(node)
         if any(map(self._reads_score, self._used(self._tree))):
             self._marks.add("reads_score")
-        if any(
-            isinstance(how, _ORDERINGS) for node in nodes for how in getattr(node, "ops", ())
-        ):
+        if any(isinstance(how, _ORDERINGS) for node in nodes for how in getattr(node, "ops", ())):
             self._marks.add("compares")
         # What a score is computed with, such as a weight or a constant.
         operands = [side for node in nodes if isinstance(node, ast.BinOp) for side in (node.left, node.right)]
