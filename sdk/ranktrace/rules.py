@@ -16,7 +16,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from operator import itemgetter
 from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
@@ -475,7 +475,12 @@ _TYPES: dict[str, type[Rule]] = {name: globals()[name] for name in __all__ if na
 
 
 def parameters(rule: Rule) -> dict[str, Any]:
-    return {each.name: getattr(rule, each.name) for each in fields(rule)}
+    return {name: getattr(rule, name) for name in _parameter_names(type(rule))}  # type: ignore[arg-type]
+
+
+@cache
+def _parameter_names(kind: type[Rule]) -> tuple[str, ...]:
+    return tuple(each.name for each in fields(kind))
 
 
 def arguments_of(rule: Rule) -> dict[str, str]:
@@ -502,6 +507,8 @@ def resolve(rule: Rule, arguments: Mapping[str, Any]) -> Rule:
         given = arguments[value.name]
         return 1 - given if value.complement and _is_number(given) else given
 
+    if not argument_names(rule):
+        return rule
     try:
         return replace(rule, **{name: filled(value) for name, value in parameters(rule).items()})
     except KeyError as error:

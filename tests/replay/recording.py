@@ -47,12 +47,12 @@ class Recording:
         with Session() as session:
             self._traces = {query: target.record(session, Query(query, query)) for query in queries}
         self._queries = {trace.id: query for query, trace in self._traces.items()}
-        self._store = _MemoryStore(list(self._traces.values()))
+        self._source = TraceSource(Selection(), _MemoryStore(list(self._traces.values())))
         self.rankings = {query: trace.ranking.ids if trace.ranking else None for query, trace in self._traces.items()}
         self._calls = {call.name for trace in self._traces.values() for call in trace.calls}
 
     def _runner(self, **options):
-        return ReplayRunner(TraceSource(Selection(), self._store), ReplayOptions(code=self._code, **options))
+        return ReplayRunner(self._source, ReplayOptions(code=self._code, **options))
 
     def has_operators(self, edit):
         return Change.of(*edit).operators <= self._calls
@@ -71,7 +71,7 @@ class Recording:
 
     def discredited(self):
         """The operators whose rule a live run is said to have contradicted."""
-        facts = TraceSource(Selection(), self._store).facts.values()
+        facts = self._source.facts.values()
         return {assumption[1] for each in facts for assumption in each.withdrawn if assumption[0] == "rule"}
 
 

@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby, islice, permutations, product
+from itertools import chain, compress, groupby, islice, permutations, product
 from typing import Any
 
 import numpy as np
@@ -116,9 +116,12 @@ class Candidates:
     def best(self) -> list[Explanation]:
         if self._kind == "retrieve":
             return self._best(self._searches())
-        found = self._best(self._computable(fusions=self._kind == "fuse"))
+        # What the code was seen to do is tried first, since nothing that adds to it could be better.
+        suggested = self._computable(novel=False)
+        found = self._best(chain(self._fusions(), suggested) if self._kind == "fuse" else suggested)
+        found = found or self._best(self._computable(novel=True))
         if not found and self._kind != "fuse" and (self._traits is None or "sorts" in self._marks):
-            found = self._best(self._computable(fusions=True))
+            found = self._best(self._fusions())
         if found and not self._does_more(found[0]):
             return found
         return next(filter(None, map(self._best, self._from_record())), [])
@@ -190,7 +193,7 @@ class Candidates:
     def _novelty(self, stage: Rule) -> float:
         """How much it adds to what the code was seen to do."""
         if isinstance(stage, FusionRule):
-            fitted = stage.weights is not None and not rules.argument_names(replace(stage, limit=None))
+            fitted = isinstance(stage.weights, tuple) and all(isinstance(each, int | float) for each in stage.weights)
             return (self._kind != "fuse") + (stage.ties == "any") + isinstance(stage, Blend) + 0.5 * fitted
         if isinstance(stage, Dedupe | Latest):
             return ("dedupes" not in self._marks and self._kind != "fuse") + 0.5 * isinstance(stage, Latest)
@@ -312,24 +315,23 @@ class Candidates:
                 drops = sum(reached) < len(reached) / 2 and self._marks & {"filters", "accumulates", "dedupes"}
                 yield Explanation((PostFiltered(arg(name)) if drops else Prefix(arg(name)),))
 
-    def _computable(self, *, fusions: bool) -> Iterator[Explanation]:
+    def _computable(self, *, novel: bool) -> Iterator[Explanation]:
         holding = self._lanes(parents=False)
-        # Of code that was not read, the latest lists are the likeliest lanes.
         choices = holding or self._lanes(parents=True)
+        # Of code that was not read, the latest lists are the likeliest lanes.
         for lanes in dict.fromkeys([choices[0], *choices[-_MOST_CHOICES:]]):
             many = len(self._fullest.call.received if lanes is None else lanes) > 1
             starts: list[Stages] = [(), *[(Interleave(),)] * many]
             if not holding:
                 starts = [(Parents(separator=each),) for each in self._separators]
-            for head in self._heads(lanes):
-                for start, threshold, middle in product(starts, self._thresholds(), self._middles):
-                    if self._begins_right(stages := (*start, *threshold, *middle), lanes, head):
-                        yield from self._limited(stages, lanes, head)
-                if fusions and holding and (self._kind == "fuse" or (many and lanes in (None, *holding[-2:]))):
-                    yield from self._fusions(lanes, head)
+            chains = [(*start, *each) for start in starts for each in self._selections]
+            chains = [stages for stages in chains if novel == any(self._novelty(stage) >= 1 for stage in stages)]
+            for head, stages in product(self._heads(lanes), chains):
+                if self._begins_right(stages, lanes, head):
+                    yield from self._limited(stages, lanes, head)
 
     @cached_property
-    def _middles(self) -> list[Stages]:
+    def _selections(self) -> list[Stages]:
         sorts: list[Stages] = [(), (Sort(),), (Sort(ascending=True),)]
         found = [each for sort in sorts for each in (sort, (*sort, Dedupe()), (Dedupe(), *sort), (Latest(), *sort))]
         found += [(Weighted(),), (Weighted(combine="max"),)]
@@ -337,7 +339,7 @@ class Candidates:
             whole = [arg(name) for name in self._numbers if type(self._fullest.arguments[name]) is int]
             caps = product(sorts[:2], (*whole, 1, 2, 3, 4, 5), self._separators)
             found += [(*sort, PerParent(cap, separator=separator)) for sort, cap, separator in caps]
-        return list(dict.fromkeys(found))
+        return [(*threshold, *each) for threshold in self._thresholds() for each in dict.fromkeys(found)]
 
     def _made(self, probe: int, stages: Stages, lanes: Lanes, head: TopK | None) -> Sequence[Ranking] | None:
         """What computable stages make of one probe. Many candidates begin alike."""
@@ -362,16 +364,17 @@ class Candidates:
                 return False
         return True
 
-    def _fusions(self, lanes: Lanes, head: TopK | None) -> Iterator[Explanation]:
-        found = []
-        for shape in self._shapes:
-            for weights in dict.fromkeys((None, *self._weights(Explanation((shape,), lanes, head)))):
-                loose = Explanation((replace(shape, weights=weights, ties="any", limit=arg(_LENGTH)),), lanes, head)  # type: ignore[call-arg]
-                if fitting := self._fit(loose, self._sized):
-                    found.append(fitting)
-        for fitting in sorted(found, key=self._cost)[:_MOST]:
+    def _fusions(self) -> Iterator[Explanation]:
+        holding, found = self._lanes(parents=False), []
+        for lanes in dict.fromkeys([*holding[:1], *[each for each in holding if each and each[1:]][-2:]]):
+            for head, shape in product(self._heads(lanes), self._shapes):
+                for weights in self._weights(shape, self._made(0, (), lanes, head) or ()):
+                    loose = replace(shape, weights=weights, ties="any", limit=arg(_LENGTH))  # type: ignore[call-arg]
+                    found += filter(None, [self._fit(Explanation((loose,), lanes, head), self._sized)])
+        for each in sorted(found, key=self._cost)[:_MOST]:
             for ties, threshold in product(_TIES, self._thresholds() if self._floors else [()]):
-                yield from self._limited((replace(fitting.main, ties=ties, limit=None), *threshold), lanes, head)  # type: ignore[call-arg]
+                rule = replace(each.main, ties=ties, limit=None)  # type: ignore[call-arg]
+                yield from self._limited((rule, *threshold), each.lanes, each.head)
 
     @cached_property
     def _sized(self) -> list[Example]:
@@ -391,29 +394,49 @@ class Candidates:
         by_score = [Weighted(normalize=normalize, combine=combine) for normalize, combine in methods]
         return [*by_rank.values(), *by_score, *(Blend(normalize="minmax", flat=flat) for flat in (0.0, 0.5))]
 
-    def _weights(self, unweighted: Explanation) -> Iterator[Any]:
-        example = self._fullest
-        count = len(unweighted.lanes or example.call.received)
-        yield from (arg(name) for name in self._names if isinstance(example.arguments[name], list))
-        small = [arg(name) for name in self._numbers if abs(example.arguments[name]) <= 10]
-        written = [each for each in self._code.numbers if isinstance(each, int | float) and 0 < each < 10]
-        if count == 2:
-            shares = [*small, *(each for each in written if each < 1)]
-            yield from (pair for each in shares for pair in ((each, 1 - each), (1 - each, each), (each, 1), (1, each)))
-        if count <= 3:
-            # Of arguments that are equal, the first goes with the first lane.
-            yield from {
-                tuple(example.arguments[w.name] for w in each): each for each in reversed([*permutations(small, count)])
-            }.values()
-            yield from permutations(written[:4], count) if not example.output.scores else ()
-        # A fused score is a weighted sum of what each lane would give alone, so the weights are a linear fit.
-        with contextlib.suppress(ValueError, np.linalg.LinAlgError):
-            rule, call = unweighted.last_call(example)
-            alone = [rule.totals([lane]) for lane in rules.lanes_of(call)]  # type: ignore[attr-defined]
-            table = np.array([[share.get(id, 0.0) for share in alone] for id in example.output.ids]).reshape(-1, count)
-            scores = np.array(rules.known_scores(example.output))
-            if np.isfinite(table).all() and np.isfinite(scores).all() and len(scores) > count:
-                yield tuple(float(f"{weight:.5g}") for weight in np.linalg.lstsq(table, scores, rcond=None)[0])
+    def _weights(self, shape: FusionRule, lanes: Sequence[Ranking]) -> list[Any]:
+        """Those that put the fullest output in its order, and of those the ones that give its scores, if any do."""
+        example, output = self._fullest, self._fullest.output
+        try:
+            rule = rules.resolve(shape, example.arguments)
+            alone = [rule.totals([lane]) for lane in lanes]  # type: ignore[attr-defined]
+            table = np.array([[share.get(id, math.nan) for share in alone] for id in output.ids], ndmin=2)
+        except ValueError:
+            return []
+        found = dict(self._given_weights(len(lanes)))
+        scores, shares = np.array(output.scores or [], dtype=float), np.nan_to_num(table)
+        if not table.size:
+            return [None]
+        if len(scores) > len(lanes) and np.isfinite(scores).all():
+            # A fused score is a weighted sum of what each lane would give alone, so the weights are a linear fit.
+            fitted = tuple(float(f"{weight:.5g}") for weight in np.linalg.lstsq(shares, scores, rcond=None)[0])
+            found[fitted] = fitted
+        with np.errstate(all="ignore"):
+            weighted = np.array(list(found.values()), dtype=float)[:, None, :] * table
+            is_sum = getattr(shape, "combine", "sum") == "sum"
+            totals = np.nansum(weighted, axis=2) if is_sum else np.fmax.reduce(weighted, axis=2)
+            ordered = (np.diff(totals) <= 1e-9 * np.abs(totals[:, 1:])).all(axis=1)
+            scored = ordered & np.isclose(totals, scores, rtol=1e-4).all(axis=1) if len(scores) else ordered
+        return list(compress(found, scored if scored.any() else ordered))
+
+    def _given_weights(self, count: int) -> Iterator[tuple[Any, Sequence[float]]]:
+        """Those that its arguments or its code suggest, each with its values in the fullest call."""
+        values = self._fullest.arguments
+        yield None, [1.0] * count
+        for name in self._names:
+            if isinstance(given := values[name], list) and len(given) == count and {*map(type, given)} <= {int, float}:
+                yield arg(name), given
+        small = [(arg(name), values[name]) for name in self._numbers if abs(values[name]) <= 10]
+        written = [(each, each) for each in self._code.numbers if isinstance(each, int | float) and 0 < each < 10][:4]
+        for share, value in [*small, *(each for each in written if each[1] < 1)] if count == 2 else ():
+            yield from (((share, 1 - share), (value, 1 - value)), ((1 - share, share), (1 - value, value)))
+            yield from (((share, 1), (value, 1)), ((1, share), (1, value)))
+        seen = set()
+        for chosen in (*permutations(small[:4], count), *permutations(written, count)):
+            weights, numbers = zip(*chosen, strict=True) if chosen else ((), ())
+            if numbers not in seen:  # Of arguments that are equal, the first goes with the first lane.
+                seen.add(numbers)
+                yield weights, numbers
 
     def _from_record(self) -> Iterator[Iterator[Explanation]]:
         """In the order in which to try them."""

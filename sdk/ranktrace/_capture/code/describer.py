@@ -20,7 +20,7 @@ from ranktrace._lineage import PIPELINE, TEXT_KINDS, Call, Trace
 
 _FRESH_SECONDS = 1.0
 """The application may change its settings, or its stages, while it runs."""
-_REMEMBERED = 256
+_REMEMBERED, _SHARE_OF_TIME = 256, 0.005
 
 
 class Describer:
@@ -32,16 +32,18 @@ class Describer:
         if subject is None or root is None:
             return trace
         origin, now = subject.origin, time.monotonic()
-        shape = [(call.name, call.wiring.parent) for call in trace.calls]
+        names = [*(call.name for call in trace.calls), ""]
+        shape = frozenset([(call.name, names[call.wiring.parent]) for call in trace.calls])
         owner = subject.owner and id(subject.owner())
-        key = (origin if origin.line is None else (origin.code, origin.line), owner, *shape)
+        key = (origin if origin.line is None else (origin.code, origin.line), owner, shape)
         expires, text = self._known.get(key, (now, None))
         if expires <= now:
             if len(self._known) >= _REMEMBERED:
                 self._known.clear()
             text = _text(subject, trace)
             # However many shapes of search there are, reading takes little of the process's time.
-            self._known[key] = now + max(_FRESH_SECONDS, 200 * (time.monotonic() - now)), text
+            rest = (time.monotonic() - now) * (len(self._known) + 1) / _SHARE_OF_TIME
+            self._known[key] = now + max(_FRESH_SECONDS, rest), text
         return trace._replace(subject=None, root=root._replace(wiring=root.wiring._replace(code=text)))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ranktrace._capture.code.values import UNKNOWN, Scope, Value, may_be, merged, step, swapped
-from ranktrace._description import Step, Traits
+from ranktrace._description import Flow, Given, Output, Traits
 
 
 class Path(NamedTuple):
@@ -21,6 +21,12 @@ class Variables:
         """The first holds state: attributes of `self`, and globals, by name."""
         self.called = frozenset[str]()
         """The operators that this path may have called."""
+        self._views: dict[int, Value] = {}
+
+    def view(self, value: Value) -> Value:
+        """Note that it was taken out of a container, or came from unread code, and so may be any list that went in."""
+        self._views[id(value)] = value
+        return value
 
     @property
     def state(self) -> dict[str, Value]:
@@ -51,11 +57,14 @@ class Variables:
         """`old` is changed in place, under whatever names it has."""
         if old is UNKNOWN:
             return
-        # What was taken out of a container, or came from code that was not read, may be any list that went in.
-        held = old.sources if isinstance(old, Step) and (old.traits.keeps_list or "opaque" in old.traits.marks) else ()
+        held = _results_in(old) if id(old) in self._views else set()
         for scope in self.stack:
             for name, value in scope.names.items():
-                if elsewhere and (may_be(value, old) or value in held):
+                if elsewhere and value is not old and (may_be(value, old) or held & _results_in(value)):
                     scope.names[name] = step([value, new], Traits(), where)
                 else:
                     scope.names[name] = swapped(value, old, new)
+
+
+def _results_in(value: Value) -> set[Flow]:
+    return {each for each in value.walk() if isinstance(each, Output | Given)} if isinstance(value, Flow) else set()

@@ -629,7 +629,8 @@ class Reader:
         if isinstance(owner, First) and not owner.score and names_score(key):
             return First(owner.source, score=True)
         # The hits of a response. Replay holds that against the record.
-        return copy.copy(owner) if isinstance(owner, Output) else step([owner], _PLAIN, self._where(node))
+        part = copy.copy(owner) if isinstance(owner, Output) else step([owner], _PLAIN, self._where(node))
+        return part if self._repeating and not isinstance(owner, Output) else self._variables.view(part)
 
     def _subscript(self, node: ast.Subscript) -> Value:
         owner, index, where = self._value(node.value), node.slice, self._where(node)
@@ -659,7 +660,7 @@ class Reader:
         if type(written) is int and isinstance(owner, Flow) and not isinstance(owner, Step):
             self._branches.append(Branch(owner, "index", max(written + 1, -written), (True,), where))
             return First(owner) if written == 0 else step([owner], _PLAIN, where)
-        return self._part(owner, written, node) if written is not None else step([owner], _PLAIN, where)
+        return self._part(owner if written is not None else step([owner], _PLAIN, where), written, node)
 
     def _comprehension(self, node: ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp) -> Value:
         where, found, keys, over, ordered = self._where(node), list[Value](), list[Value](), list[Value](), True
@@ -1001,12 +1002,12 @@ class Reader:
             return unordered(each for each in given if has_results(each))
         traits = self._traits(node)
         if name in HARMLESS or name in traits_of.UNDERSTOOD or is_record:
-            return step(given, traits, where)
+            return (self._variables.view if name in ("get", "getattr") else copy.copy)(step(given, traits, where))
         self._escape(given, node)
         for each in given:
             if isinstance(each, Flow) and has_results(each) and not isinstance(each, Step | Given):
                 self._variables.alter(each, step([each], _PLAIN, where), where)
-        return step(given, traits | _OPAQUE, where)
+        return self._variables.view(step(given, traits | _OPAQUE, where))
 
     def _escape(self, given: Sequence[Value], node: ast.AST) -> None:
         self._escapes += [(flow, self._where(node)) for flow in flows_in(*given) if not isinstance(flow, Length)]
