@@ -7,6 +7,7 @@ import pytest
 from ranktrace import rules
 from ranktrace.internal import Call, Ranking, Wiring
 from ranktrace_replay import rule_table
+from ranktrace_replay.inference import rules as inferred
 from ranktrace_replay.partial_ranking import PartialRanking, admits, filtered
 from ranktrace_replay.rule_table import TABLE, NeedsLiveError, ReplayedCall, RuleRow
 
@@ -20,11 +21,12 @@ def subclasses(kind):
 
 def test_every_rule_is_exported_and_has_a_row():
     built_in = {k for k in subclasses(rules.Rule) if k.__module__ == rules.__name__ and not inspect.isabstract(k)}
-    assert set(TABLE) == built_in
-    assert {kind.__name__ for kind in built_in} == set(rules.__all__) - {"Rule"}
+    only_inferred = {k for k in subclasses(rules.Rule) if k.__module__ == inferred.__name__}
+    assert set(TABLE) == (built_in | only_inferred) - {rules.ParentRule, inferred.InferredRule}
+    assert {kind.__name__ for kind in built_in} == set(rules.__all__) - {"Rule"} | {"ParentRule"}
 
 
-@pytest.mark.parametrize("kind", TABLE)
+@pytest.mark.parametrize("kind", [kind for kind in TABLE if kind.__name__ in rules.__all__])
 def test_every_parameter_has_a_domain(kind):
     assert {field.name for field in fields(kind)} <= kind.domains.keys()
 
@@ -42,7 +44,7 @@ def test_a_rule_with_no_row_is_not_taken_for_the_one_it_extends():
     with pytest.raises(ValueError, match="does not know"):
         rule_table.check(LastK(2), CALL)
     with pytest.raises(ValueError, match="does not know"):
-        rule_table.output(LastK(2), ReplayedCall(CALL, [HITS], True, ()))
+        rule_table.output(LastK(2), ReplayedCall(CALL, [HITS], rules.TopK(2)))
 
 
 def test_a_rule_of_a_newer_release_is_refused():
@@ -52,14 +54,17 @@ def test_a_rule_of_a_newer_release_is_refused():
 
 def test_a_row_with_no_transfer_answers_only_for_known_lists(monkeypatch):
     monkeypatch.setitem(TABLE, rules.TopK, RuleRow(rules.TopK.check, None))
-    assert rule_table.output(rules.TopK(1), ReplayedCall(CALL, [HITS], True, ())) == Ranking(["a"], [2.0])
+    assert rule_table.output(rules.TopK(1), ReplayedCall(CALL, [HITS], rules.TopK(2))) == Ranking(["a"], [2.0])
     with pytest.raises(NeedsLiveError):
-        rule_table.output(rules.TopK(1), ReplayedCall(CALL, [PartialRanking.of(HITS)], True, ()))
+        rule_table.output(rules.TopK(1), ReplayedCall(CALL, [PartialRanking.of(HITS)], rules.TopK(2)))
 
 
+PARENTS = dict(zip("abcde", "xxxyy", strict=True))
 EXAMPLES = [
     *(rules.TopK(2), rules.Dedupe(3), rules.Threshold(0.3), rules.Threshold(maximum=0.6)),
     *(rules.RRF(limit=3), rules.RRF(constant=1, weights=[2, 1]), rules.Weighted(limit=3, normalize="minmax")),
+    *(rules.PerParent(1).among(PARENTS), rules.PerParent(2, 2).among(PARENTS), inferred.Parents().among(PARENTS)),
+    *(inferred.Blend(normalize="minmax"), inferred.Latest(2), inferred.Sort(2), inferred.Sort(ascending=True)),
 ]
 
 
@@ -74,7 +79,7 @@ def disagreements(rule, transfer):
             filtered(PartialRanking.of(lane), [draw.choice([each, each, None]) for each in keep])
             for lane, keep in zip(lanes, kept, strict=True)
         ]
-        truth, answer = rule.apply(real).ids, transfer(rule, ReplayedCall(CALL, known, True, ()))
+        truth, answer = rule.apply(real).ids, transfer(rule, ReplayedCall(CALL, known, rules.TopK(2)))
         if not (answer.ids == truth if isinstance(answer, Ranking) else admits(answer, truth)):
             yield lanes
 

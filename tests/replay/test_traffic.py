@@ -11,6 +11,7 @@ from ranktrace_collector.store.local import LocalStore
 from ranktrace_evaluation import InputError
 from ranktrace_replay import Code, Traffic, attribute, replay, source
 from ranktrace_replay.effects import overlap_limits
+from ranktrace_replay.offline.engine import ReplayAnswer
 from ranktrace_replay.source import TraceSource, opened
 from tests.replay.toy import lane
 from tests.sdk.delivery_support import fresh_sdk  # noqa: F401
@@ -83,7 +84,8 @@ def changeable(query):
     ("last", "change", "labels", "passes"),
     [
         ("usual", {"set": {"careless.k": 5}}, {"exact": 31}, 1),
-        ("odd", {"set": {"careless.k": 5}}, {"not_replayable": 31}, 2),
+        # Two more look for the rule that it does follow.
+        ("odd", {"set": {"careless.k": 5}}, {"not_replayable": 31}, 4),
         ("rare", {"without": "top"}, {"exact": 31}, 2),
     ],
 )
@@ -96,7 +98,6 @@ def test_traces_are_read_once_unless_a_late_one_shows_something_new(last, change
     assert rt.flush()
     reads, traces = [], LocalStore.traces
     monkeypatch.setattr(source, "BATCH", 12)
-    monkeypatch.setattr("ranktrace_replay.rule_fitting.hints", lambda traces: ())
     monkeypatch.setattr(LocalStore, "traces", lambda *arguments: reads.append(1) or traces(*arguments))
     result = replay(SHOP, **change)
     assert (result.labels, len(result.queries), len(reads)) == (labels, 31, passes)
@@ -108,7 +109,7 @@ def test_rank_biased_overlap_follows_its_definition():
     old, new, p = list("abcde"), list("baxed"), 0.9
     agreement = [len({*old[:depth]} & {*new[:depth]}) / depth for depth in range(1, 6)]
     expected = (1 - p) / p * sum(a * p**depth for depth, a in enumerate(agreement, 1)) + agreement[-1] * p**5
-    assert overlap_limits(old, Ranking(new), 5) == pytest.approx((0.8, expected) * 2)
+    assert overlap_limits(old, ReplayAnswer("exact", Ranking(new)), 5) == pytest.approx((0.8, expected) * 2)
 
 
 def test_traces_that_expire_after_they_are_profiled_count_in_no_mean(monkeypatch):

@@ -74,7 +74,7 @@ def reads_of(traits: description.Traits | None, by_score: bool, by_position: boo
     marks = set(traits.marks) if traits else {"opaque"}
     if marks & {"opaque", "compares"} and (by_score or by_position):
         marks |= {"reads_score"} if by_score else set()
-        marks |= {"reads_rank"} if by_position else set()
+        marks |= {"reads_rank"} if by_position and not (traits and traits.thresholds) else set()
     score = "reads_score" in marks or bool(traits and traits.thresholds)
     position = marks & {"reads_rank", "greedy"} or (score and "aggregates" in marks)
     return frozenset(["score"] * score + ["position"] * bool(position))
@@ -303,7 +303,8 @@ class Candidates:
         if not stages or "limit" not in rules.parameters(stages[-1]):
             stages += (TopK(None),)
         for limit in self._limits:
-            yield Explanation((*stages[:-1], replace(stages[-1], limit=limit)), lanes, head)  # type: ignore[call-arg]
+            last: Stages = (replace(stages[-1], limit=limit),)  # type: ignore[call-arg]
+            yield Explanation(stages[:-1] if last == (TopK(None),) and stages[:-1] else stages[:-1] + last, lanes, head)
 
     # Candidates.
 
@@ -371,7 +372,8 @@ class Candidates:
                 for weights in self._weights(shape, self._made(0, (), lanes, head) or ()):
                     loose = replace(shape, weights=weights, ties="any", limit=arg(_LENGTH))  # type: ignore[call-arg]
                     found += filter(None, [self._fit(Explanation((loose,), lanes, head), self._sized)])
-        for each in sorted(found, key=self._cost)[:_MOST]:
+        # Which cuts it accounts for shows only once it has a limit.
+        for each in sorted(found, key=lambda each: (self._cost(each)[0], *self._cost(each)[2:]))[:_MOST]:
             for ties, threshold in product(_TIES, self._thresholds() if self._floors else [()]):
                 rule = replace(each.main, ties=ties, limit=None)  # type: ignore[call-arg]
                 yield from self._limited((rule, *threshold), each.lanes, each.head)
@@ -429,7 +431,8 @@ class Candidates:
         small = [(arg(name), values[name]) for name in self._numbers if abs(values[name]) <= 10]
         written = [(each, each) for each in self._code.numbers if isinstance(each, int | float) and 0 < each < 10][:4]
         for share, value in [*small, *(each for each in written if each[1] < 1)] if count == 2 else ():
-            yield from (((share, 1 - share), (value, 1 - value)), ((1 - share, share), (1 - value, value)))
+            rest = round(1 - value, 12) if share == value else 1 - share
+            yield from (((share, rest), (value, 1 - value)), ((rest, share), (1 - value, value)))
             yield from (((share, 1), (value, 1)), ((1, share), (1, value)))
         seen = set()
         for chosen in (*permutations(small[:4], count), *permutations(written, count)):
@@ -466,7 +469,7 @@ class Candidates:
             yield [Scorer(sorts=False)], reads
         for mode in ("multiply", "add"):
             if self._boosts(lanes, mode):
-                yield [Boost(mode=mode)], reads  # type: ignore[arg-type]
+                yield [Boost(mode=mode)], frozenset()  # type: ignore[arg-type]
         floors = [floor for floor, _ in self._floors]
         if not self._hidden_floor:
             scorers: list[Rule] = [Scorer(floor=floor) for floor in floors]

@@ -374,7 +374,7 @@ def chunks_to_documents(operator):
     return search
 
 
-@application(["hybrid.k=4", "bm25", "near"], ["dense.k=5"])
+@application(["hybrid.k=4", "near"], ["dense.k=5", "bm25"])
 def an_operator_around_others(operator):
     bm25, dense = lanes(operator)
 

@@ -39,15 +39,15 @@ def by_constant(a, b, k=60):
 
 
 CASES = [
-    ("fuse", best, 'Weighted(combine="max")'),
+    ("fuse", best, None),
     ("fuse", by_constant, 'RRF(constant=rt.arg("k"))'),
     ("fuse", lambda a, b, seed=99: by_constant(a, b), "RRF(constant=60)"),
-    ("fuse", lambda a, b, k=20: by_constant(a, b, k)[:20], "RRF(constant=20, limit=20)"),
-    ("rerank", lambda a, n=4: [(d, s / 2) for d, s in a[:n]], 'Pointwise(limit=rt.arg("n"))'),
+    ("fuse", lambda a, b, k=20: by_constant(a, b, k)[:20], 'RRF(constant=rt.arg("k"), limit=20)'),
+    ("rerank", lambda a, n=4: [(d, s / 2) for d, s in a[:n]], 'Boost(limit=rt.arg("n"))'),
     ("fuse", rrf, 'RRF(constant=60, limit=rt.arg("k"))'),
     ("fuse", rrf_by_id, 'RRF(constant=10, first_rank=0, ties="id")'),
-    ("fuse", blend, "Weighted(weights=[0.3, 0.7], limit=8)"),
-    ("fuse", lambda a, b: list({hit[0]: hit for hit in a + b}.values()), "Dedupe()"),
+    ("fuse", blend, 'Weighted(weights=[0.3, 0.7], limit=8, ties="any")'),
+    ("fuse", lambda a, b: list(dict.fromkeys(hit[0] for hit in a + b)), "Dedupe()"),
     ("select", lambda a, n=4: a[:n], 'TopK(limit=rt.arg("n"))'),
     ("filter", lambda a: [hit for hit in a if hit[1] >= 0.8], "Threshold(minimum=0.8)"),
     ("filter", lambda a: [hit for hit in a if hit[0] < "d3"], "Predicate()"),
@@ -64,7 +64,7 @@ def test_the_line_to_paste_names_a_rule_that_then_passes_its_check(kind, functio
         return replay("run", set={"one.k": 9})
 
     result = replayed(None)
-    assert result.labels == {"not_replayable": 20}
+    assert result.labels == {"inferred": 20}
     assert [hint.rule for hint in result.hints] == ([f"rule=rt.rules.{line}"] if line else [])
     if line:
         assert replayed(eval(f"rt.rules.{line}")).labels == {"exact": 20}
@@ -76,23 +76,32 @@ def test_a_wrong_rule_gets_the_right_one():
     assert replay("run", without="one").hints[0].rule == 'rule=rt.rules.RRF(constant=60, limit=rt.arg("k"))'
 
 
-def hints_for(function, other=two, n=2):
-    fusion = rt.operator("fuse", name="fusion")(function)
-    record(lambda query: fusion(one(query), other(query)), n)
-    return replay("run", without="one").hints
+def hints_for(kind, function, n=20):
+    step = rt.operator(kind, name="step")(function)
+    record(lambda query: step(one(query), two(query)) if kind == "fuse" else step(one(query)), n)
+    return [hint.rule for hint in replay("run", set={"one.k": 9}).hints]
 
 
-def test_what_the_traces_leave_open_is_said():
-    (hint,) = hints_for(lambda a, b, top_k=99: by_constant(a, b)[:top_k])
-    assert hint.rule == 'rule=rt.rules.RRF(constant=60, limit=rt.arg("top_k"))'
-    assert hint.promise.endswith("agrees with the rule's `limit`, which the traces leave open")
-    assert hints_for(rrf, n=20)[0].promise == "it does the same with any other input"
+def test_a_limit_that_never_bit_is_read_from_the_code():
+    assert hints_for("fuse", lambda a, b, top_k=99: by_constant(a, b)[:top_k]) == [
+        'rule=rt.rules.RRF(constant=60, limit=rt.arg("top_k"))'
+    ]
 
 
-def test_a_rank_fusion_of_lanes_that_agree_is_not_taken_for_a_join():
-    def fusion(a, b, constant=60):
-        return by_constant(a, b, constant)
+def within_budget(hits):
+    used, kept = 0, []
+    for hit in hits:
+        if used + noise(hit[0]) <= 2:
+            used += noise(hit[0])
+            kept.append(hit)
+    return kept
 
-    twin = lane("twin", lambda q, n: noise("one", q, n), depth=15)
-    assert [hint.rule for hint in hints_for(fusion, twin)] == ['rule=rt.rules.RRF(constant=rt.arg("constant"))']
-    assert hints_for(lambda a, b: [document for document, _ in fusion(a, b)], twin) == ()
+
+def test_a_budget_is_not_offered_as_a_predicate():
+    assert hints_for("select", within_budget) == ['rule=rt.rules.Budget(overflow="skip")']
+
+
+def test_nothing_is_offered_that_the_record_cannot_support():
+    assert hints_for("fuse", rrf, n=2) == []
+    assert hints_for("select", eval("lambda hits: within_budget(list(hits))")) == []
+    assert hints_for("rerank", lambda hits: sorted(((d, s * noise(d, s)) for d, s in hits), key=lambda h: -h[1])) == []

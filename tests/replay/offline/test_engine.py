@@ -1,10 +1,28 @@
 """What the record alone may and may not tell, through `evaluate` and `replay`."""
 
+import runpy
+from itertools import accumulate
+
 import pytest
 
 import ranktrace as rt
 from ranktrace_replay import replay
-from tests.replay.shop import K, answers, fuse, hits, keep, lane, left, letters, record, refusal, rerank, right, top
+from tests.replay.shop import (
+    QUALITY,
+    K,
+    answers,
+    fuse,
+    hits,
+    keep,
+    lane,
+    left,
+    letters,
+    record,
+    refusal,
+    rerank,
+    right,
+    top,
+)
 
 nothing, void = lane("nothing", ""), lane("void", "")
 echo = lane("echo", lambda query: query[-1])
@@ -62,6 +80,15 @@ def test_what_nothing_can_stand_in_for_is_refused():
             assert f"give {name} a bypass=" in refusal(name, live=live)
     assert "give fetch a bypass=" in refusal("fetch")
     assert answers("fetch", live=True) == [("observed", "ah")]
+
+
+def test_an_operator_that_returns_another_shape_is_removed_only_on_that_condition():
+    fetch = rt.operator("rerank", name="fetch")(lambda ids: hits(ids[::-1]))
+    names = rt.operator("retrieve", name="names")(lambda query: ["a", "d"])
+    record(lambda query: keep(fetch(names(query))))
+    [query] = replay("run", without="fetch").queries
+    assert (query.label, query.ranking) == ("inferred", ["a"])
+    assert query.reason.startswith("if the code after `fetch` is made to take the candidates that it was given")
 
 
 def test_a_reranker_still_runs_when_the_filter_before_it_is_removed():
@@ -139,12 +166,12 @@ def test_one_search_that_contradicts_a_rule_discredits_it_for_all():
     assert {label for label, _ in answers("keep")} == {"not_replayable"}
 
 
-def test_equal_lanes_keep_their_own_edges_and_their_copies_are_ambiguous():
+def test_equal_lanes_and_their_copies_keep_their_own_edges():
     twin = lane("twin", "abcd")
     record(lambda query: fuse(nothing(query), left(query), void(query), twin(query)))
     assert (both("twin"), both("twin", "left"), both("void")) == ("abcd", "", "abcd")
     record(lambda query: [left(query), twin(query)][0][:])
-    assert "could be a copy of left or twin" in refusal("twin")
+    assert (both("twin"), both("left")) == ("abcd", "")
 
 
 def test_each_call_of_an_operator_is_told_apart():
@@ -174,7 +201,7 @@ def test_a_second_hop_depends_on_the_first():
         return fuse(first, right(query), echo(f"{query} {letters(first)}"))
 
     record(search, n=10)
-    assert "echo may depend on left: its argument `query` comes from untraced code and varies" in refusal("left")
+    assert "echo would run with another `query`" in refusal("left")
     assert both("echo") == "aebfcd"
 
 
@@ -186,53 +213,108 @@ def test_an_argument_computed_from_a_list():
         return top(right(query), k=len(found) // 2)
 
     record(search, n=10)
-    assert "its argument `k` comes from untraced code and varies" in refusal(set={"varying.k": 1})
+    assert "top would run with another `k`" in refusal(set={"varying.k": 1})
+    record(lambda query: top(right(query), k=min(2, len(left(query)))))
+    assert (both(set={"left.k": 1}), both(set={"left.k": 3})) == ("e", "ef")
 
 
-def test_an_argument_that_never_varied_is_assumed_only_after_enough_searches_and_an_audit_withdraws_it():
-    def search(query):
-        found = left(query)
-        return top(right(query), k=len(found) // 2)
+def unread(source, **names):
+    """The pipeline, with no source to be had."""
+    return eval(source, globals() | names)
 
-    change = {"left.k": 2}
+
+def test_code_that_cannot_be_read_makes_every_answer_inferred_until_it_is_tested():
+    record(unread("lambda query: top(rerank(query, left(query)))"), n=5)
+    [query, *_] = replay("run", without="rerank").queries
+    assert (query.label, query.ranking) == ("inferred", ["a", "b", "c"])
+    assert "the code of the pipeline, which could not be followed" in query.reason
+    assert replay("run", without="rerank", audit=3).labels == replay("run", without="rerank").labels == {"exact": 5}
+
+
+def test_in_unread_code_an_argument_counts_as_constant_after_enough_searches_and_an_audit_withdraws_that():
+    search, change = unread("lambda query: top(right(query), k=len(left(query)) // 2)"), {"left.k": 2}
     record(search, n=9)
     assert "fewer than 10 searches" in refusal(set=change)
     record(search, n=10)
-    wrong = replay("run", set=change)
-    assert wrong.queries[0].ranking == ["e", "f"]
-    assert "The argument `k` of top was always 2, and does not depend on earlier results." in wrong.assumes
+    assert answers(set=change)[0] == ("inferred", "ef")
     audited = replay("run", set=change, audit=2)
     assert [(d.offline, d.live) for d in audited.audit.disagreements] == [(["e", "f"], ["e"])] * 2
     assert audited.labels == {"not_replayable": 10}
     assert "its argument `k` took another value" in refusal(set=change)
 
 
-def test_a_fallback_that_some_search_took():
+def test_in_unread_code_a_fallback_shows_in_another_search_or_in_an_audit():
     patchy = lane("patchy", lambda query: "" if query == "q1" else "d")
-    record(lambda query: patchy(query) or right(query), n=2)
+    record(unread("lambda query: patchy(query) or right(query)", patchy=patchy), n=2)
     assert "what patchy returns may decide whether right runs" in refusal("patchy")
-
-
-def test_a_fallback_that_no_search_took_is_assumed_and_an_audit_finds_it():
-    record(lambda query: left(query) or right(query))
-    wrong = replay("run", without="left")
-    assert (wrong.queries[0].ranking, any("branch" in line for line in wrong.assumes)) == ([], True)
+    record(unread("lambda query: left(query) or right(query)"))
+    assert answers("left") == [("inferred", "")]
     assert "decides which operators run" in replay("run", without="left", audit=1).audit.disagreements[0].reason
     assert "which operators run" in refusal("left")
 
 
-def test_a_copy_that_cut_in_any_search_is_an_untraced_step():
-    uneven = lane("uneven", lambda query: "abcdef" if query == "q1" else "abd")
-    record(lambda query: rerank(query, keep(uneven(query))[:4]), n=2)
-    assert "untraced code makes the input of rerank" in refusal("keep")
+def test_a_fallback_that_no_search_took_is_refused_where_the_change_would_take_it():
+    record(lambda query: left(query) or right(query), n=4)
+    assert "the test of what left returns, at line" in refusal("left")
+    assert answers(set={"left.k": 2})[0] == ("inferred", "ab")
+    assert replay("run", set={"left.k": 2}, audit=3).labels == {"exact": 4}
+    assert answers(set={"left.k": 3})[0] == ("exact", "abc")
+    assert answers(set={"left.k": 1})[0] == ("inferred", "a")
+    assert "may go another way" in refusal("left")
 
 
-def test_a_copy_is_not_trusted_with_a_longer_list_than_it_passed():
+def test_a_branch_on_something_unknown_is_settled_only_for_the_searches_that_ran():
+    def search(query):
+        found = left(query)
+        return right(query) if found[-1]["id"] + query == "bq5" else found
+
+    record(search, n=6)
+    assert replay("run", set={"left.k": 2}, audit=3, only=["q0", "q1", "q2"]).labels == {"exact": 3}
+    assert [label for label, _ in answers(set={"left.k": 2})] == ["exact"] * 3 + ["inferred"] * 3
+
+
+def test_slices_and_joins_are_plain_whether_or_not_they_bit():
     record(lambda query: keep(left(query))[:3])
-    assert "never seen to pass more than 3" in refusal("keep")
-    shorter = replay("run", set={"left.k": 2})
-    assert shorter.labels == {"exact": 1}
-    assert any("is a copy that never cut" in line for line in shorter.assumes)
+    assert (both("keep"), both(set={"left.k": 2})) == ("abc", "ab")
+    record(lambda query, k=4: (right(query)[1:] + left(query)[:3])[:k])
+    assert (both("right"), both(set={"right.k": 2})) == ("abc", "fabc")
+    assert replay("run", without="right").assumes == ()
+
+
+def test_a_slice_of_unknown_length_is_known_only_as_far_as_it_was_seen():
+    record(lambda query: keep(left(query))[: len(query) + 1], relevant="d")
+    [query] = replay("run", without="keep").queries
+    assert (query.label, query.low, query.high) == ("bounded", 0, 1 / 4)
+
+
+@pytest.mark.parametrize("reads", ["hit['score'] > 0.5", "hit[key] > 0.5"])
+def test_a_predicate_that_may_go_by_score_is_not_trusted_when_scores_change(reads, tmp_path):
+    (tmp_path / "floors.py").write_text(f"def floor(hit, key='score'):\n    return {reads}\n")
+    floor = rt.ops.keep(runpy.run_path(str(tmp_path / "floors.py"))["floor"], name="floor")
+    record(lambda query: floor(rerank(query, left(query))))
+    [query] = replay("run", without="rerank").queries
+    assert (query.label, query.low, query.high) == ("bounded", 0, 1)
+    # Where the code does not show that it goes by score, it could as well go by position.
+    assert answers(set={"left.k": 3})[0][0] == ("bounded" if "key" in reads else "exact")
+
+
+def test_a_declared_budget_and_a_cap_on_each_parent():
+    @rt.operator("select", rule=rt.rules.Budget())
+    def pack(candidates):
+        return candidates[: sum(total <= 7 for total in accumulate(1 + QUALITY[hit["id"]] for hit in candidates))]
+
+    @rt.operator("filter", rule=rt.rules.PerParent(rt.arg("most"), separator="#"))
+    def cap(ids, most=1):
+        return [id for at, id in enumerate(ids) if sum(other[0] == id[0] for other in ids[:at]) < most]
+
+    record(lambda query: pack(left(query)), relevant="c")
+    assert both(set={"left.k": 2}) == "ab"
+    record(lambda query: pack(rerank(query, left(query))), relevant="c")
+    [query] = replay("run", without="rerank").queries
+    assert (query.label, query.low) == ("bounded", 0) and query.high >= 1 / 3
+    chunks = rt.operator("retrieve", name="chunks")(lambda query: ["a#1", "a#2", "b#1", "a#3"])
+    record(lambda query: cap(chunks(query)))
+    assert both(set={"cap.most": 2}) == "a#1a#2b#1"
 
 
 @pytest.mark.parametrize("style", ["closure", "block"])
@@ -245,7 +327,7 @@ def test_code_that_could_read_any_result_depends_on_all_before_it(style):
             return step.output(first[:1])
 
     record(search)
-    assert "again may depend on left" in refusal("left")
+    assert "again may depend on left" in refusal(set={"left.k": 2})
     assert answers("left", live=True) == [("observed", "")]
 
 
@@ -276,16 +358,15 @@ def test_the_mean_of_only_the_replayable_queries_is_never_the_delta():
     assert (effect.before, effect.low, effect.high) == (0.125, 0.5, 1.0)
 
 
-def test_a_cut_made_in_place_that_never_bit_is_assumed_and_an_audit_finds_it():
+def test_a_cut_made_in_place_that_never_bit_is_read():
     def search(query):
         found = top(left(query))
         del found[3:]
         return found
 
     record(search)
-    assert "in place" in replay("run", without="top").assumes[-2]
-    audited = replay("run", without="top", audit=1)
-    assert (len(audited.audit.disagreements), audited.labels) == (1, {"not_replayable": 1})
+    assert answers("top") == [("inferred", "abc")]
+    assert replay("run", without="top", audit=1).labels == {"exact": 1}
 
 
 def test_hashed_ids_cannot_break_ties():

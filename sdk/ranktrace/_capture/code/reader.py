@@ -820,6 +820,8 @@ class Reader:
             return self._apply(Known(callee.function), given, node)
         if callee is decorators.trace or callee is decorators.step:
             return self._block(callee is decorators.step, given)
+        if type(callee) is FunctionType and is_ours(callee) and callee.__name__ in ("annotate", "feedback"):
+            return UNKNOWN
         if isinstance(callee, Closure):
             names = bind(callee.node, given, lambda _, default: self._value(default))
             return self._run(

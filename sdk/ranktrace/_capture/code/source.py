@@ -1,7 +1,6 @@
 """The syntax tree of running code. A file may have been edited since it was imported, so the two are compared."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast

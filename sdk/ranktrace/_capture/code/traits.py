@@ -11,7 +11,7 @@ from ranktrace._capture.code.helpers import Function
 from ranktrace._capture.code.source import called_name, names_in, nodes_of, parameters
 from ranktrace._capture.code.state import MUTATORS, holder_of, state_name
 from ranktrace._capture.code.values import constant
-from ranktrace._description import UNKNOWN_NUMBER, Constant, Mark, Traits
+from ranktrace._description import Constant, Mark, Traits
 
 ConstantOf = Callable[[ast.expr], Constant]
 Loop = ast.For | ast.AsyncFor | ast.While
@@ -53,8 +53,9 @@ def of_operator(
     def constant_of(node: ast.expr) -> Constant:
         if isinstance(node, ast.Name) and node.id in constants:
             return constants[node.id]
-        number = constant(function.value_of(node)) if (written := _literal(node)) is None else written
-        return UNKNOWN_NUMBER if number is None else number
+        if (written := _literal(node)) is not None or getattr(node, "value", ()) is None:
+            return written
+        return constant(function.value_of(node))
 
     inner = {getattr(each, "name", None) for each in nodes_of(function.node)}
     survey = _Survey(
@@ -172,7 +173,12 @@ class _Survey:
         operands = [side for node in nodes if isinstance(node, ast.BinOp) for side in (node.left, node.right)]
         written = [*map(self._constant_of, operands), *map(_literal, nodes)]
         numbers = dict.fromkeys(each for each in written if type(each) in (int, float) and each not in (0, 1, -1))
-        found = (sorted(self._marks), self._cuts, self._thresholds, list(numbers)[:_MOST_NUMBERS])
+        found = (
+            sorted(self._marks),
+            [cut for cut in self._cuts if cut is not None],
+            self._thresholds,
+            list(numbers)[:_MOST_NUMBERS],
+        )
         return Traits(*(tuple(dict.fromkeys(each)) for each in found))  # type: ignore[call-overload]
 
     def _note_writes(self, statement: ast.Assign | ast.Expr) -> None:
