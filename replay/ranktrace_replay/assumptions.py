@@ -117,8 +117,9 @@ def _phrase(rule: rules.Rule) -> str:
         weights = f"weights {', '.join(f'{weight:.4g}' for weight in rule.weights)}" if rule.weights else ""
         if isinstance(rule, rules.RRF):
             return f"is RRF with constant {number(rule.constant)}" + f" and {weights}" * bool(weights)
-        how = f"{'sum' if getattr(rule, 'combine', '') == 'sum' else 'greatest'} of {getattr(rule, 'normalize', '') or 'raw'}"
-        return f"takes the {how} scores" + f" with {weights}" * bool(weights)
+        assert isinstance(rule, rules.Weighted)
+        how = "adds up" if rule.combine == "sum" else "takes the greatest of"
+        return f"{how} {rule.normalize or 'raw'} scores" + f" with {weights}" * bool(weights)
     if isinstance(rule, rules.Threshold):
         return f"keeps scores {f'from {rule.minimum}' if rule.maximum is None else f'up to {rule.maximum}'}"
     if isinstance(rule, rules.PerParent):

@@ -38,8 +38,8 @@ Mark = Literal[
 ]
 """`filters`: it tests candidates, other than by score. `accumulates`: a test depends on the candidates before.
 `greedy`: it picks the best of the rest again and again, as MMR does. `reads_score`, `reads_rank`: those that candidates
-came with. `compares`: it asks which of two things is greater. `aggregates`: it takes a
-sum or an extreme of many. `opaque`: it hands candidates to code that was not read. `built_in`: one of `rt.ops` that runs its rule."""
+came with. `compares`: it asks which of two things is greater. `aggregates`: it takes a sum or an extreme of many.
+`opaque`: it hands candidates to code that was not read. `built_in`: one of `rt.ops` that runs its rule."""
 
 
 @dataclass(frozen=True, slots=True)

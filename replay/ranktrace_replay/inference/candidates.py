@@ -120,7 +120,8 @@ class Candidates:
         suggested = self._computable(novel=False)
         found = self._best(chain(self._fusions(), suggested) if self._kind == "fuse" else suggested)
         found = found or self._best(self._computable(novel=True))
-        if not found and self._kind != "fuse" and (self._traits is None or "sorts" in self._marks):
+        many = len(self._fullest.call.received) > 1
+        if not found and many and self._kind != "fuse" and (self._traits is None or "sorts" in self._marks):
             found = self._best(self._fusions())
         if found and not self._does_more(found[0]):
             return found
@@ -134,7 +135,8 @@ class Candidates:
         found = [
             self._fit(
                 Explanation(
-                    (*self._distinct, Subset(limit, greedy=greedy)), lanes[-1] if self._traits is None else None
+                    (*self._distinct, Subset(limit, self._kind not in ("rerank", "fuse"), greedy=greedy)),
+                    lanes[-1] if self._traits is None else None,
                 )
             )
             for limit in self._limits
@@ -412,7 +414,7 @@ class Candidates:
         if len(scores) > len(lanes) and np.isfinite(scores).all():
             # A fused score is a weighted sum of what each lane would give alone, so the weights are a linear fit.
             fitted = tuple(float(f"{weight:.5g}") for weight in np.linalg.lstsq(shares, scores, rcond=None)[0])
-            found[fitted] = fitted
+            found |= {fitted: fitted} if any(fitted) else {}
         with np.errstate(all="ignore"):
             weighted = np.array(list(found.values()), dtype=float)[:, None, :] * table
             is_sum = getattr(shape, "combine", "sum") == "sum"
@@ -434,6 +436,10 @@ class Candidates:
             rest = round(1 - value, 12) if share == value else 1 - share
             yield from (((share, rest), (value, 1 - value)), ((rest, share), (1 - value, value)))
             yield from (((share, 1), (value, 1)), ((1, share), (1, value)))
+        if count == 2 and not rules.has_new_scores(_whole(self._fullest), self._fullest.output):
+            yield from (
+                (pair, pair) for step in range(1, 20) if (pair := (step / 20, round(1 - step / 20, 2))) != (0.5, 0.5)
+            )
         seen = set()
         for chosen in (*permutations(small[:4], count), *permutations(written, count)):
             weights, numbers = zip(*chosen, strict=True) if chosen else ((), ())
@@ -491,7 +497,7 @@ class Candidates:
 
     @cached_property
     def _is_normalized(self) -> bool:
-        """Whether the scores of a list are scaled together. Their order then carries over to another list, and no more."""
+        """Whether the scores of a list are scaled together. Then only their order carries over to another list."""
         lists = [scores for each in self._sample if len(scores := each.output.scores or []) > 1 and None not in scores]
         if len(lists) < _ENOUGH or not rules.has_new_scores(_whole(self._fullest), self._fullest.output):
             return False

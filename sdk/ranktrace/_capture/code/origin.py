@@ -1,4 +1,4 @@
-"""Where a search's code can be found later. Noting that costs the search nothing, and keeps none of its objects alive."""
+"""Where a search's code can be found later. Noting it is cheap, and keeps none of the search's objects alive."""
 
 from __future__ import annotations
 

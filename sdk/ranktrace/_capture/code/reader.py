@@ -138,7 +138,7 @@ class Reader:
         own: dict[str, Value] = {each: Given(each) if name else Parameter(each) for each in names}
         if names[:1] == ("self",) and not arguments.positional:
             own["self"] = owner or values.instance_for(signature, callee.__globals__)
-        free = [each for each in names[len(arguments.positional) : signature.co_argcount]]
+        free = list(names[len(arguments.positional) : signature.co_argcount])
         keywords = {each: own[each] for each in names[signature.co_argcount :]}
         given = Arguments((*arguments.positional, *(own[each] for each in free)), keywords)
         if node.args.vararg and signature is callee.__code__:
