@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Collection, Iterable
 
 from ranktrace import rules
+from ranktrace_replay import inferred_rules as inferred
 from ranktrace_replay.change import Change, number
 from ranktrace_replay.dataflow import RESULT
-from ranktrace_replay.inference import rules as inferred
 from ranktrace_replay.inference.fit import Fit
 from ranktrace_replay.pipeline_profile import Assumption, Facts, known_rule
 
@@ -83,7 +83,7 @@ def _clause(assumption: Assumption, facts: Facts) -> str:
 
 
 def _behaviour(fit: Fit | None, facts: Facts) -> str:
-    explanation = fit and next(facts.standing(fit, fit.explanations), None)
+    explanation = next(facts.standing(fit, fit.explanations), None) if fit else None
     if fit is None or explanation is None:
         return "returns some of its input"
     head, *stages = explanation.resolved(fit.sample[0].arguments, {})

@@ -20,7 +20,7 @@ from ranktrace_replay import assumptions, report, stored
 from ranktrace_replay.cases import CaseAnswers
 from ranktrace_replay.change import Change, divide_settings, fusion_rule
 from ranktrace_replay.effects import ChangeTotals, SearchEffect, overlap_limits, search_effect
-from ranktrace_replay.inference.hints import hints
+from ranktrace_replay.hints import hints
 from ranktrace_replay.live.engine import Code
 from ranktrace_replay.pipeline_profile import OperatorRecord
 from ranktrace_replay.results import QueryReplay, Replay, Similarity

@@ -10,19 +10,25 @@ from operator import or_
 from typing import Any, NamedTuple
 
 from ranktrace import rules
-from ranktrace.internal import PIPELINE, TEXT_KINDS, Call, Input, Ranking, Trace, description
+from ranktrace.internal import (
+    PIPELINE,
+    TEXT_KINDS,
+    Call,
+    Cut,
+    Flow,
+    Given,
+    Input,
+    Joined,
+    Output,
+    Ranking,
+    Step,
+    Trace,
+    Traits,
+    description,
+)
 from ranktrace_replay import partial_ranking
 from ranktrace_replay.inference.explanation import Example
 from ranktrace_replay.partial_ranking import Value
-
-Flow, Output, Given, Cut, Joined = (
-    description.Flow,
-    description.Output,
-    description.Given,
-    description.Cut,
-    description.Joined,
-)
-Step, Traits = description.Step, description.Traits
 
 ROOT = ""
 """The pipeline's name among its calls."""
@@ -116,7 +122,7 @@ class Dataflow:
         whole = _Binder(owner, within, callees, end)
         for call in within:
             binder, given = _Binder(owner, within, callees, call.wiring.after), callees.get(call.operator)
-            used = set()
+            used = set[str]()
             for slot, edge in enumerate(call.wiring.inputs):
                 flow = None if given is None else _flow_of(edge.argument, given, used)
                 self._add_feed(call, slot, edge, binder, flow, vouched=body is not None and given is None)
@@ -125,7 +131,7 @@ class Dataflow:
                 bound = {name: binder.options(flow, prune=False) for name, flow in others.items() if name not in used}
                 self.arguments[call.name] = bound
         if (result := owner.wiring.result) is not None:
-            self._add_feed(owner, RESULT, result, whole, body and body.result, vouched=False)
+            self._add_feed(owner, RESULT, result, whole, body.result if body else None, vouched=False)
         self.vouched |= {call.name for call in within if body and call.operator not in callees}
         if body is not None:
             branches = tuple((each, tuple(whole.options(each.source, prune=False))) for each in body.branches)
@@ -302,10 +308,10 @@ def evaluate(flow: Flow, leaf: Callable[[Flow], Value], arguments: Mapping[str, 
     if not isinstance(flow, Cut):
         return leaf(flow)
     whole = evaluate(flow.source, leaf, arguments)
-    start, stop = (arguments.get(end, end) if isinstance(end, str) else end for end in (flow.start, flow.stop))
-    if not all(end is None or type(end) is int for end in (start, stop)):
+    ends: list[Any] = [arguments.get(end, end) if isinstance(end, str) else end for end in (flow.start, flow.stop)]
+    if not all(end is None or type(end) is int for end in ends):
         raise UnknownError("is cut at a place that was not recorded")
-    return sliced(whole, start, stop)
+    return sliced(whole, *ends)
 
 
 def sliced(whole: Value, start: int | None, stop: int | None) -> Value:

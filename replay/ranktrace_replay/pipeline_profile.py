@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ranktrace import rules
-from ranktrace.internal import PIPELINE, POSITIONS, SCORES, TEXT_KINDS, TEXTS, Argument, Call, Trace, description
+from ranktrace.internal import PIPELINE, POSITIONS, SCORES, TEXT_KINDS, TEXTS, Argument, Call, Flow, Trace, description
 from ranktrace.rules import Predicate, Rule, from_json, has_new_scores, joined, lanes_of, recorded
 from ranktrace_collector import Learned
-from ranktrace_replay.dataflow import ROOT, Dataflow, Feed, Flow, Glue, Lists, Slot, UnknownError, edges, name_of
+from ranktrace_replay.dataflow import ROOT, Dataflow, Feed, Glue, Lists, Slot, UnknownError, edges, name_of
 from ranktrace_replay.inference.candidates import GLUE, could_go_by, reads_of
 from ranktrace_replay.inference.explanation import Explanation
 from ranktrace_replay.inference.fit import Fit
@@ -166,13 +166,12 @@ class PipelineProfile:
         dataflow, lists = dataflow or self.dataflow(trace), None
         for call in trace.calls:
             record = self.operators[call.operator]
-            if (call.wiring.rule is None or record.distrust) and call.kind not in TEXT_KINDS and call.complete:
-                if not record.encloses and (call.received or call.kind == "retrieve"):
-                    lists = lists or Lists(trace)
-                    fit = self.fits.get(call.operator) or self._new_fit(
-                        call.operator, call.operator, call.kind, record.traits
-                    )
-                    fit.add(lists.example(call))
+            wanted = (
+                (call.wiring.rule is None or record.distrust) and call.kind not in TEXT_KINDS and not record.encloses
+            )
+            if wanted and (call.received or call.kind == "retrieve") and call.complete:
+                name, lists = call.operator, lists or Lists(trace)
+                (self.fits.get(name) or self._new_fit(name, name, call.kind, record.traits)).add(lists.example(call))
         # A search that raised stopped early, so what it did is no other way of making a list.
         for slot, feed in dataflow.feeds.items() if trace.root.error is None else ():
             if first or not feed.certain or slot in self.misread:

@@ -31,7 +31,7 @@ from ranktrace.rules import (
 from ranktrace_collector import Learned
 from ranktrace_evaluation.formats import counted
 from ranktrace_replay import partial_ranking
-from ranktrace_replay.inference.rules import (
+from ranktrace_replay.inferred_rules import (
     Blend,
     Gap,
     Interleave,
@@ -340,10 +340,10 @@ def _as_before(call: ReplayedCall) -> set[str] | None:
     if not call.reads:
         return None
     old, new = _recorded(call)[0], partial_ranking.joined(call.inputs)
-    pairs = list(zip(old.ids, old.scores or repeat(None), strict=False))
+    pairs: list[tuple[str, float | None]] = list(zip(old.ids, old.scores or repeat(None), strict=False))
     entries = [(e.id, e.score[0] if e.score[0] == e.score[1] else None) for e in as_partial(new).entries]
     if "score" not in call.reads or old.scores is None:
-        pairs, entries = ([(id, 0.0) for id, _ in each] for each in (pairs, entries))
+        pairs, entries = [(id, None) for id, _ in pairs], [(id, None) for id, _ in entries]
     if "position" in call.reads:  # So may the whole list, if it has scores.
         same = 0 if not isinstance(new, Ranking) else sum(1 for _ in takewhile(bool, map(eq, pairs, entries)))
         same *= "score" not in call.reads or pairs == entries

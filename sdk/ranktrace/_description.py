@@ -208,7 +208,7 @@ def _plain(value: Any) -> Any:
 def from_json(text: str) -> Description | None:
     """None for one that this release cannot use. Anyone may have sent it."""
     try:
-        return _read(json.loads(text), "Description") if len(text) <= MAX_LENGTH else None  # type: ignore[no-any-return]
+        return _read(json.loads(text), "Description") if len(text) <= MAX_LENGTH else None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return None
 

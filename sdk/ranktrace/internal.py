@@ -6,10 +6,10 @@ from ranktrace._candidates.fields import UnreadableError, candidate, contents, f
 from ranktrace._candidates.shapes import Reader
 from ranktrace._capture import context
 from ranktrace._capture.arguments import Held, names_query, query_in, receive
-from ranktrace._capture.code.origin import COMPONENT, STOCK_COMPONENT, vouch
 from ranktrace._capture.context import Stop
 from ranktrace._capture.decorators import traced_operator
 from ranktrace._capture.finalize import given_query
+from ranktrace._capture.origin import COMPONENT, STOCK_COMPONENT, vouch
 from ranktrace._capture.positions import POSITIONS, SCORES, TEXTS
 from ranktrace._capture.recorder import admit
 from ranktrace._capture.replies import answer_in
@@ -22,9 +22,9 @@ from ranktrace._capture.search import (
     current_search,
     running_frame,
 )
-from ranktrace._capture.session import BackgroundLoop, Session, ranking_trace
 from ranktrace._capture.spec import MAX_NAME, Spec, flags_of, name_of, signature_of
 from ranktrace._capture.streams import is_lazy
+from ranktrace._description import Cut, Flow, Given, Joined, Output, Step, Traits
 from ranktrace._errors import InputError, require_extra
 from ranktrace._export import lifecycle
 from ranktrace._export.client import TOKEN_VARIABLE, is_loopback, is_loopback_host, parse_retry_after
@@ -67,4 +67,5 @@ from ranktrace._lineage import (
     equal_list,
 )
 from ranktrace._redaction import MAX_TEXT, MAX_VALUE, Redactor, is_passage
+from ranktrace._session import BackgroundLoop, Session, ranking_trace
 from ranktrace._settings import Settings, current_settings, intercept_settings, use_settings

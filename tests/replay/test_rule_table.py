@@ -6,8 +6,8 @@ import pytest
 
 from ranktrace import rules
 from ranktrace.internal import Call, Ranking, Wiring
+from ranktrace_replay import inferred_rules as inferred
 from ranktrace_replay import rule_table
-from ranktrace_replay.inference import rules as inferred
 from ranktrace_replay.partial_ranking import PartialRanking, admits, filtered
 from ranktrace_replay.rule_table import TABLE, NeedsLiveError, ReplayedCall, RuleRow
 

@@ -18,7 +18,7 @@ from ranktrace_collector import Selection, is_collector, open_store
 from ranktrace_evaluation.diagnosis.graph import Graph, Node, build_graph
 from ranktrace_evaluation.formats import counted, ended
 from ranktrace_replay.change import Change
-from ranktrace_replay.inference.hints import hints
+from ranktrace_replay.hints import hints
 from ranktrace_replay.offline.engine import replay_trace
 from ranktrace_replay.pipeline_profile import ENOUGH
 from ranktrace_replay.results import RuleHint

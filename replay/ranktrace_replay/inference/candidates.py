@@ -37,7 +37,7 @@ from ranktrace.rules import (
     arg,
 )
 from ranktrace_replay.inference.explanation import Example, Explanation
-from ranktrace_replay.inference.rules import (
+from ranktrace_replay.inferred_rules import (
     Blend,
     Gap,
     Interleave,
@@ -49,6 +49,7 @@ from ranktrace_replay.inference.rules import (
     Scorer,
     Sort,
     Subset,
+    altered,
     examined,
 )
 
@@ -61,6 +62,7 @@ _UNKNOWN = description.UNKNOWN_NUMBER
 _DIVERSIFIES = re.compile("mmr|marginal|diversi", re.IGNORECASE)
 _LENGTH = " length"
 _MOST, _MOST_CHOICES = 6, 16
+_MODES: tuple[Any, ...] = ("multiply", "add")
 _MOST_TRIED = 2_000
 _ENOUGH = 3
 """Calls that must agree on a pattern that one call always has."""
@@ -106,6 +108,8 @@ class Candidates:
         self._fullest = max(by_length, key=lambda example: all(lane and lane.ids for lane in example.call.received))
         altered = [each for each in by_length if each.output.ids != _whole(each).ids]
         self._probes = [self._fullest, *altered[:1], *altered[-1:]]
+        self._is_scored = bool(self._fullest.output.scores)
+        self._rescores = any(rules.has_new_scores(_whole(each), each.output) for each in self._probes)
         self._lists: dict[tuple[object, ...], Sequence[Ranking] | None] = {}
         self._resolved: dict[tuple[int, Rule], Rule] = {}
         self._longest = len(by_length[0].output.ids)
@@ -178,7 +182,7 @@ class Candidates:
         added = sum(limit not in self._cuts for limit in limits) + sum(map(self._novelty, stages))
         added += (explanation.head is not None) + 0.1 * (explanation.lanes is not None)
         uses = [name for stage in (*stages, explanation.head) if stage for name in rules.arguments_of(stage).values()]
-        unscored = not explanation.scores_follow and bool(self._fullest.output.scores)
+        unscored = not explanation.scores_follow and (self._rescores or (self._kind != "fuse" and self._is_scored))
         constant = getattr(explanation.main, "constant", None)
         strange = self._traits is not None and type(constant) in (int, float) and constant not in code.numbers
         # Other code often keeps scores that the explanation would not, but a fusion's own scores tell what it is.
@@ -215,7 +219,7 @@ class Candidates:
         if self._kind == "rerank" and not (explanation.scores_follow and any(map(_sorts, stages))):
             return True
         unseen = self._kind == "filter" and "opaque" in self._marks and not any(map(_bounds, stages))
-        return unseen or self._hidden_floor or bool(self._marks & {"filters", "accumulates", "greedy"})
+        return unseen or self._hidden_floor or bool(self._marks & {"filters", "accumulates", "greedy", "reads_rank"})
 
     # Parameters.
 
@@ -272,7 +276,9 @@ class Candidates:
         if count > 1 and all(len(example.call.received) == count for example in self._sample):
             most = 3 if self._kind == GLUE and count <= 4 else 2 if self._kind == GLUE or count == 2 else 1
             choices += [each for size in range(min(most, count), 0, -1) for each in permutations(range(count), size)]
-        choices = [each for each in choices if each != tuple(range(count))]
+        # A fusion is of all its lanes, though the record may never show one of them to matter.
+        whole = [each for each in choices if each is None or self._kind != "fuse" or len(each) == count]
+        choices = [each for each in whole if each != tuple(range(count))]
 
         def holds(lanes: Lanes) -> bool:
             return all(set(_whole(example, lanes).ids).issuperset(example.output.ids) for example in self._sample)
@@ -305,7 +311,7 @@ class Candidates:
         if not stages or "limit" not in rules.parameters(stages[-1]):
             stages += (TopK(None),)
         for limit in self._limits:
-            last: Stages = (replace(stages[-1], limit=limit),)  # type: ignore[call-arg]
+            last: Stages = (altered(stages[-1], limit=limit),)
             yield Explanation(stages[:-1] if last == (TopK(None),) and stages[:-1] else stages[:-1] + last, lanes, head)
 
     # Candidates.
@@ -368,16 +374,16 @@ class Candidates:
         return True
 
     def _fusions(self) -> Iterator[Explanation]:
-        holding, found = self._lanes(parents=False), []
+        holding, found = self._lanes(parents=False), list[Explanation]()
         for lanes in dict.fromkeys([*holding[:1], *[each for each in holding if each and each[1:]][-2:]]):
             for head, shape in product(self._heads(lanes), self._shapes):
                 for weights in self._weights(shape, self._made(0, (), lanes, head) or ()):
-                    loose = replace(shape, weights=weights, ties="any", limit=arg(_LENGTH))  # type: ignore[call-arg]
+                    loose = altered(shape, weights=weights, ties="any", limit=arg(_LENGTH))
                     found += filter(None, [self._fit(Explanation((loose,), lanes, head), self._sized)])
         # Which cuts it accounts for shows only once it has a limit.
         for each in sorted(found, key=lambda each: (self._cost(each)[0], *self._cost(each)[2:]))[:_MOST]:
             for ties, threshold in product(_TIES, self._thresholds() if self._floors else [()]):
-                rule = replace(each.main, ties=ties, limit=None)  # type: ignore[call-arg]
+                rule = altered(each.main, ties=ties, limit=None)
                 yield from self._limited((rule, *threshold), each.lanes, each.head)
 
     @cached_property
@@ -414,7 +420,7 @@ class Candidates:
         if len(scores) > len(lanes) and np.isfinite(scores).all():
             # A fused score is a weighted sum of what each lane would give alone, so the weights are a linear fit.
             fitted = tuple(float(f"{weight:.5g}") for weight in np.linalg.lstsq(shares, scores, rcond=None)[0])
-            found |= {fitted: fitted} if any(fitted) else {}
+            found |= {fitted: fitted} if min(map(abs, fitted)) > 1e-6 else {}
         with np.errstate(all="ignore"):
             weighted = np.array(list(found.values()), dtype=float)[:, None, :] * table
             is_sum = getattr(shape, "combine", "sum") == "sum"
@@ -436,7 +442,7 @@ class Candidates:
             rest = round(1 - value, 12) if share == value else 1 - share
             yield from (((share, rest), (value, 1 - value)), ((rest, share), (1 - value, value)))
             yield from (((share, 1), (value, 1)), ((1, share), (1, value)))
-        if count == 2 and not rules.has_new_scores(_whole(self._fullest), self._fullest.output):
+        if count == 2 and not self._rescores:
             yield from (
                 (pair, pair) for step in range(1, 20) if (pair := (step / 20, round(1 - step / 20, 2))) != (0.5, 0.5)
             )
@@ -471,11 +477,12 @@ class Candidates:
             return
         if self._kind == "fuse" and len(self._fullest.call.received) > 1:
             return
-        if self._fullest.call.wiring.shape == SCORES or all(e.output.ids == _whole(e, lanes).ids for e in self._sample):
+        in_order = all(each.output.ids == _whole(each, lanes).ids for each in self._sample)
+        if self._fullest.call.wiring.shape == SCORES or (in_order and "sorts" not in self._marks):
             yield [Scorer(sorts=False)], reads
-        for mode in ("multiply", "add"):
+        for mode in _MODES:
             if self._boosts(lanes, mode):
-                yield [Boost(mode=mode)], frozenset()  # type: ignore[arg-type]
+                yield [Boost(mode=mode)], frozenset()
         floors = [floor for floor, _ in self._floors]
         if not self._hidden_floor:
             scorers: list[Rule] = [Scorer(floor=floor) for floor in floors]
@@ -498,10 +505,15 @@ class Candidates:
     @cached_property
     def _is_normalized(self) -> bool:
         """Whether the scores of a list are scaled together. Then only their order carries over to another list."""
-        lists = [scores for each in self._sample if len(scores := each.output.scores or []) > 1 and None not in scores]
-        if len(lists) < _ENOUGH or not rules.has_new_scores(_whole(self._fullest), self._fullest.output):
+        lists: list[Any] = [
+            scores for each in self._sample if len(scores := each.output.scores or []) > 1 and None not in scores
+        ]
+        if len(lists) < _ENOUGH or not self._rescores:
             return False
-        return any(all(math.isclose(total(each), 1, rel_tol=1e-5) for each in lists) for total in (sum, max))  # type: ignore[arg-type]
+        return any(
+            all(math.isclose(total(each), 1, rel_tol=1e-5) for each in lists)
+            for total in (sum, max, lambda s: 1 + sum(s))
+        )
 
     def _is_positional(self, lanes: Lanes) -> bool:
         if any(len(set(ids := _whole(each, lanes).ids)) < len(ids) for each in self._sample):
@@ -529,7 +541,7 @@ class Candidates:
                 for each in self._limited((Gap(sign=sign, relative=relative),), lanes, None)
             )
             if any(getattr(each.main, "dropped", 0) > -math.inf for each in gaps) or self._hidden_floor:
-                yield [replace(each.main, limit=None) for each in gaps] or [Gap()], none  # type: ignore[call-arg]
+                yield [altered(each.main, limit=None) for each in gaps] or [Gap()], none
         if self._hidden_floor or "position" in reads:
             return
         if "accumulates" in marks or ("opaque" in marks and self._kind != "rerank" and not self._verdicts_recur(lanes)):
@@ -570,7 +582,7 @@ def _with_ties_merged(found: list[Explanation]) -> list[Explanation]:
     """Fusions that differ only in how they break ties become one that may break them in any way."""
     merged: dict[str, Explanation] = {}
     for each in found:
-        stages = tuple(replace(stage, ties="any") if stage.is_fusion else stage for stage in each.stages)  # type: ignore[call-arg]
+        stages = tuple(altered(stage, ties="any") if stage.is_fusion else stage for stage in each.stages)
         loose = replace(each, stages=stages) if len(stages) == 1 else each
         merged[loose.key] = loose if loose.key in merged else each
     return list(merged.values())

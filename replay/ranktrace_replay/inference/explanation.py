@@ -13,7 +13,7 @@ from ranktrace.internal import Call, Ranking
 from ranktrace.rules import FusionRule, Rule, TopK
 from ranktrace_collector import Learned
 from ranktrace_replay import rule_table
-from ranktrace_replay.inference.rules import InferredRule, Sort
+from ranktrace_replay.inferred_rules import InferredRule, Sort, altered
 from ranktrace_replay.partial_ranking import Value, without_scores
 from ranktrace_replay.rule_table import NeedsLiveError, ReplayedCall
 
@@ -141,9 +141,9 @@ class Explanation:
                 raise NeedsLiveError(f"may have no `{min(foreign)}`")
             stages[main] = replace(stages[main], **settings.parameters).among(example.parents)
         if settings.fusion is not None and stages[main].is_fusion:
-            stages[main] = replace(settings.fusion, limit=stages[main].max_length)
+            stages[main] = altered(settings.fusion, limit=stages[main].max_length)
         elif settings.fusion is not None:
-            stages, follow = [replace(settings.fusion, limit=stages[-1].max_length)], False
+            stages, follow = [altered(settings.fusion, limit=stages[-1].max_length)], False
         if not stages[-1].computable and not _differ_in_limit(stages[-1], recorded):
             raise NeedsLiveError("scores in a way that the record does not show with that setting")
         values = self._used(example.call.received if inputs is None else inputs)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from ranktrace.internal import description
 from ranktrace_replay.inference.candidates import Candidates, may_cut
 from ranktrace_replay.inference.explanation import Example, Explanation
+from ranktrace_replay.inferred_rules import altered
 
 SAMPLE = 60
 _MOST_COUNTEREXAMPLES = 8
@@ -57,7 +58,7 @@ class Fit:
             if each.arguments.issuperset(changed):
                 return [each]
             if each.arguments or each.main.max_length is None:
-                return [replace(each, stages=(*each.stages[:-1], replace(each.main, full=False, greedy=False)))]  # type: ignore[call-arg]
+                return [replace(each, stages=(*each.stages[:-1], altered(each.main, full=False, greedy=False)))]
         return []
 
     def _candidates(self) -> Candidates:

@@ -11,7 +11,7 @@ from ranktrace_evaluation.fingerprint import Fingerprint, is_on_record
 from ranktrace_replay.live.engine import Observation
 from ranktrace_replay.live.reuse import Use
 from ranktrace_replay.offline.engine import ReplayAnswer
-from ranktrace_replay.pipeline_profile import Assumption
+from ranktrace_replay.pipeline_profile import Assumption, Test
 from ranktrace_replay.source import TraceSource, opened
 
 _SAVE_EVERY_SECONDS = 5.0
@@ -49,6 +49,8 @@ class ReplayCheckpoint:
         seen.off = set(map(tuple, saved["off"]))
         seen.findings.learned = [Learned(*each) for each in saved["learned"]]
         seen.findings.broken = {Assumption(*assumption): how for assumption, how in saved["broken"]}
+        for (checksum, assumption, way), traces in saved.get("passed", ()):
+            seen.findings.passed[Test(checksum, Assumption(*assumption), way)] = set(traces)
         return seen
 
     def forget(self, case: str) -> None:
@@ -68,6 +70,7 @@ class ReplayCheckpoint:
                 body[case] = {"answers": answers, "baseline": seen.baseline, "drift": seen.drift, "keys": seen.keys}
                 body[case] |= {"uses": sorted(seen.uses), "checked": sorted(seen.checked), "off": sorted(seen.off)}
                 body[case] |= {"learned": seen.findings.learned, "broken": list(seen.findings.broken.items())}
+                body[case]["passed"] = [(test, sorted(traces)) for test, traces in seen.findings.passed.items()]
             key = f"{self._fingerprint.cite()}:{time.time_ns()}"
             self._traces.keep([Result(self._traces.scope, self.kind, key, body)])
         self._pending, self._saved_at = {}, time.monotonic()

@@ -8,7 +8,19 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from ranktrace import rules
-from ranktrace.internal import PIPELINE, SCORES, Call, Ranking, Trace, description, names_query
+from ranktrace.internal import (
+    PIPELINE,
+    SCORES,
+    Call,
+    Cut,
+    Flow,
+    Given,
+    Output,
+    Ranking,
+    Trace,
+    description,
+    names_query,
+)
 from ranktrace_collector import Learned
 from ranktrace_replay import rule_table
 from ranktrace_replay.assumptions import SUBSET, inferred_reason
@@ -16,13 +28,9 @@ from ranktrace_replay.change import Change, divide_settings, fusion_rule
 from ranktrace_replay.dataflow import (
     RESULT,
     ROOT,
-    Cut,
     Feed,
-    Flow,
-    Given,
     Glue,
     Lists,
-    Output,
     Slot,
     UnknownError,
     evaluate,
@@ -273,8 +281,8 @@ class _OfflineReplay:
             for flow in flows:
                 if moved := self._changed(leaves(flow), name):
                     self._check_branch(branch, flow, moved, name)
-        for where, flows in frame.escapes:
-            if moves := self._moves(flows, name):
+        for where, escaping in frame.escapes:
+            if moves := self._moves(escaping, name):
                 self.doubts.append(Doubt(Assumption("escape", name, where), moves))
 
     def _check_deciders(self, frame: str, call: str) -> None:
@@ -371,9 +379,9 @@ class _OfflineReplay:
             raise _RefusedError(f"{name} failed, or its lists are not recorded in full; {_LIVE}")
         if inputs is not None:
             self.sizes[name] = sum(map(longest, inputs))
-        if wiring.result is not None and (inside or wiring.rule is None):
-            if not settings or (name in self.dataflow.frames and not self.dataflow.vouched and "rule" not in settings):
-                return self._enclosing(call, inputs, settings)
+        is_read = name in self.dataflow.frames and not self.dataflow.vouched and "rule" not in settings
+        if wiring.result is not None and (inside or wiring.rule is None) and (is_read or not settings):
+            return self._enclosing(call, inputs, settings)
         if inside:
             raise _RefusedError(f"{name} encloses a changed operator, and how it uses that is not recorded; {_LIVE}")
         return self._by_rule(call, inputs, settings)
@@ -407,10 +415,10 @@ class _OfflineReplay:
                 known = facts.profile.arguments[name, argument.name].sources
                 if moved := [at for at in argument.sources if at in self.new and self.calls[at].name in known]:
                     raise _RefusedError(self._other_argument(call, argument.name, moved[0]))
-        passed = {}
-        for argument, flows in described.items() if described else ():
+        passed: dict[str, Any] = {}
+        for key, flows in described.items() if described else ():
             if moved_leaves := self._changed(leaves(*flows), frame):
-                passed |= self._new_argument(call, argument.partition("[")[0], flows, moved_leaves, frame)
+                passed |= self._new_argument(call, key.partition("[")[0], flows, moved_leaves, frame)
         return passed
 
     def _new_argument(

@@ -17,8 +17,8 @@ from ranktrace._candidates.attributes import is_a
 from ranktrace._candidates.shapes import Reader
 from ranktrace._capture import context
 from ranktrace._capture.arguments import receive
-from ranktrace._capture.code.origin import Origin
 from ranktrace._capture.context import TRANSPARENT, is_unsampled, outside_trace
+from ranktrace._capture.origin import Origin
 from ranktrace._capture.proxy import proxy
 from ranktrace._capture.recorder import Recorder, open_call, open_search
 from ranktrace._capture.search import ActiveSearch, Frame, current_search, generator_blocks, running_frame

@@ -9,8 +9,8 @@ from operator import attrgetter
 from ranktrace._capture import arguments as _arguments
 from ranktrace._capture import final_ranking, new_ids, positions, spans
 from ranktrace._capture.arguments import Held
-from ranktrace._capture.code.origin import Subject
 from ranktrace._capture.document_text import follows_candidates, may_quote
+from ranktrace._capture.origin import Subject
 from ranktrace._capture.search import ActiveCall, ActiveSearch, Received
 from ranktrace._lineage import PIPELINE, Argument, Call, Flag, Input, Ranking, Trace, Wiring, build
 from ranktrace._redaction import Redactor

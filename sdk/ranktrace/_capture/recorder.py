@@ -16,9 +16,9 @@ from ranktrace._candidates.fields import contents, parents
 from ranktrace._candidates.shapes import Snapshot, Stream
 from ranktrace._capture import context, final_ranking, positions, spans
 from ranktrace._capture.arguments import SCALARS, as_returned, asked_for, hold, query_in, receive, sort_arguments
-from ranktrace._capture.code.origin import UNREAD, weakly
 from ranktrace._capture.document_text import error_message
 from ranktrace._capture.finalize import to_trace
+from ranktrace._capture.origin import UNREAD, weakly
 from ranktrace._capture.search import RANDOM, ActiveCall, ActiveSearch, Frame, Received, current_frame, running_frame
 from ranktrace._capture.spec import Spec
 from ranktrace._capture.streams import is_lazy

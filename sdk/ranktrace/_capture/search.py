@@ -16,7 +16,7 @@ from typing import Any, Protocol
 from ranktrace._candidates import memory
 from ranktrace._candidates.shapes import Reader, Snapshot, Stream
 from ranktrace._capture import spans
-from ranktrace._capture.code.origin import UNREAD
+from ranktrace._capture.origin import UNREAD
 from ranktrace._capture.replies import Sent
 from ranktrace._capture.spec import Spec
 from ranktrace._lineage import TEXT_KINDS, Ranking, Trace

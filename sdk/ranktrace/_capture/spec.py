@@ -12,7 +12,7 @@ from typing import Any
 
 from ranktrace import rules
 from ranktrace._candidates.shapes import Reader
-from ranktrace._capture.code.origin import UNREAD, Origin
+from ranktrace._capture.origin import UNREAD, Origin
 from ranktrace._lineage import KINDS, Flag
 from ranktrace.rules import Rule
 

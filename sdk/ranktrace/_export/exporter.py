@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal
 
-from ranktrace._capture.code.describer import Describer
+from ranktrace._code.describer import Describer
 from ranktrace._export import signals, threads
 from ranktrace._export.sender import MAX_HELD, Batch, Outcome, Sender, joined
 from ranktrace._export.spool import Spool

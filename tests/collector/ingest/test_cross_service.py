@@ -18,8 +18,8 @@ from opentelemetry.sdk.trace import TracerProvider
 
 import ranktrace as rt
 from ranktrace import _settings, http
-from ranktrace._capture.session import Session
 from ranktrace._export.wire import encode_request
+from ranktrace._session import Session
 from ranktrace_collector import open_store
 from ranktrace_collector.store.interface import Deletion, Selection
 from ranktrace_evaluation.diagnosis.explain import explain_trace

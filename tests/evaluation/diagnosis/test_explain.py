@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 import ranktrace as rt
-from ranktrace._capture.session import Session
 from ranktrace._lineage import Ranking
+from ranktrace._session import Session
 from ranktrace_evaluation.diagnosis.explain import explanation
 from ranktrace_evaluation.metrics import Judgments
 from ranktrace_evaluation.runs import JudgedQuery

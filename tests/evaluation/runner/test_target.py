@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ranktrace._capture.session import Session
+from ranktrace._session import Session
 from ranktrace_collector import open_store
 from ranktrace_evaluation import InputError, evaluate
 from ranktrace_evaluation.datasets import Query

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from ranktrace._capture.session import ranking_trace
 from ranktrace._lineage import MAX_CANDIDATES
+from ranktrace._session import ranking_trace
 from ranktrace_collector import open_store
 from ranktrace_collector.store.file import FileStore
 from ranktrace_collector.store.interface import Receipt

@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 
 import ranktrace as rt
-from ranktrace._capture.session import Session
+from ranktrace._session import Session
 from ranktrace_evaluation.metrics import FAMILIES, Judgments, Metric
 from ranktrace_replay import effects, partial_ranking
 from ranktrace_replay.change import Change

@@ -6,8 +6,8 @@ import errno
 import pytest
 
 import ranktrace as rt
-from ranktrace._capture.session import Session
 from ranktrace._redaction import Redactor
+from ranktrace._session import Session
 from tests.sdk.capture_support import arguments, calls, settings, traces  # noqa: F401
 
 # ruff: noqa: F811

@@ -10,7 +10,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk
 from openai.types.chat import ChatCompletionChunk
 
 import ranktrace as rt
-from ranktrace._capture.session import Session
+from ranktrace._session import Session
 from tests.sdk.capture_support import traces  # noqa: F401
 
 # ruff: noqa: F811

@@ -14,7 +14,7 @@ from fastapi.testclient import TestClient
 
 import ranktrace as rt
 from ranktrace._capture.search import generator_blocks
-from ranktrace._capture.session import Session
+from ranktrace._session import Session
 from tests.sdk.capture_support import calls, edges, settings, traces  # noqa: F401
 
 # ruff: noqa: F811

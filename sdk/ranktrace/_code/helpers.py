@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any
 
-from ranktrace._capture.code.callables import Arguments, is_library, is_ours, target, wrapped_by
-from ranktrace._capture.code.source import Definition, called_name, nodes_of, parameters, source_of
-from ranktrace._capture.code.values import UNKNOWN, Known, Partial, Value, attribute, globals_of, instance_for
+from ranktrace._code.callables import Arguments, is_library, is_ours, target, wrapped_by
+from ranktrace._code.source import Definition, called_name, nodes_of, parameters, source_of
+from ranktrace._code.values import UNKNOWN, Known, Partial, Value, attribute, globals_of, instance_for
 
 _MOST_FUNCTIONS, _DEEPEST = 16, 4
 

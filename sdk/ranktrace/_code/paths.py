@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ranktrace._capture.code.values import UNKNOWN, Scope, Value, may_be, merged, step, swapped
+from ranktrace._code.values import UNKNOWN, Scope, Value, may_be, merged, step, swapped
 from ranktrace._description import Flow, Given, Output, Traits
 
 

@@ -17,16 +17,16 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from ranktrace._capture import decorators
-from ranktrace._capture.code import traits as traits_of
-from ranktrace._capture.code import values
-from ranktrace._capture.code.callables import Arguments, bind, defaults_of, is_library, is_ours, target, wrapped_by
-from ranktrace._capture.code.helpers import Function, function_of
-from ranktrace._capture.code.origin import vouched
-from ranktrace._capture.code.paths import Path, Variables
-from ranktrace._capture.code.source import Definition, called_name, names_in, source_of
-from ranktrace._capture.code.state import MUTATORS, holder_of, state_name, state_use
-from ranktrace._capture.code.traits import HARMLESS, Comprehension, changed_in, equal_goes_above, names_score
-from ranktrace._capture.code.values import (
+from ranktrace._capture.origin import vouched
+from ranktrace._code import traits as traits_of
+from ranktrace._code import values
+from ranktrace._code.callables import Arguments, bind, defaults_of, is_library, is_ours, target, wrapped_by
+from ranktrace._code.helpers import Function, function_of
+from ranktrace._code.paths import Path, Variables
+from ranktrace._code.source import Definition, called_name, names_in, source_of
+from ranktrace._code.state import MUTATORS, holder_of, state_name, state_use
+from ranktrace._code.traits import HARMLESS, Comprehension, changed_in, equal_goes_above, names_score
+from ranktrace._code.values import (
     UNKNOWN,
     Block,
     Choice,
@@ -194,11 +194,12 @@ class Reader:
         return traits_of.of_glue(node, constant_of, self._sliced)
 
     @contextlib.contextmanager
-    def _muted(self) -> Iterator[list[Branch]]:
+    def _muted(self, on: bool = True) -> Iterator[list[Branch]]:
         """Branches within it are set aside."""
-        outer, self._branches = self._branches, []
+        outer, aside = self._branches, list[Branch]()
+        self._branches = aside if on else outer
         try:
-            yield self._branches
+            yield aside
         finally:
             self._branches = outer
 
@@ -643,10 +644,10 @@ class Reader:
             ends = constant(start), constant(stop)
             computed = has_results(*(each for each in (start, stop, stride) if not isinstance(each, Given)))
             negated = isinstance(index.upper, ast.UnaryOp) and ends[1] == UNKNOWN_NUMBER
-            if isinstance(owner, Flow) and has_results(owner) and not (computed or negated or index.step):
-                if ends[0] != UNKNOWN_NUMBER:
-                    self._sliced.add(node)
-                    return Cut(owner, *ends) if any(end is not None for end in ends) else copy.copy(owner)
+            simple = not (computed or negated or index.step) and ends[0] != UNKNOWN_NUMBER
+            if isinstance(owner, Flow) and has_results(owner) and simple:
+                self._sliced.add(node)
+                return Cut(owner, *ends) if any(end is not None for end in ends) else copy.copy(owner)
             return step([owner, start, stop, stride], Traits(("opaque",), (UNKNOWN_NUMBER,)), where)
         key = self._value(index)
         if has_results(key):
@@ -673,7 +674,7 @@ class Reader:
         def turn(depth: int, item: Value) -> None:
             nonlocal ordered
             self._assign(loops[depth].target, item)
-            with self._muted() if over else contextlib.nullcontext([]) as branches:
+            with self._muted(bool(over)) as branches:
                 truths = [self._test(test) for test in loops[depth].ifs]
                 ordered = ordered and None not in truths
                 if False not in truths:
@@ -684,9 +685,8 @@ class Reader:
             nonlocal ordered
             if depth == len(loops):
                 keys.extend([self._value(node.key)] if isinstance(node, ast.DictComp) else [])
-                found.append(
-                    self._value(node.generators[-1].iter if flattens else getattr(node, "elt", None) or node.value)
-                )  # type: ignore[union-attr]
+                made = node.value if isinstance(node, ast.DictComp) else node.elt
+                found.append(self._value(node.generators[-1].iter if flattens else made))
                 return
             group = self._members(source := self._value(loops[depth].iter) if depth else outermost, node)
             if group is not None and group.ordered:
@@ -770,7 +770,7 @@ class Reader:
         if name == "copy" and (group is not None or has_results(receiver)):
             return copy.copy(receiver)
         if group is not None and name in ("values", "keys", "items", "get"):
-            keys = (
+            keys: list[Value] = (
                 [Known(key, True) for key in group.keys] if group.keys is not None else [UNKNOWN] * len(group.members)
             )
             if name == "get":
@@ -779,8 +779,9 @@ class Reader:
                     if given and not has_results(given[0])
                     else None
                 )
-            pairs = map(Group, zip(keys, group.members, strict=True))
-            return Group(tuple({"values": group.members, "keys": keys, "items": pairs}[name]), None, group.ordered)  # type: ignore[arg-type]
+            pairs = [Group(pair) for pair in zip(keys, group.members, strict=True)]
+            views: dict[str, Sequence[Value]] = {"values": group.members, "keys": keys, "items": pairs}
+            return Group(tuple(views[name]), None, group.ordered)
         is_own = isinstance(receiver, Instance) or (
             isinstance(receiver, Known)
             and group is None

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from types import FunctionType
 
 from ranktrace import _health
-from ranktrace._capture.code import traits
-from ranktrace._capture.code.callables import is_ours
-from ranktrace._capture.code.helpers import Function, function_of, function_with
-from ranktrace._capture.code.origin import COMPONENT, STOCK_COMPONENT, Origin, Subject
-from ranktrace._capture.code.reader import Reader
-from ranktrace._capture.code.source import parameters
-from ranktrace._capture.code.values import Known, UnreadableCodeError, Value, globals_of
+from ranktrace._capture.origin import COMPONENT, STOCK_COMPONENT, Origin, Subject
+from ranktrace._code import traits
+from ranktrace._code.callables import is_ours
+from ranktrace._code.helpers import Function, function_of, function_with
+from ranktrace._code.reader import Reader
+from ranktrace._code.source import parameters
+from ranktrace._code.values import Known, UnreadableCodeError, Value, globals_of
 from ranktrace._description import FRAMEWORK, MAX_LENGTH, Body, Callee, Description, Output, Traits
 from ranktrace._lineage import PIPELINE, TEXT_KINDS, Call, Trace
 
@@ -138,4 +138,5 @@ def _of_ready(ready: FunctionType, name: str, functions: dict[str, Function | No
     if function is None:
         return None
     free = [each for each in parameters(function.node) if each not in function.known]
-    return traits.of_operator(function, *((free[1:2], ()) if "scorer" in roles else ((), free[:1])), {})
+    lists, items = (free[1:2], []) if "scorer" in roles else ([], free[:1])
+    return traits.of_operator(function, lists, items, {})

@@ -17,12 +17,12 @@ from ranktrace._candidates import shapes
 from ranktrace._candidates.attributes import computed
 from ranktrace._candidates.fields import candidate
 from ranktrace._capture import context
-from ranktrace._capture.code.describer import Describer
 from ranktrace._capture.decorators import run_in
 from ranktrace._capture.recorder import start_search
 from ranktrace._capture.search import ActiveSearch, Interceptor
 from ranktrace._capture.spec import Spec, name_of
 from ranktrace._capture.streams import body_of, is_lazy, settle
+from ranktrace._code.describer import Describer
 from ranktrace._lineage import Trace
 
 _CLOSING_SECONDS = 2.0

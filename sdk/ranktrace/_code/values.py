@@ -12,8 +12,8 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ranktrace._candidates.attributes import Lazy, defined, defines, is_a, own_attributes, stored
-from ranktrace._capture.code.source import Definition, names_in
 from ranktrace._capture.proxy import original_of
+from ranktrace._code.source import Definition, names_in
 from ranktrace._description import (
     UNKNOWN_NUMBER,
     Constant,
@@ -165,7 +165,7 @@ def imported(node: ast.Import | ast.ImportFrom) -> dict[str, Value]:
 
 def instance_for(method: CodeType, namespace: Mapping[str, Any]) -> Value:
     """Its `self`, where nothing but the class can be found."""
-    kind = namespace.get(getattr(method, "co_qualname", "").partition(".")[0])
+    kind: Any = namespace.get(getattr(method, "co_qualname", "").partition(".")[0])
     return Instance(kind) if is_a(kind, type) else UNKNOWN
 
 

@@ -6,11 +6,12 @@ import ast
 import math
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import Any
 
-from ranktrace._capture.code.helpers import Function
-from ranktrace._capture.code.source import called_name, names_in, nodes_of, parameters
-from ranktrace._capture.code.state import MUTATORS, holder_of, state_name
-from ranktrace._capture.code.values import constant
+from ranktrace._code.helpers import Function
+from ranktrace._code.source import called_name, names_in, nodes_of, parameters
+from ranktrace._code.state import MUTATORS, holder_of, state_name
+from ranktrace._code.values import constant
 from ranktrace._description import Constant, Mark, Traits
 
 ConstantOf = Callable[[ast.expr], Constant]
@@ -173,13 +174,13 @@ class _Survey:
         operands = [side for node in nodes if isinstance(node, ast.BinOp) for side in (node.left, node.right)]
         written = [*map(self._constant_of, operands), *map(_literal, nodes)]
         numbers = dict.fromkeys(each for each in written if type(each) in (int, float) and each not in (0, 1, -1))
-        found = (
+        found: Any = (
             sorted(self._marks),
             [cut for cut in self._cuts if cut is not None],
             self._thresholds,
             list(numbers)[:_MOST_NUMBERS],
         )
-        return Traits(*(tuple(dict.fromkeys(each)) for each in found))  # type: ignore[call-overload]
+        return Traits(*(tuple(dict.fromkeys(each)) for each in found))
 
     def _note_writes(self, statement: ast.Assign | ast.Expr) -> None:
         written: list[object] = []
@@ -259,8 +260,7 @@ class _Survey:
         elif isinstance(node, Loop):
             self._look_at_loop(node)
         elif self._each and isinstance(node, ast.Compare) and isinstance(node.ops[0], _ORDERINGS):
-            if any(map(self._is_old_score, (node.left, *node.comparators))):
-                self._look_at_test(node, set())
+            self._look_at_test(node, set()) if any(map(self._is_old_score, (node.left, *node.comparators))) else None
 
     def _look_at_call(self, call: ast.Call) -> None:
         name = called_name(call)

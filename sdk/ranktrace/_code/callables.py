@@ -10,10 +10,10 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from ranktrace._candidates.attributes import defined, is_a, own_attributes
-from ranktrace._capture.code.source import Definition
-from ranktrace._capture.code.values import UNKNOWN, Group, Instance, Known, Partial, Value, step, unordered
 from ranktrace._capture.decorators import TracedOperator, TracedPipeline
 from ranktrace._capture.proxy import Proxy, traced_by
+from ranktrace._code.source import Definition
+from ranktrace._code.values import UNKNOWN, Group, Instance, Known, Partial, Value, step, unordered
 from ranktrace._description import Traits
 
 _LIBRARIES = tuple({f"{prefix}/lib" for prefix in (sys.prefix.lower(), sys.base_prefix.lower())})
@@ -75,7 +75,8 @@ def _traced(function: FunctionType) -> TracedOperator | TracedPipeline | None:
         return None
     for cell in function.__closure__ or ():
         held = cell.cell_contents
-        if type(found := held.__self__ if type(held) is MethodType else held) in (TracedOperator, TracedPipeline):
+        found: Any = held.__self__ if type(held) is MethodType else held
+        if type(found) in (TracedOperator, TracedPipeline):
             return found  # type: ignore[no-any-return]
     return None
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from ranktrace._capture.code.helpers import Function
-from ranktrace._capture.code.source import Definition, called_name, nodes_of, parameters
+from ranktrace._code.helpers import Function
+from ranktrace._code.source import Definition, called_name, nodes_of, parameters
 
 MUTATORS = frozenset(
     {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop", "popitem", "remove", "reverse"}

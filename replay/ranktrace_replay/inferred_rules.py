@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from operator import ge, le
-from typing import Any
+from typing import Any, TypeVar
 
 from ranktrace import rules
 from ranktrace.internal import Ranking
 from ranktrace.rules import ParentRule, Rule, Weighted
+
+R = TypeVar("R", bound=Rule)
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,10 @@ class Blend(Weighted):
 
     def _normalized(self, scores: list[float]) -> list[float]:
         return [self.flat] * len(scores) if len(set(scores)) == 1 else super()._normalized(scores)
+
+
+def altered(rule: R, **parameters: Any) -> R:
+    return replace(rule, **parameters)
 
 
 def kept_places(given: Ranking, output: Ranking) -> list[int]:
@@ -166,6 +172,7 @@ class Scorer(InferredRule):
     def check(self, lanes: Sequence[Ranking], output: Ranking) -> bool:
         whole, scores = rules.joined(lanes), rules.known_scores(output)
         if not self.sorts:
+            rules.check_length(0, self.limit or 0)
             rules.check_ids(whole.ids, output.ids)
             return True
         most = len(whole.ids[: self.limit])
