@@ -60,12 +60,13 @@ def _show_fix(result: Tour) -> None:
     say(f"2. Replay. What would {metric} be without {result.loser.name}?")
     say(f"{_INDENT}From the traces alone: at most {limits.high:.3f} ({', '.join(result.offline.labels)}).")
     say(f"{_INDENT}Running the code again: {effect.after:.3f} ({', '.join(result.live.labels)}).")
-    say(f"{_INDENT}The scores learned on the way are kept, so the next step runs no code.")
+    say(f"{_INDENT}The scores learned on the way are kept, so the next step tries its changes offline.")
     say()
     change = best.change.removeprefix("with ")
     say(f"3. Suggest. Of {found.tried} changes tried on {found.chosen_on} questions, the best is {change}.")
     gain = f"{_span(best.effect.delta_low, best.effect.delta_high)} {metric}"
     interval = _span(*best.effect.interval)
+    say(f"{_INDENT}No rule says what {result.loser.name} does. It was inferred, and an audit bore that out.")
     say(f"{_INDENT}On the other {found.tested_on}: {gain} ({best.label}; 95% interval {interval}).")
     say()
     old, new = result.before.metrics[metric], result.after.metrics[metric]

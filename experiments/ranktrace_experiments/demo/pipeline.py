@@ -1,4 +1,4 @@
-"""The demo's search, written as an application would write it. Its one planted flaw is a merge that keeps too few.
+"""The demo's search, with decorators and no rules. Its one planted flaw is a merge that keeps too few.
 
 bm25 ──┬───────────────────────────┐
        └─ follow_up ─ second_hop ──┼─ merge ─ access ─ rerank ─ top
@@ -8,6 +8,7 @@ titles ────────────────────────�
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -77,12 +78,12 @@ _TITLES = FieldIndex(PAGES, "title", trigrams)
 _DIRECTORY = FieldIndex([page for page in PAGES if page.kind in ("team", "cluster")], "title", words)
 
 
-@rt.operator("retrieve", rule=rt.rules.Prefix())
+@rt.operator("retrieve")
 def bm25(query: str, k: int = 20) -> list[Hit]:
     return _TEXTS.search(query, k)
 
 
-@rt.operator("retrieve", rule=rt.rules.Prefix())
+@rt.operator("retrieve")
 def titles(query: str, k: int = 20) -> list[Hit]:
     """By character trigrams, so that a typo still matches."""
     return _TITLES.search(query, k)
@@ -95,7 +96,7 @@ def follow_up(query: str, hits: list[Hit]) -> str:
     return " ".join(re.findall(r"(?:Team|Cluster) (\w+)", best["text"] if best else "")) or query
 
 
-@rt.operator("retrieve", rule=rt.rules.Prefix())
+@rt.operator("retrieve")
 def second_hop(query: str, k: int = 3) -> list[Hit]:
     return _DIRECTORY.search(query, k)
 
@@ -104,10 +105,32 @@ def _readable(hit: Hit) -> bool:
     return not hit["restricted"]
 
 
-merge = rt.ops.rrf(name="merge")
-access = rt.ops.keep(_readable, name="access", required=True)
-rerank = rt.ops.rescore(relevance, name="rerank")
-top = rt.ops.top_k(10, name="top")
+@rt.operator("fuse")
+def merge(
+    *lanes: list[Hit], k: int | None = None, constant: float = 60, weights: Sequence[float] | None = None
+) -> list[Hit]:
+    scores: dict[str, float] = defaultdict(float)
+    hits = {hit["id"]: hit for lane in lanes for hit in lane}
+    for lane, weight in zip(lanes, weights or [1.0] * len(lanes), strict=True):
+        for rank, hit in enumerate(lane, 1):
+            scores[hit["id"]] += weight / (constant + rank)
+    return [{**hits[id], "score": scores[id]} for id in sorted(scores, key=lambda id: -scores[id])[:k]]
+
+
+@rt.operator("filter", required=True)
+def access(hits: list[Hit]) -> list[Hit]:
+    return [hit for hit in hits if _readable(hit)]
+
+
+@rt.operator("rerank")
+def rerank(query: str, hits: list[Hit], k: int | None = None) -> list[Hit]:
+    scored = [{**hit, "score": score} for hit, score in zip(hits, relevance(query, hits), strict=True)]
+    return sorted(scored, key=lambda hit: -hit["score"])[:k]
+
+
+@rt.operator("select")
+def top(hits: list[Hit], k: int = 10) -> list[Hit]:
+    return hits[:k]
 
 
 @rt.pipeline(name="wiki_search")

@@ -21,6 +21,7 @@ from ranktrace_replay import Replay, Suggestions, replay, suggest
 SERVICE = "demo-wiki"
 QUESTIONS = 100
 SEARCHES = 100
+AUDITED = 10
 _TARGET = f"{pipeline.__name__}:search"
 _STEPS = 6
 
@@ -69,6 +70,8 @@ def _tour(db: str | None, spooled: Path, progress: Callable[[int, int], None]) -
     # Without the merge, the reranker meets all that the lanes found. Those scores are kept, and settle every width.
     live = replay(before.run, without=loser.name, live=True, db=db)
     progress(3, _STEPS)
+    # The best change rests on what the merge was inferred to be. An audit tests that, and so confirms it.
+    replay(before.run, set=suggest(before.run, db=db).probable[0].set, audit=AUDITED, db=db)
     suggestions = suggest(before.run, db=db)
     progress(4, _STEPS)
     width = suggestions.suggestions[0].set["merge.k"]

@@ -433,6 +433,7 @@ class Candidates:
         """Those that its arguments or its code suggest, each with its values in the fullest call."""
         values = self._fullest.arguments
         yield None, [1.0] * count
+        yield from ((arg(name), [1.0] * count) for name in self._names if values[name] is None and "weight" in name)
         for name in self._names:
             if isinstance(given := values[name], list) and len(given) == count and {*map(type, given)} <= {int, float}:
                 yield arg(name), given
