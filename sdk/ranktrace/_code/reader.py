@@ -261,6 +261,11 @@ class Reader:
                 truth = self._test(node.test)
                 sides = [side for side, taken in ((node.body, True), (node.orelse, False)) if truth in (None, taken)]
                 return self._fork([functools.partial(self._statements, side) for side in sides])
+            case ast.Match():
+                self._branch(subject := self._value(node.subject), node)
+                return self._fork(
+                    [lambda: True, *(functools.partial(self._case, each, subject) for each in node.cases)]
+                )
             case ast.For() | ast.AsyncFor() | ast.While():
                 return self._loop(node)
             case ast.Try():
@@ -289,6 +294,12 @@ class Reader:
         if ends:
             self._variables.meet(ends)
         return bool(ends)
+
+    def _case(self, node: ast.match_case, subject: Value) -> bool:
+        for each in ast.walk(node.pattern):
+            if name := getattr(each, "name", None) or getattr(each, "rest", None):
+                self._scope.names[name] = self._variables.view(step([subject], _PLAIN, self._where(each)))
+        return (node.guard is None or self._test(node.guard) is not False) and self._statements(node.body)
 
     def _try(self, node: ast.Try) -> bool:
         points = []

@@ -188,7 +188,9 @@ def attribute(owner: Value, name: str) -> Value:
         return _of_class(value, name, False)
     try:
         found = None if is_a(value, Mapping) else stored(value, name)
-        return UNKNOWN if found is None and name not in own_attributes(value) else Known(found)
+        # What a property gives now need not be what it gave the search.
+        held = name in own_attributes(value) or (found is not None and defined(type(value), name) is found)
+        return Known(found) if held or not (found is None or type(found) in (int, float, bool)) else UNKNOWN
     except Lazy:
         return UNKNOWN
 
