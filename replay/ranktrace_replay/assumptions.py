@@ -15,7 +15,7 @@ from ranktrace_replay.pipeline_profile import Assumption, Facts, known_rule
 SUBSET = "subset"
 """The detail of an `inferred` assumption that claims no more than that some of the input is returned."""
 _AUDIT, _MOST_CLAUSES = 20, 3
-_ORDER = ("inferred", "glue", "branch", "argument", "shape", "escape", "code")
+_ORDER = ("inferred", "glue", "branch", "argument", "shape", "contents", "escape", "code")
 
 
 def in_words(assumes: Iterable[Assumption], all_facts: Collection[Facts]) -> tuple[str, ...]:
@@ -77,8 +77,10 @@ def _clause(assumption: Assumption, facts: Facts) -> str:
         return f"the argument `{detail}` of `{name}` only describes the candidates that it is given"
     if kind == "shape":
         return f"the code after `{name}` is made to take the candidates that it was given"
+    if kind == "contents":
+        return f"`{name}` leaves the candidates' texts and fields as they were"
     if kind == "escape":
-        return f"the call at {detail} does nothing else to the search"
+        return f"the code at {detail} does nothing else to the search"
     return f"the code of {f'`{name}`' if name else 'the pipeline'}, which could not be followed, takes no other path"
 
 
@@ -88,6 +90,8 @@ def _behaviour(fit: Fit | None, facts: Facts) -> str:
         return "returns some of its input"
     head, *stages = explanation.resolved(fit.sample[0].arguments, {})
     phrases = [_phrase(stage) for stage in (head, *stages) if stage != rules.TopK(None)]
+    if "score" in explanation.reads and phrases:
+        phrases[-1] = phrases[-1].replace("on its own", "by itself and the score that it came with")
     if (limit := stages[-1].max_length) is not None and not (stages[-1].is_cut or stages[-1].is_retriever):
         phrases += [] if explanation.main.is_fusion else [f"keeps the first {limit}"]
     return ", then ".join(phrases) or "passes its candidates on in their order"
@@ -105,6 +109,8 @@ _PHRASES: dict[type[rules.Rule], str] = {
     inferred.Sort: "sorts by score",
     inferred.Interleave: "takes from each lane in turn",
     inferred.Parents: "puts each chunk's parent in its place",
+    inferred.Common: "keeps the candidates that every lane has",
+    inferred.Scaled: "scales the scores of its list together",
     inferred.Gap: "is a threshold on scores",
     inferred.Rearranged: "picks by position",
     inferred.Scorer: "scores each candidate on its own",
@@ -117,7 +123,8 @@ def _phrase(rule: rules.Rule) -> str:
         weights = f"weights {', '.join(f'{weight:.4g}' for weight in rule.weights)}" if rule.weights else ""
         if isinstance(rule, rules.RRF):
             return f"is RRF with constant {number(rule.constant)}" + f" and {weights}" * bool(weights)
-        assert isinstance(rule, rules.Weighted)
+        if not isinstance(rule, rules.Weighted):
+            return "is a Borda count" + f" with {weights}" * bool(weights)
         how = "adds up" if rule.combine == "sum" else "takes the greatest of"
         return f"{how} {rule.normalize or 'raw'} scores" + f" with {weights}" * bool(weights)
     if isinstance(rule, rules.Threshold):

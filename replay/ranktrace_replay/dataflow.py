@@ -126,7 +126,7 @@ class Dataflow:
             for slot, edge in enumerate(call.wiring.inputs):
                 flow = None if given is None else _flow_of(edge.argument, given, used)
                 self._add_feed(call, slot, edge, binder, flow, vouched=body is not None and given is None)
-            others = callees.get(description.FRAMEWORK, {}) if given is None else given
+            others = given or {}
             if body is not None:
                 bound = {name: binder.options(flow, prune=False) for name, flow in others.items() if name not in used}
                 self.arguments[call.name] = bound

@@ -43,6 +43,8 @@ def _supported(fit: Fit, facts: Facts) -> Rule | None:
         return None
     if type(rule).__name__ not in rules.__all__ or (rule.per_candidate == "score" and not explanation.scores_follow):
         return None
+    if isinstance(rule, Budget) and rule.overflow == "skip":  # So does a cap, or the dropping of near-duplicates.
+        return None
     # These fit almost any filter, so the code has to speak for them.
     if isinstance(rule, Predicate | Budget) and (traits is None or "opaque" in traits.marks):
         return None

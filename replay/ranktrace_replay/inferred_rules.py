@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from ranktrace import rules
 from ranktrace.internal import Ranking
-from ranktrace.rules import ParentRule, Rule, Weighted
+from ranktrace.rules import FusionRule, ParentRule, Rule, Weighted
 
 R = TypeVar("R", bound=Rule)
 
@@ -54,13 +54,63 @@ class Latest(InferredRule):
 class Interleave(InferredRule):
     """One from each lane in turn."""
 
+    zips: bool = False
+    """It stops at the end of the shortest."""
     computable = opaque_ids = keeps_scores = True
 
     def apply(self, lanes: Sequence[Ranking], *, cut: bool = True) -> Ranking:
         starts = [sum(len(lane.ids) for lane in lanes[:at]) for at in range(len(lanes))]
         rows = zip_longest(*(range(start, start + len(lane.ids)) for start, lane in zip(starts, lanes, strict=True)))
-        places = [place for row in rows for place in row if place is not None]
+        places = [place for row in rows if not (self.zips and None in row) for place in row if place is not None]
         return rules.picked(rules.joined(lanes), places[: self.limit if cut else None])
+
+
+@dataclass(frozen=True)
+class Common(InferredRule):
+    """Those of its first lane that all the others have."""
+
+    computable = opaque_ids = keeps_scores = True
+
+    def apply(self, lanes: Sequence[Ranking], *, cut: bool = True) -> Ranking:
+        everywhere = set(lanes[0].ids).intersection(*(lane.ids for lane in lanes))
+        places = [place for place, id in enumerate(lanes[0].ids) if id in everywhere]
+        return rules.picked(lanes[0], places[: self.limit if cut else None])
+
+
+@dataclass(frozen=True)
+class Scaled(InferredRule):
+    """Normalizes the scores of one list. What it makes of scores that are all equal is not known."""
+
+    normalize: Any = "minmax"
+    computable = opaque_ids = needs_scores = True
+
+    def apply(self, lanes: Sequence[Ranking], *, cut: bool = True) -> Ranking:
+        whole = rules.joined(lanes)
+        totals = Weighted(normalize=self.normalize).totals([whole._replace(ids=list(map(str, range(len(whole.ids)))))])
+        scaled = Ranking(whole.ids, list(totals.values()) if len(set(whole.scores or ())) > 1 else None)
+        return rules.picked(scaled, range(len(whole.ids))[: self.limit if cut else None])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Borda(FusionRule):
+    """A lane gives its first candidate `points`, or else its length, and each later one a point less."""
+
+    points: float | None = None
+    less: int = 0
+    weights: Sequence[float] | None = None
+    limit: int | None = None
+    ties: Any = "first_seen"
+    opaque_ids = True
+
+    def __post_init__(self) -> None:
+        Weighted(weights=self.weights, limit=self.limit, ties=self.ties)
+
+    def totals(self, lanes: Sequence[Ranking]) -> dict[str, float]:
+        tops = [(len(lane.ids) if self.points is None else self.points) - self.less for lane in lanes]
+        scored = [
+            Ranking(lane.ids, [top - at for at in range(len(lane.ids))]) for lane, top in zip(lanes, tops, strict=True)
+        ]
+        return Weighted(weights=self.weights).totals(scored)
 
 
 @dataclass(frozen=True)
@@ -69,6 +119,8 @@ class Parents(ParentRule):
 
     def apply(self, lanes: Sequence[Ranking], *, cut: bool = True) -> Ranking:
         whole = rules.joined(lanes)
+        if self.separator is None and not self.parents.keys() >= set(whole.ids):
+            raise ValueError("the parent of a chunk was not recorded")
         return whole._replace(ids=self.parents_of(whole.ids))
 
 

@@ -111,6 +111,8 @@ class PipelineProfile:
     misread: set[Slot] = field(default_factory=set)
     """Where some search does not bear the description out."""
     rescored: set[Slot] = field(default_factory=set)
+    differing: set[int] = field(default_factory=set)
+    """The fields in which lanes give one id different contents."""
     fits: dict[str | tuple[Slot, Glue], Fit] = field(default_factory=dict)
     """Of the operators that have no rule to go by, and of the untraced steps."""
     lengths: dict[str, tuple[int, int]] = field(default_factory=dict)
@@ -231,6 +233,7 @@ class PipelineProfile:
     def _add_wiring(self, root: Call, calls: Sequence[Call], dataflow: Dataflow) -> None:
         names, graph = [call.name for call in calls], dataflow.graph
         self.calls.update(names)
+        self.differing.update(dataflow.description.differing if dataflow.description else ())
         if root.error is None:
             self.graphs.add(graph)
         for call in calls:
@@ -324,7 +327,8 @@ class Assumption(NamedTuple):
     """Something that no record can prove."""
 
     kind: str
-    """Declared: `rule`. In doubt until tested: `inferred`, `glue`, `branch`, `escape`, `code`, `argument`, `shape`.
+    """Declared: `rule`. In doubt until tested: `inferred`, `glue`, `branch`, `escape`, `code`, `argument`, `shape`,
+    `contents`.
     Only ever withdrawn: `explanation`, `copy`, `pure`, `outcome`. Of a live replay: `reuse`, `stand_in`."""
     name: str = ""
     """Of the operator or call."""
@@ -387,14 +391,20 @@ class Facts:
         self.chosen = {key for key, ways in profile.options.items() if not ways}
         """Slots that got one list in some searches and another in others, though the same calls were made."""
         self._declared: dict[str, Explanation] = {}
-        self.writers = {name for name, record in self.operators.items() if record.lanes and not self._passes_on(name)}
-        """Operators that may give their candidates new scores."""
+        self.writers = {name for name, record in self.operators.items() if record.lanes and self._may_write(name)}
+        """Operators that may write new scores on the very candidates that they are given."""
         self.misfits: dict[str, str] = {}
         """By operator: why its callers could not use a plain list of what its removal leaves."""
         self.removals = {name: self._removal(name, record) for name, record in profile.operators.items()}
 
     def with_findings(self, broken: Mapping[Assumption, str], passed: Mapping[Test, frozenset[str]]) -> Facts:
         return Facts(self.profile, {**self.withdrawn, **broken}, {**self.passed, **passed}, self.run)
+
+    def _may_write(self, operator: str) -> bool:
+        traits = self.operators[operator].traits
+        if traits is not None and "opaque" not in traits.marks:
+            return "in_place" in traits.marks
+        return not self._passes_on(operator)
 
     def _passes_on(self, operator: str) -> bool:
         record, fit = self.operators[operator], self.profile.fits.get(operator)

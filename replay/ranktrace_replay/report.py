@@ -78,9 +78,13 @@ def effect_summary(change: Change, effect: Effect, labels: Mapping[str, int], co
             else f"{subject} {move} by at least {least}"
         )
     elif high <= -low:
-        finding = f"{subject} " + (f"could rise by at most {_up(high)}" if high else "cannot rise")
+        finding = f"{subject} " + (
+            f"{'rises' if condition else 'could rise'} by at most {_up(high)}" if high else "cannot rise"
+        )
     else:
-        finding = f"{subject} " + (f"could fall by at most {_up(-low)}" if low else "cannot fall")
+        finding = f"{subject} " + (
+            f"{'falls' if condition else 'could fall'} by at most {_up(-low)}" if low else "cannot fall"
+        )
     limits = f"it would go from {effect.before:.4f} to between {effect.low:.4f} and {effect.high:.4f}"
     return _closed(f"{finding}: {limits}", condition)
 

@@ -33,6 +33,8 @@ from ranktrace_evaluation.formats import counted
 from ranktrace_replay import partial_ranking
 from ranktrace_replay.inferred_rules import (
     Blend,
+    Borda,
+    Common,
     Gap,
     Interleave,
     Latest,
@@ -40,6 +42,7 @@ from ranktrace_replay.inferred_rules import (
     Parents,
     PostFiltered,
     Rearranged,
+    Scaled,
     Scorer,
     Sort,
     Subset,
@@ -397,9 +400,13 @@ def _latest(rule: Latest, call: ReplayedCall) -> Value:
     return partial_ranking.without_scores(_dedupe(Dedupe(rule.limit), call))
 
 
+def _scaled(rule: Scaled, call: ReplayedCall) -> Value:
+    return partial_ranking.without_scores(_top_k(TopK(rule.limit), call))
+
+
 def _parents(rule: Parents, call: ReplayedCall) -> Value:
     whole = _joined(call)
-    parents = rule.parents_of([entry.id for entry in whole.entries])
+    parents = rule.apply([Ranking([entry.id for entry in whole.entries])]).ids
     entries = [entry._replace(id=parent) for entry, parent in zip(whole.entries, parents, strict=True)]
     return PartialRanking(entries, whole.longest, whole.cuts, tight=False)
 
@@ -621,6 +628,9 @@ TABLE: dict[type[Rule], RuleRow[Any]] = {
     PerParent: RuleRow(PerParent.check, _per_parent),
     # Those that are only ever inferred.
     Blend: RuleRow(Blend.check, _fusion),
+    Borda: RuleRow(Borda.check, _fusion),
+    Common: RuleRow(Common.check, None),
+    Scaled: RuleRow(Scaled.check, _scaled),
     Gap: RuleRow(Gap.check, _gap),
     Interleave: RuleRow(Interleave.check, None),
     Latest: RuleRow(Latest.check, _latest),

@@ -206,7 +206,7 @@ class ReplayRunner:
 
     def _audit_sample(self, change: Change, size: int, ids: Sequence[str] | None) -> list[str]:
         """First the searches that put each inference to the test. Then others that have an offline answer."""
-        testing, counts = defaultdict[Test, list[tuple[int, bytes, str]]](list), Counter[Test]()
+        testing, counts = defaultdict[Test, list[tuple[float, bytes, str]]](list), Counter[Test]()
 
         def place(case: ReplayCase) -> tuple[bool, bytes, str]:
             trace, key = case.trace, stable_hash(case.id, "audit")

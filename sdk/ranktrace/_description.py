@@ -7,6 +7,7 @@ description holds names and a few numbers, and never source text. docs/formats.m
 from __future__ import annotations
 
 import json
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from functools import lru_cache
@@ -33,13 +34,18 @@ Mark = Literal[
     "reads_rank",
     "compares",
     "aggregates",
+    "in_place",
+    "branches",
+    "zips",
     "opaque",
     "built_in",
 ]
 """`filters`: it tests candidates, other than by score. `accumulates`: a test depends on the candidates before.
 `greedy`: it picks the best of the rest again and again, as MMR does. `reads_score`, `reads_rank`: those that candidates
 came with. `compares`: it asks which of two things is greater. `aggregates`: it takes a sum or an extreme of many.
-`opaque`: it hands candidates to code that was not read. `built_in`: one of `rt.ops` that runs its rule."""
+`in_place`: it writes on the candidates that it is given. `branches`: it does otherwise when a list is short.
+`zips`: it stops at the end of the shortest list. `opaque`: it hands candidates to code that was not read.
+`built_in`: one of `rt.ops` that runs its rule."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +57,10 @@ class Traits:
     thresholds: tuple[tuple[Constant, bool], ...] = ()
     """Each with whether a score that equals it is treated as one above it."""
     numbers: tuple[Constant, ...] = ()
+    """What it computes with."""
+    reads: tuple[int, ...] = ()
+    writes: tuple[int, ...] = ()
+    """Fields of candidates besides the id and the score, each by its `field_number`."""
 
     def __or__(self, other: Traits) -> Traits:
         return Traits(*(tuple(dict.fromkeys(getattr(self, f.name) + getattr(other, f.name))) for f in fields(self)))
@@ -59,8 +69,15 @@ class Traits:
     def keeps_list(self) -> bool:
         """It shows no sign of dropping or moving a candidate."""
         return not (
-            self.cuts or self.thresholds or set(self.marks) - {"reads_score", "reads_rank", "compares", "aggregates"}
+            self.cuts
+            or self.thresholds
+            or set(self.marks) - {"reads_score", "reads_rank", "compares", "aggregates", "in_place", "zips"}
         )
+
+
+def field_number(name: object) -> int:
+    """The name may be data."""
+    return zlib.crc32(str(name).encode(errors="replace")) % 100_000
 
 
 class Flow:
@@ -189,6 +206,8 @@ class Description:
     bodies: tuple[Body, ...]
     traits: tuple[tuple[str, Traits], ...]
     """By operator."""
+    differing: tuple[int, ...] = ()
+    """The fields in which two lanes' copies of one candidate were seen to differ."""
 
     def to_json(self) -> str:
         return json.dumps(_plain(self), separators=(",", ":"))

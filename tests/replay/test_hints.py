@@ -98,7 +98,7 @@ def within_budget(hits):
 
 
 def test_a_budget_is_not_offered_as_a_predicate():
-    assert hints_for("select", within_budget) == ['rule=rt.rules.Budget(overflow="skip")']
+    assert hints_for("select", within_budget) == []
 
 
 def test_nothing_is_offered_that_the_record_cannot_support():

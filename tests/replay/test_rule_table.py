@@ -64,7 +64,14 @@ EXAMPLES = [
     *(rules.TopK(2), rules.Dedupe(3), rules.Threshold(0.3), rules.Threshold(maximum=0.6)),
     *(rules.RRF(limit=3), rules.RRF(constant=1, weights=[2, 1]), rules.Weighted(limit=3, normalize="minmax")),
     *(rules.PerParent(1).among(PARENTS), rules.PerParent(2, 2).among(PARENTS), inferred.Parents().among(PARENTS)),
-    *(inferred.Blend(normalize="minmax"), inferred.Latest(2), inferred.Sort(2), inferred.Sort(ascending=True)),
+    *(
+        inferred.Blend(normalize="minmax"),
+        inferred.Latest(2),
+        inferred.Borda(limit=3),
+        inferred.Scaled(2),
+        inferred.Sort(2),
+        inferred.Sort(ascending=True),
+    ),
 ]
 
 

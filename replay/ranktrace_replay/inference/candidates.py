@@ -39,6 +39,8 @@ from ranktrace.rules import (
 from ranktrace_replay.inference.explanation import Example, Explanation
 from ranktrace_replay.inferred_rules import (
     Blend,
+    Borda,
+    Common,
     Gap,
     Interleave,
     Latest,
@@ -46,6 +48,7 @@ from ranktrace_replay.inferred_rules import (
     Parents,
     PostFiltered,
     Rearranged,
+    Scaled,
     Scorer,
     Sort,
     Subset,
@@ -200,7 +203,7 @@ class Candidates:
         """How much it adds to what the code was seen to do."""
         if isinstance(stage, FusionRule):
             fitted = isinstance(stage.weights, tuple) and all(isinstance(each, int | float) for each in stage.weights)
-            return (self._kind != "fuse") + (stage.ties == "any") + isinstance(stage, Blend) + 0.5 * fitted
+            return (self._kind != "fuse") + (stage.ties == "any") + isinstance(stage, Blend | Borda) + 0.5 * fitted
         if isinstance(stage, Dedupe | Latest):
             return ("dedupes" not in self._marks and self._kind != "fuse") + 0.5 * isinstance(stage, Latest)
         if isinstance(stage, Sort):
@@ -209,11 +212,16 @@ class Candidates:
             return not any(floor in _bounds(stage) for floor, _ in self._floors)
         if isinstance(stage, Gap | Scorer):
             return 0.5 + 0.25 * getattr(stage, "relative", False)
-        return 1.5 * isinstance(stage, Interleave | Parents | PerParent)
+        if isinstance(stage, Scaled):
+            return 0.25
+        by_record = isinstance(stage, Parents) and stage.separator is None
+        return 1.5 * isinstance(stage, Interleave | Common | Parents | PerParent) + 0.25 * by_record
 
     def _does_more(self, explanation: Explanation) -> bool:
         """Whether the code tests candidates in some way that the explanation does not account for."""
         stages = explanation.stages
+        if any(isinstance(stage, Scaled) for stage in stages):
+            return not explanation.scores_follow
         if any(stage.is_fusion or self._novelty(stage) >= 1 for stage in stages if not isinstance(stage, Sort)):
             return False
         if self._kind == "rerank" and not (explanation.scores_follow and any(map(_sorts, stages))):
@@ -291,7 +299,7 @@ class Candidates:
         stem = first.rstrip("0123456789")
         ends = [stem[at:] for at in range(1, len(stem)) if not stem[at].isalnum()][-3:]
         marks = [letter for letter in first[1:] if not letter.isalnum()][-2:]
-        return [None] if self._fullest.parents else list(dict.fromkeys([*marks, *ends]))
+        return list(dict.fromkeys([*[None] * bool(self._fullest.parents), *marks, *ends]))
 
     @cached_property
     def _distinct(self) -> Stages:
@@ -320,6 +328,8 @@ class Candidates:
         values = self._fullest.arguments
         for name in self._numbers:
             reached = [len(example.output.ids) == example.arguments[name] for example in self._sample]
+            if name in self._code.numbers and "sorts" in self._marks:
+                continue  # It finds more than it is asked for, and chooses among them.
             if type(values[name]) is int and (any(reached) or name in DEPTH_NAMES or arg(name) in self._cuts):
                 drops = sum(reached) < len(reached) / 2 and self._marks & {"filters", "accumulates", "dedupes"}
                 yield Explanation((PostFiltered(arg(name)) if drops else Prefix(arg(name)),))
@@ -330,7 +340,7 @@ class Candidates:
         # Of code that was not read, the latest lists are the likeliest lanes.
         for lanes in dict.fromkeys([choices[0], *choices[-_MOST_CHOICES:]]):
             many = len(self._fullest.call.received if lanes is None else lanes) > 1
-            starts: list[Stages] = [(), *[(Interleave(),)] * many]
+            starts: list[Stages] = [(), *[(each,) for each in self._merges] * many]
             if not holding:
                 starts = [(Parents(separator=each),) for each in self._separators]
             chains = [(*start, *each) for start in starts for each in self._selections]
@@ -340,10 +350,16 @@ class Candidates:
                     yield from self._limited(stages, lanes, head)
 
     @cached_property
+    def _merges(self) -> list[Rule]:
+        zips = (False, True) if "opaque" in self._marks else ("zips" in self._marks,)
+        return [Common(), *(Interleave(zips=each) for each in zips)]
+
+    @cached_property
     def _selections(self) -> list[Stages]:
         sorts: list[Stages] = [(), (Sort(),), (Sort(ascending=True),)]
         found = [each for sort in sorts for each in (sort, (*sort, Dedupe()), (Dedupe(), *sort), (Latest(), *sort))]
         found += [(Weighted(),), (Weighted(combine="max"),)]
+        found += [(Scaled(normalize=how),) for how in ("minmax", "max", "zscore") if self._rescores]
         if self._marks & {"accumulates", "dedupes", "opaque"}:
             whole = [arg(name) for name in self._numbers if type(self._fullest.arguments[name]) is int]
             caps = product(sorts[:2], (*whole, 1, 2, 3, 4, 5), self._separators)
@@ -401,7 +417,9 @@ class Candidates:
             if isinstance(constant, int | float) and constant + first > 0:
                 by_rank.setdefault(constant + first, RRF(constant=constant, first_rank=first))
         methods: Iterable[Any] = product((None, "minmax", "max", "zscore"), ("sum", "max"))
-        by_score = [Weighted(normalize=normalize, combine=combine) for normalize, combine in methods]
+        by_score: list[FusionRule] = [Weighted(normalize=normalize, combine=combine) for normalize, combine in methods]
+        depths = dict.fromkeys([None, *(len(lane.ids) for lane in rules.lanes_of(self._fullest.call))])
+        by_score += [Borda(points=points, less=less) for points in depths for less in (0, 1)]
         return [*by_rank.values(), *by_score, *(Blend(normalize="minmax", flat=flat) for flat in (0.0, 0.5))]
 
     def _weights(self, shape: FusionRule, lanes: Sequence[Ranking]) -> list[Any]:
@@ -522,7 +540,7 @@ class Candidates:
         lengths = [
             len(_whole(each, lanes).ids)
             for each in self._sample
-            if _whole(each, lanes).ids[: len(each.output.ids)] != each.output.ids
+            if _whole(each, lanes).ids[: len(each.output.ids)] != each.output.ids or "reads_rank" in self._marks
         ]
         return (
             len(lengths) - len(set(lengths)) >= _ENOUGH
@@ -531,7 +549,7 @@ class Candidates:
 
     def _selectors(self, lanes: Lanes) -> Iterator[tuple[list[Rule], frozenset[str]]]:
         marks, none = self._marks, frozenset[str]()
-        if "greedy" in marks or (self._kind == "fuse" and marks & {"sorts", "opaque"}):
+        if "greedy" in marks or (self._kind == "fuse" and (marks & {"sorts", "opaque"} or lanes is None)):
             return
         plain_code = self._traits and replace(self._traits, thresholds=())
         reads = reads_of(plain_code, False, False)

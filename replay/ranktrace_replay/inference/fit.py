@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
-from ranktrace.internal import description
+from ranktrace.internal import Ranking, description
+from ranktrace.rules import Weighted, lanes_of, parameters
 from ranktrace_replay.inference.candidates import Candidates, may_cut
 from ranktrace_replay.inference.explanation import Example, Explanation
-from ranktrace_replay.inferred_rules import altered
+from ranktrace_replay.inferred_rules import Blend, altered
+from ranktrace_replay.partial_ranking import Value, longest, shortest
 
 SAMPLE = 60
 _MOST_COUNTEREXAMPLES = 8
@@ -25,6 +28,11 @@ class Fit:
     subsets: list[Explanation] = field(default_factory=list)
     """What is still known where no explanation applies."""
     longest: int = 0
+    shortest: tuple[float, float] = (math.inf, math.inf)
+    """Of its inputs together, and of its outputs."""
+    always_drops: bool = True
+    met_flat: bool = False
+    """Some lane's scores were all equal."""
     stale: bool = False
     """The explanations were made anew after some calls had gone by, so those must be seen again."""
     sample: list[Example] = field(default_factory=list, compare=False)
@@ -33,6 +41,11 @@ class Fit:
 
     def add(self, example: Example) -> None:
         self.longest = max(self.longest, len(example.output.ids))
+        lanes, length = lanes_of(example.call), len(example.output.ids)
+        given = sum([len(lane.ids) for lane in lanes])
+        self.shortest = min(self.shortest[0], given), min(self.shortest[1], length)
+        self.always_drops &= length < given
+        self.met_flat = self.met_flat or (self.kind == "fuse" and any(map(_is_flat, lanes)))
         if self._counterexamples is None:
             self.sample.append(example)
             if len(self.sample) == SAMPLE:
@@ -52,13 +65,36 @@ class Fit:
             candidates, self._counterexamples = self._candidates(), 0
             self.explanations, self.subsets = candidates.best(), candidates.subsets()
 
-    def subset(self, changed: Collection[str]) -> list[Explanation]:
+    def variants(self, explanation: Explanation, inputs: Sequence[Value]) -> list[Explanation]:
+        """A fusion may treat a lane that is empty, or whose scores are all equal, in a way that no search showed."""
+        rule, lanes = explanation.main, [each for each in inputs if isinstance(each, Ranking)]
+        written = {*(self.traits.numbers if self.traits else ())}
+        weights = getattr(rule, "weights", None)
+        if isinstance(weights, tuple) and any(not lane.ids for lane in lanes):
+            fitted = all(isinstance(each, float) and not {each, round(1 - each, 12)} & written for each in weights)
+            explanation = replace(explanation, scores_follow=False) if fitted else explanation
+        if type(rule) is not Weighted or rule.normalize != "minmax" or self.met_flat or not any(map(_is_flat, lanes)):
+            return [explanation]
+        blends = [Blend(**parameters(rule), flat=flat) for flat in (0.0, 0.5)]
+        return [explanation, *(replace(explanation, stages=(blend, *explanation.stages[1:])) for blend in blends)]
+
+    def is_like_the_record(self, inputs: Sequence[Value], output: Value) -> bool:
+        """Whether code that does otherwise for a short list can be trusted to do as it did."""
+        if self.traits is None or "branches" not in self.traits.marks or not (given := sum(map(shortest, inputs))):
+            return True
+        drops = not self.always_drops or longest(output) < given
+        return drops and given >= self.shortest[0] and shortest(output) >= self.shortest[1]
+
+    def subset(self, changed: Collection[str], *, ordered: bool = True) -> list[Explanation]:
         """The one that claims most, if any fits. An argument that it does not explain may be a limit, or a filter."""
         for each in self.subsets:
-            if each.arguments.issuperset(changed):
+            if each.arguments.issuperset(changed) and not (self.traits and {*changed} & {*self.traits.numbers}):
                 return [each]
             if each.arguments or each.main.max_length is None:
-                return [replace(each, stages=(*each.stages[:-1], altered(each.main, full=False, greedy=False)))]
+                loose = altered(
+                    each.main, full=False, greedy=False, **({} if ordered else {"ordered": False, "limit": None})
+                )
+                return [replace(each, stages=(*each.stages[:-1], loose), scores_follow=False)]
         return []
 
     def _candidates(self) -> Candidates:
@@ -68,3 +104,7 @@ class Fit:
     def may_cut(self) -> bool:
         """Whether its code may hold a limit that no recorded list reached."""
         return may_cut(self.traits)
+
+
+def _is_flat(lane: Ranking) -> bool:
+    return len(set(lane.scores or ())) == 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ranktrace.internal import Ranking
 from ranktrace_replay.change import Change
@@ -11,7 +11,7 @@ from ranktrace_replay.partial_ranking import Value, longest, shortest
 from ranktrace_replay.pipeline_profile import PASSES, Assumption, Facts, Test
 
 UP_TO, DOWN_TO = "up to ", "down to "
-"""These ways end in a length. One search passes them, for every length that is less extreme."""
+"""These ways end in a length or a setting. One search passes them, for every number that is less extreme."""
 
 
 class Move(NamedTuple):
@@ -26,7 +26,8 @@ class Move(NamedTuple):
 class Doubt(NamedTuple):
     assumption: Assumption
     moves: Iterable[Move] = ()
-    settings: Iterable[str] = ()
+    settings: Iterable[tuple[str, Any, Any]] = ()
+    """Each with its old value and its new."""
 
 
 def ways(move: Move) -> Iterator[str]:
@@ -50,7 +51,12 @@ def ways(move: Move) -> Iterator[str]:
 
 
 def tests_of(doubt: Doubt, checksum: int) -> list[Test]:
-    found = [way for move in doubt.moves for way in ways(move)] + [f"set {name}" for name in doubt.settings]
+    found = [way for move in doubt.moves for way in ways(move)]
+    for name, old, new in doubt.settings:
+        numbers = type(old) in (int, float) and type(new) in (int, float)
+        found += (
+            [f"set {name}", f"{name} {UP_TO if new > old else DOWN_TO}{new}"] if numbers else [f"set {name} to {new}"]
+        )
     return [Test(checksum, doubt.assumption, way) for way in dict.fromkeys(found or ["other"])]
 
 
@@ -64,11 +70,12 @@ def whole_test(change: Change) -> Test:
     return Test(0, Assumption("outcome"), " ".join(change.flags))
 
 
-def extremity(test: Test) -> tuple[Test, int]:
-    """The test less its length, and a number that grows as the length gets more extreme. 0 if it has no length."""
-    for start, sign in ((UP_TO, 1), (DOWN_TO, -1)):
-        if test.way.startswith(start):
-            return test._replace(way=start), sign * int(test.way.removeprefix(start))
+def extremity(test: Test) -> tuple[Test, float]:
+    """The test less its number, and that number with the sign that makes it grow with the extreme. 0 if it has none."""
+    for words, sign in ((UP_TO, 1), (DOWN_TO, -1)):
+        start, found, number = test.way.rpartition(words)
+        if found and not start.startswith("set "):
+            return test._replace(way=start + words), sign * float(number)
     return test, 0
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -41,6 +41,7 @@ from ranktrace_replay.dataflow import (
 from ranktrace_replay.inference.explanation import UNSET, Example, Explanation, Settings
 from ranktrace_replay.inference.fit import Fit
 from ranktrace_replay.offline import branches
+from ranktrace_replay.offline.candidate_objects import CandidateObjects, as_strangers, as_themselves
 from ranktrace_replay.offline.doubts import Doubt, Move, is_passed, tests_of, whole_test
 from ranktrace_replay.partial_ranking import (
     PartialRanking,
@@ -72,6 +73,7 @@ class Inference(NamedTuple):
     settings: Settings
     glue: tuple[Slot, str, Glue] | None
     """For an untraced step: with its slot and its frame."""
+    strangers: Container[str] = ()
 
 
 @dataclass(slots=True)
@@ -185,8 +187,7 @@ class _OfflineReplay:
             """The output of each call for which it is, or may be, other than recorded."""
             self.touched: set[int] = set()
             """The calls that the change reaches, whether or not their outputs differ."""
-            self.sharing: set[int] = set()
-            """The calls whose outputs may now share objects that they did not share when recorded."""
+            self.objects = CandidateObjects(self.calls, self.dataflow, self.facts, self.change, self.touched)
             self.unscored: set[str] = set()
             self.frames: dict[str, _Frame] = {}
             self.made: list[tuple[Glue, Ranking, Value]] = []
@@ -243,6 +244,7 @@ class _OfflineReplay:
                 value = None
         finally:  # A branch that goes another way is the better reason.
             self._check_code(ROOT)
+        self._doubt_contents()
         return value
 
     def _run_within(self, parent: int) -> None:
@@ -258,9 +260,10 @@ class _OfflineReplay:
                 self.touched.add(call.position)
             if value is not None and value != call.output:
                 self.new[call.position] = value
+                self.objects.note_output(call, value)
                 # A handful of searches cannot show that no operator overwrites a list that another reads later.
                 if len(self.facts.profile.searches) < ENOUGH:
-                    self._expose(call)
+                    self.objects.expose(call)
 
     # The code around the calls.
 
@@ -316,16 +319,22 @@ class _OfflineReplay:
                 truths = [branches.holds(branch, self.lists.value(flow, frame), self._evaluate(flow, frame), arguments)]
         except UnknownError:
             truths = [False]
+        if branch.on == "index" and False not in truths:
+            return
+        if None in truths:  # What was never seen so short is likely to be what the test is for.
+            truths += [
+                False
+                for _, new, (least, _) in self._moves(moved, frame)
+                if shortest(new) < least and not isinstance(flow, description.Step)
+            ]
         if False in truths or any(isinstance(self.new.get(self._position(each)), Unknown) for each in moved):
             raise _RefusedError(f"the test of what {name} returns, at {branch.where}, may go another way; {_LIVE}")
         if None in truths:
             self._check_deciders(frame, name)
             if any(graph == self.dataflow.graph for graph, _ in self.facts.chosen):
                 raise _RefusedError(f"what {name} returns may decide which list is used, at {branch.where}; {_LIVE}")
-        if branch.on != "index":
-            self.doubts.append(
-                Doubt(Assumption("branch", name, "" if None in truths else branch.where), self._moves(moved, frame))
-            )
+        assumption = Assumption("branch", name, "" if None in truths else branch.where)
+        self.doubts.append(Doubt(assumption, self._moves(moved, frame)))
 
     def _position(self, leaf: Flow) -> int:
         return self.dataflow.positions.get(getattr(leaf, "operator", ""), PIPELINE)
@@ -370,6 +379,8 @@ class _OfflineReplay:
             return None
         settings = self._passed_arguments(call) | settings
         inputs = self._inputs(call)
+        if inputs is None and call.received and self._strangers(call):
+            inputs = self._as_recorded(call, [None] * len(call.received))
         if inputs is None and not settings and not inside:
             return None
         self.touched.add(call.position)
@@ -385,6 +396,41 @@ class _OfflineReplay:
         if inside:
             raise _RefusedError(f"{name} encloses a changed operator, and how it uses that is not recorded; {_LIVE}")
         return self._by_rule(call, inputs, settings)
+
+    def _strangers(self, call: Call) -> Container[str]:
+        """The ids under which it, or the code that makes its arguments, may meet other contents than it did."""
+        if not self.objects.are_altered:
+            return ()
+        feeds = [self.dataflow.feeds[call.name, slot] for slot in range(len(call.received))]
+        flows = [flow for each in self.dataflow.arguments.get(call.name, {}).values() for flow in each]
+        traits = [self.facts.operators[call.operator].traits, *(feed.glue.traits for feed in feeds if feed.glue)]
+        traits += [each.traits for flow in flows for each in flow.walk() if isinstance(each, description.Step)]
+        return self.objects.strangers(call.position, traits)
+
+    def _explained(
+        self,
+        explanation: Explanation,
+        example: Example,
+        inputs: Sequence[Value] | None,
+        settings: Settings,
+        strangers: Container[str],
+    ) -> Value:
+        """What the record says of a candidate holds only while it has the contents that it had."""
+        if explanation.stages[-1].computable or inputs is None or not strangers:
+            return explanation.output(example, inputs, settings, self.learned)
+        return as_themselves(explanation.output(example, [as_strangers(each, strangers) for each in inputs], settings))
+
+    def _doubt_contents(self) -> None:
+        """A verdict or a score from the record may rest on what a removed operator wrote."""
+        for removed in self.objects.unread:
+            later = self.calls[removed.position + 1 :]
+            if removed.name not in self.dataflow.vouched and any(map(self._goes_by_contents, later)):
+                self.doubts.append(Doubt(Assumption("contents", removed.operator)))
+
+    def _goes_by_contents(self, call: Call) -> bool:
+        rule = self.facts.rule(call.operator)
+        is_open = bool(call.received) and call.kind != "generate" and not self.change.removes(call.name)
+        return is_open and not (rule and rule.computable)
 
     def _enclosing(self, call: Call, inputs: Sequence[Value] | None, settings: Mapping[str, Any]) -> Value | None:
         names = (edge.argument for edge in call.wiring.inputs)
@@ -479,31 +525,14 @@ class _OfflineReplay:
         inputs = self._inputs(call) or self._as_recorded(call, [None] * len(call.received))
         if not inputs:
             raise _RefusedError(f"{name} was given no list; {_LIVE}")
-        self._expose(call)
+        self.objects.expose(call)
+        self.objects.note_rewrite(call)
         if call.operator in self.facts.misfits:
             self.doubts.append(Doubt(Assumption("shape", call.operator)))
         if call.wiring.shape == SCORES and call.kind != "filter":
             self.unscored.add(name)
             return without_scores(inputs[0])
         return rule_table.passed_through(inputs)
-
-    def _expose(self, changed: Call) -> None:
-        """Objects from its inputs now go where they did not, and an operator there may overwrite their scores."""
-        sharing, sources = {changed.position}, self.dataflow.sources
-        for position in range(changed.position, -1, -1):
-            if position in sharing:
-                sharing.update(sources.get(position, ()))
-        for call in self.calls:
-            if not sharing.isdisjoint(sources.get(call.position, ())):
-                sharing.add(call.position)
-        self.sharing |= sharing
-
-    def _overwritten(self, source: int, reader: int) -> bool:
-        """Whether an operator that ran between the two may now have changed the source's scores in place."""
-        return source in self.sharing and any(
-            call.position in self.sharing and call.operator in self.facts.writers and not self.change.removes(call.name)
-            for call in self.calls[source + 1 : reader]
-        )
 
     def _by_rule(self, call: Call, inputs: list[Value] | None, settings: dict[str, Any]) -> Value | None:
         name, wiring, operator, facts = call.name, call.wiring, call.operator, self.facts
@@ -524,7 +553,10 @@ class _OfflineReplay:
                 raise _RefusedError(f"only running {name} shows what it does with {what}; {_LIVE}")
             moves = self._input_moves(call, inputs)
             return self._by_fit(
-                Inference(fit, (), example, given, None), inputs, Assumption("inferred", operator), moves
+                Inference(fit, (), example, given, None, self._strangers(call)),
+                inputs,
+                Assumption("inferred", operator),
+                moves,
             )
         except NeedsLiveError as error:
             raise _RefusedError(f"{name} {error}; {_LIVE}") from None
@@ -541,7 +573,7 @@ class _OfflineReplay:
             raise _RefusedError(f"the rule of {call.name} does not say what `{min(foreign)}` does; {_LIVE}")
         if traits is None or "built_in" not in traits.marks:
             self.assumes.add(Assumption("rule", call.operator))
-        value = declared.output(example, inputs, settings, self.learned)
+        value = self._explained(declared, example, inputs, settings, self._strangers(call))
         if isinstance(value, PartialRanking) and not _inherits_doubt(declared.main, inputs or ()):
             self.unsure.append(call.name)
         return value
@@ -564,9 +596,18 @@ class _OfflineReplay:
             at for at, pair in enumerate(zip(example.call.received, inputs or (), strict=False)) if pair[0] != pair[1]
         }
         found = [each for each in standing if _covers(each, fit, settings, moved)]
-        is_subset = not found
+        given = rules.lanes_of(example.call) if inputs is None else inputs
+        found = [variant for each in found for variant in fit.variants(each, given)]
+        values = [self._explained(each, example, inputs, settings, use.strangers) for each in found]
+        unusual = not all(fit.is_like_the_record(given, value) for value in values)
+        is_subset = unusual or not found
         if is_subset and (standing or not fit.explanations):
-            found = list(self.facts.standing(fit, fit.subset(settings.arguments)))
+            found = list(
+                self.facts.standing(fit, fit.subset(["?"] if unusual else settings.arguments, ordered=not unusual))
+            )
+            values = [each.output(example, inputs, settings) for each in found]
+            if use.glue is None and settings.arguments:
+                self.objects.note_rewrite(example.call)
         if not found or (is_subset and settings.parameters):
             refuted = [
                 how for (kind, of, _), how in self.facts.withdrawn.items() if (kind, of) == ("explanation", fit.name)
@@ -578,17 +619,16 @@ class _OfflineReplay:
                 else f"only running {subject} shows what it would do"
             )
             raise _RefusedError(f"{how}; {_LIVE}")
-        values = [each.output(example, inputs, settings, self.learned) for each in found]
         if fit.may_cut and not is_subset and fit.kind != "retrieve":
             pairs = zip(values, found, strict=True)
             values = [
                 v if each.stages[-1].max_length is not None else unsure_beyond(v, fit.longest) for v, each in pairs
             ]
-        self.inferences.append(use._replace(explanations=found))
+        self.inferences += [] if use.strangers else [use._replace(explanations=found)]
         assumption = assumption._replace(detail=SUBSET) if is_subset and use.glue is None else assumption
-        self.doubts.append(
-            Doubt(assumption, moves, [*settings.arguments, *settings.parameters, *["rule"] * bool(settings.fusion)])
-        )
+        old = {**rules.parameters(found[0].main), **example.arguments}
+        new = {**settings.arguments, **settings.parameters, **({"rule": settings.fusion} if settings.fusion else {})}
+        self.doubts.append(Doubt(assumption, moves, [(key, old.get(key), value) for key, value in new.items()]))
         if isinstance(values[0], PartialRanking) and not _inherits_doubt(found[0].main, inputs or ()):
             self.unsure.append(name)
         return self._one_of(values, name)
@@ -610,7 +650,7 @@ class _OfflineReplay:
         """What a slot gets now. None if that is what it got."""
         feed, profile = self.dataflow.feeds.get(slot), self.facts.profile
         earlier = self._changed_before(after)
-        if earlier is None and not self.sharing and not self.frames and (feed is None or feed.glue is None):
+        if not self.touched:
             return None
         if feed is None or (self.facts.withdrawn and Assumption("copy", slot[0], str(slot[1])) in self.facts.withdrawn):
             if earlier is None:
@@ -642,15 +682,15 @@ class _OfflineReplay:
             else:
                 value = new
             value = value or self.lists.leaf(each, frame)
-            return without_scores(value) if self.sharing and self._overwritten(at, reader) else value
+            return without_scores(value) if self.objects.overwritten(at, reader) else value
 
         return leaf(flow) if isinstance(flow, Output) else evaluate(flow, leaf, self._arguments(frame))
 
-    def _reaches(self, flows: Iterable[Flow], frame: str, reader: int) -> bool:
-        found = leaves(*flows)
-        if self._changed(found, frame) or (
-            self.sharing and any(self._overwritten(self._position(f), reader) for f in found)
-        ):
+    def _overwritten(self, flows: Iterable[Flow], reader: int, *, seen: bool = False) -> bool:
+        return any(self.objects.overwritten(self._position(each), reader, seen=seen) for each in leaves(*flows))
+
+    def _reaches(self, flows: Sequence[Flow], frame: str, reader: int, *, seen: bool = False) -> bool:
+        if self._changed(leaves(*flows), frame) or self._overwritten(flows, reader, seen=seen):
             return True
         given = self.frames.get(frame, _AS_RECORDED).arguments
         return bool(given) and any(
@@ -659,7 +699,7 @@ class _OfflineReplay:
 
     def _by_plain_code(self, slot: Slot, feed: Feed, reader: int) -> Value | None:
         frame, profile, values = feed.frame, self.facts.profile, list[Value]()
-        if not self._reaches(feed.options, frame, reader):
+        if not self._reaches(feed.options, frame, reader, seen=slot in profile.rescored):
             return None
         options = list(feed.options) if feed.certain else self.lists.options(slot, feed)
         always = profile.options.get((self.dataflow.graph, slot)) if len(options) > 1 else None
@@ -690,16 +730,23 @@ class _OfflineReplay:
         ]
         chosen = glue is feed.recorded and (self.dataflow.graph, slot) in facts.chosen
         earlier = self._changed_before(reader)
-        if not (arguments or others or (chosen and earlier) or self._reaches(glue.lanes, frame, reader)):
+        strangers = self.objects.strangers(reader, [glue.traits]) if glue.traits else ()
+        if not (arguments or others or strangers or (chosen and earlier) or self._reaches(glue.lanes, frame, reader)):
             return None
-        if fit is None or others or chosen:
+        # What it did with scores that were written in place looks like something of the candidates' own.
+        learned = [each for each in (fit.explanations if fit else ()) if not each.stages[-1].computable]
+        stale = any(
+            self._overwritten([glue.lanes[at] for at in each.lanes or range(len(glue.lanes))], reader)
+            for each in learned
+        )
+        if fit is None or others or chosen or stale:
             raise _RefusedError(
                 f"untraced code makes {_slot_name(slot)}, perhaps from {earlier}; make that an operator, or {_LIVE}"
             )
         example = self.lists.of_glue(slot, frame, glue)
         inputs = list(self._glue_inputs(fit, glue, example, frame, reader))
         unsorted = any(getattr(each, "operator", None) in self.unscored for each in leaves(*glue.lanes))
-        use = Inference(fit, (), example, Settings(arguments, unsorted=unsorted), (slot, frame, glue))
+        use = Inference(fit, (), example, Settings(arguments, unsorted=unsorted), (slot, frame, glue), strangers)
         moves = self._moves(leaves(*glue.lanes), frame)
         value = self._by_fit(use, inputs, Assumption("glue", slot[0], str(slot[1])), moves)
         self.made.append((glue, example.output, value))
@@ -717,6 +764,9 @@ def _covers(explanation: Explanation, fit: Fit, settings: Settings, moved: set[i
     """Whether it says what the new settings do, and has not taken verdicts from a list that it leaves out."""
     if not explanation.arguments.issuperset(settings.arguments):
         return False
+    limits = {rules.arguments_of(stage).get("limit") for stage in explanation.stages if not stage.is_retriever}
+    if fit.traits and limits & settings.arguments.keys() & {*fit.traits.numbers}:
+        return False  # It also multiplies that limit, say to choose how many to look at.
     left_out = explanation.lanes is not None and not moved.issubset(explanation.lanes) and fit.traits is not None
     return not left_out or (explanation.stages[-1].computable and "filters" not in getattr(fit.traits, "marks", ()))
 

@@ -9,6 +9,7 @@ from operator import attrgetter
 from ranktrace._capture import arguments as _arguments
 from ranktrace._capture import final_ranking, new_ids, positions, spans
 from ranktrace._capture.arguments import Held
+from ranktrace._capture.copies import differing_fields
 from ranktrace._capture.document_text import follows_candidates, may_quote
 from ranktrace._capture.origin import Subject
 from ranktrace._capture.search import ActiveCall, ActiveSearch, Received
@@ -45,7 +46,11 @@ def to_trace(search: ActiveSearch) -> Trace:
         documents or None,
         None,
         None,
-        build(Subject, (search.origin, search.owner, origins, search.components)) if built else None,
+        build(
+            Subject, (search.origin, search.owner, origins, differing_fields(search, builder.active), search.components)
+        )
+        if built
+        else None,
     )
 
 

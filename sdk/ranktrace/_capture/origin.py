@@ -59,6 +59,8 @@ class Subject(NamedTuple):
     """The pipeline's `self`."""
     operators: list[Origin]
     """By position."""
+    differing: tuple[int, ...]
+    """As in `Description`."""
     components: Mapping[int, bool] | None
     """By `id()`, the frameworks' components that called others or were called by the application, and whether the code
     between those calls is the framework's own."""

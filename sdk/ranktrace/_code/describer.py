@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from types import FunctionType
 
 from ranktrace import _health
@@ -35,7 +36,7 @@ class Describer:
         names = [*(call.name for call in trace.calls), ""]
         shape = frozenset([(call.name, names[call.wiring.parent]) for call in trace.calls])
         owner = subject.owner and id(subject.owner())
-        key = (origin if origin.line is None else (origin.code, origin.line), owner, shape)
+        key = (origin if origin.line is None else (origin.code, origin.line), owner, shape, subject.differing)
         expires, text = self._known.get(key, (now, None))
         if expires <= now:
             if len(self._known) >= _REMEMBERED:
@@ -84,9 +85,14 @@ def _describe(subject: Subject, trace: Trace) -> Description:
         if call.operator not in found and call.kind not in TEXT_KINDS:
             found[call.operator] = _traits(call, origins[call.operator], functions, package)
     checksums.update(each.checksum for function in functions.values() if function for each in function.walk())
-    return Description(
-        sum(checksums) % 2**32, tuple(bodies), tuple((name, each) for name, each in sorted(found.items()) if each)
-    )
+    # Only what something writes is worth recording as read.
+    written = {*subject.differing, *(field for each in found.values() if each for field in each.writes)}
+    kept = {
+        name: replace(each, reads=tuple(sorted(written & {*each.reads})))
+        for name, each in sorted(found.items())
+        if each
+    }
+    return Description(sum(checksums) % 2**32, tuple(bodies), tuple(kept.items()), subject.differing)
 
 
 def _calls(trace: Trace) -> dict[str, Counter[str]]:
@@ -127,7 +133,9 @@ def _traits(call: Call, origin: Origin, functions: dict[str, Function | None], p
     if (function := functions.get(call.operator)) is None:
         return None
     arguments = {name: name for name in parameters(function.node) if name not in function.known}
-    return traits.of_operator(function, lists, (), arguments, deep=call.kind != "retrieve")
+    found = traits.of_operator(function, lists, (), arguments, deep=call.kind != "retrieve")
+    # What a retriever makes is no change to a candidate, and what a fusion makes is taken from its lanes.
+    return found if lists and (call.kind != "fuse" or "in_place" in found.marks) else replace(found, writes=())
 
 
 def _of_ready(ready: FunctionType, name: str, functions: dict[str, Function | None], package: str) -> Traits | None:

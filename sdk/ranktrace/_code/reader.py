@@ -262,7 +262,8 @@ class Reader:
                 sides = [side for side, taken in ((node.body, True), (node.orelse, False)) if truth in (None, taken)]
                 return self._fork([functools.partial(self._statements, side) for side in sides])
             case ast.Match():
-                self._branch(subject := self._value(node.subject), node)
+                subject = self._value(node.subject)
+                self._branch(subject.source if isinstance(subject, Length) else subject, node)
                 return self._fork(
                     [lambda: True, *(functools.partial(self._case, each, subject) for each in node.cases)]
                 )
@@ -316,7 +317,17 @@ class Reader:
             self._scope.names[caught.name or ""] = UNKNOWN
             return self._statements(caught.body)
 
-        goes_on = self._fork([body, *(functools.partial(handler, each) for each in node.handlers)])
+        def guarded() -> bool:
+            """Another list may make an operator fail, and so send the search to a handler."""
+            before, goes_on = {name: len(sites) for name, sites in self._sites.items()}, body()
+            if not all(each.body and isinstance(each.body[-1], ast.Raise) for each in node.handlers):
+                sites = [site for name, each in self._sites.items() for site in each[before.get(name, 0) :]]
+                for flow in [flow for site in sites for name, flow in site.items() if name != OTHERWISE]:
+                    self._branches.append(Branch(flow, "index", 1, (True,), self._where(node)))
+                    self._escapes.append((flow, self._where(node)))
+            return goes_on
+
+        goes_on = self._fork([guarded, *(functools.partial(handler, each) for each in node.handlers)])
         return self._statements(node.finalbody) and goes_on
 
     def _with(self, node: ast.With | ast.AsyncWith) -> bool:
@@ -328,7 +339,7 @@ class Reader:
         if block is not None:
             return self._step_block(node, block)
         if any(isinstance(each, ast.Call) and called_name(each) == "suppress" for each in ast.walk(node.items[0])):
-            return self._try(ast.Try(node.body, [ast.ExceptHandler(None, None, [])], [], []))
+            return self._try(ast.copy_location(ast.Try(node.body, [ast.ExceptHandler(None, None, [])], [], []), node))
         return self._statements(node.body)
 
     def _step_block(self, node: ast.With | ast.AsyncWith, block: Block) -> bool:
@@ -659,7 +670,7 @@ class Reader:
             if isinstance(owner, Flow) and has_results(owner) and simple:
                 self._sliced.add(node)
                 return Cut(owner, *ends) if any(end is not None for end in ends) else copy.copy(owner)
-            return step([owner, start, stop, stride], Traits(("opaque",), (UNKNOWN_NUMBER,)), where)
+            return step([owner, start, stop, stride], Traits(("reads_rank",)), where)
         key = self._value(index)
         if has_results(key):
             masks = isinstance(index, ast.Compare) or (has_results(owner) and isinstance(index, ast.BinOp))
@@ -860,7 +871,10 @@ class Reader:
         return id(values.owner_of(held)) in self._components and all(self._components.values())
 
     def _framework(self, arguments: Arguments, node: ast.AST | None) -> Value:
-        return self._note_call(FRAMEWORK, {OTHERWISE: step(arguments.values, _PLAIN, self._where(node))}, node)
+        """The record shows which of its operators got a plain list."""
+        made = [flow for flow in flows_in(*arguments.values) if any(isinstance(each, Step) for each in flow.walk())]
+        self._escapes += [(flow, self._where(node)) for flow in made]
+        return self._note_call(FRAMEWORK, {}, node)
 
     def _definition(self, code: CodeType) -> Definition:
         source = source_of(code, code.co_filename)

@@ -9,10 +9,10 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from ranktrace._code.helpers import Function
-from ranktrace._code.source import called_name, names_in, nodes_of, parameters
+from ranktrace._code.source import Definition, called_name, names_in, nodes_of, parameters
 from ranktrace._code.state import MUTATORS, holder_of, state_name
 from ranktrace._code.values import constant
-from ranktrace._description import Constant, Mark, Traits
+from ranktrace._description import UNKNOWN_NUMBER, Constant, Mark, Traits, field_number
 
 ConstantOf = Callable[[ast.expr], Constant]
 Loop = ast.For | ast.AsyncFor | ast.While
@@ -37,6 +37,7 @@ LOGS = frozenset(
     {"add_event", "critical", "debug", "error", "exception", "info", "isinstance", "log", "pprint", "print", "warn"}
     | {"set_attribute", "warning"}
 )
+_COPIES = frozenset({"_replace", "dict", "replace"})
 _ORDERINGS = (ast.Gt, ast.GtE, ast.Lt, ast.LtE)
 _MOST_NUMBERS, _LARGEST = 8, 1000
 
@@ -68,7 +69,11 @@ def of_operator(
         single = [name for name, each in given.items() if getattr(each, "id", None) in survey.items]
         traits = of_operator(helper, own, single, {name: constant_of(each) for name, each in given.items()})
         # One that gets no candidates may still sort and cut what is made of them, but its tests are of other things.
-        found |= traits if own or single or "sorts" in traits.marks else Traits(numbers=traits.numbers)
+        found |= (
+            traits
+            if own or single or "sorts" in traits.marks
+            else Traits(numbers=traits.numbers, reads=traits.reads, writes=traits.writes)
+        )
     return found
 
 
@@ -122,6 +127,17 @@ def changed_in(node: ast.AST) -> set[str]:
     return {name for target in targets if (name := state_name(holder_of(target)))}
 
 
+def _is_content(field: object) -> bool:
+    return field in (1, 2) or (isinstance(field, str) and not names_score(field) and not _ID.search(field))
+
+
+def _outside_loops(node: ast.AST) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, Loop | Comprehension | ast.Lambda):
+            yield child
+            yield from _outside_loops(child)
+
+
 class _Survey:
     def __init__(
         self,
@@ -141,11 +157,14 @@ class _Survey:
         self._each = bool(self.items)
         self._turning: set[str] = set(self.items)
         """Names that change with each turn of a loop."""
+        self._targets: set[str] = set()
         self._incoming: set[str] = set()
         self._ranks: set[str] = set()
         self._seconds: set[str] = set()
         """The later members of unpacked tuples, which are usually scores."""
         self._assigned: dict[str, ast.expr] = {}
+        self._reads: set[object] = set()
+        self._writes: set[object] = set()
         self._rewritten: dict[object, int] = {}
         """The line after which a field of the candidates, or one of the lists, is no longer what came in."""
 
@@ -160,12 +179,16 @@ class _Survey:
                     changed_in(node) if not isinstance(node, ast.comprehension) else set()
                 )
                 self._bind(node.target, node.iter)
+                self._targets |= names_in(node.target)
             elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
                 self._assigned[node.targets[0].id] = node.value
             elif isinstance(node, ast.Assign) and getattr(node.value, "id", None) in self.items:
                 self._unpack(node.targets[0])
         for node in nodes:
             self._look_at(node)
+            self._look_at_fields(node)
+        if isinstance(self._tree, Definition) and any(map(self._tests_length, _outside_loops(self._tree))):
+            self._marks.add("branches")
         if any(map(self._reads_score, self._used(self._tree))):
             self._marks.add("reads_score")
         if any(isinstance(how, _ORDERINGS) for node in nodes for how in getattr(node, "ops", ())):
@@ -174,13 +197,59 @@ class _Survey:
         operands = [side for node in nodes if isinstance(node, ast.BinOp) for side in (node.left, node.right)]
         written = [*map(self._constant_of, operands), *map(_literal, nodes)]
         numbers = dict.fromkeys(each for each in written if type(each) in (int, float) and each not in (0, 1, -1))
+        products = [node for node in nodes if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)]
+        scaled = [each for node in products for each in map(self._constant_of, (node.left, node.right))]
+        methods = {getattr(node.func, "attr", None) for node in nodes if isinstance(node, ast.Call)}
         found: Any = (
             sorted(self._marks),
             [cut for cut in self._cuts if cut is not None],
             self._thresholds,
-            list(numbers)[:_MOST_NUMBERS],
+            [
+                *list(numbers)[:_MOST_NUMBERS],
+                *(each for each in scaled if type(each) is str and each != UNKNOWN_NUMBER),
+            ],
+            *(
+                sorted(field_number(each) for each in fields if _is_content(each))
+                for fields in (self._reads - methods, self._writes)
+            ),
         )
         return Traits(*(tuple(dict.fromkeys(each)) for each in found))
+
+    def _look_at_fields(self, node: ast.AST) -> None:
+        field, made = field_name(node), list[tuple[object, ast.expr]]()
+        if field is not None and isinstance(getattr(node, "ctx", None), ast.Store):
+            if (
+                (holder := state_name(holder_of(node))) in self.items
+                or holder in self._lists
+                or holder in self._targets
+            ):
+                self._marks.add("in_place")
+                self._writes.add(field)
+        elif field is not None:
+            self._reads.add(field)
+        if isinstance(node, ast.Dict):
+            made = [
+                (key.value, value)
+                for key, value in zip(node.keys, node.values, strict=True)
+                if isinstance(key, ast.Constant)
+            ]
+        elif isinstance(node, ast.Call) and (called_name(node)[:1].isupper() or called_name(node) in _COPIES):
+            made = [(keyword.arg, keyword.value) for keyword in node.keywords]
+        self._writes.update(
+            name for name, value in made if field_name(value) != name and not isinstance(value, ast.Dict)
+        )
+
+    def _tests_length(self, node: ast.AST) -> bool:
+        """But for `if not hits`, where `hits` is what it was given."""
+        tests = node.values[:-1] if isinstance(node, ast.BoolOp) else [node.test] if hasattr(node, "test") else []
+        for test in tests:
+            asked = test.operand if isinstance(test, ast.UnaryOp) else test
+            made = isinstance(self._assigned.get(getattr(asked, "id", "")), ast.List | ast.ListComp)
+            lengths = [each for each in ast.walk(test) if isinstance(each, ast.Call) and called_name(each) == "len"]
+            zero = isinstance(test, ast.Compare) and _literal(test.comparators[0]) == 0
+            if made or any(not (zero and self.is_given(each.args[0])) for each in lengths if each.args):
+                return True
+        return False
 
     def _note_writes(self, statement: ast.Assign | ast.Expr) -> None:
         written: list[object] = []
@@ -216,6 +285,7 @@ class _Survey:
     def _unpack(self, target: ast.expr) -> None:
         later = {name for part in getattr(target, "elts", ())[1:] if (name := getattr(part, "id", None))}
         self._incoming |= {name for name in later if len(later) == 1 or names_score(name) or len(name) == 1}
+        self._reads.update(range(1, len(later) + 1) if len(later) > 1 else ())
         self._seconds |= later
         self._turning |= later
 
@@ -246,7 +316,11 @@ class _Survey:
             self._look_at_call(node)
         elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice):
             # `hit.text[:200]` cuts no list.
-            if node.slice.upper and not (field_name(node.value) and names_in(node.value) & self._turning):
+            if field_name(node.value) and names_in(node.value) & self._turning:
+                return
+            if isinstance(node.slice.upper, ast.BinOp) and "len" in names_in(node.slice.upper):
+                self._marks.add("reads_rank")
+            elif node.slice.upper:
                 self._cuts.append(self._constant_of(node.slice.upper))
             elif node.slice.lower and isinstance(node.ctx, ast.Del):
                 self._cuts.append(self._constant_of(node.slice.lower))
@@ -276,6 +350,8 @@ class _Survey:
             self._marks.add("aggregates")
         if name in ("reversed", "shuffle", "sample"):
             self._marks.add("reads_rank")
+        if name == "zip":
+            self._marks.add("zips")
         if name == "fromkeys":
             self._marks.add("dedupes")
         if _DIVERSIFIES.search(name):

@@ -1,0 +1,121 @@
+"""What a change does to the candidates themselves, of which the record has only ids and scores."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from dataclasses import replace
+
+from ranktrace.internal import Call, Ranking, Traits
+from ranktrace_replay.change import Change
+from ranktrace_replay.dataflow import Dataflow
+from ranktrace_replay.partial_ranking import PartialRanking, Value
+from ranktrace_replay.pipeline_profile import Facts
+
+_STRANGER = "\n"
+"""No id has one."""
+
+
+class _Everyone:
+    def __contains__(self, id: object) -> bool:
+        return True
+
+
+class CandidateObjects:
+    def __init__(
+        self, calls: Sequence[Call], dataflow: Dataflow, facts: Facts, change: Change, touched: set[int]
+    ) -> None:
+        self._calls, self._sources, self._facts, self._change = calls, dataflow.sources, facts, change
+        self._touched = touched
+        self._sharing: set[int] = set()
+        """The calls whose outputs may now share objects that they did not share when recorded."""
+        self._rewritten: list[tuple[int, Container[int]]] = []
+        """Calls that no longer write some fields as they did."""
+        self._swapped: set[str] = set()
+        """The ids that may now come from another lane."""
+        self.unread: list[Call] = []
+        """Removed calls of which nobody knows whether they wrote any field."""
+
+    # Scores that are overwritten in place.
+
+    def _lineage(self, position: int) -> set[int]:
+        found = {position}
+        for earlier in range(position, -1, -1):
+            if earlier in found:
+                found.update(self._sources.get(earlier, ()))
+        return found
+
+    def expose(self, changed: Call) -> None:
+        """Objects from its inputs now go where they did not, and an operator there may overwrite their scores."""
+        sharing = self._lineage(changed.position)
+        for call in self._calls:
+            if not sharing.isdisjoint(self._sources.get(call.position, ())):
+                sharing.add(call.position)
+        self._sharing |= sharing
+
+    def overwritten(self, source: int, reader: int, *, seen: bool = False) -> bool:
+        """Whether the calls between the two may now leave other scores on the source's candidates.
+
+        With `seen`, the record shows that one of them does write there.
+        """
+        for call in self._calls[source + 1 : reader] if source >= 0 else ():
+            at, writes = call.position, call.operator in self._facts.writers
+            if at in self._touched and (seen or (writes and self._lineage(at) & self._lineage(source))):
+                return True
+            if writes and {source, at} <= self._sharing and not self._change.removes(call.name):
+                return True
+        return False
+
+    # Other fields.
+
+    def note_rewrite(self, call: Call) -> None:
+        """It is removed, or has a setting that nothing explains."""
+        traits = self._facts.operators[call.operator].traits
+        if call.kind == "expand" and call.output and call.output.ids == [*(call.received[0] or Ranking([])).ids]:
+            self._rewritten.append((call.position, _Everyone()))  # It does nothing to the list, so it fills it in.
+        elif traits and traits.writes:
+            self._rewritten.append((call.position, traits.writes))
+        if call.kind != "fuse" and (traits is None or "opaque" in traits.marks):
+            self.unread.append(call)
+
+    def note_output(self, call: Call, new: Value) -> None:
+        if self._facts.profile.differing and call.output and call.kind in ("retrieve", "fuse"):
+            others = [each.output for each in self._calls if each.kind == "retrieve" and each is not call]
+            lanes = [set(each.ids) for each in others if each]
+            if call.kind == "retrieve":
+                gone = set(call.output.ids).difference(new.ids if isinstance(new, Ranking) else ())
+                self._swapped |= gone & set().union(*lanes)
+            elif self._change.removes(call.name) or self._change.sets(call.name).get("rule"):
+                self._swapped |= {id for at, lane in enumerate(lanes) for id in lane & set().union(*lanes[:at])}
+
+    @property
+    def are_altered(self) -> bool:
+        return bool(self._rewritten or self._swapped)
+
+    def strangers(self, reader: int, traits: Sequence[Traits | None]) -> Container[str]:
+        """The ids under which code with these traits may now meet other contents than it did."""
+        if not self.are_altered:
+            return ()
+        is_opaque = any(each is None or "opaque" in each.marks for each in traits)
+        reads = {field for each in traits if each for field in each.reads}
+        for position, fields in self._rewritten:
+            if position < reader and (is_opaque or isinstance(fields, _Everyone) or any(f in fields for f in reads)):
+                return _Everyone()
+        return self._swapped if is_opaque or reads & self._facts.profile.differing else ()
+
+
+def as_strangers(value: Value, ids: Container[str]) -> Value:
+    """Under ids for which nothing is recorded, until `as_themselves`."""
+    if isinstance(value, Ranking):
+        return value._replace(ids=[id + _STRANGER * (id in ids) for id in value.ids])
+    return _renamed(value, [entry.id + _STRANGER * (entry.id in ids) for entry in value.entries])
+
+
+def as_themselves(value: Value) -> Value:
+    if isinstance(value, Ranking):
+        return value._replace(ids=[id.removesuffix(_STRANGER) for id in value.ids])
+    return _renamed(value, [entry.id.removesuffix(_STRANGER) for entry in value.entries])
+
+
+def _renamed(ranking: PartialRanking, ids: Sequence[str]) -> PartialRanking:
+    entries = [entry._replace(id=id) for entry, id in zip(ranking.entries, ids, strict=True)]
+    return replace(ranking, entries=entries, tight=False, history=None)
