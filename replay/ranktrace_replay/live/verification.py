@@ -134,7 +134,7 @@ class AssumptionChecker:
 
     def _inferences(self, inference: Inference, run: LiveSearch, where: str) -> Iterator[tuple[Assumption, str]]:
         """Each explanation is given the lists that the real code got, so that a fault is blamed on its own stage."""
-        fit, explanations, example, settings, glue = inference
+        fit, explanations, example, settings, glue, _ = inference
         lists = Lists(run.trace)
         try:
             live = lists.of_glue(*glue).call if glue else lists.call(example.call.name)
