@@ -471,6 +471,8 @@ def _rearranged(rule: Rearranged, call: ReplayedCall) -> Value:
     if isinstance(whole, Ranking) and (len(whole.ids) in rule.places or not whole.ids):
         return rules.picked(whole, rule.places.get(len(whole.ids), ()))
     keeps_all = all(len(places) == length for length, places in rule.places.items())
+    # One that never moved a candidate must be a cut that never bit.
+    keeps_all &= any(list(places) != sorted(places) for places in rule.places.values())
     return _subset(Subset(ordered=False, full=keeps_all), call._replace(inputs_changed=True))
 
 

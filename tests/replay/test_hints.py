@@ -43,7 +43,7 @@ CASES = [
     ("fuse", by_constant, 'RRF(constant=rt.arg("k"))'),
     ("fuse", lambda a, b, seed=99: by_constant(a, b), "RRF(constant=60)"),
     ("fuse", lambda a, b, k=20: by_constant(a, b, k)[:20], 'RRF(constant=rt.arg("k"), limit=20)'),
-    ("rerank", lambda a, n=4: [(d, s / 2) for d, s in a[:n]], 'Boost(limit=rt.arg("n"))'),
+    ("rerank", lambda a: sorted(((d, s * (1 + int(d[1:]) % 3)) for d, s in a), key=lambda h: -h[1]), "Boost()"),
     ("fuse", rrf, 'RRF(constant=60, limit=rt.arg("k"))'),
     ("fuse", rrf_by_id, 'RRF(constant=10, first_rank=0, ties="id")'),
     ("fuse", blend, 'Weighted(weights=[0.3, 0.7], limit=8, ties="any")'),

@@ -26,9 +26,9 @@ def differing_fields(search: ActiveSearch, calls: Sequence[ActiveCall]) -> tuple
     pairs, found = list[tuple[Any, Any]](), set[int]()
     with contextlib.suppress(Exception, Lazy):
         for call in calls:
-            # The application may have changed the list since, and then its items are not those of the ids.
-            if call.spec.kind == "retrieve" and call.seen and shapes.unchanged(call.value, call.seen):
-                items = zip(call.seen.ids, shapes.members(call.value, call.spec.reader)[0] or (), strict=False)
+            # The application may have sorted the list since, so its ids are read again.
+            if call.spec.kind == "retrieve" and call.seen and (snapshot := shapes.read(call.value, call.spec.reader)):
+                items = zip(snapshot[0].ids, shapes.members(call.value, call.spec.reader)[0] or (), strict=False)
                 pairs += [(other, item) for id, item in items if (other := first.setdefault(id, item)) is not item]
         for pair in pairs[:_MOST_IDS]:
             one, other = (set(itertools.islice(_fields(item), _MOST_FIELDS)) for item in pair)

@@ -374,6 +374,48 @@ def chunks_to_documents(operator):
     return search
 
 
+@application(["bm25", "scale"], ["dense.k=5"])
+def scaled_lanes_and_a_borda_count(operator):
+    bm25, dense = lanes(operator)
+
+    @operator("rerank")
+    def scale(hits):
+        best = max((score for _, score in hits), default=1)
+        return [(id, score / best) for id, score in hits]
+
+    @operator("fuse")
+    def borda(*results):
+        points = Counter()
+        for hits in results:
+            points.update({id: len(hits) - place for place, (id, _) in enumerate(hits)})
+        return points.most_common(8)
+
+    return lambda query: borda(scale(bm25(query)), dense(query))
+
+
+@application(["bm25", "dense.k=8"])
+def found_by_both_lanes(operator):
+    bm25, dense = lanes(operator)
+
+    @operator("fuse")
+    def both(one, other):
+        return [hit for hit in one if hit[0] in dict(other)]
+
+    return lambda query: both(bm25(query), dense(query))
+
+
+@application([], ["floor.minimum=0.99", "dense.k=4"])
+def a_threshold_that_keeps_one_at_least(operator):
+    _, dense = lanes(operator)
+
+    @operator("filter")
+    def floor(hits, minimum=0.6):
+        kept = [hit for hit in hits if hit[1] >= minimum]
+        return kept or hits[:1]
+
+    return lambda query: floor(dense(query))
+
+
 @application(["hybrid.k=4", "near"], ["dense.k=5", "bm25"])
 def an_operator_around_others(operator):
     bm25, dense = lanes(operator)

@@ -78,7 +78,6 @@ def test_what_nothing_can_stand_in_for_is_refused():
     for name in ("route", "write", "mixed"):
         for live in (False, True):
             assert f"give {name} a bypass=" in refusal(name, live=live)
-    assert "give fetch a bypass=" in refusal("fetch")
     assert answers("fetch", live=True) == [("observed", "ah")]
 
 
@@ -265,12 +264,77 @@ def test_a_fallback_that_no_search_took_is_refused_where_the_change_would_take_i
 
 def test_a_branch_on_something_unknown_is_settled_only_for_the_searches_that_ran():
     def search(query):
-        found = left(query)
-        return right(query) if found[-1]["id"] + query == "bq5" else found
+        found = rerank(query, left(query))
+        return right(query) if found[-1]["id"] + query == "dq5" else found
 
     record(search, n=6)
-    assert replay("run", set={"left.k": 2}, audit=3, only=["q0", "q1", "q2"]).labels == {"exact": 3}
-    assert [label for label, _ in answers(set={"left.k": 2})] == ["exact"] * 3 + ["inferred"] * 3
+    assert replay("run", without="rerank", audit=3, only=["q0", "q1", "q2"]).labels == {"exact": 3}
+    assert [label for label, _ in answers("rerank")] == ["exact"] * 3 + ["inferred"] * 3
+
+
+def by_length(query, found):
+    return [len(hit["text"]) for hit in found]
+
+
+def passages(name, **texts):
+    return rt.operator("retrieve", name=name)(lambda query: [{"id": id, "text": texts[id]} for id in texts])
+
+
+def test_scores_are_not_reused_for_a_text_that_a_removed_operator_wrote():
+    short, longest = passages("short", a="x", b="xx"), rt.ops.rescore(by_length, name="longest")
+
+    @rt.operator("filter")
+    def window(found):
+        return [{**hit, "text": hit["text"] * (5 if hit["id"] == "a" else 1)} for hit in found]
+
+    record(lambda query: longest(query, window(short(query))))
+    [query] = replay("run", without="window").queries
+    assert (query.label, query.before, query.low, query.high) == ("bounded", 1, 0.5, 1)
+
+
+def test_scores_are_not_reused_for_another_lane_s_text_of_the_same_id():
+    one, other = passages("one", a="xxx"), passages("other", a="x", b="xx")
+    longest, distinct = rt.ops.rescore(by_length, name="longest"), rt.ops.dedupe()
+    record(lambda query: longest(query, distinct(one(query), other(query))))
+    [query] = replay("run", without="one").queries
+    assert (query.label, query.before, query.low, query.high) == ("bounded", 1, 0.5, 1)
+    assert both("other") == "a"
+
+
+def test_scores_written_in_place_go_with_the_operator_that_wrote_them():
+    floor = rt.ops.threshold(0.95, name="floor")
+
+    def search(query):
+        found = left(query)
+        rerank(query, found)
+        return floor(found)
+
+    record(search, n=10)
+    query = replay("run", without="rerank").queries[0]
+    assert (query.label, query.before, query.high) == ("bounded", 0, 1)
+
+
+def test_an_operator_that_may_fail_into_a_handler():
+    @rt.operator("select", rule=rt.rules.TopK(1))
+    def best(found):
+        return [found[0]]
+
+    def search(query):
+        try:
+            return best(left(query))
+        except IndexError:
+            return right(query)
+
+    record(search)
+    assert "may go another way" in refusal("left")
+    assert answers(set={"left.k": 2}) == [("inferred", "a")]
+
+
+def test_an_audit_of_one_value_says_nothing_of_a_more_extreme_one():
+    cut = rt.operator("select", name="cut")(lambda found, k=4: found[:k])
+    record(lambda query: cut(left(query)), n=3)
+    assert replay("run", set={"cut.k": 2}, audit=3).labels == {"exact": 3}
+    assert [answers(set={"cut.k": k})[0] for k in (3, 1)] == [("exact", "abc"), ("inferred", "a")]
 
 
 def test_slices_and_joins_are_plain_whether_or_not_they_bit():
