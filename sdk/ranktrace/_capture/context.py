@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
@@ -108,12 +109,15 @@ def is_left_behind(frame: Frame) -> bool:
     return any(code[each] == _RESUME and code[each + 1] & 3 != _AFTER_AWAIT for each in (at, at + 2))
 
 
-_thread = threading.local()
+_started_in: ContextVar[tuple[Frame, int] | None] = ContextVar("ranktrace_started_in", default=None)
 
 
 def is_inherited(frame: Frame) -> bool:
-    """Whether this thread was started in the frame. It may be a lane, or a worker that serves other searches too."""
-    return getattr(_thread, "frame", None) is frame
+    """Whether the frame is current only because this thread was started in it.
+
+    It may be a lane, or a worker that serves other searches too. A task that brings its own context leaves no doubt.
+    """
+    return (started := _started_in.get()) is not None and started[0] is frame and started[1] == threading.get_ident()
 
 
 installed = False
@@ -197,6 +201,6 @@ def _run_thread(thread: threading.Thread, frame: Frame, own_run: Callable[[], No
     if own_run is not None:
         vars(thread)["run"] = own_run
     # Not `enter`: the thread may live on, and the search's span must not be the parent of all that it ever does.
-    _thread.frame = frame
+    _started_in.set((frame, threading.get_ident()))
     current_frame.set(frame)
     thread.run()

@@ -193,7 +193,11 @@ def test_a_missing_part_leaves_the_search_incomplete_and_unreplayable(anywhere, 
     assert explained(anywhere, trace, "d99").lost[0].cause == "unknown"
     search("whole")
     stored(anywhere, sent[3:])
-    assert replay(Traffic(), without="top", db=anywhere).labels == {"exact": 1, "not_replayable": 1}
+    result = replay(Traffic(), without="top", db=anywhere)
+    assert result.labels == {"inferred": 1, "not_replayable": 1}
+    answers = {each.label: each for each in result.queries}
+    assert "spans are missing" in answers["not_replayable"].reason
+    assert answers["inferred"].ranking == [hit["id"] for hit in sift(fetch("whole"))]
     assert [trace.complete for trace in stored(anywhere, [retrieved])] == [True, True]
 
 
@@ -279,6 +283,15 @@ def test_the_caller_alone_decides_what_is_sampled(db, sent):
     assert len(sent) == 2
 
 
+def test_an_unsampled_request_that_starts_a_worker_thread_is_not_recorded(sent):
+    async def ask():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://back") as client:
+            return await client.get("/hybrid", params={"query": "q"}, headers={"ranktrace": "0"})
+
+    # A new event loop has no worker thread yet.
+    assert (len(asyncio.run(ask()).json()), sent) == (5, [])
+
+
 def test_a_search_kept_for_its_error_is_marked_as_lacking_the_other_service(db, sent):
     configure(sample_rate=0.0, keep_errors=True)
     with pytest.raises(KeyError), rt.trace("search", query="q"):
@@ -337,7 +350,7 @@ QUERIES = [f"query {number}" for number in range(20)]
 @pytest.mark.parametrize(
     ("operator", "steps"), [("words", (fetch, top)), ("even", (fetch, top, sift))], ids=["a lane", "a filter"]
 )
-def test_an_exact_replay_across_the_boundary_equals_the_service_changed(db, sent, operator, steps):
+def test_a_replay_across_the_boundary_equals_the_service_changed(db, sent, operator, steps):
     @rt.pipeline
     def run(query):
         return functools.reduce(lambda value, step: step(value), steps, query)
@@ -347,7 +360,8 @@ def test_an_exact_replay_across_the_boundary_equals_the_service_changed(db, sent
     queries = {trace.id: trace.query for trace in stored(db, sent)}
     disabled.add(operator)
     result = replay(Traffic(), without=f"back:{operator}", db=db)
-    assert result.labels == {"exact": len(QUERIES)}
+    assert result.labels == {"inferred": len(QUERIES)}
+    assert any("could not be followed" in each for each in result.assumes)
     for answer in result.queries:
         assert answer.ranking == [hit["id"] for hit in run(queries[answer.query_id])]
 
