@@ -21,13 +21,14 @@ def bm25(query):
 def acl(hits):
     return [hit for hit in hits if hit[0] != "a"]
 
-@rt.operator("retrieve")
-def pinned(query):
+@rt.operator("expand")
+def pinned(hits):
     return [("a", None)]
 
 @rt.pipeline
 def search(query):
-    return acl(bm25(query))[:1] + pinned(query)
+    hits = acl(bm25(query))
+    return hits[:1] + pinned(hits)
 """
 
 
@@ -52,7 +53,7 @@ def test_evaluate_then_explain(app):
         lines[0] == "1 of the 2 relevant documents is in the top 10: 1 was dropped by untraced code before the result."
     )
     assert r"acl filter 3 2 [red]c\x1b #2; DROPPED a (was #1)" in lines
-    assert "pinned retrieve 1 BACK a #1" in lines
+    assert "pinned expand 2 1 BACK a #1" in lines
 
     followed = cli("explain", "--trace", explained["trace"], "--doc", "b").stdout
     assert followed.startswith("Document b was delivered at rank 1.\n")

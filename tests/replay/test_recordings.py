@@ -100,19 +100,21 @@ def pipeline(style, operator, off=(), asked=None):
     return search
 
 
-REFUSED, OBSERVED = {"not_replayable"}, {"observed"}
+REFUSED, OBSERVED, INFERRED = {"not_replayable"}, {"observed"}, {"inferred"}
 CASES = {
-    "positions": {"allowed": [{"bounded", "exact"}, OBSERVED]},
-    "scores": {"allowed": [REFUSED | {"exact"}], "rerank": [REFUSED, OBSERVED]},
+    "positions": {"allowed": [INFERRED, OBSERVED]},
+    "scores": {"allowed": [INFERRED], "rerank": [REFUSED, OBSERVED]},
     "unsure": {"rerank": [REFUSED, OBSERVED]},
-    "filtered+prompt": {"allowed": [{"exact"}, OBSERVED]},
-    "positions+prompt": {"rerank": [REFUSED, OBSERVED]},
-    "lanes+prompt": {"words": [REFUSED, OBSERVED]},
-    "filtered+cut": {"allowed": [REFUSED | {"exact"}, OBSERVED]},
-    "filtered+thread": {"allowed": [{"exact"}, OBSERVED]},
-    "in_threads": {"words": [REFUSED, OBSERVED]},
+    "filtered+prompt": {"allowed": [INFERRED | {"exact"}, OBSERVED]},
+    "positions+prompt": {"rerank": [INFERRED, OBSERVED]},
+    "lanes+prompt": {"words": [INFERRED, OBSERVED]},
+    "filtered+cut": {"allowed": [INFERRED | {"exact"}, OBSERVED]},
+    "filtered+thread": {"allowed": [INFERRED | {"exact"}, OBSERVED]},
+    "in_threads": {"words": [INFERRED, OBSERVED]},
 }
-"""For each operator that is removed, the labels that may come offline, and then live."""
+"""For each operator that is removed, the labels that come offline, and then live."""
+UNSCORED = {("positions", "allowed"), ("scores", "allowed")}
+"""The reranker never saw what the filter dropped, so these have limits and may have no ranking."""
 
 
 @pytest.mark.parametrize("style", CASES)
@@ -124,14 +126,17 @@ def test_an_answer_is_what_the_changed_code_returns_or_is_refused_with_a_remedy(
         real = pipeline(style, plain, off=[name])
         for live, expected in enumerate(labels):
             result = replay(run, without=name, live=bool(live), metrics="mrr@10")
-            assert {each.label for each in result.queries} <= expected, (name, live, result.queries[0])
+            assert {each.label for each in result.queries} == expected, (name, live, result.queries[0])
             for each in result.queries:
                 ids = [hit["id"] for hit in real(each.query_id)]
                 score = next((1 / rank for rank, id in enumerate(ids[:10], 1) if id in ("d1", "d2", "d3")), 0)
                 if each.label == "not_replayable":
                     assert "--live" in each.reason
                 else:
-                    assert each.ranking in (ids, None) and each.low <= score <= each.high
+                    assert each.ranking == ids or (each.ranking is None and not live and (style, name) in UNSCORED)
+                    assert each.low <= score <= each.high
+                if each.label == "inferred":
+                    assert each.reason.startswith("if ") and f"--without {name} --audit" in each.reason
             if live and style != "filtered+cut":
                 assert result.live.drifted == 0
     assert bool(asked) == (style in ("filtered+cut", "filtered+thread"))

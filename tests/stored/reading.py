@@ -37,13 +37,18 @@ def answers(db):
         "health": ask("health"),
         "explained": ask("explain", "main", "--query", "q1")["operators"],
         "swept": [each["metrics"] for each in ask("tradeoffs", "sweep")["datasets"][0]["pipelines"]],
-        # Only the scores that the live replay stored make these exact.
+        # Only the scores that the live replay stored give these a ranking.
         "replayed": [{key: each[key] for key in ("query_id", "label", "ranking")} for each in replayed["queries"]],
     }
 
 
 def expected(samples, kind):
-    return json.loads(gzip.decompress((samples / "expected.json.gz").read_bytes()))[kind]
+    then = json.loads(gzip.decompress((samples / "expected.json.gz").read_bytes()))[kind]
+    if samples.name == "format-1" and kind != "spool":
+        # These traces have no description of their code, so the same rankings are now inferred.
+        assert {each["label"] for each in then["replayed"]} == {"exact"}
+        then["replayed"] = [each | {"label": "inferred"} for each in then["replayed"]]
+    return then
 
 
 def opened(samples, kind):

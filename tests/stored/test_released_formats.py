@@ -49,7 +49,7 @@ def test_a_store_takes_more(samples):
 def test_a_store_gives_all_that_it_did(samples, kind):
     then, db = expected(samples, kind), opened(samples, kind)
     assert as_then(answers(db), then) == then
-    assert {each["label"] for each in then["replayed"]} == {"exact"}
+    assert then["replayed"] and all(each["ranking"] for each in then["replayed"])
     if kind == "segments":
         assert asked("compact", "--grace", "0s", "--db", db)["merged"] > 0
     assert asked("backup", "copy.duckdb", "--db", db)["runs"] == 3

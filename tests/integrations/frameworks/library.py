@@ -50,6 +50,14 @@ def labels(*without, **options):
     return {label for label, _ in answers(*without, **options)}
 
 
+def assert_inferred(without, truths, doubted):
+    """Each answer names what it doubts, and agrees with the true ranking."""
+    for each, ids in zip(replay("run", without=without).queries, truths, strict=True):
+        assert each.label == "inferred" and doubted in each.reason
+        assert each.ranking in (ids, None)
+        assert each.low <= (1 / (ids.index("d1") + 1) if "d1" in ids else 0) <= each.high
+
+
 def outputs(trace):
     """By operator: its `(id, score)` pairs."""
     lists = {call.name: call.output for call in trace.calls if call.output is not None}

@@ -9,7 +9,7 @@ import pytest
 import ranktrace as rt
 from ranktrace import _health
 from ranktrace_integrations import _framework
-from tests.integrations.frameworks.library import QUERIES, QUERY, answers, labels, outputs, record, sources
+from tests.integrations.frameworks.library import QUERIES, QUERY, answers, assert_inferred, labels, outputs, record, sources
 from tests.sdk.capture_support import calls, settings
 
 FEW = 2
@@ -83,11 +83,11 @@ def test_settings_change_live_and_the_application_s_components_do_not(rig):
     assert app.search(QUERY) == before
 
 
-def test_a_component_of_the_application_s_has_no_rule_until_it_is_given_one(rig):
+def test_a_component_of_the_application_s_is_inferred_until_it_is_given_a_rule(rig):
+    truths = rebuilt(rig, "inferred", lanes=[rig.DENSE])
     rig.integration.instrument()
-    record(rig.App().search, 1)
-    ((label, reason),) = answers(rig.KEYWORDS)
-    assert label == "not_replayable" and reason.startswith("acl has no rule")
+    record(rig.App().search, FEW)
+    assert_inferred(rig.KEYWORDS, [ids for _, ids in truths], "`acl`")
 
 
 def test_inside_a_pipeline_it_joins_the_search(rig, traces):

@@ -21,6 +21,7 @@ from tests.integrations.frameworks.library import (
     TEXTS,
     allowed,
     answers,
+    assert_inferred,
     labels,
     outputs,
     record,
@@ -57,7 +58,8 @@ def test_documents_without_ids_have_one_hash_in_every_lane_and_every_build(trace
 def test_an_ensemble_that_merges_different_ids_has_no_rule(caplog):
     renamed = BM25Retriever.from_documents([Document(each.page_content, id=f"x{each.id}") for each in DOCUMENTS], k=50)
     record(EnsembleRetriever(retrievers=[renamed, dense(50)]).invoke, 1)
-    assert labels("bm25") == {"not_replayable"} and "one Document.id" in caplog.text
+    assert "one Document.id" in caplog.text
+    assert_inferred("bm25", [ids(dense(50).invoke(QUERY))], "`ensemble` returns some of its input")
     assert answers("bm25", live=True) == [("observed", ids(dense(50).invoke(QUERY)))]
 
 
