@@ -9,8 +9,9 @@ from ranktrace import rules
 from ranktrace_replay import inferred_rules as inferred
 from ranktrace_replay.change import Change, number
 from ranktrace_replay.dataflow import RESULT
+from ranktrace_replay.facts import Assumption, Facts
 from ranktrace_replay.inference.fit import Fit
-from ranktrace_replay.pipeline_profile import Assumption, Facts, known_rule
+from ranktrace_replay.pipeline_profile import known_rule
 
 SUBSET = "subset"
 """The detail of an `inferred` assumption that claims no more than that some of the input is returned."""

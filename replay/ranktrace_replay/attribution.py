@@ -24,9 +24,9 @@ from ranktrace_replay import assumptions, report, stored
 from ranktrace_replay.cases import CaseAnswers
 from ranktrace_replay.change import Change
 from ranktrace_replay.effects import ChangeTotals, SearchEffect, condition_of, effect_of, limits, search_effect
+from ranktrace_replay.facts import Assumption
 from ranktrace_replay.hints import hints
 from ranktrace_replay.live.engine import Code
-from ranktrace_replay.pipeline_profile import Assumption
 from ranktrace_replay.results import Attribution, Contribution, Effect, Shapley, Slice
 from ranktrace_replay.runner import Progress, ReplayOptions, ReplayRunner
 from ranktrace_replay.source import TraceSource, Traffic

@@ -20,10 +20,10 @@ from ranktrace_evaluation.runs import cost, size
 from ranktrace_evaluation.statistics import TIE, PairedEffect, paired_effect
 from ranktrace_replay.cases import CaseAnswers
 from ranktrace_replay.change import Change
+from ranktrace_replay.facts import Assumption
 from ranktrace_replay.offline import bounds
 from ranktrace_replay.offline.engine import Label, ReplayAnswer
 from ranktrace_replay.partial_ranking import Value, places
-from ranktrace_replay.pipeline_profile import Assumption
 from ranktrace_replay.results import Effect
 
 _PER_CANDIDATE = ("rerank", "filter")

@@ -7,8 +7,9 @@ from dataclasses import MISSING, fields
 
 from ranktrace import rules
 from ranktrace.rules import Budget, Predicate, Rule
+from ranktrace_replay.facts import Facts
 from ranktrace_replay.inference.fit import Fit
-from ranktrace_replay.pipeline_profile import ENOUGH, Facts
+from ranktrace_replay.pipeline_profile import ENOUGH
 from ranktrace_replay.results import RuleHint
 
 _PROMISES: dict[str | None, str] = {

@@ -19,6 +19,7 @@ from ranktrace_evaluation.ray.cluster import RaySettings
 from ranktrace_replay.assumptions import withdrawal
 from ranktrace_replay.cases import CaseAnswers, LiveCase, ReplayJob
 from ranktrace_replay.change import Change
+from ranktrace_replay.facts import PASSES, Assumption, Test
 from ranktrace_replay.live.checkpoint import ReplayCheckpoint
 from ranktrace_replay.live.engine import Code, LiveEngine, setup
 from ranktrace_replay.live.reach import Application
@@ -26,7 +27,6 @@ from ranktrace_replay.live.reuse import ReusePlan, first_checks, further_checks
 from ranktrace_replay.live.verification import Findings
 from ranktrace_replay.offline.doubts import extremity
 from ranktrace_replay.offline.engine import replay_trace
-from ranktrace_replay.pipeline_profile import PASSES, Assumption, Test
 from ranktrace_replay.ray import RayReplay
 from ranktrace_replay.results import Audit, Disagreement, LiveReport
 from ranktrace_replay.source import Db, ReplayCase, TraceSource, Traffic, opened

@@ -32,7 +32,8 @@ from ranktrace_collector.queries import traces_since
 from ranktrace_evaluation.chunks import Matching, with_feedback
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, Judgments, Metric
 from ranktrace_evaluation.runs import find_run, judged_queries, need_labels, run_metrics
-from ranktrace_replay.pipeline_profile import PASSES, Assumption, Facts, OperatorRecord, PipelineProfile, Test
+from ranktrace_replay.facts import PASSES, Assumption, Facts, Test
+from ranktrace_replay.pipeline_profile import OperatorRecord, PipelineProfile
 
 T = TypeVar("T")
 Db = Location | Store

@@ -9,7 +9,8 @@ from ranktrace.internal import Call, Ranking, Wiring
 from ranktrace_replay import inferred_rules as inferred
 from ranktrace_replay import rule_table
 from ranktrace_replay.partial_ranking import PartialRanking, admits, filtered
-from ranktrace_replay.rule_table import TABLE, NeedsLiveError, ReplayedCall, RuleRow
+from ranktrace_replay.rule_table import TABLE, RuleRow
+from ranktrace_replay.transfers import NeedsLiveError, ReplayedCall
 
 HITS = Ranking(["a", "b"], [2.0, 1.0])
 CALL = Call(0, "top", "select", Wiring(), (HITS,), HITS)

@@ -15,7 +15,7 @@ from ranktrace_collector import Learned
 from ranktrace_replay import rule_table
 from ranktrace_replay.inferred_rules import InferredRule, Sort, altered
 from ranktrace_replay.partial_ranking import Value, without_scores
-from ranktrace_replay.rule_table import NeedsLiveError, ReplayedCall
+from ranktrace_replay.transfers import NeedsLiveError, ReplayedCall
 
 _REMEMBERED = 64
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from ranktrace.internal import PIPELINE, Call, Ranking, Trace, shapes
 from ranktrace_replay.change import Change
+from ranktrace_replay.facts import Facts
 from ranktrace_replay.live.drift import closing_generate, drift, up_to_answer
 from ranktrace_replay.live.memo import ATOMS
 from ranktrace_replay.live.reach import Reach, held_by
 from ranktrace_replay.live.result_shape import parts
-from ranktrace_replay.pipeline_profile import Facts
 
 _SELECTING = ("fuse", "filter", "rerank", "select")
 _REMEDY = "turn that cache off for the replay"

@@ -8,10 +8,10 @@ from typing import Any
 from ranktrace.internal import InputError, Ranking
 from ranktrace_collector import Learned, Result
 from ranktrace_evaluation.fingerprint import Fingerprint, is_on_record
+from ranktrace_replay.facts import Assumption, Test
 from ranktrace_replay.live.engine import Observation
 from ranktrace_replay.live.reuse import Use
 from ranktrace_replay.offline.engine import ReplayAnswer
-from ranktrace_replay.pipeline_profile import Assumption, Test
 from ranktrace_replay.source import TraceSource, opened
 
 _SAVE_EVERY_SECONDS = 5.0

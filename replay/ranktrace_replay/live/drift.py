@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ranktrace.internal import PIPELINE, TEXT_KINDS, TEXTS, Call, Ranking, Trace
-from ranktrace_replay.rule_table import close
+from ranktrace_replay.known_scores import close
 
 
 def alike(a: Ranking | None, b: Ranking | None) -> bool:

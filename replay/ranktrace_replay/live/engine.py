@@ -18,6 +18,7 @@ from ranktrace_evaluation.runner.target import Reference, Target, live_setup
 from ranktrace_evaluation.runs import load_run, size
 from ranktrace_replay.change import Change
 from ranktrace_replay.dataflow import edges
+from ranktrace_replay.facts import Assumption, Facts
 from ranktrace_replay.live import caches
 from ranktrace_replay.live.drift import alike, closing_generate, drift
 from ranktrace_replay.live.interceptor import QueryState, ReplayInterceptor, Reuse, ignored_output
@@ -25,7 +26,6 @@ from ranktrace_replay.live.reach import Application
 from ranktrace_replay.live.reuse import ReusePlan, Use, distinct
 from ranktrace_replay.live.verification import AssumptionChecker, Findings, LiveSearch
 from ranktrace_replay.offline.engine import IMPORTED, ReplayAnswer, refused, unmatched
-from ranktrace_replay.pipeline_profile import Assumption, Facts
 from ranktrace_replay.rule_table import check
 from ranktrace_replay.source import ReplayCase, TraceSource, opened
 

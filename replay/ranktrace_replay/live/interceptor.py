@@ -14,6 +14,7 @@ from typing import Any, Literal
 from ranktrace import rules
 from ranktrace.internal import ActiveCall, Received, Spec, Stop, given_query, is_lazy, shapes
 from ranktrace_replay.change import Change, divide_settings
+from ranktrace_replay.facts import Assumption, Facts
 from ranktrace_replay.live.memo import (
     Memo,
     ReturnKind,
@@ -28,7 +29,6 @@ from ranktrace_replay.live.reach import Application
 from ranktrace_replay.live.result_shape import Given
 from ranktrace_replay.live.reuse import Use
 from ranktrace_replay.live.stand_in import Sample, StandIn, argument_values, rule_of
-from ranktrace_replay.pipeline_profile import Assumption, Facts
 
 Reuse = Literal["all", "check", "none"]
 """A check reuses nothing either, but like any other variant it keeps a retriever's own objects from being altered."""

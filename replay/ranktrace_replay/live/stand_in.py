@@ -11,10 +11,11 @@ from ranktrace import ops, rules
 from ranktrace.internal import POSITIONS, SCORES, ActiveCall, Held, Ranking, Received, Spec, given_query, shapes
 from ranktrace_replay.change import fusion_rule
 from ranktrace_replay.dataflow import ROOT
+from ranktrace_replay.facts import Facts, Removal
 from ranktrace_replay.live.memo import Undo, copied
 from ranktrace_replay.live.reach import Application
 from ranktrace_replay.live.result_shape import Given, Pattern, ShapeError, emptied, is_flat, rebuilt
-from ranktrace_replay.pipeline_profile import WITHOUT_IDS, Facts, Removal
+from ranktrace_replay.pipeline_profile import WITHOUT_IDS
 
 
 class Sample(NamedTuple):

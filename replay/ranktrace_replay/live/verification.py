@@ -13,13 +13,15 @@ from ranktrace_collector import Learned
 from ranktrace_replay import partial_ranking
 from ranktrace_replay.change import Change
 from ranktrace_replay.dataflow import Lists, UnknownError
+from ranktrace_replay.facts import Assumption, Facts, Test
+from ranktrace_replay.known_scores import ContradictionError, KnownScores, close, observed
 from ranktrace_replay.live.drift import alike, closing_generate, up_to_answer
 from ranktrace_replay.live.reuse import Use
 from ranktrace_replay.offline.doubts import whole_test
 from ranktrace_replay.offline.engine import Inference, ReplayAnswer, replay_trace
 from ranktrace_replay.partial_ranking import Value
-from ranktrace_replay.pipeline_profile import Assumption, Facts, Test
-from ranktrace_replay.rule_table import ContradictionError, KnownScores, NeedsLiveError, check, close, observed
+from ranktrace_replay.rule_table import check
+from ranktrace_replay.transfers import NeedsLiveError
 
 
 class LiveSearch(NamedTuple):

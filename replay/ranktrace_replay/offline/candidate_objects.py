@@ -8,8 +8,8 @@ from dataclasses import replace
 from ranktrace.internal import Call, Ranking, Traits
 from ranktrace_replay.change import Change
 from ranktrace_replay.dataflow import Dataflow
+from ranktrace_replay.facts import Facts
 from ranktrace_replay.partial_ranking import PartialRanking, Value
-from ranktrace_replay.pipeline_profile import Facts
 
 _STRANGER = "\n"
 """No id has one."""

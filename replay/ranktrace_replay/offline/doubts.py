@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from ranktrace.internal import Ranking
 from ranktrace_replay.change import Change
+from ranktrace_replay.facts import PASSES, Assumption, Facts, Test
 from ranktrace_replay.partial_ranking import Value, longest, shortest
-from ranktrace_replay.pipeline_profile import PASSES, Assumption, Facts, Test
 
 UP_TO, DOWN_TO = "up to ", "down to "
 """These ways end in a length or a setting. One search passes them, for every number that is less extreme."""

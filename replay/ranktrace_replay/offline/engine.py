@@ -38,6 +38,7 @@ from ranktrace_replay.dataflow import (
     leaves,
     sliced,
 )
+from ranktrace_replay.facts import Assumption, Facts, Removal, Test
 from ranktrace_replay.inference.explanation import UNSET, Example, Explanation, Settings
 from ranktrace_replay.inference.fit import Fit
 from ranktrace_replay.offline import branches
@@ -52,8 +53,8 @@ from ranktrace_replay.partial_ranking import (
     unsure_beyond,
     without_scores,
 )
-from ranktrace_replay.pipeline_profile import ENOUGH, Assumption, Facts, Removal, Test
-from ranktrace_replay.rule_table import NeedsLiveError
+from ranktrace_replay.pipeline_profile import ENOUGH
+from ranktrace_replay.transfers import NeedsLiveError
 
 Label = Literal["exact", "bounded", "inferred", "observed", "not_replayable"]
 _LIVE = "use --live"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -391,6 +392,26 @@ def may_be(value: Value, other: Value) -> bool:
 def is_simple(node: ast.expr) -> bool:
     """Whether evaluating it again can have no effect."""
     return not any(isinstance(each, ast.Call | ast.NamedExpr | ast.Await) for each in ast.walk(node))
+
+
+def one_of(flows: Sequence[Flow]) -> Flow:
+    options = tuple(
+        dict.fromkeys(each for flow in flows for each in (flow.sources if isinstance(flow, OneOf) else [flow]))
+    )
+    return options[0] if len(options) == 1 else OneOf(options)
+
+
+def iterated(value: Value) -> Group | None:
+    """What a loop over it would meet."""
+    if (group := as_group(value)) is None or group.keys is None:
+        return group and copy.copy(group)
+    return Group(tuple(Known(key, True) for key in group.keys))
+
+
+def is_empty(node: ast.expr | None) -> bool:
+    return isinstance(node, ast.List | ast.Tuple | ast.Dict) and not any(
+        isinstance(each, ast.expr) for each in ast.iter_child_nodes(node)
+    )
 
 
 def _checked(flow: Flow) -> Flow:

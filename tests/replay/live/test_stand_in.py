@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import ranktrace as rt
-from ranktrace_replay.pipeline_profile import Facts
+from ranktrace_replay.facts import Facts
 from tests.replay.live.edited import bm25, dense, found, fuse, observed, quality, rankings, refusal, replayed
 from tests.sdk.delivery_support import fresh_sdk  # noqa: F401
 

@@ -11,8 +11,9 @@ from ranktrace._session import Session
 from ranktrace_evaluation.metrics import FAMILIES, Judgments, Metric
 from ranktrace_replay import effects, partial_ranking
 from ranktrace_replay.change import Change
+from ranktrace_replay.facts import Facts
 from ranktrace_replay.offline.engine import replay_trace
-from ranktrace_replay.pipeline_profile import Facts, PipelineProfile
+from ranktrace_replay.pipeline_profile import PipelineProfile
 
 NAMES = [f"{family}{cut}" for family in FAMILIES for cut in ("", "@1", "@3")] + ["ndcg(gain=exp)@4", "map(rel=2)"]
 METRICS = [Metric.parse(name) for name in NAMES]
