@@ -24,6 +24,7 @@ from ranktrace._capture.search import (
 )
 from ranktrace._capture.spec import MAX_NAME, Spec, flags_of, name_of, signature_of
 from ranktrace._capture.streams import is_lazy
+from ranktrace._code.describer import Describer
 from ranktrace._description import Cut, Flow, Given, Joined, Output, Step, Traits
 from ranktrace._errors import InputError, require_extra
 from ranktrace._export import lifecycle

@@ -84,15 +84,25 @@ def test_an_agent_instruments_measures_edits_and_reverts(caplog):
             attribution = await answer(client, "attribute", run="before")
             assert {each["name"] for each in attribution["operators"]} == set(sample.operators)
             assert (await answer(client, "suggest", run="before"))["tried"] > 0
-            # No operator here has a rule, so only the code can tell these.
+            # No operator here has a rule, so offline these are inferred, and the code must bear them out.
             measured = await answer(client, "attribute_live", callable="app:search", run="before")
-            assert "not_replayable" in {each["label"] for each in attribution["operators"]}
+            assert {each["label"] for each in attribution["operators"]} == {"exact", "inferred"}
+            assert all("--audit" in each["reason"] for each in attribution["operators"] if each["label"] == "inferred")
+            deltas = [{each["name"]: each["delta"] for each in it["operators"]} for it in (attribution, measured)]
+            assert deltas[0] == pytest.approx(deltas[1])
             assert {each["label"] for each in measured["operators"]} == {"observed"}
             shares = sum(each["shapley"]["value"] for each in measured["operators"])
             assert measured["base"] + shares == pytest.approx(before["metrics"]["ndcg@10"], abs=1e-4)
             suggested = await answer(client, "suggest_live", callable="app:search", run="before")
             assert suggested["tried"] > 0 and suggested["live"]["searches"] and not suggested["open"]
-            assert (await answer(client, "replay", service="functions", without=["top_k"]))["labels"] == {"exact": 2}
+            # The results are also given to a helper, which might change them.
+            uncut = {"service": "functions", "without": ["top_k"]}
+            traffic = await answer(client, "replay", **uncut)
+            assert traffic["labels"] == {"inferred": 2}
+            assert all("does nothing else to the search" in each["reason"] for each in traffic["queries"])
+            really = await answer(client, "replay_live", callable="app:search", **uncut)
+            assert really["labels"] == {"observed": 2}
+            assert [each["ranking"] for each in traffic["queries"]] == [each["ranking"] for each in really["queries"]]
 
             applied = app.read_bytes()
             app.write_bytes(applied.replace(b"hits, k=3", b"hits, k=1"))

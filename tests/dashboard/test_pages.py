@@ -76,8 +76,8 @@ def test_a_what_if_on_one_live_search_says_how_its_top_changes(demo):
         if len(demo.api(f"/traces/{each['id']}")["ranking"]) == 10
     )
     for change, sentence in [
-        ("top.k=7", "the top 10 gains 0 documents and loses 3."),
-        ("top.k=12", "the top 10 stays as it is."),
+        ("top.k=7", "the top 10 probably gains 0 documents and loses 3, if top keeps the first 10"),
+        ("top.k=12", "the top 10 probably stays as it is, if top keeps the first 10"),
         ("bm25.k=100", "what this search would return is unknown."),
     ]:
         assert f"With {change}, {sentence}" in text(demo.get("/what-if", params={"trace": trace, "set": change}))
@@ -176,9 +176,8 @@ def test_the_what_if_page_takes_another_method_of_fusion(demo):
     assert refused.status_code == 400 and "It fuses 3 lanes" in text(refused)
 
 
-def test_an_inferred_answer_is_shown_as_probable_until_a_live_one_is_stored(serve, tmp_path, monkeypatch):
+def test_an_inferred_answer_is_shown_as_probable_until_a_live_one_is_stored(serve, tmp_path):
     server = serve(tmp_path / "inferred.duckdb")
-    doubted.infer_without_hide(monkeypatch)
     queries = [{"id": f"q{n}", "text": f"q{n}", "relevant_doc_ids": ["d0"]} for n in range(20)]
     run = evaluate(doubted.search, dataset=queries, db=server.db).run
     attribute(run, db=server.db)

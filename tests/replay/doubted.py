@@ -1,28 +1,27 @@
-"""A pipeline whose answers without `hide` are made `inferred`, to test what results and pages make of that label."""
-
-from dataclasses import replace
+"""A pipeline whose cut has no rule, so that its answers without `hide` are `inferred`."""
 
 import ranktrace as rt
-from ranktrace_replay import cases
 from tests.replay.toy import lane
 
-CONDITION = "if `hide` judges each candidate alone, as all 20 searches suggest"
-REASON = f"{CONDITION}; test that with --audit 20"
+CONDITION = "if `top` keeps the first 10, as all 20 searches suggest"
 
 first = lane("first", lambda query, n: -n)
-hide, top = rt.ops.keep(lambda hit: hit[0] != "d0", name="hide"), rt.ops.top_k(10, name="top")
+hide = rt.ops.keep(lambda hit: hit[0] != "d0", name="hide")
+
+
+@rt.operator("select")
+def top(hits, k=10):
+    return hits[:k]
 
 
 def search(query):
     return top(hide(first(query)))
 
 
-def infer_without_hide(monkeypatch, one_in=1):
-    answer = cases.replay_trace
+declared = rt.ops.top_k(10, name="declared")
 
-    def doubted(trace, change, *rest):
-        found = answer(trace, change, *rest)
-        chosen = "hide" in change.without and int(trace.query[1:]) % one_in == 0
-        return replace(found, label="inferred", reason=REASON) if chosen else found
 
-    monkeypatch.setattr(cases, "replay_trace", doubted)
+def search_mostly_by_rule(query):
+    """One query in five is inferred."""
+    hits = hide(first(query))
+    return declared(hits) if int(query[1:]) % 5 else top(hits)

@@ -103,7 +103,7 @@ def pipeline(style, operator, off=(), asked=None):
 REFUSED, OBSERVED, INFERRED = {"not_replayable"}, {"observed"}, {"inferred"}
 CASES = {
     "positions": {"allowed": [INFERRED, OBSERVED]},
-    "scores": {"allowed": [INFERRED], "rerank": [REFUSED, OBSERVED]},
+    "scores": {"allowed": [INFERRED | {"exact"}], "rerank": [REFUSED, OBSERVED]},
     "unsure": {"rerank": [REFUSED, OBSERVED]},
     "filtered+prompt": {"allowed": [INFERRED | {"exact"}, OBSERVED]},
     "positions+prompt": {"rerank": [INFERRED, OBSERVED]},

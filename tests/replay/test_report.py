@@ -7,20 +7,23 @@ import pytest
 
 from ranktrace_cli.main import application
 from ranktrace_replay import attribute, replay, suggest
-from tests.replay.doubted import CONDITION, REASON, infer_without_hide, search
+from tests.replay.doubted import CONDITION, search, search_mostly_by_rule
 from tests.replay.toy import record
 
 
-@pytest.fixture(params=[1, 5], ids=["every query", "one in five"])
-def inferred(request, monkeypatch):
-    infer_without_hide(monkeypatch, one_in=request.param)
-    return record(search, 20).run
+@pytest.fixture(params=[search, search_mostly_by_rule], ids=["every query", "one in five"])
+def inferred(request):
+    return record(request.param, 20).run
+
+
+def reason(run, without):
+    return f"{CONDITION}; test that with `ranktrace replay {run} --without {without} --audit 20`"
 
 
 def test_a_replay_states_no_inferred_figure_as_a_fact(inferred):
     result = replay(inferred, without="hide")
     assert result.summary == f"Without hide, recall@10 probably rises from 0.0000 to 1.0000 (+1.0000), {CONDITION}."
-    assert result.reasons == {REASON: result.labels["inferred"]}
+    assert result.reasons == {reason(inferred, "hide"): result.labels["inferred"]}
     assert "probably" not in replay(inferred, without="top").summary
 
 
@@ -28,9 +31,11 @@ def test_an_attribution_marks_what_is_inferred_and_names_its_test(inferred):
     result = attribute(inferred)
     assert result.summary.startswith(f"Of recall@10, hide probably costs 1.0000, {CONDITION}.")
     assert "attribute --live" in result.summary
-    assert {each.name: (each.label, each.reason) for each in result.operators} == {
-        "first": ("exact", None),
-        "hide": ("inferred", REASON),
+    found = {each.name: (each.label, each.reason) for each in result.operators}
+    assert found.pop("declared", ("exact", None)) == ("exact", None)
+    assert found == {
+        "first": ("inferred", reason(inferred, "first")),
+        "hide": ("inferred", reason(inferred, "hide")),
         "top": ("exact", None),
     }
     assert all(each.shapley.inferred for each in result.operators)

@@ -23,6 +23,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
 from ranktrace.internal import (
+    Describer,
     InputError,
     Ranking,
     Settings,
@@ -106,10 +107,11 @@ class Probe:
     def record(self) -> bytes:
         """The traces that the application's own decorators make, with its redaction, as an OTLP request."""
         traces: list[Trace] = []
+        described = Describer()
 
         def keep(record: object) -> None:
             if isinstance(record, Trace):
-                traces.append(record)
+                traces.append(described(record))
 
         def intercept(settings: Settings) -> Settings:
             return replace(settings, submit=keep, sample_rate=1.0)

@@ -40,7 +40,7 @@ def cut_of(node: Node) -> Cut | None:
         return None
     if call and call.cut:
         return Cut(call.cut, "recorded")
-    rule = _rule_of(call)
+    rule = _rule_of(call) or (_evident_rrf(call) if call and node.kind == "fuse" else None)
     if call and rule and rule.is_fusion:
         lanes = rules.lanes_of(call)
         # An operator may order by its rule and return other scores, beside which the rule's would mislead.
@@ -71,8 +71,27 @@ def _rule_of(call: Call | None) -> rules.Rule | None:
     return None
 
 
+def _evident_rrf(call: Call) -> rules.Rule | None:
+    """For a fusion with no rule: the RRF that gives both its order and its very scores."""
+    if call.wiring.rule is None and call.complete and call.output and call.output.scores:
+        for constant in (*_whole_arguments(call).values(), rules.RRF.constant):
+            with contextlib.suppress(ValueError):
+                rule = rules.RRF(constant=constant, limit=len(call.output.ids))
+                if rule.check(rules.lanes_of(call), call.output):
+                    return rule
+    return None
+
+
+def _whole_arguments(call: Call) -> dict[str, int]:
+    known = (each for each in call.wiring.arguments if each.faithful)
+    return {each.name: int(each.value) for each in known if each.value and each.value.isdecimal()}
+
+
 def limit_parameter(call: Call | None) -> str | None:
     """The name by which a replay sets how many candidates a call keeps."""
+    if call and call.output and call.wiring.rule is None:
+        names = [name for name, value in _whole_arguments(call).items() if value == len(call.output.ids)]
+        return names[0] if len(names) == 1 else None
     if call is None or call.wiring.rule is None or (rule := _rule_of(call)) is None or rule.max_length is None:
         return None
     return rules.arguments_of(rules.from_json(call.wiring.rule)).get("limit", "limit")
@@ -110,7 +129,8 @@ def _cut_margin(doc: str, node: Node, graph: Graph) -> Margin | None:
         # A filter or a threshold that drops only the end of a list looks the same.
         sentence = f"If that is a cut by position, it missed it by {distance}."
     else:
-        basis = f", worked out from the rule of {node.name}" if cut.evidence == "rule" else ""
+        source = f"the rule of {node.name}" if node.call and node.call.wiring.rule else "the RRF that gives its scores"
+        basis = f", worked out from {source}" if cut.evidence == "rule" else ""
         sentence = f"It missed the cut by {distance}{basis}."
     return Margin(places, gap, cut.evidence, sentence)
 

@@ -88,6 +88,10 @@ def test_a_watched_call_confirms_each_operator(name):
 
 def test_the_rules_that_verify_finds_make_replay_exact(command):
     folder = copy("functions")
+    # No rule speaks for a helper that is given the results, and none is offered for a fusion that may cut.
+    text = (folder / "app.py").read_text().replace("    log_results(query, hits)\n", "")
+    uncut = "sorted(scores.items(), key=lambda pair: -pair[1])"
+    (folder / "app.py").write_text(text.replace("top_n(scores, len(scores))", uncut))
     queries = [
         f"{verb} {noun}" for verb in ("reset", "sign", "download") for noun in ("password", "order", "data", "email")
     ]
@@ -96,7 +100,7 @@ def test_the_rules_that_verify_finds_make_replay_exact(command):
     apply(project)
     first = verify(project, trial)
     labels = {each.name: each.offline for each in first.operators}
-    assert first.ready and labels["top_k"] == {"exact": 12} and labels["vector_search"] == {"not_replayable": 12}
+    assert first.ready and labels["top_k"] == {"exact": 12} and labels["vector_search"] == {"inferred": 12}
     assert "rule: rt.rules.RRF(" in command("integrate", folder, "verify")
 
     for hint in first.hints:

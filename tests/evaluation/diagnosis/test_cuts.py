@@ -20,7 +20,7 @@ def margin(search, doc, **options):
 
 
 def fusion(declared, used=60, scored=True):
-    @rt.operator("fuse", rule=rt.rules.RRF(constant=declared, limit=2))
+    @rt.operator("fuse", rule=declared and rt.rules.RRF(constant=declared, limit=2))
     def fuse(*lanes):
         totals = {}
         for hits in lanes:
@@ -51,6 +51,11 @@ def test_a_fusion_by_its_rule():
     assert margin(fusion(60), "c") == (1, pytest.approx(last_kept - 1 / 63 - 1 / 64), "rule")
     assert margin(fusion(60), "d") == (3, pytest.approx(last_kept - 1 / 64), "rule")
     assert margin(fusion(60, scored=False), "d") == (3, None, "rule")
+
+
+def test_a_fusion_with_no_rule_by_the_rrf_that_gives_its_scores():
+    assert margin(fusion(None), "d") == (3, pytest.approx(1 / 61 + 1 / 62 - 1 / 64), "rule")
+    assert margin(fusion(None, used=7), "d") is margin(fusion(None, scored=False), "d") is None
 
 
 def test_a_threshold_is_missed_in_score_by_the_nearest_chunk():

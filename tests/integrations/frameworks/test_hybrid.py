@@ -9,7 +9,16 @@ import pytest
 import ranktrace as rt
 from ranktrace import _health
 from ranktrace_integrations import _framework
-from tests.integrations.frameworks.library import QUERIES, QUERY, answers, assert_inferred, labels, outputs, record, sources
+from tests.integrations.frameworks.library import (
+    QUERIES,
+    QUERY,
+    answers,
+    assert_inferred,
+    labels,
+    outputs,
+    record,
+    sources,
+)
 from tests.sdk.capture_support import calls, settings
 
 FEW = 2
