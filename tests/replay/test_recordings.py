@@ -102,7 +102,7 @@ def pipeline(style, operator, off=(), asked=None):
 
 REFUSED, OBSERVED, INFERRED = {"not_replayable"}, {"observed"}, {"inferred"}
 CASES = {
-    "positions": {"allowed": [INFERRED, OBSERVED]},
+    "positions": {"allowed": [INFERRED | {"exact"}, OBSERVED]},
     "scores": {"allowed": [INFERRED | {"exact"}], "rerank": [REFUSED, OBSERVED]},
     "unsure": {"rerank": [REFUSED, OBSERVED]},
     "filtered+prompt": {"allowed": [INFERRED | {"exact"}, OBSERVED]},
