@@ -26,8 +26,10 @@ def differing_fields(search: ActiveSearch, calls: Sequence[ActiveCall]) -> tuple
     pairs, found = list[tuple[Any, Any]](), set[int]()
     with contextlib.suppress(Exception, Lazy):
         for call in calls:
-            # The application may have sorted the list since, so its ids are read again.
-            if call.spec.kind == "retrieve" and call.seen and (snapshot := shapes.read(call.value, call.spec.reader)):
+            # A `candidates=` function is the application's code, which production must not run again.
+            readable = call.spec.kind == "retrieve" and call.seen and (search.evaluating or call.spec.reader is None)
+            # The list may have been sorted since, so its ids are read again.
+            if readable and (snapshot := shapes.read(call.value, call.spec.reader)):
                 items = zip(snapshot[0].ids, shapes.members(call.value, call.spec.reader)[0] or (), strict=False)
                 pairs += [(other, item) for id, item in items if (other := first.setdefault(id, item)) is not item]
         for pair in pairs[:_MOST_IDS]:
