@@ -379,7 +379,8 @@ class Lists:
     def options(self, slot: Slot, feed: Feed) -> list[Flow]:
         """Those that give what the slot got. Raises `UnknownError` if that cannot be told."""
         if feed.options == (description.Independent(),):
-            return list(feed.options)
+            # Candidates that operators found came by some way that the reader did not see.
+            return list(feed.options) if self.ids.isdisjoint((self.slot(slot) or Ranking([])).ids) else []
         if (got := self.slot(slot)) is None or not got.complete:
             raise UnknownError("is not recorded in full")
         found, arguments = [], self.arguments(feed.frame)

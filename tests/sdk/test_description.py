@@ -44,6 +44,15 @@ def logged(function):
     return wrapper
 
 
+def report(hits):
+    print(len(hits), [hit for hit in hits if hit])
+
+
+def reported(query):
+    report(hits := a(query))
+    return hits
+
+
 async def gathered(query):
     one, other = await asyncio.gather(asyncio.to_thread(a, query), asyncio.to_thread(b, query))
     return [*one, *other]
@@ -79,6 +88,7 @@ def unless_it_fails(query):
     [
         (lambda query, k=3: a(query)[:k], Cut(A, None, "k")),
         (logged(lambda query: list(a(query))[1 : WIDTH + 1]), Cut(A, 1, 3)),
+        (reported, A),
         (gathered, Joined((A, B))),
         (pooled, Joined((A, B))),
         (extended_under_another_name, Joined((A, B))),

@@ -14,6 +14,7 @@ from ranktrace.rules import FusionRule, Rule, TopK
 from ranktrace_collector import Learned
 from ranktrace_replay import rule_table
 from ranktrace_replay.inferred_rules import InferredRule, Sort, altered
+from ranktrace_replay.known_scores import ContradictionError, KnownScores
 from ranktrace_replay.partial_ranking import Value, without_scores
 from ranktrace_replay.transfers import NeedsLiveError, ReplayedCall
 
@@ -114,6 +115,8 @@ class Explanation:
                 found = replace(self, stages=(*self.stages[:-1], replace(self.stages[-1], **learnt)))
             if not last.computable:
                 follow = rule_table.check(last, call)
+                if last.per_candidate and len(set(given := rules.joined(lanes).ids)) < len(given):
+                    KnownScores.of(last, call)
             elif getattr(last, "ties", None) == "any":
                 last.check(lanes, output._replace(scores=None))
                 follow = _alike(last.apply(lanes).scores, output.scores)
@@ -121,7 +124,7 @@ class Explanation:
                 return None
             else:
                 follow = _alike(expected.scores, output.scores)
-        except ValueError:
+        except (ValueError, ContradictionError):
             return None
         return found if follow or not found.scores_follow else replace(found, scores_follow=False)
 

@@ -221,7 +221,8 @@ class CallReader(ExpressionReader):
         if len(given) == 1 and calls == sum(map(len, self._sites.values())) and _has_empty_guard(definition):
             branches = [each for each in branches if each.source != given[0] or each.on == "other" or each.bound != 1]
         self._branches += branches
-        if node is not None and wrapped_by(function) is None:
+        # One that only logs gives nothing back, and what it changes in place has been followed.
+        if node is not None and wrapped_by(function) is None and has_results(result):
             self._escapes += [(flow, self._where(node)) for flow in given]
         return result
 

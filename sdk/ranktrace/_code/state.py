@@ -12,7 +12,7 @@ from ranktrace._code.source import Definition, called_name, nodes_of, parameters
 
 MUTATORS = frozenset(
     {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop", "popitem", "remove", "reverse"}
-    | {"set", "setdefault", "sort", "update"}
+    | {"put", "put_nowait", "set", "set_result", "setdefault", "sort", "update"}
 )
 
 
