@@ -77,6 +77,8 @@ class Feed(NamedTuple):
     """The record's own edge bears out its one option."""
     may_cut: bool = False
     """A framework copied it."""
+    either: tuple[Flow, ...] = ()
+    """Beside `glue`: plain ways in which another path makes it."""
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,8 @@ class Dataflow:
                 options = own or options
             lists = [each for each in options if binder.holds_list(each)]
             if any(map(_has_step, lists)):
-                feed = feed._replace(glue=binder.glue(lists))
+                either = tuple(each for each in lists if leaves(each) and not _has_step(each))
+                feed = feed._replace(glue=binder.glue(lists), either=either)
             else:
                 feed = feed._replace(options=tuple(lists), certain=len(lists) == 1 and lists[0] in sources)
         self.feeds[name_of(call), slot] = feed

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -28,8 +27,8 @@ class Fit:
     subsets: list[Explanation] = field(default_factory=list)
     """What is still known where no explanation applies."""
     longest: int = 0
-    shortest: tuple[float, float] = (math.inf, math.inf)
-    """Of its inputs together, and of its outputs."""
+    shortest: dict[int, int] = field(default_factory=dict)
+    """Of each input by its place, and at -1 of its output."""
     always_drops: bool = True
     met_flat: bool = False
     """Some lane's scores were all equal."""
@@ -42,9 +41,10 @@ class Fit:
     def add(self, example: Example) -> None:
         self.longest = max(self.longest, len(example.output.ids))
         lanes, length = lanes_of(example.call), len(example.output.ids)
-        given = sum([len(lane.ids) for lane in lanes])
-        self.shortest = min(self.shortest[0], given), min(self.shortest[1], length)
-        self.always_drops &= length < given
+        if self._branches:
+            for at, each in enumerate((example.output, *lanes), -1):
+                self.shortest[at] = min(self.shortest.get(at, len(each.ids)), len(each.ids))
+            self.always_drops &= length < sum([len(lane.ids) for lane in lanes])
         self.met_flat = self.met_flat or (self.kind == "fuse" and any(map(_is_flat, lanes)))
         if self._counterexamples is None:
             self.sample.append(example)
@@ -80,20 +80,26 @@ class Fit:
 
     def is_like_the_record(self, inputs: Sequence[Value], output: Value) -> bool:
         """Whether code that does otherwise for a short list can be trusted to do as it did."""
-        if self.traits is None or "branches" not in self.traits.marks or not (given := sum(map(shortest, inputs))):
+        if not self._branches or not any(map(longest, inputs)):
             return True
-        drops = not self.always_drops or longest(output) < given
-        return drops and given >= self.shortest[0] and shortest(output) >= self.shortest[1]
+        drops = not self.always_drops or longest(output) < sum(map(shortest, inputs))
+        return drops and all(
+            shortest(each) >= self.shortest.get(at, 0) for at, each in enumerate((output, *inputs), -1)
+        )
+
+    @property
+    def _branches(self) -> bool:
+        return self.traits is not None and "branches" in self.traits.marks
 
     def subset(self, changed: Collection[str], *, ordered: bool = True) -> list[Explanation]:
         """The one that claims most, if any fits. An argument that it does not explain may be a limit, or a filter."""
+        scaled = bool(self.traits and {*changed} & {*self.traits.numbers})
         for each in self.subsets:
-            if each.arguments.issuperset(changed) and not (self.traits and {*changed} & {*self.traits.numbers}):
+            if each.arguments.issuperset(changed) and not scaled:
                 return [each]
             if each.arguments or each.main.max_length is None:
-                loose = altered(
-                    each.main, full=False, greedy=False, **({} if ordered else {"ordered": False, "limit": None})
-                )
+                loose = altered(each.main, full=False, greedy=False, **({} if ordered else {"ordered": False}))
+                loose = altered(loose, limit=None) if scaled or not ordered else loose
                 return [replace(each, stages=(*each.stages[:-1], loose), scores_follow=False)]
         return []
 

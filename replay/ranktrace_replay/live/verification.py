@@ -17,7 +17,7 @@ from ranktrace_replay.facts import Assumption, Facts, Test
 from ranktrace_replay.known_scores import ContradictionError, KnownScores, close, observed
 from ranktrace_replay.live.drift import alike, closing_generate, up_to_answer
 from ranktrace_replay.live.reuse import Use
-from ranktrace_replay.offline.doubts import whole_test
+from ranktrace_replay.offline.doubts import NEW_METHOD, whole_test
 from ranktrace_replay.offline.engine import Inference, ReplayAnswer, replay_trace
 from ranktrace_replay.partial_ranking import Value
 from ranktrace_replay.rule_table import check
@@ -66,8 +66,10 @@ class AssumptionChecker:
         if again.outcome is not None and not _borne_out(again, live):
             # With nothing narrower to blame, no offline answer about these operators stands.
             broken |= {Assumption("outcome", name): f"was belied by a live run {change}" for name in change.operators}
-        elif again.tests and live is not None and not run.by_rule and self._is_same_code():
-            self.findings.passed |= {test: {trace.id} for test in (*again.tests, whole_test(change))}
+        elif again.tests and live is not None and self._is_same_code():
+            # Where a rule ran in an operator's place, the operator's own code was not put to the test.
+            tests = [each for each in again.tests if each.assumption.name not in run.by_rule or each.way == NEW_METHOD]
+            self.findings.passed |= {test: {trace.id} for test in (*tests, whole_test(change))}
         if claim.outcome is not None and not _borne_out(claim, live):
             self.findings.disputed[change] = claim, list(broken)
         self.findings.broken |= broken
@@ -125,7 +127,8 @@ class AssumptionChecker:
     def _looks_unchanged(self, old: Call, call: Call, run: LiveSearch) -> bool:
         plain = not run.change.sets(call.name) and not self._facts.operators[call.operator].encloses
         same_lists = len(old.received) == len(call.received) and all(map(alike, old.received, call.received))
-        return plain and same_lists and call.name not in self._facts.hidden
+        same_values = rules.argument_values(old.wiring.arguments) == rules.argument_values(call.wiring.arguments)
+        return plain and same_lists and same_values and call.name not in self._facts.hidden
 
     def _plain_code(self, live: Trace, where: str) -> Iterator[tuple[Assumption, str]]:
         profile, lists = self._facts.profile, Lists(live)

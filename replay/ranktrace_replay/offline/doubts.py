@@ -10,6 +10,7 @@ from ranktrace_replay.change import Change
 from ranktrace_replay.facts import PASSES, Assumption, Facts, Test
 from ranktrace_replay.partial_ranking import Value, longest, shortest
 
+NEW_METHOD = "set rule"
 UP_TO, DOWN_TO = "up to ", "down to "
 """These ways end in a length or a setting. One search passes them, for every number that is less extreme."""
 
@@ -17,6 +18,8 @@ UP_TO, DOWN_TO = "up to ", "down to "
 class Move(NamedTuple):
     """A list that the change alters."""
 
+    name: str
+    """Of the call or the argument. A test of one lane says nothing of another."""
     old: Ranking
     new: Value
     lengths: tuple[int, int]
@@ -32,7 +35,7 @@ class Doubt(NamedTuple):
 
 def ways(move: Move) -> Iterator[str]:
     """A test in one of these ways says nothing of the others."""
-    old, new, (least, most) = move
+    _, old, new, (least, most) = move
     if shortest(new) < least:
         yield from ("shorter" if shortest(new) else "empty", f"{DOWN_TO}{shortest(new)}")
     if longest(new) > most:
@@ -51,8 +54,11 @@ def ways(move: Move) -> Iterator[str]:
 
 
 def tests_of(doubt: Doubt, checksum: int) -> list[Test]:
-    found = [way for move in doubt.moves for way in ways(move)]
+    found = [f"{move.name} {way}" for move in doubt.moves for way in ways(move)]
     for name, old, new in doubt.settings:
+        if name == "rule":  # All that is inferred then is its limit.
+            found.append(NEW_METHOD)
+            continue
         numbers = type(old) in (int, float) and type(new) in (int, float)
         found += (
             [f"set {name}", f"{name} {UP_TO if new > old else DOWN_TO}{new}"] if numbers else [f"set {name} to {new}"]

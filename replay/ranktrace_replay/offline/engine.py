@@ -151,8 +151,12 @@ def replay_trace(
         answer.tests, answer.inferences = (tests, replay.inferences) if to_test else ((), ())
     if doubted:
         answer.label, answer.reason = "inferred", inferred_reason(doubted, change, facts)
+    elif (others or not isinstance(outcome, Ranking)) and not replay.unsure:
+        where = " and ".join(dict.fromkeys(replay.open)) or "the pipeline"
+        answer.label = "bounded"
+        answer.reason = f"the record does not show what {where} would do with this list, such as where it cuts; {_LIVE}"
     elif others or not isinstance(outcome, Ranking):
-        unsure = " and ".join(dict.fromkeys(replay.unsure)) or "the pipeline"
+        unsure = " and ".join(dict.fromkeys(replay.unsure))
         answer.label = "bounded"
         answer.reason = f"some scores or verdicts that {unsure} would give were never recorded; {_LIVE}"
     return answer
@@ -177,6 +181,8 @@ class _OfflineReplay:
         self.inferences: list[Inference] = []
         self.sizes: dict[str, int] = {}
         self.unsure: list[str] = []
+        self.open: list[str] = []
+        """Where the record leaves open what the code does, and not just a score."""
         self.choices: list[list[int]] = []
         """At each point where explanations disagree: the one that is being followed, and how many there are."""
 
@@ -219,7 +225,7 @@ class _OfflineReplay:
         if self.chosen == len(self.choices):
             self.choices.append([0, len(distinct)])
         self.chosen += 1
-        self.unsure.append(name)
+        self.open.append(name)
         return distinct[self.choices[self.chosen - 1][0]]
 
     def _final(self, root: Call) -> Value | None:
@@ -315,7 +321,7 @@ class _OfflineReplay:
                 same = [(old, new) for glue, old, new in self.made if set(leaves(*glue.lanes)) == set(leaves(flow))]
                 # The step that made a slot's list may be the one whose result is tested.
                 truths = [None, *(branches.holds(branch, old, new, arguments) for old, new in same)]
-                truths += [False for old, new, _ in self._moves(moved, frame) if old.ids and not longest(new)]
+                truths += [False for _, old, new, _ in self._moves(moved, frame) if old.ids and not longest(new)]
             else:
                 truths = [branches.holds(branch, self.lists.value(flow, frame), self._evaluate(flow, frame), arguments)]
         except UnknownError:
@@ -325,7 +331,7 @@ class _OfflineReplay:
         if None in truths:  # What was never seen so short is likely to be what the test is for.
             truths += [
                 False
-                for _, new, (least, _) in self._moves(moved, frame)
+                for _, _, new, (least, _) in self._moves(moved, frame)
                 if shortest(new) < least and not isinstance(flow, description.Step)
             ]
         if False in truths or any(isinstance(self.new.get(self._position(each)), Unknown) for each in moved):
@@ -358,10 +364,10 @@ class _OfflineReplay:
         for leaf in flows:
             if isinstance(leaf, Output) and isinstance(new := self.new.get(at := self._position(leaf)), Value):
                 if (old := self.calls[at].output) is not None:
-                    moves.append(Move(old, new, self.facts.profile.lengths[leaf.operator]))
+                    moves.append(Move(leaf.operator, old, new, self.facts.profile.lengths[leaf.operator]))
             elif isinstance(leaf, Given) and (given := self.frames.get(frame, _AS_RECORDED).inputs.get(leaf.argument)):
                 old = self.lists.leaf(leaf, frame)
-                moves.append(Move(old, given, (len(old.ids),) * 2))
+                moves.append(Move(leaf.argument, old, given, (len(old.ids),) * 2))
         return moves
 
     def _arguments(self, frame: str) -> Mapping[str, Any]:
@@ -581,8 +587,8 @@ class _OfflineReplay:
 
     def _input_moves(self, call: Call, inputs: Sequence[Value] | None) -> list[Move]:
         feeds = [self.dataflow.feeds[call.name, slot] for slot in range(len(call.received))]
-        pairs = zip(feeds, rules.lanes_of(call), inputs or (), strict=False)
-        return [Move(old, new, self._lengths(feed, old)) for feed, old, new in pairs if new != old]
+        pairs = enumerate(zip(feeds, rules.lanes_of(call), inputs or (), strict=False))
+        return [Move(str(at), old, new, self._lengths(feed, old)) for at, (feed, old, new) in pairs if new != old]
 
     def _lengths(self, feed: Feed, old: Ranking) -> tuple[int, int]:
         lengths = self.facts.profile.lengths
@@ -631,7 +637,7 @@ class _OfflineReplay:
         new = {**settings.arguments, **settings.parameters, **({"rule": settings.fusion} if settings.fusion else {})}
         self.doubts.append(Doubt(assumption, moves, [(key, old.get(key), value) for key, value in new.items()]))
         if isinstance(values[0], PartialRanking) and not _inherits_doubt(found[0].main, inputs or ()):
-            self.unsure.append(name)
+            (self.unsure if found[0].main.per_candidate else self.open).append(name)
         return self._one_of(values, name)
 
     # The lists that calls are given.
@@ -703,7 +709,7 @@ class _OfflineReplay:
         if not self._reaches(feed.options, frame, reader, seen=slot in profile.rescored):
             return None
         options = list(feed.options) if feed.certain else self.lists.options(slot, feed)
-        always = profile.options.get((self.dataflow.graph, slot)) if len(options) > 1 else None
+        always = profile.options.get((self.dataflow.graph, slot)) if feed.may_cut and options[1:] else None
         for flow in [each for each in options if not always or each in always]:
             if isinstance(flow, Cut) and is_open(flow, self._arguments(frame)):
                 old, new = self.lists.value(flow.source, frame), self._evaluate(flow.source, frame, reader)
@@ -751,7 +757,14 @@ class _OfflineReplay:
         moves = self._moves(leaves(*glue.lanes), frame)
         value = self._by_fit(use, inputs, Assumption("glue", slot[0], str(slot[1])), moves)
         self.made.append((glue, example.output, value))
-        return value
+        # This search may have taken a path that goes round the step.
+        either = (
+            self.lists.options(slot, feed._replace(options=feed.either)) if glue is feed.glue and feed.either else ()
+        )
+        plain = [each for each in either if not is_open(each, self._arguments(frame))]
+        return self._one_of(
+            [value, *(self._evaluate(each, frame, reader) for each in plain)], slot[0] or "the pipeline"
+        )
 
     def _glue_inputs(self, fit: Fit, glue: Glue, example: Example, frame: str, reader: int) -> Iterator[Value]:
         """Of code that was not read, any earlier list may be a lane. Those that no explanation uses do not count."""

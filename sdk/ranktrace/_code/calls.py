@@ -14,8 +14,8 @@ from ranktrace._code import traits as traits_of
 from ranktrace._code import values
 from ranktrace._code.callables import Arguments, bind, defaults_of, is_library, is_ours, target, wrapped_by
 from ranktrace._code.expressions import ExpressionReader
-from ranktrace._code.helpers import function_of
-from ranktrace._code.source import Definition, called_name, names_in, source_of
+from ranktrace._code.helpers import function_of, functions_in
+from ranktrace._code.source import Definition, called_name, names_in, parameters, place_of, source_of
 from ranktrace._code.state import MUTATORS, state_use
 from ranktrace._code.statements import OPAQUE, PLAIN
 from ranktrace._code.traits import HARMLESS
@@ -214,7 +214,7 @@ class CallReader(ExpressionReader):
             assert node is not None
             return self._unknown(UNKNOWN, arguments, node, None)
         names = bind(definition, arguments, defaults_of(function))
-        scope = Scope(function.__code__.co_name, values.globals_of(function.__globals__, function), names, definition)
+        scope = Scope(place_of(function.__code__), values.globals_of(function.__globals__, function), names, definition)
         given, calls = list(flows_in(*arguments.values)), sum(map(len, self._sites.values()))
         with self._muted() as branches:
             result = self._run(definition.body, scope)
@@ -348,10 +348,15 @@ class CallReader(ExpressionReader):
         given = [callee, *([] if receiver is None else [receiver]), *arguments.values]
         if not has_results(*given):
             return Independent()
-        is_record = name[:1].isupper() and isinstance(callee, Known) and isinstance(callee.value, type)
-        if is_record and not any(isinstance(each, Step) for each in given) and arguments.rest is None:
-            return unordered(each for each in given if has_results(each))
-        traits = self._traits(node)
+        traits, kind = self._traits(node), callee.value if isinstance(callee, Known) else None
+        is_record = name[:1].isupper() and isinstance(kind, type)
+        if is_record and isinstance(kind, type) and not self._repeating:
+            # A response's class may filter or cut what it is given.
+            for function in (code := functions_in(kind, self._package)):
+                traits |= traits_of.of_operator(function, parameters(function.node), (), {}) if function else OPAQUE
+            is_record = not code and values.only_holds(kind)
+            if is_record and not any(isinstance(each, Step) for each in given) and arguments.rest is None:
+                return unordered(each for each in given if has_results(each))
         if name in HARMLESS or name in traits_of.UNDERSTOOD or is_record:
             return (self._variables.view if name in ("get", "getattr") else copy.copy)(step(given, traits, where))
         self._escape(given, node)

@@ -71,6 +71,17 @@ def function_with(code: CodeType, namespace: Mapping[str, Any], package: str) ->
     return _followed(_read(code, globals_of(namespace), namespace, (), None), package)
 
 
+def functions_in(kind: type, package: str) -> list[Function | None]:
+    """What the application wrote in a class, such as validators. None for each that cannot be read."""
+    found: list[Any] = [each for base in kind.__mro__ for each in vars(base).values()]
+    found = [
+        each.fget if type(each) is property else each.__func__ if type(each) is classmethod else each for each in found
+    ]
+    # A dataclass's own methods are compiled from strings.
+    written = [each for each in found if type(each) is FunctionType and not each.__code__.co_filename.startswith("<")]
+    return [function_of(Known(each), None, package) for each in written if not is_library(each, package)]
+
+
 def _read(
     code: CodeType,
     lookup: Callable[[str], Value],

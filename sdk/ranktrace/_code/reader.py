@@ -17,7 +17,7 @@ from ranktrace._capture.origin import vouched
 from ranktrace._code import values
 from ranktrace._code.callables import Arguments, target, wrapped_by
 from ranktrace._code.calls import CallReader
-from ranktrace._code.source import source_of
+from ranktrace._code.source import place_of, source_of
 from ranktrace._code.statements import DEEPEST, NONE
 from ranktrace._code.values import (
     UNKNOWN,
@@ -82,7 +82,7 @@ class Reader(CallReader):
         if (source := source_of(code, code.co_filename)) is None:
             raise UnreadableCodeError
         names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars) if code.co_name != "<module>" else ()
-        scope = Scope(code.co_name, values.globals_of(namespace), dict.fromkeys(names, UNKNOWN))
+        scope = Scope(place_of(code), values.globals_of(namespace), dict.fromkeys(names, UNKNOWN))
         if "self" in names:
             scope.names["self"] = values.instance_for(code, namespace)
         body: Any = source.node.body

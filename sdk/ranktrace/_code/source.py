@@ -9,6 +9,7 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from functools import lru_cache
+from pathlib import PurePath
 from types import CodeType
 from typing import NamedTuple
 
@@ -84,6 +85,10 @@ def _spans(node: Definition, code: CodeType) -> bool:
     places = [((a or 0, c or 0), (b or 0, d)) for a, b, c, d in code.co_positions() if d]
     named = tuple(each.arg for each in (*node.args.posonlyargs, *node.args.args))
     return named == code.co_varnames[: code.co_argcount] and all(start <= a and b <= end for a, b in places)
+
+
+def place_of(code: CodeType) -> str:
+    return f"{code.co_name} in {PurePath(code.co_filename).name}"
 
 
 def parameters(node: Definition) -> list[str]:

@@ -157,6 +157,7 @@ class _Survey:
         self._each = bool(self.items)
         self._turning: set[str] = set(self.items)
         """Names that change with each turn of a loop."""
+        self._scaled: list[Constant] = []
         self._targets: set[str] = set()
         self._incoming: set[str] = set()
         self._ranks: set[str] = set()
@@ -198,7 +199,7 @@ class _Survey:
         written = [*map(self._constant_of, operands), *map(_literal, nodes)]
         numbers = dict.fromkeys(each for each in written if type(each) in (int, float) and each not in (0, 1, -1))
         products = [node for node in nodes if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)]
-        scaled = [each for node in products for each in map(self._constant_of, (node.left, node.right))]
+        scaled = self._scaled + [each for node in products for each in map(self._constant_of, (node.left, node.right))]
         methods = {getattr(node.func, "attr", None) for node in nodes if isinstance(node, ast.Call)}
         found: Any = (
             sorted(self._marks),
@@ -241,12 +242,16 @@ class _Survey:
 
     def _tests_length(self, node: ast.AST) -> bool:
         """But for `if not hits`, where `hits` is what it was given."""
-        tests = node.values[:-1] if isinstance(node, ast.BoolOp) else [node.test] if hasattr(node, "test") else []
+        tests = [node.test] if hasattr(node, "test") else []
+        if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.Or):
+            tests = node.values[:-1]
         for test in tests:
             asked = test.operand if isinstance(test, ast.UnaryOp) else test
             made = isinstance(self._assigned.get(getattr(asked, "id", "")), ast.List | ast.ListComp)
             lengths = [each for each in ast.walk(test) if isinstance(each, ast.Call) and called_name(each) == "len"]
             zero = isinstance(test, ast.Compare) and _literal(test.comparators[0]) == 0
+            # Of several lanes, one that is empty may decide what becomes of the others.
+            made |= len(self._lists) > 1 and self.is_given(asked)
             if made or any(not (zero and self.is_given(each.args[0])) for each in lengths if each.args):
                 return True
         return False
@@ -318,10 +323,8 @@ class _Survey:
             # `hit.text[:200]` cuts no list.
             if field_name(node.value) and names_in(node.value) & self._turning:
                 return
-            if isinstance(node.slice.upper, ast.BinOp) and "len" in names_in(node.slice.upper):
-                self._marks.add("reads_rank")
-            elif node.slice.upper:
-                self._cuts.append(self._constant_of(node.slice.upper))
+            if node.slice.upper:
+                self._look_at_cut(node.slice.upper)
             elif node.slice.lower and isinstance(node.ctx, ast.Del):
                 self._cuts.append(self._constant_of(node.slice.lower))
         elif isinstance(node, ast.BinOp) and any(
@@ -335,6 +338,17 @@ class _Survey:
             self._look_at_loop(node)
         elif self._each and isinstance(node, ast.Compare) and isinstance(node.ops[0], _ORDERINGS):
             self._look_at_test(node, set()) if any(map(self._is_old_score, (node.left, *node.comparators))) else None
+
+    def _look_at_cut(self, end: ast.expr) -> None:
+        if isinstance(end, ast.Call) and called_name(end) == "min":  # `min(k, len(hits))` is `k`.
+            others = [each for each in end.args if "len" not in names_in(each)]
+            end = others[0] if len(others) == 1 else end
+        if "len" in names_in(end):
+            self._marks.update(("reads_rank", "branches"))
+            return
+        self._cuts.append(self._constant_of(end))
+        if not isinstance(end, ast.Name):
+            self._scaled += [self._constant_of(each) for each in ast.walk(end) if isinstance(each, ast.Name)]
 
     def _look_at_call(self, call: ast.Call) -> None:
         name = called_name(call)

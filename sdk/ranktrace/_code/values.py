@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from ranktrace._candidates.attributes import Lazy, defined, defines, is_a, own_attributes, stored
+from ranktrace._candidates.attributes import Lazy, defined, defines, is_a, is_pydantic, own_attributes, stored
 from ranktrace._capture.proxy import original_of
 from ranktrace._code.source import Definition, names_in
 from ranktrace._description import (
@@ -168,6 +168,17 @@ def instance_for(method: CodeType, namespace: Mapping[str, Any]) -> Value:
     """Its `self`, where nothing but the class can be found."""
     kind: Any = namespace.get(getattr(method, "co_qualname", "").partition(".")[0])
     return Instance(kind) if is_a(kind, type) else UNKNOWN
+
+
+def only_holds(kind: type) -> bool:
+    """Whether a class with no code of its own keeps what it is given as it is."""
+    if is_pydantic(kind):
+        fields = next(
+            (found for name in ("__pydantic_fields__", "model_fields") if type(found := defined(kind, name)) is dict),
+            None,
+        )
+        return fields is not None and not any(each.metadata for each in fields.values())
+    return defines(kind, "__dataclass_fields__") or issubclass(kind, tuple | dict | SimpleNamespace)
 
 
 def owner_of(value: Any) -> Any:

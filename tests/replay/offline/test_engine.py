@@ -1,6 +1,7 @@
 """What the record alone may and may not tell, through `evaluate` and `replay`."""
 
 import runpy
+from dataclasses import dataclass
 from itertools import accumulate
 
 import pytest
@@ -272,6 +273,11 @@ def test_a_branch_on_something_unknown_is_settled_only_for_the_searches_that_ran
     assert [label for label, _ in answers("rerank")] == ["exact"] * 3 + ["inferred"] * 3
 
 
+@dataclass
+class Plain:
+    hits: list
+
+
 def by_length(query, found):
     return [len(hit["text"]) for hit in found]
 
@@ -328,6 +334,55 @@ def test_an_operator_that_may_fail_into_a_handler():
     record(search)
     assert "may go another way" in refusal("left")
     assert answers(set={"left.k": 2}) == [("inferred", "a")]
+
+
+def test_a_response_s_class_may_filter_what_it_is_given():
+    @dataclass
+    class Response:
+        hits: list
+
+        def __post_init__(self):
+            self.hits = [hit for hit in self.hits if hit["score"] != 1 or hit["id"] == "b"]
+
+    record(lambda query: Response(rerank(query, left(query))), n=3)
+    assert "exact" not in replay("run", without="rerank").labels
+    record(lambda query: Plain(rerank(query, left(query))))
+    assert both("rerank") == "abcd"
+
+
+def test_a_slice_that_only_some_searches_take():
+    def search(query):
+        found = top(left(query))
+        return found[:3] if query == "q1" else found
+
+    record(search, n=2, relevant="d")
+    whole, cut = replay("run", without="top").queries
+    assert (whole.label, whole.after, cut.label, cut.low) == ("exact", 1 / 4, "bounded", 0)
+
+
+def test_a_test_of_one_lane_says_nothing_of_another():
+    @rt.operator("fuse")
+    def merge(one, other):
+        return one + other if one else []
+
+    record(lambda query: merge(left(query), right(query)), n=3)
+    assert "inferred" not in replay("run", without="right", audit=3).labels
+    [query, *_] = replay("run", without="left").queries
+    assert (query.label, query.low) == ("inferred", 0)
+
+
+def test_an_audit_confirms_another_method_of_fusion_and_a_setting_that_is_passed_on():
+    merge = rt.operator("fuse", name="merge")(lambda one, other: one + other)
+
+    @rt.operator("retrieve")
+    def hybrid(query, k=4):
+        return merge(left(query, k), near(query, k))
+
+    near = rt.operator("retrieve", name="near")(lambda query, k: hits("efab")[:k])
+    record(lambda query: hybrid(query), n=3)
+    for change in ({"merge.rule": "minmax:1,2"}, {"hybrid.k": 2}):
+        assert replay("run", set=change).labels == {"inferred": 3}
+        assert replay("run", set=change, audit=3).labels == {"exact": 3}
 
 
 def test_an_audit_of_one_value_says_nothing_of_a_more_extreme_one():
