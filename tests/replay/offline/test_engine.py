@@ -1,6 +1,7 @@
 """What the record alone may and may not tell, through `evaluate` and `replay`."""
 
 import runpy
+from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -372,7 +373,12 @@ def test_a_test_of_one_lane_says_nothing_of_another():
 
 
 def test_an_audit_confirms_another_method_of_fusion_and_a_setting_that_is_passed_on():
-    merge = rt.operator("fuse", name="merge")(lambda one, other: one + other)
+    @rt.operator("fuse")
+    def merge(*lanes):
+        scores = Counter()
+        for found in lanes:
+            scores.update({hit["id"]: 1 / (60 + rank) for rank, hit in enumerate(found, 1)})
+        return scores.most_common()
 
     @rt.operator("retrieve")
     def hybrid(query, k=4):
