@@ -382,7 +382,7 @@ def test_an_audit_confirms_another_method_of_fusion_and_a_setting_that_is_passed
 
     @rt.operator("retrieve")
     def hybrid(query, k=4):
-        return merge(left(query, k), near(query, k))
+        return merge(near(query, k), left(query, k))
 
     near = rt.operator("retrieve", name="near")(lambda query, k: hits("efab")[:k])
     record(lambda query: hybrid(query), n=3)
