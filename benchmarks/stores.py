@@ -18,6 +18,7 @@ import pyarrow as pa
 
 from benchmarks import standard_search
 from ranktrace import _settings
+from ranktrace._code.describer import Describer
 from ranktrace._export.wire import encode_request
 from ranktrace._lineage import Trace
 from ranktrace_collector.ingest.request import decode_request
@@ -41,7 +42,7 @@ def recorded() -> list[Trace]:
             standard_search.DATA[query] = standard_search.lists(seed)
             standard_search.search(query)
             del standard_search.DATA[query]
-    return traces
+    return list(map(Describer(), traces))
 
 
 def _ids(starts: np.ndarray) -> list[str]:

@@ -706,6 +706,11 @@ class _OfflineReplay:
 
     def _by_plain_code(self, slot: Slot, feed: Feed, reader: int) -> Value | None:
         frame, profile, values = feed.frame, self.facts.profile, list[Value]()
+        if feed.certain and not feed.may_cut:  # Nearly every list is just an earlier output.
+            source = self._position(feed.options[0])
+            if source in self.new or self.objects.overwritten(source, reader, seen=slot in profile.rescored):
+                return self._evaluate(feed.options[0], frame, reader)
+            return None
         if not self._reaches(feed.options, frame, reader, seen=slot in profile.rescored):
             return None
         options = list(feed.options) if feed.certain else self.lists.options(slot, feed)

@@ -61,17 +61,15 @@ class _CallBuilder:
         self._built: list[Call] = []
         positions.confirm(search, self.active)
         new_ids.follow(search, self.active)
+        ids: list[str] = []
         for call in self.active:
             # Nearly every call shows at once that it returns some of what it was given.
             if (output := call.seen and call.seen.ids) and call.lists and call.spec.kind in positions.SELECTING_KINDS:
                 first = call.lists[0].snapshot
                 if not (first and output[0] in first[0].ids) and not any(c.parent is call for c in self.active):
                     positions.check_overlap(search, call, output)
+            ids += output or ()
         # One look at all the ids together usually shows that none needs hashing.
-        ids: list[str] = []
-        for call in self.active:
-            if call.seen is not None:
-                ids += call.seen.ids
         self._plain = not self._redactor.redaction.id_key and self._redactor.ids(ids) is ids
 
     def calls(self) -> list[Call]:

@@ -384,7 +384,7 @@ def test_an_audit_confirms_another_method_of_fusion_and_a_setting_that_is_passed
     def hybrid(query, k=4):
         return merge(near(query, k), left(query, k))
 
-    near = rt.operator("retrieve", name="near")(lambda query, k: hits("efab")[:k])
+    near = rt.operator("retrieve", name="near")(lambda query, k: hits("AzCa")[:k])
     record(lambda query: hybrid(query), n=3)
     for change in ({"merge.rule": "minmax:1,2"}, {"hybrid.k": 2}):
         assert replay("run", set=change).labels == {"inferred": 3}
