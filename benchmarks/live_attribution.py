@@ -112,7 +112,7 @@ def main():
     ratio = separate_seconds / live_seconds
     print(f"Speed-up: {ratio:.2f}x (target {TARGET}x: {'met' if ratio >= TARGET else 'MISSED'}).")
     print(f"Limit, by pairs: {len(separate) / len(set(separate)):.2f}x.")
-    print(f"Pairs scored for Shapley values, beyond those of leave-one-out: {len(live) - len(set(separate))}.")
+    print(f"Pairs scored for Shapley values and for checks of reuse: {len(live) - len(set(separate))}.")
 
 
 def _lines(path):
