@@ -262,7 +262,8 @@ class Subset(InferredRule):
     def learn(self, given: Ranking, output: Ranking) -> dict[str, Any]:
         changes = {"full": False} if self.full and len(output.ids) != len(given.ids[: self.limit]) else {}
         try:
-            kept_places(given, output) if self.ordered else None
+            if self.ordered:
+                kept_places(given, output)
         except ValueError:
             changes["ordered"] = False
         return changes

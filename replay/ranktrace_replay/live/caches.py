@@ -18,7 +18,7 @@ from ranktrace_replay.live.result_shape import parts
 _SELECTING = ("fuse", "filter", "rerank", "select")
 _REMEDY = "turn that cache off for the replay"
 _MOST_PARTS = 16
-_NEWEST = 16
+NEWEST = 16
 MOST_ENTRIES = 4_000
 
 
@@ -42,7 +42,7 @@ class Caches:
                 self._dicts.setdefault(id(value), (value, set()))
         self._lru_caches |= {id(cache): cache for cache in reach.lru_caches}
 
-    def evict(self, *traces: Trace, entries: int = _NEWEST) -> None:
+    def evict(self, *traces: Trace, entries: int = NEWEST) -> None:
         """A `functools` cache is judged by its newest `entries`."""
         if not (self._dicts or self._lru_caches):
             return
@@ -59,7 +59,7 @@ class Caches:
 
         for cache, keys in self._dicts.values():
             # Most hold something else, such as embeddings, and may be large.
-            if any(map(lists_in, list(islice(reversed(dict.values(cache)), _NEWEST)))):
+            if any(map(lists_in, list(islice(reversed(dict.values(cache)), NEWEST)))):
                 keys.update(key for key, value in list(dict.items(cache)) if is_result(value))
             for key in keys & dict.keys(cache):
                 del cache[key]

@@ -149,7 +149,7 @@ class LiveEngine:
         assert trace is not None
         run = partial(self._run, case, query, state)
         # An earlier `evaluate` in this process may have left any number of entries.
-        self._caches.evict(trace) if self._searches else self._caches.evict(trace, entries=caches.MOST_ENTRIES)
+        self._caches.evict(trace, entries=caches.NEWEST if self._searches else caches.MOST_ENTRIES)
         baseline = run(Change(), reuse)
         self._searches += 1
         if self._searches in _SURVEYS:

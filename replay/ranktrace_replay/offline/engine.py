@@ -305,8 +305,8 @@ class _OfflineReplay:
         if branch.on == "index" and not call.wiring.shape.startswith(("list", "tuple", "positions")):
             return  # It takes a part of a response, and no candidate.
         if call.kind == "generate":
-            later = [each for each in self.calls[call.position + 1 :] if each.output is not None]
-            self._check_deciders(frame, name) if later else None
+            if any(each.output is not None for each in self.calls[call.position + 1 :]):
+                self._check_deciders(frame, name)
             self.doubts.append(Doubt(Assumption("branch", name)))
             return
         while (

@@ -156,9 +156,10 @@ class StatementReader(ABC):
             case ast.Expr():
                 self._value(node.value)
             case ast.Assign() | ast.AnnAssign():
-                value = self._value(node.value) if node.value else None
-                for each in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                    self._assign(each, value) if value is not None else None
+                if node.value is not None:
+                    value = self._value(node.value)
+                    for each in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                        self._assign(each, value)
             case ast.AugAssign():
                 old, added = self._value(node.target), self._value(node.value)
                 new = self._combine(old, node.op, added, node)
@@ -301,7 +302,10 @@ class StatementReader(ABC):
         breaks = any(isinstance(each, ast.Break) for each in ast.walk(node))
         if group is not None and group.ordered:
             for member in group.members:
-                self._maybe(functools.partial(turn, member)) if breaks else turn(member)
+                if breaks:
+                    self._maybe(functools.partial(turn, member))
+                else:
+                    turn(member)
         elif group is None and (has_results(over) or self._tests_results(node)):
             self._loop_over_results(node, over, turn)
         else:

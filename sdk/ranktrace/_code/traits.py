@@ -336,8 +336,11 @@ class _Survey:
                 self._look_at_test(test, changed_in(test))
         elif isinstance(node, Loop):
             self._look_at_loop(node)
-        elif self._each and isinstance(node, ast.Compare) and isinstance(node.ops[0], _ORDERINGS):
-            self._look_at_test(node, set()) if any(map(self._is_old_score, (node.left, *node.comparators))) else None
+        elif self._each and isinstance(node, ast.Compare) and self._compares_score(node):
+            self._look_at_test(node, set())
+
+    def _compares_score(self, node: ast.Compare) -> bool:
+        return isinstance(node.ops[0], _ORDERINGS) and any(map(self._is_old_score, (node.left, *node.comparators)))
 
     def _look_at_cut(self, end: ast.expr) -> None:
         if isinstance(end, ast.Call) and called_name(end) == "min":  # `min(k, len(hits))` is `k`.
