@@ -145,6 +145,15 @@ def test_a_file_that_was_edited_since_it_ran_is_not_read(tmp_path):
     assert from_json(described(search)).bodies == ()
 
 
+def test_an_installed_application_is_read(tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    (path := tmp_path / "site-packages" / "shop.py").write_text(
+        "def find(query):\n    return a(query)\n@pipeline\ndef search(query):\n    return find(query)[:1]\n"
+    )
+    exec(compile(path.read_text(), str(path), "exec"), module := {"__name__": "shop", "a": a, "pipeline": rt.pipeline})
+    assert body(module["search"]).result == Cut(A, None, 1)
+
+
 def test_reading_runs_none_of_the_application_s_code():
     runs = []
 

@@ -12,7 +12,7 @@ from ranktrace import _health
 from ranktrace._capture.origin import COMPONENT, STOCK_COMPONENT, Origin, Subject
 from ranktrace._code import traits
 from ranktrace._code.callables import is_ours
-from ranktrace._code.helpers import Function, function_of, function_with
+from ranktrace._code.helpers import Function, function_of, function_with, innermost
 from ranktrace._code.reader import Reader
 from ranktrace._code.source import parameters
 from ranktrace._code.values import Known, UnreadableCodeError, Value, globals_of
@@ -59,7 +59,7 @@ def _text(subject: Subject, trace: Trace) -> str | None:
 
 def _describe(subject: Subject, trace: Trace) -> Description:
     origins = {call.operator: origin for call, origin in zip(trace.calls, subject.operators, strict=True)}
-    package = str(subject.origin.namespace.get("__name__")).partition(".")[0]
+    package = _package(subject.origin)
     owner = subject.owner and subject.owner()
     owners: dict[str, Value | None] = {"": None if owner is None else Known(owner)}
     bodies, checksums, functions = [], set[int](), dict[str, Function | None]()
@@ -93,6 +93,13 @@ def _describe(subject: Subject, trace: Trace) -> Description:
         if each
     }
     return Description(sum(checksums) % 2**32, tuple(bodies), tuple(kept.items()), subject.differing)
+
+
+def _package(origin: Origin) -> str:
+    """That of the pipeline beneath its decorators. It is the application's code, even if it is installed."""
+    function, _ = innermost(Known(origin.function and origin.function()))
+    namespace = function.__globals__ if type(function) is FunctionType else origin.namespace
+    return str(namespace.get("__name__")).partition(".")[0]
 
 
 def _calls(trace: Trace) -> dict[str, Counter[str]]:
