@@ -95,11 +95,10 @@ def test_an_agent_instruments_measures_edits_and_reverts(caplog):
             assert measured["base"] + shares == pytest.approx(before["metrics"]["ndcg@10"], abs=1e-4)
             suggested = await answer(client, "suggest_live", callable="app:search", run="before")
             assert suggested["tried"] > 0 and suggested["live"]["searches"] and not suggested["open"]
-            # The results are also given to a helper, which might change them.
+            # The results are also given to a helper, which only logs them.
             uncut = {"service": "functions", "without": ["top_k"]}
             traffic = await answer(client, "replay", **uncut)
-            assert traffic["labels"] == {"inferred": 2}
-            assert all("does nothing else to the search" in each["reason"] for each in traffic["queries"])
+            assert traffic["labels"] == {"exact": 2}
             really = await answer(client, "replay_live", callable="app:search", **uncut)
             assert really["labels"] == {"observed": 2}
             assert [each["ranking"] for each in traffic["queries"]] == [each["ranking"] for each in really["queries"]]
