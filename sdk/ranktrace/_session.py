@@ -36,7 +36,7 @@ class Session:
         self.strays: list[str] = []
         """Operators that ran outside any trace."""
         self._last: tuple[object, Spec] | None = None
-        self._described = Describer()
+        self._described = Describer(prompt=True)
         self._runner = asyncio.Runner()
         self._threaded = threaded
         self._lock = threading.Lock()

@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import functools
 import gc
+import itertools
 import json
 import logging
 import random
 import runpy
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -99,6 +101,78 @@ def unless_it_fails(query):
 def test_plain_code(function, result):
     found = body(function)
     assert (found.result, found.branches, found.escapes) == (result, (), ())
+
+
+def cut_while_returning(query):
+    hits = a(query)
+    try:
+        return hits
+    finally:
+        del hits[5:]
+
+
+class Holder:
+    hits = property(lambda self: self._hits, lambda self, hits: setattr(self, "_hits", hits[:5]))
+    extra = ()
+
+    def through_a_setter(self, query):
+        self.hits = a(query)
+        return self.hits
+
+    def left_for_the_next_search(self, query):
+        hits = a(query)
+        earlier, self.extra = self.extra, hits[5:]
+        return hits if earlier == () else []
+
+
+def read_twice(query):
+    hits = itertools.chain(a(query), b(query))
+    logging.debug(list(hits))
+    return list(hits)
+
+
+def logged_with_its_longest(query):
+    logging.debug(max(len(hit) for hit in a(query)))
+    return b(query)
+
+
+SEEN = set()
+unseen = rt.ops.keep(lambda hit: hit not in SEEN, name="unseen")
+
+
+def through_a_predicate_s_global(query):
+    SEEN.update(a(query))
+    return unseen(b(query))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(cut_while_returning, Holder().through_a_setter, Holder().left_for_the_next_search),
+        *(read_twice, logged_with_its_longest, through_a_predicate_s_global),
+    ],
+)
+def test_code_that_only_looks_plain(function):
+    found = body(function)
+    flows = [found.result, *(flow for callee in found.callees for _, flow in callee.given)]
+    assert found.branches or found.escapes or any(isinstance(each, Step) for flow in flows for each in flow.walk())
+
+
+def test_a_setting_that_differs_from_search_to_search():
+    settings = types.SimpleNamespace(size=5)
+
+    def search(query):
+        return a(query)[: settings.size]
+
+    def choosing(query):
+        settings.size = len(query)
+        return search(query)
+
+    with Session() as session:
+        for settings.size in (5, 9, 9, 9, 9, 9, 9, 9, 9, 4):
+            code = session.record(search, ["q"], {}, query="q").root.wiring.code
+            assert from_json(code).bodies[0].result == Cut(A, None, settings.size)
+    assert body(choosing).result == Cut(A, None, "?")
 
 
 def test_a_fallback_that_was_not_taken():

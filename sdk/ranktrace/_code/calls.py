@@ -242,7 +242,10 @@ class CallReader(ExpressionReader):
         result = self._note_call(spec.name, bound | {OTHERWISE: step(read, PLAIN, where)}, node)
         for name in use.writes:
             self._writers[name] = sorted({*self._writers.get(name, ()), spec.name})
-        for name in sorted(use.alters & bound.keys() - {"self"}):
+        altered = use.alters & bound.keys() - {"self"}
+        if use.alters and type(traced.function) is FunctionType and is_ours(traced.function):
+            altered = frozenset(bound) - {"hits"}  # A predicate has its own names for them.
+        for name in sorted(altered):
             old = bound[name]
             is_list = (
                 isinstance(old, Flow) and has_results(old) and not any(isinstance(each, State) for each in old.walk())
@@ -310,6 +313,8 @@ class CallReader(ExpressionReader):
             )
         if name in ("list", "dict") and not given and arguments.rest is None:
             return Group(tuple(arguments.keywords.values()), tuple(arguments.keywords) if name == "dict" else None)
+        if name in ("max", "min", "mean", "median") and len(given) == 1 and "default" not in arguments.keywords:
+            self._needs_candidates(first, node)
         if name == "len" and isinstance(first, Flow) and has_results(first):
             return Length(first)
         if (

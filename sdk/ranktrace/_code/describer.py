@@ -2,62 +2,83 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from types import FunctionType
+from typing import NamedTuple
 
 from ranktrace import _health
 from ranktrace._capture.origin import COMPONENT, STOCK_COMPONENT, Origin, Subject
 from ranktrace._code import traits
 from ranktrace._code.callables import is_ours
-from ranktrace._code.helpers import Function, function_of, function_with, innermost
+from ranktrace._code.helpers import Function, function_of, function_with, innermost, role_in
 from ranktrace._code.reader import Reader
 from ranktrace._code.source import parameters
-from ranktrace._code.values import Known, UnreadableCodeError, Value, globals_of
+from ranktrace._code.values import Known, UnreadableCodeError, Value
 from ranktrace._description import FRAMEWORK, MAX_LENGTH, Body, Callee, Description, Output, Traits
 from ranktrace._lineage import PIPELINE, TEXT_KINDS, Call, Trace
 
 _FRESH_SECONDS = 1.0
 """The application may change its settings, or its stages, while it runs."""
+_STEADY = 6
+"""Searches in a row that must show the same settings before those are taken to stay."""
 _REMEMBERED, _SHARE_OF_TIME = 256, 0.005
 
 
+class _Reading(NamedTuple):
+    text: str | None
+    expires: float
+    agreeing: float
+    """How many in a row gave this text. Once two differ it starts from 0, or for a prompt caller never recovers."""
+
+
 class Describer:
-    def __init__(self) -> None:
-        self._known: dict[tuple[object, ...], tuple[float, str | None]] = {}
+    def __init__(self, *, prompt: bool = False) -> None:
+        """`prompt` is for a caller that describes each search as soon as it has ended."""
+        self._prompt = prompt
+        self._known: dict[tuple[object, ...], _Reading] = {}
 
     def __call__(self, trace: Trace) -> Trace:
         subject, root = trace.subject, trace.root
         if subject is None or root is None:
             return trace
-        origin, now = subject.origin, time.monotonic()
-        names = [*(call.name for call in trace.calls), ""]
+        origin, names = subject.origin, [*(call.name for call in trace.calls), ""]
         shape = frozenset([(call.name, names[call.wiring.parent]) for call in trace.calls])
         owner = subject.owner and id(subject.owner())
         key = (origin if origin.line is None else (origin.code, origin.line), owner, shape, subject.differing)
-        expires, text = self._known.get(key, (now, None))
-        if expires <= now:
+        if (reading := self._known.get(key)) is None or reading.expires <= time.monotonic():
             if len(self._known) >= _REMEMBERED:
                 self._known.clear()
-            text = _text(subject, trace)
-            # However many shapes of search there are, reading takes little of the process's time.
-            rest = (time.monotonic() - now) * (len(self._known) + 1) / _SHARE_OF_TIME
-            self._known[key] = now + max(_FRESH_SECONDS, rest), text
+            reading = self._known[key] = self._read(subject, trace, reading)
+        # A setting that has just changed may have had either value in a search that ended a while ago.
+        text = reading.text if self._prompt or reading.agreeing > 0 else None
         return trace._replace(subject=None, root=root._replace(wiring=root.wiring._replace(code=text)))
 
+    def _read(self, subject: Subject, trace: Trace, last: _Reading | None) -> _Reading:
+        started = time.monotonic()
+        try:
+            description, has_settings = _describe(subject, trace)
+            whole = description.to_json()
+            text = whole if len(whole) <= MAX_LENGTH else None
+        except Exception as error:
+            _health.capture_failed(error)
+            text, has_settings = None, False
+        agreeing = 1 if last is None else last.agreeing + 1
+        if last is not None and has_settings and text != last.text:
+            agreeing = -math.inf if self._prompt else 0
+        if self._prompt and has_settings and agreeing < _STEADY:
+            return _Reading(text, started, agreeing)
+        # However many shapes of search there are, reading takes little of the process's time.
+        rest = (time.monotonic() - started) * (len(self._known) + 1) / _SHARE_OF_TIME
+        return _Reading(text, started + max(_FRESH_SECONDS, rest), agreeing)
 
-def _text(subject: Subject, trace: Trace) -> str | None:
-    try:
-        text = _describe(subject, trace).to_json()
-    except Exception as error:
-        _health.capture_failed(error)
-        return None
-    return text if len(text) <= MAX_LENGTH else None
 
-
-def _describe(subject: Subject, trace: Trace) -> Description:
+def _describe(subject: Subject, trace: Trace) -> tuple[Description, bool]:
+    """With whether it holds a setting that the application could change."""
+    has_settings = False
     origins = {call.operator: origin for call, origin in zip(trace.calls, subject.operators, strict=True)}
     package = _package(subject.origin)
     owner = subject.owner and subject.owner()
@@ -70,6 +91,7 @@ def _describe(subject: Subject, trace: Trace) -> Description:
         except (UnreadableCodeError, RecursionError):
             continue
         finally:
+            has_settings |= reader.has_settings
             owners, functions, checksums = (
                 reader.owners | owners,
                 functions | reader.functions,
@@ -92,7 +114,7 @@ def _describe(subject: Subject, trace: Trace) -> Description:
         for name, each in sorted(found.items())
         if each
     }
-    return Description(sum(checksums) % 2**32, tuple(bodies), tuple(kept.items()), subject.differing)
+    return Description(sum(checksums) % 2**32, tuple(bodies), tuple(kept.items()), subject.differing), has_settings
 
 
 def _package(origin: Origin) -> str:
@@ -147,11 +169,11 @@ def _traits(call: Call, origin: Origin, functions: dict[str, Function | None], p
 
 def _of_ready(ready: FunctionType, name: str, functions: dict[str, Function | None], package: str) -> Traits | None:
     """One of `rt.ops` is the application's predicate or scorer, or else just its rule."""
-    if not (roles := {"predicate", "scorer"} & {*ready.__code__.co_freevars}):
+    if (role := role_in(ready)) is None:
         return Traits(("built_in",))
-    function = functions[name] = function_of(globals_of({}, ready)(min(roles)), None, package)
+    function = functions[name] = function_of(Known(ready), None, package)
     if function is None:
         return None
     free = [each for each in parameters(function.node) if each not in function.known]
-    lists, items = (free[1:2], []) if "scorer" in roles else ([], free[:1])
+    lists, items = (free[1:2], []) if role == "scorer" else ([], free[:1])
     return traits.of_operator(function, lists, items, {})

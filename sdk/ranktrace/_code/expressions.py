@@ -25,6 +25,7 @@ from ranktrace._code.values import (
     Value,
     as_group,
     constant,
+    flows_in,
     has_results,
     is_empty,
     merged,
@@ -117,6 +118,8 @@ class ExpressionReader(StatementReader):
     def _state(self, name: str, found: Value) -> Value:
         """With what this search has put under that name."""
         held = self._variables.state.get(name, found)
+        if name not in self._variables.state:
+            self._inherited.add(name)
         writers = [State(each) for each in self._writers.get(name, ())]
         is_data = not isinstance(held, Known | Partial) or not callable(getattr(held, "value", len))
         return step([held, *writers], PLAIN, "") if writers and is_data else held
@@ -204,6 +207,8 @@ class ExpressionReader(StatementReader):
 
     def _combine(self, left: Value, how: ast.operator, right: Value, node: ast.AST) -> Value:
         numbers = constant(left), constant(right)
+        if isinstance(how, ast.Div | ast.FloorDiv) and isinstance(right, Length):
+            self._needs_candidates(right.source, node)
         if type(how) in _ARITHMETIC and all(type(each) in (int, float) for each in numbers):
             return UNKNOWN if self._repeating else Known(_ARITHMETIC[type(how)](*numbers))
         if not isinstance(how, ast.Add) or isinstance(left, Length | First) or isinstance(right, Length | First):
@@ -213,6 +218,12 @@ class ExpressionReader(StatementReader):
             members = one.members + other.members
             return Group(members) if one.ordered and other.ordered else unordered(members)
         return values.concatenated([left, right], self._where(node))
+
+    def _needs_candidates(self, value: Value, node: ast.AST) -> None:
+        """The code fails if it is empty."""
+        for flow in flows_in(value):
+            for source in flow.sources if isinstance(flow, Step) else [flow]:
+                self._branches.append(Branch(source, "index", 1, (True,), self._where(node)))
 
     def _part(self, owner: Value, key: object, node: ast.AST) -> Value:
         if isinstance(owner, First) and not owner.score and names_score(key):
@@ -235,6 +246,7 @@ class ExpressionReader(StatementReader):
             simple = not (computed or negated or index.step) and ends[0] != UNKNOWN_NUMBER
             if isinstance(owner, Flow) and has_results(owner) and simple:
                 self._sliced.add(node)
+                self.has_settings |= any(isinstance(end, Known) and not end.fixed for end in (start, stop))
                 return Cut(owner, *ends) if any(end is not None for end in ends) else copy.copy(owner)
             return step([owner, start, stop, stride], Traits(("reads_rank",)), where)
         key = self._value(index)

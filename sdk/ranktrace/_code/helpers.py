@@ -56,9 +56,16 @@ def innermost(value: Value) -> tuple[Any, tuple[Value, ...]]:
     return callee, arguments.positional
 
 
+def role_in(ready: FunctionType) -> str | None:
+    """What one of `rt.ops` calls the application's function that it runs, if it runs one."""
+    return min({"predicate", "scorer"} & {*ready.__code__.co_freevars}, default=None)
+
+
 def function_of(value: Value, owner: Value | None, package: str) -> Function | None:
     """`owner` is its `self`, if it is a method that is not bound."""
     callee, bound = innermost(value)
+    if type(callee) is FunctionType and is_ours(callee) and (role := role_in(callee)):
+        return function_of(globals_of({}, callee)(role), None, package)
     if type(callee) is not FunctionType or is_ours(callee):
         return None
     return _followed(

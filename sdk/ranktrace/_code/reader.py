@@ -27,6 +27,7 @@ from ranktrace._code.values import (
     Scope,
     UnreadableCodeError,
     Value,
+    flows_in,
     has_results,
     one_of,
 )
@@ -97,6 +98,11 @@ class Reader(CallReader):
     def _body(self, name: str, result: Value) -> Body:
         outputs = [each for block in self._blocks for each in block.outputs]
         lists = [flow for each in (result, *outputs) if has_results(each) for flow in values.lists_in(each)]
+        # What one search leaves for the next, the change would leave otherwise.
+        for state in sorted(self._inherited & self._variables.state.keys()):
+            self._escapes += [
+                (flow, f"the place that keeps `{state}`") for flow in flows_in(self._variables.state[state])
+            ]
         callees = []
         for callee, sites in self._sites.items():
             names = dict.fromkeys(argument for site in sites for argument in site)

@@ -51,7 +51,7 @@ from ranktrace._description import (
 )
 
 DEEPEST = 8
-YIELDED = "<yielded>"
+YIELDED, _RETURNED = "<yielded>", "<returned>"
 NONE, PLAIN, OPAQUE = Known(None, True), Traits(), Traits(("opaque",))
 
 
@@ -85,7 +85,11 @@ class StatementReader(ABC):
         """The `self` of each."""
         self.functions: dict[str, Function | None] = {}
         self.checksums: set[int] = set()
+        self._inherited: set[str] = set()
+        """State that is read as an earlier search left it."""
         self.is_vouched = False
+        self.has_settings = False
+        """It cuts by a number that the application could change at any time."""
 
     @abstractmethod
     def _value(self, node: ast.expr) -> Value: ...
@@ -158,6 +162,8 @@ class StatementReader(ABC):
             case ast.Assign() | ast.AnnAssign():
                 if node.value is not None:
                     value = self._value(node.value)
+                    if _is_iterator(node.value) and isinstance(value, Flow):  # It is empty once it has been read.
+                        value = step([value], PLAIN, self._where(node))
                     for each in node.targets if isinstance(node, ast.Assign) else [node.target]:
                         self._assign(each, value)
             case ast.AugAssign():
@@ -225,7 +231,7 @@ class StatementReader(ABC):
         return (node.guard is None or self._test(node.guard) is not False) and self._statements(node.body)
 
     def _try(self, node: ast.Try) -> bool:
-        points = []
+        points, returns = [], len(self._returns[-1].paths)
 
         def body() -> bool:
             for statement in node.body:
@@ -250,6 +256,14 @@ class StatementReader(ABC):
             return goes_on
 
         goes_on = self._fork([guarded, *(functools.partial(handler, each) for each in node.handlers)])
+        end, exits = self._variables.save(), self._returns[-1]
+        # What is being returned can still be changed in place.
+        for at in range(returns, len(exits.paths)) if node.finalbody else ():
+            self._variables.restore(exits.paths[at])
+            self._scope.names[_RETURNED] = exits.values[at]
+            self._statements(node.finalbody)
+            exits.values[at], exits.paths[at] = self._scope.names.pop(_RETURNED), self._variables.save()
+        self._variables.restore(end)
         return self._statements(node.finalbody) and goes_on
 
     def _with(self, node: ast.With | ast.AsyncWith) -> bool:
@@ -380,12 +394,23 @@ class StatementReader(ABC):
                 for each, part in zip(node.elts, parts, strict=True):
                     self._assign(each.value if isinstance(each, ast.Starred) else each, part)
             case ast.Attribute() if state_name(node):
+                if values.intercepts(self._value(node.value), node.attr) and has_results(value):
+                    self._escapes += [(flow, where) for flow in flows_in(value)]
+                    value = step([value], OPAQUE, where)
                 self._variables.state[node.attr] = value
             case ast.Attribute() | ast.Subscript():
                 owner = self._value(node.value)
                 key = self._value(node.slice) if isinstance(node, ast.Subscript) else Known(node.attr, True)
                 if isinstance(owner, Group) and not has_results(key) and not isinstance(key, Group):
                     self._alter(node.value, owner, values.with_member(owner, key, value))
+                elif isinstance(owner, Known) and not has_results(key, value):
+                    # A setting that the search makes for itself need not be what it is now.
+                    name = (
+                        node.attr
+                        if isinstance(node, ast.Attribute)
+                        else getattr(node.value, "attr", None) or state_name(node.value)
+                    )
+                    self._variables.state.setdefault(name or "", UNKNOWN)
                 elif has_results(owner, key, value):
                     cuts = isinstance(getattr(node, "slice", None), ast.Slice)
                     traits = self._traits(node) | (PLAIN if cuts or isinstance(node.ctx, ast.Store) else OPAQUE)
@@ -412,3 +437,8 @@ class StatementReader(ABC):
             scope for scope in self._variables.stack[::-1] if name in scope.names and isinstance(holder, ast.Name)
         ]
         (scopes[0].names if scopes else self._variables.state)[name] = new
+
+
+def _is_iterator(node: ast.expr) -> bool:
+    made_by = called_name(node) if isinstance(node, ast.Call) else ""
+    return isinstance(node, ast.GeneratorExp) or made_by in ("chain", "from_iterable", "iter")

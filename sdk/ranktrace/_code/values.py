@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from ranktrace._candidates.attributes import Lazy, defined, defines, is_a, is_pydantic, own_attributes, stored
@@ -168,6 +168,14 @@ def instance_for(method: CodeType, namespace: Mapping[str, Any]) -> Value:
     """Its `self`, where nothing but the class can be found."""
     kind: Any = namespace.get(getattr(method, "co_qualname", "").partition(".")[0])
     return Instance(kind) if is_a(kind, type) else UNKNOWN
+
+
+def intercepts(owner: Value, name: str) -> bool:
+    """Whether assigning the attribute runs Python, which may store something else."""
+    kind = owner.kind if isinstance(owner, Instance) else type(original_of(getattr(owner, "value", None)))
+    return type(defined(kind, "__setattr__")) is FunctionType or (
+        defines(type(defined(kind, name)), "__set__") and type(defined(kind, name)) is not MemberDescriptorType
+    )
 
 
 def only_holds(kind: type) -> bool:
