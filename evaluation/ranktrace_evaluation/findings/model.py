@@ -1,0 +1,109 @@
+"""Findings, and the searches that they are drawn from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Literal
+
+from ranktrace.internal import Trace
+from ranktrace_collector import time_ms
+from ranktrace_evaluation.diagnosis.graph import Graph, build_graph
+from ranktrace_evaluation.runs import REVISIONS
+
+Severity = Literal["fault", "change", "notice"]
+EXAMPLES = 3
+"""Traces that a finding links to."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    """A stable name, which is also its heading in the docs."""
+    severity: Severity
+    operator: str | None
+    """None for the whole pipeline."""
+    summary: str
+    searches: int
+    """How many it was seen in, of those that were read."""
+    share: float
+    """Of all the pipeline's searches."""
+    traces: tuple[str, ...]
+    since: str | None = None
+    """When it began, as an ISO time in UTC. None if it was always so."""
+    version: str | None = None
+    """The version or revision that it began with."""
+    revision: str | None = None
+    """Which label `version` is the value of: `version`, `corpus`, `index` or `model`."""
+    interval: tuple[float, float] | None = None
+    """Of `share`, at 95%, where that comes from a sample."""
+    service: str = ""
+    pipeline: str = ""
+    accepted: bool = False
+
+
+@dataclass(frozen=True)
+class Findings:
+    summary: str
+    n: int
+    """The searches that were selected."""
+    sampled: int
+    """Those whose lists were read."""
+    findings: tuple[Finding, ...]
+    """The most serious first, and the accepted last."""
+
+    @property
+    def faults(self) -> tuple[Finding, ...]:
+        """Those that fail a build."""
+        return tuple(each for each in self.findings if each.severity == "fault" and not each.accepted)
+
+
+@dataclass(frozen=True, eq=False)
+class SampledSearch:
+    trace: Trace
+    weight: float = 1.0
+    """How many searches it stands for."""
+
+    @cached_property
+    def graph(self) -> Graph:
+        return build_graph(self.trace)
+
+    @property
+    def time_ms(self) -> int:
+        return time_ms(self.trace.id)
+
+    @cached_property
+    def revisions(self) -> Mapping[str, str]:
+        labels = self.trace.labels or {}
+        return {kind: str(labels[kind]) for kind in REVISIONS if labels.get(kind) is not None}
+
+
+@dataclass(frozen=True)
+class CallCounts:
+    """One operator's calls in all the searches, sampled or not."""
+
+    calls: int
+    failed: int
+    """Those that raised."""
+    hidden: int
+    """The searches in which it raised, and which still returned a result."""
+    first_failure_ms: int | None = None
+    failures: tuple[str, ...] = ()
+    """A few traces in which it raised."""
+
+
+@dataclass(frozen=True)
+class PipelineSample:
+    service: str
+    pipeline: str
+    n: int
+    searches: Sequence[SampledSearch]
+    """Oldest first. Their weights add up to `n`. The newest, and those of a rare revision, may weigh less."""
+    counts: Mapping[str, CallCounts] = field(default_factory=dict)
+    """By operator, where `searches` are not all of them."""
+
+
+def iso_time(ms: int) -> str:
+    return datetime.fromtimestamp(ms / 1000, UTC).isoformat(timespec="milliseconds")
