@@ -91,6 +91,7 @@ class WhatIfArgs(StoreArgs):
     restart: bool = flag("Do not resume an interrupted replay.", _LIVE)
     service: str | None = option("NAME", "This service's.", _TRAFFIC)
     pipeline: str | None = option("NAME", "This pipeline's.", _TRAFFIC)
+    version: str | None = option("VERSION", "This version's, or a revision's, such as index=7.", _TRAFFIC)
     since: str | None = option("WHEN", "From an age, such as 2h, or an ISO time (UTC by default).", _TRAFFIC)
     until: str | None = option("WHEN", "Up to an age or a time.", _TRAFFIC)
     limit: int | None = option("N", "Only the newest N.", _TRAFFIC)
@@ -393,6 +394,7 @@ class TracesArgs(StoreArgs):
 
     service: str | None = option("NAME", "Only this service's.")
     pipeline: str | None = option("NAME", "Only this pipeline's.")
+    version: str | None = option("VERSION", "Only this version's, or a revision's, such as index=7.")
     since: str | None = option("AGE", "Only the last 15m, 2h, 7d...")
     limit: int = option("N", "How many to list.", default=20, min=0, max=100_000)
 

@@ -9,6 +9,7 @@ from ranktrace_collector.store.interface import (
     INGEST_TOKEN,
     MAX_QUERY,
     READ_TOKEN,
+    REVISIONS,
     Deletion,
     Learned,
     Removed,
@@ -24,4 +25,5 @@ from ranktrace_collector.store.interface import (
     future_ms,
     time_ms,
     uncollected,
+    version_name,
 )

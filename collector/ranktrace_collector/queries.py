@@ -11,9 +11,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ranktrace_collector.store.arrow import storable
-from ranktrace_collector.store.interface import Store, future_ms
-from ranktrace_collector.store.schema import PARENTS, among, feedback_order, newest_first
+from ranktrace.internal import InputError
+from ranktrace_collector.store.interface import REVISIONS, Selection, Store, future_ms, revision_of, version_name
+from ranktrace_collector.store.schema import PARENTS, REVISION_VALUES, among, feedback_order, newest_first
+from ranktrace_collector.store.selection import roots, span_condition, text
 
 SAMPLE = 2_000
 """Searches whose lists are read for one period. Reading those of a million would take minutes."""
@@ -21,6 +22,7 @@ EMPTY_AMONG = 3_000
 """The newest searches that are looked through for empty results, since every list must be read."""
 _SAMPLE_BYTES = 16 << 20
 _LEAST_SAMPLE = 100
+_NAMED = 20
 _MILLISECONDS = "(end_ns - start_ns) / 1e6"
 PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 
@@ -32,9 +34,33 @@ def select(store: Store, query: str) -> list[tuple[Any, ...]]:
     return [row for batch in batches for row in zip(*(column.to_pylist() for column in batch.columns), strict=True)]
 
 
-def text(value: str) -> str:
-    """An expression for any text. A quoted literal could not hold a NUL."""
-    return f"decode(unhex('{storable(value)[0].encode().hex()}'))"
+def versions(store: Store, selection: Selection) -> list[str]:
+    """What `Selection.version` can be among these searches, whatever it is now: by kind, the latest to begin first."""
+    rows = select(
+        store,
+        f"""SELECT unnest({list(REVISIONS)}) AS kind, unnest(revisions) AS value, first_ms FROM (
+            SELECT {REVISION_VALUES} AS revisions, min(time_ms) AS first_ms
+            FROM spans WHERE {roots(span_condition(selection), None)} AND labels IS NOT NULL GROUP BY 1)""",
+    )
+    rows.sort(key=lambda row: (-REVISIONS.index(row[0]), row[2], row[1] or ""))
+    return [*dict.fromkeys(version_name(kind, value) for kind, value, _ in rows if value is not None)][::-1]
+
+
+def check_version(store: Store, selection: Selection) -> None:
+    """For a selection that found nothing: raises InputError, with the versions there are, if its own is unknown."""
+    if selection.version is None:
+        return
+    known = versions(store, replace(selection, since_ms=None, until_ms=None, ids=None))
+    if version_name(*revision_of(selection.version)) not in known:
+        raise InputError(unknown_version(selection.version, known))
+
+
+def unknown_version(version: str, known: Sequence[str]) -> str:
+    more = f" and {len(known) - _NAMED:,} more" if len(known) > _NAMED else ""
+    names = f"The versions and revisions: {', '.join(known[:_NAMED])}{more}."
+    return f"No search has the version {version!r}. " + (
+        names if known else "None has a version; set one with `rt.configure(version=...)`."
+    )
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ranktrace.internal import Call, InputError, Trace
+from ranktrace_collector import REVISIONS as REVISIONS
 from ranktrace_collector import RunQuery, RunRecord, Selection, Store
 from ranktrace_evaluation import formats
 from ranktrace_evaluation.formats import listing
@@ -160,7 +161,6 @@ def to_row(query: JudgedQuery) -> RunQuery:
     return RunQuery(query.id, trace, grades, query.metadata, query.error, used or None)
 
 
-REVISIONS = ("version", "corpus", "index", "model")
 ChunkScoring = Literal["by_parent", "by_id"]
 
 

@@ -28,7 +28,7 @@ from ranktrace_collector import (
     open_store,
     uncollected,
 )
-from ranktrace_collector.queries import traces_since
+from ranktrace_collector.queries import check_version, traces_since
 from ranktrace_evaluation.chunks import Matching, with_feedback
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, Judgments, Metric
 from ranktrace_evaluation.runs import find_run, judged_queries, need_labels, run_metrics
@@ -55,6 +55,8 @@ class Traffic:
 
     service: str | None = None
     pipeline: str | None = None
+    version: str | None = None
+    """Or any revision as `KIND=VALUE`, such as `index=7`."""
     since: datetime | None = None
     until: datetime | None = None
     limit: int | None = None
@@ -106,6 +108,8 @@ class TraceSource:
                 self.selection = _selection(store, source)
                 self._parts = _as_of_now(store, self.selection)
                 self.name = self.scope = f"traffic:{source.service or '*'}/{source.pipeline or '*'}"
+                if source.version is not None:
+                    self.name = self.scope = f"{self.scope}/{source.version}"
             else:
                 self.run = find_run(store, source)
                 self.name, self.scope, self.metrics = self.run.name, self.run.id, run_metrics(self.run)
@@ -234,7 +238,9 @@ class TraceSource:
 
 def _selection(store: Store, traffic: Traffic) -> Selection:
     since, until = (round(moment.timestamp() * 1000) if moment else None for moment in (traffic.since, traffic.until))
-    selection = Selection(None, True, traffic.service, traffic.pipeline, since, until)
+    selection = Selection(None, True, traffic.service, traffic.pipeline, since, until, version=traffic.version)
+    if traffic.version is not None and not store.summaries(selection, 0)[0]:
+        check_version(store, selection)
     if traffic.limit is None:
         return selection
     if not 0 < traffic.limit <= MAX_NEWEST:

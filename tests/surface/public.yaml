@@ -6,8 +6,8 @@ commands:
     --corpus=VALUE, --base-url=VALUE, --api-key-env=VALUE, --max-tokens=VALUE, --input-price=VALUE, --output-price=VALUE,
     --concurrency=4, --no-cache, --db=VALUE, --json]
   ranktrace attribute: [1.argument1, --metric=VALUE, --by=VALUE..., --live, --callable=VALUE, --queries=VALUE, --generate,
-    --restart, --service=VALUE, --pipeline=VALUE, --since=VALUE, --until=VALUE, --limit=VALUE, --ray=VALUE, --db=VALUE,
-    --json]
+    --restart, --service=VALUE, --pipeline=VALUE, --version=VALUE, --since=VALUE, --until=VALUE, --limit=VALUE,
+    --ray=VALUE, --db=VALUE, --json]
   ranktrace backup: [1.argument1!, --db=VALUE, --json]
   ranktrace baseline: [1.argument1!, 2.argument2!, --db=VALUE, --json]
   ranktrace compact: [--db!, --every=VALUE, --grace=5m, --json]
@@ -37,8 +37,8 @@ commands:
   ranktrace mcp: [1.argument1=., --db=VALUE]
   ranktrace prune: [--max-age=VALUE, --max-size=VALUE, --db=VALUE, --json]
   ranktrace replay: [1.argument1, --without=VALUE..., --set=VALUE..., --metric=VALUE..., --query=VALUE..., --audit=0,
-    --live, --callable=VALUE, --queries=VALUE, --generate, --restart, --service=VALUE, --pipeline=VALUE, --since=VALUE,
-    --until=VALUE, --limit=VALUE, --ray=VALUE, --db=VALUE, --json]
+    --live, --callable=VALUE, --queries=VALUE, --generate, --restart, --service=VALUE, --pipeline=VALUE, --version=VALUE,
+    --since=VALUE, --until=VALUE, --limit=VALUE, --ray=VALUE, --db=VALUE, --json]
   ranktrace report: [1.argument1!, 2.argument2, --metric=VALUE..., --csv, --markdown, --html, --trec, --db=VALUE,
     --json]
   ranktrace runs: [1.arguments, --metric=VALUE..., --tag=VALUE..., --limit=VALUE, --csv, --markdown, --db=VALUE,
@@ -48,10 +48,12 @@ commands:
   ranktrace snapshot: [1.argument1!, --out=VALUE, --since=VALUE, --qrels=VALUE, --pin=VALUE, --json]
   ranktrace sql: [1.argument1!, --limit=1000, --db=VALUE, --json]
   ranktrace suggest: [1.argument1, --metric=VALUE, --margin=0.02, --live, --callable=VALUE, --queries=VALUE, --generate,
-    --restart, --service=VALUE, --pipeline=VALUE, --since=VALUE, --until=VALUE, --limit=VALUE, --db=VALUE, --json]
+    --restart, --service=VALUE, --pipeline=VALUE, --version=VALUE, --since=VALUE, --until=VALUE, --limit=VALUE,
+    --db=VALUE, --json]
   ranktrace sweep: [1.argument1!, --dataset=VALUE, --no-cache, --resume, --latency-budget-ms=VALUE, --csv=VALUE,
     --plot=VALUE, --ray=VALUE, --db=VALUE, --json]
-  ranktrace traces: [--service=VALUE, --pipeline=VALUE, --since=VALUE, --limit=20, --db=VALUE, --json]
+  ranktrace traces: [--service=VALUE, --pipeline=VALUE, --version=VALUE, --since=VALUE, --limit=20, --db=VALUE,
+    --json]
   ranktrace tradeoffs: [1.argument1!, --min-gain=0.0, --metric=VALUE, --effects-csv=VALUE, --latency-budget-ms=VALUE,
     --csv=VALUE, --plot=VALUE, --db=VALUE, --json]
   ranktrace validate: [1.argument1, --dataset=VALUE, --queries=VALUE, --qrels=VALUE, --corpus=VALUE, --split=test,
@@ -597,7 +599,7 @@ python:
     high<float>, delta<float|None>, delta_low<float>, delta_high<float>, interval<list(float)>, p<float>, wins<int>,
     losses<int>, ties<int>]
   ranktrace_replay.Suggestions.unconfirmed.label is one of: [exact, bounded, inferred, observed, not_replayable]
-  ranktrace_replay.Traffic(): [service=None, pipeline=None, since=None, until=None, limit=None]
+  ranktrace_replay.Traffic(): [service=None, pipeline=None, version=None, since=None, until=None, limit=None]
   ranktrace_replay.attribute(): [1.source!, metric=None, by=(), live=False, code=None, ray=None, db=None, progress=None,
     return<ranktrace_replay.Attribution>]
   ranktrace_replay.replay(): [1.source!, without=(), set=None, metrics=None, only=None, live=False, audit=0, code=None,

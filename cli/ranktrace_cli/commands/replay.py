@@ -72,7 +72,7 @@ def suggest(args: SuggestArgs) -> None:
 
 
 def _confirming(args: SuggestArgs, result: Suggestions, change: Change) -> str:
-    names = ("service", "pipeline", "since", "until", "limit", "metric")
+    names = ("service", "pipeline", "version", "since", "until", "limit", "metric")
     given = [word for name in names if (value := getattr(args, name)) for word in (f"--{name}", str(value))]
     line = command("replay", *([result.run] if result.run else []), *given, *change.flags, "--live", db=args.db)
     return line if result.run else f"{line}  # add --callable MODULE:CALLABLE"
@@ -80,9 +80,13 @@ def _confirming(args: SuggestArgs, result: Suggestions, change: Change) -> str:
 
 def _source(args: WhatIfArgs) -> str | Traffic:
     since, until = moment(args.since, "--since"), moment(args.until, "--until")
-    traffic = Traffic(service=args.service, pipeline=args.pipeline, since=since, until=until, limit=args.limit)
+    traffic = Traffic(
+        service=args.service, pipeline=args.pipeline, version=args.version, since=since, until=until, limit=args.limit
+    )
     if (args.run is None) == (traffic == Traffic()):
-        raise InputError("name either a run, or production traces by --service, --pipeline, --since or --limit.")
+        raise InputError(
+            "name either a run, or production traces by --service, --pipeline, --version, --since or --limit."
+        )
     return traffic if args.run is None else args.run
 
 

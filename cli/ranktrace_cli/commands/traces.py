@@ -14,6 +14,7 @@ from ranktrace_cli.arguments import HealthArgs, SqlArgs, TracesArgs
 from ranktrace_cli.output import command, emit, say, show_sections, table, warn
 from ranktrace_cli.units import local_time, milliseconds
 from ranktrace_collector import MAX_QUERY, Selection, TraceSummary, future_ms, open_store
+from ranktrace_collector.queries import check_version
 from ranktrace_dashboard import strict_json
 from ranktrace_evaluation import formats
 from ranktrace_evaluation.sections import Section, Table
@@ -21,9 +22,11 @@ from ranktrace_evaluation.sections import Section, Table
 
 def traces(args: TracesArgs) -> None:
     since_ms = None if args.since is None else time.time_ns() // 10**6 - milliseconds(args.since, "--since")
-    chosen = partial(Selection, service=args.service, pipeline=args.pipeline)
+    chosen = partial(Selection, service=args.service, pipeline=args.pipeline, version=args.version)
     with open_store(args.db) as store:
         total, found = store.summaries(chosen(since_ms=since_ms), args.limit)
+        if not total:
+            check_version(store, chosen())
         everything = total or store.summaries(Selection(), 0)[0]
         future, _ = store.summaries(chosen(since_ms=future_ms() + 1), 0)
     if future:

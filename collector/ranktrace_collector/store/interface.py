@@ -27,6 +27,8 @@ READ_TOKEN, INGEST_TOKEN = "RANKTRACE_READ_TOKEN", TOKEN_VARIABLE
 """The environment variables that hold a collector's tokens."""
 MAX_QUERY = 32_000_000
 """Characters of a query given to `Store.sql`."""
+REVISIONS = ("version", "corpus", "index", "model")
+"""The labels that say what a search ran on."""
 
 
 class Unavailable(InputError):
@@ -83,6 +85,19 @@ class Selection:
     until_ms: int | None = None
     """Unix milliseconds; `until_ms` is exclusive."""
     ids: tuple[str, ...] | None = None
+    version: str | None = None
+    """A version, or any revision as `KIND=VALUE`. A search has none until the pipeline's span has arrived."""
+
+
+def revision_of(version: str) -> tuple[str, str]:
+    """The label, and its value, that `Selection.version` asks for."""
+    kind, equals, value = version.partition("=")
+    return (kind, value) if equals and kind in REVISIONS else ("version", version)
+
+
+def version_name(kind: str, value: str) -> str:
+    """What `Selection.version` takes for this value of a label."""
+    return value if revision_of(value) == (kind, value) else f"{kind}={value}"
 
 
 @dataclass(frozen=True)

@@ -44,13 +44,13 @@ from ranktrace_collector.store.interface import (
 from ranktrace_collector.store.schema import (
     ANY_OF,
     COMPLETE,
-    LISTED,
     TABLES,
     VIEWS,
     among,
     feedback_order,
     newest_first,
 )
+from ranktrace_collector.store.selection import of_version, roots, span_condition
 from ranktrace_collector.store.spool import Commit, take
 
 _PAGE_SPANS = 18_000
@@ -68,25 +68,6 @@ _ONE_SELECT = "only one SELECT statement can be run; the store is read-only to S
 EVERY = Selection()
 TRACES = ("spans", "runs")
 """The tables that a selection of traces reads."""
-
-
-def _where(selection: Selection, *, listing: bool) -> tuple[str, list[Any]]:
-    given = {
-        "run = ?": selection.run,
-        "service = ?": selection.service,
-        "pipeline = ?": selection.pipeline,
-        "time_ms >= ?": selection.since_ms,
-        "time_ms < ?": selection.until_ms,
-    }
-    given = {condition: value for condition, value in given.items() if value is not None}
-    conditions = list(given)
-    if selection.production:
-        conditions.append("run IS NULL")
-    elif listing or (selection.run is None and selection.ids is None):
-        conditions.append(LISTED)
-    if selection.ids is not None:
-        conditions.append(among(selection.ids))
-    return " AND ".join(conditions), storable(*given.values())
 
 
 def following(selection: Selection, after: str) -> Selection:
@@ -129,14 +110,14 @@ class LocalStore(ABC):
 
     @retried
     def summaries(self, selection: Selection, limit: int) -> tuple[int, list[TraceSummary]]:
-        where, parameters = _where(selection, listing=True)
+        where = span_condition(selection, listing=True)
+        where = f"head AND {where}" if selection.version is None else roots(where, selection.version)
         order = newest_first() if selection.until_ms is None else "time_ms DESC, trace DESC"
         with self._cursor(TRACES, selection) as cursor:
             cursor.begin()
-            (total,) = cursor.execute(f"SELECT count(*) FROM spans WHERE head AND {where}", parameters).fetchall()[0]
+            (total,) = cursor.execute(f"SELECT count(*) FROM spans WHERE {where}").fetchall()[0]
             newest = cursor.execute(
-                f"SELECT trace FROM spans WHERE head AND {where} ORDER BY {order} LIMIT ?",
-                [*parameters, max(0, min(limit, total))],
+                f"SELECT trace FROM spans WHERE {where} ORDER BY {order} LIMIT ?", [max(0, min(limit, total))]
             ).fetchall()
             rows = cursor.sql(f"""
                 SELECT trace AS id, any_value(COLUMNS('^(otel_trace_id|service|pipeline|query|run|query_id)$')),
@@ -153,25 +134,25 @@ class LocalStore(ABC):
     def page(self, selection: Selection, after: str) -> pa.RecordBatch:
         """Every span of the next few selected traces whose ids follow `after`, which is an id or empty."""
         selection = following(selection, after)
-        where, parameters = _where(selection, listing=False)
-        where += f" AND trace > '{after}'"
+        where, version = f"{span_condition(selection)} AND trace > '{after}'", selection.version
         with self._cursor(TRACES, selection) as cursor:
             cursor.begin()
             # The first spans in time are no later than any so many. Without this, each page would sort all the rest.
+            some = where if version is None else roots(where, version)
             [(latest,)] = cursor.execute(
-                f"SELECT max(time_ms) FROM (SELECT time_ms FROM spans WHERE {where} LIMIT {_PAGE_SPANS})", parameters
+                f"SELECT max(time_ms) FROM (SELECT time_ms FROM spans WHERE {some} LIMIT {_PAGE_SPANS})"
             ).fetchall()
             if latest is None:
                 return pa.RecordBatch.from_pylist([], TABLES["spans"]).select(COLUMNS)
             where += f" AND time_ms <= {latest}"
             ahead = cursor.sql(
-                f"SELECT trace, size FROM spans WHERE {where} ORDER BY time_ms, trace LIMIT {_PAGE_SPANS}",
-                params=parameters,
+                f"""SELECT trace, size FROM spans WHERE {of_version(where, version)}
+                ORDER BY time_ms, trace LIMIT {_PAGE_SPANS}"""
             ).to_arrow_table()
             fitting = pc.sum(pc.less_equal(pc.cumulative_sum(ahead["size"]), _PAGE_BYTES)).as_py()
             first, last = ahead["trace"][0].as_py(), ahead["trace"][max(0, fitting - 1)].as_py()
             where += f" AND time_ms BETWEEN {time_ms(first)} AND {time_ms(last)} AND trace <= '{last}'"
-            rows = cursor.sql(f"SELECT {', '.join(COLUMNS)} FROM spans WHERE {where}", params=parameters)
+            rows = cursor.sql(f"SELECT {', '.join(COLUMNS)} FROM spans WHERE {of_version(where, version)}")
             return rows.to_arrow_table().combine_chunks().to_batches()[0]
 
     def runs(self) -> list[RunRecord]:

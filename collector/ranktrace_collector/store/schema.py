@@ -12,7 +12,7 @@ from itertools import pairwise
 import pyarrow as pa
 
 from ranktrace.internal import TRACE_ID, InputError
-from ranktrace_collector.store.interface import future_ms, time_ms
+from ranktrace_collector.store.interface import REVISIONS, future_ms, time_ms
 
 RANKING = pa.struct(
     {"ids": pa.list_(pa.string()), "scores": pa.list_(pa.float64()), "omitted": pa.int64(), "unfinished": pa.bool_()}
@@ -139,6 +139,9 @@ COMPLETE = """coalesce(
 
 PARENTS = "try(json_extract_string(documents, '$.*.parent'))"
 """The documents that a trace's chunks name, as a list on its pipeline's span."""
+
+REVISION_VALUES = f"try(json_extract_string(labels, {list(REVISIONS)}))"
+"""The value of each of `REVISIONS`, as a list on the pipeline's span."""
 
 _TIME = "make_timestamp(start_ns // 1000)"
 

@@ -11,6 +11,7 @@ import pytest
 
 from ranktrace._errors import InputError
 from ranktrace._lineage import MAX_CANDIDATES, Feedback, HealthReport, Input, Ranking, Wiring
+from ranktrace_collector import queries
 from ranktrace_collector.store import database, local
 from ranktrace_collector.store.interface import (
     Deletion,
@@ -179,6 +180,24 @@ def test_selections(store):
         assert listed(store, **selection) == (len(expected), [each.id for each in reversed(expected)])
     assert listed(store, limit=1) == (4, [labelled.id])
     assert listed(store, limit=0) == (4, [])
+
+
+@pytest.mark.parametrize("page", [2, 1000])
+def test_selection_by_version_or_revision(store, monkeypatch, page):
+    monkeypatch.setattr(local, "_PAGE_SPANS", page)
+    labels = [{"version": "it's 1", "index": "7"}, {"version": "2", "index": "7"}, {"version": "index=7"}, None]
+    labels += [{"metadata": {"version": "2"}}, {"version": "a=b"}]
+    traces = [search(1000 + n, labels=labels[n % 6]) for n in range(18)]
+    put(store, *traces, search(1003, labels=labels[1], root=None))
+    for version, kinds in {"it's 1": [0], "2": [1], "index=7": [0, 1], "version=index=7": [2], "a=b": [5]}.items():
+        expected = [trace for n, trace in enumerate(traces) if n % 6 in kinds]
+        assert stored(store, version=version) == expected
+        assert listed(store, version=version) == (len(expected), [each.id for each in reversed(expected)])
+    assert stored(store, version="2", since_ms=1002, until_ms=1013) == [traces[7]]
+    assert (stored(store, version="7"), listed(store, version="7")) == ([], (0, []))
+    queries.check_version(store, Selection(version="version=2", since_ms=5000))
+    with pytest.raises(InputError, match="a=b, version=index=7, 2, it's 1, index=7"):
+        queries.check_version(store, Selection(version="7"))
 
 
 @pytest.mark.parametrize(("bound", "value"), [("_PAGE_SPANS", 12), ("_PAGE_BYTES", 4000), ("_PAGE_BYTES", 1)])
