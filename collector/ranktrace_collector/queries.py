@@ -7,14 +7,23 @@ import random
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ranktrace.internal import InputError
-from ranktrace_collector.store.interface import REVISIONS, Selection, Store, future_ms, revision_of, version_name
+from ranktrace_collector.sampling import Draw, draw
+from ranktrace_collector.store.interface import (
+    REVISIONS,
+    Selection,
+    Store,
+    future_ms,
+    revision_of,
+    select,
+    version_name,
+)
 from ranktrace_collector.store.schema import PARENTS, REVISION_VALUES, among, feedback_order, newest_first
-from ranktrace_collector.store.selection import roots, span_condition, text
+from ranktrace_collector.store.selection import of_version, root_condition, span_condition, text
 
 SAMPLE = 2_000
 """Searches whose lists are read for one period. Reading those of a million would take minutes."""
@@ -23,15 +32,11 @@ EMPTY_AMONG = 3_000
 _SAMPLE_BYTES = 16 << 20
 _LEAST_SAMPLE = 100
 _NAMED = 20
+_OPERATOR = "split_part(name, '#', 1)"
 _MILLISECONDS = "(end_ns - start_ns) / 1e6"
 PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 
 Show = Literal["newest", "slowest", "failed", "empty"]
-
-
-def select(store: Store, query: str) -> list[tuple[Any, ...]]:
-    batches = store.sql(query)
-    return [row for batch in batches for row in zip(*(column.to_pylist() for column in batch.columns), strict=True)]
 
 
 def versions(store: Store, selection: Selection) -> list[str]:
@@ -40,7 +45,7 @@ def versions(store: Store, selection: Selection) -> list[str]:
         store,
         f"""SELECT unnest({list(REVISIONS)}) AS kind, unnest(revisions) AS value, first_ms FROM (
             SELECT {REVISION_VALUES} AS revisions, min(time_ms) AS first_ms
-            FROM spans WHERE {roots(span_condition(selection), None)} AND labels IS NOT NULL GROUP BY 1)""",
+            FROM spans WHERE {root_condition(span_condition(selection), None)} AND labels IS NOT NULL GROUP BY 1)""",
     )
     rows.sort(key=lambda row: (-REVISIONS.index(row[0]), row[2], row[1] or ""))
     return [*dict.fromkeys(version_name(kind, value) for kind, value, _ in rows if value is not None)][::-1]
@@ -53,6 +58,52 @@ def check_version(store: Store, selection: Selection) -> None:
     known = versions(store, replace(selection, since_ms=None, until_ms=None, ids=None))
     if version_name(*revision_of(selection.version)) not in known:
         raise InputError(unknown_version(selection.version, known))
+
+
+def sample(store: Store, selection: Selection) -> list[Draw]:
+    """The searches to diagnose each selected pipeline by."""
+    return draw(store, span_condition(selection), selection.version, top_up=True)
+
+
+class Failures(NamedTuple):
+    """Among one operator's calls in every selected search."""
+
+    calls: int
+    failed: int = 0
+    hidden: int = 0
+    """The searches in which it raised, and which did not fail."""
+    first_ms: int | None = None
+    traces: Sequence[str] = ()
+    """The newest few, and those that did not fail first."""
+
+
+def failures(store: Store, selection: Selection, examples: int) -> dict[tuple[str, str], dict[str, Failures]]:
+    """By service and pipeline, and then by operator."""
+    condition = span_condition(selection)
+    calls = f"position >= 0 AND {of_version(condition, selection.version)}"
+    counted = select(
+        store,
+        f"""SELECT service, pipeline, {_OPERATOR}, sum(calls)::BIGINT, sum(failed)::BIGINT FROM (
+            SELECT service, pipeline, name, count(*) AS calls, count(error) AS failed
+            FROM spans WHERE {calls} GROUP BY ALL) GROUP BY ALL""",
+    )
+    details = {}
+    if any(failed for *_, failed in counted):
+        rows = select(
+            store,
+            f"""SELECT service, pipeline, operator, count(hidden), min(time_ms),
+                arg_max(trace, time_ms + if(hidden, 1::BIGINT << 48, 0), {examples:d})
+            FROM (
+                SELECT DISTINCT service, pipeline, {_OPERATOR} AS operator, trace, time_ms
+                FROM spans WHERE error IS NOT NULL AND {calls})
+            LEFT JOIN (SELECT trace, true AS hidden FROM spans WHERE position = -1 AND {condition} AND error IS NULL)
+            USING (trace) GROUP BY ALL""",
+        )
+        details = {row[:3]: row[3:] for row in rows}
+    found: dict[tuple[str, str], dict[str, Failures]] = defaultdict(dict)
+    for row in counted:
+        found[row[:2]][row[2]] = Failures(*row[3:], *details.get(row[:3], ()))
+    return found
 
 
 def unknown_version(version: str, known: Sequence[str]) -> str:

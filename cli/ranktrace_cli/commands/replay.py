@@ -84,9 +84,7 @@ def _source(args: WhatIfArgs) -> str | Traffic:
         service=args.service, pipeline=args.pipeline, version=args.version, since=since, until=until, limit=args.limit
     )
     if (args.run is None) == (traffic == Traffic()):
-        raise InputError(
-            "name either a run, or production traces by --service, --pipeline, --version, --since or --limit."
-        )
+        raise InputError("name either a run, or production traces by --service, --pipeline, --version or --since.")
     return traffic if args.run is None else args.run
 
 

@@ -277,3 +277,8 @@ class Store(Protocol):
 
     def prune(self, retention: Retention) -> Removed:
         """Delete the oldest production traces until the limits hold."""
+
+
+def select(store: Store, query: str) -> list[tuple[Any, ...]]:
+    batches = store.sql(query)
+    return [row for batch in batches for row in zip(*(column.to_pylist() for column in batch.columns), strict=True)]

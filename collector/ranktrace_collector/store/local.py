@@ -50,7 +50,7 @@ from ranktrace_collector.store.schema import (
     feedback_order,
     newest_first,
 )
-from ranktrace_collector.store.selection import of_version, roots, span_condition
+from ranktrace_collector.store.selection import of_version, root_condition, span_condition
 from ranktrace_collector.store.spool import Commit, take
 
 _PAGE_SPANS = 18_000
@@ -111,7 +111,7 @@ class LocalStore(ABC):
     @retried
     def summaries(self, selection: Selection, limit: int) -> tuple[int, list[TraceSummary]]:
         where = span_condition(selection, listing=True)
-        where = f"head AND {where}" if selection.version is None else roots(where, selection.version)
+        where = f"head AND {where}" if selection.version is None else root_condition(where, selection.version)
         order = newest_first() if selection.until_ms is None else "time_ms DESC, trace DESC"
         with self._cursor(TRACES, selection) as cursor:
             cursor.begin()
@@ -138,7 +138,7 @@ class LocalStore(ABC):
         with self._cursor(TRACES, selection) as cursor:
             cursor.begin()
             # The first spans in time are no later than any so many. Without this, each page would sort all the rest.
-            some = where if version is None else roots(where, version)
+            some = where if version is None else root_condition(where, version)
             [(latest,)] = cursor.execute(
                 f"SELECT max(time_ms) FROM (SELECT time_ms FROM spans WHERE {some} LIMIT {_PAGE_SPANS})"
             ).fetchall()

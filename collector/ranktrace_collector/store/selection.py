@@ -29,7 +29,7 @@ def span_condition(selection: Selection, *, listing: bool = False) -> str:
     return " AND ".join(conditions)
 
 
-def roots(condition: str, version: str | None) -> str:
+def root_condition(condition: str, version: str | None) -> str:
     """The pipeline's own spans that meet a condition, and have this version if one is given."""
     if version is None:
         return f"position = -1 AND {condition}"
@@ -41,4 +41,4 @@ def of_version(condition: str, version: str | None) -> str:
     """The spans that meet a condition, of the searches that have this version if one is given."""
     if version is None:
         return condition
-    return f"{condition} AND trace IN (SELECT trace FROM spans WHERE {roots(condition, version)})"
+    return f"{condition} AND trace IN (SELECT trace FROM spans WHERE {root_condition(condition, version)})"
