@@ -1,0 +1,73 @@
+"""A change in one sentence: the evidence, the usual cause and what to try."""
+
+from __future__ import annotations
+
+from ranktrace_evaluation import formats
+from ranktrace_evaluation.diagnosis.graph import RESULT
+from ranktrace_evaluation.findings.causes import Cause
+from ranktrace_evaluation.findings.measures import CALLS, DOCUMENTS, LATENCY, Table
+from ranktrace_evaluation.findings.shifts import Shift
+
+OTHER_QUERIES = "queries_changed"
+_INDEX = "the index is stale or partly built, or its model changed, so check its document count and embedding model"
+ADVICE = {
+    "calls_changed": "a flag, a route or a fallback usually does this, so check that it was meant",
+    "errors_changed": "a service that it calls is usually down, slow or over its quota, so read the error in a trace",
+    "empty_changed": "an index, a filter or a threshold usually changed, so see what it was given in a trace",
+    "length_changed": "a limit, a threshold or the size of an index usually changed, so check its settings",
+    "rewrite_changed": "its prompt or model usually changed, so read its output in a trace",
+    "drop_rate_changed": "its condition or the metadata that it reads usually changed, so look at what it drops",
+    "scores_changed": "its model, metric or index usually changed, so check those and any threshold on its scores",
+    "movement_changed": "its model or the text that it is given usually changed, so check both",
+    "overlap_changed": f"usually {_INDEX}",
+    "coverage_changed": f"usually {_INDEX}",
+    "results_changed": "its index, model or settings usually changed, so compare two traces of one query",
+    "lane_share_changed": "a weight or a model usually changed, so check its settings",
+    "latency_changed": "a larger model, a lost cache or a slow service usually does this, so open a slow trace",
+}
+
+
+def check_of(cause: Cause) -> str:
+    return OTHER_QUERIES if cause.other_queries else cause.shifts[0].column.measure.check
+
+
+def sentence(cause: Cause, table: Table, when: str) -> str:
+    """`when` opens it, as in `With version v2`."""
+    first = cause.shifts[0]
+    evidence = _evidence(first, table)
+    if cause.settings:
+        settings = [
+            f"{s.name} went from {formats.shortened(s.before, 40)} to {formats.shortened(s.after, 40)}"
+            for s in cause.settings[:3]
+        ]
+        evidence += f", and its argument {formats.joined(settings)}"
+    if cause.other_queries:
+        return f"{when}, {evidence}, but {cause.doubt}, so other queries may be all there is to it; to tell, run the same queries again and compare."
+    if cause.doubt:
+        return f"{when}, {evidence}, but {cause.doubt}; check whether it lasts."
+    if cause.rivals or first.column.operator != cause.operator:
+        doubt = f", though it could be {formats.joined(cause.rivals)}" if cause.rivals else ""
+        evidence += f", and {cause.operator} is the likeliest to have moved{doubt}"
+    return f"{when}, {evidence}; {'check that this was meant' if cause.settings else ADVICE[check_of(cause)]}."
+
+
+def _evidence(shift: Shift, table: Table) -> str:
+    operator, measure, lane = shift.column
+    name = "the pipeline" if operator == RESULT else operator
+    if measure is DOCUMENTS:
+        what = "another text" if table.kinds[operator] in {"rewrite", "route"} else "other top results"
+        return f"{name} gave {what} for {len(shift.rows):,} of the {formats.queries(shift.pairs)} asked on both sides"
+    subject = f"{name}'s {measure.noun.replace('{lane}', lane)}"
+    before, after = shift.before, shift.after
+    if shift.beyond:
+        direction, limit = shift.beyond
+        values = table.columns[shift.column]
+        if measure is LATENCY or not (set(values[values == values].tolist()) <= {0, 1}):
+            bound = f"{measure.written(limit)} or {'more' if direction == 'above' else 'less'}"
+            return f"{subject} was {bound} in {formats.percent(after)} of searches, against {formats.percent(before)} before"
+        before, after = (before, after) if direction == "above" else (1 - before, 1 - after)
+    if measure is CALLS and max(before, after) <= 1:
+        return f"{name} was called in {formats.percent(after)} of searches, against {formats.percent(before)} before"
+    same = f" for the same {formats.queries(shift.pairs)}" if shift.pairs else ""
+    verb = "rose" if after > before else "fell"
+    return f"{subject} {verb} from {measure.written(before)} to {measure.written(after)}{same}"
