@@ -121,6 +121,22 @@ class DemoArgs(StoreArgs):
     """Start here: trace a two-hop search over a synthetic wiki, find what loses its answers, and fix it."""
 
 
+class DiagnoseArgs(StoreArgs):
+    """Say which operator is not doing its job, or behaves otherwise than before. It needs no labels and no rules.
+
+    Without RUN it checks production searches. Exits with 1 if it finds a fault that is not accepted.
+    """
+
+    run: str | None = argument("[RUN]", _RUN, None)
+    accept: list[str] | None = option("CHECK:OPERATOR", "This finding is by design. The store remembers. Repeatable.")
+    unaccept: list[str] | None = option("CHECK:OPERATOR", "Take that back. Repeatable.")
+    service: str | None = option("NAME", "This service's.", _TRAFFIC)
+    pipeline: str | None = option("NAME", "This pipeline's.", _TRAFFIC)
+    version: str | None = option("VERSION", "This version's, or a revision's, such as index=7.", _TRAFFIC)
+    since: str | None = option("WHEN", "From an age, such as 2h, or an ISO time (UTC by default).", _TRAFFIC)
+    until: str | None = option("WHEN", "Up to an age or a time.", _TRAFFIC)
+
+
 class ServeArgs(RetentionArgs):
     """Explore runs and traces in a browser, receive traces over OTLP, and share the store with other commands.
 

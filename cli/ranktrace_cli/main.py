@@ -22,6 +22,7 @@ _BAD_INPUT, _CRASHED, _INTERRUPTED, _BROKEN_PIPE = 2, 70, 130, 141
 _TASKS = {
     "Start here": {
         "demo:demo": "Find and fix a planted flaw, with no data, model or network.",
+        "diagnose:diagnose": "Say what is broken in your searches, with no labels.",
         "serve:serve": "Explore runs and traces in a browser, and receive traces.",
     },
     "Trace your pipeline": {

@@ -9,10 +9,13 @@ __all__ = [
     "Comparison",
     "Evaluation",
     "Explanation",
+    "Finding",
+    "Findings",
     "InputError",
     "Report",
     "Snapshot",
     "compare",
+    "diagnose",
     "evaluate",
     "explain",
     "list_runs",
@@ -25,6 +28,8 @@ __all__ = [
 _MODULES = {
     "diagnosis.explain": ("Explanation", "explain"),
     "evaluator": ("evaluate",),
+    "findings.diagnose": ("diagnose",),
+    "findings.model": ("Finding", "Findings"),
     "gate.baseline": ("save_baseline",),
     "gate.comparison": ("compare",),
     "gate.results": ("Comparison",),
@@ -37,6 +42,8 @@ _MODULES = {
 if TYPE_CHECKING:
     from ranktrace_evaluation.diagnosis.explain import Explanation, explain
     from ranktrace_evaluation.evaluator import evaluate
+    from ranktrace_evaluation.findings.diagnose import diagnose
+    from ranktrace_evaluation.findings.model import Finding, Findings
     from ranktrace_evaluation.gate.baseline import save_baseline
     from ranktrace_evaluation.gate.comparison import compare
     from ranktrace_evaluation.gate.results import Comparison

@@ -480,7 +480,13 @@ def _publish(
     ]
     # These may quote an error, and an error a query, so they are worked out from the run and never kept.
     result = scores.totals.result(
-        job.writer.run, name, manifest.unjudged, [*scores.warnings, *warnings], manifest.missing, manifest.unlabelled
+        job.writer.run,
+        name,
+        manifest.unjudged,
+        [*scores.warnings, *warnings],
+        manifest.missing,
+        manifest.unlabelled,
+        job.writer.accepted,
     )
     manifest = replace(
         manifest,

@@ -11,6 +11,7 @@ from ranktrace.internal import Call, InputError, Trace
 from ranktrace_collector import REVISIONS as REVISIONS
 from ranktrace_collector import RunQuery, RunRecord, Selection, Store
 from ranktrace_evaluation import formats
+from ranktrace_evaluation.acceptances import Acceptance, acceptances
 from ranktrace_evaluation.formats import listing
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, Judgments, Metric
 
@@ -68,13 +69,15 @@ class Run:
     metrics: tuple[Metric, ...]
     """Those it was evaluated with. Any other can be computed from its queries."""
     queries: Sequence[JudgedQuery]
+    accepted: frozenset[Acceptance] = frozenset()
+    """By the users of its store."""
 
 
 def load_run(store: Store, name_or_id: str) -> Run:
     """A name means the newest run of that name."""
     record = find_run(store, name_or_id)
     queries = tuple(judged_queries(store, store.run_queries(record.id)))
-    return Run(record.id, record.name, record.manifest, run_metrics(record), queries)
+    return Run(record.id, record.name, record.manifest, run_metrics(record), queries, acceptances(store))
 
 
 def find_run(store: Store, name_or_id: str) -> RunRecord:

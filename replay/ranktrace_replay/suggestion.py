@@ -18,12 +18,12 @@ import numpy as np
 from ranktrace import rules
 from ranktrace.internal import Call, InputError, Trace
 from ranktrace_collector import Location
+from ranktrace_evaluation.diagnosis.cuts import DEPTH_NAMES
 from ranktrace_evaluation.metrics import Metric
 from ranktrace_evaluation.statistics import margin_test
 from ranktrace_replay import assumptions, fusion_methods, report, stored
 from ranktrace_replay.change import Change
 from ranktrace_replay.effects import ChangeTotals, search_effect
-from ranktrace_replay.inference.candidates import DEPTH_NAMES
 from ranktrace_replay.live.engine import Code
 from ranktrace_replay.pipeline_profile import OperatorRecord
 from ranktrace_replay.results import Suggestion, Suggestions

@@ -14,6 +14,9 @@ from ranktrace_evaluation.diagnosis.graph import UNTRACED, Graph, Node, by_score
 from ranktrace_evaluation.diagnosis.outcomes import DocumentOutcome
 from ranktrace_evaluation.formats import counted
 
+DEPTH_NAMES = ("k", "top_k", "topk", "limit", "n", "top_n", "size", "depth", "num_results", "n_results")
+"""The usual names of an argument that says how many candidates to return."""
+
 
 @dataclass(frozen=True)
 class Cut:

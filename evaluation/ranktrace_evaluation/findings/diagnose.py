@@ -2,21 +2,101 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
+from datetime import datetime
 
-from ranktrace_collector import Selection, Store
+from ranktrace.internal import InputError
+from ranktrace_collector import Location, Selection, Store, open_store, uncollected
+from ranktrace_evaluation.acceptances import Acceptance, acceptances, set_accepted
 from ranktrace_evaluation.findings.changes import changes
-from ranktrace_evaluation.findings.faults import faults
-from ranktrace_evaluation.findings.model import Findings
+from ranktrace_evaluation.findings.faults import CHECKS, faults
+from ranktrace_evaluation.findings.model import SEVERITIES, Finding, Findings, arranged
 from ranktrace_evaluation.findings.sample import read_samples
+from ranktrace_evaluation.formats import counted, joined, listing
+from ranktrace_evaluation.runs import find_run
+
+_ENOUGH = 20
+"""Searches. Among fewer, most checks cannot tell a habit from chance."""
+
+
+def diagnose(
+    run: str | None = None,
+    *,
+    service: str | None = None,
+    pipeline: str | None = None,
+    version: str | None = None,
+    since: datetime | None = None,
+    until: datetime | None = None,
+    accept: Sequence[str] = (),
+    unaccept: Sequence[str] = (),
+    db: Location = None,
+) -> Findings:
+    """Say what is broken in a run, or else in the production searches that meet every condition. It needs no labels.
+
+    `accept` and `unaccept` name findings as `CHECK:OPERATOR`. The store remembers that.
+    """
+    since_ms, until_ms = (round(moment.timestamp() * 1000) if moment else None for moment in (since, until))
+    traffic = Selection(None, True, service, pipeline, since_ms, until_ms, version=version)
+    if run is not None and traffic != Selection(production=True):
+        raise InputError("name either a run, or production searches by service, pipeline, version or time.")
+    with open_store(db) as store:
+        selection = traffic if run is None else Selection(run=find_run(store, run).id)
+        found = findings_of(store, selection)
+        if not found.n:
+            raise InputError(_nothing_selected(store, run))
+        if accept or unaccept:
+            found = _summed_up(
+                found.n, found.sampled, arranged(found.findings, _decided(store, found, accept, unaccept))
+            )
+    return found
+
+
+def _nothing_selected(store: Store, run: str | None) -> str:
+    if run is not None:
+        return f"the store has no trace of the run {run}, so there is nothing to check."
+    if services := [each.service for each in store.health() if each.stored]:
+        return f"no production search matches. The services: {listing(services)}. `ranktrace traces` lists the newest."
+    runs = listing(each.name for each in store.runs())
+    return "the store has no production search. " + (f"Name a run: {runs}." if runs else "See `rt.configure`.")
+
+
+def _decided(store: Store, found: Findings, accept: Sequence[str], unaccept: Sequence[str]) -> frozenset[Acceptance]:
+    """A finding that is absent may be accepted, so that a build passes both before and after it is mended."""
+    known = {*(each.check for each in found.findings), *(check.name for check in CHECKS)}
+    standing = acceptances(store)
+    for name in accept:
+        if name.partition(":")[0] not in known:
+            names = listing(each.acceptance.name for each in found.findings) or "none"
+            raise InputError(f"{name!r} names no check. Give CHECK:OPERATOR; the findings here are {names}.")
+    for name in unaccept:
+        if not (withdrawn := [each for each in standing if name in (each.name, each.check)]):
+            names = listing(sorted(each.name for each in standing)) or "none"
+            raise InputError(f"{name!r} is not accepted. Those that are: {names}.")
+        for each in withdrawn:
+            set_accepted(store, each, stands=False)
+    for each in {finding.acceptance for finding in found.findings} - standing:
+        if each.name in accept or each.check in accept:
+            set_accepted(store, each, stands=True)
+    return acceptances(store)
 
 
 def findings_of(store: Store, selection: Selection) -> Findings:
-    samples = read_samples(store, selection)
-    found = [
-        replace(finding, service=sample.service, pipeline=sample.pipeline)
-        for sample in samples
-        for finding in (*faults(sample), *changes(sample))
-    ]
-    summary = found[0].summary if found else "No check found anything."
-    return Findings(summary, sum(each.n for each in samples), sum(len(each.searches) for each in samples), tuple(found))
+    with uncollected():
+        samples = read_samples(store, selection)
+        found = [each for sample in samples for each in (*faults(sample), *map(sample.own, changes(sample)))]
+    n, sampled = sum(each.n for each in samples), sum(len(each.searches) for each in samples)
+    return _summed_up(n, sampled, arranged(found, acceptances(store)))
+
+
+def _summed_up(n: int, sampled: int, found: tuple[Finding, ...]) -> Findings:
+    standing = [each for each in found if not each.accepted]
+    searches = counted(n, "search", "searches") + (f", of which {sampled:,} were read" if sampled < n else "")
+    if standing and standing[0].severity != "notice":
+        counts = ((sum(each.severity == severity for each in standing), severity) for severity in SEVERITIES)
+        summary = f"{joined([counted(count, severity) for count, severity in counts if count])} in {searches}."
+    else:
+        further = "further " * any(each.accepted and each.severity != "notice" for each in found)
+        notices = f"; {counted(len(standing), 'notice')} may be worth a look" if standing else ""
+        few = f" Most checks need {_ENOUGH} different queries or more." if n < _ENOUGH else ""
+        summary = f"The checks found no {further}fault or change in {searches}{notices}.{few}"
+    return Findings(summary, n, sampled, found)

@@ -1,9 +1,218 @@
-"""Whether each operator does its job."""
+"""Whether each operator does its job: the list of checks, and the findings that are made of what they see."""
 
 from __future__ import annotations
 
-from ranktrace_evaluation.findings.model import Finding, PipelineSample
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ranktrace_evaluation.diagnosis.graph import UNTRACED
+from ranktrace_evaluation.findings.checks import cuts, errors, lanes, order, rewrites, scores
+from ranktrace_evaluation.findings.model import EXAMPLES, Finding, PipelineSample, SampledSearch, iso_time
+from ranktrace_evaluation.findings.onset import Onset, onset
+from ranktrace_evaluation.findings.operators import Evidence, Operator, SampledNode, operators_of
+from ranktrace_evaluation.formats import counted, percent, shortened
+
+Harm = Literal["order", "recall", "drops"]
+"""It ranks them low, fails to find them, or drops them itself."""
+
+_RANKERS = ("retrieve", "fuse", "rerank")
+_CUTTERS = ("filter", "select", UNTRACED)
+_JOINERS = ("fuse", UNTRACED, "select", "filter", "rerank")
+_LISTS = (*_RANKERS, *_CUTTERS, "expand")
+_ALL = (*_LISTS, "rewrite", "route", "generate")
+
+
+@dataclass(frozen=True)
+class FaultCheck:
+    function: Callable[[Operator], Evidence | None]
+    """Its name is the finding's `check`, and a heading in docs/diagnose.md."""
+    kinds: Collection[str]
+    """Of the operators that it is asked about."""
+    symptom_of: Collection[str] = ()
+    """Checks earlier in the list. It is not reported where one of them found a fault in the same searches."""
+    by_request: bool = False
+    """A caller may ask for this. It is then only a notice if an argument tells its searches from the others."""
+    harm: Harm | None = "order"
+    """How it costs a result its relevant documents, if it does."""
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+
+_BAD_QUERY = ("rewrite_is_not_a_query", "rewrite_is_constant")
+_BAD_SCORES = (*_BAD_QUERY, "scores_are_nan", "scores_all_equal")
+_DISORDER = (*_BAD_SCORES, "not_in_score_order", "worst_first", "fusion_reverses_a_lane")
+
+CHECKS = (
+    FaultCheck(errors.fails, _ALL, harm="recall"),
+    FaultCheck(errors.fails_behind_a_fallback, _ALL, harm="recall"),
+    FaultCheck(rewrites.rewrite_is_not_a_query, ["rewrite"], harm="recall"),
+    FaultCheck(rewrites.rewrite_is_constant, ["rewrite"], harm="recall"),
+    FaultCheck(rewrites.rewrite_has_no_effect, ["rewrite"], _BAD_QUERY, by_request=True, harm="recall"),
+    FaultCheck(lanes.lane_is_empty, ["retrieve"], _BAD_QUERY, by_request=True, harm="recall"),
+    FaultCheck(scores.scores_are_nan, _LISTS, (*_BAD_QUERY, "scores_are_nan")),
+    FaultCheck(scores.scores_all_equal, _RANKERS, _BAD_SCORES, by_request=True),
+    FaultCheck(scores.padding_as_hits, ["retrieve"], _BAD_SCORES),
+    FaultCheck(scores.index_has_duplicates, ["retrieve"]),
+    FaultCheck(scores.same_results_for_other_queries, ["retrieve"], _BAD_SCORES, harm="recall"),
+    FaultCheck(lanes.lanes_share_no_ids, _JOINERS, (*_BAD_SCORES, "same_results_for_other_queries"), harm="recall"),
+    FaultCheck(lanes.lanes_are_identical, _JOINERS, _BAD_SCORES, harm="recall"),
+    FaultCheck(order.not_in_score_order, _RANKERS, (*_BAD_SCORES, "padding_as_hits"), by_request=True),
+    FaultCheck(lanes.fusion_reverses_a_lane, ["fuse", UNTRACED], _DISORDER[:-2]),
+    FaultCheck(order.worst_first, (*_RANKERS, *_CUTTERS), _DISORDER, by_request=True),
+    FaultCheck(order.reranker_keeps_order, ["rerank"], _BAD_SCORES, by_request=True),
+    FaultCheck(order.order_is_unused, ["rerank"], _BAD_SCORES, by_request=True),
+    FaultCheck(order.order_is_lost, ("fuse", "expand", *_CUTTERS), (*_DISORDER, "order_is_unused"), by_request=True),
+    FaultCheck(lanes.fusion_ignores_a_lane, ["fuse", UNTRACED], (*_DISORDER, "lanes_are_identical"), by_request=True),
+    FaultCheck(cuts.threshold_keeps_the_worst, ("retrieve", "rerank", *_CUTTERS), _DISORDER, harm="recall"),
+    FaultCheck(scores.threshold_is_ignored, _LISTS, harm=None),
+    FaultCheck(
+        cuts.cut_drops_the_best, _CUTTERS, (*_DISORDER, "threshold_keeps_the_worst"), by_request=True, harm="drops"
+    ),
+    FaultCheck(cuts.starves_the_results, _LISTS, (*_BAD_SCORES, "threshold_keeps_the_worst"), harm="drops"),
+    FaultCheck(cuts.repeated_documents, _LISTS, ["padding_as_hits"]),
+    FaultCheck(cuts.filter_is_bypassed, ["filter"], harm=None),
+    FaultCheck(cuts.output_is_unused, (*_RANKERS, "filter", "select"), ["order_is_unused"], by_request=True),
+    FaultCheck(lanes.depth_is_ignored, ["retrieve", "rerank", "select"], ["repeated_documents"], harm="recall"),
+    FaultCheck(cuts.reranker_has_no_choice, ["rerank"], ["starves_the_results"], harm=None),
+    FaultCheck(cuts.filter_drops_nothing, ["filter"], ["threshold_keeps_the_worst", "threshold_is_ignored"], harm=None),
+)
+"""Causes come before their symptoms."""
+
+
+@dataclass(frozen=True)
+class SeenFault:
+    finding: Finding
+    harm: Harm | None
+    traces: Mapping[str, bool]
+    """For each search that was read, whether it has the fault."""
+
+    def is_in(self, trace: str) -> bool:
+        return self.traces.get(trace, self.finding.share > 0.95)
 
 
 def faults(sample: PipelineSample) -> list[Finding]:
-    return []
+    """Faults, and notices of what may be a fault or a design."""
+    return [each.finding for each in seen_faults(sample)]
+
+
+def seen_faults(sample: PipelineSample) -> list[SeenFault]:
+    operators = operators_of(sample.searches)
+    found: dict[tuple[str, str], Evidence] = {}
+    for check in CHECKS:
+        for operator in operators:
+            evidence = check.function(operator) if operator.kind in check.kinds else None
+            if evidence is None or _is_a_symptom(evidence, check, found):
+                continue
+            if check.by_request and (asked := _request(evidence.nodes, operator.calls)):
+                evidence = replace(evidence, severity="notice", did=f"{evidence.did.rstrip(',')}, when {asked},")
+            key = check.name, evidence.operator or operator.name
+            # Of an operator that is called several times in a search.
+            found[key] = max(evidence, found.get(key, evidence), key=lambda e: (e.severity == "fault", len(e.nodes)))
+    harms, read = {check.name: check.harm for check in CHECKS}, {each.trace.id: False for each in sample.searches}
+    seen = []
+    for (name, culprit), evidence in found.items():
+        searches = list(dict.fromkeys(each.search for each in evidence.nodes))
+        traces = read | {each.trace.id: True for each in searches}
+        seen.append(SeenFault(sample.own(_finding(name, culprit, evidence, searches, sample)), harms[name], traces))
+    others = *_rare_failures(sample), *_failures_outside_operators(sample)
+    return [*seen, *(SeenFault(sample.own(each), None, {}) for each in others)]
+
+
+def _is_a_symptom(evidence: Evidence, check: FaultCheck, found: dict[tuple[str, str], Evidence]) -> bool:
+    for (name, _), cause in found.items():
+        if name in check.symptom_of and cause.severity == "fault":
+            at = set(cause.nodes)
+            rewritten = {each.search for each in at if each.kind == "rewrite"}
+            explained = (
+                each in at or each.search in rewritten or not at.isdisjoint((*each.upstream, *each.downstream[:1]))
+                for each in evidence.nodes
+            )
+            if sum(explained) >= 0.7 * len(evidence.nodes):
+                return True
+    return False
+
+
+def _request(seen: Sequence[SampledNode], calls: Sequence[SampledNode]) -> str:
+    """A switch, such as `sort='date'`, that had one value in these calls and never in the others."""
+    marked = set(seen)
+    others = [each for each in calls if each not in marked]
+    for name, value in seen[0].settings.items() if len(others) >= 5 else ():
+        # Those with too few candidates to show anything are among the others.
+        elsewhere = sum(each.settings.get(name) == value for each in others)
+        if elsewhere <= min(len(seen), len(others)) / 4 and all(each.settings.get(name) == value for each in seen):
+            return f"{name}={shortened(repr(value), 40)}"
+    return ""
+
+
+def _finding(
+    check: str, name: str | None, evidence: Evidence, seen: Sequence[SampledSearch], sample: PipelineSample
+) -> Finding:
+    share = min(1.0, math.fsum(each.weight for each in seen) / sample.n)
+    whole = len(sample.searches) >= sample.n
+    where = _of(len(seen), sample.n) if whole else f"{percent(round(share, 9))} of searches, by a sample"
+    began = onset(sample.searches, set(seen))
+    return Finding(
+        check,
+        evidence.severity,
+        name,
+        _sentence(name, evidence, where, began),
+        searches=len(seen),
+        share=share,
+        traces=tuple(each.trace.id for each in sorted(seen, key=lambda each: each.trace.id)[: -EXAMPLES - 1 : -1]),
+        since=None if began.since_ms is None else iso_time(began.since_ms),
+        version=began.version,
+        revision=began.revision,
+        interval=None if whole else _interval(share, sample.searches),
+    )
+
+
+def _of(seen: int, n: int) -> str:
+    searches = counted(n, "search", "searches")
+    return f"{seen:,} of {searches}" if seen < n else f"all {searches}" if n > 1 else "the one search"
+
+
+def _sentence(name: str | None, evidence: Evidence, where: str, began: Onset) -> str:
+    example = f" ({shortened(evidence.example, 160)})" if evidence.example else ""
+    subject = "The pipeline's own code" if name is None else f"The {name}" if name.startswith(f"{UNTRACED} ") else name
+    return f"{subject} {evidence.did} in {where}{began.words}{example}: {evidence.advice}."
+
+
+def _interval(share: float, searches: Sequence[SampledSearch]) -> tuple[float, float]:
+    """Wilson's, for as many searches of equal weight as would tell as much."""
+    n = math.fsum(each.weight for each in searches) ** 2 / math.fsum(each.weight**2 for each in searches)
+    spread = 1.96**2 / n
+    half = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
+    return max(0.0, (share + spread / 2 - half) / (1 + spread)), min(1.0, (share + spread / 2 + half) / (1 + spread))
+
+
+def _rare_failures(sample: PipelineSample) -> Iterator[Finding]:
+    """A sample misses errors that are rare, and the store has counted them all."""
+    sampled = {call.operator for search in sample.searches for call in search.trace.calls if call.error is not None}
+    for name, counts in sample.counts.items():
+        if counts.failed and name not in sampled:
+            seen = counts.hidden or min(counts.failed, sample.n)
+            check = errors.fails_behind_a_fallback if counts.hidden else errors.fails
+            did = "failed, and the search went on without it," if counts.hidden else "failed"
+            summary = f"{name} {did} in {_of(seen, sample.n)}: open one of them for the error."
+            yield Finding(check.__name__, "notice", name, summary, seen, seen / sample.n, counts.failures[:EXAMPLES])
+
+
+def _failures_outside_operators(sample: PipelineSample) -> Iterator[Finding]:
+    seen = [
+        each
+        for each in sample.searches
+        if each.trace.root and each.trace.root.error is not None
+        if not each.trace.calls or each.trace.calls[-1].error is None
+        if all(call.error != each.trace.root.error for call in each.trace.calls)
+    ]
+    if seen:
+        [(error, _)] = Counter(each.trace.root.error for each in seen if each.trace.root).most_common(1)
+        regular = len(seen) >= min(len(sample.searches), max(3, 0.03 * len(sample.searches)))
+        advice = "no operator raised it, so look at the code between them"
+        evidence = Evidence("fault" if regular else "notice", (), "failed", advice, " ".join((error or "").split()))
+        yield _finding(errors.fails.__name__, None, evidence, seen, sample)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Literal
+from typing import Literal, get_args
 
 from ranktrace.internal import Trace
 from ranktrace_collector import time_ms
+from ranktrace_evaluation.acceptances import Acceptance
 from ranktrace_evaluation.diagnosis.graph import Graph, build_graph
 from ranktrace_evaluation.runs import REVISIONS
 
 Severity = Literal["fault", "change", "notice"]
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 EXAMPLES = 3
 """Traces that a finding links to."""
 
@@ -42,6 +44,10 @@ class Finding:
     service: str = ""
     pipeline: str = ""
     accepted: bool = False
+
+    @property
+    def acceptance(self) -> Acceptance:
+        return Acceptance(self.pipeline, self.check, self.operator)
 
 
 @dataclass(frozen=True)
@@ -103,6 +109,17 @@ class PipelineSample:
     """Oldest first. Their weights add up to `n`. The newest, and those of a rare revision, may weigh less."""
     counts: Mapping[str, CallCounts] = field(default_factory=dict)
     """By operator, where `searches` are not all of them."""
+
+    def own(self, finding: Finding) -> Finding:
+        return replace(finding, service=self.service, pipeline=self.pipeline)
+
+
+def arranged(found: Iterable[Finding], accepted: Collection[Acceptance]) -> tuple[Finding, ...]:
+    """The most serious first, and the accepted last."""
+    marked = (replace(each, accepted=each.acceptance in accepted) for each in found)
+    return tuple(
+        sorted(marked, key=lambda each: (each.accepted, SEVERITIES.index(each.severity), -round(each.share, 1)))
+    )
 
 
 def iso_time(ms: int) -> str:

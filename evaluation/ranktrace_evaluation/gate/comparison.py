@@ -11,6 +11,10 @@ from pathlib import Path
 
 from ranktrace.internal import InputError
 from ranktrace_collector import Location, Store, open_store
+from ranktrace_evaluation.findings.changes import changes_between
+from ranktrace_evaluation.findings.faults import faults
+from ranktrace_evaluation.findings.model import Finding, arranged
+from ranktrace_evaluation.findings.runs import RunSample
 from ranktrace_evaluation.formats import counted
 from ranktrace_evaluation.gate import comparability, regressions
 from ranktrace_evaluation.gate.baseline import SUFFIX, is_baseline, read_baseline
@@ -118,7 +122,16 @@ def compare_runs(baseline: Run, candidate: Run, policy: Policy) -> Comparison:
         operators=operators,
         changes=tuple(comparability.changes(old.manifest, new.manifest)),
         warnings=(*warnings, *regressions.candidate_warnings(scored, metric, k), *policy_warnings(policy, checks)),
+        findings=_findings(baseline, candidate),
     )
+
+
+def _findings(baseline: Run, candidate: Run) -> tuple[Finding, ...]:
+    before, after = (RunSample(run.queries).pipelines() for run in (baseline, candidate))
+    found = [each for sample in after for each in faults(sample)]
+    if before and after:
+        found += map(after[0].own, changes_between(before[0], after[0]))
+    return arranged(found, candidate.accepted)
 
 
 def _undecided(result: CheckResult) -> CheckResult:

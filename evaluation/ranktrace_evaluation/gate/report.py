@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 from ranktrace.internal import InputError
 from ranktrace_evaluation import formats
+from ranktrace_evaluation.findings.text import listed
 from ranktrace_evaluation.formats import counted, exact_percent, shortened
 from ranktrace_evaluation.gate.comparability import OPERATOR
 from ranktrace_evaluation.gate.policy import COST
@@ -48,6 +49,7 @@ def sections(result: Comparison) -> Iterator[Section]:
     """What follows the headline."""
     yield Section("Also in the way", items=result.reasons[1:])
     yield _checks(result)
+    yield Section("Findings, which need no judgments", items=listed(result.findings))
     if result.n:
         yield _changes(result)
         if result.lost or result.gained:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ranktrace_evaluation import formats
+from ranktrace_evaluation.findings.model import Finding
 from ranktrace_evaluation.gate.policy import COST
 
 Verdict = Literal["PASS", "FAIL", "HOLD", "BLOCK"]
@@ -148,6 +149,8 @@ class Comparison:
     operators: tuple[OperatorResult, ...]
     changes: tuple[PipelineChange, ...]
     warnings: tuple[str, ...]
+    findings: tuple[Finding, ...] = ()
+    """The candidate's faults, and how its operators behave otherwise than the baseline's. They decide no verdict."""
 
 
 def figure(metric: str, value: float | None, *, signed: bool = False) -> str:

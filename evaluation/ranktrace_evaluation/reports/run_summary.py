@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from ranktrace.internal import TEXT_KINDS
 from ranktrace_collector import RunQuery, RunRecord, Store
+from ranktrace_evaluation.acceptances import Acceptance, acceptances
 from ranktrace_evaluation.diagnosis.documents import DocumentHistory, history, paged, run_searches, run_traces_with
 from ranktrace_evaluation.diagnosis.graph import RESULT, Edge
 from ranktrace_evaluation.diagnosis.outcomes import headline, miss, ranked, spared
@@ -103,7 +104,8 @@ class RunSummary:
             f"{self.delivered:,} of {counted(evaluation.relevant, 'relevant document')} reached the top {evaluation.k}"
         )
         loser = max(evaluation.operators, key=lambda operator: operator.lost, default=None)
-        if loser and loser.lost and all(loser.lost >= each.count for each in evaluation.misses):
+        excused = any(each.faulty for each in evaluation.misses)
+        if loser and loser.lost and not excused and all(loser.lost >= each.count for each in evaluation.misses):
             return f"{opening}; the largest loss is at {loser.name}, which dropped {loser.lost:,}."
         if evaluation.misses:
             most = evaluation.misses[0]
@@ -113,13 +115,13 @@ class RunSummary:
 
 def run_summary(store: Store, record: RunRecord) -> RunSummary:
     """Holds only a few hundred traces at a time."""
-    return summary_of(record, judged_queries(store, store.run_queries(record.id)))
+    return summary_of(record, judged_queries(store, store.run_queries(record.id)), acceptances(store))
 
 
-def summary_of(record: RunRecord, judged: Iterable[JudgedQuery]) -> RunSummary:
+def summary_of(record: RunRecord, judged: Iterable[JudgedQuery], accepted: Collection[Acceptance] = ()) -> RunSummary:
     totals, metrics = _Accumulator(), run_metrics(record)
     rows = (ScoredQuery(query, metrics) for query in judged)
-    evaluation = summarize_rows(record, metrics, map(totals.add, rows))
+    evaluation = summarize_rows(record, metrics, map(totals.add, rows), accepted)
     metric = next(iter(evaluation.metrics))
     groups = sliced(zip(totals.rows, totals.metadata, strict=True))
     return RunSummary(

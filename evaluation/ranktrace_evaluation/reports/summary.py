@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ranktrace_collector import Location, RunRecord, open_store
 from ranktrace_collector.queries import percentiles
+from ranktrace_evaluation.acceptances import Acceptance
 from ranktrace_evaluation.diagnosis.outcomes import STALE, miss
+from ranktrace_evaluation.findings.faults import SeenFault, seen_faults
+from ranktrace_evaluation.findings.misses import Suspects, blame, suspects
+from ranktrace_evaluation.findings.model import Finding, arranged
+from ranktrace_evaluation.findings.runs import RunSample
+from ranktrace_evaluation.findings.text import fault_warnings
 from ranktrace_evaluation.metrics import Metric, cutoff, parse_metrics
 from ranktrace_evaluation.reports.rows import OperatorSummary, OperatorTotals, ScoredQuery
 from ranktrace_evaluation.reports.warnings import RunWarnings
@@ -41,6 +47,8 @@ class Miss:
     example: str
     """The id of a query where it happened."""
     diagnosis: str = "unknown"
+    faulty: str | None = None
+    """The operator whose fault they are put down to, if one is."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,8 @@ class Evaluation:
     """How many Ray workers answered, if it has just been made on Ray."""
     unlabelled: int = 0
     """Queries that were run with no judgments. While there are any, quality is not known."""
+    findings: tuple[Finding, ...] = ()
+    """What `diagnose` finds wrong with the operators. The faults are among the warnings too."""
 
     @property
     def below_k(self) -> int:
@@ -100,10 +110,12 @@ def scorable(run: Run, metrics: Iterable[str | Metric] | None) -> tuple[Metric, 
 
 def summarize(run: Run, metrics: Iterable[str | Metric] | None = None) -> Evaluation:
     asked = parse_metrics(metrics or run.metrics)
-    return summarize_rows(run, asked, (ScoredQuery(query, asked) for query in run.queries))
+    return summarize_rows(run, asked, (ScoredQuery(query, asked) for query in run.queries), run.accepted)
 
 
-def summarize_rows(run: Run | RunRecord, metrics: Sequence[Metric], rows: Iterable[ScoredQuery]) -> Evaluation:
+def summarize_rows(
+    run: Run | RunRecord, metrics: Sequence[Metric], rows: Iterable[ScoredQuery], accepted: Collection[Acceptance]
+) -> Evaluation:
     totals, found = RunTotals(metrics), RunWarnings()
     for row in rows:
         totals.add(row)
@@ -111,7 +123,7 @@ def summarize_rows(run: Run | RunRecord, metrics: Sequence[Metric], rows: Iterab
     manifest, labels = run.manifest, run.manifest.get("model_labels") or {}
     warnings = dict.fromkeys([*model_warnings(manifest), *found, *manifest.get("warnings", ())])
     unjudged, missing = manifest.get("unjudged", 0), manifest.get("missing", ())
-    result = totals.result(run.id, run.name, unjudged, warnings, missing, manifest.get("unlabelled", 0))
+    result = totals.result(run.id, run.name, unjudged, warnings, missing, manifest.get("unlabelled", 0), accepted)
     return replace(result, model_labelled_by=labels.get("model"))
 
 
@@ -133,18 +145,26 @@ class RunTotals:
         self._timings: dict[str, list[float]] = defaultdict(list)
         self._costs: list[float] = []
         self._relevant = self._retried = 0
-        self._misses: Counter[tuple[str, str, str]] = Counter()
-        self._examples: dict[tuple[str, str, str], str] = {}
+        self._misses: list[tuple[Miss, Suspects]] = []
+        self._sample = RunSample()
         self._stale: list[Stale] = []
 
     def add(self, row: ScoredQuery) -> None:
         self.add_result(row)
         self._operators.add(row)
+        self._sample.add(query := row.query)
         for outcome in row.followed.outcomes:
             if outcome.diagnosis:
-                why = miss(outcome, row.followed), outcome.cause, outcome.diagnosis
-                self._misses[why] += 1
-                self._examples.setdefault(why, row.query.id)
+                one = Miss(miss(outcome, row.followed), outcome.cause, 1, query.id, outcome.diagnosis)
+                self._misses.append((one, suspects(query.trace.id if query.trace else "", outcome, row.followed)))
+
+    def _counted_misses(self, faults: Sequence[SeenFault]) -> Iterator[Miss]:
+        alike: dict[tuple[str, str, str], list[Miss]] = defaultdict(list)
+        for one, among in self._misses:
+            if found := blame(among, faults, self._k):
+                one = replace(one, reason=found[1], faulty=found[0].finding.operator)
+            alike[one.reason, one.cause, one.diagnosis].append(one)
+        return (replace(each[0], count=len(each)) for each in sorted(alike.values(), key=len, reverse=True))
 
     def add_result(self, row: ScoredQuery) -> None:
         """All but the operators and the misses, which need the query's graph and so take most of the time."""
@@ -184,7 +204,10 @@ class RunTotals:
         warnings: Iterable[str],
         missing: Iterable[str] = (),
         unlabelled: int = 0,
+        accepted: Collection[Acceptance] = (),
     ) -> Evaluation:
+        faults = [fault for sample in self._sample.pipelines() for fault in seen_faults(sample)]
+        findings = arranged([each.finding for each in faults], accepted)
         return Evaluation(
             run=run,
             name=name,
@@ -197,16 +220,14 @@ class RunTotals:
             latency_ms=self.latency_ms,
             k=self._k,
             relevant=self._relevant,
-            misses=tuple(
-                Miss(reason, cause, count, self._examples[reason, cause, diagnosis], diagnosis)
-                for (reason, cause, diagnosis), count in self._misses.most_common()
-            ),
+            misses=tuple(self._counted_misses([each for each in faults if each.finding.acceptance not in accepted])),
             failures=tuple(self.failures),
-            warnings=tuple(warnings),
+            warnings=(*warnings, *fault_warnings(findings)),
             missing=tuple(missing),
             stale=tuple(self._stale),
             retried=self._retried,
             timing_ms={part: percentiles(values) for part, values in self._timings.items()},
             cost_per_1000=self.cost_per_1000,
             unlabelled=unlabelled,
+            findings=findings,
         )

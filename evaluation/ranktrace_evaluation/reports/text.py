@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from ranktrace_evaluation import formats
+from ranktrace_evaluation.findings.text import brief
 from ranktrace_evaluation.formats import amount, counted, listing, milliseconds, number, span
 from ranktrace_evaluation.metrics import parse_metrics
 from ranktrace_evaluation.reports.summary import Evaluation
@@ -40,6 +41,7 @@ def unknown_quality(result: Evaluation) -> str:
 def figures(result: Evaluation, *, every_metric: bool = False) -> Iterator[Section]:
     """The headline, and then the run's numbers."""
     yield Section(sentences=[_headline(result)])
+    yield brief(result.findings, f"`ranktrace diagnose {result.run}`")
     metrics = {} if result.unlabelled else result.metrics
     rows = [(name, formats.metric(mean), span(*result.intervals[name])) for name, mean in metrics.items()]
     yield Section(table=Table(("metric", "mean", "95% interval"), rows, right=[1]))

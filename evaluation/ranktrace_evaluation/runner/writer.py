@@ -11,6 +11,7 @@ from typing import Any
 
 from ranktrace.internal import InputError, Trace, encode_request
 from ranktrace_collector import Location, RunQuery, RunRecord, located, open_store
+from ranktrace_evaluation.acceptances import Acceptance, acceptances
 from ranktrace_evaluation.runs import JudgedQuery, to_row
 
 _BATCH_TRACES = 1_000
@@ -27,6 +28,7 @@ class RunWriter:
         # Resolved now, since the callable may change the working folder.
         self.place = located(db)
         self.run = secrets.token_hex(6)
+        self.accepted: frozenset[Acceptance] = frozenset()
         self._rows: list[RunQuery] = []
         self._traces: list[Trace] = []
         self._bytes = 0
@@ -36,8 +38,9 @@ class RunWriter:
 
     def __enter__(self) -> RunWriter:
         # A store that cannot be opened should be found out before the queries are run, not after.
-        with open_store(self.place, create=True):
-            return self
+        with open_store(self.place, create=True) as store:
+            self.accepted = acceptances(store)
+        return self
 
     def __exit__(self, *exception: object) -> None:
         if self._thread:

@@ -36,6 +36,7 @@ from ranktrace.rules import (
     Weighted,
     arg,
 )
+from ranktrace_evaluation.diagnosis.cuts import DEPTH_NAMES
 from ranktrace_replay.inference.explanation import Example, Explanation
 from ranktrace_replay.inferred_rules import (
     Blend,
@@ -58,7 +59,6 @@ from ranktrace_replay.inferred_rules import (
 
 GLUE = "glue"
 """The kind of an untraced step."""
-DEPTH_NAMES = ("k", "top_k", "topk", "limit", "n", "top_n", "size", "depth", "num_results", "n_results")
 _CONSTANTS = (60, 0, 1, 2, 5, 10, 20, 30, 40, 50, 100)
 _TIES = ("first_seen", "id", "id_descending", "numeric_id", "any")
 _UNKNOWN = description.UNKNOWN_NUMBER

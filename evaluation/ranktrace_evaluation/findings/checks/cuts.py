@@ -1,0 +1,270 @@
+"""Whether filters and cuts drop what they should, and leave a result worth having."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from statistics import median, pstdev
+
+from ranktrace.internal import TEXT_KINDS
+from ranktrace_evaluation.diagnosis.graph import UNTRACED, known_scores
+from ranktrace_evaluation.findings.operators import (
+    Evidence,
+    Operator,
+    SampledNode,
+    commonest,
+    direction_of,
+    distinct,
+    fault_if,
+)
+from ranktrace_evaluation.formats import counted, score
+
+_PAGING = re.compile(r"page|offset|skip|start|from|cursor|after")
+
+
+def _keeps_the_end(call: SampledNode) -> bool:
+    return len(call.lanes) == 1 and 0 < len(call.ids) < len(call.given) and call.ids == call.given[-len(call.ids) :]
+
+
+def _input_scores(call: SampledNode) -> list[float]:
+    return known_scores(call.lanes[0][1]) if len(call.lanes) == 1 else []
+
+
+def threshold_keeps_the_worst(operator: Operator) -> Evidence | None:
+    if operator.kind == "retrieve":
+        return _inside_a_lane(operator)
+    # Only where it kept some and dropped some does the record show which side it takes.
+    among = [each for each in operator.calls if len(each.lanes) == 1 and 0 < len(each.ids) < len(each.given)]
+    seen = [
+        each for each in among if _keeps_the_end(each) and direction_of(_input_scores(each)) in ("falling", "rising")
+    ]
+    chance = sum(1 / math.comb(len(each.given), len(each.ids)) for each in {c.query: c for c in among}.values())
+    if not operator.often(seen, among, 0.05, 3) or distinct(seen) < 3 + 3 * chance:
+        return None
+    # A cut by position drops or keeps the same number every time, and one that removes the query's own document, one.
+    dropped, kept = {len(each.given) - len(each.ids) for each in seen}, {len(each.ids) for each in seen}
+    if len(kept) == 1 or len(dropped) == 1 or max(dropped) <= 2:
+        return None
+    # One value must part the dropped from the kept in every search; else it drops what the user has seen, or the like.
+    edges = [(_input_scores(each)[-len(each.ids) - 1], _input_scores(each)[-len(each.ids)]) for each in seen]
+    value = median(sum(edge) / 2 for edge in edges)
+    if (
+        sum(min(edge) - abs(edge[0] - edge[1]) <= value <= max(edge) + abs(edge[0] - edge[1]) for edge in edges)
+        < len(edges) / 2
+    ):
+        return None
+    side = "above" if edges[0][0] < edges[0][1] else "below"
+    did = f"dropped the best candidates and kept the worst, those that score {side} about {score(value)},"
+    return Evidence(
+        "fault", seen, did, "it takes a distance for a similarity, or the reverse; turn the comparison round"
+    )
+
+
+def _inside_a_lane(operator: Operator) -> Evidence | None:
+    """A threshold makes short lists end at one score. On the wrong side, it makes them begin at one."""
+    full = max((len(each.ids) for each in operator.calls), default=0)
+    short = [each for each in operator.calls if each.searches and 3 <= len(each.scores) < full]
+    short = [each for each in short if each.direction in ("falling", "rising") and math.isfinite(sum(each.scores))]
+    if not operator.often(short, operator.calls, 0.08, 8):
+        return None
+    firsts, lasts = [each.scores[0] for each in short], [each.scores[-1] for each in short]
+    # Scores that are scaled to the best, or made from ranks, all begin at the very same value.
+    if commonest(firsts)[1] > len(firsts) / 3 or 2 * pstdev(firsts) >= pstdev(lasts):
+        return None
+    did = f"began its short lists at a score of about {score(median(firsts))}, as if the best had been dropped,"
+    return Evidence(
+        "fault", short, did, "its threshold takes a distance for a similarity, or the reverse; turn it round"
+    )
+
+
+def cut_drops_the_best(operator: Operator) -> Evidence | None:
+    among = [each for each in operator.calls if len(each.lanes) == 1 and 0 < len(each.ids) < len(each.given)]
+    starts = {each: each.given.index(each.ids[0]) for each in among if each.ids[0] in each.given}
+    sliced = [each for each, at in starts.items() if at and each.given[at : at + len(each.ids)] == each.ids]
+    sliced = [
+        each for each in sliced if len(each.ids) >= 3 and each.delivers and each.given[0] not in (each.final or ())
+    ]
+    start, _ = commonest(starts[each] for each in sliced)
+    seen = [each for each in sliced if starts[each] == start]
+    seen = max(seen, [each for each in sliced if _keeps_the_end(each)], key=len)
+    # Any other filter drops the first candidate now and then, but not only the first.
+    others = len(among) - len(sliced) - sum(each.keeps_order for each in among)
+    if not operator.often(seen, among, 0.07, 5) or others > len(seen) / 4:
+        return None
+    if any(_PAGING.search(name) and value for each in seen for name, value in each.settings.items()):
+        return None
+    if all(starts[each] % len(each.ids) == 0 for each in sliced) and len({starts[each] for each in sliced}) > 1:
+        return None  # Pages.
+    # Searching for documents like one at hand finds that one first, and a filter then removes it.
+    itself = start == 1 and (operator.kind == "filter" or all(map(_matches_exactly, seen)))
+    page = len(seen) < len(among) and not _keeps_the_end(seen[0]) and start % len(seen[0].ids) == 0
+    did = f"skipped the best {counted(starts[seen[0]], 'candidate')} and kept those after"
+    advice = "unless that is a later page or the query's own document, the slice is off; take it from the start"
+    return Evidence(fault_if(not itself and not page), seen, did, advice)
+
+
+def _matches_exactly(call: SampledNode) -> bool:
+    return any(math.isclose(first, ideal, abs_tol=0.02) for first in _input_scores(call)[:1] for ideal in (0, 1))
+
+
+def _wanted(operator: Operator) -> int:
+    """How long a result is meant to be: what the last cut is asked for, or else what the fuller ones have."""
+    lengths = sorted(len(final) for each in operator.calls if (final := each.final) is not None)
+    asked = [depth for each in operator.calls[:5] for later in each.downstream[-1:] for depth in later.depths]
+    return max(lengths[len(lengths) * 9 // 10] if lengths else 0, min(asked, default=0))
+
+
+def _is_a_threshold(calls: Sequence[SampledNode]) -> bool:
+    """Whether one score parts all that it kept from all that it dropped, and it keeps the better side."""
+    kept, dropped = [], []
+    for each in calls:
+        scores = _input_scores(each)
+        if not scores or not each.keeps_order:
+            return False
+        sign = -1 if direction_of(scores) == "rising" else 1
+        kept += [sign * value for value in scores[: len(each.ids)][-1:]]
+        # A limit may have ended the list before the threshold did.
+        dropped += [sign * scores[0]] if not each.ids else []
+    return not kept or not dropped or min(kept) >= max(dropped)
+
+
+def starves_the_results(operator: Operator) -> Evidence | None:
+    wanted = _wanted(operator)
+    few = wanted // 4
+    among = [each for each in operator.calls if len(set(each.given)) > max(few, 1) and each.final is not None]
+    among = [each for each in among if each.delivers and not each.node.only_scores]
+    lengths = {len(each.ids) for each in among}
+    # A cut to a fixed few, as of a lane that may add two results, starves nothing.
+    if not among or (len(lengths) == 1 and 0 not in lengths and all(each.keeps_order for each in among)):
+        return None
+    starved = [each for each in among if len(each.ids) <= few and len(each.ids) not in each.depths]
+    felt = [each for each in starved if len(each.final or ()) <= few]
+    emptied = [each for each in felt if not each.final]
+    total = len(operator.searches) if operator.kind == UNTRACED else len(among)
+    if not operator.often(starved, among, 0.04, 3):
+        return None
+    threshold = _is_a_threshold(among)
+    # A strict filter leaves some results empty and more of them short. A broken one leaves them empty or full.
+    between = sum(few < len(each.ids) < min(wanted, len(set(each.given)) / 2) for each in among)
+    sudden = operator.often(starved, among, 0.06, 5) and len(starved) >= 3 * between and len(starved) < 0.9 * total
+    sudden &= not threshold and (not few or len(emptied) >= 0.3 * len(felt) or between <= len(starved) / 10)
+    nothing = [each for each in starved if not each.ids]
+    certain = len(nothing) >= (0.9 if not felt else 0.67 if threshold else 0.3) * total or sudden
+    certain |= len(felt) >= 0.8 * total and not threshold and not all(each.keeps_order for each in felt)
+    seen = felt if len(felt) >= len(starved) / 2 else starved
+    if not (certain or len(felt) >= 0.05 * total) or distinct(seen) < 3:
+        return None
+    given = median(len(set(each.given)) for each in seen)
+    empty = sum(not each.ids for each in seen)
+    left = (
+        "nothing"
+        if empty == len(seen)
+        else f"at most {max(len(each.ids) for each in seen)}" + ", and often nothing," * (4 * empty > len(seen))
+    )
+    result = ", so that the result was empty," if empty == len(emptied) == len(seen) else ""
+    if threshold and any(_input_scores(each) for each in seen):
+        best = median(scores[0] for each in seen if (scores := _input_scores(each)))
+        advice = f"if it is a threshold, check that against the scores that it gets, the best being about {score(best)}"
+        advice += "; if it filters by a field, check the field's name and type"
+    else:
+        advice = "a filter after a top-k cut has too little to choose from; filter inside the search, or search deeper"
+    advice = (
+        advice if operator.kind in ("filter", UNTRACED) or threshold else "check the key that it groups or looks up by"
+    )
+    return Evidence(
+        fault_if(certain and distinct(seen) >= 4), seen, f"left {left} of about {given:,.0f} candidates{result}", advice
+    )
+
+
+def _repeats(ids: Sequence[str]) -> set[str]:
+    return {id for id, times in Counter(ids).items() if times > 1} if len(set(ids)) < len(ids) else set()
+
+
+def repeated_documents(operator: Operator) -> Evidence | None:
+    seen = []
+    for each in operator.nodes:
+        twice = _repeats(each.final or ()) if each.delivers else set()
+        here = twice and twice & _repeats(each.ids)
+        if here and not any(here & _repeats(lane.ids) for source, lane in each.lanes if source):
+            seen.append((each, min(here)))
+    if not seen:
+        return None
+    calls = [each for each, _ in seen]
+    # Chunks that go by their document's id are different hits, and their scores show it.
+    chunks = all(each.searches and each.scores for each in calls) and not any(_same_score(*pair) for pair in seen)
+    advice = "each copy takes a place in the result; remove repeats by id before the last cut"
+    advice = f"if they are chunks, record each chunk's own id; otherwise {advice}" if chunks else advice
+    certain = not chunks and (len(calls) == len(operator.searches) or operator.often(calls, operator.calls, 0.02, 2))
+    return Evidence(fault_if(certain), calls, "put a document into the result more than once", advice, seen[0][1])
+
+
+def _same_score(call: SampledNode, id: str) -> bool:
+    return len({value for each, value in zip(call.ids, call.scores, strict=True) if each == id}) == 1
+
+
+def filter_is_bypassed(operator: Operator) -> Evidence | None:
+    among = [each for each in operator.calls if each.final and each.lanes and len(set(each.ids)) < len(set(each.given))]
+    leaks = [(each, back) for each in among if (back := set(each.final or ()).intersection(each.given) - set(each.ids))]
+    seen = [each for each, _ in leaks if each.delivers]
+    required = any(each.node.call and "required" in each.node.call.wiring.flags for each in seen)
+    # A threshold or a cut in one lane says nothing against a document that another lane found.
+    if not seen or not (
+        required or (operator.often(seen, among, 0.05) and not all(each.keeps_order for each in among))
+    ):
+        return None
+    # Nor does one that goes by more than the document, as it then keeps in some searches what it drops in others.
+    beside = sum(
+        any(not source.searches or source not in each.upstream for source in _others(each, operator)) for each in seen
+    )
+    advice = "they come back through a lane or a top-up that it does not see; apply it after the lanes are joined"
+    did = "dropped documents that were delivered all the same"
+    return Evidence(fault_if(required or 2 * beside > len(seen)), seen, did, advice, min(leaks[0][1]))
+
+
+def _others(call: SampledNode, operator: Operator) -> list[SampledNode]:
+    """The lanes that reach the result through no filter."""
+    return [
+        lane
+        for lane in operator.peers[call.search]
+        if lane.searches and lane.delivers and not any(later.kind == "filter" for later in lane.downstream)
+    ]
+
+
+def output_is_unused(operator: Operator) -> Evidence | None:
+    among = [each for each in operator.calls if each.ids and each.final and each.search.graph.whole]
+    seen = [each for each in among if _is_discarded(each, operator)]
+    if not operator.often(seen, among, 0.07, 5):
+        return None
+    # Code may judge a lane's hits too weak, or search in order to learn something else.
+    certain = operator.kind != "retrieve" or operator.always(seen, among)
+    advice = "unless it runs in shadow on purpose, the code after it goes on with an older list; pass its list on"
+    return Evidence(fault_if(certain), seen, "returned a list that was thrown away", advice)
+
+
+def _is_discarded(call: SampledNode, operator: Operator) -> bool:
+    graph = call.search.graph
+    if call.delivers or graph.imported or call.keeps_order or not call.consumers:
+        return False
+    if not all(later.kind == UNTRACED and later.known and not later.ids for later in call.consumers):
+        return False
+    readers = (peer for peer in operator.peers[call.search] if peer.kind in TEXT_KINDS or peer.kind == "expand")
+    return not any(call.node.name in graph.depends_on(reader.node) for reader in readers)
+
+
+def reranker_has_no_choice(operator: Operator) -> Evidence | None:
+    among = [each for each in operator.calls if each.final and each.delivers and len(each.given) >= 3]
+    seen = [each for each in among if set(each.given) == set(each.final or ())]
+    if not operator.always(seen, among, 10):
+        return None
+    did = f"was given only the {median(len(each.given) for each in seen):,.0f} candidates that were delivered"
+    return Evidence("notice", seen, did, "it can reorder them but bring none in; give it more, and cut after it")
+
+
+def filter_drops_nothing(operator: Operator) -> Evidence | None:
+    among = [each for each in operator.calls if each.given]
+    if distinct(among) < 50 or any(len(each.ids) < len(each.given) for each in among):
+        return None
+    advice = "if some candidates should fail it, check the field that it reads, or its threshold against the scores"
+    return Evidence("notice", among, "dropped nothing", advice)

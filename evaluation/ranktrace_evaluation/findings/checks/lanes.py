@@ -1,0 +1,354 @@
+"""Whether each lane finds something, and whether what it finds counts."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import combinations, pairwise
+from statistics import median
+from typing import NamedTuple
+
+from ranktrace.internal import Ranking
+from ranktrace_evaluation.diagnosis.cuts import DEPTH_NAMES
+from ranktrace_evaluation.diagnosis.graph import UNTRACED, is_subsequence, known_scores
+from ranktrace_evaluation.findings.operators import (
+    HEAD,
+    Evidence,
+    Operator,
+    SampledNode,
+    agreement,
+    commonest,
+    direction_of,
+    distinct,
+    fault_if,
+)
+from ranktrace_evaluation.formats import score
+
+_MOST_LANES = 6
+_MATCHED = 150
+"""Searches in which ids are compared part by part."""
+
+
+def lane_is_empty(operator: Operator) -> Evidence | None:
+    among = [each for each in operator.calls if each.searches and 0 not in each.depths]
+    seen = [each for each in among if not each.ids]
+    advice = "check its index or collection name, its filters, and whether it swallows an error"
+    if len(seen) == len(among) and distinct(seen) >= 5:
+        return Evidence("fault", seen, "returned nothing", advice)
+    if not operator.often(seen, among, 0.05):
+        return None
+    # A keyword search that finds nothing for some queries finds little for others. A broken one is full or empty.
+    lengths = [len(each.ids) for each in among if each.ids]
+    full = max(lengths, default=0)
+    short = sum(2 * length < full for length in lengths)
+    broken = full >= 4 and len(lengths) >= 5 and short <= min(len(seen) / 5, len(lengths) / 20)
+    if broken and not _has_a_fallback(seen, among, operator):
+        return Evidence("fault", seen, "is otherwise full, but returned nothing", advice)
+    advice = f"if that is more than a keyword or exact match should miss, {advice}"
+    return Evidence("notice", seen, "returned nothing", advice) if broken or len(seen) >= 0.25 * len(among) else None
+
+
+def _has_a_fallback(empty: Sequence[SampledNode], among: Sequence[SampledNode], operator: Operator) -> bool:
+    """Whether another lane is searched only where this one is empty, so that the code expects it."""
+
+    def lanes(calls: Sequence[SampledNode]) -> set[str]:
+        return {peer.node.name for each in calls for peer in operator.peers[each.search] if peer.kind == "retrieve"}
+
+    return bool(lanes(empty) - lanes([each for each in among if each.ids]))
+
+
+def depth_is_ignored(operator: Operator) -> Evidence | None:
+    # A fusion's `k` is as often RRF's constant.
+    among = [each for each in operator.calls if len(each.depths) == 1 and each.depths[0] > 0 and each.ids]
+    name = next((name for each in among for name in each.arguments if name in DEPTH_NAMES), None)
+    long = [each for each in among if len(each.ids) > each.depths[0] and not each.node.only_scores]
+    if operator.often(long, among, 0.05):
+        did = f"returned {len(long[0].ids):,} candidates for {name}={long[0].depths[0]:,}"
+        # A lane that fetches a multiple of the depth does so for a later cut.
+        multiple = all(len(each.ids) % each.depths[0] == 0 for each in long) and len(long) == len(among)
+        uncut = any(each.final is not None and len(each.final) > each.depths[0] for each in long)
+        advice = "the argument is not passed on, or is applied to each part and not to the whole; cut the list to it"
+        return Evidence(fault_if(uncut or not multiple), long, did, advice)
+    short = [each for each in among if each.searches and len(each.ids) < each.depths[0]]
+    length, _ = commonest(len(each.ids) for each in short)
+    capped = [each for each in short if len(each.ids) == length]
+    # A small collection is returned whole, and a keyword search comes short by any amount.
+    if len(capped) < 0.8 * len(short) or not operator.often(capped, among, 0.08, 5):
+        return None
+    if len({id for each in capped for id in each.ids}) < 2 * length:
+        return None
+    did = f"stopped at {length:,} candidates for {name}={capped[0].depths[0]:,}"
+    advice = "the argument is not passed on, or the index has a lower limit of its own, such as ef_search; raise that"
+    return Evidence("fault", capped, did, advice)
+
+
+class _Lane(NamedTuple):
+    """One of the lists that a call joins."""
+
+    call: SampledNode
+    source: SampledNode
+    ranking: Ranking
+
+    @property
+    def name(self) -> str:
+        return self.source.lane.name
+
+
+def _lanes(call: SampledNode) -> list[_Lane]:
+    found = [_Lane(call, source, ranking) for source, ranking in call.lanes[:_MOST_LANES] if source and ranking.ids]
+    return found if len(found) > 1 else []
+
+
+def _pairs(operator: Operator) -> Iterator[list[tuple[_Lane, _Lane]]]:
+    """For each two lanes that it joins, their lists in every search in which both found something."""
+    found = defaultdict(list)
+    for call in operator.calls:
+        for pair in combinations(_lanes(call), 2):
+            a, b = sorted(pair, key=lambda lane: lane.source.lane.node.name)
+            if a.source.lane is not b.source.lane and a.source.lane.searches and b.source.lane.searches:
+                found[a.source.lane.node.name, b.source.lane.node.name].append((a, b))
+    return iter(found.values())
+
+
+@lru_cache(maxsize=1 << 14)
+def _spellings(id: str) -> tuple[str, frozenset[str]]:
+    """An id without its case, punctuation and leading zeros; and the same of each run of its parts."""
+    parts = re.findall(r"[^\W_]+", id.casefold())
+    if len(parts) == 1 and (numbered := re.fullmatch(r"([^\W\d]+)(\d+)", parts[0])):
+        parts = list(numbered.groups())
+    parts = [part.lstrip("0") or "0" if part.isdecimal() and len(parts) != 5 else part for part in parts][-12:]
+    runs = combinations(range(len(parts) + 1), 2)
+    return "".join(parts), frozenset("".join(parts[a:b]) for a, b in runs)
+
+
+def _respelled(plain: Sequence[str], odd: Sequence[str]) -> tuple[str, str] | None:
+    """An id of one list that another list has in another spelling, or with something added."""
+    wholes = {_spellings(id)[0]: id for id in plain[:HEAD]}
+    return next(((wholes[run], id) for id in odd[:HEAD] for run in sorted(wholes.keys() & _spellings(id)[1])), None)
+
+
+def _form(ids: Sequence[str]) -> str:
+    for form in (r"-?\d+", r"(hash:|text:)?[0-9a-f]{16,}", r"[0-9a-fA-F]{8}(-[0-9a-fA-F]+){4}"):
+        if all(re.fullmatch(form, id) for id in ids[:5]):
+            return form
+    return ""
+
+
+def lanes_share_no_ids(operator: Operator) -> Evidence | None:
+    found = [evidence for pairs in _pairs(operator) if (evidence := _never_meet(operator, pairs))]
+    # Of three lanes, the odd one is the one that meets neither of the others.
+    odd = commonest(each.operator for each in found if each.severity == "fault")[0]
+    return next((each for each in found if each.operator == odd), next(iter(found), None))
+
+
+def _never_meet(operator: Operator, pairs: Sequence[tuple[_Lane, _Lane]]) -> Evidence | None:
+    disjoint = [set(a.ranking.ids).isdisjoint(b.ranking.ids) for a, b in pairs]
+    apart = [pair for pair, is_apart in zip(pairs, disjoint, strict=True) if is_apart]
+    among, calls = [a.call for a, _ in pairs], [a.call for a, _ in apart]
+    if not operator.often(calls, among, 0.04, 3) or _meet_later(apart):
+        return None
+    advice = f"{operator.name} then never adds up a document that both found; give both lanes the same ids"
+    tried = apart[:: -(-len(apart) // _MATCHED)]
+    sides = []
+    for side in (tried, [(b, a) for a, b in tried]):
+        matches = [
+            (odd, plain, match) for plain, odd in side if (match := _respelled(plain.ranking.ids, odd.ranking.ids))
+        ]
+        # Small numbers match by chance, and then as often between different searches.
+        others = [(a, b) for (a, _), (_, b) in pairwise(side) if a.call.query != b.call.query]
+        chance = sum(_respelled(a.ranking.ids, b.ranking.ids) is not None for a, b in others)
+        if len(matches) >= max(3, 0.3 * len(side)) and len(matches) * len(others) >= 2 * chance * len(side):
+            sides.append(matches)
+    if sides:
+        odd, plain, (theirs, its) = max(sides, key=lambda matches: _oddness(matches, pairs, disjoint))[0]
+        did = f"shared no id with {plain.name}, and named the same documents in another way,"
+        return Evidence("fault", calls, did, advice, f"{its!r} for {theirs!r}", _namer(odd).name)
+    a, b = apart[0]
+    example = f"{a.name} has {a.ranking.ids[0]!r}, and {b.name} {b.ranking.ids[0]!r}"
+    met = [pair for pair, is_apart in zip(pairs, disjoint, strict=True) if not is_apart]
+    for side in (0, 1) if len(met) >= 5 else ():
+        usual = {_form(pair[side].ranking.ids) for pair in met}
+        strange = [pair[side] for pair in apart if _form(pair[side].ranking.ids) not in usual]
+        if operator.often([each.call for each in strange], among, 0.04):
+            did = f"returned ids of another kind than usual, none of which {apart[0][1 - side].name} had,"
+            return Evidence("fault", [each.call for each in strange], did, advice, example, _namer(strange[0]).name)
+    if not operator.always(calls, among, 10) or a.name == b.name:
+        return None
+    did = f"got no id from both {a.name} and {b.name}"
+    return Evidence("notice", calls, did, f"if they search the same documents, {advice}", example)
+
+
+def _meet_later(pairs: Sequence[tuple[_Lane, _Lane]]) -> bool:
+    """Whether the call that joins them puts one lane's ids into the other's terms."""
+    renamed = (not set(a.call.ids) <= {id for _, lane in a.call.lanes for id in lane.ids} for a, _ in pairs)
+    return 2 * sum(renamed) > len(pairs)
+
+
+def _oddness(
+    matches: Sequence[tuple[_Lane, _Lane, tuple[str, str]]],
+    pairs: Sequence[tuple[_Lane, _Lane]],
+    disjoint: Sequence[bool],
+) -> tuple[int, int, int, int]:
+    """Where each lane's ids are a spelling of the other's: a lane that otherwise spells them like that is not odd."""
+    known = {id for pair, apart in zip(pairs, disjoint, strict=True) if not apart for id in pair[0].ranking.ids}
+    marks = set("".join(known))
+    strange = sum(not marks.issuperset(its) for _, _, (_, its) in matches) if known else 0
+    longer = sum(len(its) - len(theirs) for _, _, (theirs, its) in matches)
+    return (
+        4 * strange // len(matches),
+        len(matches),
+        longer,
+        sum(its in (its.upper(), its.lower()) for *_, (_, its) in matches),
+    )
+
+
+def _namer(lane: _Lane) -> SampledNode:
+    """The first node on the way that has these ids."""
+    ids = set(lane.ranking.ids)
+    holders = [each for each in (lane.source, *lane.source.upstream) if not ids.isdisjoint(each.ids)]
+    return holders[-1] if holders else lane.source
+
+
+def lanes_are_identical(operator: Operator) -> Evidence | None:
+    for pairs in _pairs(operator):
+        pairs = [(a, b) for a, b in pairs if len(a.ranking.ids) >= 5]
+        among = [a.call for a, _ in pairs]
+        # Two rankers of a small collection may agree on the order, but not on the scores.
+        seen = [a.call for a, b in pairs if a.ranking[:2] == b.ranking[:2]]
+        if pairs and (
+            operator.always(seen, among) or (pairs[0][0].name != pairs[0][1].name and _bimodal(operator, pairs, seen))
+        ):
+            a, b = pairs[0]
+            did = f"returned the very list that {'its other call' if a.name == b.name else a.name} did"
+            advice = "both search the same index with the same query, or share a cache; check what each is given"
+            return Evidence("fault", seen, did, advice, operator=b.name)
+    return None
+
+
+def _bimodal(operator: Operator, pairs: Sequence[tuple[_Lane, _Lane]], same: Sequence[SampledNode]) -> bool:
+    near = sum(len(set(a.ranking.ids) & set(b.ranking.ids)) > 0.8 * len(a.ranking.ids) for a, b in pairs)
+    return operator.often(same, [a.call for a, _ in pairs], 0.07, 5) and near < 1.3 * len(same)
+
+
+def _by_lane(operator: Operator) -> Iterator[list[tuple[_Lane, list[str], set[str]]]]:
+    """For each lane that it joins: its list in each search, the ids that it alone has, and those of the others."""
+    found = defaultdict(list)
+    for call in operator.calls:
+        lanes = _lanes(call)
+        for lane in lanes:
+            others = set().union(*[each.ids for source, each in call.lanes if each is not lane.ranking])
+            own = [id for id in lane.ranking.ids if id not in others]
+            found[lane.source.lane.node.name].append((lane, own, others))
+    return iter(found.values())
+
+
+def fusion_reverses_a_lane(operator: Operator) -> Evidence | None:
+    for searches in _by_lane(operator):
+        among, seen = [], []
+        for lane, own, _ in searches:
+            if len(own) >= 4 and direction_of(known_scores(lane.ranking)) != "unsorted":
+                among.append(lane.call)
+                if (found := agreement(own, lane.call.ids)) and found.tau < -0.8 and found.z < -1.5:
+                    seen.append(lane.call)
+        # Few of a lane's own candidates may get through, so that many searches show nothing.
+        if operator.often(seen, among, 0.06, 5) and _is_ranked(seen):
+            did = f"ranked the candidates that only {searches[0][0].name} found from worst to best"
+            advice = "it sorts the wrong way, or adds a distance to a similarity; make every lane's higher score better"
+            return Evidence("fault", seen, did, advice)
+    return None
+
+
+def _is_ranked(calls: Sequence[SampledNode]) -> bool:
+    """A join that has no order, such as a set, reverses a few candidates by chance."""
+    reverse = (is_subsequence(dict.fromkeys(reversed(each.ids)), each.given) for each in calls)
+    return (
+        sum(each.direction in ("falling", "rising") for each in calls) * 2 > len(calls)
+        or all(reverse)
+        or not any(each.scores for each in calls)
+    )
+
+
+def fusion_ignores_a_lane(operator: Operator) -> Evidence | None:
+    for searches in _by_lane(operator):
+        # Only where the lane's best candidate is its own does the record show what that counts for.
+        telling = [each for each in searches if each[0].ranking.ids[0] in each[1][:1] and len(each[2]) >= 5]
+        telling = [each for each in telling if each[0].call.delivers and each[0].call.final]
+        among = [lane.call for lane, _, _ in telling]
+        last = [(lane, others) for lane, own, others in telling if _comes_last(lane.call, own, others)]
+        seen = [lane.call for lane, _ in last]
+        if not seen:
+            continue
+        name = searches[0][0].name
+        if operator.often(seen, among, 0.5, 5) and (scales := _scales([lane for lane, _ in last])):
+            did = (
+                f"mixed scores of different scales, so that the best of {name} came below all that another lane found,"
+            )
+            return Evidence("fault", seen, did, "normalise each lane's scores first, or fuse by rank", scales)
+        without = [lane.call for lane, _, _ in searches if _as_if_absent(lane)]
+        calls = [lane.call for lane, _, _ in searches if len(lane.call.ids) >= 5]
+        if operator.often(without, calls, 0.08, 6) and (len(without) > 0.9 * len(calls) or _mixes(calls, without)):
+            did = f"returned the list of another lane as it was, with nothing of {name},"
+            advice = "look for a weight of 0, a loop that overwrites, or a cut of lanes that were put end to end"
+            # Code that only tops one lane up from another does the same while the first is full.
+            return Evidence(fault_if(operator.kind == "fuse"), without, did, advice)
+        if operator.always(seen, among, 10) and operator.kind != UNTRACED:
+            did = f"put the best of {name} below all that another lane found"
+            return Evidence("notice", seen, did, f"{name} then adds no document; give it more weight, or remove it")
+    return None
+
+
+def _comes_last(call: SampledNode, own: Sequence[str], others: set[str]) -> bool:
+    """Whether no candidate of its own is ahead of the other lanes', and none was delivered."""
+    if not set(call.final or ()).isdisjoint(own):
+        return False
+    rest = call.ids[call.ids.index(own[0]) :] if own[0] in call.ids else []
+    # A reranker that gets them all needs no order.
+    return len(others.intersection(rest)) <= 1 and not (rest and any(c.kind == "rerank" for c in call.consumers))
+
+
+def _as_if_absent(lane: _Lane) -> bool:
+    call = lane.call
+    if len(call.ids) < 5 or call.ids == lane.ranking.ids[: len(call.ids)]:
+        return False
+    for _, other in call.lanes:
+        if other is not lane.ranking and call.ids == other.ids[: len(call.ids)]:
+            return True
+        # With a weight of 0, its candidates trail the others.
+        if other is not lane.ranking and call.own_scores and call.ids[: len(other.ids)] == other.ids:
+            return not any(call.scores[len(other.ids) :]) and len(other.ids) >= 5
+    return False
+
+
+def _mixes(calls: Sequence[SampledNode], without: Sequence[SampledNode]) -> bool:
+    """Whether in its other calls the lanes are well mixed, so that those are no chance."""
+    marked = set(without)
+    shared = [
+        max(
+            next((n for n, (a, b) in enumerate(zip(each.ids, lane.ids, strict=False)) if a != b), 9)
+            for _, lane in each.lanes
+        )
+        for each in calls
+        if each not in marked
+    ]
+    return bool(shared) and sum(n >= 4 for n in shared) <= 0.1 * len(shared)
+
+
+def _scales(lanes: Sequence[_Lane]) -> str:
+    """The lanes' best scores, if the fusion takes those as they are and they are far apart."""
+    factors, tops = [], []
+    for lane in lanes:
+        call, its = lane.call, known_scores(lane.ranking)
+        fused = dict(zip(call.ids, call.scores, strict=False))
+        for _, other in call.lanes:
+            theirs = dict(zip(other.ids, known_scores(other), strict=False))
+            alone = [id for id, value in theirs.items() if value and id in fused and id not in lane.ranking.ids]
+            if other is not lane.ranking and its and len(alone) >= 2:
+                factors += [f"{fused[id] / theirs[id]:.3g}" for id in (alone[0], alone[-1])]
+                tops.append((its[0], theirs[other.ids[0]]))
+                break
+    if not tops or commonest(factors)[1] < 0.8 * len(factors):
+        return ""
+    small, large = (median(each) for each in zip(*tops, strict=True))
+    return f"about {score(small)} against {score(large)}" if abs(large) > 3 * abs(small) else ""

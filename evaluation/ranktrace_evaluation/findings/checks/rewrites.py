@@ -1,0 +1,100 @@
+"""Whether a rewrite gives the lanes something worth searching for."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+
+from ranktrace_evaluation.findings.checks.scores import unrelated_queries
+from ranktrace_evaluation.findings.operators import Evidence, Operator, SampledNode, distinct, fault_if
+from ranktrace_evaluation.formats import shortened
+
+_CHATTER = re.compile(r"</?think>|```|\{(query|question|input)\}|^\W*(sure\b[,!]|here (is|are) |i('m| am) sorry)", re.I)
+
+
+def _text(call: SampledNode) -> str | None:
+    """What it returned, if that is recorded. Several queries are a line each."""
+    return call.node.call.text if call.node.call else None
+
+
+def _has_a_blank(call: SampledNode, operator: Operator) -> bool:
+    """A blank line in one passage is no query, so there must be a call of a lane for every line."""
+    lines = (_text(call) or "").split("\n")
+    lanes = Counter(peer.name for peer in operator.peers[call.search] if peer.kind == "retrieve")
+    blank = [not line.strip() for line in lines]
+    return all(blank) or (any(blank) and not {len(lines), len(lines) + 1}.isdisjoint(lanes.values()))
+
+
+def _searched(call: SampledNode, operator: Operator) -> bool:
+    """Whether a lane was given its text."""
+    position = call.node.call and call.node.call.position
+    lanes = (peer.node.call for peer in operator.peers[call.search] if peer.kind == "retrieve" and peer.node.call)
+    return any(position in argument.sources for lane in lanes for argument in lane.wiring.arguments)
+
+
+def rewrite_is_not_a_query(operator: Operator) -> Evidence | None:
+    among = [each for each in operator.calls if _text(each) is not None]
+    asked = [each for each in among if (each.search.trace.query or "x").strip()]
+    blank = [each for each in asked if _has_a_blank(each, operator)]
+    if operator.often(blank, among, 0.04, 3):
+        advice = "the model's reply was empty, or was split at blank lines; fall back to the user's query"
+        # The code may fall back already.
+        return Evidence(
+            fault_if(any(_searched(each, operator) for each in blank)), blank, "returned a blank query", advice
+        )
+    marks = {each: found[0] for each in among if (found := _CHATTER.search(_text(each) or ""))}
+    seen = [each for each in marks if not _CHATTER.search(each.search.trace.query or "")]
+    if operator.often(seen, among, 0.04, 3):
+        advice = "the lanes search for those words too; parse the query out of the reply, and check the prompt"
+        certain = any(_searched(each, operator) for each in seen)
+        return Evidence(
+            fault_if(certain), seen, "returned more of a model's reply than a query", advice, marks[seen[0]]
+        )
+    return None
+
+
+def rewrite_is_constant(operator: Operator) -> Evidence | None:
+    among = [each for each in operator.calls if (_text(each) or "").strip()]
+    alike = defaultdict(list)
+    for each in among:
+        alike[_text(each) or ""].append(each)
+    text, seen = max(alike.items(), key=lambda item: distinct(item[1]), default=("", []))
+    # Redaction makes different texts alike, and "nothing to add" is a fair answer if it is not searched for.
+    if not operator.often(seen, among, 0.08, 5) or not unrelated_queries(seen) or text.startswith(("[", "hash:")):
+        return None
+    advice = "it is a refusal, an error message or a template that was not filled in; check the prompt and the reply"
+    certain = any(_searched(each, operator) for each in seen)
+    return Evidence(
+        fault_if(certain), seen, "returned one text for different queries", advice, repr(shortened(text, 60))
+    )
+
+
+def rewrite_has_no_effect(operator: Operator) -> Evidence | None:
+    among = [each for each in operator.calls if each.node.call and each.node.error is None]
+    echoed = [each for each in among if each.node.call and "echo" in each.node.call.wiring.flags]
+    if len(echoed) == len(among) and distinct(echoed) >= 20:
+        advice = "if it should have changed some, it may be switched off or swallow an error"
+        return Evidence("notice", echoed, "returned the query as it was", advice)
+    marked = set(echoed)
+    changed = [each for each in among if each not in marked and (_text(each) or "").strip()]
+    seen = [each for each in changed if _is_passed_over(each, operator)]
+    if not operator.often(seen, changed, 0.08, 5):
+        return None
+    advice = "unless its text is for something else, pass it to the lanes"
+    did = "changed the query, but every lane searched for the original"
+    return Evidence(fault_if(operator.always(seen, changed)), seen, did, advice)
+
+
+def _is_passed_over(call: SampledNode, operator: Operator) -> bool:
+    """Whether nothing later was given its text, or anything unrecorded that may have been made of it."""
+    own = call.node.call
+    later = [peer.node.call for peer in operator.peers[call.search] if peer.node.call and peer is not call]
+    later = [each for each in later if own and each.position > own.position]
+    arguments = [argument for each in later for argument in each.wiring.arguments]
+    unseen = (
+        each.origin == "output" or (each.origin == "elsewhere" and (each.value or '"')[0] in '"[{')
+        for each in arguments
+    )
+    lanes = [each for each in later if each.kind == "retrieve"]
+    asked = all(any(argument.origin == "pipeline" for argument in lane.wiring.arguments) for lane in lanes)
+    return bool(lanes) and asked and not any(unseen)

@@ -1,0 +1,157 @@
+"""Whether scores and hits mean anything."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+
+from ranktrace_evaluation.findings.operators import (
+    HEAD,
+    Evidence,
+    Operator,
+    SampledNode,
+    commonest,
+    distinct,
+    fault_if,
+)
+from ranktrace_evaluation.formats import score
+
+_PLACEHOLDERS = frozenset({"-1", "", "None", "null", "nan", "18446744073709551615"})
+_LARGEST_FLOAT32 = 3.4e38
+
+
+def _has_nan(scores: Sequence[float | None] | None) -> bool:
+    return bool(scores) and any(each != each for each in scores or ())
+
+
+def scores_are_nan(operator: Operator) -> Evidence | None:
+    seen = [each for each in operator.calls if not each.scores and _has_nan(each.output.scores)]
+    # A join of frames has NaN for a candidate that one lane lacks.
+    seen = [each for each in seen if not any(_has_nan(lane.scores) for _, lane in each.lanes)]
+    if not seen:
+        return None
+    advice = "NaN cannot be sorted; look for a zero vector, an empty text, or a normalisation that divides by zero"
+    return Evidence(fault_if(operator.often(seen, operator.calls, 0.02, 2)), seen, "gave NaN as a score", advice)
+
+
+def scores_all_equal(operator: Operator) -> Evidence | None:
+    among = [each for each in operator.calls if len(each.scores) >= 4]
+    seen = [each for each in among if each.direction == "flat" and each.own_scores]
+    value, times = commonest(each.scores[0] for each in seen)
+    if not operator.often(seen, among, 0.05):
+        return None
+    did = f"gave every candidate the {f'score {score(value)}' if times == len(seen) else 'same score'}"
+    advice = "its order is then arbitrary; look for a default that hides an error, an empty query or a zero vector"
+    if operator.always(seen, among):
+        # A lookup by a field has nothing to rank by.
+        return Evidence(fault_if(operator.kind != "retrieve" or value != 1), seen, did, advice)
+    # Coarse grades are often all alike. Scores that otherwise seldom tie are not.
+    others = [each for each in among if each.direction != "flat"]
+    fine = sum(len(set(each.scores)) > 0.8 * len(each.scores) for each in others) >= 0.8 * len(others)
+    return Evidence("fault", seen, did, advice) if fine else None
+
+
+def padding_as_hits(operator: Operator) -> Evidence | None:
+    calls = [each for each in operator.calls if each.searches and each.ids]
+    seen = [each for each in calls if _is_padded(each)]
+    if seen and operator.often(seen, calls, 0.02, 2):
+        advice = "an index fills a short list with the id -1, and a missing field reads as None; leave those out"
+        last = f"id {seen[0].ids[-1]!r}" + (f", score {score(seen[0].scores[-1])}" if seen[0].scores else "")
+        return Evidence("fault", seen, "returned placeholders as hits", advice, last)
+    # A keyword index scores every document, and the k best may match no word at all.
+    zeros = [each for each in calls if each.direction == "falling" and each.scores[-3:] == [0, 0, 0]]
+    reach = [each for each in zeros if _delivers_a_zero(each)]
+    if operator.often(reach, calls, 0.05):
+        did = "filled its list with documents that score 0, some of which were delivered,"
+        return Evidence("notice", reach, did, "they match nothing in the query; drop hits that score 0")
+    return None
+
+
+def _is_padded(call: SampledNode) -> bool:
+    unreal = bool(call.scores) and abs(call.scores[-1]) >= _LARGEST_FLOAT32
+    return unreal or call.ids[-1] in _PLACEHOLDERS
+
+
+def _delivers_a_zero(call: SampledNode) -> bool:
+    final = set(call.final or ())
+    return any(value == 0 and id in final for id, value in zip(call.ids, call.scores, strict=True))
+
+
+def index_has_duplicates(operator: Operator) -> Evidence | None:
+    among = [each for each in operator.calls if each.searches and len(each.scores) >= 8]
+    seen = [each for each in among if each.scores[0] == each.scores[1] and _copies(each) > 1]
+    if not operator.often(seen, among, 0.1, 5):
+        return None
+    did = f"returned each score {commonest(map(_copies, seen))[0]} times, under different ids,"
+    advice = "the same documents were probably indexed more than once; give them stable ids, and index them again"
+    return Evidence("fault", seen, did, advice, " and ".join(seen[0].ids[:2]))
+
+
+def _copies(call: SampledNode) -> int:
+    """How many times each score occurs, if that is the same for nearly all. Chance ties come in runs of any length."""
+    runs = [len(list(run)) for _, run in groupby(call.scores[:HEAD])][:-1]
+    length, times = commonest(runs)
+    regular = len(runs) >= 3 and times >= 0.85 * len(runs) and len(set(call.ids)) == len(call.ids)
+    # Scores that were made from ranks, such as `1 - rank // 2 / 10`, are round.
+    return length if regular and any(round(each, 2) != each for each in call.scores[:HEAD]) else 1
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", text.casefold()))
+
+
+def unrelated_queries(calls: Sequence[SampledNode]) -> bool:
+    """Whether some of them were asked about other things than the first was."""
+    texts = [each.search.trace.query for each in calls if each.search.trace.query_intact]
+    first, *others = [_words(text) for text in dict.fromkeys(texts) if text] or [frozenset()]
+    return any(2 * len(first & other) < max(len(first), len(other)) for other in others) or len(others) >= 4
+
+
+def same_results_for_other_queries(operator: Operator) -> Evidence | None:
+    among = [each for each in operator.calls if each.searches and len(each.ids) >= 4 and _is_given_the_query(each)]
+    alike = defaultdict(list)
+    for each in among:
+        alike[*each.ids[:HEAD], *each.scores[:HEAD]].append(each)
+    # A few short lists of ids can be equal by chance, and scores cannot.
+    groups = [
+        group
+        for group in alike.values()
+        if distinct(group) >= (2 if len(group[0].ids) >= 8 or group[0].scores else 5) and unrelated_queries(group)
+    ]
+    seen = sorted((each for group in groups for each in group), key=lambda each: each.search.trace.id)
+    if not operator.often(seen, among, 0.08, 5):
+        return None
+    # A small collection has few lists to give.
+    sizes = Counter(id for each in among for id in each.ids[:HEAD])
+    coarse = not seen[0].scores and len(alike) > 1 and len(sizes) < 3 * len(seen[0].ids)
+    advice = "look for a cache whose key lacks the query, a constant embedding, or state shared between searches"
+    return Evidence(fault_if(not coarse), seen, "returned the same list for different queries", advice)
+
+
+def _is_given_the_query(call: SampledNode) -> bool:
+    """A lane of popular or pinned documents takes nothing that varies."""
+    arguments = call.node.call.wiring.arguments if call.node.call else ()
+    return any(each.value is None and each.origin != "default" for each in arguments)
+
+
+def threshold_is_ignored(operator: Operator) -> Evidence | None:
+    names = {name for each in operator.calls for name in each.arguments if _THRESHOLD.fullmatch(name)}
+    for name in sorted(names):
+        among = [each for each in operator.calls if each.scores and type(each.arguments.get(name)) is float]
+        # On which side the scores belong depends on what they measure. They never belong on both.
+        seen = [each for each in among if min(each.scores) < each.arguments[name] < max(each.scores)]
+        # Where a list is sometimes short, the threshold may be applied to a score that is not recorded.
+        inert = all(len(each.ids) >= len(each.given) for each in among) and len({len(each.ids) for each in among}) == 1
+        if operator.often(seen, among, 0.05) and math.isfinite(limit := seen[0].arguments[name]):
+            advice = "the argument is not passed on, or is compared with another score; apply it to the one returned"
+            did = f"returned scores on both sides of its own {name}={score(limit)}"
+            return Evidence(fault_if(inert or not operator.often(seen, among, 0.5)), seen, did, advice)
+    return None
+
+
+_THRESHOLD = re.compile(
+    r"((score|similarity|distance|relevance)_)?(threshold|cutoff)|min_(score|similarity)|max_distance"
+)
