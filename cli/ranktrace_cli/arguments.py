@@ -224,13 +224,24 @@ class EvaluateArgs(RayArgs):
 
 
 class ExplainArgs(StoreArgs):
-    """Show which operator found, dropped or recovered each relevant document of one search."""
+    """Show which operator found, dropped or recovered each relevant document of one search.
+
+    With --doc, say why that document does not come up.
+    """
 
     run: str | None = argument("[RUN]", _RUN, None)
-    query: str | None = option("ID", "A query of RUN.")
+    query: str | None = option("ID|TEXT", "A query of RUN; or with --callable alone, a text to search for.")
     trace: str | None = option("ID", "Any trace, instead of RUN and --query.")
     doc: str | None = option("ID", "Follow this document, judged or not.")
     k: int | None = option("N", "The last rank that counts.", show_default="the run's cut-off or 10")
+    corpus: Path | None = option("PATH", "A corpus to look --doc up in.", show_default="the run's")
+    live: bool = flag("Search each lane deeper for --doc, and find a change that delivers it.", _LIVE)
+    callable: str | None = option(
+        "MODULE:CALLABLE", "The pipeline. It implies --live.", _LIVE, show_default="the one given to evaluate here"
+    )
+    depth: int | None = option("N", "The deepest to search.", _LIVE, show_default="10,000")
+    queries: Path | None = option("FILE", "The queries' raw text, if the file has moved.", _LIVE)
+    generate: bool = flag("Run `generate` operators too.", _LIVE)
 
 
 class RunsArgs(StoreArgs):

@@ -107,6 +107,7 @@ Settings = Annotated[
     Field(description='Parameters to change, such as {"fusion.k": 50} or {"fusion.rule": "zscore:0.3,0.7"}.'),
 ]
 Timeout = Annotated[float, Field(gt=0, le=86_400, description="Seconds, for the whole call.")]
+LastRank = Annotated[int | None, Field(description="The last rank that counts.")]
 File = Annotated[str | None, Field(description="A path in the project.")]
 
 _NEWEST = 1_000
@@ -152,11 +153,32 @@ class Tools:
         query: Annotated[str | None, Field(description="A query's id.")] = None,
         trace: Annotated[str | None, Field(description="Any trace's id, in place of `run` and `query`.")] = None,
         doc: Annotated[str | None, Field(description="Follow this document, not the relevant ones.")] = None,
-        k: Annotated[int | None, Field(description="The last rank that counts.")] = None,
+        k: LastRank = None,
+        corpus: File = None,
     ) -> Any:
         """Show which operator found, dropped or recovered each relevant document of one search. A `margin` says by
-        how many places, and how much in score, a document missed the cut; it is null where the record cannot tell."""
-        return ranktrace_evaluation.explain(run, query, trace=trace, doc=doc, k=k, db=self.db)
+        how many places, and how much in score, a document missed the cut; it is null where the record cannot tell.
+        If no operator returned `doc`, its `presence` says whether it exists elsewhere, is misspelled or is missing."""
+        source = self.project.data(corpus) if corpus else None
+        return ranktrace_evaluation.explain(run, query, trace=trace, doc=doc, k=k, corpus=source, db=self.db)
+
+    def explain_live(
+        self,
+        callable: CallableName,
+        doc: Annotated[str, Field(description="The document that does not come up.")],
+        run: Annotated[str | None, Field(description="A run's name or id, with `query`.")] = None,
+        query: Annotated[str | None, Field(description="A query's id in `run`; or alone, a text to search.")] = None,
+        trace: Annotated[str | None, Field(description="Any trace's id, in place of `run` and `query`.")] = None,
+        k: LastRank = None,
+        corpus: File = None,
+        timeout: Timeout = _LONG,
+    ) -> Any:
+        """As `explain`, but RUNS THE PROJECT'S CODE on one query. `probe` has the document's rank in each lane when
+        that is searched deeper, and `remedy` the smallest change found that delivers it, or what keeps it out."""
+        options: dict[str, Any] = {"run": run, "query": query, "trace": trace, "doc": doc, "k": k, "db": self.db}
+        options["corpus"] = self.project.data(corpus) if corpus else None
+        job = functools.partial(_explain_live, self.project, callable, options)
+        return call_in_process(job, self.project.root, timeout)
 
     def compare(
         self,
@@ -306,6 +328,11 @@ def _movement(query: dict[str, Any]) -> float:
 def _evaluate(project: Project, callable: str, options: dict[str, Any]) -> Any:
     project.check_callable(callable)
     return plain(ranktrace_evaluation.evaluate(callable, **options))
+
+
+def _explain_live(project: Project, callable: str, options: dict[str, Any]) -> Any:
+    project.check_callable(callable)
+    return plain(ranktrace_replay.explain_live(code=ranktrace_replay.Code(callable=callable), **options))
 
 
 def _live(project: Project, callable: str, function: str, source: Any, options: dict[str, Any]) -> Any:

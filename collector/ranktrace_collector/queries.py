@@ -354,6 +354,25 @@ def ids_containing(store: Store, part: str, run: str, most: int) -> list[str]:
     return [id for (id,) in select(store, f"SELECT DISTINCT id FROM ({every}) WHERE contains(id, {text(part)})")]
 
 
+def ids_like(store: Store, ids: Sequence[str], run: str | None, most: int) -> dict[str, tuple[str, str]]:
+    """Candidates and their parents, each with the newest trace that had it and that trace's pipeline.
+
+    They are of the newest `most` traces of a run, or of the whole store. Of very many, `ids` are kept, and those most
+    like the first.
+    """
+    where = _newest_of(store, run, most)[0] if run else newest(store, "true", most) or "true"
+    lists = f"list_concat(output.ids, cut.ids, {PARENTS})"
+    wanted = f"lower({text(ids[0][:300])})"
+    rows = select(
+        store,
+        f"""SELECT id, max(trace), arg_max(pipeline, trace)
+        FROM (SELECT trace, pipeline, unnest({lists}) AS id FROM spans WHERE {where}) WHERE id IS NOT NULL GROUP BY id
+        ORDER BY id IN ({", ".join(map(text, ids))}) DESC, contains(lower(id), {wanted}) DESC,
+            jaro_similarity(lower(id), {wanted}) DESC, id LIMIT 20000""",
+    )
+    return {id: (trace, pipeline) for id, trace, pipeline in rows}
+
+
 def newest_with_hashed_ids(store: Store, most: int) -> list[str]:
     """For each service, its newest production trace that has a list of nothing but hashes."""
     hashed = "list_bool_and(list_transform(output.ids, lambda id: starts_with(id, 'hash:')))"

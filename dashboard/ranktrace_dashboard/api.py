@@ -18,7 +18,7 @@ from ranktrace_dashboard.run_page import QueryFilter, RunPair, comparison, selec
 from ranktrace_dashboard.stores import DocumentLookup, ListedRun, NotFound, RequestStores
 from ranktrace_dashboard.sweep_page import Limits, ListedSweep, find_tradeoffs, listed_sweeps
 from ranktrace_dashboard.what_if_page import Question, WhatIf
-from ranktrace_evaluation.diagnosis.documents import DocumentHistory, Journey, QueryPage, journey, paged
+from ranktrace_evaluation.diagnosis.documents import DocumentHistory, Journey, QueryPage, paged
 from ranktrace_evaluation.diagnosis.explain import Explanation, explanation
 from ranktrace_evaluation.diagnosis.production import (
     JudgedSearches,
@@ -153,8 +153,7 @@ def trace(request: Request, trace: str) -> Response:
 def candidate(request: Request, trace: str, doc: str) -> Response:
     """One document's rank and score at each step of a search, and how far it missed the cut."""
     with RequestStores(request) as stores:
-        search = stores.search(trace)
-    return _json(journey(search.query, doc, search.k))
+        return _json(stores.search(trace).journey(doc))
 
 
 class NewJudgment(BaseModel):

@@ -28,8 +28,9 @@ from ranktrace_dashboard.stores import DocumentLookup, JudgedTrace, NotFound, Re
 from ranktrace_dashboard.sweep_page import Limits, find_tradeoffs, listed_sweeps, tradeoff_view
 from ranktrace_dashboard.trace_page import flow, timeline
 from ranktrace_dashboard.what_if_page import Question, WhatIf, as_parameters, moved
-from ranktrace_evaluation.diagnosis.documents import NEWEST, PAGE, journey, paged, texts
+from ranktrace_evaluation.diagnosis.documents import PAGE, paged, texts
 from ranktrace_evaluation.diagnosis.explain import explanation
+from ranktrace_evaluation.diagnosis.presence import NEWEST
 from ranktrace_evaluation.diagnosis.production import drop_rate, find_searches, judged_searches, sdk_losses
 from ranktrace_replay.report import shapley_caveat
 
@@ -99,17 +100,17 @@ def queries(request: Request, run: str, wanted: Annotated[QueryFilter, Query()])
 def trace(request: Request, trace: str, doc: str = "") -> Response:
     with RequestStores(request) as stores:
         search = stores.search(trace)
-    explained = explanation(search.query, search.run)
-    # The page opens on a miss that is attributed to an operator, if there is one.
-    first = min(explained.documents, key=lambda each: (not each.operator, each.cause == "delivered"), default=None)
-    followed = doc or (first.id if first else next(iter(search.query.ids), None))
+        explained = explanation(search.query, search.run)
+        # The page opens on a miss that is attributed to an operator, if there is one.
+        first = min(explained.documents, key=lambda each: (not each.operator, each.cause == "delivered"), default=None)
+        followed = _candidate(request, search, doc or (first.id if first else next(iter(search.query.ids), None)))
     return page(
         "trace",
         explained=explained,
         asked=bool(doc),
         flow=flow(search.query, search.k),
         spans=timeline(search.trace),
-        **_candidate(request, search, followed),
+        **followed,
     )
 
 
@@ -123,7 +124,7 @@ def candidate(request: Request, trace: str, doc: str) -> Response:
 def _candidate(request: Request, search: JudgedTrace, doc: str | None) -> dict[str, Any]:
     return {
         "search": search,
-        "journey": None if doc is None else journey(search.query, doc, search.k),
+        "journey": None if doc is None else search.journey(doc),
         "may_judge": search.trace.run is None and not request.app.state.stores.read_only,
         "db": search.source.name if len(request.app.state.stores.sources) > 1 else None,
     }

@@ -18,8 +18,9 @@ from ranktrace.internal import InputError, Trace
 from ranktrace_collector import RunQuery, RunRecord, Store, Unavailable
 from ranktrace_collector.queries import Period, Sample
 from ranktrace_collector.server import Refusal
-from ranktrace_evaluation.diagnosis.documents import NEWEST, DocumentHistory, document_in_production
+from ranktrace_evaluation.diagnosis.documents import DocumentHistory, Journey, document_in_production, journey
 from ranktrace_evaluation.diagnosis.explain import cutoff_of, find_query, find_trace, with_judgments
+from ranktrace_evaluation.diagnosis.presence import NEWEST, Sources, presence_of
 from ranktrace_evaluation.diagnosis.production import Production, production
 from ranktrace_evaluation.formats import listing
 from ranktrace_evaluation.gate.results import Comparison
@@ -94,6 +95,10 @@ class JudgedTrace:
     @property
     def k(self) -> int:
         return cutoff_of(self.run)
+
+    def journey(self, doc: str) -> Journey:
+        """While its store is open."""
+        return journey(self.query, doc, self.k, Sources(self.store, self.run))
 
 
 class DocumentLookup(BaseModel):
@@ -194,14 +199,16 @@ class RequestStores(contextlib.ExitStack):
     def document(self, wanted: DocumentLookup) -> DocumentHistory:
         id, page = wanted.id, wanted.page
         if wanted.run is None:
-            if found := document_in_production(self.store(self.source(wanted.db)), id, page):
+            if found := document_in_production(store := self.store(self.source(wanted.db)), id, page):
                 return found
-            raise NotFound(f"No production search of the newest {NEWEST:,} had {id!r} as a candidate.")
+            elsewhere = presence_of(id, None, Sources(store)).sentence
+            raise NotFound(f"No production search of the newest {NEWEST:,} had {id!r} as a candidate. {elsewhere}")
         run = self.run(wanted.run)
         rows = self._rows(run.store, run.record.id)
         if found := document_in_run(run.store, self.summary(run.record.id), rows, id, page):
             return found
-        raise NotFound(f"No operator of {run.record.name} returned a document {id!r}, and no query has it as relevant.")
+        absent = f"No operator of {run.record.name} returned a document {id!r}, and no query has it as relevant."
+        raise NotFound(f"{absent} {presence_of(id, None, Sources(run.store, run.record)).sentence}")
 
     def production(self, source: NamedStore, period: Period) -> Production:
         kept = self.shared.samples.get((source.name, period.pipeline.condition, period.step_ms), dict)

@@ -158,7 +158,7 @@ def evaluate(
     depth = max(DEFAULT_K, *(metric.k or 0 for metric in measures))
     depth += max((len(case.judgments.ignored) for case in work.cases), default=0)
     calls = CallOptions(options, k, depth, seed, execution, headers or {}, fields or {})
-    return _from_target(job, target, calls, files.get("queries"), resume=resume, ray=cluster)
+    return _from_target(job, target, calls, files, resume=resume, ray=cluster)
 
 
 def _check_target(target: object, trec_run: object, store: bool, k: int | None, calls: bool, http: bool) -> None:
@@ -312,7 +312,7 @@ def _from_target(
     job: _EvaluationJob,
     target: str | Callable[..., Any],
     calls: CallOptions,
-    queries_file: Path | None,
+    files: Mapping[str, Path],
     *,
     resume: bool,
     ray: RaySettings | RayPool | None,
@@ -371,7 +371,7 @@ def _from_target(
                 yield f"some queries have filters, which were not applied: {profile.name} takes no `filters`."
             yield from pool.warnings()
             try:
-                remember(writer.run, profile, pool.target, [case.query for case in cases], queries_file)
+                remember(writer.run, profile, pool.target, [case.query for case in cases], files)
             except OSError as error:
                 yield f"a live replay will need --callable, as it could not be noted: {error.strerror}."
 

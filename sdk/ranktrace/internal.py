@@ -2,7 +2,7 @@
 
 from ranktrace import _description as description
 from ranktrace._candidates import shapes
-from ranktrace._candidates.fields import UnreadableError, candidate, contents, field_of, with_score
+from ranktrace._candidates.fields import PARENT_FIELDS, UnreadableError, candidate, contents, field_of, with_score
 from ranktrace._candidates.shapes import Reader
 from ranktrace._capture import context
 from ranktrace._capture.arguments import Held, names_query, query_in, receive

@@ -76,7 +76,7 @@ def build(tools: Tools) -> MCPServer[Any]:
     offer(_READS, tools.list_runs, tools.list_traces, tools.report, tools.explain, tools.compare)
     offer(_READS, tools.more, tools.integrate_diff)
     offer(_STORES, tools.replay, tools.attribute, tools.suggest)
-    offer(_RUNS, tools.evaluate, tools.replay_live, tools.attribute_live, tools.suggest_live)
+    offer(_RUNS, tools.evaluate, tools.explain_live, tools.replay_live, tools.attribute_live, tools.suggest_live)
     offer(_RUNS, tools.integrate_plan, tools.integrate_verify)
     offer(_EDITS, tools.integrate_apply, tools.integrate_revert)
     return server

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ranktrace.internal import InputError
 from ranktrace_cli.arguments import ExplainArgs, ReportArgs, RunsArgs
-from ranktrace_cli.output import command, emit, printable, say, show_sections, warn
+from ranktrace_cli.output import command, emit, printable, say, show_sections, warn, working
 from ranktrace_collector import open_store
 from ranktrace_dashboard.strict_json import dumps, plain
 from ranktrace_evaluation import formats, sections
@@ -125,11 +126,44 @@ _TEXT = 80
 
 
 def explain(args: ExplainArgs) -> None:
-    result = _explain.explain(args.run, args.query, trace=args.trace, doc=args.doc, k=args.k, db=args.db)
+    if args.live or args.callable:
+        return _explain_live(args)
+    if args.depth is not None or args.queries or args.generate:
+        raise InputError("--depth, --queries and --generate are for running the real code. Add --live.")
+    result = _explain.explain(
+        args.run, args.query, trace=args.trace, doc=args.doc, k=args.k, corpus=args.corpus, db=args.db
+    )
     if args.json:
         emit(result)
     else:
         show_sections(_sections(result, doc=args.doc is not None))
+
+
+def _explain_live(args: ExplainArgs) -> None:
+    from ranktrace_replay import Code, explain_live
+
+    with working("searching"):
+        result = explain_live(
+            args.run,
+            args.query,
+            trace=args.trace,
+            doc=args.doc,
+            k=args.k,
+            corpus=args.corpus,
+            depth=args.depth,
+            code=Code(callable=args.callable, queries=args.queries, generate=args.generate),
+            db=args.db,
+        )
+    if args.json:
+        return emit(result)
+    advice = [result.remedy.sentence] if result.remedy else []
+    if result.remedy and (flags := result.remedy.flags):
+        code = ["--live", *(["--callable", args.callable] if args.callable else [])]
+        line = command("replay", *([result.run] if result.run else ["--limit", "200"]), *flags, *code, db=args.db)
+        stored = f"See what that does to other queries: {line}"
+        advice.append(stored if result.trace else f"As flags of `ranktrace replay`: {shlex.join(flags)}")
+    deeper = Section(title="Searched deeper", items=[lane.sentence for lane in result.probe])
+    show_sections([*_sections(result, doc=args.doc is not None), deeper, Section(sentences=advice)])
 
 
 def _sections(result: Explanation, *, doc: bool = False) -> Iterator[Section]:

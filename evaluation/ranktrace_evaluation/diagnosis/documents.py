@@ -14,6 +14,7 @@ from ranktrace_evaluation.diagnosis.cuts import cut_of, limit_parameter
 from ranktrace_evaluation.diagnosis.explain import chunks_of, follow_one, why_unfollowed
 from ranktrace_evaluation.diagnosis.graph import Graph, size_of
 from ranktrace_evaluation.diagnosis.outcomes import NodeRanks
+from ranktrace_evaluation.diagnosis.presence import NEWEST, Presence, Sources
 from ranktrace_evaluation.formats import counted
 from ranktrace_evaluation.identifiers import stored_forms
 from ranktrace_evaluation.metrics import DEFAULT_K
@@ -21,8 +22,6 @@ from ranktrace_evaluation.runs import JudgedQuery, judged_queries, judged_query
 
 T = TypeVar("T")
 PAGE = 50
-NEWEST = 5_000
-"""Searches that are looked through."""
 StepState = Literal["returned", "recovered", "dropped", "replaced", "absent", "failed", "unknown"]
 
 
@@ -53,10 +52,12 @@ class Journey:
     """The candidates that stood for it. Each step has the rank and score of the best."""
     parent: str | None = None
     """The document that it is a chunk of."""
+    presence: Presence | None = None
+    """What else is known of it, if it is in none of this search's lists."""
 
 
-def journey(query: JudgedQuery, document: str, k: int) -> Journey:
-    search, view = follow_one(query, document, k)
+def journey(query: JudgedQuery, document: str, k: int, sources: Sources | None = None) -> Journey:
+    search, view = follow_one(query, document, k, sources)
     graph = search.graph
     steps = {at.node.name: step for at in search.ranks if (step := _step(view.id, at, graph))}
     without = setting = None
@@ -70,7 +71,20 @@ def journey(query: JudgedQuery, document: str, k: int) -> Journey:
     chunks = chunks_of(view.id, query, graph)
     parent = query.judgments.aliases.get(view.id) or (query.trace.parents.get(view.id) if query.trace else None)
     path = tuple(steps.values())
-    return Journey(view.id, view.account, view.cause, view.grade, text, path, margin, without, setting, chunks, parent)
+    return Journey(
+        view.id,
+        view.account,
+        view.cause,
+        view.grade,
+        text,
+        path,
+        margin,
+        without,
+        setting,
+        chunks,
+        parent,
+        view.presence,
+    )
 
 
 def texts(trace: Trace | None) -> dict[str, str]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from ranktrace.internal import InputError, Ranking, Trace
 from ranktrace_collector import Location, RunQuery, RunRecord, Selection, Store, open_store
 from ranktrace_evaluation.chunks import with_all_keys, with_feedback
+from ranktrace_evaluation.datasets import Source
 from ranktrace_evaluation.diagnosis.cuts import Margin, margin_of
 from ranktrace_evaluation.diagnosis.graph import Graph, size_of
 from ranktrace_evaluation.diagnosis.outcomes import (
@@ -19,6 +20,7 @@ from ranktrace_evaluation.diagnosis.outcomes import (
     follow,
     headline,
 )
+from ranktrace_evaluation.diagnosis.presence import Presence, Sources, presence_of
 from ranktrace_evaluation.formats import listing
 from ranktrace_evaluation.identifiers import any_hashed, every_id, known_ids, stored_id, stored_query_id, why_unmatched
 from ranktrace_evaluation.metrics import DEFAULT_K, cutoff
@@ -75,6 +77,8 @@ class DocumentView(DocumentOutcome):
     """What became of it, as a sentence."""
     margin: Margin | None = None
     """By how much it missed. None if it was delivered, or if the record does not show."""
+    presence: Presence | None = None
+    """What else is known of a document that was asked for, and that is in none of this search's lists."""
 
 
 @dataclass(frozen=True)
@@ -103,27 +107,43 @@ def explain(
     trace: str | None = None,
     doc: str | None = None,
     k: int | None = None,
+    corpus: Source | None = None,
     db: Location = None,
 ) -> Explanation:
     """Explain one query of a run, or any trace. `doc` follows that document instead of the relevant ones.
 
     A document counts as delivered within the top `k`: by default the cut-off of the run's first metric, or 10.
+    If no operator returned `doc`, it is looked for in other searches, and in `corpus` or else the run's own.
     """
-    if (trace is None) == (run is None) or (run is None) != (query is None):
-        raise InputError("say what to explain: either RUN with --query ID, or --trace ID.")
+    check_options(doc, k, corpus)
+    with open_store(db, create=False) as store:
+        found, record = find_search(store, run, query, trace)
+        return explanation(found, record, doc=doc, k=k, sources=Sources(store, record, corpus, run_corpus=True))
+
+
+def check_options(doc: str | None, k: int | None, corpus: Source | None) -> None:
     if k is not None and k < 1:
         raise InputError(f"--k is {k}. Give 1 or more.")
-    with open_store(db, create=False) as store:
-        if run is None:
-            return explain_trace(store, str(trace), doc=doc, k=k)
+    if corpus is not None and doc is None:
+        raise InputError("--corpus is where one document is looked up. Name it with --doc ID.")
+
+
+def find_search(
+    store: Store, run: str | None, query: str | None, trace: str | None
+) -> tuple[JudgedQuery, RunRecord | None]:
+    if (trace is None) == (run is None) or (run is None) != (query is None):
+        raise InputError("say what to explain: either RUN with --query ID, or --trace ID, or --query TEXT --callable.")
+    if run is not None:
         record = find_run(store, run)
-        return explanation(find_query(store, record, store.run_queries(record.id), str(query)), record, doc=doc, k=k)
+        return find_query(store, record, store.run_queries(record.id), str(query)), record
+    if (found := find_trace(store, str(trace))) is None:
+        raise InputError(f"no trace {trace!r}. `ranktrace traces` lists the ids of those in this store.")
+    return with_judgments(store, found, store.run_queries)
 
 
 def explain_trace(store: Store, trace_id: str, *, doc: str | None = None, k: int | None = None) -> Explanation:
-    if (trace := find_trace(store, trace_id)) is None:
-        raise InputError(f"no trace {trace_id!r}. `ranktrace traces` lists the ids of those in this store.")
-    return explanation(*with_judgments(store, trace, store.run_queries), doc=doc, k=k)
+    found, record = find_search(store, None, None, trace_id)
+    return explanation(found, record, doc=doc, k=k, sources=Sources(store, record))
 
 
 def find_query(store: Store, run: RunRecord, rows: Sequence[RunQuery], query_id: str) -> JudgedQuery:
@@ -154,7 +174,12 @@ def cutoff_of(run: RunRecord | None) -> int:
 
 
 def explanation(
-    query: JudgedQuery, run: RunRecord | None = None, *, doc: str | None = None, k: int | None = None
+    query: JudgedQuery,
+    run: RunRecord | None = None,
+    *,
+    doc: str | None = None,
+    k: int | None = None,
+    sources: Sources | None = None,
 ) -> Explanation:
     trace, grades, k = query.trace, query.judgments.grades, k or cutoff_of(run)
     notes = _gaps(trace) if trace else []
@@ -169,8 +194,8 @@ def explanation(
         outcomes = sorted(search.outcomes, key=lambda o: (o.cause not in FOUND, o.cause in FOUND and o.rank))
         views = [_document_view(each, grades.get(each.id), search) for each in outcomes]
     else:
-        search, view = follow_one(query, doc, k)
-        summary, views = view.account, [view]
+        search, view = follow_one(query, doc, k, sources)
+        summary, views = view.account + (f" {view.presence.sentence}" if view.presence else ""), [view]
         if view.id != doc:
             notes.append(f"Ids are {'' if any_hashed([view.id]) else 'not '}hashed in this trace: {doc} is {view.id}.")
         if chunks := chunks_of(view.id, query, search.graph):
@@ -192,8 +217,33 @@ def explanation(
     )
 
 
-def follow_one(query: JudgedQuery, doc: str, k: int) -> tuple[FollowedSearch, DocumentView]:
-    """Follow any document or chunk, judged or not, by its hash or by the id that the user's code has for it."""
+def follow_one(
+    query: JudgedQuery, doc: str, k: int, sources: Sources | None = None
+) -> tuple[FollowedSearch, DocumentView]:
+    """Follow any document or chunk, judged or not, by its hash or by the id that the user's code has for it.
+
+    One that the search never had is looked for in `sources`.
+    """
+    search, view = _follow_one(query, doc, k)
+    met = any(at.present or at.dropped for at in search.ranks)
+    if sources is None or met or view.cause not in ("never_retrieved", "not_in_corpus", "unknown"):
+        return search, view
+    manifest, noted = sources.run.manifest if sources.run else {}, None
+    # A corpus of chunks does not tell a run which of its judged documents exist.
+    if view.id in query.relevant and manifest.get("corpus_hash") and not manifest.get("chunks"):
+        noted = view.id not in query.not_in_corpus
+    presence = presence_of(doc, query.trace, sources, judged_in_corpus=noted, missed=view.cause != "unknown")
+    if presence.stored_as and view.cause == "unknown":
+        # The hash was found elsewhere, so its key is the right one.
+        search, view = _follow_one(query, presence.stored_as, k)
+    elif presence.state == "not_in_corpus":
+        search, view = _follow_one(replace(query, not_in_corpus=(view.id,)), doc, k)
+    elif presence.state == "in_corpus" and view.cause == "not_in_corpus":
+        search, view = _follow_one(replace(query, not_in_corpus=()), doc, k)
+    return search, replace(view, presence=presence)
+
+
+def _follow_one(query: JudgedQuery, doc: str, k: int) -> tuple[FollowedSearch, DocumentView]:
     judgments = query.judgments
     key = stored_id(doc, set(known_ids(query.trace, judgments))) or doc
     grade = judgments.grades.get(judgments.key(key))

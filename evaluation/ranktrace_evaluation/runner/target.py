@@ -18,6 +18,7 @@ from types import CodeType
 from typing import Any
 
 from ranktrace.internal import InputError, Interceptor, Session, Trace, name_of, signature_of
+from ranktrace_collector import RunRecord
 from ranktrace_evaluation import fingerprint
 from ranktrace_evaluation.callables import CallableRef
 from ranktrace_evaluation.datasets import Query, Source, read_queries
@@ -172,17 +173,35 @@ def compiled(value: object) -> object:
 
 
 def remember(
-    run: str, profile: Profile, target: Target | None, queries: Iterable[Query], queries_file: Path | None
+    run: str, profile: Profile, target: Target | None, queries: Iterable[Query], files: Mapping[str, Path]
 ) -> None:
-    """Raises OSError if the note cannot be written; this process still knows the run."""
+    """`files` are the dataset's. Raises OSError if the note cannot be written; this process still knows the run."""
+    queries_file = files.get("queries")
     _in_process[run] = target, None if queries_file else _by_id(queries)
     note = {
         "spec": profile.spec,
         "folder": profile.folder and str(profile.folder),
         "k": profile.k,
-        "queries": queries_file and str(queries_file.resolve()),
+        **{part: str(files[part].resolve()) for part in ("queries", "corpus") if part in files},
     }
     save_bytes(_note_path(run), json.dumps(note).encode())
+
+
+def _evaluated(run: Run | RunRecord) -> str:
+    """The id under which `evaluate` made it. A model-labelled copy has its original's."""
+    return (run.manifest.get("model_labels") or {}).get("copy_of") or run.id
+
+
+def _note(run: Run | RunRecord) -> dict[str, Any]:
+    try:
+        return dict(json.loads(_note_path(_evaluated(run)).read_text(encoding="utf-8")))
+    except (OSError, ValueError):
+        return {}
+
+
+def noted_corpus(run: RunRecord) -> str | None:
+    """The corpus file that `evaluate` was given on this machine."""
+    return _note(run).get("corpus")
 
 
 @dataclass(frozen=True)
@@ -213,13 +232,8 @@ def live_setup(
 
     A query whose text can no longer be found, or has been edited since, is left out.
     """
-    manifest = read_manifest(run.manifest)
-    original = manifest.model_labels.copy_of if manifest.model_labels else run.id
-    try:
-        note = json.loads(_note_path(original).read_text(encoding="utf-8"))
-    except (OSError, ValueError):
-        note = {}
-    target, known = _in_process.get(original, (None, None))
+    manifest, note = read_manifest(run.manifest), _note(run)
+    target, known = _in_process.get(_evaluated(run), (None, None))
     raw = _by_id(read_queries(queries)) if queries is not None else known or _unedited(run, note.get("queries"))
     if callable is not None:
         reference = Reference(callable, Path.cwd(), manifest.k)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ranktrace import rules
 from ranktrace.internal import Call, InputError, Ranking, Session, Trace, current_settings
@@ -26,10 +26,12 @@ from ranktrace_replay.live.reach import Application
 from ranktrace_replay.live.reuse import ReusePlan, Use, distinct
 from ranktrace_replay.live.verification import AssumptionChecker, Findings, LiveSearch
 from ranktrace_replay.offline.engine import IMPORTED, ReplayAnswer, refused, unmatched
+from ranktrace_replay.pipeline_profile import PipelineProfile
 from ranktrace_replay.rule_table import check
 from ranktrace_replay.source import ReplayCase, TraceSource, opened
 
 _UNCHECKED = ReusePlan()
+_REDACTED = "its query was redacted, and the raw text cannot be found; give --queries with a file that has it"
 _SURVEYS = (1, 10, 100, 1_000)
 """The searches after which the application is looked over again, since it may make its parts on first use."""
 
@@ -76,8 +78,8 @@ class Observation:
     work: Counter[str] = field(default_factory=Counter)
 
 
-def setup(traces: TraceSource, code: Code) -> tuple[Reference, Mapping[str, Query]]:
-    if traces.run is not None:
+def setup(traces: TraceSource | None, code: Code) -> tuple[Reference, Mapping[str, Query]]:
+    if traces is not None and traces.run is not None:
         with opened(traces.db) as store:
             run = load_run(store, traces.run.id)
         return live_setup(run, callable=code.callable, queries=code.queries)
@@ -101,6 +103,12 @@ class LiveEngine:
         self._application = Application(self.target.function)
         self._caches.add(self._application.whole)
 
+    def _query(self, case: ReplayCase) -> Query | None:
+        if case.id in self.queries:
+            return self.queries[case.id]
+        trace = case.trace
+        return Query(case.id, trace.query) if trace and trace.query is not None and trace.query_intact else None
+
     def observe(
         self,
         case: ReplayCase,
@@ -115,12 +123,8 @@ class LiveEngine:
         assert trace is not None
         if trace.imported:
             return not_run(changes, IMPORTED)
-        query = self.queries.get(case.id)
-        if query is None and trace.query is not None and trace.query_intact:
-            query = Query(case.id, trace.query)
-        if query is None:
-            reason = "its query was redacted, and the raw text cannot be found; give --queries with a file that has it"
-            return not_run(changes, reason)
+        if (query := self._query(case)) is None:
+            return not_run(changes, _REDACTED)
         stop_at = None if self.generate else closing_generate(trace)
         for call in trace.calls:
             flags = call.wiring.flags
@@ -168,7 +172,7 @@ class LiveEngine:
             baseline._replace(change=c, refusal=why) if (why := _remote(c, facts)) else run(c, reuse) for c in changes
         ]
         ranking = baseline.trace.ranking
-        seen = Observation([], ranking.ids if ranking else [], drift(trace, baseline.trace), dict(baseline.keys))
+        seen = Observation([], ranking.ids if ranking else [], drift(trace, baseline.trace), _final_keys(baseline))
         uses = [each.uses for each in runs]
         seen.uses, seen.off, seen.work = distinct(uses), state.off, state.work
         cached, refusal = caches.missing(trace, baseline.trace), None
@@ -199,7 +203,7 @@ class LiveEngine:
                 each.refusal or refusal or caches.hidden_change(cached, each.change, baseline.trace, each.trace, facts)
             )
             seen.answers.append(refused(why) if why else _answer(each, baseline.trace))
-            seen.keys |= each.keys
+            seen.keys |= _final_keys(each)
             if checker is not None and not why:
                 checker.verify(each)
         if checker is not None:
@@ -241,7 +245,59 @@ class LiveEngine:
             other = self._run(case, query, state, change, reuse, low_scores=True).trace
             refusal = _rests_on_scores(interceptor.made_up_scores, trace, other)
         keys = _keys(case, trace, candidates or [])
-        return LiveSearch(change, trace, interceptor.contexts, interceptor.by_rule, refusal, keys, interceptor.uses)
+        contexts, by_rule = interceptor.contexts, interceptor.by_rule
+        return LiveSearch(change, trace, contexts, by_rule, refusal, keys, interceptor.uses, interceptor.stopped_at)
+
+
+class Trials:
+    """One search, run with one change after another, where each may depend on what the last showed.
+
+    It needs no record, and teaches replay nothing.
+    """
+
+    def __init__(self, engine: LiveEngine, case: ReplayCase, facts: Facts | None) -> None:
+        """Without `facts`, or if the code has gained an operator since, they are those of the unchanged search."""
+        if (query := engine._query(case)) is None:
+            raise InputError(f"this search cannot be run again: {_REDACTED}, or the text as --query TEXT.")
+        self._engine, self._case, self._query, record = engine, case, query, case.trace
+        self.other_queries = [each for each in engine.queries.values() if each.text != query.text]
+        for call in record.calls if record else ():
+            if "side_effects" in call.wiring.flags and "remote" in call.wiring.flags:
+                raise InputError(f"{call.name} has side effects, and its service would run it again.")
+        if record is not None:
+            engine._caches.evict(record, entries=caches.MOST_ENTRIES)
+        self._start(facts or Facts(PipelineProfile()))
+        first = self.baseline.trace
+        engine._survey()
+        engine._caches.evict(first, entries=caches.MOST_ENTRIES)
+        if all(call.kind != "retrieve" for call in first.calls):  # A cache may have answered.
+            self._start(self.facts)
+            first = self.baseline.trace
+        if facts is None or any(call.operator not in facts.operators for call in first.calls):
+            (profile := PipelineProfile()).add(first, ())
+            while not profile.settle():
+                profile.fit(first)
+            self._start(Facts(profile))
+        stop = self.baseline.stopped_at
+        self.stopped_early = stop if record and stop and stop != closing_generate(record) else None
+        """A `generate` call that was not made, though the recorded search went on ranking after it."""
+        self.drift = drift(record, self.baseline.trace) if record and not record.imported else None
+
+    def _start(self, facts: Facts) -> None:
+        engine, self.facts = self._engine, facts
+        self._state = QueryState(facts, engine._application, None, set(facts.operators), set())
+        self._state.no_answers = not engine.generate
+        self.baseline = engine._run(self._case, self._query, self._state, Change(), "all")
+
+    def run(
+        self, change: Change, *, until: str | None = None, query: Query | None = None, fresh: bool = False
+    ) -> LiveSearch:
+        """The search ends at the call `until`. With `fresh`, or for another `query`, nothing is reused."""
+        state, reuse = replace(self._state, stop_at=until), cast(Reuse, "check" if fresh or query else "all")
+        run = self._engine._run(self._case, query or self._query, state, change, reuse)
+        if run.refusal or until or query:
+            return run
+        return run._replace(refusal=caches.hidden_change((), change, self.baseline.trace, run.trace, self.facts))
 
 
 def _breaks_inferred_rule(call: Call, facts: Facts) -> str | None:
@@ -267,15 +323,19 @@ def _rests_on_scores(names: Collection[str], trace: Trace, other: Trace) -> str 
 
 
 def _keys(case: ReplayCase, live: Trace, candidates: list[tuple[str, Any]]) -> dict[str, str]:
-    """For the final ranking of a live search, with ids as the record has them."""
-    if case.judgments is None or live.ranking is None:
+    """For the chunks of a live search, with ids as the record has them."""
+    if case.judgments is None:
         return {}
     keys = parent_keys(live, case.judgments) if case.matching.parents else {}
     if raw := case.matching.keys(candidates):
         known, safe = set(known_ids(case.trace, case.judgments)), current_settings().redactor.identifier
         stored = {id: id if id in known else safe(id) for id in (*raw, *raw.values())}
         keys = {stored[id]: stored[key] for id, key in raw.items()}
-    return {id: keys[id] for id in live.ranking.ids if id in keys}
+    return keys
+
+
+def _final_keys(run: LiveSearch) -> dict[str, str]:
+    return {id: run.keys[id] for id in (run.trace.ranking.ids if run.trace.ranking else ()) if id in run.keys}
 
 
 def _remote(change: Change, facts: Facts) -> str | None:

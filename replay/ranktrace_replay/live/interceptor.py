@@ -53,6 +53,8 @@ class QueryState:
     stateful: set[str] = field(default_factory=set)
     """Operators that share a variable with the rest of the search, or with the next one."""
     work: Counter[str] = field(default_factory=Counter)
+    no_answers: bool = False
+    """End at any `generate` call that follows a retriever, whatever the record says of the search's ranking."""
 
 
 class ReplayInterceptor:
@@ -80,6 +82,8 @@ class ReplayInterceptor:
         """Calls in which only an inferred rule says which argument a changed parameter is."""
         self.made_up_scores: set[str] = set()
         self.uses: set[Use] = set()
+        self.stopped_at: str | None = None
+        self._retrieved = False
 
     def _refuse(self, reason: str) -> Stop:
         self.refusal = self.refusal or reason
@@ -136,8 +140,10 @@ class ReplayInterceptor:
             if type(value) is str and value in self._withheld:
                 raise self._refuse(ignored_output(self._withheld[value]))
         removed = self._change.removes(call.name)
-        if call.name == state.stop_at:
-            if removed and isinstance(refusal := state.facts.removals[spec.name], str):
+        self._retrieved |= spec.kind == "retrieve"
+        if call.name == state.stop_at or (state.no_answers and spec.kind == "generate" and self._retrieved):
+            self.stopped_at = self.stopped_at or call.name
+            if removed and spec.kind == "generate" and isinstance(refusal := state.facts.removals[spec.name], str):
                 raise self._refuse(refusal)
             if self._can_stop():
                 return self._stopping(call, function)

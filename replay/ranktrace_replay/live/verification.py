@@ -33,6 +33,7 @@ class LiveSearch(NamedTuple):
     keys: Mapping[str, str]
     uses: set[Use]
     """Where reuse stood in for the operator, which that run therefore did not test."""
+    stopped_at: str | None = None
 
 
 @dataclass
