@@ -24,7 +24,8 @@ commands:
     --approved-only, --include-unjudged, --k=VALUE, --concurrency=1, --timeout=VALUE, --retries=0, --warmup=0, --seed=VALUE,
     --resume, --header=VALUE..., --field=VALUE..., --name=VALUE, --tag=VALUE..., --notes=VALUE, --revision=VALUE...,
     --index-incomplete, --cost-per-query=VALUE, --ray=VALUE, --db=VALUE, --json]
-  ranktrace explain: [1.argument1, --query=VALUE, --trace=VALUE, --doc=VALUE, --k=VALUE, --db=VALUE, --json]
+  ranktrace explain: [1.argument1, --query=VALUE, --trace=VALUE, --doc=VALUE, --k=VALUE, --corpus=VALUE, --live,
+    --callable=VALUE, --depth=VALUE, --queries=VALUE, --generate, --db=VALUE, --json]
   ranktrace export: [1.argument1!, --db=VALUE, --json]
   ranktrace health: [--service=VALUE, --db=VALUE, --json]
   ranktrace import: [1.arguments!, --db=VALUE, --json]
@@ -68,7 +69,14 @@ http:
   GET /api/v1/document result.appearances.items: [trace<str|None>, query_id<str|None>, query<str|None>, journey<object>]
   GET /api/v1/document result.appearances.items.journey: [id<str>, account<str>, cause<str>, grade<float|None>,
     text<str|None>, steps<list(object)>, margin<str|None>, without<str|None>, set<str|None>, chunks<list(str)>,
-    parent<str|None>]
+    parent<str|None>, presence<object|None>]
+  GET /api/v1/document result.appearances.items.journey.presence: [state<str>, sentence<str>, near<list(object)>,
+    trace<str|None>, stored_as<str|None>]
+  GET /api/v1/document result.appearances.items.journey.presence.near: [id<str>, difference<str>]
+  GET /api/v1/document result.appearances.items.journey.presence.near.difference is one of: [case, punctuation,
+    zeros, chunk, affix, typo, digits]
+  GET /api/v1/document result.appearances.items.journey.presence.state is one of: [indexed, in_corpus, misspelled,
+    not_in_corpus, not_indexed, unknown]
   GET /api/v1/document result.appearances.items.journey.steps: [operator<str>, state<str>, rank<int|None>, score<float|None>,
     size<int|None>]
   GET /api/v1/document result.appearances.items.journey.steps.state is one of: [returned, recovered, dropped, replaced,
@@ -122,7 +130,15 @@ http:
   GET /api/v1/traces/{trace}: [trace!, return<ranktrace_evaluation.Explanation>]
   GET /api/v1/traces/{trace}/candidate: [trace!, doc!, return<object>]
   GET /api/v1/traces/{trace}/candidate result: [id<str>, account<str>, cause<str>, grade<float|None>, text<str|None>,
-    steps<list(object)>, margin<str|None>, without<str|None>, set<str|None>, chunks<list(str)>, parent<str|None>]
+    steps<list(object)>, margin<str|None>, without<str|None>, set<str|None>, chunks<list(str)>, parent<str|None>,
+    presence<object|None>]
+  GET /api/v1/traces/{trace}/candidate result.presence: [state<str>, sentence<str>, near<list(object)>, trace<str|None>,
+    stored_as<str|None>]
+  GET /api/v1/traces/{trace}/candidate result.presence.near: [id<str>, difference<str>]
+  GET /api/v1/traces/{trace}/candidate result.presence.near.difference is one of: [case, punctuation, zeros, chunk,
+    affix, typo, digits]
+  GET /api/v1/traces/{trace}/candidate result.presence.state is one of: [indexed, in_corpus, misspelled, not_in_corpus,
+    not_indexed, unknown]
   GET /api/v1/traces/{trace}/candidate result.steps: [operator<str>, state<str>, rank<int|None>, score<float|None>,
     size<int|None>]
   GET /api/v1/traces/{trace}/candidate result.steps.state is one of: [returned, recovered, dropped, replaced, absent,
@@ -201,7 +217,8 @@ mcp:
   attribute_live: [callable!, run, metric, service, timeout=1800]
   compare: [baseline!, candidate!, policy]
   evaluate: [callable!, dataset, queries, qrels, corpus, split='test', name, metrics, limit, k, timeout=1800]
-  explain: [run, query, trace, doc, k]
+  explain: [run, query, trace, doc, k, corpus]
+  explain_live: [callable!, doc!, run, query, trace, k, corpus, timeout=1800]
   integrate_apply: []
   integrate_diff: []
   integrate_plan: [call, queries, force=False, timeout=300]
@@ -325,7 +342,7 @@ python:
     error<str|None>, complete<bool>, k<int>, operators<list(object)>, ranking<list(object)>, documents<list(object)>,
     lost<list(object)>, notes<list(str)>]
   ranktrace_evaluation.Explanation.documents: [id<str>, cause<str>, operator<str|None>, rank<int|None>, at<str|None>,
-    diagnosis<str|None>, by<str|None>, grade<float|None>, account<str>, margin<object|None>]
+    diagnosis<str|None>, by<str|None>, grade<float|None>, account<str>, margin<object|None>, presence<object|None>]
   ranktrace_evaluation.Explanation.documents.cause is one of: [delivered, below_k, dropped, replaced, never_retrieved,
     not_in_corpus, ignored, uncredited, error, unknown]
   ranktrace_evaluation.Explanation.documents.diagnosis is one of: [not_in_corpus, deleted_evidence, edited_evidence,
@@ -333,8 +350,15 @@ python:
     error, unknown]
   ranktrace_evaluation.Explanation.documents.margin: [places<int|None>, score<float|None>, evidence<str>, sentence<str>]
   ranktrace_evaluation.Explanation.documents.margin.evidence is one of: [recorded, rule, order]
+  ranktrace_evaluation.Explanation.documents.presence: [state<str>, sentence<str>, near<list(object)>, trace<str|None>,
+    stored_as<str|None>]
+  ranktrace_evaluation.Explanation.documents.presence.near: [id<str>, difference<str>]
+  ranktrace_evaluation.Explanation.documents.presence.near.difference is one of: [case, punctuation, zeros, chunk,
+    affix, typo, digits]
+  ranktrace_evaluation.Explanation.documents.presence.state is one of: [indexed, in_corpus, misspelled, not_in_corpus,
+    not_indexed, unknown]
   ranktrace_evaluation.Explanation.lost: [id<str>, cause<str>, operator<str|None>, rank<int|None>, at<str|None>,
-    diagnosis<str|None>, by<str|None>, grade<float|None>, account<str>, margin<object|None>]
+    diagnosis<str|None>, by<str|None>, grade<float|None>, account<str>, margin<object|None>, presence<object|None>]
   ranktrace_evaluation.Explanation.lost.cause is one of: [delivered, below_k, dropped, replaced, never_retrieved,
     not_in_corpus, ignored, uncredited, error, unknown]
   ranktrace_evaluation.Explanation.lost.diagnosis is one of: [not_in_corpus, deleted_evidence, edited_evidence,
@@ -342,6 +366,13 @@ python:
     error, unknown]
   ranktrace_evaluation.Explanation.lost.margin: [places<int|None>, score<float|None>, evidence<str>, sentence<str>]
   ranktrace_evaluation.Explanation.lost.margin.evidence is one of: [recorded, rule, order]
+  ranktrace_evaluation.Explanation.lost.presence: [state<str>, sentence<str>, near<list(object)>, trace<str|None>,
+    stored_as<str|None>]
+  ranktrace_evaluation.Explanation.lost.presence.near: [id<str>, difference<str>]
+  ranktrace_evaluation.Explanation.lost.presence.near.difference is one of: [case, punctuation, zeros, chunk, affix,
+    typo, digits]
+  ranktrace_evaluation.Explanation.lost.presence.state is one of: [indexed, in_corpus, misspelled, not_in_corpus,
+    not_indexed, unknown]
   ranktrace_evaluation.Explanation.operators: [name<str>, kind<str>, label<str>, parent<str|None>, complete<bool>,
     error<str|None>, milliseconds<float|None>, inputs<list(object)>, output<list(object)>, size<int|None>, text<str|None>,
     present<map(int)>, dropped<map(int)>, recovered<list(str)>, unknown<list(str)>, did<str|None>]
@@ -389,7 +420,8 @@ python:
     approved_only=False, include_unjudged=False, k=None, concurrency=1, timeout=None, retries=0, warmup=0, seed=None,
     resume=False, ray=None, headers=None, fields=None, name=None, tags=(), notes=None, revisions=None, index_incomplete=False,
     cost_per_query=None, db=None, progress=None, return<ranktrace_evaluation.Evaluation>]
-  ranktrace_evaluation.explain(): [1.run=None, 2.query=None, trace=None, doc=None, k=None, db=None, return<ranktrace_evaluation.Explanation>]
+  ranktrace_evaluation.explain(): [1.run=None, 2.query=None, trace=None, doc=None, k=None, corpus=None, db=None,
+    return<ranktrace_evaluation.Explanation>]
   ranktrace_evaluation.list_runs(): [1.runs=(), metrics=None, tags=(), limit=None, db=None, return<Table>]
   ranktrace_evaluation.report(): [1.run!, metrics=None, db=None, return<ranktrace_evaluation.Report>]
   ranktrace_evaluation.save_baseline(): [1.run!, 2.path!, db=None, return<object>]
@@ -547,6 +579,51 @@ python:
     low<float>, high<float>, delta<float|None>, delta_low<float>, delta_high<float>, interval<list(float)>, p<float>,
     wins<int>, losses<int>, ties<int>]
   ranktrace_replay.Code(): [callable=None, queries=None, generate=False, restart=False]
+  ranktrace_replay.LiveExplanation: [summary<str>, trace<str|None>, run<str|None>, query_id<str|None>, query<str|None>,
+    error<str|None>, complete<bool>, k<int>, operators<list(object)>, ranking<list(object)>, documents<list(object)>,
+    lost<list(object)>, notes<list(str)>, probe<list(object)>, remedy<object|None>]
+  ranktrace_replay.LiveExplanation.documents: [id<str>, cause<str>, operator<str|None>, rank<int|None>, at<str|None>,
+    diagnosis<str|None>, by<str|None>, grade<float|None>, account<str>, margin<object|None>, presence<object|None>]
+  ranktrace_replay.LiveExplanation.documents.cause is one of: [delivered, below_k, dropped, replaced, never_retrieved,
+    not_in_corpus, ignored, uncredited, error, unknown]
+  ranktrace_replay.LiveExplanation.documents.diagnosis is one of: [not_in_corpus, deleted_evidence, edited_evidence,
+    never_retrieved, index_incomplete, one_lane, cut_by_fusion, filtered, demoted, cut, below_k, ignored, uncredited,
+    error, unknown]
+  ranktrace_replay.LiveExplanation.documents.margin: [places<int|None>, score<float|None>, evidence<str>, sentence<str>]
+  ranktrace_replay.LiveExplanation.documents.margin.evidence is one of: [recorded, rule, order]
+  ranktrace_replay.LiveExplanation.documents.presence: [state<str>, sentence<str>, near<list(object)>, trace<str|None>,
+    stored_as<str|None>]
+  ranktrace_replay.LiveExplanation.documents.presence.near: [id<str>, difference<str>]
+  ranktrace_replay.LiveExplanation.documents.presence.near.difference is one of: [case, punctuation, zeros, chunk,
+    affix, typo, digits]
+  ranktrace_replay.LiveExplanation.documents.presence.state is one of: [indexed, in_corpus, misspelled, not_in_corpus,
+    not_indexed, unknown]
+  ranktrace_replay.LiveExplanation.lost: [id<str>, cause<str>, operator<str|None>, rank<int|None>, at<str|None>,
+    diagnosis<str|None>, by<str|None>, grade<float|None>, account<str>, margin<object|None>, presence<object|None>]
+  ranktrace_replay.LiveExplanation.lost.cause is one of: [delivered, below_k, dropped, replaced, never_retrieved,
+    not_in_corpus, ignored, uncredited, error, unknown]
+  ranktrace_replay.LiveExplanation.lost.diagnosis is one of: [not_in_corpus, deleted_evidence, edited_evidence,
+    never_retrieved, index_incomplete, one_lane, cut_by_fusion, filtered, demoted, cut, below_k, ignored, uncredited,
+    error, unknown]
+  ranktrace_replay.LiveExplanation.lost.margin: [places<int|None>, score<float|None>, evidence<str>, sentence<str>]
+  ranktrace_replay.LiveExplanation.lost.margin.evidence is one of: [recorded, rule, order]
+  ranktrace_replay.LiveExplanation.lost.presence: [state<str>, sentence<str>, near<list(object)>, trace<str|None>,
+    stored_as<str|None>]
+  ranktrace_replay.LiveExplanation.lost.presence.near: [id<str>, difference<str>]
+  ranktrace_replay.LiveExplanation.lost.presence.near.difference is one of: [case, punctuation, zeros, chunk, affix,
+    typo, digits]
+  ranktrace_replay.LiveExplanation.lost.presence.state is one of: [indexed, in_corpus, misspelled, not_in_corpus,
+    not_indexed, unknown]
+  ranktrace_replay.LiveExplanation.operators: [name<str>, kind<str>, label<str>, parent<str|None>, complete<bool>,
+    error<str|None>, milliseconds<float|None>, inputs<list(object)>, output<list(object)>, size<int|None>, text<str|None>,
+    present<map(int)>, dropped<map(int)>, recovered<list(str)>, unknown<list(str)>, did<str|None>]
+  ranktrace_replay.LiveExplanation.operators.inputs: [operator<str|None>, size<int|None>, alternatives<list(str)>]
+  ranktrace_replay.LiveExplanation.operators.output: [rank<int>, id<str>, score<float|None>]
+  ranktrace_replay.LiveExplanation.probe: [operator<str>, rank<int|None>, searched<int>, ending<str>, sentence<str>]
+  ranktrace_replay.LiveExplanation.probe.ending is one of: [found, depth, whole_index, ran_out, capped, fixed, failed]
+  ranktrace_replay.LiveExplanation.ranking: [rank<int>, id<str>, score<float|None>]
+  ranktrace_replay.LiveExplanation.remedy: [flags<list(str)|None>, rank<int|None>, delivered<bool>, kept_out_by<str|None>,
+    sentence<str>]
   ranktrace_replay.Replay: [run<str|None>, without<list(str)>, set<map(any)>, summary<str>, n<int>, labels<map(int)>,
     metric<str>, delta<float|None>, effects<list(object)>, similarity<object>, latency_delta_ms<float>, cost_delta_per_1000<float>,
     reasons<map(int)>, assumes<list(str)>, hints<list(object)>, live<object|None>, audit<object|None>, queries<list(object)>,
@@ -602,6 +679,8 @@ python:
   ranktrace_replay.Traffic(): [service=None, pipeline=None, version=None, since=None, until=None, limit=None]
   ranktrace_replay.attribute(): [1.source!, metric=None, by=(), live=False, code=None, ray=None, db=None, progress=None,
     return<ranktrace_replay.Attribution>]
+  ranktrace_replay.explain_live(): [1.run=None, 2.query=None, trace=None, doc=None, k=None, corpus=None, depth=None,
+    code=None, db=None, return<ranktrace_replay.LiveExplanation>]
   ranktrace_replay.replay(): [1.source!, without=(), set=None, metrics=None, only=None, live=False, audit=0, code=None,
     ray=None, db=None, progress=None, return<ranktrace_replay.Replay>]
   ranktrace_replay.suggest(): [1.source!, metric=None, margin=0.02, live=False, code=None, db=None, progress=None,
