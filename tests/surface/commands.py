@@ -29,6 +29,7 @@ def search(query):
 _RUN = (
     "evaluate promised_app.py:search --dataset data --name run",
     "explain run --query q",
+    "diagnose run",
     "runs",
     "report run",
     "snapshot data",

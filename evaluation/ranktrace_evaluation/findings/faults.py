@@ -67,17 +67,30 @@ CHECKS = (
     FaultCheck(order.reranker_keeps_order, ["rerank"], _BAD_SCORES, by_request=True),
     FaultCheck(order.order_is_unused, ["rerank"], _BAD_SCORES, by_request=True),
     FaultCheck(order.order_is_lost, ("fuse", "expand", *_CUTTERS), (*_DISORDER, "order_is_unused"), by_request=True),
-    FaultCheck(lanes.fusion_ignores_a_lane, ["fuse", UNTRACED], (*_DISORDER, "lanes_are_identical"), by_request=True),
+    FaultCheck(lanes.scores_on_different_scales, ["fuse", UNTRACED], _DISORDER),
+    FaultCheck(
+        lanes.fusion_ignores_a_lane,
+        ["fuse", UNTRACED],
+        (*_DISORDER, "lanes_are_identical", "scores_on_different_scales"),
+        by_request=True,
+    ),
     FaultCheck(cuts.threshold_keeps_the_worst, ("retrieve", "rerank", *_CUTTERS), _DISORDER, harm="recall"),
     FaultCheck(scores.threshold_is_ignored, _LISTS, harm=None),
     FaultCheck(
         cuts.cut_drops_the_best, _CUTTERS, (*_DISORDER, "threshold_keeps_the_worst"), by_request=True, harm="drops"
     ),
     FaultCheck(cuts.starves_the_results, _LISTS, (*_BAD_SCORES, "threshold_keeps_the_worst"), harm="drops"),
-    FaultCheck(cuts.repeated_documents, _LISTS, ["padding_as_hits"]),
+    FaultCheck(cuts.lookup_loses_hits, ["expand"], harm="drops"),
+    FaultCheck(cuts.results_carried_over, ("fuse", "filter", "rerank", "select"), ["results_carried_over"]),
+    FaultCheck(cuts.repeated_documents, _LISTS, ["padding_as_hits", "results_carried_over"]),
     FaultCheck(cuts.filter_is_bypassed, ["filter"], harm=None),
     FaultCheck(cuts.output_is_unused, (*_RANKERS, "filter", "select"), ["order_is_unused"], by_request=True),
-    FaultCheck(lanes.depth_is_ignored, ["retrieve", "rerank", "select"], ["repeated_documents"], harm="recall"),
+    FaultCheck(
+        lanes.depth_is_ignored,
+        ["retrieve", "rerank", "select"],
+        ["repeated_documents", "results_carried_over"],
+        harm="recall",
+    ),
     FaultCheck(cuts.reranker_has_no_choice, ["rerank"], ["starves_the_results"], harm=None),
     FaultCheck(cuts.filter_drops_nothing, ["filter"], ["threshold_keeps_the_worst", "threshold_is_ignored"], harm=None),
 )
@@ -141,7 +154,10 @@ def _request(seen: Sequence[SampledNode], calls: Sequence[SampledNode]) -> str:
     """A switch, such as `sort='date'`, that had one value in these calls and never in the others."""
     marked = set(seen)
     others = [each for each in calls if each not in marked]
-    for name, value in seen[0].settings.items() if len(others) >= 5 else ():
+    switches = {
+        name: value for name, value in seen[0].settings.items() if type(value) not in (int, float) or value in (0, 1)
+    }
+    for name, value in switches.items() if len(others) >= 5 else ():
         # Those with too few candidates to show anything are among the others.
         elsewhere = sum(each.settings.get(name) == value for each in others)
         if elsewhere <= min(len(seen), len(others)) / 4 and all(each.settings.get(name) == value for each in seen):

@@ -118,64 +118,96 @@ def _wanted(operator: Operator) -> int:
 
 def _is_a_threshold(calls: Sequence[SampledNode]) -> bool:
     """Whether one score parts all that it kept from all that it dropped, and it keeps the better side."""
-    kept, dropped = [], []
+    kept: list[float] = []
+    dropped: list[float] = []
+    longest = max(len(each.ids) for each in calls)
     for each in calls:
         scores = _input_scores(each)
         if not scores or not each.keeps_order:
             return False
-        sign = -1 if direction_of(scores) == "rising" else 1
-        kept += [sign * value for value in scores[: len(each.ids)][-1:]]
-        # A limit may have ended the list before the threshold did.
-        dropped += [sign * scores[0]] if not each.ids else []
-    return not kept or not dropped or min(kept) >= max(dropped)
+        signed = [-value for value in scores] if direction_of(scores) == "rising" else scores
+        kept += signed[: len(each.ids)][-1:]
+        # A limit may have ended the longest lists before the threshold did.
+        dropped += signed[len(each.ids) :][:1] if len(each.ids) < longest else []
+    return not longest or (bool(dropped) and min(kept) >= max(dropped))
 
 
 def starves_the_results(operator: Operator) -> Evidence | None:
     wanted = _wanted(operator)
     few = wanted // 4
-    among = [each for each in operator.calls if len(set(each.given)) > max(few, 1) and each.final is not None]
-    among = [each for each in among if each.delivers and not each.node.only_scores]
-    lengths = {len(each.ids) for each in among}
+    calls = [each for each in operator.calls if each.final is not None and each.delivers and not each.node.only_scores]
+    among = [each for each in calls if len(set(each.given)) > max(few, 1)]
     # A cut to a fixed few, as of a lane that may add two results, starves nothing.
-    if not among or (len(lengths) == 1 and 0 not in lengths and all(each.keeps_order for each in among)):
+    fixed = len({len(each.ids) for each in among}) == 1 and all(each.ids and each.keeps_order for each in among)
+    if not among or (fixed and operator.kind != "filter"):
         return None
     starved = [each for each in among if len(each.ids) <= few and len(each.ids) not in each.depths]
     felt = [each for each in starved if len(each.final or ()) <= few]
-    emptied = [each for each in felt if not each.final]
+    nothing = [each for each in starved if not each.ids]
     total = len(operator.searches) if operator.kind == UNTRACED else len(among)
-    if not operator.often(starved, among, 0.04, 3):
-        return None
     threshold = _is_a_threshold(among)
     # A strict filter leaves some results empty and more of them short. A broken one leaves them empty or full.
     between = sum(few < len(each.ids) < min(wanted, len(set(each.given)) / 2) for each in among)
-    sudden = operator.often(starved, among, 0.06, 5) and len(starved) >= 3 * between and len(starved) < 0.9 * total
-    sudden &= not threshold and (not few or len(emptied) >= 0.3 * len(felt) or between <= len(starved) / 10)
-    nothing = [each for each in starved if not each.ids]
-    certain = len(nothing) >= (0.9 if not felt else 0.67 if threshold else 0.3) * total or sudden
-    certain |= len(felt) >= 0.8 * total and not threshold and not all(each.keeps_order for each in felt)
-    seen = felt if len(felt) >= len(starved) / 2 else starved
-    if not (certain or len(felt) >= 0.05 * total) or distinct(seen) < 3:
-        return None
-    given = median(len(set(each.given)) for each in seen)
+    steep = 3 if len(nothing) >= 0.3 * len(starved) else 10
+    sudden = operator.often(starved, among, 0.06, 5) and steep * between <= len(starved) < 0.9 * total
+    mostly_empty = len(nothing) >= (0.9 if not felt else 0.67 if threshold else 0.3) * total
+    # A budget, or a cut at a gap in the scores, keeps the first few on purpose.
+    mostly_few = len(felt) >= 0.8 * total and (fixed or not all(each.keeps_order for each in felt))
+    certain = mostly_empty or (not threshold and (sudden or mostly_few))
+    seen = felt if 2 * len(felt) >= len(starved) else starved
+    if distinct(seen) < 3 or not (certain or len(felt) >= 0.05 * total):
+        certain = False
+        seen = [each for each in calls if len(each.given) >= wanted > 1.5 * len(each.ids) >= len(each.final or ())]
+        if threshold or fixed or distinct(seen) < 10 or 2 * len(seen) < total:
+            return None
+    given, most = median(len(each.given) for each in seen), max(len(each.ids) for each in seen)
     empty = sum(not each.ids for each in seen)
-    left = (
-        "nothing"
-        if empty == len(seen)
-        else f"at most {max(len(each.ids) for each in seen)}" + ", and often nothing," * (4 * empty > len(seen))
-    )
-    result = ", so that the result was empty," if empty == len(emptied) == len(seen) else ""
-    if threshold and any(_input_scores(each) for each in seen):
-        best = median(scores[0] for each in seen if (scores := _input_scores(each)))
-        advice = f"if it is a threshold, check that against the scores that it gets, the best being about {score(best)}"
-        advice += "; if it filters by a field, check the field's name and type"
-    else:
-        advice = "a filter after a top-k cut has too little to choose from; filter inside the search, or search deeper"
-    advice = (
-        advice if operator.kind in ("filter", UNTRACED) or threshold else "check the key that it groups or looks up by"
-    )
-    return Evidence(
-        fault_if(certain and distinct(seen) >= 4), seen, f"left {left} of about {given:,.0f} candidates{result}", advice
-    )
+    left = f"at most {most}" if most else "nothing"
+    emptied = ", so that the result was empty," * (not most and not any(each.final for each in seen))
+    did = f"left {left} of about {given:,.0f} candidates{emptied}"
+    example = f"nothing in {empty:,}" if most and empty else ""
+    return Evidence(fault_if(certain and distinct(seen) >= 4), seen, did, _remedy(operator, seen, threshold), example)
+
+
+def _remedy(operator: Operator, starved: Sequence[SampledNode], threshold: bool) -> str:
+    deeper = "it has too little to choose from after a top-k cut, so search deeper"
+    if operator.kind not in ("filter", UNTRACED) and not threshold:
+        return f"check the key that it groups or looks up by, and any reply that it parses; or else {deeper}"
+    field = f"check the name and type of the field that it reads; or else {deeper}, or filter inside the search"
+    if not threshold or not (best := [scores[0] for each in starved if (scores := _input_scores(each))]):
+        return field
+    return f"if it is a threshold, compare that with the scores that it gets, of about {score(median(best))} at best; if not, {field}"
+
+
+def lookup_loses_hits(operator: Operator) -> Evidence | None:
+    among = [each for each in operator.calls if any(edge.ranking and edge.ranking.ids for edge in each.node.inputs)]
+    seen = [each for each in among if not each.ids and each.final == []]
+    if not operator.often(seen, among, 0.05):
+        return None
+    advice = "the document store is empty, out of date or keyed otherwise than the index; look one of the ids up there"
+    return Evidence("fault", seen, "was given hits and returned none, so that the result was empty,", advice)
+
+
+def results_carried_over(operator: Operator) -> Evidence | None:
+    calls = [each for each in operator.nodes if each.node.call and each.lanes and each.ids and not each.encloses]
+    extra = {each: found for each in calls if len(found := set(each.ids).difference(each.given)) >= 2}
+    if not operator.often(list(extra), calls, 0.08, 6):
+        return None
+    first: dict[str, int] = {}
+    last: dict[str, int] = {}
+    for at, each in enumerate(calls):
+        for id in each.given:
+            first.setdefault(id, at)
+            last[id] = at
+    places = {each: at for at, each in enumerate(calls)}
+    seen = [each for each, ids in extra.items() if all(first.get(id, len(calls)) < places[each] for id in ids)]
+    # In a small collection, what it adds by itself has been in later inputs just as well.
+    later = sum(all(last.get(id, 0) > places[each] for id in ids) for each, ids in extra.items())
+    if len(seen) < 0.8 * len(extra) or later > 0.4 * len(extra):
+        return None
+    advice = "look for a mutable default argument, or a list or dict that is shared between searches"
+    did = "returned documents that it had been given only in earlier searches"
+    return Evidence("fault", seen, did, advice, min(extra[seen[0]]))
 
 
 def _repeats(ids: Sequence[str]) -> set[str]:
@@ -254,7 +286,9 @@ def _is_discarded(call: SampledNode, operator: Operator) -> bool:
 
 
 def reranker_has_no_choice(operator: Operator) -> Evidence | None:
-    among = [each for each in operator.calls if each.final and each.delivers and len(each.given) >= 3]
+    among = [
+        each for each in operator.calls if each.final and each.delivers and len(each.given) >= 3 and each.own_scores
+    ]
     seen = [each for each in among if set(each.given) == set(each.final or ())]
     if not operator.always(seen, among, 10):
         return None

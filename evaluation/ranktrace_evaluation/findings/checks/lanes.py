@@ -26,6 +26,7 @@ from ranktrace_evaluation.findings.operators import (
 )
 from ranktrace_evaluation.formats import score
 
+_UUID = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 _MOST_LANES = 6
 _MATCHED = 150
 """Searches in which ids are compared part by part."""
@@ -115,10 +116,10 @@ def _pairs(operator: Operator) -> Iterator[list[tuple[_Lane, _Lane]]]:
 @lru_cache(maxsize=1 << 14)
 def _spellings(id: str) -> tuple[str, frozenset[str]]:
     """An id without its case, punctuation and leading zeros; and the same of each run of its parts."""
-    parts = re.findall(r"[^\W_]+", id.casefold())
-    if len(parts) == 1 and (numbered := re.fullmatch(r"([^\W\d]+)(\d+)", parts[0])):
-        parts = list(numbered.groups())
-    parts = [part.lstrip("0") or "0" if part.isdecimal() and len(parts) != 5 else part for part in parts][-12:]
+    parts = []
+    for part in re.findall(r"[^\W_]+", _UUID.sub(lambda found: found[0].replace("-", ""), id.casefold()))[-8:]:
+        numbered = re.fullmatch(r"([^\W\d]*)0*(\d+)", part)
+        parts += filter(None, numbered.groups()) if numbered else [part]
     runs = combinations(range(len(parts) + 1), 2)
     return "".join(parts), frozenset("".join(parts[a:b]) for a, b in runs)
 
@@ -130,7 +131,7 @@ def _respelled(plain: Sequence[str], odd: Sequence[str]) -> tuple[str, str] | No
 
 
 def _form(ids: Sequence[str]) -> str:
-    for form in (r"-?\d+", r"(hash:|text:)?[0-9a-f]{16,}", r"[0-9a-fA-F]{8}(-[0-9a-fA-F]+){4}"):
+    for form in (r"-?\d+", r"(hash:|text:)?[0-9a-f]{16,}", _UUID.pattern):
         if all(re.fullmatch(form, id) for id in ids[:5]):
             return form
     return ""
@@ -270,30 +271,56 @@ def _is_ranked(calls: Sequence[SampledNode]) -> bool:
     )
 
 
+def scores_on_different_scales(operator: Operator) -> Evidence | None:
+    for searches in _by_lane(operator):
+        among = [lane.call for lane, own, _ in searches if own and lane.call.scores]
+        last = [
+            lane for lane, own, others in searches if own and lane.call.scores and _comes_last(lane.call, own, others)
+        ]
+        raw = {lane.call: found for lane in last if lane.call.direction == "falling" and (found := _raw_scores(lane))}
+        # Scores that were divided by the best have another factor in each search.
+        factor, _ = commonest(factor for factor, _, _ in raw.values())
+        seen = [call for call, (its, small, large) in raw.items() if its == factor and abs(large) > 3 * abs(small)]
+        if operator.often(seen, among, 0.07, 5):
+            small, large = (score(median(raw[call][side] for call in seen)) for side in (1, 2))
+            did = (
+                f"put all that only {searches[0][0].name} found below all of another lane, whose scores are far larger,"
+            )
+            advice = "normalise each lane's scores before they are added or sorted together, or fuse by rank"
+            return Evidence("fault", seen, did, advice, f"about {large} against {small}")
+    return None
+
+
+def _raw_scores(lane: _Lane) -> tuple[str, float, float] | None:
+    """If the call takes another lane's scores as they are, times a weight: that weight, and each lane's best score."""
+    fused, its = dict(zip(lane.call.ids, lane.call.scores, strict=True)), known_scores(lane.ranking)
+    for _, other in lane.call.lanes if its else ():
+        theirs, shared = dict(zip(other.ids, known_scores(other), strict=False)), set(lane.ranking.ids)
+        alone = [id for id, value in theirs.items() if value and id in fused and id not in shared]
+        factors = {f"{fused[id] / theirs[id]:.3g}" for id in alone[:1] + alone[-1:]}
+        if len(alone) >= 2 and len(factors) == 1:
+            return factors.pop(), its[0], theirs[other.ids[0]]
+    return None
+
+
 def fusion_ignores_a_lane(operator: Operator) -> Evidence | None:
     for searches in _by_lane(operator):
-        # Only where the lane's best candidate is its own does the record show what that counts for.
-        telling = [each for each in searches if each[0].ranking.ids[0] in each[1][:1] and len(each[2]) >= 5]
-        telling = [each for each in telling if each[0].call.delivers and each[0].call.final]
-        among = [lane.call for lane, _, _ in telling]
-        last = [(lane, others) for lane, own, others in telling if _comes_last(lane.call, own, others)]
-        seen = [lane.call for lane, _ in last]
-        if not seen:
-            continue
         name = searches[0][0].name
-        if operator.often(seen, among, 0.5, 5) and (scales := _scales([lane for lane, _ in last])):
-            did = (
-                f"mixed scores of different scales, so that the best of {name} came below all that another lane found,"
-            )
-            return Evidence("fault", seen, did, "normalise each lane's scores first, or fuse by rank", scales)
-        without = [lane.call for lane, _, _ in searches if _as_if_absent(lane)]
-        calls = [lane.call for lane, _, _ in searches if len(lane.call.ids) >= 5]
+        calls = [
+            lane.call for lane, own, _ in searches if len(own) >= 3 and len(lane.call.ids) >= 5 and lane.call.delivers
+        ]
+        without = [
+            lane.call for lane, own, _ in searches if len(own) >= 3 and lane.call.delivers and _as_if_absent(lane)
+        ]
         if operator.often(without, calls, 0.08, 6) and (len(without) > 0.9 * len(calls) or _mixes(calls, without)):
             did = f"returned the list of another lane as it was, with nothing of {name},"
             advice = "look for a weight of 0, a loop that overwrites, or a cut of lanes that were put end to end"
             # Code that only tops one lane up from another does the same while the first is full.
             return Evidence(fault_if(operator.kind == "fuse"), without, did, advice)
-        if operator.always(seen, among, 10) and operator.kind != UNTRACED:
+        # Only where the lane's best candidate is its own does the record show what that counts for.
+        telling = [each for each in searches if each[0].ranking.ids[0] in each[1][:1] and len(each[2]) >= 5]
+        seen = [lane.call for lane, own, others in telling if _comes_last(lane.call, own, others)]
+        if operator.kind != UNTRACED and operator.always(seen, [lane.call for lane, _, _ in telling], 10):
             did = f"put the best of {name} below all that another lane found"
             return Evidence("notice", seen, did, f"{name} then adds no document; give it more weight, or remove it")
     return None
@@ -301,11 +328,11 @@ def fusion_ignores_a_lane(operator: Operator) -> Evidence | None:
 
 def _comes_last(call: SampledNode, own: Sequence[str], others: set[str]) -> bool:
     """Whether no candidate of its own is ahead of the other lanes', and none was delivered."""
-    if not set(call.final or ()).isdisjoint(own):
+    if not call.final or not call.delivers or not set(call.final).isdisjoint(own):
         return False
     rest = call.ids[call.ids.index(own[0]) :] if own[0] in call.ids else []
     # A reranker that gets them all needs no order.
-    return len(others.intersection(rest)) <= 1 and not (rest and any(c.kind == "rerank" for c in call.consumers))
+    return len(others.intersection(rest)) <= 1 and not (rest and any(c.kind == "rerank" for c in call.downstream))
 
 
 def _as_if_absent(lane: _Lane) -> bool:
@@ -323,32 +350,6 @@ def _as_if_absent(lane: _Lane) -> bool:
 
 def _mixes(calls: Sequence[SampledNode], without: Sequence[SampledNode]) -> bool:
     """Whether in its other calls the lanes are well mixed, so that those are no chance."""
-    marked = set(without)
-    shared = [
-        max(
-            next((n for n, (a, b) in enumerate(zip(each.ids, lane.ids, strict=False)) if a != b), 9)
-            for _, lane in each.lanes
-        )
-        for each in calls
-        if each not in marked
-    ]
-    return bool(shared) and sum(n >= 4 for n in shared) <= 0.1 * len(shared)
-
-
-def _scales(lanes: Sequence[_Lane]) -> str:
-    """The lanes' best scores, if the fusion takes those as they are and they are far apart."""
-    factors, tops = [], []
-    for lane in lanes:
-        call, its = lane.call, known_scores(lane.ranking)
-        fused = dict(zip(call.ids, call.scores, strict=False))
-        for _, other in call.lanes:
-            theirs = dict(zip(other.ids, known_scores(other), strict=False))
-            alone = [id for id, value in theirs.items() if value and id in fused and id not in lane.ranking.ids]
-            if other is not lane.ranking and its and len(alone) >= 2:
-                factors += [f"{fused[id] / theirs[id]:.3g}" for id in (alone[0], alone[-1])]
-                tops.append((its[0], theirs[other.ids[0]]))
-                break
-    if not tops or commonest(factors)[1] < 0.8 * len(factors):
-        return ""
-    small, large = (median(each) for each in zip(*tops, strict=True))
-    return f"about {score(small)} against {score(large)}" if abs(large) > 3 * abs(small) else ""
+    others = set(calls).difference(without)
+    led = sum(any(each.ids[:5] == lane.ids[:5] for _, lane in each.lanes) for each in others)
+    return bool(others) and led <= len(without) / 2

@@ -38,7 +38,7 @@ def _sorted_later(call: SampledNode) -> bool:
             return True  # Batches were merged, or the scores blended with others.
         if later.own_scores and call.node.only_scores and not later.keeps_order:
             return True
-        if theirs and direction_of(theirs) != "unsorted" and (len(theirs) > 3 or not later.keeps_order):
+        if theirs and direction_of(theirs) != "unsorted" and not is_subsequence(later.ids, later.given):
             return True
         if theirs and theirs == best[: len(theirs)]:
             return True
@@ -104,7 +104,6 @@ def reranker_keeps_order(operator: Operator) -> Evidence | None:
     same = [each for each in among if each.keeps_order and not (each.own_scores and each.direction == "unsorted")]
     advice = "it may be switched off, swallow an error, or put its sorted scores on the unsorted list; try it by itself"
     if operator.always(same, among):
-        # One that gives a few candidates a boost may have had none to give.
         return Evidence("fault", same, "never changed the order", advice)
     marked = set(same)
     moved = [each for each in among if each not in marked]
@@ -112,11 +111,17 @@ def reranker_keeps_order(operator: Operator) -> Evidence | None:
         return None
     # A mild boost leaves many lists alone. A reranker that stirs most lists leaves a long one alone only if it is off.
     stirred = median(_disorder(each) for each in moved)
-    unlikely = [each for each in same if (1 - 1.5 * stirred) ** (len(each.ids) - 1) < 0.05]
-    if stirred >= 0.2 and operator.often(unlikely, among, 0.07, 5):
-        did = "reorders most lists thoroughly, but left the order as it was"
-        return Evidence("fault", unlikely, did, advice)
-    return None
+    unlikely = [each for each in same if len(each.given) >= 8 and (1 - 1.5 * stirred) ** (len(each.ids) - 1) < 0.05]
+    nearly = [each for each in moved if len(each.given) >= 8 and _ranked(each)[:5] == each.given[:5]]
+    if stirred < 0.2 or not operator.often(unlikely, among, 0.07, 5) or distinct(nearly) > distinct(unlikely) / 3:
+        return None
+    # What only lays out a finished result, as by grouping it, often finds it in order.
+    arranges = not any(
+        each.own_scores or set(each.ids) != set(each.final or ()) or len(each.ids) < len(each.given) for each in moved
+    )
+    return Evidence(
+        fault_if(not arranges), unlikely, "reorders most lists thoroughly, but left the order as it was", advice
+    )
 
 
 def _disorder(call: SampledNode) -> float:
@@ -145,7 +150,7 @@ def worst_first(operator: Operator) -> Evidence | None:
     if all(distinct(side) >= 3 for side in sides) and (not among[0].lanes or among[0].own_scores):
         seen = max(sides, key=lambda side: (fmean(_best_is_last(each.scores) for each in side) > 0.6, -len(side)))
         long = [each for each in seen if len(each.scores) >= 5]
-        if operator.often(long, among, 0.04, 3) and _reversed(long, certain=False):
+        if operator.often(long, among, 0.04, 3) and _reversed(long):
             return Evidence("fault", long, f"had its scores {seen[0].direction}, unlike its other lists,", advice)
     if operator.kind == "retrieve":
         among = [each for each in among if len(each.scores) >= 6 and each.searches]
@@ -156,10 +161,12 @@ def worst_first(operator: Operator) -> Evidence | None:
             did = "had the scores that stand out from the rest at the end of its list"
             return Evidence(fault_if(rising if certain is None else certain), seen, did, advice, _first_scores(seen[0]))
         return None
+    # To show the best last is a design, so long as the best are the ones that are kept.
     if operator.kind == "rerank":
         pairs = [(each, found) for each in operator.calls if (found := _as_sorted(each).agreement)]
+        if not any(each.own_scores or _costs_the_best(each) for each, _ in pairs):
+            return None
     else:
-        # To show the best last is a design, so long as the best are the ones that are kept.
         pairs = [
             (each, found)
             for each in operator.calls
@@ -182,12 +189,12 @@ def _costs_the_best(call: SampledNode) -> bool:
     return call.final is not None and bool(call.given) and call.given[0] not in call.final
 
 
-def _reversed(calls: Sequence[SampledNode], *, certain: bool) -> bool:
+def _reversed(calls: Sequence[SampledNode]) -> bool:
     """Whether these lists are the wrong way round, and not just scored on another scale than the rest."""
     taus = [found.tau for each in calls if (found := each.agreement)]
     if taus:
         return fmean(taus) < 0.1
-    return fmean(not _best_is_last(each.scores[::-1]) for each in calls) > 0.6 or certain
+    return fmean(not _best_is_last(each.scores[::-1]) for each in calls) > 0.6
 
 
 def _contradicted(calls: Sequence[SampledNode], operator: Operator) -> bool | None:

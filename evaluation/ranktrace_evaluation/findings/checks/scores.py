@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from ranktrace_evaluation.findings.operators import (
     HEAD,
@@ -63,10 +63,12 @@ def padding_as_hits(operator: Operator) -> Evidence | None:
         return Evidence("fault", seen, "returned placeholders as hits", advice, last)
     # A keyword index scores every document, and the k best may match no word at all.
     zeros = [each for each in calls if each.direction == "falling" and each.scores[-3:] == [0, 0, 0]]
-    reach = [each for each in zeros if _delivers_a_zero(each)]
+    reach = [each for each in zeros if _zeros_delivered(each)]
     if operator.often(reach, calls, 0.05):
         did = "filled its list with documents that score 0, some of which were delivered,"
-        return Evidence("notice", reach, did, "they match nothing in the query; drop hits that score 0")
+        swamped = [each for each in reach if _zeros_delivered(each) >= 5]
+        advice = "they match nothing in the query; drop hits that score 0"
+        return Evidence(fault_if(operator.often(swamped, calls, 0.1)), reach, did, advice)
     return None
 
 
@@ -75,9 +77,9 @@ def _is_padded(call: SampledNode) -> bool:
     return unreal or call.ids[-1] in _PLACEHOLDERS
 
 
-def _delivers_a_zero(call: SampledNode) -> bool:
+def _zeros_delivered(call: SampledNode) -> int:
     final = set(call.final or ())
-    return any(value == 0 and id in final for id, value in zip(call.ids, call.scores, strict=True))
+    return sum(value == 0 and id in final for id, value in zip(call.ids, call.scores, strict=True))
 
 
 def index_has_duplicates(operator: Operator) -> Evidence | None:
@@ -121,14 +123,21 @@ def same_results_for_other_queries(operator: Operator) -> Evidence | None:
         for group in alike.values()
         if distinct(group) >= (2 if len(group[0].ids) >= 8 or group[0].scores else 5) and unrelated_queries(group)
     ]
-    seen = sorted((each for group in groups for each in group), key=lambda each: each.search.trace.id)
+    repeated = {each for group in groups for each in group}
+    # Two queries may mean the same to a lane. Not so a crowd of them, or each and the one before it.
+    crowded = {each for group in groups if distinct(group) >= max(4, 0.04 * distinct(among)) for each in group}
+    stale = {b for a, b in pairwise(among) if b in repeated and a.output == b.output and a.query != b.query}
+    seen = [each for each in among if each in crowded or each in stale]
     if not operator.often(seen, among, 0.08, 5):
         return None
-    # A small collection has few lists to give.
-    sizes = Counter(id for each in among for id in each.ids[:HEAD])
-    coarse = not seen[0].scores and len(alike) > 1 and len(sizes) < 3 * len(seen[0].ids)
+    # A small collection has few lists to give, and a fallback to popular documents has one.
+    small = (
+        not seen[0].scores and len(alike) > 1 and len({id for each in among for id in each.ids}) < 3 * len(seen[0].ids)
+    )
+    counts = bool(seen[0].scores) and all(value == round(value) for value in seen[0].scores if math.isfinite(value))
+    fixed = len(alike) == 1 and (counts or len(among) < 0.8 * len(operator.searches))
     advice = "look for a cache whose key lacks the query, a constant embedding, or state shared between searches"
-    return Evidence(fault_if(not coarse), seen, "returned the same list for different queries", advice)
+    return Evidence(fault_if(not small and not fixed), seen, "returned the same list for different queries", advice)
 
 
 def _is_given_the_query(call: SampledNode) -> bool:
@@ -148,7 +157,7 @@ def threshold_is_ignored(operator: Operator) -> Evidence | None:
         if operator.often(seen, among, 0.05) and math.isfinite(limit := seen[0].arguments[name]):
             advice = "the argument is not passed on, or is compared with another score; apply it to the one returned"
             did = f"returned scores on both sides of its own {name}={score(limit)}"
-            return Evidence(fault_if(inert or not operator.often(seen, among, 0.5)), seen, did, advice)
+            return Evidence(fault_if(inert or 2 * len(seen) < len(among)), seen, did, advice)
     return None
 
 
