@@ -382,6 +382,9 @@ class JudgeArgs(ModelArgs):
     only_unjudged: bool = flag("Keep people's judgments, and fill the gaps.")
     prompt: Path | None = option("FILE", "Your own, with {query} and {document} in it.")
     metric: list[str] | None = option("M", "Such as ndcg@10, for the copies. Repeatable.")
+    save_qrels: Path | None = option(
+        "FILE.jsonl", "Also write the labels, marked as the model's, for evaluate --qrels."
+    )
 
 
 class AnswersArgs(ModelArgs):
@@ -430,6 +433,19 @@ class HealthArgs(StoreArgs):
     """Show what each service recorded, sampled out and lost."""
 
     service: str | None = option("NAME", "Only this service.")
+
+
+class QueriesArgs(StoreArgs):
+    """Write a sample of the distinct queries of production, for `evaluate --include-unjudged` and `judge`."""
+
+    file: Path = argument("FILE.jsonl", "A new file.")
+    service: str | None = option("NAME", "Only this service's.")
+    pipeline: str | None = option("NAME", "Only this pipeline's.")
+    version: str | None = option("VERSION", "Only this version's, or a revision's, such as index=7.")
+    since: str | None = option("WHEN", "From an age, such as 2h, or an ISO time (UTC by default).")
+    until: str | None = option("WHEN", "Up to an age or a time.")
+    limit: int = option("N", "How many queries.", default=200)
+    seed: int = option("N", "Another seed draws another sample.", default=0)
 
 
 class SqlArgs(StoreArgs):

@@ -58,6 +58,7 @@ _TASKS = {
     "Watch production": {
         "traces:traces": "List the newest traces.",
         "traces:health": "Show what each service recorded, sampled out and lost.",
+        "traces:queries": "Export a sample of production's queries, to evaluate and label.",
         "traces:sql": "Query the store in SQL.",
     },
     "Look after the store": {

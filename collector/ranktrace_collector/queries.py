@@ -373,6 +373,31 @@ def ids_like(store: Store, ids: Sequence[str], run: str | None, most: int) -> di
     return {id: (trace, pipeline) for id, trace, pipeline in rows}
 
 
+_USABLE_QUERY = r"coalesce(query_intact AND regexp_matches(query, '[^\s\pZ\pC]'), false)"
+
+
+def query_counts(store: Store, selection: Selection) -> tuple[int, ...]:
+    """Searches; those whose query was redacted; those that have none; and the distinct queries of the rest."""
+    [row] = select(
+        store,
+        f"""SELECT count(*), count(*) FILTER (NOT query_intact),
+            count(*) FILTER (coalesce(query_intact, true) AND NOT {_USABLE_QUERY}),
+            count(DISTINCT query) FILTER ({_USABLE_QUERY})
+        FROM spans WHERE {root_condition(span_condition(selection), selection.version)}""",
+    )
+    return row
+
+
+def sampled_queries(store: Store, selection: Selection, most: int, seed: int) -> list[tuple[str, int]]:
+    """Distinct queries that redaction left whole, each with its number of searches, in a shuffle that `seed` fixes."""
+    return select(
+        store,
+        f"""SELECT query, count(*) FROM spans
+        WHERE {root_condition(span_condition(selection), selection.version)} AND {_USABLE_QUERY}
+        GROUP BY query ORDER BY md5('{seed:d}:' || query) LIMIT {most:d}""",
+    )
+
+
 def newest_with_hashed_ids(store: Store, most: int) -> list[str]:
     """For each service, its newest production trace that has a list of nothing but hashes."""
     hashed = "list_bool_and(list_transform(output.ids, lambda id: starts_with(id, 'hash:')))"

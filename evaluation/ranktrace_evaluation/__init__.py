@@ -12,12 +12,14 @@ __all__ = [
     "Finding",
     "Findings",
     "InputError",
+    "QuerySample",
     "Report",
     "Snapshot",
     "compare",
     "diagnose",
     "evaluate",
     "explain",
+    "export_queries",
     "list_runs",
     "report",
     "save_baseline",
@@ -33,6 +35,7 @@ _MODULES = {
     "gate.baseline": ("save_baseline",),
     "gate.comparison": ("compare",),
     "gate.results": ("Comparison",),
+    "query_sample": ("QuerySample", "export_queries"),
     "reports.summary": ("Evaluation", "score"),
     "reports.tables": ("Report", "list_runs", "report"),
     "snapshots": ("Snapshot", "snapshot"),
@@ -47,6 +50,7 @@ if TYPE_CHECKING:
     from ranktrace_evaluation.gate.baseline import save_baseline
     from ranktrace_evaluation.gate.comparison import compare
     from ranktrace_evaluation.gate.results import Comparison
+    from ranktrace_evaluation.query_sample import QuerySample, export_queries
     from ranktrace_evaluation.reports.summary import Evaluation, score
     from ranktrace_evaluation.reports.tables import Report, list_runs, report
     from ranktrace_evaluation.snapshots import Snapshot, snapshot

@@ -45,7 +45,7 @@ from ranktrace_evaluation.runner.checkpoint import Checkpoint, answered
 from ranktrace_evaluation.runner.pool import CallerPool, is_url, open_pool
 from ranktrace_evaluation.runner.target import remember
 from ranktrace_evaluation.runner.writer import RunWriter
-from ranktrace_evaluation.runs import REVISIONS, Execution, JudgedQuery, Manifest, Options, to_row
+from ranktrace_evaluation.runs import MODEL_LABELLED, REVISIONS, Execution, JudgedQuery, Manifest, Options, to_row
 
 MAX_CONCURRENCY = 256
 MAX_RETRIES = 10
@@ -129,6 +129,7 @@ def evaluate(
             metric.gains(case.judgments)  # Raises if the judgments cannot support the metric.
 
     files = _files(dataset, queries, qrels, corpus, split)
+    by_model = provenance.model_labels(labelled, work.cases)
     manifest = Manifest(
         ranktrace=__version__,
         metrics=tuple(map(str, measures)),
@@ -138,7 +139,8 @@ def evaluate(
         options=options,
         execution=execution,
         seed=seed,
-        tags=tags,
+        model_labels=by_model,
+        tags=tuple(dict.fromkeys([*tags, MODEL_LABELLED])) if by_model else tags,
         notes=notes,
         missing=tuple(map(stored_query_id, labelled.missing)) if labelled.queries else (),
         unverified=work.unverified,
@@ -287,7 +289,7 @@ def _from_trec_run(job: _EvaluationJob, path: str | os.PathLike[str], *, store: 
         totals, query_warnings = score_unstored(rankings, cases, job.metrics)
         result = totals.result("", name, unjudged, [*query_warnings, *warnings], job.manifest.missing)
         stale = [each for case in cases if case.stale for each in stale_of(case.answered(None))]
-        return replace(result, stale=tuple(stale))
+        return _marked(replace(result, stale=tuple(stale)), job.manifest)
     target = provenance.shown_path(path, Path.cwd())
     manifest = replace(
         _with_provenance(job), source="trec_run", target=target, unjudged=unjudged, warnings=tuple(warnings)
@@ -301,6 +303,12 @@ def _from_trec_run(job: _EvaluationJob, path: str | os.PathLike[str], *, store: 
 
     with job.writer:
         return _publish(job, name, manifest, announced())
+
+
+def _marked(result: Evaluation, manifest: Manifest) -> Evaluation:
+    if (made := manifest.model_labels) is None:
+        return result
+    return replace(result, model_labelled_by=made.model, warnings=(made.caution, *result.warnings))
 
 
 def _keyed_by_pattern(case: Case, ids: list[str], pattern: str) -> Case:
@@ -488,6 +496,7 @@ def _publish(
         manifest.unlabelled,
         job.writer.accepted,
     )
+    result = _marked(result, manifest)
     manifest = replace(
         manifest,
         chunks=scoring.evidence.scoring,

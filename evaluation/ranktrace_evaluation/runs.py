@@ -164,6 +164,8 @@ def to_row(query: JudgedQuery) -> RunQuery:
     return RunQuery(query.id, trace, grades, query.metadata, query.error, used or None)
 
 
+MODEL_LABELLED = "model-labelled"
+"""The tag of a run that has `ModelLabels`."""
 ChunkScoring = Literal["by_parent", "by_id"]
 
 
@@ -235,16 +237,17 @@ class Stale:
 
 @dataclass(frozen=True)
 class ModelLabels:
-    """How a language model made the labels of a run, which is otherwise a copy of another."""
+    """How a language model made the labels of a run: one that `judge` copied, or whose qrels name the model."""
 
     model: str
-    copy_of: str
+    copy_of: str | None
+    """None if the labels came from qrels, which tell nothing of the pool, its depth or the prompt either."""
     pooled: tuple[str, ...]
     """The runs whose top results it judged."""
-    depth: int
+    depth: int | None
     only_unjudged: bool
     """People's judgments stand, and the model's fill the gaps. Otherwise only the model's are scored."""
-    prompt_hash: str
+    prompt_hash: str | None
     caution: str
     """The warning that goes with every score, with how far the model agreed with people. Stored runs use this key."""
 

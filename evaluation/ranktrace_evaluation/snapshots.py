@@ -102,6 +102,7 @@ class Snapshot:
                 grade=grade,
                 evidence_hash=evidence.hash or self.documents.get(id),
                 review_status=evidence.status,
+                model_labelled_by=evidence.model,
             )
             for query, id, grade, evidence in _judgments(qrels)
         ]

@@ -5,6 +5,7 @@ A copy is an ordinary run, and the original is left as it was.
 
 from __future__ import annotations
 
+import os
 import random
 import secrets
 import time
@@ -23,13 +24,13 @@ from ranktrace_evaluation.metrics import DEFAULT_METRICS, Metric, parse_metrics
 from ranktrace_evaluation.reports.summary import Evaluation, summarize
 from ranktrace_evaluation.runner.provenance import revision
 from ranktrace_evaluation.runner.writer import RunWriter
-from ranktrace_evaluation.runs import JudgedQuery, ModelLabels, Run, read_manifest
+from ranktrace_evaluation.runs import MODEL_LABELLED, JudgedQuery, ModelLabels, Run, read_manifest
 from ranktrace_experiments.prompts import TOP_GRADE, Progress, checked, fill, grades, language_model, tagged
+from ranktrace_experiments.qrels_file import check_replaceable, write_qrels
 from ranktrace_experiments.sweeps.record import Sweep, find_sweep, save_sweep, sweeps
 from ranktrace_experiments.texts import Texts, stored_runs, text_of
 from ranktrace_integrations.language_models import LanguageModel, Usage
 
-MARK = "model-labelled"
 PROMPT = """\
 {query}
 
@@ -122,6 +123,8 @@ class Judging:
     warnings: tuple[str, ...]
     sweep: str | None = None
     """If a sweep was judged, the id of its model-labelled copy."""
+    qrels: str | None = None
+    """The file that the labels were written to."""
 
 
 def judge(
@@ -136,6 +139,7 @@ def judge(
     only_unjudged: bool = False,
     prompt: str | None = None,
     metrics: Iterable[str] | None = None,
+    save_qrels: str | os.PathLike[str] | None = None,
     concurrency: int = 4,
     db: Location = None,
     progress: Progress | None = None,
@@ -143,7 +147,8 @@ def judge(
     """Have a language model label the top `depth` results of the runs, and store a model-labelled copy of each.
 
     The copies are scored on the model's labels alone; with `only_unjudged`, on people's, with the model's in the gaps.
-    `runs` may be one sweep, which then gets a model-labelled copy too.
+    `runs` may be one sweep, which then gets a model-labelled copy too. `save_qrels` is a file to write the same
+    judgments to, in which each of the model's names it.
     """
     if depth < 1:
         raise InputError(f"--depth is {depth}. Give 1 or more.")
@@ -165,6 +170,10 @@ def judge(
     pooled = _pools(originals, keys, texts, depth)
     pairs = _chosen(pooled, only_unjudged)
     prompts, warnings = _prompts(pairs, pooled, texts, originals, template)
+
+    human = {query: pool.human for query, pool in pooled.items() if only_unjudged}
+    if save_qrels is not None:
+        check_replaceable(save_qrels, human)
 
     found = grades(model, _in_turn(prompts), concurrency, progress)
     labels = [
@@ -191,12 +200,15 @@ def judge(
             raise InputError(
                 f"no query of {run.name} got a label, so nothing was stored. Check --corpus and --queries."
             )
+    if save_qrels is not None:
+        raw = {query.id: given.id for run in originals for query in run.queries if (given := texts.raw_query(query))}
+        warnings += write_qrels(save_qrels, name, scored, human, raw)
     copies = []
     for run in originals:
         made = ModelLabels(name, run.id, ids, depth, only_unjudged, digest(template), summary)
         copy = _store_copy(run, scored, keys[run.id], made, measures, db)
-        human = _human_metrics(run, measures)
-        copies.append(LabelledRun(copy.run, copy.name, run.id, copy.n, copy.metrics, copy.intervals, human))
+        before = _human_metrics(run, measures)
+        copies.append(LabelledRun(copy.run, copy.name, run.id, copy.n, copy.metrics, copy.intervals, before))
 
     warnings += found.warnings("those documents stay unjudged")
     if left := [query for query in pooled if query not in scored]:
@@ -217,6 +229,7 @@ def judge(
         tuple(labels),
         tuple(warnings),
         _store_sweep_copy(swept, {each.copy_of: each.run for each in copies}, measures, db) if swept else None,
+        None if save_qrels is None else str(save_qrels),
     )
 
 
@@ -235,7 +248,9 @@ def _pools(runs: Sequence[Run], keys: Mapping[str, Mapping[str, str]], texts: Te
     found: dict[str, Pool] = {}
     for run in runs:
         if made := run.manifest.get("model_labels"):
-            raise InputError(f"{run.name} is model-labelled already. Judge the run that it copies: {made['copy_of']}.")
+            remedy = f"Judge the run that it copies: {made['copy_of']}"
+            remedy = remedy if made["copy_of"] else "Evaluate it with --include-unjudged, and without the model's qrels"
+            raise InputError(f"{run.name} is model-labelled already. {remedy}.")
         for query in run.queries:
             pool, text = found.setdefault(query.id, Pool(query.judgments.grades)), texts.query(query)
             pool.text = pool.text or text
@@ -345,7 +360,7 @@ def _store_copy(
     chunks: dict[str, list[str]] = {}
     for id, key in keys.items():
         chunks.setdefault(key, []).append(id)
-    name, original = f"{run.name}:{MARK}", read_manifest(run.manifest)
+    name, original = f"{run.name}:{MODEL_LABELLED}", read_manifest(run.manifest)
     with RunWriter(db) as writer:
         queries = [
             _relabelled(query, labels[query.id], keys, chunks, writer.run, keep_human=made.only_unjudged)
@@ -355,9 +370,9 @@ def _store_copy(
         manifest = replace(
             original,
             metrics=tuple(map(str, metrics)),
-            label_hash=digest([MARK, {query.id: query.judgments.grades for query in queries}]),
+            label_hash=digest([MODEL_LABELLED, {query.id: query.judgments.grades for query in queries}]),
             model_labels=made,
-            tags=(*original.tags, MARK),
+            tags=(*original.tags, MODEL_LABELLED),
             unlabelled=0,
             unjudged=original.unjudged + len(run.queries) - len(queries),
             warnings=tuple(text for text in original.warnings if "ranktrace judge" not in text),
@@ -420,7 +435,7 @@ def _named_sweep(names: Sequence[str], db: Location) -> Sweep | None:
 def _store_sweep_copy(sweep: Sweep, copies: Mapping[str, str], metrics: Sequence[Metric], db: Location) -> str:
     """`copies` holds the id of each run's copy. Returns the new sweep's id."""
     runs = tuple(replace(each, run=copies[each.run]) for each in sweep.runs)
-    copy = Sweep(secrets.token_hex(6), f"{sweep.name}:{MARK}", time.time_ns(), tuple(map(str, metrics)), runs)
+    copy = Sweep(secrets.token_hex(6), f"{sweep.name}:{MODEL_LABELLED}", time.time_ns(), tuple(map(str, metrics)), runs)
     with open_store(db) as store:
         save_sweep(store, copy)
     return copy.id

@@ -129,9 +129,10 @@ def _with_lanes(told: Explanation, lanes: list[LaneProbe]) -> Explanation:
         return told
     else:
         whole = [lane.operator for lane in lanes if lane.ending == "whole_index"]
-        elsewhere = {"in_corpus": "The corpus has it, but it", "indexed": f"Trace {known.trace} had it, but today it"}
+        another = f"Another search had it (trace {known.trace}), but for this query it"
+        elsewhere = {"in_corpus": "The corpus has it, but it", "indexed": another}
         subject = elsewhere.get(known.state, "It")
-        if whole and all(lane.ending in ("whole_index", "ran_out") for lane in lanes):
+        if whole and known.state != "indexed" and all(lane.ending in ("whole_index", "ran_out") for lane in lanes):
             sentence = f"{subject} is not indexed in {' or '.join(whole)}, unless a filter inside the lane hides it."
             presence = replace(known, state="not_indexed", sentence=sentence)
         else:

@@ -45,6 +45,7 @@ def judge(args: JudgeArgs) -> None:
             depth=args.depth,
             only_unjudged=args.only_unjudged,
             prompt=template,
+            save_qrels=args.save_qrels,
             metrics=args.metric,
             concurrency=args.concurrency,
             db=args.db,
@@ -72,6 +73,7 @@ def _label_sections(result: Judging, db: str | None) -> Iterator[Section]:
     step = ["compare" if result.runs[1:] else "report", *(run.run for run in result.runs[:2])]
     step = ["tradeoffs", result.sweep] if result.sweep else step
     done = f"Labelled {result.labelled:,} of {result.labelled + result.unjudged:,} results."
+    done += f" The labels are in {result.qrels}." if result.qrels else ""
     yield Section(sentences=[f"{done} {_spending(result.usage)}", f"Next: {command(*step, db=db)}"])
 
 

@@ -1,4 +1,4 @@
-"""`ranktrace traces`, `health` and `sql`: looking into the store."""
+"""`ranktrace traces`, `health`, `queries` and `sql`: looking into the store."""
 
 import json
 import sys
@@ -10,9 +10,9 @@ from itertools import chain
 from typing import Any
 
 from ranktrace.internal import InputError
-from ranktrace_cli.arguments import HealthArgs, SqlArgs, TracesArgs
+from ranktrace_cli.arguments import HealthArgs, QueriesArgs, SqlArgs, TracesArgs
 from ranktrace_cli.output import command, emit, say, show_sections, table, warn
-from ranktrace_cli.units import local_time, milliseconds
+from ranktrace_cli.units import local_time, milliseconds, moment
 from ranktrace_collector import MAX_QUERY, Selection, TraceSummary, future_ms, open_store
 from ranktrace_collector.queries import check_version
 from ranktrace_dashboard import strict_json
@@ -70,6 +70,26 @@ def health(args: HealthArgs) -> None:
     ]
     header = ["service", *(each.service for each in services)]
     show_sections([Section(table=Table(header, rows, right=range(1, len(header))))])
+
+
+def queries(args: QueriesArgs) -> None:
+    from ranktrace_evaluation import export_queries
+
+    result = export_queries(
+        args.file,
+        service=args.service,
+        pipeline=args.pipeline,
+        version=args.version,
+        since=moment(args.since, "--since"),
+        until=moment(args.until, "--until"),
+        limit=args.limit,
+        seed=args.seed,
+        db=args.db,
+    )
+    if args.json:
+        return emit(result)
+    step = command("evaluate", "MODULE:CALLABLE", "--queries", result.file, "--include-unjudged", db=args.db)
+    show_sections([Section(sentences=[result.summary, f"Next: {step}"])])
 
 
 _MAX_RESULT = 512 << 20

@@ -110,6 +110,7 @@ QRELS = Layout(
         "relevant": (*_RELEVANT, "doc_ids"),
         "hash": ("evidence_hash", "content_hash", "hash"),
         "status": ("review_status", "status"),
+        "model": ("model_labelled_by", "model_labeled_by"),
         "excluded": _EXCLUDED,
         "iteration": ("iteration", "iter", "q0"),
         "remark": ("notes", "note", "comment"),

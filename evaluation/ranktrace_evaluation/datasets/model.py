@@ -51,11 +51,13 @@ class Document:
 
 @dataclass(frozen=True, slots=True)
 class Evidence:
-    """The content hash that a document had when it was judged, and the judgment's review status."""
+    """The content hash that a document had when it was judged, the judgment's review status, and who made it."""
 
     hash: str | None = None
     status: str | None = None
     """`approved`, `pending` or `rejected`. A rejected judgment is not scored."""
+    model: str | None = None
+    """The language model that gave the grade. None for people's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,11 +74,16 @@ class Dataset:
     corpus_source: Source | None = None
     """What `read_corpus` takes: the `corpus` path, or the records that were given in its place."""
     evidence: Mapping[str, Mapping[str, Evidence]] = field(default_factory=dict)
-    """Query id, then document id, for the judgments that have a hash or a status."""
+    """Query id, then document id, for the judgments that have a hash, a status or a model."""
     excluded: Mapping[str, frozenset[str]] = field(default_factory=dict)
     """The excluded ids of each judged query that has any, whether its own record or its judgments gave them."""
     warnings: tuple[str, ...] = ()
     """What the files hold that was passed over."""
+
+    def model_labels(self, query: str) -> dict[str, str]:
+        """The query's judged ids whose grade a language model gave, each with that model."""
+        grades = self.judgments.get(query, {})
+        return {id: each.model for id, each in self.evidence.get(query, {}).items() if each.model and id in grades}
 
 
 Severity = Literal["error", "warning"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ranktrace.internal import InputError
@@ -23,8 +23,9 @@ _NOT_GRADES = {"query", "question", "text", "title", "metadata"}
 _ITERATION = re.compile(r"[Qq]?[0-9]{1,2}([.,][0-9]+)?")
 _GRADES = re.compile(r"(doc|relevance|relevant)?(grade|relevance|rel|label|judgment|rating|score|gain|weight)s?")
 _GRADE = re.compile(r"(grade|relevance|relevant|^rel|label|judge?ment|rating|score|gain|weight|star|vote)s?$")
+_NONE = Evidence()
 _NO_ID = {"n/a", "none", "null", "nan", "-"}
-_OF_ONE_JUDGMENT = ("document", "grade", "hash", "status")
+_OF_ONE_JUDGMENT = ("document", "grade", "hash", "status", "model")
 
 
 @dataclass(slots=True)
@@ -92,7 +93,14 @@ class QrelsReader:
             grade = _fields.grade(fields.get("grade", 1.0))
         except ValueError as error:
             raise ValueError(f"{error}, for document {shown(document)}") from None
-        if ("hash" in fields or "status" in fields) and (evidence := _evidence(fields)) != Evidence():
+        evidence = _evidence(fields) if "hash" in fields or "status" in fields or "model" in fields else _NONE
+        if evidence.status != "rejected" and document in self.grades.get(query, ()):
+            # A grade that people gave is theirs, though a model gave it too.
+            earlier = self.evidence.get(query, {}).get(document, _NONE)
+            model = earlier.model if evidence.model else None
+            evidence = replace(earlier if replace(evidence, model=None) == _NONE else evidence, model=model)
+            self.evidence.get(query, {}).pop(document, None)
+        if evidence is not _NONE and evidence != _NONE:
             if evidence.status == "rejected":
                 if document not in self.grades.get(query, ()):
                     self.evidence.setdefault(query, {})[document] = evidence
@@ -154,6 +162,7 @@ def _check_inline(record: Record) -> None:
     name = next(key for key, field in record.names.items() if field == "relevant")
     beside = [key for key, field in record.names.items() if field in _OF_ONE_JUDGMENT]
     beside += [key for key, value in record.rest.items() if _are_grades(bare(str(key)), value)]
+    beside += [key for key, field in fields_of(QRELS, tuple(record.rest)).items() if field == "model"]
     if bare(str(name)).endswith("id"):
         beside += [key for key, value in record.rest.items() if _is_verdict(bare(str(key)), value)]
     if bare(str(name)) == "relevant":
@@ -193,4 +202,5 @@ def _evidence(fields: Mapping[str, Any]) -> Evidence:
         raise ValueError(f"the evidence hash {shown(pinned)} is not a SHA-256. Give its 64 hexadecimal digits")
     if status and status not in _STATUSES:
         raise ValueError(f"the review status {shown(status)} is unknown. Use approved, pending or rejected")
-    return Evidence(digest[1] if digest else None, _STATUSES.get(status))
+    model = _fields.text(fields.get("model"), "name of the model").strip()
+    return Evidence(digest[1] if digest else None, _STATUSES.get(status), model or None)

@@ -84,7 +84,9 @@ def _conditions(manifest: Manifest) -> dict[str, str | None]:
     }
 
 
-_JUDGE_TOGETHER = "Give both original runs to one `ranktrace judge`, and compare its copies."
+_JUDGE_TOGETHER = (
+    "Give both original runs to one `ranktrace judge`, and compare its copies; or evaluate both on one qrels file."
+)
 
 
 @dataclass(frozen=True)

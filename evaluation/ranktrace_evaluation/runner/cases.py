@@ -29,6 +29,7 @@ class Case:
     judgments: Judgments
     not_in_corpus: tuple[str, ...] = ()
     stale: Mapping[str, str] = field(default_factory=dict)
+    model_labelled: frozenset[str] = frozenset()
 
     def answered(self, trace: Trace | None, error: str | None = None) -> JudgedQuery:
         # Read now, not earlier: an application may configure its redaction on import, or in its first search.
@@ -41,6 +42,7 @@ class Case:
             error,
             tuple(map(redactor.identifier, self.not_in_corpus)),
             {redactor.identifier(id): change for id, change in self.stale.items()},
+            model_labelled=frozenset(map(redactor.identifier, self.model_labelled)),
         )
 
     def keyed(self, keys: Mapping[str, str], *, unjudged: bool = True) -> Case:
@@ -99,7 +101,8 @@ def workload(dataset: Dataset, options: Options, limit: int | None = None, *, te
     for query in queries:
         grades = dataset.judgments[query.id]
         ignored = excluded[query.id]
-        case = Case(query, Judgments(grades, ignored=ignored, ages=ages.get(query.id, {})))
+        judgments = Judgments(grades, ignored=ignored, ages=ages.get(query.id, {}))
+        case = Case(query, judgments, model_labelled=frozenset(dataset.model_labels(query.id)))
         pins = {id: each.hash for id, each in dataset.evidence.get(query.id, {}).items() if each.hash and id in grades}
         states = {id: scan.state(id, pin) if scan else "unverified" for id, pin in pins.items()}
         unverified += sum(state == "unverified" for state in states.values())

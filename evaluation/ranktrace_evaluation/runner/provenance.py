@@ -18,7 +18,7 @@ from ranktrace_evaluation.diagnosis.graph import Edge, Graph
 from ranktrace_evaluation.files import digest
 from ranktrace_evaluation.reports.rows import extend_order
 from ranktrace_evaluation.runner.cases import Case
-from ranktrace_evaluation.runs import REVISIONS, Git, JudgedQuery, ManifestOperator
+from ranktrace_evaluation.runs import MODEL_LABELLED, REVISIONS, Git, JudgedQuery, ManifestOperator, ModelLabels
 
 _GIT_SECONDS = 10
 _MOST_REVISIONS = 10
@@ -27,7 +27,20 @@ _MOST_REVISIONS = 10
 def label_hash(dataset: Dataset, cases: Sequence[Case]) -> str:
     queries = [*(case.query.id for case in cases), *(dataset.missing if dataset.queries else ())]
     # Adding zero turns -0.0 into 0.0, and an integer into a float.
-    return digest({query: {id: grade + 0.0 for id, grade in dataset.judgments[query].items()} for query in queries})
+    grades = {query: {id: grade + 0.0 for id, grade in dataset.judgments[query].items()} for query in queries}
+    return digest([MODEL_LABELLED, grades] if any(case.model_labelled for case in cases) else grades)
+
+
+def model_labels(dataset: Dataset, cases: Sequence[Case]) -> ModelLabels | None:
+    """None unless the dataset says that a language model made some of these cases' judgments."""
+    models = [model for case in cases for model in dataset.model_labels(case.query.id).values()]
+    if not models:
+        return None
+    name = " and ".join(sorted(map(revision, set(models))))
+    judged = sum(len(case.judgments.grades) for case in cases)
+    share = "all the judgments" if len(models) == judged else f"{len(models):,} of the {judged:,} judgments"
+    mixed = any(len(dataset.model_labels(query)) < len(grades) for query, grades in dataset.judgments.items())
+    return ModelLabels(name, None, (), None, mixed, None, f"These scores are model-labelled: {name} made {share}.")
 
 
 def query_hash(cases: Sequence[Case]) -> str | None:

@@ -181,14 +181,15 @@ class DepthProbe:
             if call is None or call.output is None or seen.size(name) < searched:
                 # Servers refuse a depth beyond their cap, and the lane may hide that behind an empty list.
                 why = call.error or "it returned fewer" if call else "it was not called"
+                if searched < asked and deepest is not opened:
+                    break
                 depths = depths if refused else [cap for cap in _USUAL_CAPS if asked < cap < depth]
                 refused = f"at a depth of {depth:,} it failed ({why})"
                 continue
-            grew, searched, deepest, asked = seen.size(name) > searched, seen.size(name), settings, depth
+            # A short list is no reason to stop: a lane that filters its hits may have more further down.
+            searched, deepest, asked = seen.size(name), settings, depth
             if refused or limit is None:
                 break
-            if not grew:
-                return self._ended(name, searched, limit, deepest, lifted)
         lacks = f"{name} does not have it in its first {searched:,}{lifted}"
         if refused:
             return LaneProbe(name, None, searched, "capped", f"{lacks}; {refused}.")

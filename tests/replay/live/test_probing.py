@@ -88,6 +88,7 @@ def streamed(query, size=10):
         (knn, (), {}, ["lane.k=37", "lane.num_candidates=37"]),
         (knn, (10, 500), {}, ["lane.k=37"]),
         (awaited, (), {}, ["lane.topK=37"]),
+        (lambda query, k=10: [hit for hit in ranked(query)[: k // 10] if hit[1] < 0.92], (), {}, ["lane.k=370"]),
         (streamed, (), {}, ["lane.size=37"]),
         (
             lambda query, k=10, score_threshold=0.95: [hit for hit in ranked(query) if hit[1] >= score_threshold][:k],
@@ -107,7 +108,8 @@ def test_a_depth_is_found_however_it_is_named_and_passed(function, args, kwargs,
         return top(rerank(query, list(lane(query, *args, **kwargs))))
 
     result = probed(later if function is awaited else search, at(37))
-    assert (result.probe[0].rank, result.documents[0].presence.state) == (37, "indexed")
+    assert result.probe[0].rank == (4 if settings == ["lane.k=370"] else 37)
+    assert result.documents[0].presence.state == "indexed"
     assert (list(result.remedy.flags[1::2]), result.remedy.rank, result.remedy.delivered) == (settings, 1, True)
     assert result.trace is None and not Path(".ranktrace").exists()
 
