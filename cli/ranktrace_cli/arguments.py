@@ -156,6 +156,7 @@ class ServeArgs(RetentionArgs):
     no_auth: bool = flag("Listen beyond loopback without tokens.")
     read_only: bool = flag("Receive and change nothing.")
     memory: str = option("SIZE", "For DuckDB's cache and queries.", default="512MiB")
+    findings_window: str = option("AGE", "The recent traffic whose findings /metrics gives.", default="1h")
 
 
 class IntegrateArgs(StoreArgs):

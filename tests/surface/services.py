@@ -13,6 +13,7 @@ from ranktrace_collector.server.app import serving
 from ranktrace_collector.server.auth import Access
 from ranktrace_dashboard.app import mount
 from ranktrace_evaluation import list_runs, report
+from ranktrace_evaluation.findings.gauges import recent_shares
 from tests.evaluation.commands import cli_json
 
 _PRIVATE = ("/store/v1/", "/static", "/find", "/traces/{trace}/candidate")
@@ -36,7 +37,8 @@ def _input(name, schema, required):
 
 def http(shapes):
     apps, found = [], {}
-    with serving("served.duckdb", Access(), port=0, mount=lambda app: (mount(app), apps.append(app))) as running:
+    added = {"mount": lambda app: (mount(app), apps.append(app)), "diagnose": lambda store: recent_shares(store, 1)}
+    with serving("served.duckdb", Access(), port=0, **added) as running:
         exposition = httpx.get(f"{running.url}/metrics", trust_env=False).text
     document = apps[0].openapi()
     for route in _routes(apps[0]):

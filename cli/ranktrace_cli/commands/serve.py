@@ -15,10 +15,11 @@ from ranktrace.internal import InputError
 from ranktrace_cli.arguments import ServeArgs
 from ranktrace_cli.commands.store import retention_of
 from ranktrace_cli.output import say
-from ranktrace_cli.units import size_in_bytes
+from ranktrace_cli.units import milliseconds, size_in_bytes
 from ranktrace_collector import INGEST_TOKEN, READ_TOKEN, is_segments
 from ranktrace_collector.server import Access, serving
 from ranktrace_dashboard.app import mount
+from ranktrace_evaluation.findings.gauges import recent_shares
 
 
 def serve(args: ServeArgs) -> None:
@@ -27,6 +28,8 @@ def serve(args: ServeArgs) -> None:
     retention = retention_of(args)
     if (memory_bytes := size_in_bytes(args.memory, "--memory")) < 256 * 10**6:
         raise InputError("--memory must be at least 256MB")
+    if not (window_ms := milliseconds(args.findings_window, "--findings-window")):
+        raise InputError("--findings-window must be longer than zero, such as 1h")
     own, others = args.db[0] if args.db else None, (args.db or [])[1:]
     explorer = partial(mount, db=own, others=others, read_only=args.read_only)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -40,6 +43,7 @@ def serve(args: ServeArgs) -> None:
             retention=retention,
             memory=memory_bytes,
             mount=explorer,
+            diagnose=partial(recent_shares, window_ms=window_ms),
         ) as running,
     ):
         # A request makes thousands of short-lived tuples and no cycles; looking for some took a tenth of ingest.

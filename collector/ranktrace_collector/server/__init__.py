@@ -2,5 +2,6 @@
 
 from ranktrace_collector.server.app import serving
 from ranktrace_collector.server.auth import Access, Refusal, refuse, status_of
+from ranktrace_collector.server.findings import FindingLabels, FindingShares
 
-__all__ = ["Access", "Refusal", "refuse", "serving", "status_of"]
+__all__ = ["Access", "FindingLabels", "FindingShares", "Refusal", "refuse", "serving", "status_of"]

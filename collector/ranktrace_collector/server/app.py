@@ -22,6 +22,7 @@ from ranktrace import __version__
 from ranktrace.internal import InputError
 from ranktrace_collector.connection import Location, is_collector, located, owner_file, reach, shared, writable
 from ranktrace_collector.server.auth import HEALTH_PATH, JSON, OTLP_PATH, Access, Guard, Refusal, refuse
+from ranktrace_collector.server.findings import Diagnose, LatestFindings
 from ranktrace_collector.server.otlp import Collector, grpc_listening, read_body, receive_http
 from ranktrace_collector.store import remote
 from ranktrace_collector.store.database import DEFAULT_MEMORY
@@ -46,7 +47,7 @@ class Serving:
     """Ends early only if the HTTP server fails."""
 
 
-def create_app(collector: Collector, access: Access) -> FastAPI:
+def create_app(collector: Collector, access: Access, findings: LatestFindings | None = None) -> FastAPI:
     """Routes that are added later find the store at `app.state.store`, and stand behind the same guard."""
     app = FastAPI(
         title="ranktrace",
@@ -60,7 +61,7 @@ def create_app(collector: Collector, access: Access) -> FastAPI:
     )
     app.state.store = collector.store
     app.add_middleware(Guard, access=access)
-    app.include_router(_routes(collector))
+    app.include_router(_routes(collector, findings))
 
     @app.exception_handler(InputError)
     async def refused(request: Request, error: InputError) -> Response:
@@ -79,8 +80,12 @@ def serving(
     retention: Retention | None = None,
     memory: int = DEFAULT_MEMORY,
     mount: Callable[[FastAPI], None] = lambda app: None,
+    diagnose: Diagnose | None = None,
 ) -> Iterator[Serving]:
-    """Serve on other threads until the block ends. A port of 0 is chosen by the system; `mount` adds routes."""
+    """Serve on other threads until the block ends. A port of 0 is chosen by the system.
+
+    `mount` adds routes, and `diagnose` adds findings to `/metrics`.
+    """
     if is_collector(db):
         raise InputError("serve needs a store of its own; give --db a path or s3://bucket/prefix")
     if access.read_only and (retention or grpc_port is not None):
@@ -98,7 +103,8 @@ def serving(
             grpc_port = stack.enter_context(grpc_listening(collector, access, grpc_port))
         stop = threading.Event()
         stack.enter_context(_running(lambda: collector.maintain(stop), stop.set))
-        app = create_app(collector, access)
+        findings = stack.enter_context(contextlib.closing(LatestFindings(store, diagnose))) if diagnose else None
+        app = create_app(collector, access, findings)
         mount(app)
         config = uvicorn.Config(
             app, log_config=None, access_log=False, ws="none", timeout_keep_alive=75, timeout_graceful_shutdown=10
@@ -154,7 +160,7 @@ def _announced(path: Path, url: str, key: str) -> Iterator[None]:
         owner.unlink(missing_ok=True)
 
 
-def _routes(collector: Collector) -> APIRouter:
+def _routes(collector: Collector, findings: LatestFindings | None) -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
     @router.post(OTLP_PATH)
@@ -174,7 +180,8 @@ def _routes(collector: Collector) -> APIRouter:
 
     @router.get("/metrics")
     def metrics() -> PlainTextResponse:
-        return PlainTextResponse("".join(_metrics(collector)), media_type="text/plain; version=0.0.4")
+        lines = [*_metrics(collector), *(_finding_metrics(findings) if findings else ())]
+        return PlainTextResponse("".join(lines), media_type="text/plain; version=0.0.4")
 
     return router
 
@@ -210,7 +217,19 @@ def _metrics(collector: Collector) -> Iterator[str]:
     )
 
 
-def _family(name: str, meaning: str, samples: Iterable[tuple[Mapping[str, str], int]]) -> Iterator[str]:
+def _finding_metrics(findings: LatestFindings) -> Iterator[str]:
+    when, found = findings.scrape()
+    yield from _family(
+        "finding_share",
+        "The share of a pipeline's recent searches that show a finding which nobody has accepted.",
+        [(labels._asdict(), share) for labels, share in found.shares.items()],
+    )
+    yield from _family("findings_searches", "The recent searches that the findings are about.", [({}, found.searches)])
+    yield from _family("findings_sampled_searches", "Those whose lists were read.", [({}, found.sampled)])
+    yield from _family("findings_timestamp_seconds", "When the findings were worked out; 0 if never.", [({}, when)])
+
+
+def _family(name: str, meaning: str, samples: Iterable[tuple[Mapping[str, str], float]]) -> Iterator[str]:
     yield f"# HELP ranktrace_{name} {meaning}\n"
     yield f"# TYPE ranktrace_{name} {'counter' if name.endswith('_total') else 'gauge'}\n"
     for labels, value in samples:
