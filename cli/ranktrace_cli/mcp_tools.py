@@ -20,6 +20,7 @@ from ranktrace_cli.integrate.plan import plan
 from ranktrace_cli.integrate.probe import Probe
 from ranktrace_cli.integrate.verify import verify
 from ranktrace_cli.project import Project
+from ranktrace_cli.units import moment
 from ranktrace_collector import Selection, open_store
 from ranktrace_dashboard.strict_json import plain
 from ranktrace_evaluation.runner.process import call_in_process
@@ -106,6 +107,7 @@ Settings = Annotated[
     dict[str, Any] | None,
     Field(description='Parameters to change, such as {"fusion.k": 50} or {"fusion.rule": "zscore:0.3,0.7"}.'),
 ]
+When = Annotated[str | None, Field(description="An age, such as 2h or 7d, or an ISO time (UTC by default).")]
 Timeout = Annotated[float, Field(gt=0, le=86_400, description="Seconds, for the whole call.")]
 LastRank = Annotated[int | None, Field(description="The last rank that counts.")]
 File = Annotated[str | None, Field(description="A path in the project.")]
@@ -140,6 +142,22 @@ class Tools:
         with open_store(self.db) as store:
             total, found = store.summaries(Selection(service=service, pipeline=pipeline), _NEWEST)
         return {"total": total, "traces": found}
+
+    def diagnose(
+        self,
+        run: Annotated[str | None, Field(description="A run's name or id. Without it, production searches.")] = None,
+        service: str | None = None,
+        pipeline: str | None = None,
+        version: Annotated[str | None, Field(description="A version, or a revision such as index=7.")] = None,
+        since: When = None,
+        until: When = None,
+    ) -> Any:
+        """Start here: say which operator is not doing its job (`fault`) or behaves otherwise than before (`change`).
+        It needs no labels. A `notice` may be a design, and an `accepted` finding is one. `explain` opens its `traces`."""
+        start, end = moment(since, "--since"), moment(until, "--until")
+        return ranktrace_evaluation.diagnose(
+            run, service=service, pipeline=pipeline, version=version, since=start, until=end, db=self.db
+        )
 
     def report(self, run: RunName, metrics: Metrics = None) -> Any:
         """A run's metrics, those after each operator, why documents were missed, and its queries, worst first."""

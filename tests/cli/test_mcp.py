@@ -20,6 +20,7 @@ from ranktrace_collector import open_store
 from ranktrace_evaluation import evaluate
 from ranktrace_replay import replay
 from tests.cli.samples import SAMPLES, copy, sources
+from tests.dashboard import faulty
 from tests.evaluation.diagnosis.test_cuts import SCORES
 from tests.evaluation.diagnosis.test_explain import lane
 
@@ -138,7 +139,7 @@ def test_tools_that_run_or_edit_code_say_so():
         assert ("RUNS" in tool.description, "EDITS" in tool.description) == (runs, edits), tool.name
         assert (bool(tool.annotations.destructive_hint), tool.annotations.open_world_hint) == (runs or edits, runs)
         assert not (tool.annotations.read_only_hint and (runs or edits))
-    assert len(tools) == 18
+    assert len(tools) == 20
 
 
 @pytest.fixture
@@ -257,3 +258,23 @@ def test_explain_gives_an_agent_the_margin(tmp_path):
     tools = Tools(Project.at(tmp_path), db)
     [lost] = tools.pages.first(tools.explain(run, "q"))["lost"]
     assert (lost["margin"]["places"], lost["margin"]["score"]) == (2, SCORES["a"] - SCORES["c"])
+
+
+def test_an_agent_diagnoses_traffic_and_opens_a_search():
+    faulty.send("store.duckdb", faulty.searches(40, broken=0, version="1", minutes_ago=180))
+    broken = faulty.send("store.duckdb", faulty.searches(40, version="2"))
+
+    async def session():
+        async with in_process(Path.cwd()) as client:
+            first = (found := await answer(client, "diagnose", service="shop"))["findings"][0]
+            assert (found["n"], first["check"], first["operator"]) == (80, faulty.CHECK, "rerank")
+            assert (first["severity"], first["version"], first["share"]) == ("fault", "2", 0.5)
+            assert set(first["traces"]) <= {trace.id for trace in broken}
+            assert (await answer(client, "explain", trace=first["traces"][0]))["query"].startswith("broken")
+            for earlier in ({"version": "1"}, {"until": "2h"}):
+                assert (await answer(client, "diagnose", **earlier))["findings"] == []
+            assert (await answer(client, "diagnose", since="2h"))["findings"][0]["share"] == 1
+            assert "--since" in await refusal(client, "diagnose", since="yesterday")
+            assert "The services: shop" in await refusal(client, "diagnose", service="shoop")
+
+    asyncio.run(session())

@@ -9,7 +9,7 @@ from ranktrace._export.wire import encode_request
 from ranktrace_collector import open_store
 from tests.dashboard.pipelines import recording
 
-CHECK = "output_not_sorted"
+CHECK = "not_in_score_order"
 
 
 @rt.operator("retrieve")

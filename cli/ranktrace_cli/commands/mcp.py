@@ -26,6 +26,7 @@ from ranktrace_evaluation.runner import process
 _INSTRUCTIONS = """\
 ranktrace records every candidate through each operator of a retrieval pipeline, and says which operator earned or \
 lost the metric.
+If searches are recorded, call diagnose first: it says what is broken, and needs no labels. Mend faults before tuning.
 To instrument a project: integrate_plan, settle ranktrace-plan.yaml, integrate_apply, integrate_verify.
 To improve one: evaluate, then report and explain; replay, attribute or suggest; edit the code; evaluate again; compare.
 Quote a delta only with its label and interval. A null delta is unknown, and HOLD is no pass.
@@ -73,7 +74,7 @@ def build(tools: Tools) -> MCPServer[Any]:
                 structured_output=False,
             )
 
-    offer(_READS, tools.list_runs, tools.list_traces, tools.report, tools.explain, tools.compare)
+    offer(_READS, tools.diagnose, tools.list_runs, tools.list_traces, tools.report, tools.explain, tools.compare)
     offer(_READS, tools.more, tools.integrate_diff)
     offer(_STORES, tools.replay, tools.attribute, tools.suggest)
     offer(_RUNS, tools.evaluate, tools.explain_live, tools.replay_live, tools.attribute_live, tools.suggest_live)

@@ -67,5 +67,7 @@ class LatestFindings:
         try:
             self._latest = now, self._diagnose(self._store)
         except Exception as error:
-            log.warning("the findings of /metrics are out of date: %s", error, exc_info=not isinstance(error, InputError))
+            log.warning(
+                "the findings of /metrics are out of date: %s", error, exc_info=not isinstance(error, InputError)
+            )
         self._due = started + (time.monotonic() - started) / DUTY
