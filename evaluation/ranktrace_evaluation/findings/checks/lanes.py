@@ -78,11 +78,12 @@ def depth_is_ignored(operator: Operator) -> Evidence | None:
     # A small collection is returned whole, and a keyword search comes short by any amount.
     if len(capped) < 0.8 * len(short) or not operator.often(capped, among, 0.08, 5):
         return None
-    if len({id for each in capped for id in each.ids}) < 2 * length:
+    if len({id for each in capped for id in each.ids}) < 2 * length or any(len(each.ids) > length for each in short):
         return None
     did = f"stopped at {length:,} candidates for {name}={capped[0].depths[0]:,}"
     advice = "the argument is not passed on, or the index has a lower limit of its own, such as ef_search; raise that"
-    return Evidence("fault", capped, did, advice)
+    # A lookup by a name has one match.
+    return Evidence(fault_if(length > 1), capped, did, advice)
 
 
 class _Lane(NamedTuple):

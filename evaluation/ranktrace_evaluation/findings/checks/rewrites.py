@@ -62,6 +62,10 @@ def rewrite_is_constant(operator: Operator) -> Evidence | None:
     # Redaction makes different texts alike, and "nothing to add" is a fair answer if it is not searched for.
     if not operator.often(seen, among, 0.08, 5) or not unrelated_queries(seen) or text.startswith(("[", "hash:")):
         return None
+    # A rewrite that picks a name or a category from a short list repeats all of its texts.
+    repeated = [calls for calls in alike.values() if calls is not seen and distinct(calls) >= 3]
+    if len(repeated) >= 3 and 2 * sum(map(len, repeated)) > len(among) - len(seen):
+        return None
     advice = "it is a refusal, an error message or a template that was not filled in; check the prompt and the reply"
     certain = any(_searched(each, operator) for each in seen)
     return Evidence(
