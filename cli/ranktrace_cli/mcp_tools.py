@@ -153,7 +153,7 @@ class Tools:
         until: When = None,
     ) -> Any:
         """Start here: say which operator is not doing its job (`fault`) or behaves otherwise than before (`change`).
-        It needs no labels. A `notice` may be a design, and an `accepted` finding is one. `explain` opens its `traces`."""
+        It needs no labels. A `notice` may be a design, and an `accepted` finding is. `explain` opens its `traces`."""
         start, end = moment(since, "--since"), moment(until, "--until")
         return ranktrace_evaluation.diagnose(
             run, service=service, pipeline=pipeline, version=version, since=start, until=end, db=self.db

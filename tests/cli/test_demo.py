@@ -11,7 +11,7 @@ import pytest
 
 from ranktrace_collector import open_store
 from ranktrace_collector.store.interface import Selection
-from ranktrace_evaluation import score
+from ranktrace_evaluation import diagnose, score
 from tests.support import cli, cli_json
 
 
@@ -61,6 +61,14 @@ def test_the_store_has_unlabelled_traffic_with_snippets(demo):
     assert f"and {len(traces)} unlabelled searches" in demo.out
     assert all(trace.complete and trace.query_intact for trace in traces)
     assert all(id in trace.documents for trace in traces for id in trace.ranking.ids)
+
+
+def test_it_opens_with_the_one_fault_of_its_traffic_which_the_labelled_runs_lack(demo):
+    found = diagnose(db=demo.db)
+    [fault] = [each for each in found.findings if each.severity != "notice"]
+    assert (fault.severity, fault.operator) == ("fault", "rerank")
+    assert fault.summary in " ".join(demo.out.split("\n\n")[1].split())
+    assert not diagnose("demo", db=demo.db).faults and not diagnose("demo-widened", db=demo.db).faults
 
 
 def test_suggest_finds_the_merge_later_and_predicted_the_second_run(demo):

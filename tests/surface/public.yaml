@@ -15,6 +15,8 @@ commands:
     --html=VALUE, --db=VALUE, --json]
   ranktrace delete: [--trace=VALUE..., --doc=VALUE..., --run=VALUE..., --with-runs, --db=VALUE, --json]
   ranktrace demo: [--db=VALUE, --json]
+  ranktrace diagnose: [1.argument1, --accept=VALUE..., --unaccept=VALUE..., --service=VALUE, --pipeline=VALUE, --version=VALUE,
+    --since=VALUE, --until=VALUE, --db=VALUE, --json]
   ranktrace difficulty: []
   ranktrace difficulty predict: [1.argument1!, 2.arguments, --queries=VALUE, --db=VALUE, --json]
   ranktrace difficulty report: [1.argument1!, --db=VALUE, --json]
@@ -45,7 +47,7 @@ commands:
   ranktrace runs: [1.arguments, --metric=VALUE..., --tag=VALUE..., --limit=VALUE, --csv, --markdown, --db=VALUE,
     --json]
   ranktrace serve: [--db=VALUE..., --host=127.0.0.1, --port=4318, --grpc-port=VALUE, --allow-host=VALUE..., --no-auth,
-    --read-only, --memory=512MiB, --max-age=VALUE, --max-size=VALUE]
+    --read-only, --memory=512MiB, --findings-window=1h, --max-age=VALUE, --max-size=VALUE]
   ranktrace snapshot: [1.argument1!, --out=VALUE, --since=VALUE, --qrels=VALUE, --pin=VALUE, --json]
   ranktrace sql: [1.argument1!, --limit=1000, --db=VALUE, --json]
   ranktrace suggest: [1.argument1, --metric=VALUE, --margin=0.02, --live, --callable=VALUE, --queries=VALUE, --generate,
@@ -147,7 +149,9 @@ http:
   GET /document: []
   GET /healthz: []
   GET /metrics: [ranktrace_requests_total<counter>, ranktrace_spans_total<counter>, ranktrace_pruned_traces_total<counter>,
-    ranktrace_pending_bytes<gauge>, ranktrace_store_bytes<gauge>, ranktrace_traces<gauge>, ranktrace_sdk_health<gauge>]
+    ranktrace_pending_bytes<gauge>, ranktrace_store_bytes<gauge>, ranktrace_traces<gauge>, ranktrace_sdk_health<gauge>,
+    ranktrace_finding_share<gauge>, ranktrace_findings_searches<gauge>, ranktrace_findings_sampled_searches<gauge>,
+    ranktrace_findings_timestamp_seconds<gauge>]
   GET /openapi.json: []
   GET /production: []
   GET /runs/{run}: []
@@ -168,14 +172,15 @@ json:
   baseline --json: [run, name, n, failed, path, bytes]
   compact --json: [merged<int>, written<int>, deleted<int>, waiting<int>, segments<int>, used_bytes<int>]
   compare --json: [verdict, summary, reasons, blocks, baseline, candidate, n, confidence, fixed_suite, checks, metric,
-    k, queries, lost, gained, operators, changes, warnings]
+    k, queries, lost, gained, operators, changes, warnings, findings]
   delete --json: [traces, runs, used_bytes, resumed]
+  diagnose --json: [summary, n, sampled, findings]
   difficulty predict --json: [trained_on<str>, better<bool>, predictions<list(object)>, warnings<list(str)>]
   difficulty predict --json.predictions: [query_id<str|None>, query<str>, probability<float>, bucket<str>, out_of_fold<bool>]
   difficulty predict --json.predictions.bucket is one of: [easy, medium, hard]
   difficulty train|report --json: [ranktrace_experiments.Difficulty]
   evaluate --json: [run, name, n, failed, unjudged, metrics, intervals, operators, latency_ms, k, relevant, misses,
-    failures, warnings, missing, stale, retried, timing_ms, cost_per_1000, model_labelled_by, unlabelled]
+    failures, warnings, missing, stale, retried, timing_ms, cost_per_1000, model_labelled_by, unlabelled, findings]
   explain --json: [summary, trace, run, query_id, query, error, complete, k, operators, ranking, documents, lost,
     notes]
   export --json: [path, rows]
@@ -195,8 +200,8 @@ json:
   replay --json: [run, without, set, summary, n, labels, metric, delta, effects, similarity, latency_delta_ms, cost_delta_per_1000,
     reasons, assumes, hints, live, audit, queries]
   report --json: [run, name, n, failed, unjudged, metrics, intervals, operators, latency_ms, k, relevant, misses,
-    failures, warnings, missing, stale, retried, timing_ms, cost_per_1000, model_labelled_by, unlabelled, manifest,
-    queries]
+    failures, warnings, missing, stale, retried, timing_ms, cost_per_1000, model_labelled_by, unlabelled, findings,
+    manifest, queries]
   runs --json: [runs]
   runs --json.runs: [run, name, created, n, failed, p50_ms, p95_ms, cost_per_1000, labels, tags, notes, metrics]
   snapshot --json: [documents, hash, changes, review]
@@ -216,6 +221,7 @@ mcp:
   attribute: [run, metric, service]
   attribute_live: [callable!, run, metric, service, timeout=1800]
   compare: [baseline!, candidate!, policy]
+  diagnose: [run, service, pipeline, version, since, until]
   evaluate: [callable!, dataset, queries, qrels, corpus, split='test', name, metrics, limit, k, timeout=1800]
   explain: [run, query, trace, doc, k, corpus]
   explain_live: [callable!, doc!, run, query, trace, k, corpus, timeout=1800]
@@ -309,7 +315,8 @@ python:
   ranktrace.trace_id(): [return<str|None>]
   ranktrace_evaluation.Comparison: [verdict<str>, summary<str>, reasons<list(str)>, blocks<list(str)>, baseline<object>,
     candidate<object>, n<int>, confidence<float>, fixed_suite<bool>, checks<list(object)>, metric<str>, k<int>,
-    queries<list(object)>, lost<list(object)>, gained<int>, operators<list(object)>, changes<list(object)>, warnings<list(str)>]
+    queries<list(object)>, lost<list(object)>, gained<int>, operators<list(object)>, changes<list(object)>, warnings<list(str)>,
+    findings<list(ranktrace_evaluation.Finding)>]
   ranktrace_evaluation.Comparison.baseline: [run<str>, name<str>, n<int>, failed<int>, path<str|None>]
   ranktrace_evaluation.Comparison.candidate: [run<str>, name<str>, n<int>, failed<int>, path<str|None>]
   ranktrace_evaluation.Comparison.changes: [what<str>, baseline<str|None>, candidate<str|None>]
@@ -330,9 +337,10 @@ python:
   ranktrace_evaluation.Evaluation: [run<str>, name<str>, n<int>, failed<int>, unjudged<int>, metrics<map(float)>,
     intervals<map(list(float))>, operators<list(object)>, latency_ms<map(float)>, k<int>, relevant<int>, misses<list(object)>,
     failures<list(object)>, warnings<list(str)>, missing<list(str)>, stale<list(object)>, retried<int>, timing_ms<map(map(float))>,
-    cost_per_1000<float|None>, model_labelled_by<str|None>, workers<int|None>, unlabelled<int>, below_k<int>]
+    cost_per_1000<float|None>, model_labelled_by<str|None>, workers<int|None>, unlabelled<int>, findings<list(ranktrace_evaluation.Finding)>,
+    below_k<int>]
   ranktrace_evaluation.Evaluation.failures: [query_id<str>, error<str>]
-  ranktrace_evaluation.Evaluation.misses: [reason<str>, cause<str>, count<int>, example<str>, diagnosis<str>]
+  ranktrace_evaluation.Evaluation.misses: [reason<str>, cause<str>, count<int>, example<str>, diagnosis<str>, faulty<str|None>]
   ranktrace_evaluation.Evaluation.operators: [name<str>, kind<str>, n<int>, metrics<map(float)>, recall<float|None>,
     candidates<float|None>, lost<int>, latency_ms<map(float)>, cost_per_1000<float|None>, failed<int>, unknown<int>,
     did<str|None>]
@@ -379,6 +387,13 @@ python:
   ranktrace_evaluation.Explanation.operators.inputs: [operator<str|None>, size<int|None>, alternatives<list(str)>]
   ranktrace_evaluation.Explanation.operators.output: [rank<int>, id<str>, score<float|None>]
   ranktrace_evaluation.Explanation.ranking: [rank<int>, id<str>, score<float|None>]
+  ranktrace_evaluation.Finding: [check<str>, severity<str>, operator<str|None>, summary<str>, searches<int>, share<float>,
+    traces<list(str)>, since<str|None>, version<str|None>, revision<str|None>, interval<list(float)|None>, service<str>,
+    pipeline<str>, accepted<bool>, acceptance<object>]
+  ranktrace_evaluation.Finding.acceptance: [pipeline<any>, check<any>, operator<any>, name<str>]
+  ranktrace_evaluation.Finding.severity is one of: [fault, change, notice]
+  ranktrace_evaluation.Findings: [summary<str>, n<int>, sampled<int>, findings<list(ranktrace_evaluation.Finding)>,
+    faults<list(ranktrace_evaluation.Finding)>]
   ranktrace_evaluation.InputError: [ValueError]
   ranktrace_evaluation.Report: [manifest<object>, evaluation<ranktrace_evaluation.Evaluation>, queries<Table>, operators<Table>,
     misses<Table>, rankings<Table>]
@@ -415,6 +430,8 @@ python:
   ranktrace_evaluation.Snapshot.review() result.stale.change is one of: [deleted, edited]
   ranktrace_evaluation.Snapshot.save(): [1.path!, return<None>]
   ranktrace_evaluation.compare(): [1.baseline!, 2.candidate!, policy=None, db=None, return<ranktrace_evaluation.Comparison>]
+  ranktrace_evaluation.diagnose(): [1.run=None, service=None, pipeline=None, version=None, since=None, until=None,
+    accept=(), unaccept=(), db=None, return<ranktrace_evaluation.Findings>]
   ranktrace_evaluation.evaluate(): [1.target=None, dataset=None, split='test', queries=None, qrels=None, corpus=None,
     limit=None, trec_run=None, store=True, metrics=None, match_on=None, match_pattern=None, exclude_query_id=False,
     approved_only=False, include_unjudged=False, k=None, concurrency=1, timeout=None, retries=0, warmup=0, seed=None,

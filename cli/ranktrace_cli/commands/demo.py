@@ -1,4 +1,4 @@
-"""`ranktrace demo`: find and fix a flaw in a small search pipeline, with no data, model or network."""
+"""`ranktrace demo`: find two flaws, and fix one, in a small search pipeline, with no data, model or network."""
 
 from __future__ import annotations
 
@@ -19,22 +19,31 @@ def demo(args: DemoArgs) -> None:
     if args.json:
         emit(result)
     else:
+        _show_findings(result)
         _show_loss(result)
         _show_fix(result)
         _show_next(result, args.db)
     for warning in dict.fromkeys([*result.before.warnings, *result.after.warnings]):
         warn(warning)
-    if not result.searches:
+    if not result.traffic.n:
         warn("no unlabelled searches were stored: OTEL_SDK_DISABLED is set, or the collector refused them.")
+
+
+def _show_findings(result: Tour) -> None:
+    say(f"A two-hop search with two planted flaws, on a synthetic wiki of {result.pages:,} pages.")
+    say()
+    if not result.traffic.n:
+        return say("1. Diagnose. There is no live traffic to check.")
+    say(f"1. Diagnose live traffic, with no labels. {result.traffic.summary}")
+    if faults := [each.summary for each in result.traffic.faults]:
+        _paragraph(" ".join([*faults, "Here the model gives up on a long query, and no labelled question is long."]))
 
 
 def _show_loss(result: Tour) -> None:
     before, loser, metric = result.before, result.loser, result.live.metric
-    corpus = f"a synthetic wiki of {result.pages:,} pages"
-    say(f"A two-hop search with one planted flaw, on {corpus} and {before.n} labelled questions.")
     say()
-    say(f"1. Trace. {loser.name} drops {loser.lost} of the {before.relevant} relevant pages, after a lane found them.")
-    say()
+    lost = f"{loser.lost} of the {before.relevant} relevant pages"
+    say(f"2. Trace {before.n} labelled questions. {loser.name} drops {lost}, after a lane found them.")
     rows = [
         (
             _INDENT + operator.name,
@@ -48,7 +57,6 @@ def _show_loss(result: Tour) -> None:
         if operator.metrics
     ]
     table((_INDENT + "operator", "kind", "returns", "recall", metric, "lost"), rows, right=range(2, 6))
-    say()
     _paragraph(f'{result.example.query_id}: "{result.example.query}"')
     _paragraph(next(page.account for page in result.example.lost if page.operator == loser.name))
 
@@ -57,13 +65,13 @@ def _show_fix(result: Tour) -> None:
     metric, found = result.live.metric, result.suggestions
     limits, effect, best = result.offline.effects[0], result.live.effects[0], found.suggestions[0]
     say()
-    say(f"2. Replay. What would {metric} be without {result.loser.name}?")
+    say(f"3. Replay. What would {metric} be without {result.loser.name}?")
     say(f"{_INDENT}From the traces alone: at most {limits.high:.3f} ({', '.join(result.offline.labels)}).")
     say(f"{_INDENT}Running the code again: {effect.after:.3f} ({', '.join(result.live.labels)}).")
     say(f"{_INDENT}The scores learned on the way are kept, so the next step tries its changes offline.")
     say()
     change = best.change.removeprefix("with ")
-    say(f"3. Suggest. Of {found.tried} changes tried on {found.chosen_on} questions, the best is {change}.")
+    say(f"4. Suggest. Of {found.tried} changes tried on {found.chosen_on} questions, the best is {change}.")
     gain = f"{_span(best.effect.delta_low, best.effect.delta_high)} {metric}"
     interval = _span(*best.effect.interval)
     say(f"{_INDENT}No rule says what {result.loser.name} does. It was inferred, and an audit bore that out.")
@@ -71,14 +79,15 @@ def _show_fix(result: Tour) -> None:
     say()
     old, new = result.before.metrics[metric], result.after.metrics[metric]
     lost = next(operator.lost for operator in result.after.operators if operator.name == result.loser.name)
-    say(f"4. Confirm. In a fresh run {best.change}, {metric} goes from {old:.3f} to {new:.3f},")
+    say(f"5. Confirm. In a fresh run {best.change}, {metric} goes from {old:.3f} to {new:.3f},")
     say(f"{_INDENT}and {result.loser.name} drops {lost} relevant pages instead of {result.loser.lost}.")
 
 
 def _show_next(result: Tour, db: str | None) -> None:
     run = result.before.name
     say()
-    traffic = f", and {result.searches:,} unlabelled searches of {result.service}" if result.searches else ""
+    searches = result.traffic.n
+    traffic = f", and {searches:,} unlabelled searches of {result.service}" if searches else ""
     say(f"Stored: the runs {run} and {result.after.name}{traffic}. Try next:")
     commands = [
         (["explain", run, "--query", str(result.example.query_id)], "that search, operator by operator"),

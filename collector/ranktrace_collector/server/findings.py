@@ -1,4 +1,4 @@
-"""The findings that `/metrics` gives. They take seconds to work out, so a scrape gets the latest and asks for the next."""
+"""The findings that `/metrics` gives. They can take seconds, so a scrape gets the latest and asks for the next."""
 
 from __future__ import annotations
 

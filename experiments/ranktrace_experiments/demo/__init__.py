@@ -1,1 +1,1 @@
-"""`ranktrace demo`: a synthetic wiki, a search pipeline with one flaw, and the tour that finds it."""
+"""`ranktrace demo`: a synthetic wiki, a search pipeline with two flaws, and the tour that finds them."""

@@ -38,6 +38,10 @@ _CHATTER = (
     "Was there an outage of the {service} on {day}? It {symptom} for {person}, but works for everyone else.",
 )
 _WORDINGS = {"plain": 13, "typo": 4, "loose": 3}
+_PASTED = (
+    " I get: ERROR worker-{worker} upstream request aborted after {seconds} s, giving up (attempt 3 of 3, status 502)"
+)
+_PASTED_SHARE = 0.25
 _THREADS = 14
 _RESTRICTED_SHARE = 0.3
 
@@ -141,8 +145,12 @@ def labelled(count: int) -> list[dict[str, Any]]:
 
 
 def unlabelled(count: int) -> list[str]:
-    questions = _questions(random.Random(4))
-    return [next(questions)["text"] for _ in range(count)]
+    """Some have a line of a log pasted in, as no labelled question has."""
+    questions, rng = _questions(random.Random(4)), random.Random(5)
+    texts = [next(questions)["text"] for _ in range(count)]
+    for at in rng.sample(range(count), round(_PASTED_SHARE * count)):
+        texts[at] += _PASTED.format(worker=rng.randint(1, 9), seconds=rng.randrange(30, 90))
+    return texts
 
 
 def _questions(rng: random.Random) -> Iterator[dict[str, Any]]:

@@ -1,4 +1,6 @@
-"""The demo's search, with decorators and no rules. Its one planted flaw is a merge that keeps too few.
+"""The demo's search, with decorators and no rules.
+
+It has two planted flaws. The merge keeps too few, and the reranker's model gives up on a long query without a word.
 
 bm25 ──┬───────────────────────────┐
        └─ follow_up ─ second_hop ──┼─ merge ─ access ─ rerank ─ top
@@ -26,6 +28,7 @@ _STOP_WORDS = frozenset(re.findall(r"\w+", "a and do for how i is it its of on s
 _STEMMER = Stemmer.Stemmer("english")
 _ASKS_FOR = {"fix": ["runbook"], "outag": ["postmortem"], "call": ["service", "team"], "back": ["service", "cluster"]}
 _KIND_BONUS = 0.6
+_LONGEST_QUERY = 120
 
 
 def words(text: str) -> list[str]:
@@ -58,6 +61,8 @@ def _hit(page: WikiPage, score: float) -> Hit:
 
 def relevance(query: str, hits: list[Hit]) -> list[float]:
     """The share of the question's trigrams that each page has, and more for the kind of page that it asks for."""
+    if len(query) > _LONGEST_QUERY:
+        return [0.0] * len(hits)
     asked = _trigram_set(query)
     kinds = {kind for word in words(query) for kind in _ASKS_FOR.get(word, ())}
     return [

@@ -1,4 +1,4 @@
-"""The demo's steps: evaluate, explain, replay, suggest, and evaluate again with the suggestion."""
+"""The demo's steps: diagnose unlabelled traffic; then evaluate, explain, replay, suggest, and evaluate again."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ import ranktrace as rt
 from ranktrace.internal import SUFFIX, lifecycle, spool_folder
 from ranktrace_collector import Selection, open_store
 from ranktrace_evaluation import Evaluation, Explanation, evaluate, explain
+from ranktrace_evaluation.findings.diagnose import findings_of
+from ranktrace_evaluation.findings.model import Findings
 from ranktrace_evaluation.reports.rows import OperatorSummary
 from ranktrace_experiments.demo import data, pipeline
 from ranktrace_experiments.demo.data import PAGES
@@ -43,8 +45,8 @@ class Tour:
     after: Evaluation
     """A fresh run with the first suggestion."""
     service: str
-    searches: int
-    """The service's unlabelled searches that are now in the store."""
+    traffic: Findings
+    """Of the service's unlabelled searches that are now in the store."""
 
 
 def tour(db: str | None, progress: Callable[[int, int], None]) -> Tour:
@@ -77,11 +79,11 @@ def _tour(db: str | None, spooled: Path, progress: Callable[[int, int], None]) -
     width = suggestions.suggestions[0].set["merge.k"]
     after = evaluate(_TARGET, dataset=labelled, k=width, name="demo-widened", db=db)
     progress(5, _STEPS)
-    searches = _serve_traffic(spooled, db)
-    return Tour(len(PAGES), before, loser, example, offline, live, suggestions, after, SERVICE, searches)
+    traffic = _serve_traffic(spooled, db)
+    return Tour(len(PAGES), before, loser, example, offline, live, suggestions, after, SERVICE, traffic)
 
 
-def _serve_traffic(spooled: Path, db: str | None) -> int:
+def _serve_traffic(spooled: Path, db: str | None) -> Findings:
     for text in data.unlabelled(SEARCHES):
         pipeline.search(text)
     rt.flush()
@@ -90,4 +92,4 @@ def _serve_traffic(spooled: Path, db: str | None) -> int:
     with open_store(db) as store:
         for file in sorted(spool_folder(spooled).glob(f"*{SUFFIX}")):
             store.ingest(file.read_bytes())
-        return store.summaries(Selection(production=True, service=SERVICE), 1)[0]
+        return findings_of(store, Selection(production=True, service=SERVICE))
