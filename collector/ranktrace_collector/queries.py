@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import math
-import random
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ranktrace.internal import InputError
-from ranktrace_collector.sampling import Draw, draw
+from ranktrace_collector.sampling import Draw, Population, draw, populations
 from ranktrace_collector.store.interface import (
     REVISIONS,
     Selection,
@@ -20,17 +20,12 @@ from ranktrace_collector.store.interface import (
     future_ms,
     revision_of,
     select,
+    span_columns,
     version_name,
 )
-from ranktrace_collector.store.schema import PARENTS, REVISION_VALUES, among, feedback_order, newest_first
+from ranktrace_collector.store.schema import LENGTH, PARENTS, REVISION_VALUES, among, feedback_order, newest_first
 from ranktrace_collector.store.selection import of_version, root_condition, span_condition, text
 
-SAMPLE = 2_000
-"""Searches whose lists are read for one period. Reading those of a million would take minutes."""
-EMPTY_AMONG = 3_000
-"""The newest searches that are looked through for empty results, since every list must be read."""
-_SAMPLE_BYTES = 16 << 20
-_LEAST_SAMPLE = 100
 _NAMED = 20
 _OPERATOR = "split_part(name, '#', 1)"
 _MILLISECONDS = "(end_ns - start_ns) / 1e6"
@@ -62,7 +57,8 @@ def check_version(store: Store, selection: Selection) -> None:
 
 def sample(store: Store, selection: Selection) -> list[Draw]:
     """The searches to diagnose each selected pipeline by."""
-    return draw(store, span_condition(selection), selection.version, top_up=True)
+    condition, version = span_condition(selection), selection.version
+    return draw(store, root_condition(condition, version), populations(store, condition, version), top_up=True)
 
 
 class Failures(NamedTuple):
@@ -122,27 +118,29 @@ class PipelineTraffic:
     first_ms: int
     last_ms: int
     """Of the newest search that is not dated in the future, if there is one."""
-    span_bytes: float
-    """The mean size of a search's first span, as a guide to the length of its lists."""
     future: int
     """Searches that a sender's fast clock dated in the future."""
     first_future_ms: int | None
+    version: str | None = None
+    """What its searches were chosen by, as in `Selection`."""
 
     @property
     def condition(self) -> str:
-        return f"run IS NULL AND service = {text(self.service)} AND pipeline = {text(self.name)}"
+        """Whatever their version."""
+        return _production(self.service, self.name)
 
 
-def pipelines(store: Store) -> list[PipelineTraffic]:
+def pipelines(store: Store, version: str | None = None) -> list[PipelineTraffic]:
     """Those with production searches, the busiest first."""
+    where = "head AND run IS NULL" if version is None else root_condition("run IS NULL", version)
     rows = select(
         store,
         f"""SELECT service, pipeline, count(*), min(time_ms), coalesce(max(time_ms) FILTER (NOT future), max(time_ms)),
-            avg(size), count(*) FILTER (future), min(time_ms) FILTER (future)
-        FROM (SELECT *, time_ms > {future_ms()} AS future FROM spans WHERE head AND run IS NULL)
+            count(*) FILTER (future), min(time_ms) FILTER (future)
+        FROM (SELECT *, time_ms > {future_ms()} AS future FROM spans WHERE {where})
         GROUP BY ALL ORDER BY 3 DESC, 1, 2""",
     )
-    return [PipelineTraffic(*row) for row in rows]
+    return [replace(PipelineTraffic(*row), version=version) for row in rows]
 
 
 @dataclass(frozen=True)
@@ -166,6 +164,14 @@ class Period:
         first = self.pipeline.first_future_ms
         return start if first is None else f"if(time_ms < {self.until_ms:d}, {start}, {first:d})"
 
+    def step_of(self, ms: int) -> int:
+        first = self.pipeline.first_future_ms
+        return ms // self.step_ms * self.step_ms if first is None or ms < self.until_ms else first
+
+    @property
+    def roots(self) -> str:
+        return root_condition(self.condition, self.pipeline.version)
+
 
 @dataclass(frozen=True)
 class Volume:
@@ -185,7 +191,7 @@ def volumes(store: Store, period: Period) -> tuple[Volume, list[Volume]]:
         store,
         f"""SELECT {period.step} AS step, count(*), count(error),
             quantile_cont({_MILLISECONDS}, {list(PERCENTILES.values())}), min(time_ms), max(time_ms)
-        FROM spans WHERE position = -1 AND {period.condition} GROUP BY ROLLUP (step) ORDER BY step NULLS FIRST""",
+        FROM spans WHERE {period.roots} GROUP BY ROLLUP (step) ORDER BY step NULLS FIRST""",
     )
     whole, *steps = (
         Volume(start, n, failed, times and _named(times), *span) for start, n, failed, times, *span in rows
@@ -197,87 +203,123 @@ def _named(values: Sequence[float]) -> dict[str, float]:
     return dict(zip(PERCENTILES, values, strict=True))
 
 
-@dataclass(frozen=True)
-class CallSample:
-    """The sampled calls of one operator in one step, or in the whole period. A name of None is the pipeline."""
+def percentiles(times: Sequence[float]) -> dict[str, float]:
+    return _named(np.quantile(times, list(PERCENTILES.values())).tolist()) if times else {}
 
-    start_ms: int | None
+
+class CallTotals(NamedTuple):
+    """All the calls of one name in one step. A name of None is the pipeline."""
+
+    start_ms: int
     name: str | None
     kind: str
-    position: float
+    positions: int
+    """Their sum."""
     calls: int
     failed: int
     incomplete: int
-    untraced: int
-    """Calls that received or returned a list that no operator gave."""
-    empty: int
     received: int
     dropped: int
     """Both over the calls whose output is known in full."""
-    latency_ms: Mapping[str, float]
+    lengths: list[tuple[int, int]]
+    """Each length of list that was returned, and how often."""
+    size: int
+    """The bytes of their spans."""
+
+
+class SampledCall(NamedTuple):
+    trace: str
+    name: str | None
+    untraced: bool
+    """Whether it received or returned a list that no operator gave."""
+    milliseconds: float
     delivered: int
     """Distinct delivered documents that this retriever returned. For the pipeline, all of them."""
     alone: int
     """Those that no other retriever returned."""
 
 
-_Timed = tuple[CallSample, list[float]]
-"""With each call's milliseconds."""
+@dataclass
+class Kept:
+    """What was read for a period and cannot change, because every span of its searches had arrived."""
 
-Sample = dict[tuple[str, int], list[_Timed]]
-"""What was read from each stretch, by that stretch and its step's searches."""
-
-
-def sampled_calls(store: Store, period: Period, steps: Sequence[Volume], kept: Sample) -> list[CallSample]:
-    """Over every search, if they are few; else over the same share of each step's time, from a random start.
-
-    Stretches of time are read, not scattered searches, because the store can skip to them. `kept` is updated, so that
-    the next call for this pipeline and size of step reads only the steps that have changed.
-    """
-    wanted = min(SAMPLE, max(_LEAST_SAMPLE, _SAMPLE_BYTES / max(1, period.pipeline.span_bytes)))
-    share = wanted / max(1, sum(step.searches for step in steps))
-    if share >= 1:
-        calls = _read_calls(store, period, ["true"])
-    else:
-        # Rounded, or every new search would move every stretch.
-        share = 2 ** math.floor(math.log2(share))
-        keys = {step.start_ms: (_stretch(step, share), step.searches) for step in steps}
-        known = kept.copy()
-        unread = [key[0] for key in keys.values() if key not in known]
-        fresh = _read_calls(store, period, unread) if unread else []
-        sample = {key: known.get(key, [c for c in fresh if c[0].start_ms == start]) for start, key in keys.items()}
-        kept.clear()
-        kept.update(sample)
-        calls = [each for step in sample.values() for each in step]
-    by_name = defaultdict(list)
-    for each in calls:
-        by_name[each[0].name].append(each)
-    totals = sorted(map(_total, by_name.values()), key=lambda each: (each.position, each.name or ""))
-    return [*totals, *(each for each, _ in calls)]
+    steps: dict[tuple[int, int, int], list[CallTotals]] = field(default_factory=dict)
+    """By the times of a step's first and last search, and their number."""
+    searches: dict[str, list[SampledCall]] = field(default_factory=dict)
 
 
-def percentiles(times: Sequence[float]) -> dict[str, float]:
-    return _named(np.quantile(times, list(PERCENTILES.values())).tolist()) if times else {}
+def call_totals(store: Store, period: Period, steps: Sequence[Volume], kept: Kept) -> list[CallTotals]:
+    """Exact. `kept` is updated, so that the next call reads only the steps that have changed."""
+    keys, known = {step.start_ms: (step.first_ms, step.last_ms, step.searches) for step in steps}, kept.steps
+    found = {start: known[key] for start, key in keys.items() if key in known}
+    whole = set(found)
+    # A scan skips to one range of time, and not to several.
+    for run in [list(run) for read, run in groupby(steps, lambda step: step.start_ms in found) if not read]:
+        times = f"time_ms BETWEEN {run[0].first_ms} AND {run[-1].last_ms}"
+        for start, (totals, expected) in _read_totals(store, period, times).items():
+            found[start] = totals
+            if sum(each.calls for each in totals) == expected:
+                whole.add(start)
+    kept.steps = {key: found[start] for start, key in keys.items() if start in whole}
+    return [each for start in keys for each in found.get(start, ())]
 
 
-def _total(timed: Sequence[_Timed]) -> CallSample:
-    steps = [each for each, _ in timed]
-    names = [field.name for field in fields(CallSample) if field.type == "int"]
-    counts: dict[str, Any] = {name: sum(getattr(each, name) for each in steps) for name in names}
-    position = sum(each.position * each.calls for each in steps) / counts["calls"]
-    latency = percentiles([time for _, times in timed for time in times])
-    return replace(steps[0], start_ms=None, position=position, latency_ms=latency, **counts)
-
-
-def _read_calls(store: Store, period: Period, stretches: Sequence[str]) -> list[_Timed]:
+def _read_totals(store: Store, period: Period, times: str) -> dict[int, tuple[list[CallTotals], int]]:
+    """By step, with the number of spans that its searches say they have."""
     rows = select(
         store,
         f"""
+        SELECT step, CASE WHEN position >= 0 THEN name END AS call, min(kind), sum(position * calls)::BIGINT,
+            sum(calls)::BIGINT, sum(failed)::BIGINT, sum(incomplete)::BIGINT, coalesce(sum(received), 0)::BIGINT,
+            coalesce(sum(dropped), 0)::BIGINT, coalesce(list([length, calls]) FILTER (length IS NOT NULL), []),
+            sum(size)::BIGINT, coalesce(sum(expected), 0)::BIGINT
+        FROM (
+            SELECT {period.step} AS step, position, name, kind, {_length(store)} AS length, count(*) AS calls,
+                count(error) AS failed, count(CASE WHEN NOT complete AND error IS NULL THEN 1 END) AS incomplete,
+                sum(CASE WHEN dropped IS NOT NULL THEN received END) AS received, sum(dropped) AS dropped,
+                sum(operators + 1) AS expected, sum(size) AS size
+            FROM spans WHERE {of_version(f"{period.condition} AND {times}", period.pipeline.version)}
+            GROUP BY 1, 2, 3, 4, 5)
+        GROUP BY step, call ORDER BY step, avg(position), call""",
+    )
+    steps = {step: list(own) for step, own in groupby(rows, itemgetter(0))}
+    return {step: ([CallTotals(*row[:-1]) for row in own], sum(row[-1] for row in own)) for step, own in steps.items()}
+
+
+def _length(store: Store) -> str:
+    """An older collector has to work it out from each list."""
+    return "length" if "length" in span_columns(store) else LENGTH
+
+
+def sampled_calls(store: Store, period: Period, totals: Sequence[CallTotals], kept: Kept) -> list[SampledCall]:
+    """Those of a uniform sample of the searches. `kept` is updated, so that a search is read only once."""
+    if not (n := sum(each.calls for each in totals if each.name is None)):
+        return []
+    population = Population(period.pipeline.service, period.pipeline.name, n, sum(each.size for each in totals) / n)
+    drawn = draw(store, period.roots, [population], top_up=False)
+    traces, known = sorted(trace for each in drawn for trace in each.weights), kept.searches
+    found = {trace: known[trace] for trace in traces if trace in known}
+    whole = dict(found)
+    for trace, rows in groupby(_read_calls(store, set(traces) - found.keys()), itemgetter(0)):
+        own = list(rows)
+        found[trace] = [SampledCall(*row[:-1]) for row in own]
+        if own[0][-1] == len(own) - 1:
+            whole[trace] = found[trace]
+    kept.searches = whole
+    return [call for trace in traces for call in found.get(trace, ())]
+
+
+def _read_calls(store: Store, traces: Collection[str]) -> list[tuple[Any, ...]]:
+    """The fields of `SampledCall`, by trace. The pipeline's comes first, and ends with its number of operators."""
+    if not traces:
+        return []
+    return select(
+        store,
+        f"""
         WITH calls AS MATERIALIZED (
-            SELECT trace, {period.step} AS step, position, CASE WHEN position >= 0 THEN name END AS name, kind,
-                error, complete, contains(wiring, '"untraced"') AS untraced, received, dropped, start_ns, end_ns,
-                len(output.ids) = 0 AS empty, output.ids
-            FROM spans WHERE {period.condition} AND ({" OR ".join(stretches)})),
+            SELECT trace, position, name, kind, operators, contains(wiring, '"untraced"') AS untraced,
+                {_MILLISECONDS} AS milliseconds, output.ids
+            FROM spans WHERE {among(traces)}),
         finals AS (SELECT trace, list_distinct(ids) AS ids FROM calls WHERE position = -1),
         found AS (
             SELECT trace, position, unnest(list_intersect(finals.ids, calls.ids)) AS document
@@ -286,30 +328,19 @@ def _read_calls(store: Store, period: Period, stretches: Sequence[str]) -> list[
             SELECT trace, position, count(*) AS delivered, count(*) FILTER (finders = 1) AS alone
             FROM (SELECT *, count(*) OVER (PARTITION BY trace, document) AS finders FROM found) GROUP BY ALL
             UNION ALL SELECT trace, -1, len(ids), 0 FROM finals)
-        SELECT step, name, any_value(kind), avg(position), count(*), count(error),
-            count(*) FILTER (NOT complete AND error IS NULL), count(*) FILTER (untraced), count(*) FILTER (empty),
-            coalesce(sum(received) FILTER (dropped IS NOT NULL), 0)::BIGINT, coalesce(sum(dropped), 0)::BIGINT,
-            list({_MILLISECONDS}), coalesce(sum(delivered), 0)::BIGINT, coalesce(sum(alone), 0)::BIGINT
-        FROM calls SEMI JOIN finals USING (trace) LEFT JOIN shares USING (trace, position)
-        GROUP BY step, name ORDER BY step, 4, name""",
+        SELECT trace, CASE WHEN position >= 0 THEN name END, untraced, milliseconds, coalesce(delivered, 0),
+            coalesce(alone, 0), operators
+        FROM calls LEFT JOIN shares USING (trace, position) ORDER BY trace, position""",
     )
-    return [(CallSample(*row[:-3], percentiles(row[-3]), *row[-2:]), row[-3]) for row in rows]  # type: ignore[call-arg]
-
-
-def _stretch(step: Volume, share: float) -> str:
-    length = step.last_ms - step.first_ms + 1
-    width = max(1, round(length * share))
-    start = step.first_ms + random.Random(step.start_ms).randint(0, length - width)
-    return f"time_ms BETWEEN {start} AND {start + width - 1}"
 
 
 def find_searches(store: Store, period: Period, show: Show, words: str, limit: int, offset: int = 0) -> list[str]:
     """Trace ids."""
-    where = f"position = -1 AND {period.condition}"
+    where = period.roots
     if show == "failed":
         where += " AND error IS NOT NULL"
     if show == "empty":
-        where += f" AND {newest(store, period.condition, EMPTY_AMONG) or 'true'} AND len(output.ids) = 0"
+        where += f" AND {_length(store)} = 0"
     if words:
         where += f" AND contains(lower(query), lower({text(words)}))"
     order = "end_ns - start_ns DESC, trace DESC" if show == "slowest" else newest_first()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ranktrace_collector.store.interface import REVISIONS, Store, future_ms, select
 from ranktrace_collector.store.schema import REVISION_VALUES
-from ranktrace_collector.store.selection import root_condition, text
+from ranktrace_collector.store.selection import has_revision, root_condition, text
 
 FEW = 1_500
 """A pipeline with no more searches is read whole. Of more, two thirds as many are drawn."""
@@ -27,6 +27,14 @@ _NEWEST, _OF_REVISION = 0.15, 0.1
 _RARE_REVISIONS, _PIPELINES_WITH_REVISIONS = 4, 30
 
 _Pipeline = tuple[str, str]
+
+
+class Population(NamedTuple):
+    service: str
+    pipeline: str
+    n: int
+    search_bytes: float
+    """Their mean, as a guide to the length of their lists."""
 
 
 @dataclass(frozen=True)
@@ -45,25 +53,29 @@ class _Stratum(NamedTuple):
     newest: list[str]
 
 
-def draw(store: Store, condition: str, version: str | None, *, top_up: bool) -> list[Draw]:
-    """For each pipeline whose spans meet the condition, the busiest first.
-
-    `top_up` adds the newest searches, and some of each rare revision, at lower weights. A change shows first in those.
-    """
-    roots = root_condition(condition, version)
+def populations(store: Store, condition: str, version: str | None) -> list[Population]:
+    """Of each pipeline whose spans meet a condition, the busiest first."""
     rows = select(
         store,
         f"""SELECT service, pipeline, count(*) FILTER ({root_condition("true", version)}) AS n,
             sum(size)::DOUBLE / count(*) FILTER (position = -1)
         FROM spans WHERE {condition} GROUP BY 1, 2 HAVING n > 0 ORDER BY n DESC, 1, 2""",
     )
-    if not rows:
+    return [Population(*row) for row in rows]
+
+
+def draw(store: Store, roots: str, among: Sequence[Population], *, top_up: bool) -> list[Draw]:
+    """From each of these pipelines, whose own spans meet the condition `roots`.
+
+    `top_up` adds the newest searches, and some of each rare revision, at lower weights. A change shows first in those.
+    """
+    if not among:
         return []
-    counts = {(service, pipeline): n for service, pipeline, n, _ in rows}
+    counts = {(each.service, each.pipeline): each.n for each in among}
     limit = max(_level(counts, _TOTAL), min(_LEAST, _level(counts, _MOST)))
     sizes = {}
-    for service, pipeline, n, weight in rows:
-        few = min(limit, FEW, max(_LEAST, int(_BYTES / weight)))
+    for service, pipeline, n, search_bytes in among:
+        few = min(limit, FEW, max(_LEAST, int(_BYTES / max(1, search_bytes))))
         sizes[service, pipeline] = n if n <= few else max(1, few * 2 // 3)
     sampled = [key for key in counts if sizes[key] < counts[key]] if top_up else []
     rare = _rare_revisions(store, roots, {key: counts[key] for key in sampled[:_PIPELINES_WITH_REVISIONS]})
@@ -109,7 +121,7 @@ def _rare_revisions(store: Store, roots: str, counts: Mapping[_Pipeline, int]) -
         QUALIFY row_number() OVER (PARTITION BY service, pipeline ORDER BY began DESC, label) <= {_RARE_REVISIONS}
         ORDER BY began DESC, label""",
     )
-    return [f"{_of(row[:2])} AND try(labels ->> '{row[2]}') = {text(row[3])}" for row in rows]
+    return [f"{_of(row[:2])} AND {has_revision(*row[2:])}" for row in rows]
 
 
 def _strata(

@@ -217,10 +217,10 @@ def services(request: Request, db: str | None = None) -> Response:
 
 @router.get("/production", response_model=Production)
 def traffic_over_time(request: Request, scope: Annotated[TrafficFilter, Query()]) -> Response:
-    """A pipeline's volume and latency over every search, and its operators' figures over a sample."""
+    """A pipeline's counts and latency over every search, and its lanes' shares and operators' latency over a sample."""
     with RequestStores(request) as stores:
         source = stores.source(scope.db)
-        period = scope.period(pipelines(stores.store(source)))
+        period = scope.period(store := stores.store(source), pipelines(store))
         return _json(stores.production(source, period))
 
 
@@ -234,5 +234,5 @@ def searches(request: Request, wanted: Annotated[SearchFilter, Query()]) -> Resp
     """A pipeline's production searches, 50 to a page."""
     with RequestStores(request) as stores:
         store = stores.store(stores.source(wanted.db))
-        period = wanted.period(pipelines(store))
+        period = wanted.period(store, pipelines(store))
         return _json(Searches(find_searches(store, period, wanted.show, wanted.q, wanted.page)))

@@ -11,8 +11,8 @@ from fastapi.responses import RedirectResponse
 from pydantic import Field
 
 from ranktrace.internal import TRACE_ID, InputError
-from ranktrace_collector.queries import EMPTY_AMONG, pipelines
-from ranktrace_dashboard.production_page import SearchFilter, TrafficFilter, production_charts
+from ranktrace_collector.queries import pipelines
+from ranktrace_dashboard.production_page import SearchFilter, TrafficFilter, production_charts, version_menu
 from ranktrace_dashboard.render import url
 from ranktrace_dashboard.routing import Route, page
 from ranktrace_dashboard.run_page import (
@@ -218,7 +218,8 @@ def live_traffic(request: Request, scope: Annotated[TrafficFilter, Query()]) -> 
             if other := next((each for each in others if pipelines(stores.store(each))), None):
                 return RedirectResponse(url("/production", db=other.name), 303)
             return page("no_traffic", endpoint=str(request.base_url).rstrip("/"))
-        period = scope.period(known)
+        period = scope.period(store, known)
+        versions = version_menu(store, period.pipeline)
         result = stores.production(source, period)
         judged, textless = judged_searches(store, period.pipeline.service, period.pipeline.name)
         newest = find_searches(store, period, "newest", most=8)
@@ -228,6 +229,7 @@ def live_traffic(request: Request, scope: Annotated[TrafficFilter, Query()]) -> 
         period=period,
         scope=scope,
         known=known,
+        versions=versions,
         charts=production_charts(result),
         drop_rate=drop_rate,
         sdk_losses=sdk_losses(result.health),
@@ -241,7 +243,8 @@ def live_traffic(request: Request, scope: Annotated[TrafficFilter, Query()]) -> 
 def searches(request: Request, wanted: Annotated[SearchFilter, Query()]) -> Response:
     with RequestStores(request) as stores:
         known = pipelines(store := stores.store(stores.source(wanted.db)))
-        period = wanted.period(known)
+        period = wanted.period(store, known)
+        versions = version_menu(store, period.pipeline)
         found = find_searches(store, period, wanted.show, wanted.q, wanted.page)
     return page(
         "searches",
@@ -249,7 +252,7 @@ def searches(request: Request, wanted: Annotated[SearchFilter, Query()]) -> Resp
         period=period,
         scope=wanted,
         known=known,
-        among=EMPTY_AMONG,
+        versions=versions,
         page_size=PAGE,
     )
 

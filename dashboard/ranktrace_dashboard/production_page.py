@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from pydantic import BaseModel, Field
 
-from ranktrace_collector import queries
-from ranktrace_collector.queries import EMPTY_AMONG, Period, PipelineTraffic, Show, Volume
+from ranktrace_collector import Selection, Store, queries
+from ranktrace_collector.queries import Period, PipelineTraffic, Show, Volume
 from ranktrace_dashboard import charts
 from ranktrace_dashboard.render import moment
 from ranktrace_dashboard.stores import NotFound
@@ -23,17 +23,32 @@ from ranktrace_evaluation.diagnosis.production import (
 )
 from ranktrace_evaluation.formats import listing
 
+_MENU = 100
+"""Versions to choose from. Any other can be given in the address."""
+
 
 class TrafficFilter(BaseModel):
     db: str | None = Field(None, description="The store's name, if there are several. By default the first.")
     service: str | None = None
     pipeline: str | None = Field(None, description="By default, the busiest.")
+    version: str | None = Field(
+        None, description="Or any revision as `KIND=VALUE`, such as `index=7`. By default, all."
+    )
     window: Window = Field("24h", description="It ends at the newest search.")
 
-    def period(self, known: Sequence[PipelineTraffic]) -> Period:
-        for each in known:
-            if self.service in (None, each.service) and self.pipeline in (None, each.name):
-                return period_of(each, self.window)
+    def period(self, store: Store, known: Sequence[PipelineTraffic]) -> Period:
+        def chosen(pipelines: Sequence[PipelineTraffic]) -> PipelineTraffic | None:
+            return next(
+                (p for p in pipelines if self.service in (None, p.service) and self.pipeline in (None, p.name)), None
+            )
+
+        found = chosen(known)
+        # The menu sends an empty version for all of them.
+        if found and self.version and not (found := chosen(queries.pipelines(store, self.version))):
+            versions = queries.versions(store, Selection(production=True, service=self.service, pipeline=self.pipeline))
+            raise NotFound(queries.unknown_version(self.version, versions))
+        if found:
+            return period_of(found, self.window)
         names = listing(f"{each.service}/{each.name}" for each in known)
         raise NotFound(
             "No production search matches. " + (f"The pipelines: {names}." if known else "None has arrived.")
@@ -41,9 +56,14 @@ class TrafficFilter(BaseModel):
 
 
 class SearchFilter(TrafficFilter):
-    show: Show = Field("newest", description=f"`empty` looks through the newest {EMPTY_AMONG:,} searches.")
+    show: Show = "newest"
     q: str = Field("", description="Text in the query, in any case.")
     page: int = Field(1, ge=1, le=200)
+
+
+def version_menu(store: Store, pipeline: PipelineTraffic) -> list[str]:
+    known = queries.versions(store, Selection(production=True, service=pipeline.service, pipeline=pipeline.name))
+    return list(dict.fromkeys([*known[:_MENU], *([pipeline.version] if pipeline.version else [])]))
 
 
 def production_charts(result: Production) -> dict[str, charts.LineChart | None]:
@@ -73,7 +93,7 @@ def production_charts(result: Production) -> dict[str, charts.LineChart | None]:
     lanes = [
         shares(str(o.name), o.name, "delivered", "delivered", None) for o in result.operators if o.kind == "retrieve"
     ]
-    empty = [shares("empty", None, "empty", "calls", None)] if result.root and result.root.empty else []
+    empty = [shares(part, None, part, "calls", None) for part in ("empty", "short") if getattr(result.root, part, 0)]
     percentiles = list(map(latency, queries.PERCENTILES))
 
     def percent(share: float) -> str:
@@ -84,7 +104,7 @@ def production_charts(result: Production) -> dict[str, charts.LineChart | None]:
         "latency": charts.lines("Latency in milliseconds", percentiles, ticks, "{:,g}".format),
         "drops": charts.lines("Drop rate by operator", drops, ticks, percent, top=1),
         "lanes": charts.lines("Each lane's share of what was delivered", lanes, ticks, percent, top=1),
-        "empty": charts.lines("Empty results", empty, ticks, percent),
+        "empty": charts.lines("Empty and short results", empty, ticks, percent),
     }
 
 

@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field
 
 from ranktrace.internal import InputError, Trace
 from ranktrace_collector import RunQuery, RunRecord, Store, Unavailable
-from ranktrace_collector.queries import Period, Sample
+from ranktrace_collector.queries import Kept, Period
 from ranktrace_collector.server import Refusal
 from ranktrace_evaluation.diagnosis.documents import DocumentHistory, Journey, document_in_production, journey
 from ranktrace_evaluation.diagnosis.explain import cutoff_of, find_query, find_trace, with_judgments
@@ -119,7 +119,7 @@ class Stores:
         self.replays: Cache[Replay] = Cache(8)
         self.comparisons: Cache[Comparison] = Cache(8)
         self.analyses: Cache[Analysis] = Cache(16)
-        self.samples: Cache[Sample] = Cache(32)
+        self.samples: Cache[Kept] = Cache(32)
         self.other_stores = threading.Lock()
 
 
@@ -211,5 +211,5 @@ class RequestStores(contextlib.ExitStack):
         raise NotFound(f"{absent} {presence_of(id, None, Sources(run.store, run.record)).sentence}")
 
     def production(self, source: NamedStore, period: Period) -> Production:
-        kept = self.shared.samples.get((source.name, period.pipeline.condition, period.step_ms), dict)
-        return production(self.store(source), period, kept)
+        key = source.name, period.pipeline.condition, period.pipeline.version, period.step_ms
+        return production(self.store(source), period, self.shared.samples.get(key, Kept))

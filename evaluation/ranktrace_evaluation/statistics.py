@@ -172,6 +172,13 @@ def interval(values: ArrayLike, *, low: float, high: float, confidence: float = 
     return Sample.of(values, low, high).interval(confidence)
 
 
+def share_interval(share: float, n: float) -> tuple[float, float]:
+    """Wilson's 95% interval of a share that was seen among `n` independent draws."""
+    share, spread = min(share, 1.0), _probit(0.975) ** 2 / n
+    middle, half = share + spread / 2, math.sqrt(spread * (share * (1 - share) + spread / 4))
+    return max(0.0, min(share, (middle - half) / (1 + spread))), min(1.0, max(share, (middle + half) / (1 + spread)))
+
+
 # Metrics often share their values, as recall and hit rate do with one relevant document, and pages are reloaded.
 @functools.lru_cache(maxsize=128)
 def _limits(

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import re
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from ranktrace._lineage import PIPELINE, Argument, Call, Input, Ranking, Trace, 
 from ranktrace_collector.store.interface import Selection
 
 DAY_MS = 86_400_000
+START_MS = 1_700_000_040_000
 
 
 def trace_id(ms=None):
@@ -44,6 +46,18 @@ def search(ms=None, lane=None, **fields):
     )
     root = call(PIPELINE, "search", "pipeline", Wiring(result=Input("", "same", (3,), "list:id")), (), final)
     return Trace(identity, os.urandom(16).hex(), "shop", "search", root, calls, 4, "red shoes")._replace(**fields)
+
+
+def traffic(times, length=4, lane=("a", "b", "c", "d"), **fields):
+    """Searches that deliver the first of a, b, c and d. Of those, `dense` has b and d."""
+    generator, made = random.Random(times[0] + length), []
+    for ms in times:
+        trace = search(START_MS + ms, Ranking(list(lane)), **fields)
+        root = trace.root._replace(
+            output=Ranking(list("abcd"[:length])), wiring=trace.root.wiring._replace(result=None)
+        )
+        made.append(trace._replace(id=f"{trace.id[:12]}{generator.getrandbits(80):020x}", root=root))
+    return made
 
 
 def put(store, *records, service="shop"):

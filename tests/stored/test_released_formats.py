@@ -1,14 +1,15 @@
 """What a released version stored opens whole. If one of these fails, write a migration: the samples never change."""
 
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import duckdb
 import pytest
 
-from ranktrace_collector import open_store
+from ranktrace_collector import open_store, reach
 from ranktrace_collector.store.schema import FORMAT, tables_at
-from tests.collector.samples import put, search, stored
+from tests.collector.samples import put, rows, search, stored
 from tests.stored import app
 from tests.stored.reading import HERE, answers, as_then, asked, expected, opened
 
@@ -36,6 +37,18 @@ def test_the_migrations_lead_from_a_released_file_to_a_new_one(samples):
     with open_store(db), open_store("new.duckdb", create=True):
         pass
     assert layout(db) == layout("new.duckdb"), remedy
+
+
+@pytest.mark.parametrize(("kind", "read_only"), [("file", False), ("file", True), ("segments", False)])
+def test_stored_lists_have_their_true_lengths(samples, kind, read_only):
+    with reach(opened(samples, kind), create=False, read_only=read_only) as store:
+        assert_true_lengths(store)
+
+
+def assert_true_lengths(store):
+    lists = [call.output for trace in stored(store) for call in (*trace.calls, trace.root)]
+    lengths = Counter(None if each is None or each.unfinished else len(each.ids) + each.omitted for each in lists)
+    assert len(lengths) > 1 and dict(rows(store, "SELECT length, count(*) FROM spans GROUP BY 1")) == lengths
 
 
 def test_a_store_takes_more(samples):

@@ -16,7 +16,7 @@ from ranktrace.internal import MAX_CALLS, PIPELINE, SEPARATOR, Call, InputError,
 from ranktrace_collector.ingest.lineage import Decoded, PackedList, decode_wiring
 from ranktrace_collector.ingest.request import Envelope
 from ranktrace_collector.store.interface import time_ms, uncollected
-from ranktrace_collector.store.schema import RANKING, SPANS, TABLES
+from ranktrace_collector.store.schema import MAX_OMITTED, RANKING, SPANS, TABLES
 
 # A column that has the name of a field of `Call` or `Trace` is read into it. A call's `received` is lists, not a count.
 _CALL = [name for name in Call._fields if name in SPANS.names and name != "received"]
@@ -196,6 +196,10 @@ def span_table(spans: Sequence[tuple[Decoded, Envelope]], heads: Sequence[bool] 
     for records in zip(*spans, strict=True):
         columns.update(zip(records[0]._fields, zip(*records, strict=True), strict=True))
     columns["time_ms"] = [time_ms(trace) for trace in columns["trace"]]
+    columns["length"] = [
+        None if output is None or output.unfinished else output.length + min(output.omitted, MAX_OMITTED)
+        for output in columns["output"]
+    ]
     columns["head"] = heads or [False] * len(spans)
     return pa.table({each.name: _column(columns[each.name], each.type) for each in SPANS}, schema=SPANS)
 

@@ -33,6 +33,8 @@ DEFAULT_MEMORY = 512 << 20
 
 # A small row group is cheap to rewrite at a checkpoint, to skip through for one trace, and to free when it is old.
 ROW_GROUP = 16_384
+_STORAGE = "STORAGE_VERSION 'v1.0.0'"
+"""DuckDB's default is its own newest, which an older one cannot open."""
 _BULKY_SPAN = 8_192
 _MERGES = 4
 """Row groups that one checkpoint may rewrite while ingest waits. DuckDB's own 100 can take half a minute."""
@@ -161,7 +163,7 @@ def create(path: Path, permissions: Permissions) -> None:
         draft = folder / "draft"
         try:
             with duckdb.connect() as connection:
-                connection.execute(f"ATTACH {literal(draft)} AS store (TYPE duckdb); USE store; BEGIN")
+                connection.execute(f"ATTACH {literal(draft)} AS store (TYPE duckdb, {_STORAGE}); USE store; BEGIN")
                 for name, schema in TABLES.items():
                     connection.from_arrow(schema.empty_table()).create(name)
                 connection.execute(";".join(create_views()))
@@ -378,7 +380,7 @@ class Database:
             cursor.execute("CHECKPOINT")
             if shutil.disk_usage(draft.parent).free < (needed := _used_bytes(cursor) + RESERVE // 2):
                 raise InputError(f"rewriting {self.path} needs {needed >> 20:,} MiB of free disk")
-            cursor.execute(f"ATTACH {literal(draft)} AS copy (TYPE duckdb, ROW_GROUP_SIZE {ROW_GROUP})")
+            cursor.execute(f"ATTACH {literal(draft)} AS copy (TYPE duckdb, {_STORAGE}, ROW_GROUP_SIZE {ROW_GROUP})")
             try:
                 cursor.execute("COPY FROM DATABASE store TO copy; CHECKPOINT copy")
             finally:

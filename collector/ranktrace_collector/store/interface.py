@@ -282,3 +282,9 @@ class Store(Protocol):
 def select(store: Store, query: str) -> list[tuple[Any, ...]]:
     batches = store.sql(query)
     return [row for batch in batches for row in zip(*(column.to_pylist() for column in batch.columns), strict=True)]
+
+
+def span_columns(store: Store) -> list[str]:
+    """An older collector's SQL lacks the newer ones."""
+    first, *_ = store.sql("FROM spans LIMIT 0")
+    return list(first.schema.names)

@@ -19,7 +19,7 @@ import pyarrow as pa
 from pydantic import TypeAdapter
 
 from ranktrace.internal import InputError, Trace, is_loopback
-from ranktrace_collector.store.arrow import traces_by_page
+from ranktrace_collector.store.arrow import COLUMNS, traces_by_page
 from ranktrace_collector.store.interface import (
     INGEST_TOKEN,
     READ_TOKEN,
@@ -27,9 +27,11 @@ from ranktrace_collector.store.interface import (
     Receipt,
     Selection,
     Store,
+    TraceSummary,
     Unavailable,
+    span_columns,
 )
-from ranktrace_collector.store.schema import TABLES, with_defaults
+from ranktrace_collector.store.schema import TABLES, with_added
 
 PREFIX = "/store/v1/"
 OWNER_HEADER = "ranktrace-owner-key"
@@ -158,7 +160,6 @@ def _forwarded(
 
 
 class RemoteStore:
-    summaries = _forwarded(Store.summaries)
     add_run = _forwarded(Store.add_run)
     discard_run = _forwarded(Store.discard_run)
     runs = _forwarded(Store.runs)
@@ -228,7 +229,17 @@ class RemoteStore:
         return traces_by_page(lambda after: self.page(selection, after))
 
     def page(self, selection: Selection, after: str) -> pa.RecordBatch:
-        return with_defaults("spans", dict(self._stream("page", selection, after))[""])
+        self._check_selection(selection)
+        return with_added("spans", dict(self._stream("page", selection, after))[""], COLUMNS)
+
+    def summaries(self, selection: Selection, limit: int) -> tuple[int, list[TraceSummary]]:
+        self._check_selection(selection)
+        return cast("tuple[int, list[TraceSummary]]", self._call("summaries", to_json((selection, limit))))
+
+    def _check_selection(self, selection: Selection) -> None:
+        """A collector of format 1 would ignore the version, and answer for all of them."""
+        if selection.version is not None and "length" not in span_columns(self):
+            raise InputError(f"the collector at {self.url} is too old to select by version; upgrade ranktrace there")
 
     def sql(self, query: str) -> Iterator[pa.RecordBatch]:
         return (batch for _, batch in self._stream("sql", query))
@@ -238,4 +249,4 @@ class RemoteStore:
             # A copy must not silently go without a column.
             if name in TABLES and not set(rows.schema.names).issubset(TABLES[name].names):
                 raise InputError(f"{self.url} has a newer format than this version can copy; upgrade ranktrace")
-            yield name, with_defaults(name, rows)
+            yield name, with_added(name, rows, TABLES[name].names) if name in TABLES else rows

@@ -2,10 +2,10 @@
 
 Columns go by name, so their order means nothing. A change to a table or a view needs an entry in `MIGRATIONS`.
 A file is upgraded when it is opened for writing. Segments, and a file that is only read, stay as they are: a column
-that they lack reads as its default.
+that they lack reads as its default, or is worked out from the others.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -56,6 +56,9 @@ SPANS = pa.schema(
         "time_ms": pa.int64(),
         # True for exactly one span of each trace, so that traces are counted without a DISTINCT.
         "head": pa.bool_(),
+        # Of the output, with any candidates that were not recorded; null if its end is unknown. Asking a list for its
+        # length reads all of it.
+        "length": pa.int64(),
     }
 )
 
@@ -140,7 +143,10 @@ COMPLETE = """coalesce(
 PARENTS = "try(json_extract_string(documents, '$.*.parent'))"
 """The documents that a trace's chunks name, as a list on its pipeline's span."""
 
-REVISION_VALUES = f"try(json_extract_string(labels, {list(REVISIONS)}))"
+# Python writes some JSON that DuckDB refuses. A view that used `try` would keep older DuckDBs from opening the file.
+LABELS = "(CASE WHEN json_valid(labels) THEN labels END)"
+
+REVISION_VALUES = f"json_extract_string({LABELS}, {list(REVISIONS)})"
 """The value of each of `REVISIONS`, as a list on the pipeline's span."""
 
 _TIME = "make_timestamp(start_ns // 1000)"
@@ -149,17 +155,17 @@ VIEWS = {
     # Joining to the few narrow columns that need every span keeps queries and labels out of the aggregate.
     "searches": f"""
         SELECT trace, make_timestamp(coalesce(root.start_ns, first.start_ns) // 1000) AS time,
-            first.service, first.pipeline, root.query, (root.end_ns - root.start_ns) / 1e6 AS milliseconds,
+            first.service, first.pipeline, root.query, (root.end_ns - root.start_ns) / 1000000 AS milliseconds,
             len(root.output.ids) AS returned, root.operators, whole.complete, root.error,
-            try(root.labels ->> 'version') AS version, try(root.labels ->> 'corpus') AS corpus,
-            try(root.labels ->> 'index') AS "index", try(root.labels ->> 'model') AS model,
-            try(root.labels -> 'metadata') AS metadata, first.run, first.query_id, first.otel_trace_id
+            root.labels ->> 'version' AS version, root.labels ->> 'corpus' AS corpus,
+            root.labels ->> 'index' AS "index", root.labels ->> 'model' AS model,
+            root.labels -> 'metadata' AS metadata, first.run, first.query_id, first.otel_trace_id
         FROM (FROM spans WHERE head AND {LISTED}) first
         JOIN (SELECT trace, {COMPLETE} AS complete FROM spans GROUP BY trace) whole USING (trace)
-        LEFT JOIN (FROM spans WHERE position = -1) root USING (trace)""",
+        LEFT JOIN (SELECT * REPLACE ({LABELS} AS labels) FROM spans WHERE position = -1) root USING (trace)""",
     "operators": f"""
         SELECT trace, {_TIME} AS time, service, pipeline, position, split_part(name, '#', 1) AS operator,
-            name AS call, kind, nullif(parent, -1) AS parent, (end_ns - start_ns) / 1e6 AS milliseconds,
+            name AS call, kind, nullif(parent, -1) AS parent, (end_ns - start_ns) / 1000000 AS milliseconds,
             received, len(output.ids) AS returned, dropped, complete, error, text, run, query_id
         FROM spans WHERE position >= 0 AND {LISTED}""",
     "candidates": f"""
@@ -178,10 +184,17 @@ class AddColumn:
     name: str
     default: bool | int | float | str | None = None
     """Its value in the rows that were stored before it."""
+    derived: str | None = None
+    """In place of a default: SQL that works it out from the other columns of such a row."""
 
+
+MAX_OMITTED = 1 << 40
+"""A sender may claim so many that a sum would overflow."""
+LENGTH = f"CASE WHEN NOT output.unfinished THEN len(output.ids) + least(output.omitted, {MAX_OMITTED}) END"
 
 MIGRATIONS: dict[int, list[AddColumn]] = {
     1: [],
+    2: [AddColumn("spans", "length", derived=LENGTH)],
 }
 """By the format that each makes. One that changes only views adds no column. A released entry never changes."""
 
@@ -215,7 +228,9 @@ def select_list(table: str, version: int) -> str:
     """The table's present columns, from rows of this format."""
     added = _added_since(version, table)
     return ", ".join(
-        f'{_default(added[name])}::{sql_type(kind)} AS "{name}"' if name in added else f'"{name}"'
+        f'({added[name].derived or _default(added[name])})::{sql_type(kind)} AS "{name}"'
+        if name in added
+        else f'"{name}"'
         for name, kind in zip(TABLES[table].names, TABLES[table].types, strict=True)
     )
 
@@ -226,6 +241,8 @@ def upgrade(version: int) -> Iterator[str]:
         for name, column in _added_since(version, table).items():
             kind = sql_type(schema.field(name).type)
             yield f'ALTER TABLE {table} ADD COLUMN "{name}" {kind} DEFAULT {_default(column)}'
+            if column.derived:
+                yield f'UPDATE {table} SET "{name}" = {column.derived}'
     yield from create_views()
     yield f"UPDATE ranktrace SET format = {FORMAT}"
 
@@ -234,12 +251,20 @@ def create_views() -> list[str]:
     return [f"CREATE OR REPLACE VIEW {name} AS {query}" for name, query in VIEWS.items()]
 
 
-def with_defaults(table: str, rows: pa.RecordBatch) -> pa.RecordBatch:
-    """Rows from a collector, which may be of an older version."""
+def with_added(table: str, rows: pa.RecordBatch, wanted: Collection[str]) -> pa.RecordBatch:
+    """Rows from a collector, which may be of an older version and so lack some of the wanted columns."""
     for name, column in _added_since(0, table).items():
-        if name not in rows.schema.names:
-            default = pa.scalar(column.default, TABLES[table].field(name).type)
-            rows = rows.append_column(name, pa.repeat(default, len(rows)))
+        if name in wanted and name not in rows.schema.names:
+            kind = TABLES[table].field(name).type
+            if column.derived:
+                import duckdb  # Slow to load, and a collector's client has no other use for it.
+
+                with duckdb.connect() as connection:
+                    found = connection.from_arrow(rows).project(column.derived).to_arrow_table()
+                values = found[0].combine_chunks().cast(kind)
+            else:
+                values = pa.repeat(pa.scalar(column.default, kind), len(rows))
+            rows = rows.append_column(name, values)
     return rows
 
 
@@ -256,10 +281,14 @@ def among(traces: Iterable[str]) -> str:
     if not ids:
         return "false"
     times = [time_ms(trace) for trace in ids]
-    gaps = sorted(((b - a, a, b) for a, b in pairwise(times) if b - a > _NEAR_MS), reverse=True)[: _MAX_RANGES - 1]
-    edges = sorted([times[0], times[-1], *(edge for _, *ends in gaps for edge in ends)])
+    gaps = sorted(((b - a, a, b) for a, b in pairwise(times) if b - a > _NEAR_MS), reverse=True)
+    edges = sorted([times[0], times[-1], *(edge for _, *ends in gaps[: _MAX_RANGES - 1] for edge in ends)])
     ranges = " OR ".join(f"time_ms BETWEEN {a} AND {b}" for a, b in zip(edges[::2], edges[1::2], strict=True))
-    return f"({ranges}) AND trace IN (SELECT unnest(string_split('{','.join(ids)}', ',')))"
+    near = f"({ranges})"
+    if len(gaps) >= _MAX_RANGES:
+        # For scattered traces: a scan applies a join on numbers before it reads the lists, and one on text after.
+        near += f" AND time_ms IN (SELECT unnest(string_split('{','.join(map(str, times))}', ','))::BIGINT)"
+    return f"{near} AND trace IN (SELECT unnest(string_split('{','.join(ids)}', ',')))"
 
 
 def newest_first() -> str:

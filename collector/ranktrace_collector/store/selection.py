@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ranktrace_collector.store.arrow import storable
 from ranktrace_collector.store.interface import Selection, revision_of
-from ranktrace_collector.store.schema import LISTED, among
+from ranktrace_collector.store.schema import LABELS, LISTED, among
 
 
 def text(value: str) -> str:
@@ -29,12 +29,16 @@ def span_condition(selection: Selection, *, listing: bool = False) -> str:
     return " AND ".join(conditions)
 
 
+def has_revision(kind: str, value: str) -> str:
+    return f"({LABELS} ->> '{kind}') = {text(value)}"
+
+
 def root_condition(condition: str, version: str | None) -> str:
     """The pipeline's own spans that meet a condition, and have this version if one is given."""
     if version is None:
         return f"position = -1 AND {condition}"
     kind, value = revision_of(version)
-    return f"position = -1 AND {condition} AND try(labels ->> '{kind}') = {text(value)}"
+    return f"position = -1 AND {condition} AND {has_revision(kind, value)}"
 
 
 def of_version(condition: str, version: str | None) -> str:

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import secrets
 import time
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
+
 from ranktrace.internal import Feedback, InputError, Trace, encode_request
-from ranktrace_collector import Selection, ServiceHealth, Store, TraceSummary, queries
-from ranktrace_collector.queries import CallSample, Period, PipelineTraffic, Sample, Show, Volume
+from ranktrace_collector import Selection, ServiceHealth, Store, TraceSummary, queries, time_ms
+from ranktrace_collector.queries import CallTotals, Kept, Period, PipelineTraffic, SampledCall, Show, Volume
 from ranktrace_evaluation.diagnosis.documents import PAGE
-from ranktrace_evaluation.formats import counted, duration, percent
+from ranktrace_evaluation.formats import counted, duration
+from ranktrace_evaluation.statistics import share_interval
 
 Window = Literal["1h", "24h", "7d", "30d", "all"]
 SECOND, MINUTE, HOUR, DAY = 1_000, 60_000, 3_600_000, 86_400_000
@@ -36,22 +41,57 @@ _LOSSES = {
 
 
 @dataclass(frozen=True)
+class CallFigures:
+    """The calls of one operator in one step, or in the whole period. A name of None is the pipeline.
+
+    The fields before `sampled` count every call. The rest come from the sample.
+    """
+
+    start_ms: int | None
+    name: str | None
+    kind: str
+    position: float
+    calls: int
+    failed: int
+    incomplete: int
+    empty: int
+    short: int | None
+    """Calls that returned some candidates, but fewer than `usual_length`."""
+    usual_length: int | None
+    """Over the whole period. None if it has none."""
+    received: int
+    dropped: int
+    """Both over the calls whose output is known in full."""
+    sampled: int
+    untraced: int
+    """Calls that received or returned a list that no operator gave."""
+    latency_ms: Mapping[str, float]
+    delivered: int
+    """Distinct delivered documents that this retriever returned. For the pipeline, all of them."""
+    alone: int
+    """Those that no other retriever returned."""
+    intervals: Mapping[str, tuple[float, float]]
+    """At 95%, for the whole period, unless the sample is every search. `untraced` is a share of the calls, `delivered`
+    and `alone` are shares of the pipeline's `delivered`, and the percentiles are in milliseconds."""
+
+
+@dataclass(frozen=True)
 class Production:
     summary: str
     period: Period
     whole: Volume
     steps: tuple[Volume, ...]
     sampled: int
-    """The searches that `calls` are over. All of them, if this equals `whole.searches`."""
-    calls: tuple[CallSample, ...]
+    """The searches whose lists were read. All of them, if this equals `whole.searches`."""
+    calls: tuple[CallFigures, ...]
     health: ServiceHealth | None
 
     @property
-    def root(self) -> CallSample | None:
+    def root(self) -> CallFigures | None:
         return next((each for each in self.calls if each.start_ms is None and each.name is None), None)
 
     @property
-    def operators(self) -> list[CallSample]:
+    def operators(self) -> list[CallFigures]:
         return [each for each in self.calls if each.start_ms is None and each.name is not None]
 
     @property
@@ -67,28 +107,102 @@ def period_of(pipeline: PipelineTraffic, window: Window) -> Period:
     return Period(pipeline, since, until, next(step for step in _STEPS if (until - since) / step < _MOST_STEPS))
 
 
-def production(store: Store, period: Period, kept: Sample) -> Production:
-    """`kept` starts empty. Given again, it spares reading the steps where no search has arrived since."""
+def production(store: Store, period: Period, kept: Kept) -> Production:
+    """`kept` starts empty. Given again, it spares reading what has not changed since."""
     whole, steps = queries.volumes(store, period)
-    calls = tuple(queries.sampled_calls(store, period, steps, kept))
+    totals: dict[str | None, list[CallTotals]] = defaultdict(list)
+    for each in (every := queries.call_totals(store, period, steps, kept)):
+        totals[each.name].append(each)
+    sample: dict[tuple[int | None, str | None], list[SampledCall]] = defaultdict(list)
+    for call in queries.sampled_calls(store, period, every, kept):
+        for start in (None, period.step_of(time_ms(call.trace))):
+            sample[start, call.name].append(call)
+    roots, calls = sample[None, None], []
+    for name, own in totals.items():
+        usual = usual_length(_lengths(own))
+        intervals = _intervals(sample[None, name], roots) if len(roots) < whole.searches else {}
+        calls.append(replace(_figures(None, own, usual, sample[None, name]), intervals=intervals))
+        calls += [_figures(each.start_ms, [each], usual, sample[each.start_ms, name]) for each in own]
+    calls.sort(key=lambda each: (-1 if each.start_ms is None else each.start_ms, each.position, each.name or ""))
     health = next((each for each in store.health() if each.service == period.pipeline.service), None)
-    result = Production("", period, whole, tuple(steps), 0, calls, health)
-    result = replace(result, sampled=result.root.calls if result.root else 0)
+    result = Production("", period, whole, tuple(steps), len(roots), tuple(calls), health)
     return replace(result, summary=_summary(result))
+
+
+def _lengths(totals: Sequence[CallTotals]) -> Counter[int]:
+    lengths: Counter[int] = Counter()
+    for each in totals:
+        for length, calls in each.lengths:
+            lengths[length] += calls
+    return lengths
+
+
+def usual_length(lengths: Mapping[int, int]) -> int | None:
+    """The length that an operator fills when it can, from how often it returned each.
+
+    That is the longest which a tenth of its non-empty lists have, if longer ones are at most a quarter as common. The
+    lengths of a filter's lists tail off, and so have none.
+    """
+    lists = sum(calls for length, calls in lengths.items() if length)
+    longer = 0
+    for length in sorted(filter(None, lengths), reverse=True):
+        if 10 * lengths[length] >= lists:
+            return length if 4 * longer <= lengths[length] else None
+        longer += lengths[length]
+    return None
+
+
+def _figures(
+    start_ms: int | None, totals: Sequence[CallTotals], usual: int | None, sample: Sequence[SampledCall]
+) -> CallFigures:
+    lengths, calls = _lengths(totals), sum(each.calls for each in totals)
+    return CallFigures(
+        start_ms=start_ms,
+        name=totals[0].name,
+        kind=totals[0].kind,
+        position=sum(each.positions for each in totals) / calls,
+        calls=calls,
+        failed=sum(each.failed for each in totals),
+        incomplete=sum(each.incomplete for each in totals),
+        empty=lengths[0],
+        short=usual and sum(count for length, count in lengths.items() if 0 < length < usual),
+        usual_length=usual,
+        received=sum(each.received for each in totals),
+        dropped=sum(each.dropped for each in totals),
+        sampled=len(sample),
+        untraced=sum(each.untraced for each in sample),
+        latency_ms=queries.percentiles([each.milliseconds for each in sample]),
+        delivered=sum(each.delivered for each in sample),
+        alone=sum(each.alone for each in sample),
+        intervals={},
+    )
+
+
+def _intervals(calls: Sequence[SampledCall], roots: Sequence[SampledCall]) -> dict[str, tuple[float, float]]:
+    if not calls:
+        return {}
+    found = {"untraced": share_interval(sum(each.untraced for each in calls) / len(calls), len(calls))}
+    times = [each.milliseconds for each in calls]
+    for name, share in queries.PERCENTILES.items():
+        low, high = np.quantile(times, share_interval(share, len(calls))).tolist()
+        found[name] = low, high
+    if delivered := sum(each.delivered for each in roots):
+        # A search's documents are not independent, so each search counts once, or less if their numbers differ.
+        searches = delivered**2 / sum(each.delivered**2 for each in roots)
+        found["delivered"] = share_interval(sum(each.delivered for each in calls) / delivered, searches)
+        found["alone"] = share_interval(sum(each.alone for each in calls) / delivered, searches)
+    return found
 
 
 def _summary(result: Production) -> str:
     whole, root, name = result.whole, result.root, result.period.pipeline.name
     if not whole.latency_ms:
         return f"No search of {name} in this period has arrived whole."
-    parts = [f"{whole.failed:,} failed" if whole.failed else "none failed"]
-    if root and result.sampled >= whole.searches:
-        parts.append(f"{root.empty:,} came back empty" if root.empty else "none came back empty")
-    elif root:
-        parts.append(f"{percent(root.empty / root.calls) if root.empty else 'none'} of a sample came back empty")
+    failed = f"{whole.failed:,} failed" if whole.failed else "none failed"
+    empty = f"{root.empty:,} came back empty" if root and root.empty else "none came back empty"
     searches = counted(whole.searches, "search", "searches")
     within = duration(whole.latency_ms["p95"])
-    return f"The pipeline {name} ran {searches}, 95% of them within {within}; {' and '.join(parts)}."
+    return f"The pipeline {name} ran {searches}, 95% of them within {within}; {failed} and {empty}."
 
 
 def sdk_losses(health: ServiceHealth | None) -> dict[str, int]:
@@ -104,7 +218,7 @@ def find_searches(
     return [found[id] for id in ids if id in found]
 
 
-def drop_rate(calls: CallSample) -> float | None:
+def drop_rate(calls: CallFigures) -> float | None:
     """A retriever or a rewrite may read a list, but drops nothing from it."""
     may_drop = calls.kind in ("fuse", "filter", "rerank", "select") and calls.received
     return calls.dropped / calls.received if may_drop else None

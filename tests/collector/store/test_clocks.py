@@ -130,8 +130,7 @@ def test_an_imported_search_is_listed_once_and_hides_nothing(store):
 
 
 @pytest.mark.parametrize("window", ["1h", "all"])
-def test_the_production_page_charts_real_traffic_and_counts_the_rest(db, window, monkeypatch):
-    monkeypatch.setattr(queries, "EMPTY_AMONG", 2)
+def test_the_production_page_charts_real_traffic_and_counts_the_rest(db, window):
     real = recorded(-600_000, -300_000) + recorded(-1_000, query="")
     fast = recorded(DAY_MS, YEAR_MS, 8_500 * YEAR_MS - now_ms())
     with explorer(db) as client:
