@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 from ranktrace_collector import ServiceHealth, TraceSummary
 from ranktrace_collector.queries import PipelineTraffic, pipelines
 from ranktrace_dashboard import run_page, strict_json
+from ranktrace_dashboard.findings_page import FindingFilter, asked_findings, pipeline_findings
 from ranktrace_dashboard.production_page import SearchFilter, TrafficFilter
 from ranktrace_dashboard.routing import API, Route
 from ranktrace_dashboard.run_page import QueryFilter, RunPair, comparison, select
@@ -27,6 +28,7 @@ from ranktrace_evaluation.diagnosis.production import (
     find_searches,
     judged_searches,
 )
+from ranktrace_evaluation.findings.model import Findings
 from ranktrace_evaluation.gate.results import Comparison
 from ranktrace_evaluation.reports.run_summary import QueryRow
 from ranktrace_evaluation.reports.summary import Evaluation
@@ -63,6 +65,13 @@ def described(openapi: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 
 def _json(value: Any, headers: Mapping[str, str] | None = None) -> Response:
     return Response(strict_json.dumps(value, compact=True), headers=headers, media_type="application/json")
+
+
+@router.get("/findings", response_model=Findings)
+def findings(request: Request, wanted: Annotated[FindingFilter, Query()]) -> Response:
+    """What is broken in production or in a run, as `ranktrace diagnose --json` gives it."""
+    with RequestStores(request) as stores:
+        return _json(asked_findings(stores, wanted))
 
 
 @dataclass(frozen=True)
@@ -221,7 +230,8 @@ def traffic_over_time(request: Request, scope: Annotated[TrafficFilter, Query()]
     with RequestStores(request) as stores:
         source = stores.source(scope.db)
         period = scope.period(store := stores.store(source), pipelines(store))
-        return _json(stores.production(source, period))
+        found = pipeline_findings(stores, source, period.pipeline, scope.window)
+        return _json(stores.production(source, period, found))
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from pydantic import Field
 
 from ranktrace.internal import TRACE_ID, InputError
 from ranktrace_collector.queries import pipelines
+from ranktrace_dashboard.findings_page import home_view, pipeline_findings, pipeline_view
 from ranktrace_dashboard.production_page import SearchFilter, TrafficFilter, production_charts, version_menu
 from ranktrace_dashboard.render import url
 from ranktrace_dashboard.routing import Route, page
@@ -49,6 +50,7 @@ def home(request: Request, number: Annotated[int, Query(alias="page", ge=1)] = 1
         return page(
             "home",
             runs=paged(stores.listed_runs(), number),
+            findings=home_view(stores, [(stores.source(name), known) for name, _, known in services]),
             earlier=predecessors(stores),
             sweeps=sweeps,
             unreadable=unreadable,
@@ -77,7 +79,7 @@ def find(request: Request, q: str = "") -> Response:
 def run(request: Request, run: str, reference: Annotated[list[str] | None, Query(max_length=5)] = None) -> Response:
     with RequestStores(request) as stores:
         found = stores.run(run)
-        view = run_view(found.store, stores.summary(found.record.id), reference or ())
+        view = run_view(found.store, stores.summary(found.record.id), reference or (), flags=found.source.flags)
     return page("run", references=list(filter(None, reference or ())), **view)
 
 
@@ -188,7 +190,8 @@ def compare(request: Request, wanted: Annotated[_ComparePage, Query()]) -> Respo
             return page("choose_runs", runs=runs, wanted=wanted, earlier=predecessors(stores))
         result = comparison(stores, wanted)
         if wanted.query is None:
-            return page("compare", runs=runs, wanted=wanted, paged=paged, **comparison_view(result))
+            view = comparison_view(result, stores.run(result.candidate.run).source.flags)
+            return page("compare", runs=runs, wanted=wanted, paged=paged, **view)
         sides = [stores.query(side.run, wanted.query) for side in (result.baseline, result.candidate)]
     scores = next((query for query in result.queries if query.query_id == wanted.query), None)
     if scores is None:
@@ -220,11 +223,13 @@ def live_traffic(request: Request, scope: Annotated[TrafficFilter, Query()]) -> 
             return page("no_traffic", endpoint=str(request.base_url).rstrip("/"))
         period = scope.period(store, known)
         versions = version_menu(store, period.pipeline)
-        result = stores.production(source, period)
+        found = pipeline_findings(stores, source, period.pipeline, scope.window)
+        result = stores.production(source, period, found)
         judged, textless = judged_searches(store, period.pipeline.service, period.pipeline.name)
         newest = find_searches(store, period, "newest", most=8)
     return page(
         "production",
+        findings=pipeline_view(found, source, period.pipeline, scope.window),
         result=result,
         period=period,
         scope=scope,

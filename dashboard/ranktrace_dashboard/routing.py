@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from fastapi import Request, Response
+from fastapi import BackgroundTasks, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
 from fastapi.routing import APIRoute
@@ -43,6 +43,7 @@ class Route(APIRoute):
         answer = super().get_route_handler()
 
         async def handle(request: Request) -> Response:
+            request.state.afterwards = afterwards = BackgroundTasks()
             try:
                 if request.method == "POST" and int(request.headers.get("content-length", MAX_BODY + 1)) > MAX_BODY:
                     raise Refusal(413, f"Send a Content-Length, of at most {MAX_BODY:,} bytes.")
@@ -55,6 +56,7 @@ class Route(APIRoute):
             except InputError as error:
                 response = refusal(request, error)
             response.headers.update(HEADERS)
+            response.background = afterwards
             return response
 
         return handle

@@ -12,8 +12,10 @@ from ranktrace.internal import InputError
 from ranktrace_collector import RunRecord, Store
 from ranktrace_dashboard import charts
 from ranktrace_dashboard.charts import WIDTH, operator_graph
+from ranktrace_dashboard.findings_view import ShownFinding, findings_view
 from ranktrace_dashboard.render import render_offline
 from ranktrace_dashboard.stores import RequestStores
+from ranktrace_evaluation.acceptances import acceptances
 from ranktrace_evaluation.diagnosis.graph import RESULT
 from ranktrace_evaluation.gate.comparison import compare_runs
 from ranktrace_evaluation.gate.policy import DEFAULT_POLICY, load_policy
@@ -66,7 +68,12 @@ def run_html(store: Store, run: str) -> str:
     )
 
 
-def run_view(store: Store, run: RunSummary, references: Sequence[str] = (), worst: int = 5) -> dict[str, Any]:
+def run_view(
+    store: Store, run: RunSummary, references: Sequence[str] = (), worst: int = 5, flags: Sequence[str] = ()
+) -> dict[str, Any]:
+    """`flags` name the store in a command."""
+    found = run.evaluation.findings
+    checked = run.evaluation.n if run.evaluation.operators or found else 0
     try:
         predicted, unreadable = difficulty(store, run), []
     except InputError as error:
@@ -76,6 +83,8 @@ def run_view(store: Store, run: RunSummary, references: Sequence[str] = (), wors
         "difficulty": predicted,
         "unreadable": unreadable,
         "run": run,
+        "findings": findings_view((ShownFinding(each, [run.record.id, *flags]) for each in found), checked, checked),
+        "warnings": [text for text in run.evaluation.warnings if all(text != each.summary for each in found)],
         "evaluation": run.evaluation,
         "manifest": read_manifest(run.record.manifest),
         "graph": operator_graph(run),
@@ -142,7 +151,7 @@ def comparison(stores: RequestStores, pair: RunPair) -> Comparison:
     policy = load_policy({"checks": [{"metric": pair.metric, "max_regression": pair.margin}]})
     old, new = stores.run(pair.baseline), stores.run(pair.candidate)
     return stores.shared.comparisons.get(
-        (old.record.id, new.record.id, pair.metric, pair.margin),
+        (old.record.id, new.record.id, pair.metric, pair.margin, acceptances(new.store)),
         lambda: compare_runs(load_run(old.store, old.record.id), load_run(new.store, new.record.id), policy),
     )
 
@@ -151,11 +160,16 @@ def comparison_html(comparison: Comparison) -> str:
     return render_offline("compare.html", **comparison_view(comparison))
 
 
-def comparison_view(comparison: Comparison) -> dict[str, Any]:
+def comparison_view(comparison: Comparison, flags: Sequence[str] = ()) -> dict[str, Any]:
+    """`flags` name the candidate's store in a command."""
     metric = comparison.metric
+    # `diagnose` reads one run, so it cannot accept a change from one to another.
+    scope = [comparison.candidate.run, *flags]
+    shown = [ShownFinding(each, scope if each.severity == "fault" else None) for each in comparison.findings]
     moved = [(query, query.candidate[metric] - query.baseline[metric]) for query in comparison.queries]
     return {
         "comparison": comparison,
+        "findings": findings_view(shown, 0, 0),
         "losses": [pair for pair in moved if pair[1] < 0],
         "wins": [pair for pair in reversed(moved) if pair[1] > 0],
     }

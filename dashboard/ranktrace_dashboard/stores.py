@@ -6,7 +6,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -15,13 +15,16 @@ from fastapi import Request
 from pydantic import BaseModel, Field
 
 from ranktrace.internal import InputError, Trace
-from ranktrace_collector import RunQuery, RunRecord, Store, Unavailable
+from ranktrace_collector import RunQuery, RunRecord, Selection, Store, Unavailable
 from ranktrace_collector.queries import Kept, Period
 from ranktrace_collector.server import Refusal
+from ranktrace_dashboard.findings_cache import FindingsCache
+from ranktrace_evaluation.acceptances import acceptances
 from ranktrace_evaluation.diagnosis.documents import DocumentHistory, Journey, document_in_production, journey
 from ranktrace_evaluation.diagnosis.explain import cutoff_of, find_query, find_trace, with_judgments
 from ranktrace_evaluation.diagnosis.presence import NEWEST, Sources, presence_of
 from ranktrace_evaluation.diagnosis.production import Production, production
+from ranktrace_evaluation.findings.model import Findings
 from ranktrace_evaluation.formats import listing
 from ranktrace_evaluation.gate.results import Comparison
 from ranktrace_evaluation.reports.run_summary import RunSummary, document_in_run, run_summary
@@ -113,6 +116,7 @@ class Stores:
 
     def __init__(self, sources: Sequence[NamedStore], *, read_only: bool = False) -> None:
         self.sources, self.read_only = tuple(sources), read_only
+        self.findings = FindingsCache(64)
         self.rows: Cache[Sequence[RunQuery]] = Cache(8)
         self.summaries: Cache[RunSummary] = Cache(8)
         self.subjects: Cache[TraceSource] = Cache(16)
@@ -129,6 +133,7 @@ class RequestStores(contextlib.ExitStack):
     def __init__(self, request: Request) -> None:
         super().__init__()
         self.shared: Stores = request.app.state.stores
+        self._request = request
         self._opened: dict[str, Store] = {}
         self._holding = False
 
@@ -175,7 +180,20 @@ class RequestStores(contextlib.ExitStack):
 
     def summary(self, name_or_id: str) -> RunSummary:
         run = self.run(name_or_id)
-        return self.shared.summaries.get(run.record.id, lambda: run_summary(run.store, run.record))
+        # A miss is put down to a fault only until that is accepted.
+        key = run.record.id, acceptances(run.store)
+        return self.shared.summaries.get(key, lambda: run_summary(run.store, run.record))
+
+    def findings(self, source: NamedStore, selection: Selection, window: str = "") -> Findings:
+        key = source.name, replace(selection, since_ms=None), window
+
+        def renew() -> None:
+            # A store that is away now will be reported to the next request.
+            with contextlib.suppress(Unavailable), RequestStores(self._request) as later:
+                self.shared.findings.renew(key, later.store(source), selection)
+
+        renew_later = partial(self._request.state.afterwards.add_task, renew)
+        return self.shared.findings.get(key, self.store(source), selection, renew_later)
 
     def query(self, name_or_id: str, query_id: str) -> JudgedQuery:
         run = self.run(name_or_id)
@@ -210,6 +228,6 @@ class RequestStores(contextlib.ExitStack):
         absent = f"No operator of {run.record.name} returned a document {id!r}, and no query has it as relevant."
         raise NotFound(f"{absent} {presence_of(id, None, Sources(run.store, run.record)).sentence}")
 
-    def production(self, source: NamedStore, period: Period) -> Production:
+    def production(self, source: NamedStore, period: Period, findings: Findings) -> Production:
         key = source.name, period.pipeline.condition, period.pipeline.version, period.step_ms
-        return production(self.store(source), period, self.shared.samples.get(key, Kept))
+        return production(self.store(source), period, self.shared.samples.get(key, Kept), findings.findings)

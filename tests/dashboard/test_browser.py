@@ -40,7 +40,9 @@ def ndcg(ranking, relevant):
 def test_from_the_demo_to_the_worst_query_its_lost_document_and_the_change_that_brings_it_back(page, demo):
     before, lost = demo.tour["before"], demo.tour["loser"]["lost"]
     visit(page, demo, "/")
-    expect(page.locator("h1")).to_have_text("This store holds 2 runs and 100 production searches.")
+    expect(page.locator("h1")).to_contain_text("fault rerank")
+    expect(page.locator(".finding > p").first).to_have_text(demo.tour["traffic"]["findings"][0]["summary"])
+    expect(page.locator(".sub")).to_have_text("This store holds 2 runs and 100 production searches.")
     page.get_by_role("link", name="demo", exact=True).click()
     expect(page.locator("h1")).to_contain_text(f"the largest loss is at merge, which dropped {lost}.")
     expect(page.locator("#metrics dd > b").first).to_have_text(f"{before['metrics']['ndcg@10']:.4f}")

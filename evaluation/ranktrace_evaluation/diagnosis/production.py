@@ -15,7 +15,8 @@ from ranktrace.internal import Feedback, InputError, Trace, encode_request
 from ranktrace_collector import Selection, ServiceHealth, Store, TraceSummary, queries, time_ms
 from ranktrace_collector.queries import CallTotals, Kept, Period, PipelineTraffic, SampledCall, Show, Volume
 from ranktrace_evaluation.diagnosis.documents import PAGE
-from ranktrace_evaluation.formats import counted, duration
+from ranktrace_evaluation.findings.model import Finding
+from ranktrace_evaluation.formats import counted, duration, joined
 from ranktrace_evaluation.statistics import share_interval
 
 Window = Literal["1h", "24h", "7d", "30d", "all"]
@@ -107,7 +108,7 @@ def period_of(pipeline: PipelineTraffic, window: Window) -> Period:
     return Period(pipeline, since, until, next(step for step in _STEPS if (until - since) / step < _MOST_STEPS))
 
 
-def production(store: Store, period: Period, kept: Kept) -> Production:
+def production(store: Store, period: Period, kept: Kept, findings: Sequence[Finding] = ()) -> Production:
     """`kept` starts empty. Given again, it spares reading what has not changed since."""
     whole, steps = queries.volumes(store, period)
     totals: dict[str | None, list[CallTotals]] = defaultdict(list)
@@ -126,7 +127,7 @@ def production(store: Store, period: Period, kept: Kept) -> Production:
     calls.sort(key=lambda each: (-1 if each.start_ms is None else each.start_ms, each.position, each.name or ""))
     health = next((each for each in store.health() if each.service == period.pipeline.service), None)
     result = Production("", period, whole, tuple(steps), len(roots), tuple(calls), health)
-    return replace(result, summary=_summary(result))
+    return replace(result, summary=_summary(result, findings))
 
 
 def _lengths(totals: Sequence[CallTotals]) -> Counter[int]:
@@ -194,15 +195,18 @@ def _intervals(calls: Sequence[SampledCall], roots: Sequence[SampledCall]) -> di
     return found
 
 
-def _summary(result: Production) -> str:
+def _summary(result: Production, findings: Sequence[Finding]) -> str:
     whole, root, name = result.whole, result.root, result.period.pipeline.name
     if not whole.latency_ms:
         return f"No search of {name} in this period has arrived whole."
-    failed = f"{whole.failed:,} failed" if whole.failed else "none failed"
-    empty = f"{root.empty:,} came back empty" if root and root.empty else "none came back empty"
+    counts = {"failed": whole.failed, "came back empty": root.empty if root else 0}
+    kinds = Counter(each.severity for each in findings if each.severity != "notice" and not each.accepted)
+    # Beside a fault, "none failed" would read as "all is well".
+    parts = [f"{f'{n:,}' if n else 'none'} {what}" for what, n in counts.items() if n or not kinds]
+    parts += [f"it has {joined([counted(n, kind) for kind, n in kinds.items()])}"] if kinds else []
     searches = counted(whole.searches, "search", "searches")
     within = duration(whole.latency_ms["p95"])
-    return f"The pipeline {name} ran {searches}, 95% of them within {within}; {failed} and {empty}."
+    return f"The pipeline {name} ran {searches}, 95% of them within {within}; {joined(parts)}."
 
 
 def sdk_losses(health: ServiceHealth | None) -> dict[str, int]:

@@ -45,7 +45,7 @@ def diagnose(
         if not found.n:
             raise InputError(_nothing_selected(store, run))
         if accept or unaccept:
-            found = _summed_up(
+            found = summed_up(
                 found.n, found.sampled, arranged(found.findings, _decided(store, found, accept, unaccept))
             )
     return found
@@ -85,10 +85,10 @@ def findings_of(store: Store, selection: Selection) -> Findings:
         samples = read_samples(store, selection)
         found = [each for sample in samples for each in (*faults(sample), *map(sample.own, changes(sample)))]
     n, sampled = sum(each.n for each in samples), sum(len(each.searches) for each in samples)
-    return _summed_up(n, sampled, arranged(found, acceptances(store)))
+    return summed_up(n, sampled, arranged(found, acceptances(store)))
 
 
-def _summed_up(n: int, sampled: int, found: tuple[Finding, ...]) -> Findings:
+def summed_up(n: int, sampled: int, found: tuple[Finding, ...]) -> Findings:
     standing = [each for each in found if not each.accepted]
     searches = counted(n, "search", "searches") + (f", of which {sampled:,} were read" if sampled < n else "")
     if standing and standing[0].severity != "notice":
