@@ -26,7 +26,11 @@ def layout(db):
     with duckdb.connect(db, read_only=True) as connection:
         columns = "SELECT table_name, column_name, data_type FROM duckdb_columns() WHERE NOT internal"
         views = "SELECT view_name, sql FROM duckdb_views() WHERE NOT internal"
-        return set(connection.sql(columns).fetchall()), dict(connection.sql(views).fetchall())
+        # DuckDB brackets a stored query by the file's storage version, so each is parsed and written again.
+        rewritten = "SELECT json_deserialize_sql(json_serialize_sql(?))"
+        queries = {name: sql.partition(" AS ")[2] for name, sql in connection.sql(views).fetchall()}
+        queries = {name: connection.execute(rewritten, [query]).fetchall() for name, query in queries.items()}
+        return set(connection.sql(columns).fetchall()), queries
 
 
 def test_the_migrations_lead_from_a_released_file_to_a_new_one(samples):

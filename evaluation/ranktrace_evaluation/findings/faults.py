@@ -14,6 +14,7 @@ from ranktrace_evaluation.findings.model import EXAMPLES, Finding, PipelineSampl
 from ranktrace_evaluation.findings.onset import Onset, onset
 from ranktrace_evaluation.findings.operators import Evidence, Operator, SampledNode, operators_of
 from ranktrace_evaluation.formats import counted, percent, shortened
+from ranktrace_evaluation.statistics import share_interval
 
 Harm = Literal["order", "recall", "drops"]
 """It ranks them low, fails to find them, or drops them itself."""
@@ -201,9 +202,7 @@ def _sentence(name: str | None, evidence: Evidence, where: str, began: Onset) ->
 def _interval(share: float, searches: Sequence[SampledSearch]) -> tuple[float, float]:
     """Wilson's, for as many searches of equal weight as would tell as much."""
     n = math.fsum(each.weight for each in searches) ** 2 / math.fsum(each.weight**2 for each in searches)
-    spread = 1.96**2 / n
-    half = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
-    return max(0.0, (share + spread / 2 - half) / (1 + spread)), min(1.0, (share + spread / 2 + half) / (1 + spread))
+    return share_interval(share, n)
 
 
 def _rare_failures(sample: PipelineSample) -> Iterator[Finding]:
