@@ -19,6 +19,7 @@ from ranktrace_evaluation.diagnosis.explain import (
     why_unfollowed,
 )
 from ranktrace_evaluation.diagnosis.presence import Presence, Sources
+from ranktrace_evaluation.formats import ended
 from ranktrace_evaluation.identifiers import known_ids, stored_id
 from ranktrace_evaluation.metrics import Judgments
 from ranktrace_evaluation.runner.target import Reference
@@ -114,6 +115,8 @@ def _notes(trials: Trials) -> list[str]:
         )
     if refusal := trials.baseline.refusal:
         notes.append(f"The search was cut short: {refusal}.")
+    elif (root := trials.baseline.trace.root) and root.error:
+        notes.append(ended(f"The live search failed: {root.error}"))
     if trials.stopped_early:
         notes.append(f"The search was stopped at {trials.stopped_early}, though it goes on after it. Add --generate.")
     return notes

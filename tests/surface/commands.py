@@ -10,9 +10,11 @@ from ranktrace_cli.integrate.apply import Changed, Preview
 from ranktrace_cli.integrate.verify import Verification
 from ranktrace_cli.main import COMMANDS, application
 from ranktrace_collector.segments.compaction import Compacted
+from ranktrace_evaluation import QuerySample
 from ranktrace_evaluation.datasets import Validation
 from ranktrace_experiments import AnswerScores, Difficulty, Judging
 from ranktrace_experiments.difficulty.model import Predictions
+from ranktrace_replay import LiveExplanation
 from tests.collector.samples import search
 from tests.evaluation.commands import cli_json
 
@@ -57,6 +59,8 @@ _TYPED = {
     "integrate apply|revert": Changed,
     "integrate verify": Verification,
     "judge": Judging,
+    "queries": QuerySample,
+    "explain --live": LiveExplanation,
     "answers": AnswerScores,
     "difficulty train|report": Difficulty,
     "difficulty predict": Predictions,

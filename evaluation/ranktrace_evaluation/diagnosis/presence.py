@@ -17,7 +17,7 @@ from ranktrace_evaluation.datasets import Document, Source, read_corpus
 from ranktrace_evaluation.datasets.corpus import corpus_source, judged_key
 from ranktrace_evaluation.formats import joined
 from ranktrace_evaluation.identifiers import HASHED, hashes_of, known_ids, stored_forms
-from ranktrace_evaluation.runner.target import noted_corpus
+from ranktrace_evaluation.run_notes import read_note
 from ranktrace_evaluation.snapshots import CorpusHash
 
 NEWEST = 5_000
@@ -215,7 +215,7 @@ def _scan(doc: str, own: set[str], sources: Sources) -> _Scan | None:
     matching = Matching.of(run) if run else Matching()
     if sources.corpus is not None:
         return _read(sources.corpus, doc, own, matching)
-    if run is None or not sources.run_corpus or (noted := noted_corpus(run)) is None:
+    if run is None or not sources.run_corpus or (noted := read_note(run).get("corpus")) is None:
         return None
     try:
         scan = _read(noted, doc, own, matching)

@@ -1,16 +1,10 @@
-"""The callable under evaluation: how it is called, and how a live replay finds it again.
-
-A store can come from anyone, so nothing in it decides what is imported or read. What `evaluate` was given is noted in
-the user's own state folder instead.
-"""
+"""The callable under evaluation: how it is called, and how a live replay finds it again."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import hashlib
 import inspect
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,12 +12,12 @@ from types import CodeType
 from typing import Any
 
 from ranktrace.internal import InputError, Interceptor, Session, Trace, name_of, signature_of
-from ranktrace_collector import RunRecord
 from ranktrace_evaluation import fingerprint
 from ranktrace_evaluation.callables import CallableRef
 from ranktrace_evaluation.datasets import Query, Source, read_queries
-from ranktrace_evaluation.files import digest, save_bytes, state_folder
+from ranktrace_evaluation.files import digest
 from ranktrace_evaluation.identifiers import stored_query_id
+from ranktrace_evaluation.run_notes import evaluated_as, read_note, save_note
 from ranktrace_evaluation.runs import Run, read_manifest
 
 _OFFERED = ("k", "filters", "query_id")
@@ -143,11 +137,6 @@ _in_process: dict[str, tuple[Target | None, Mapping[str, Query] | None]] = {}
 """By run: its target if this process has loaded it, and its queries unless they are in a file."""
 
 
-def _note_path(run: str) -> Path:
-    # The id comes from the store, so it must not be able to name a path.
-    return state_folder() / "runs" / f"{hashlib.sha256(run.encode()).hexdigest()[:32]}.json"
-
-
 @dataclass(frozen=True)
 class Profile:
     """What a loaded target is like. Unlike the target, it can be sent to another process."""
@@ -184,24 +173,7 @@ def remember(
         "k": profile.k,
         **{part: str(files[part].resolve()) for part in ("queries", "corpus") if part in files},
     }
-    save_bytes(_note_path(run), json.dumps(note).encode())
-
-
-def _evaluated(run: Run | RunRecord) -> str:
-    """The id under which `evaluate` made it. A model-labelled copy has its original's."""
-    return (run.manifest.get("model_labels") or {}).get("copy_of") or run.id
-
-
-def _note(run: Run | RunRecord) -> dict[str, Any]:
-    try:
-        return dict(json.loads(_note_path(_evaluated(run)).read_text(encoding="utf-8")))
-    except (OSError, ValueError):
-        return {}
-
-
-def noted_corpus(run: RunRecord) -> str | None:
-    """The corpus file that `evaluate` was given on this machine."""
-    return _note(run).get("corpus")
+    save_note(run, note)
 
 
 @dataclass(frozen=True)
@@ -232,8 +204,8 @@ def live_setup(
 
     A query whose text can no longer be found, or has been edited since, is left out.
     """
-    manifest, note = read_manifest(run.manifest), _note(run)
-    target, known = _in_process.get(_evaluated(run), (None, None))
+    manifest, note = read_manifest(run.manifest), read_note(run)
+    target, known = _in_process.get(evaluated_as(run), (None, None))
     raw = _by_id(read_queries(queries)) if queries is not None else known or _unedited(run, note.get("queries"))
     if callable is not None:
         reference = Reference(callable, Path.cwd(), manifest.k)

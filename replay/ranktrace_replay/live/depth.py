@@ -156,7 +156,8 @@ class DepthProbe:
         best = max(tried, key=_progress, default=_fixed(name, had, "it has no argument that sets its depth"))
         for far in opened:
             if best.ending not in ("found", "depth", "whole_index"):
-                best = max(best, self._deepened(name, *(limits[0] if limits else (None, call)), far), key=_progress)
+                first, owner = limits[0] if limits else (None, call)
+                best = max(best, self._deepened(name, first, owner, far), key=_progress)
         return best
 
     def _deepened(self, name: str, limit: Limit | None, owner: Call, opened: Settings) -> LaneProbe:
@@ -206,13 +207,14 @@ class DepthProbe:
         ones, ranked anew, they are all that the lane has.
         """
         own, other = self._run(settings, through=name).call(name), None
+        if own and own.output and own.output.unfinished:
+            return _fixed(name, searched, "it is a generator, and the code that calls it reads no further")
         for query in (_UNRELATED, *self._trials.other_queries[:1]):
             if other is None and searched > 1:
                 run = self._trials.run(change_of(settings), until=self._next_after(name), query=query)
                 other = next((call.output for call in run.trace.calls if call.name == name), None)
         if own and own.output and other and other != own.output and set(other.ids) == set(own.output.ids):
-            hidden = "so it is not in that index, or a filter inside the lane hides it"
-            sentence = f"{name} was searched to its end, and has only {searched:,} other documents, {hidden}."
+            sentence = f"{name} was searched to its end, and none of its {searched:,} documents has that id."
             return LaneProbe(name, None, searched, "whole_index", sentence)
         asked = f"with {limit.name}={settings.get(limit, limit.value):,}{lifted}"
         gave = f"{name} returned only {counted(searched, 'candidate')} {asked}, and it is not among them"
@@ -227,7 +229,7 @@ class DepthProbe:
         if base.view.cause == "delivered":
             return Remedy((), base.final, True, None, f"The code as it is delivers it, at rank {base.final}.")
         deeper = [self._least({}, wide, name) for name, wide in self._finding.items()]
-        starts = [{}] * any(base.rank(node.name) for node in base.graph.nodes) + deeper
+        starts: list[Settings] = [{}] * any(base.rank(node.name) for node in base.graph.nodes) + deeper
         if len(deeper) > 1:  # A fusion ranks it higher if several lanes have it.
             starts.append({limit: value for each in deeper for limit, value in each.items()})
         if not starts:

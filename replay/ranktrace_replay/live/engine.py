@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from ranktrace import rules
 from ranktrace.internal import Call, InputError, Ranking, Session, Trace, current_settings
@@ -293,7 +293,8 @@ class Trials:
         self, change: Change, *, until: str | None = None, query: Query | None = None, fresh: bool = False
     ) -> LiveSearch:
         """The search ends at the call `until`. With `fresh`, or for another `query`, nothing is reused."""
-        state, reuse = replace(self._state, stop_at=until), cast(Reuse, "check" if fresh or query else "all")
+        state = replace(self._state, stop_at=until)
+        reuse: Reuse = "check" if fresh or query else "all"
         run = self._engine._run(self._case, query or self._query, state, change, reuse)
         if run.refusal or until or query:
             return run

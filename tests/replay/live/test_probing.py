@@ -3,11 +3,14 @@
 import asyncio
 import functools
 import random
+from itertools import islice
 from pathlib import Path
 
 import pytest
 
 import ranktrace as rt
+from ranktrace_cli.mcp_tools import Tools
+from ranktrace_cli.project import Project
 from ranktrace_collector import Selection, open_store
 from ranktrace_collector.queries import learned_revision
 from ranktrace_evaluation import InputError, evaluate
@@ -139,6 +142,32 @@ def test_searched_is_what_the_lane_returned_and_only_a_whole_index_shows_absence
     result = probed(lambda query: rerank(query, lane(query)), "handbook")
     assert lanes(result) == [("lane", None, searched, ending)] and result.remedy is None
     assert result.documents[0].presence.state == state and set(sizes) == {10}
+
+
+def test_a_generator_that_is_not_read_further_is_not_called_capped():
+    lane = rt.operator("retrieve", name="lane")(streamed)
+    assert lanes(probed(lambda query: list(islice(lane(query), 5)), at(30))) == [("lane", None, 5, "fixed")]
+
+
+def test_lanes_inside_an_operator_and_in_threads():
+    fuse, rerank = rt.ops.rrf(), favouring(at(30))
+
+    @rt.operator("retrieve")
+    async def both(query, k=10):
+        return fuse(*await asyncio.gather(asyncio.to_thread(dense, query, k), asyncio.to_thread(bm25, query, k)))
+
+    async def search(query):
+        return top(rerank(query, await both(query)))
+
+    result = probed(search, at(30))
+    assert {each.operator for each in result.probe} == {"dense", "bm25"}
+    assert result.remedy.flags == ("--set", "dense.k=30")
+
+
+def test_an_agent_gets_the_same():
+    Path("probed_app.py").write_text(APP)
+    result = Tools(Project(Path.cwd()), "store.duckdb").explain_live("probed_app.py:search", "tea-6", query="tea")
+    assert (result["probe"][0]["rank"], result["remedy"]["flags"]) == (7, ["--set", "find.limit=7"])
 
 
 def test_a_typo_of_a_deep_document_is_offered():
