@@ -240,14 +240,14 @@ class ModelLabels:
     """How a language model made the labels of a run: one that `judge` copied, or whose qrels name the model."""
 
     model: str
-    copy_of: str | None
-    """None if the labels came from qrels, which tell nothing of the pool, its depth or the prompt either."""
+    copy_of: str
+    """Empty if the labels came from qrels. So are `pooled` and `prompt_hash` then, and `depth` is 0."""
     pooled: tuple[str, ...]
     """The runs whose top results it judged."""
-    depth: int | None
+    depth: int
     only_unjudged: bool
     """People's judgments stand, and the model's fill the gaps. Otherwise only the model's are scored."""
-    prompt_hash: str | None
+    prompt_hash: str
     caution: str
     """The warning that goes with every score, with how far the model agreed with people. Stored runs use this key."""
 

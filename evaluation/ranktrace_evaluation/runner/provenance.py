@@ -40,7 +40,7 @@ def model_labels(dataset: Dataset, cases: Sequence[Case]) -> ModelLabels | None:
     judged = sum(len(case.judgments.grades) for case in cases)
     share = "all the judgments" if len(models) == judged else f"{len(models):,} of the {judged:,} judgments"
     mixed = any(len(dataset.model_labels(query)) < len(grades) for query, grades in dataset.judgments.items())
-    return ModelLabels(name, None, (), None, mixed, None, f"These scores are model-labelled: {name} made {share}.")
+    return ModelLabels(name, "", (), 0, mixed, "", f"These scores are model-labelled: {name} made {share}.")
 
 
 def query_hash(cases: Sequence[Case]) -> str | None:
