@@ -10,11 +10,12 @@ from functools import cached_property
 import numpy as np
 
 from ranktrace.internal import PIPELINE
-from ranktrace_evaluation.diagnosis.graph import RESULT, UNTRACED
+from ranktrace_evaluation.diagnosis.graph import RESULT
 from ranktrace_evaluation.findings.measures import (
     CALLS,
     CONCENTRATION,
     DOCUMENTS,
+    DROP_RATE,
     ERRORS,
     LANE_SHARE,
     LATENCY,
@@ -32,7 +33,8 @@ ALPHA = 0.002
 _SUPPORT = 0.001
 """Once something has surely changed, this p-value is enough to follow it upstream."""
 _LASTING = 30
-"""Searches that a slowdown must last for."""
+"""Searches that a slowdown must last for, or half as many if they take a minute."""
+_SLOWER = 1.8
 _OTHER_DOCUMENTS = 5.0
 _ORDER = (*MEASURES[: MEASURES.index(OVERLAP)], OVERLAP, DOCUMENTS, *MEASURES[MEASURES.index(OVERLAP) + 1 :])
 
@@ -63,7 +65,11 @@ class Cause:
 
 
 class Inquiry:
-    """`looks` is how many such comparisons were, or could have been, tried. `declared`: the user named the two sides."""
+    """What explains one contrast.
+
+    `looks` is how many such contrasts could have been tried. The sides are `declared` if they are revisions or runs,
+    and not found by a search. There is no `mix` where both sides asked the same queries.
+    """
 
     def __init__(self, contrast: Contrast, mix: QueryMix | None, looks: float, *, declared: bool) -> None:
         self.contrast, self.table, self.mix, self.declared = contrast, contrast.table, mix, declared
@@ -110,8 +116,11 @@ class Inquiry:
         return [replace(self._cause(name, moved[name]), rivals=rivals.get(name, ())) for name in roots]
 
     def _cause(self, operator: str, shifts: Sequence[Shift]) -> Cause:
-        def order(shift: Shift) -> tuple[bool, int, bool, float]:
-            return shift not in self.sure, _ORDER.index(shift.column.measure), shift.beyond is not None, shift.p
+        def order(shift: Shift) -> tuple[bool, float, bool, float]:
+            measure = shift.column.measure
+            # A filter's list is as long as its drop rate makes it.
+            place = _ORDER.index(measure) - 2.5 * (measure is DROP_RATE and self.table.kinds[operator] == "filter")
+            return shift not in self.sure, place, shift.beyond is not None, shift.p
 
         before, after = self.contrast.before, self.contrast.after
         return Cause(operator, tuple(sorted(shifts, key=order)), before, after, self._settings(operator))
@@ -119,8 +128,7 @@ class Inquiry:
     def _suspects(self, overlap: Shift) -> list[str]:
         """The lane that most likely moved when lanes agree more or less than they did, and any that are as likely."""
         z, table = self.contrast.z, self.table
-        rising = (overlap.after > overlap.before) != bool(overlap.beyond and overlap.beyond[0] == "below")
-        sign = 1 if rising else -1
+        sign = 1 if overlap.rose else -1
 
         def suspicion(lane: str) -> float:
             own = [abs(z[each]) for each in z if each.operator == lane and each.measure is not OVERLAP]
@@ -192,11 +200,7 @@ class Inquiry:
         """Whether an operator is skipped only for queries that were asked before, as behind a cache that fills up."""
         if shift.column.measure is not CALLS:
             return False
-        values, queries, (before, after) = (
-            self.contrast.columns[shift.column],
-            self.table.queries,
-            self.contrast.distinct,
-        )
+        values, queries = self.contrast.columns[shift.column], self.table.queries
         _, firsts = np.unique(queries, return_index=True)
         old, new = (values[np.intersect1d(firsts, rows)] for rows in (self.contrast.before, self.contrast.after))
         old, new = old[~np.isnan(old)], new[~np.isnan(new)]
@@ -233,53 +237,36 @@ class Inquiry:
         return {operator: tuple(each.values()) for operator, each in found.items()}
 
     def _slowdowns(self) -> list[Cause]:
-        """An operator that takes much longer than it did, and than the others' slowing would explain."""
-        contrast, table = self.contrast, self.table
-        slower: dict[str, Shift] = {}
-        for shift in sorted(self.sure, key=lambda each: each.beyond is None):
-            values = contrast.columns[shift.column]
-            rose = (shift.after > shift.before) != bool(shift.beyond and shift.beyond[0] == "below")
-            # A new version is slow while it warms up, so the last of its searches have to be slow too.
-            late = values[contrast.after[-max(len(contrast.after) // 3, FEWEST) :]]
-            share = matters(LATENCY, late, self._usual(shift.column, contrast.before)).mean()
-            if rose and len(contrast.after) >= _LASTING and share >= (0.5 * shift.after if shift.beyond else 0.5):
-                slower[shift.column.operator] = shift
+        """The operators that take much longer than they did, unless most of them do."""
+        contrast, nested = self.contrast, self.table.nested
+        found = sorted(filter(self._lasts, self.sure), key=lambda each: each.beyond is None)
+        slower = {shift.column.operator: shift for shift in found}
+        innermost = [name for name in slower if name != RESULT and not nested[name] & slower.keys()]
         causes = []
-        for name, shift in slower.items():
-            rows = np.sort(shift.rows)
+        for name in innermost or slower.keys() & {RESULT}:
+            rows = np.sort(slower[name].rows)
             ratios = {
                 column.operator: self._usual(column, rows) / self._usual(column, contrast.before)
                 for column in contrast.columns
-                if column.measure is LATENCY and table.kinds[column.operator] != UNTRACED
             }
-            nested = {
-                n.operator
-                for row in rows[:FEWEST]
-                for n in table.searches[row].graph.nodes
-                if (n.parent or "").partition("#")[0] == name
-            }
-            outer = {
-                (n.parent or "").partition("#")[0]
-                for row in rows[:FEWEST]
-                for n in table.searches[row].graph.nodes
-                if n.operator == name
-            }
-            if nested & slower.keys() or (name == RESULT and len(slower) > 1):
-                continue
-            others = [
-                r for other, r in ratios.items() if other not in {name, RESULT, *nested, *outer} and not np.isnan(r)
-            ]
-            cause = self._cause(name, [shift])
-            if (
-                others
-                and ratios[name] < 2 * float(np.median(others))
-                or len(slower.keys() - {RESULT, *outer}) > max(1, len(others) / 2 + 0.5)
-            ):
-                whole = self._cause(RESULT, [slower.get(RESULT, shift)])
-                return [replace(whole, doubt="the other operators slowed down too, as on a busy machine")]
-            doubt = self._doubt(shift) if self.mix and self.mix.readable(rows) else None
-            causes.append(replace(cause, doubt=doubt, other_queries=doubt is not None))
+            own = ratios.pop(name)
+            others = [r for other, r in ratios.items() if other != RESULT and not nested[other] and not np.isnan(r)]
+            if others and own < _SLOWER * middle(np.array(others)):
+                whole = self._cause(RESULT, [slower.get(RESULT, slower[name])])
+                return [replace(whole, doubt="most operators slowed down together, as on a busy machine")]
+            doubt = self._doubt(slower[name]) if self.mix and self.mix.readable(rows) else None
+            causes.append(replace(self._cause(name, [slower[name]]), doubt=doubt, other_queries=doubt is not None))
         return causes
+
+    def _lasts(self, shift: Shift) -> bool:
+        """Whether it is a slowdown, and more than a pause or the warming up of a new process."""
+        before, after, searches = self.contrast.before, self.contrast.after, self.table.searches
+        minute = searches[after[-1]].time_ms - searches[after[0]].time_ms >= 60_000
+        if not shift.rose or len(after) < (_LASTING / 2 if minute else _LASTING):
+            return False
+        late = self.contrast.columns[shift.column][after[-max(len(after) // 3, FEWEST) :]]
+        slow = matters(LATENCY, late[~np.isnan(late)], self._usual(shift.column, before))
+        return bool(slow.any() and slow.mean() >= 0.4 * (shift.after if shift.beyond else 1))
 
     def _usual(self, column: Column, rows: Rows) -> float:
         values = self.contrast.columns[column][rows]

@@ -42,7 +42,8 @@ def sentence(cause: Cause, table: Table, when: str) -> str:
         ]
         evidence += f", and its argument {formats.joined(settings)}"
     if cause.other_queries:
-        return f"{when}, {evidence}, but {cause.doubt}, so other queries may be all there is to it; to tell, run the same queries again and compare."
+        advice = "to tell, run the same queries again and compare"
+        return f"{when}, {evidence}, but {cause.doubt}, so other queries may be all there is to it; {advice}."
     if cause.doubt:
         return f"{when}, {evidence}, but {cause.doubt}; check whether it lasts."
     if cause.rivals or first.column.operator != cause.operator:
@@ -64,7 +65,8 @@ def _evidence(shift: Shift, table: Table) -> str:
         values = table.columns[shift.column]
         if measure is LATENCY or not (set(values[values == values].tolist()) <= {0, 1}):
             bound = f"{measure.written(limit)} or {'more' if direction == 'above' else 'less'}"
-            return f"{subject} was {bound} in {formats.percent(after)} of searches, against {formats.percent(before)} before"
+            shares = f"{formats.percent(after)} of searches, against {formats.percent(before)} before"
+            return f"{subject} was {bound} in {shares}"
         before, after = (before, after) if direction == "above" else (1 - before, 1 - after)
     if measure is CALLS and max(before, after) <= 1:
         return f"{name} was called in {formats.percent(after)} of searches, against {formats.percent(before)} before"

@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -24,6 +24,8 @@ from ranktrace_evaluation.runs import REVISIONS
 
 _MOST_CUTS = 8
 _MOST_REVISIONS = 12
+_EPISODE, _EPISODE_MS = 50, 300_000
+"""The searches and the time that a slowdown must have lasted, to be worth telling once it is over."""
 _SIDE_BY_SIDE = 30
 """Searches that two revisions each need in the time that they share, to be compared in that time alone."""
 
@@ -104,11 +106,14 @@ class _History:
             )
         return found
 
-    def _causes(self, before: Rows, after: Rows, looks: float, *, declared: bool = False) -> list[Cause]:
+    def _inquiry(self, before: Rows, after: Rows, looks: float, *, declared: bool = False) -> Inquiry:
         key = before.tobytes(), after.tobytes()
         if key not in self._contrasts:
             self._contrasts[key] = Contrast(self.table, self.columns, before, after)
-        return Inquiry(self._contrasts[key], self.mix, looks, declared=declared).causes()
+        return Inquiry(self._contrasts[key], self.mix, looks, declared=declared)
+
+    def _causes(self, before: Rows, after: Rows, looks: float, *, declared: bool = False) -> list[Cause]:
+        return self._inquiry(before, after, looks, declared=declared).causes()
 
     def _between_revisions(self, old: Rows, new: Rows, looks: int) -> list[Cause]:
         """A change in the middle of either's time is not the revision's doing, so like times are compared."""
@@ -140,7 +145,9 @@ class _History:
                         undone.update([cause.operator] * (later is stretches[place + 2]))
                         break
                 if end is not None and cause.shifts[0].column.measure is LATENCY:
-                    continue
+                    lasted = self.table.searches[end].time_ms - self.table.searches[after[0]].time_ms
+                    if cause.doubt or len(after) < _EPISODE or lasted < _EPISODE_MS:
+                        continue
                 yield _Change(cause, int(after[0]), end=end)
 
     def _stretches(self, rows: Rows) -> list[Rows]:
@@ -163,11 +170,7 @@ class _History:
 
     def _differ(self, rows: Rows, start: int, cut: int, end: int, *, lenient: bool = False) -> bool:
         before, after = rows[start:cut], rows[cut:end]
-        looks = 1 if lenient else _looks(len(rows), before, after)
-        key = before.tobytes(), after.tobytes()
-        if key not in self._contrasts:
-            self._contrasts[key] = Contrast(self.table, self.columns, before, after)
-        return bool(Inquiry(self._contrasts[key], self.mix, looks, declared=False).sure)
+        return bool(self._inquiry(before, after, 1 if lenient else _looks(len(rows), before, after)).sure)
 
 
 def _moved(causes: Sequence[Cause], like: Cause) -> bool:

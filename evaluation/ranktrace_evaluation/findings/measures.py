@@ -20,7 +20,7 @@ Rows = NDArray[np.intp]
 """Searches, by their place in a `Table`, oldest first."""
 Values = NDArray[np.float64]
 TOP = 10
-_BEST = 5
+_WEIGHTS = [1 / rank for rank in range(1, TOP + 1)]
 _DEPTH = 50
 _PIPELINE = "pipeline"
 _LISTS = frozenset({*KINDS, UNTRACED, _PIPELINE}) - TEXT_KINDS
@@ -70,6 +70,13 @@ def drop_rate(step: Step) -> float | None:
     return 1 - len(given.intersection(output.ids)) / len(given) if given else None
 
 
+def _usable(ranking: Ranking | None) -> list[str] | None:
+    """Its ids, unless so few were recorded that a measure of its top would tell of the recording."""
+    if ranking is None:
+        return None
+    return ranking.ids if ranking.complete or (len(ranking.ids) >= 2 * TOP and UNAVAILABLE not in ranking.ids) else None
+
+
 def _score(output: Ranking | None, place: int) -> float | None:
     score = output.scores[place] if output and output.scores else None
     return score if score is not None and abs(score) < 1e100 else None
@@ -84,35 +91,40 @@ def first_score(step: Step) -> float | None:
 
 
 def last_score(step: Step) -> float | None:
-    return _score(step.output, -1)
+    return _score(step.output, -1) if step.output and step.output.complete else None
 
 
 def movement(step: Step) -> float | None:
     given = next(iter(step.node.carried), None)
-    if not step.output or not given or len(given.ids) < 2:
+    if not step.output or not _usable(step.output) or not given or not given.complete or len(given.ids) < 2:
         return None
     moves = [abs(given.ids.index(id) - rank) for rank, id in enumerate(step.output.ids[:TOP]) if id in given.ids]
     return sum(moves) / len(moves) / len(given.ids) if moves else None
 
 
 def overlap(step: Step) -> float | None:
-    """Not symmetric: a lane that lost part of its index misses the others' best more than they miss its own."""
+    """The share of the other lanes' best documents that it found too, each weighted by one over its rank.
+
+    Not symmetric: a lane that lost part of its index misses the others' best more than they miss its own.
+    """
     name = step.node.operator
     if not step.output or not step.output.ids or name not in step.lanes:
         return None
-    best = {id for lane, lists in step.lanes.items() if lane != name for ids in lists for id in ids[:_BEST]}
-    return len(best.intersection(step.output.ids)) / len(best) if best else None
+    others = [ids for lane, lists in step.lanes.items() if lane != name for ids in lists if ids]
+    own = set(step.output.ids)
+    found = sum([weight for ids in others for id, weight in zip(ids, _WEIGHTS, strict=False) if id in own])
+    return found / sum([sum(_WEIGHTS[: len(ids)]) for ids in others]) if others else None
 
 
 def concentration(step: Step) -> float | None:
     """Rises when a lane draws on fewer documents, which shows even if it is the only lane and has no scores."""
     counts = step.popularity.get(step.node.operator)
-    ids = step.output.ids[:_DEPTH] if step.output else None
+    ids = (_usable(step.output) or [])[:_DEPTH]
     return sum([counts.get(id, 1) for id in ids]) / len(ids) - 1 if counts and ids else None
 
 
 def lane_share(step: Step) -> dict[str, float] | None:
-    top = set(step.output.ids[:TOP]) if step.output else None
+    top = set((_usable(step.output) or [])[:TOP])
     if not top or len(step.lanes) < 2:
         return None
     return {
@@ -151,26 +163,30 @@ _SCORERS = _LISTS - {_PIPELINE, UNTRACED, "select", "filter"}
 _JOINS = frozenset({"fuse", "rerank", _PIPELINE})
 CALLS = Measure(calls, frozenset({*KINDS, UNTRACED}), "calls_changed", "calls per search", _mean, 0.3, 0.2)
 ERRORS = Measure(failed, _CALLS, "errors_changed", "failure rate", formats.percent, 0.1, volatile=True)
+DROP_RATE = Measure(drop_rate, _LISTS - _LANES, "drop_rate_changed", "drop rate", formats.percent, 0.08)
 CONCENTRATION = Measure(
     concentration, _LANES, "coverage_changed", "count of other queries that get the same document", _mean, 0.1, 0.2
 )
-OVERLAP = Measure(
-    overlap, _LANES, "overlap_changed", f"share of the other lanes' top {_BEST} that it finds", formats.percent, 0.08
-)
+OVERLAP = Measure(overlap, _LANES, "overlap_changed", "recall of the other lanes' best hits", formats.percent, 0.08)
 LANE_SHARE = Measure(
     lane_share, _JOINS, "lane_share_changed", f"share of its top {TOP} from {{lane}}'s top {TOP}", formats.percent, 0.08
 )
-LATENCY = Measure(latency, _CALLS, "latency_changed", "latency", formats.duration, 20, 0.6, volatile=True)
+LATENCY = Measure(latency, _CALLS, "latency_changed", "latency", formats.duration, 20, 0.5, volatile=True)
 MEASURES = (
     CALLS,
     ERRORS,
     Measure(empty, _LISTS, "empty_changed", "share of empty lists", formats.percent, 0.1),
     Measure(length, _LISTS, "length_changed", "list length", _mean, 0.9, 0.15),
     Measure(words, frozenset({"rewrite"}), "rewrite_changed", "output length in words", _mean, 0.9, 0.2),
-    Measure(drop_rate, _LISTS - _LANES, "drop_rate_changed", "drop rate", formats.percent, 0.08),
+    DROP_RATE,
     Measure(scored, _SCORERS, "scores_changed", "share of lists with scores", formats.percent, 0.1),
     Measure(
-        movement, frozenset({"rerank"}), "movement_changed", "mean move as a share of its list", formats.percent, 0.05
+        movement,
+        frozenset({"rerank"}),
+        "movement_changed",
+        "mean change of rank, as a share of its input,",
+        formats.percent,
+        0.05,
     ),
     OVERLAP,
     Measure(first_score, _SCORERS, "scores_changed", "first score", formats.score, 1e-9, 0.03),
@@ -201,6 +217,8 @@ class Table:
         self.kinds: dict[str, str] = {}
         self.outputs: dict[str, dict[int, list[str]]] = defaultdict(dict)
         """By operator and row, the ids or the text that its first call returned."""
+        self.nested: dict[str, set[str]] = defaultdict(set)
+        """By operator, those that run directly inside it."""
         self._sources: dict[str, set[str]] = defaultdict(set)
         lanes = [_lanes(search) for search in searches]
         self.lanes = list(dict.fromkeys(lane for each in lanes for lane in each))
@@ -214,8 +232,8 @@ class Table:
                     lanes[row],
                     popularity,
                 )
-                if step.output:
-                    self.outputs[name].setdefault(row, step.output.ids)
+                if (ids := _usable(step.output)) is not None:
+                    self.outputs[name].setdefault(row, ids)
                 elif node.call and node.call.text is not None and node.kind != "generate":
                     self.outputs[name].setdefault(row, [node.call.text])
                 for measure in _BY_KIND.get(node.kind, ()):
@@ -245,6 +263,7 @@ class Table:
             sources.update([names[edge.source] for edge in node.inputs if edge.source in names])
             if node.parent in names:
                 self._sources[names[node.parent]].add(name)
+                self.nested[names[node.parent]].add(name)
             if node.call:
                 arguments = node.call.wiring.arguments
                 sources.update([positions[at] for each in arguments for at in each.sources if at in positions])
@@ -291,7 +310,7 @@ class Table:
             return math.nan
         if a[:TOP] == b[:TOP]:
             return 0.0
-        tops = [(set(a[:depth]), set(b[:depth])) for depth in (3, _BEST, TOP)]
+        tops = [(set(a[:depth]), set(b[:depth])) for depth in (3, 5, TOP)]
         return 1 - sum(len(x & y) / max(len(x), len(y)) for x, y in tops) / len(tops)
 
     def same_input(self, operator: str, one: int, other: int) -> bool:
@@ -305,8 +324,8 @@ def _lanes(search: SampledSearch) -> dict[str, list[list[str]]]:
     outer = {node.parent for node in finders}
     lanes: dict[str, list[list[str]]] = {}
     for node in finders:
-        if node.output and node.name not in outer and (node.output.complete or UNAVAILABLE not in node.output.ids):
-            lanes.setdefault(node.operator, []).append(node.output.ids)
+        if node.name not in outer and (ids := _usable(node.output)) is not None:
+            lanes.setdefault(node.operator, []).append(ids)
     return lanes
 
 

@@ -93,7 +93,7 @@ def _lane_lists(trace: Trace) -> list[tuple[Hashable, ...]]:
 
 
 def _contexts(traces: Sequence[Trace]) -> list[dict[str, str]]:
-    """What each caller gave beside the query, such as a tenant. A value that is new each time, as an id is, is left out."""
+    """What each caller gave beside the query, such as a tenant, without what is new each time, as an id is."""
     contexts: list[dict[str, str]] = []
     borrowed = set()
     for trace in traces:

@@ -43,6 +43,10 @@ class Shift:
     maybe_noise: bool = False
     """The same queries got other results, but nothing shows that the operator ever repeats itself."""
 
+    @property
+    def rose(self) -> bool:
+        return (self.after > self.before) != bool(self.beyond and self.beyond[0] == "below")
+
 
 def matters(measure: Measure, one: Values | float, other: Values | float) -> NDArray[np.bool_]:
     least = np.maximum(measure.least, measure.least_share * np.maximum(np.abs(one), np.abs(other)))
@@ -144,6 +148,10 @@ class Contrast:
             p = 2 * fisher(*(round(count / worth) for count in (high.sum(), len(high), low.sum(), len(low))))
             nearest = float(values[far].min() if direction == "above" else values[far].max())
             rows = after[new if new is high else ~new]
+            if gap > 0.8:
+                usual = (_usual(measure, side) for side in np.split(values, [len(before)]))
+                yield Shift(column, "outliers", p, next(usual), next(usual), rows)
+                continue
             yield Shift(column, "outliers", p, float(old.mean()), float(new.mean()), rows, (direction, nearest))
 
     def _paired(self, column: Column) -> Shift | None:
