@@ -24,18 +24,20 @@ from ranktrace_evaluation.findings.measures import (
     Column,
     Rows,
 )
-from ranktrace_evaluation.findings.query_mix import QueryMix
+from ranktrace_evaluation.findings.query_mix import QueryMix, apart, one_per_query
 from ranktrace_evaluation.findings.shifts import FEWEST, Contrast, Shift, matters
-from ranktrace_evaluation.findings.two_sample import fisher, middle, set_shift
+from ranktrace_evaluation.findings.two_sample import fisher, middle, rank_sum, set_shift, tail, z_of
 
-ALPHA = 0.002
+ALPHA = 0.003
 """The chance of a false finding that each of the three kinds of test is allowed, over all that it looks at."""
 _SUPPORT = 0.001
 """Once something has surely changed, this p-value is enough to follow it upstream."""
 _LASTING = 30
 """Searches that a slowdown must last for, or half as many if they take a minute."""
 _SLOWER = 1.8
-_OTHER_DOCUMENTS = 5.0
+_OTHER_DOCUMENTS = 4.0
+_NEAR, _JUMP = (40, 100), 6.0
+"""Queries on each side of a change point, and the z-score that a measure must reach in those alone."""
 _ORDER = (*MEASURES[: MEASURES.index(OVERLAP)], OVERLAP, DOCUMENTS, *MEASURES[MEASURES.index(OVERLAP) + 1 :])
 
 
@@ -74,7 +76,8 @@ class Inquiry:
     def __init__(self, contrast: Contrast, mix: QueryMix | None, looks: float, *, declared: bool) -> None:
         self.contrast, self.table, self.mix, self.declared = contrast, contrast.table, mix, declared
         self.shifts = [each for each in contrast.shifts if not contrast.refutes(each) and not self._cached(each)]
-        self.sure = [each for each in self.shifts if each.p * contrast.tests(each.test) * looks < ALPHA]
+        large = (each for each in self.shifts if not each.slight)
+        self.sure = [each for each in large if contrast.corrected(each) * looks < ALPHA]
 
     def causes(self) -> list[Cause]:
         if not self.sure:
@@ -87,7 +90,13 @@ class Inquiry:
             first = self._most_upstream(self.sure, self.sure)[0]
             doubt = self._doubt(first.shifts[0]) or doubts[0]
             return [replace(first, doubt=doubt, other_queries=not first.shifts[0].maybe_noise)]
-        support = [each for each in self.shifts if each.p < _SUPPORT and self._supports(each)]
+        # Faint evidence upstream does not explain a glaring change downstream.
+        bar = min(_SUPPORT, tail(z_of(min(each.p for each in own)) / 2))
+        if all(each.column.measure is LANE_SHARE and self.table.kinds[each.column.operator] != "fuse" for each in own):
+            bar = 10 * _SUPPORT  # A reranker that behaves as before, yet takes less from a lane, is judging that lane.
+        support = [
+            each for each in self.shifts if each.p < (_SUPPORT if each.maybe_noise else bar) and self._supports(each)
+        ]
         return self._most_upstream(own, [*own, *(each for each in support if each not in own)])
 
     def _supports(self, shift: Shift) -> bool:
@@ -153,7 +162,8 @@ class Inquiry:
         def lists(lane: str, rows: Rows) -> list[list[str]]:
             return [ids[:30] for row in rows.tolist() if (ids := self.table.outputs[lane].get(row))]
 
-        return {lane: set_shift(*(lists(lane, rows) for rows in self.contrast.distinct)) for lane in self.table.lanes}
+        sides = apart(self.table.queries, self.contrast.before, self.contrast.after)
+        return {lane: set_shift(*(lists(lane, rows) for rows in sides)) for lane in self.table.lanes}
 
     def _doubt(self, shift: Shift) -> str | None:
         """Why a shift may not be the pipeline's doing."""
@@ -163,7 +173,7 @@ class Inquiry:
         if shift.test == "pairs" or measure is ERRORS or self.mix is None or self._settings(operator):
             return None
         if difference := self._difference or (self._difference_in(shift) if shift.beyond else None):
-            return f"{difference} changed too"
+            return None if self._abrupt(shift.column) else f"{difference} changed too"
         if self.mix.readable(self.contrast.after) or self._side_by_side or self._alone(shift):
             return None
         return "the queries are not recorded"
@@ -171,6 +181,18 @@ class Inquiry:
     @cached_property
     def _difference(self) -> str | None:
         return self.mix.difference(self.contrast.before, self.contrast.after) if self.mix else None
+
+    def _abrupt(self, column: Column) -> bool:
+        """Whether a measure jumped where the queries did not. Over a long time, queries always drift a little."""
+        values, (before, after) = self.contrast.columns[column], self.contrast.distinct
+        first = one_per_query(self.table.queries, self.contrast.after[::-1])
+        for size in _NEAR:
+            if min(len(before), len(after)) >= 2 * size and self.mix and self.mix.readable(after):
+                near = before[-size:], first[:size]
+                old, new = (side[~np.isnan(side)] for side in (values[near[0]], values[near[1]]))
+                if min(len(old), len(new)) >= FEWEST and abs(rank_sum(old, new)[0]) > _JUMP:
+                    return self.mix.difference(*near) is None
+        return False
 
     def _difference_in(self, shift: Shift) -> str | None:
         """A new kind of query in a few searches is lost among the rest, so those are looked at alone."""
@@ -193,7 +215,10 @@ class Inquiry:
         if not set(steady) - {operator}:
             return False
         if measure in {OVERLAP, CONCENTRATION, LANE_SHARE} or operator in documents:
-            return max(documents.values()) > _OTHER_DOCUMENTS or (shift.beyond is not None and not shift.before)
+            narrower = (z.get(Column(lane, CONCENTRATION), 0.0) for lane in documents)
+            return max(*documents.values(), *narrower) > _OTHER_DOCUMENTS or (
+                shift.beyond is not None and not shift.before
+            )
         return len(steady) == len(documents) and (measure in {CALLS, LATENCY} or self.table.kinds[operator] != "filter")
 
     def _cached(self, shift: Shift) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +12,38 @@ from ranktrace_evaluation.findings.measures import DOCUMENTS, LATENCY, Column, R
 from ranktrace_evaluation.findings.shifts import FEWEST, matters, outliers, varies
 from ranktrace_evaluation.findings.two_sample import ranks
 
-_PROMISING = 16.0
+_PROMISING = 14.0
 """A squared z-score below which no test would pass."""
 _PROPOSALS = 4
+
+
+class _Series(NamedTuple):
+    sought: Values
+    """Weighted, to find out whether anything changed."""
+    plain: Values
+    """To find out exactly where."""
+
+
+class _Scan:
+    """Running sums of several series, each of which adds up to 0 and its squares to 1. NaN is a missing value."""
+
+    def __init__(self, series: Sequence[Values]) -> None:
+        values, zeros = np.array(series).T, np.zeros(len(series))
+        self._sums = np.vstack([zeros, np.nancumsum(values, axis=0)])
+        self._counts = np.vstack([zeros, np.cumsum(~np.isnan(values), axis=0)])
+
+    def strength(self, starts: Rows, ends: Rows) -> Values:
+        """The squared z-score of each stretch against the rest, in each series."""
+        inside, total = self._counts[ends] - self._counts[starts], self._counts[-1]
+        variance = np.maximum(inside * (total - inside) / total**2, 1e-9)
+        squares = (self._sums[ends] - self._sums[starts]) ** 2
+        return np.where(np.minimum(inside, total - inside) >= FEWEST, squares / variance, 0.0)
+
+    def best(self, starts: Rows, ends: Rows) -> tuple[int, int]:
+        """The likeliest stretch. A series that it splits cleanly outweighs any number of noisy ones."""
+        explained = np.minimum(self.strength(starts, ends) / self._counts[-1], 1 - 1e-6)
+        place = (self._counts[-1] * -np.log1p(-explained)).sum(axis=1).argmax()
+        return int(starts[place]), int(ends[place])
 
 
 def proposals(table: Table, columns: Mapping[Column, Values], rows: Rows) -> Iterator[tuple[int, ...]]:
@@ -22,23 +52,9 @@ def proposals(table: Table, columns: Mapping[Column, Values], rows: Rows) -> Ite
     series = list(_series(table, columns, rows)) if n >= 2 * FEWEST else []
     if not series:
         return
-    residuals = np.array(series).T
-    sums, counts = (
-        np.vstack([np.zeros(len(series)), np.cumsum(each, axis=0)])
-        for each in (np.nan_to_num(residuals), ~np.isnan(residuals))
-    )
-
-    def strength(starts: Rows, ends: Rows, which: Rows) -> Values:
-        """The squared z-score of each stretch against the rest, in each series."""
-        total, seen = sums[:, which], counts[:, which]
-        inside = seen[ends] - seen[starts]
-        share = inside / seen[-1]
-        enough = np.minimum(inside, seen[-1] - inside) >= FEWEST
-        return np.where(enough, (total[ends] - total[starts]) ** 2 / np.maximum(share * (1 - share), 1e-9), 0.0)
-
     starts, ends = _stretches(n)
+    scores = _Scan([each.sought for each in series]).strength(starts, ends)
     # There are many more stretches that end than that last, so one of them has to be clearly better.
-    scores = strength(starts, ends, np.arange(len(series)))
     scores[ends < n] = 0.9 * scores[ends < n] - 5
     best, peaks = scores.argmax(axis=0), scores.max(axis=0)
     waiting = peaks > _PROMISING
@@ -48,14 +64,14 @@ def proposals(table: Table, columns: Mapping[Column, Values], rows: Rows) -> Ite
         stretch = best[np.where(waiting, peaks, 0).argmax()]
         agreeing = waiting & (scores[stretch] >= 0.7 * peaks)
         waiting &= ~agreeing
-        which = np.flatnonzero(agreeing & (peaks >= 0.5 * peaks[agreeing].max()))
+        scan = _Scan([series[at].plain for at in np.flatnonzero(agreeing & (peaks >= 0.5 * peaks[agreeing].max()))])
         start, end = int(starts[stretch]), int(ends[stretch])
         for _ in range(2):
             places = np.arange(FEWEST, end - FEWEST + 1)
-            start = int(places[(strength(places, np.full_like(places, end), which) ** 2).sum(axis=1).argmax()])
+            start, end = scan.best(places, np.full_like(places, end))
             if end < n:
-                places = np.arange(start + FEWEST, n - FEWEST + 1)
-                end = int(places[(strength(np.full_like(places, start), places, which) ** 2).sum(axis=1).argmax()])
+                places = np.append(np.arange(start + FEWEST, n - FEWEST + 1), n)
+                start, end = scan.best(np.full_like(places, start), places)
         yield (start,) if end == n else (start, end)
 
 
@@ -70,8 +86,7 @@ def _stretches(n: int) -> tuple[Rows, Rows]:
     return starts, ends
 
 
-def _series(table: Table, columns: Mapping[Column, Values], rows: Rows) -> Iterator[Values]:
-    """Each adds up to 0 and its squares to 1, and is NaN where a search has no value."""
+def _series(table: Table, columns: Mapping[Column, Values], rows: Rows) -> Iterator[_Series]:
     _, firsts, queries = np.unique(table.queries[rows], return_index=True, return_inverse=True)
     repeated = len(rows) - len(firsts) >= FEWEST
     for column, all_values in columns.items():
@@ -79,12 +94,13 @@ def _series(table: Table, columns: Mapping[Column, Values], rows: Rows) -> Itera
         values = all_values[rows][known]
         if len(values) < 2 * FEWEST or not matters(column.measure, values.min(), values.max()):
             continue
+        # A popular query must not outvote the others.
+        weights = 1 / np.bincount(queries[known])[queries[known]]
+        weights = np.minimum(weights / np.median(weights), 1)
         forms = [far.astype(np.float64) for _, far in outliers(column.measure, values)]
         for form in (*forms, ranks(values)) if varies(values) else forms:
-            weights = 1 / np.bincount(queries[known])[queries[known]]
-            # A popular query must not outvote the others.
-            weights = np.minimum(weights / np.median(weights), 1)
-            yield from _scaled((form - np.average(form, weights=weights)) * weights, known)
+            weighted = (form - np.average(form, weights=weights)) * weights
+            yield _Series(_scaled(weighted, known), _scaled(form - form.mean(), known))
             if repeated and not column.measure.volatile:
                 yield from _within_queries(form, queries, known)
     if repeated and any(column.measure is not LATENCY for column in columns):
@@ -95,16 +111,17 @@ def _series(table: Table, columns: Mapping[Column, Values], rows: Rows) -> Itera
             yield from _within_queries((distances[known] >= DOCUMENTS.least).astype(np.float64), queries, known)
 
 
-def _within_queries(values: Values, queries: Rows, known: NDArray[np.bool_]) -> Iterator[Values]:
+def _within_queries(values: Values, queries: Rows, known: NDArray[np.bool_]) -> Iterator[_Series]:
     """What is left of each value once its query's mean is taken off."""
     asked = queries[known]
-    counts = np.bincount(asked)[asked]
-    # Weighted up, since a few repeated queries that differ are stronger evidence than their z-score says.
-    yield from _scaled(values - np.bincount(asked, values)[asked] / counts, known, 1.4)
+    rest = values - np.bincount(asked, values)[asked] / np.bincount(asked)[asked]
+    if (np.abs(rest) > 1e-9).sum() >= 2 * FEWEST:
+        plain = _scaled(rest, known)
+        # A few repeated queries that differ are stronger evidence than their z-score says.
+        yield _Series(1.4 * plain, plain)
 
 
-def _scaled(values: Values, known: NDArray[np.bool_], factor: float = 1.0) -> Iterator[Values]:
-    if (size := float(np.linalg.norm(values))) > 1e-9:
-        series = np.full(len(known), np.nan)
-        series[known] = values * factor / size
-        yield series
+def _scaled(values: Values, known: NDArray[np.bool_]) -> Values:
+    series = np.full(len(known), np.nan)
+    series[known] = values / np.linalg.norm(values)
+    return series

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ranktrace_evaluation import formats
 from ranktrace_evaluation.diagnosis.graph import RESULT
 from ranktrace_evaluation.findings.causes import Cause
-from ranktrace_evaluation.findings.measures import CALLS, DOCUMENTS, LATENCY, Table
+from ranktrace_evaluation.findings.measures import CALLS, DOCUMENTS, ERRORS, LATENCY, Table
 from ranktrace_evaluation.findings.shifts import Shift
 
 OTHER_QUERIES = "queries_changed"
@@ -46,6 +46,8 @@ def sentence(cause: Cause, table: Table, when: str) -> str:
         return f"{when}, {evidence}, but {cause.doubt}, so other queries may be all there is to it; {advice}."
     if cause.doubt:
         return f"{when}, {evidence}, but {cause.doubt}; check whether it lasts."
+    if first.column.measure is ERRORS and not first.rose:
+        return f"{when}, {evidence}; an outage has usually ended, so read the error in an earlier trace."
     if cause.rivals or first.column.operator != cause.operator:
         doubt = f", though it could be {formats.joined(cause.rivals)}" if cause.rivals else ""
         evidence += f", and {cause.operator} is the likeliest to have moved{doubt}"

@@ -24,6 +24,8 @@ from ranktrace_evaluation.runs import REVISIONS
 
 _MOST_CUTS = 8
 _MOST_REVISIONS = 12
+_ENOUGH = 100
+"""A revision with fewer searches is joined by those before it that behaved alike."""
 _EPISODE, _EPISODE_MS = 50, 300_000
 """The searches and the time that a slowdown must have lasted, to be worth telling once it is over."""
 _SIDE_BY_SIDE = 30
@@ -88,22 +90,26 @@ class _History:
     def changes(self) -> list[_Change]:
         """Revisions that behave alike are joined into one series, and each series is searched for change points."""
         groups = _revisions(self.table.searches)
-        series = list(range(len(groups)))
-        found: list[_Change] = []
+        group_of, series = np.zeros((2, len(self.table.searches)), dtype=np.intp)
+        for place, rows in enumerate(groups):
+            group_of[rows] = place
         tested = [place for place, rows in enumerate(groups) if place and len(rows) >= FEWEST][-_MOST_REVISIONS:]
+        found: list[_Change] = []
         for place, rows in enumerate(groups[1:], 1):
-            earlier = _predecessor(groups[:place], rows)
-            alike = np.sort(np.concatenate([groups[at] for at in range(place) if series[at] == series[earlier]]))
-            old = groups[earlier] if len(groups[earlier]) >= 100 else alike
-            causes = self._between_revisions(old, rows, len(tested)) if place in tested else []
-            ended = len(later := old[old > rows[-1]]) >= max(_SIDE_BY_SIDE, 10 * len(old) / len(rows))
-            found += [_Change(each, int(rows[0]), True, int(later[0]) if ended else None) for each in causes]
-            if not causes:
-                series[place] = series[earlier]
-        for number in dict.fromkeys(series):
-            found += self._over_time(
-                np.sort(np.concatenate([g for g, at in zip(groups, series, strict=True) if at == number]))
-            )
+            older = np.flatnonzero(group_of < place)
+            # It is compared with the revision that served most of the searches around its start.
+            old = groups[np.bincount(group_of[older], 1 / (np.abs(older - rows[0]) + 2.0) ** 2).argmax()]
+            series[rows] = series[old[0]]
+            if place not in tested:
+                continue
+            if len(old) < _ENOUGH:
+                old = older[series[older] == series[old[0]]]
+            if causes := self._between_revisions(old, rows, len(tested)):
+                series[rows] = place
+                ended = len(later := old[old > rows[-1]]) >= max(_SIDE_BY_SIDE, 10 * len(old) / len(rows))
+                found += [_Change(each, int(rows[0]), True, int(later[0]) if ended else None) for each in causes]
+        for number in np.unique(series):
+            found += self._over_time(np.flatnonzero(series == number))
         return found
 
     def _inquiry(self, before: Rows, after: Rows, looks: float, *, declared: bool = False) -> Inquiry:
@@ -206,13 +212,6 @@ def _revisions(searches: Sequence[SampledSearch]) -> list[Rows]:
 def _from_the_start(rows: Rows, first: Rows) -> bool:
     early = rows[0] <= 5 * (rows[-1] + 1) / len(rows) and rows[0] < first[-1]
     return rows is first or bool(early and abs(rank_sum(first.astype(np.float64), rows.astype(np.float64))[0]) < 3)
-
-
-def _predecessor(earlier: Sequence[Rows], rows: Rows) -> int:
-    """The revision that served most of the searches just before these began."""
-    start = max(int(rows[0]), 1)
-    recent = [float((1 / (np.abs(each - start) + 2.0) ** 2).sum()) for each in earlier]
-    return int(np.argmax(recent))
 
 
 def _distinct(table: Table, found: Sequence[_Change]) -> list[_Change]:

@@ -157,6 +157,8 @@ class Measure:
     """The same, as a share of the larger value. Both must be reached."""
     volatile: bool = False
     """Asking the same query again is a new observation."""
+    weight: float = 1.0
+    """Its part of the allowance for false findings. More goes to what shows a change that nothing else does."""
 
 
 _SCORERS = _LISTS - {_PIPELINE, UNTRACED, "select", "filter"}
@@ -167,7 +169,9 @@ DROP_RATE = Measure(drop_rate, _LISTS - _LANES, "drop_rate_changed", "drop rate"
 CONCENTRATION = Measure(
     concentration, _LANES, "coverage_changed", "count of other queries that get the same document", _mean, 0.1, 0.2
 )
-OVERLAP = Measure(overlap, _LANES, "overlap_changed", "recall of the other lanes' best hits", formats.percent, 0.08)
+OVERLAP = Measure(
+    overlap, _LANES, "overlap_changed", "recall of the other lanes' best hits", formats.percent, 0.08, weight=8
+)
 LANE_SHARE = Measure(
     lane_share, _JOINS, "lane_share_changed", f"share of its top {TOP} from {{lane}}'s top {TOP}", formats.percent, 0.08
 )
@@ -177,7 +181,7 @@ MEASURES = (
     ERRORS,
     Measure(empty, _LISTS, "empty_changed", "share of empty lists", formats.percent, 0.1),
     Measure(length, _LISTS, "length_changed", "list length", _mean, 0.9, 0.15),
-    Measure(words, frozenset({"rewrite"}), "rewrite_changed", "output length in words", _mean, 0.9, 0.2),
+    Measure(words, frozenset({"rewrite"}), "rewrite_changed", "output length in words", _mean, 0.9, 0.15),
     DROP_RATE,
     Measure(scored, _SCORERS, "scores_changed", "share of lists with scores", formats.percent, 0.1),
     Measure(

@@ -15,6 +15,11 @@ from ranktrace_evaluation.findings.model import SampledSearch
 from ranktrace_evaluation.findings.two_sample import rank_sum, set_shift
 
 _WORD = re.compile(r"[\u3040-\u9fff]|\w+")
+_DEPLOYMENT = re.compile(
+    r"(^|[^a-z])(host|hostname|pod|node|instance|container|replica|server|worker|process|pid|zone|commit|sha|build"
+    r"|release|deploy|deployment|version|revision|model|experiment|variant|arm|flags?|date|day|hour)($|[^a-z])"
+)
+"""Metadata that says what served a search, and not what was asked."""
 _LENGTH_Z = 2.9
 _SET_Z = 3.2
 """Low bars, each passed by chance about once in 200 times: any doubt about the queries is enough to hold back."""
@@ -32,6 +37,14 @@ def one_per_query(queries: Rows, rows: Rows, most: int = 1) -> Rows:
     return np.sort(order[np.searchsorted(asked, asked, side="right") - np.arange(len(order)) <= most])
 
 
+def apart(queries: Rows, before: Rows, after: Rows) -> tuple[Rows, Rows]:
+    """One search for each query. One that both sides have would make them look alike, so the smaller side keeps it."""
+    old, new = one_per_query(queries, before), one_per_query(queries, after)
+    if len(old) < len(new):
+        return old, new[~np.isin(queries[new], queries[old])]
+    return old[~np.isin(queries[old], queries[new])], new
+
+
 class QueryMix:
     def __init__(self, searches: Sequence[SampledSearch]) -> None:
         self._traces = traces = [search.trace for search in searches]
@@ -47,12 +60,12 @@ class QueryMix:
 
     def difference(self, before: Rows, after: Rows) -> str | None:
         """What tells the two sets of requests apart, if anything does."""
-        sides = [one_per_query(self.queries, rows) for rows in (before, after)]
+        sides = apart(self.queries, before, after)
         for name in dict.fromkeys(name for row in np.concatenate(sides) for name in self._contexts[row]):
             values = [[(self._contexts[row].get(name),) for row in side] for side in sides]
             if len({*values[0], *values[1]}) > 1 and set_shift(*values) > 2 * _SET_Z:
                 return name
-        sides = [one_per_query(self._texts, rows) for rows in (before, after)]
+        sides = apart(self._texts, before, after)
         texts = [[text.lower() for row in side if (text := self._traces[row].query)] for side in sides]
         if not all(texts):
             return None
@@ -103,7 +116,8 @@ def _contexts(traces: Sequence[Trace]) -> list[dict[str, str]]:
         }
         metadata = (trace.labels or {}).get("metadata")
         for key, value in sorted(metadata.items()) if isinstance(metadata, dict) else ():
-            context[f"the metadata {key}"] = json.dumps(value, sort_keys=True, default=str)
+            if not _DEPLOYMENT.search(key.lower()):
+                context[f"the metadata {key}"] = json.dumps(value, sort_keys=True, default=str)
         for call in trace.calls:
             for each in call.wiring.arguments:
                 if (

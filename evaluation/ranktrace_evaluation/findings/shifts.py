@@ -40,6 +40,8 @@ class Shift:
     beyond: tuple[Literal["above", "below"], float] | None = None
     pairs: int = 0
     """The queries that were asked on both sides."""
+    slight: bool = False
+    """Too small to report for its own sake, though it may explain a larger one downstream."""
     maybe_noise: bool = False
     """The same queries got other results, but nothing shows that the operator ever repeats itself."""
 
@@ -89,11 +91,11 @@ class Contrast:
         ]
         self.z: dict[Column, float] = {}
         """How far each measure's level moved, in standard errors, whether or not that matters."""
-        self._tested: dict[Test, set[bytes]] = defaultdict(set)
+        self._tested: dict[Test, dict[bytes, float]] = defaultdict(dict)
 
     @cached_property
     def shifts(self) -> list[Shift]:
-        """Those that are large enough to matter, significant or not."""
+        """Those of some size, significant or not."""
         found: list[Shift | None] = []
         for column, values in self.columns.items():
             sides = self._repeated if column.measure.volatile else self.distinct
@@ -106,9 +108,9 @@ class Contrast:
             found += map(self._documents, list(self.table.outputs))
         return [each for each in found if each]
 
-    def tests(self, test: Test) -> int:
-        """How many different tests of a kind `shifts` took."""
-        return len(self._tested[test]) or 1
+    def corrected(self, shift: Shift) -> float:
+        """Its p-value times the number of different tests of its kind, by their weights (Bonferroni)."""
+        return shift.p * sum(self._tested[shift.test].values()) / shift.column.measure.weight
 
     def refutes(self, shift: Shift) -> bool:
         """Whether so many queries gave the same value on both sides that the shift must come from the other queries."""
@@ -120,25 +122,31 @@ class Contrast:
         moved = int((before != after)[known].sum())
         return binomial(int(known.sum()) - moved, int(known.sum()), 1 - min(share, 0.9)) < 0.01
 
+    def _count(self, test: Test, measure: Measure, data: Values | NDArray[np.bool_]) -> None:
+        """Measures with the same values, such as a cut's length and the result's, are one test."""
+        tested, key = self._tested[test], data.tobytes()
+        tested[key] = max(tested.get(key, 0.0), measure.weight)
+
     def _level(self, column: Column, before: Rows, after: Rows) -> Shift | None:
         measure, values = column.measure, self.columns[column]
         old, new = values[before], values[after]
         if not varies(pooled := np.concatenate([old, new])):
             return None
-        self._tested["level"].add(pooled.tobytes())
+        self._count("level", measure, pooled)
         z, greater = rank_sum(old, new, _correlation(measure))
         self.z[column] = z
         usual = _usual(measure, old), _usual(measure, new)
-        if abs(greater - 0.5) < _SEPARATION or not matters(measure, *usual):
+        if abs(greater - 0.5) < _SEPARATION / 2 or not matters(measure, usual[0], 2 * usual[1] - usual[0]):
             return None
+        slight = abs(greater - 0.5) < _SEPARATION or not matters(measure, *usual)
         sign = math.copysign(1, z)
         order = np.argsort(-sign * new, kind="stable")
-        return Shift(column, "level", tail(z), *usual, after[order][sign * new[order] > sign * usual[0]])
+        return Shift(column, "level", tail(z), *usual, after[order][sign * new[order] > sign * usual[0]], slight=slight)
 
     def _outliers(self, column: Column, before: Rows, after: Rows) -> Iterator[Shift]:
         measure, values = column.measure, self.columns[column][np.concatenate([before, after])]
         for direction, far in outliers(measure, values):
-            self._tested["outliers"].add(far.tobytes())
+            self._count("outliers", measure, far)
             old, new = far[: len(before)], far[len(before) :]
             low, high = sorted((old, new), key=np.mean)
             gap = float(high.mean() - low.mean())
@@ -166,7 +174,7 @@ class Contrast:
             one, other = values[pairs[~np.isnan(values[pairs]).any(axis=1)]].T
             return np.asarray(matters(measure, one, other) & (np.abs(one - other) >= least))
 
-        self._tested["pairs"].add((new - old).tobytes())
+        self._count("pairs", measure, new - old)
         differs = moved(pairs)
         rose, fell = differs & (new > old), differs & (new < old)
         most, fewest = (rose, fell) if rose.sum() > fell.sum() else (fell, rose)
@@ -193,7 +201,7 @@ class Contrast:
             return alike[~np.isnan(found)], found[~np.isnan(found)]
 
         pairs, across = distances(self.across)
-        self._tested["pairs"].add(across.tobytes())
+        self._count("pairs", DOCUMENTS, across)
         differs = across >= DOCUMENTS.least
         if differs.sum() < max(FEWEST, 0.08 * len(pairs)):
             return None

@@ -293,6 +293,25 @@ def test_a_change_is_found_while_the_queries_change_if_some_repeat(seed):
     assert blamed(changes(switched(seed, sides[0] + sides[1], p.HYBRID, STALE))) == ["dense"]
 
 
+def test_a_jump_is_found_while_the_queries_drift(seed):
+    chance = random.Random(seed)
+    queries = sorted(corpus("hotpotqa"), key=lambda query: len(query) + chance.gauss(0, 130))
+    short = p.HYBRID.but(dense=lambda query, k=20: p.dense(query, 8))
+    assert named(changes(switched(seed, queries, p.HYBRID, short))) == [("dense", "length_changed")]
+
+
+def test_a_new_host_is_not_another_tenant(seed):
+    sample = switched(seed, distinct(seed), p.HYBRID, STALE)
+    moved = edited(sample, lambda at, trace: trace._replace(labels={"metadata": {"pod_name": f"api-{at // 100}"}}))
+    assert blamed(changes(moved)) == ["dense"]
+
+
+def test_a_new_revision_for_every_search(seed):
+    sample = switched(seed, distinct(seed), p.HYBRID, SHALLOW)
+    [found] = changes(edited(sample, lambda at, trace: trace._replace(labels={"corpus": str(at)})))
+    assert (found.operator, found.revision, found.version) == ("dense", "corpus", "100")
+
+
 def test_a_burst_of_one_query_is_no_change(seed):
     queries = distinct(seed)
     odd = min(queries, key=lambda query: scores(query)["dense"][0][1])
