@@ -34,11 +34,13 @@ commands:
   ranktrace init: [1.argument1=., --schema, --json]
   ranktrace integrate: [1.argument1!, 2.argument2=plan, --call=VALUE, --query=VALUE..., --timeout=300, --force,
     --db=VALUE, --json]
-  ranktrace judge: [1.arguments!, --model!, --depth=10, --only-unjudged, --prompt=VALUE, --metric=VALUE..., --dataset=VALUE,
-    --split=test, --queries=VALUE, --corpus=VALUE, --base-url=VALUE, --api-key-env=VALUE, --max-tokens=VALUE, --input-price=VALUE,
-    --output-price=VALUE, --concurrency=4, --no-cache, --db=VALUE, --json]
+  ranktrace judge: [1.arguments!, --model!, --depth=10, --only-unjudged, --prompt=VALUE, --metric=VALUE..., --save-qrels=VALUE,
+    --dataset=VALUE, --split=test, --queries=VALUE, --corpus=VALUE, --base-url=VALUE, --api-key-env=VALUE, --max-tokens=VALUE,
+    --input-price=VALUE, --output-price=VALUE, --concurrency=4, --no-cache, --db=VALUE, --json]
   ranktrace mcp: [1.argument1=., --db=VALUE]
   ranktrace prune: [--max-age=VALUE, --max-size=VALUE, --db=VALUE, --json]
+  ranktrace queries: [1.argument1!, --service=VALUE, --pipeline=VALUE, --version=VALUE, --since=VALUE, --until=VALUE,
+    --limit=200, --seed=0, --db=VALUE, --json]
   ranktrace replay: [1.argument1, --without=VALUE..., --set=VALUE..., --metric=VALUE..., --query=VALUE..., --audit=0,
     --live, --callable=VALUE, --queries=VALUE, --generate, --restart, --service=VALUE, --pipeline=VALUE, --version=VALUE,
     --since=VALUE, --until=VALUE, --limit=VALUE, --ray=VALUE, --db=VALUE, --json]
@@ -83,20 +85,21 @@ http:
     size<int|None>]
   GET /api/v1/document result.appearances.items.journey.steps.state is one of: [returned, recovered, dropped, replaced,
     absent, failed, unknown]
+  GET /api/v1/findings: [db, service, pipeline, version, window='24h', run, return<ranktrace_evaluation.Findings>]
   GET /api/v1/judgments: [db, service, pipeline, return<object>]
   GET /api/v1/judgments result: [queries<list(object)>]
   GET /api/v1/judgments result.queries: [id<str>, text<str>, relevant_doc_ids<map(float)>, redacted<bool>]
-  GET /api/v1/production: [db, service, pipeline, window='24h', return<object>]
+  GET /api/v1/production: [db, service, pipeline, version, window='24h', return<object>]
   GET /api/v1/production result: [summary<str>, period<object>, whole<object>, steps<list(object)>, sampled<int>,
     calls<list(object)>, health<object|None>]
   GET /api/v1/production result.calls: [start_ms<int|None>, name<str|None>, kind<str>, position<float>, calls<int>,
-    failed<int>, incomplete<int>, untraced<int>, empty<int>, received<int>, dropped<int>, latency_ms<map(float)>,
-    delivered<int>, alone<int>]
+    failed<int>, incomplete<int>, empty<int>, short<int|None>, usual_length<int|None>, received<int>, dropped<int>,
+    sampled<int>, untraced<int>, latency_ms<map(float)>, delivered<int>, alone<int>, intervals<map(list(float))>]
   GET /api/v1/production result.health: [service<str>, processes<int>, last_report_ns<int|None>, counts<map(int)>,
     stored<int>]
   GET /api/v1/production result.period: [pipeline<object>, since_ms<int>, until_ms<int>, step_ms<int>]
   GET /api/v1/production result.period.pipeline: [service<str>, name<str>, searches<int>, first_ms<int>, last_ms<int>,
-    span_bytes<float>, future<int>, first_future_ms<int|None>]
+    future<int>, first_future_ms<int|None>, version<str|None>]
   GET /api/v1/production result.steps: [start_ms<int|None>, searches<int>, failed<int>, latency_ms<map(float)|None>,
     first_ms<int>, last_ms<int>]
   GET /api/v1/production result.whole: [start_ms<int|None>, searches<int>, failed<int>, latency_ms<map(float)|None>,
@@ -115,14 +118,14 @@ http:
     milliseconds<float|None>, error<str|None>, metadata<map(str)>, found<list(str)>, missed<list(object)>]
   GET /api/v1/runs/{run}/queries result.items.missed: [id<str>, cause<str>, operator<str|None>, reason<str>]
   GET /api/v1/runs/{run}/suggestions: [run!, return<ranktrace_replay.Suggestions>]
-  GET /api/v1/searches: [db, service, pipeline, window='24h', show='newest', q='', page=1, return<object>]
+  GET /api/v1/searches: [db, service, pipeline, version, window='24h', show='newest', q='', page=1, return<object>]
   GET /api/v1/searches result: [traces<list(object)>]
   GET /api/v1/searches result.traces: [id<str>, otel_trace_id<str>, service<str>, pipeline<str>, query<str|None>,
     complete<bool>, start_ns<int>, milliseconds<float|None>, error<str|None>, run<str|None>, query_id<str|None>]
   GET /api/v1/services: [db, return<object>]
   GET /api/v1/services result: [services<list(object)>, pipelines<list(object)>]
-  GET /api/v1/services result.pipelines: [service<str>, name<str>, searches<int>, first_ms<int>, last_ms<int>, span_bytes<float>,
-    future<int>, first_future_ms<int|None>]
+  GET /api/v1/services result.pipelines: [service<str>, name<str>, searches<int>, first_ms<int>, last_ms<int>, future<int>,
+    first_future_ms<int|None>, version<str|None>]
   GET /api/v1/services result.services: [service<str>, processes<int>, last_report_ns<int|None>, counts<map(int)>,
     stored<int>]
   GET /api/v1/sweeps: [return<object>]
@@ -183,6 +186,7 @@ json:
     failures, warnings, missing, stale, retried, timing_ms, cost_per_1000, model_labelled_by, unlabelled, findings]
   explain --json: [summary, trace, run, query_id, query, error, complete, k, operators, ranking, documents, lost,
     notes]
+  explain --live --json: [ranktrace_replay.LiveExplanation]
   export --json: [path, rows]
   health --json: [services]
   import --json: [read, stored, duplicates, rejected, problems, traces]
@@ -197,6 +201,7 @@ json:
     live<bool>, live_reason<str|None>]
   judge --json: [ranktrace_experiments.Judging]
   prune --json: [traces, runs, used_bytes, resumed]
+  queries --json: [ranktrace_evaluation.QuerySample]
   replay --json: [run, without, set, summary, n, labels, metric, delta, effects, similarity, latency_delta_ms, cost_delta_per_1000,
     reasons, assumes, hints, live, audit, queries]
   report --json: [run, name, n, failed, unjudged, metrics, intervals, operators, latency_ms, k, relevant, misses,
@@ -395,6 +400,8 @@ python:
   ranktrace_evaluation.Findings: [summary<str>, n<int>, sampled<int>, findings<list(ranktrace_evaluation.Finding)>,
     faults<list(ranktrace_evaluation.Finding)>]
   ranktrace_evaluation.InputError: [ValueError]
+  ranktrace_evaluation.QuerySample: [summary<str>, file<str>, n<int>, distinct<int>, searches<int>, redacted<int>,
+    without_text<int>]
   ranktrace_evaluation.Report: [manifest<object>, evaluation<ranktrace_evaluation.Evaluation>, queries<Table>, operators<Table>,
     misses<Table>, rankings<Table>]
   ranktrace_evaluation.Report.manifest: [ranktrace<str>, source<str>, target<str>, k<int|None>, metrics<list(str)>,
@@ -439,6 +446,8 @@ python:
     cost_per_query=None, db=None, progress=None, return<ranktrace_evaluation.Evaluation>]
   ranktrace_evaluation.explain(): [1.run=None, 2.query=None, trace=None, doc=None, k=None, corpus=None, db=None,
     return<ranktrace_evaluation.Explanation>]
+  ranktrace_evaluation.export_queries(): [1.file!, service=None, pipeline=None, version=None, since=None, until=None,
+    limit=200, seed=0, db=None, return<ranktrace_evaluation.QuerySample>]
   ranktrace_evaluation.list_runs(): [1.runs=(), metrics=None, tags=(), limit=None, db=None, return<Table>]
   ranktrace_evaluation.report(): [1.run!, metrics=None, db=None, return<ranktrace_evaluation.Report>]
   ranktrace_evaluation.save_baseline(): [1.run!, 2.path!, db=None, return<object>]
@@ -492,7 +501,7 @@ python:
     max_tokens=None, temperature=0.0, input_price=None, output_price=None, timeout=120.0, retries=5]
   ranktrace_experiments.Judging: [summary<str>, model_labelled_by<str>, depth<int>, only_unjudged<bool>, labelled<int>,
     unjudged<int>, agreement<object|None>, runs<list(object)>, usage<ranktrace_integrations.language_models.Usage>,
-    labels<list(object)>, warnings<list(str)>, sweep<str|None>]
+    labels<list(object)>, warnings<list(str)>, sweep<str|None>, qrels<str|None>]
   ranktrace_experiments.Judging.agreement: [n<int>, accuracy<float>, kappa<float|None>, both_relevant<int>, human_only<int>,
     model_only<int>, neither<int>]
   ranktrace_experiments.Judging.labels: [query_id<str>, doc_id<str>, model_grade<int|None>, human_grade<float|None>]
@@ -543,7 +552,7 @@ python:
   ranktrace_experiments.build_pipeline(): [1.steps!, 2.stages!, corpus=None, return<Callable>]
   ranktrace_experiments.difficulty_report(): [1.run!, db=None, return<ranktrace_experiments.Difficulty>]
   ranktrace_experiments.judge(): [1.runs!, 2.model!, dataset=None, split='test', queries=None, corpus=None, depth=10,
-    only_unjudged=False, prompt=None, metrics=None, concurrency=4, db=None, progress=None, return<ranktrace_experiments.Judging>]
+    only_unjudged=False, prompt=None, metrics=None, save_qrels=None, concurrency=4, db=None, progress=None, return<ranktrace_experiments.Judging>]
   ranktrace_experiments.predict_difficulty(): [1.run!, 2.queries=None, db=None, return<object>]
   ranktrace_experiments.predict_difficulty() result: [trained_on<str>, better<bool>, predictions<list(object)>,
     warnings<list(str)>]
