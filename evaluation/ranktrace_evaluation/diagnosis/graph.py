@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -202,8 +201,10 @@ def in_terms_of(source: Ranking, made: Collection[str], parents: Mapping[str, st
 
 def known_scores(ranking: Ranking) -> list[float]:
     """Empty unless every candidate has one."""
-    scores = [score for score in ranking.scores or () if score is not None and not math.isnan(score)]
-    return scores if len(scores) == len(ranking.ids) else []
+    try:
+        return rules.known_scores(ranking)
+    except ValueError:
+        return []
 
 
 def by_score(ranking: Ranking, *, rising: bool = False) -> Ranking:

@@ -101,12 +101,17 @@ class SampledNode:
         return direction_of(self.scores)
 
     @cached_property
-    def own_scores(self) -> bool:
-        """Whether its scores are of its own making, and not those that the candidates came with."""
-        if not self.scores:
-            return False
+    def new_scores(self) -> list[float]:
+        """Those of its scores that the candidates did not come with."""
+        if not self.lanes:
+            return self.scores
         arrived = {pair for _, lane in self.lanes for pair in zip(lane.ids, lane.scores or (), strict=False)}
-        return 2 * len(arrived.intersection(zip(self.ids, self.scores, strict=True))) <= len(set(self.ids))
+        return [pair[1] for pair in zip(self.ids, self.scores, strict=False) if pair not in arrived]
+
+    @property
+    def own_scores(self) -> bool:
+        """Whether its scores are mostly of its own making."""
+        return 2 * len(self.new_scores) >= len(self.scores) > 0
 
     @cached_property
     def given(self) -> list[str]:

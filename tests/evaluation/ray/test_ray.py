@@ -1,6 +1,7 @@
 """The commands of docs/ray.md on a real cluster of two nodes, against the same commands in one process."""
 
 import contextlib
+import functools
 import json
 import os
 import pickle
@@ -243,7 +244,9 @@ def test_ctrl_c_leaves_nothing_of_a_local_cluster_and_the_run_resumes(cluster, p
     mark, command = f"started by {os.getpid()}", [sys.executable, "-m", "ranktrace_cli", *EVALUATE, "--ray"]
     env = os.environ | {"SHOP_MARK": mark, "RANKTRACE_RAY_CPUS": str(max(1, len(os.sched_getaffinity(0)) // 2))}
     (project.folder / "q31").mkdir()  # Removing a file would be a change to the project.
-    with subprocess.Popen([*command, "local"], env=env, stdout=PIPE, stderr=PIPE, text=True) as process:
+    # A shell starts a background job with Ctrl-C ignored, and its children inherit that.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen([*command, "local"], env=env, stdout=PIPE, stderr=PIPE, text=True, preexec_fn=heed) as process:
         try:
             worker = until(lambda: process.poll() or project("paused"))[0]["pid"]
             checkpoints = Path(os.environ["XDG_STATE_HOME"])
@@ -251,7 +254,10 @@ def test_ctrl_c_leaves_nothing_of_a_local_cluster_and_the_run_resumes(cluster, p
             assert len(started()) > 3
         finally:
             process.send_signal(signal.SIGINT)
-        out, err = process.communicate(timeout=60)
+            try:
+                out, err = process.communicate(timeout=60)
+            finally:
+                process.kill()
     assert (process.returncode, out, "Traceback" in err) == (130, "", False)
     until(lambda: not started() and not alive(worker), 20)
 

@@ -23,7 +23,16 @@ from ranktrace_evaluation.formats import score
 
 
 def _first_scores(call: SampledNode) -> str:
-    return "scores " + ", ".join(map(score, call.scores[:4]))
+    """Up to where they first turn, if they do."""
+    turn = next((n for n in range(3, len(call.scores) + 1) if direction_of(call.scores[:n]) == "unsorted"), 4)
+    return "scores " + "... " * (turn > 4) + ", ".join(map(score, call.scores[max(0, turn - 4) : turn]))
+
+
+def _sorts_what_it_scored(call: SampledNode) -> bool:
+    """Whether it reranked the head of a list, and left the rest behind with their old scores or a default."""
+    scores = call.new_scores
+    head = scores[: scores.index(scores[-1])] if scores[-3:] == scores[-1:] * 3 else scores
+    return len(head) < len(call.scores) and head == call.scores[: len(head)] and direction_of(head) != "unsorted"
 
 
 def _sorted_later(call: SampledNode) -> bool:
@@ -62,7 +71,8 @@ def _nearly_sorted(scores: Sequence[float]) -> bool:
 
 def not_in_score_order(operator: Operator) -> Evidence | None:
     among = [each for each in operator.calls if len(each.scores) >= 3]
-    seen = [each for each in among if each.direction == "unsorted" and each.own_scores and not _sorted_later(each)]
+    seen = [each for each in among if each.direction == "unsorted" and each.own_scores]
+    seen = [each for each in seen if not _sorts_what_it_scored(each) and not _sorted_later(each)]
     if not operator.often(seen, among, 0.05, 3):
         return None
     untouched = [each for each in seen if each.lanes and is_subsequence(each.ids, each.given)]

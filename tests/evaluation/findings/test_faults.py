@@ -1,0 +1,291 @@
+"""Each check on a small pipeline that has its fault, and on designs that leave a like record. No data is needed."""
+
+import random
+import re
+from contextlib import suppress
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+import ranktrace as rt
+from ranktrace import _settings
+from ranktrace_evaluation.findings.faults import CHECKS, faults
+from ranktrace_evaluation.findings.model import CallCounts, PipelineSample, SampledSearch, iso_time
+from tests.support import ROOT
+
+START_MS = 1_760_000_000_000
+KINDS = {
+    **dict.fromkeys(("bm25", "dense"), "retrieve"),
+    **{"fusion": "fuse", "keep": "filter", "rerank": "rerank", "top": "select", "rewrite": "rewrite"},
+    "parents": "expand",
+}
+
+
+def best(hits):
+    return sorted(hits, key=lambda hit: -hit[1])
+
+
+def judged(query, by):
+    """Sixty documents, which every ranker sees through its own noise."""
+    truth, noise = random.Random(query), random.Random(query + by)
+    return best((f"d{id}", truth.expovariate(1) + noise.gauss(0, 0.4) + 2) for id in truth.sample(range(9_000), 60))
+
+
+def bm25(query, k=20):
+    return [(id, 5 * score) for id, score in judged(query, "bm25")[:k]]
+
+
+def dense(query, k=20):
+    return [(id, score / 10) for id, score in judged(query, "dense")[:k]]
+
+
+def fusion(*lanes):
+    totals = {}
+    for lane in lanes:
+        for rank, (id, _) in enumerate(lane):
+            totals[id] = totals.get(id, 0) + 1 / (60 + rank)
+    return best(totals.items())
+
+
+def scored(query, hits):
+    scores = dict(judged(query, "rerank"))
+    return [(id, scores.get(id, 0.1 * random.Random(id).random())) for id, _ in hits]
+
+
+def hybrid(op, query):
+    return op.top(op.rerank(query, op.keep(op.fusion(op.bm25(query), op.dense(query)))))
+
+
+def fused(op, query):
+    return op.top(op.fusion(op.bm25(query), op.dense(query)))
+
+
+def filtered(op, query):
+    return op.top(op.keep(op.dense(query)))
+
+
+def rewritten(op, query):
+    return op.top(op.dense(op.rewrite(query)))
+
+
+SOUND = {
+    "bm25": bm25,
+    "dense": dense,
+    "fusion": fusion,
+    "keep": lambda hits: [hit for hit in hits if random.Random(hit[0].strip("#0")).random() < 0.8],
+    "rerank": lambda query, hits: best(scored(query, hits)),
+    "top": lambda hits, k=8: hits[:k],
+    "rewrite": lambda query: f"{query} please",
+    "parents": lambda hits: list(hits),
+}
+
+
+def sample(glue=hybrid, *, n=60, when=lambda at: True, labels=lambda at: None, **changed):
+    def pipeline(functions):
+        op = SimpleNamespace(**{name: rt.operator(KINDS[name], name=name)(each) for name, each in functions.items()})
+        return rt.pipeline(lambda query: glue(op, query), name="search")
+
+    traces, sound, other = [], pipeline(SOUND), pipeline(SOUND | changed)
+    with mock.patch.object(_settings, "settings", _settings.Settings("shop", traces.append)):
+        for at in range(n):
+            with suppress(TimeoutError):
+                (other if when(at) else sound)(f"q{at}")
+    stamped = (
+        trace._replace(id=f"{START_MS + 1000 * at:012x}{at:020x}", labels=labels(at)) for at, trace in enumerate(traces)
+    )
+    return PipelineSample("shop", "search", n, list(map(SampledSearch, stamped)))
+
+
+def found(sample, severity="fault"):
+    return [(each.check, each.operator) for each in faults(sample) if each.severity == severity]
+
+
+def times_out(*arguments):
+    raise TimeoutError("no reply in 2 s")
+
+
+def guarded(op, query):
+    hits = op.dense(query)
+    with suppress(TimeoutError):
+        hits = op.rerank(query, hits)
+    return op.top(hits)
+
+
+def ignoring(name):
+    def glue(op, query):
+        hits = op.dense(query)
+        op.rerank(query, hits) if name == "rerank" else op.rewrite(query)
+        return op.top(hits if name == "rerank" else op.bm25(query))
+
+    return glue
+
+
+def carrying_over():
+    earlier = []
+    return lambda hits, k=8: (earlier.extend(hits[:k]), earlier[-2 * k :])[1]
+
+
+def added(first, second):
+    return best({id: dict(first).get(id, 0) + dict(second).get(id, 0) for id, _ in first + second}.items())
+
+
+def distances(query, k=20):
+    return [(id, 1 - score) for id, score in dense(query, k)]
+
+
+FAULTS = [
+    ("fails", "dense", hybrid, {"dense": times_out}),
+    ("fails_behind_a_fallback", "rerank", guarded, {"rerank": times_out}),
+    ("rewrite_is_not_a_query", "rewrite", rewritten, {"rewrite": lambda query: ""}),
+    ("rewrite_is_not_a_query", "rewrite", rewritten, {"rewrite": lambda query: f"<think>Hm.</think> {query}"}),
+    ("rewrite_is_constant", "rewrite", rewritten, {"rewrite": lambda query: "rate limit reached"}),
+    ("lane_is_empty", "dense", hybrid, {"dense": lambda query: []}),
+    ("scores_are_nan", "dense", fused, {"dense": lambda query: [(id, float("nan")) for id, _ in dense(query)]}),
+    ("scores_all_equal", "rerank", hybrid, {"rerank": lambda query, hits: [(id, 0.0) for id, _ in hits]}),
+    ("padding_as_hits", "dense", filtered, {"dense": lambda query: distances(query, 5) + [("-1", 3.41e38)] * 15}),
+    (
+        "index_has_duplicates",
+        "dense",
+        filtered,
+        {"dense": lambda query: [(id + copy, score) for id, score in dense(query, 10) for copy in "ab"]},
+    ),
+    ("same_results_for_other_queries", "dense", fused, {"dense": lambda query: dense("")}),
+    ("lanes_share_no_ids", "dense", hybrid, {"dense": lambda query: [(f"{id}#0", s) for id, s in dense(query)]}),
+    ("lanes_share_no_ids", "dense", fused, {"dense": lambda query: [(f"kb/{id}", s) for id, s in dense(query)]}),
+    ("lanes_are_identical", "dense", fused, {"dense": bm25}),
+    ("not_in_score_order", "rerank", hybrid, {"rerank": scored}),
+    ("not_in_score_order", "dense", filtered, {"dense": lambda query: sorted(dense(query))}),
+    ("fusion_reverses_a_lane", "fusion", fused, {"fusion": lambda a, b: fusion(a, b[::-1]), "top": lambda h: h[:20]}),
+    ("worst_first", "rerank", hybrid, {"rerank": lambda query, hits: best(scored(query, hits))[::-1]}),
+    ("worst_first", "dense", hybrid, {"dense": lambda query: dense(query)[::-1]}),
+    ("reranker_keeps_order", "rerank", hybrid, {"rerank": lambda query, hits: hits}),
+    ("order_is_lost", "keep", filtered, {"keep": sorted}),
+    ("scores_on_different_scales", "fusion", fused, {"fusion": added}),
+    ("fusion_ignores_a_lane", "fusion", fused, {"fusion": lambda first, second: fusion(second)}),
+    ("threshold_keeps_the_worst", "keep", filtered, {"keep": lambda hits: [hit for hit in hits if hit[1] < 0.42]}),
+    ("threshold_is_ignored", "keep", filtered, {"keep": lambda hits, min_score=0.4: hits}),
+    ("cut_drops_the_best", "top", hybrid, {"top": lambda hits, k=8: hits[1 : k + 1]}),
+    ("starves_the_results", "keep", hybrid, {"keep": lambda hits: []}),
+    ("lookup_loses_hits", "parents", lambda op, query: op.parents(op.dense(query)), {"parents": lambda hits: []}),
+    ("repeated_documents", "fusion", hybrid, {"fusion": lambda first, second: first + second}),
+    ("depth_is_ignored", "dense", hybrid, {"dense": lambda query, k=20: dense(query, 12)}),
+]
+
+
+@pytest.mark.parametrize("share", [1, 5], ids=["in all", "in a fifth"])
+@pytest.mark.parametrize(("check", "operator", "glue", "changed"), FAULTS, ids=[each[0] for each in FAULTS])
+def test_a_fault_is_put_on_its_operator_and_no_other(check, operator, glue, changed, share):
+    assert found(sample(glue, n=40 if share == 1 else 100, when=lambda at: at % share == 0, **changed)) == [
+        (check, operator)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("check", "operator", "glue", "changed"),
+    [
+        ("order_is_unused", "rerank", ignoring("rerank"), {}),
+        ("rewrite_has_no_effect", "rewrite", ignoring("rewrite"), {}),
+        ("output_is_unused", "dense", ignoring("rewrite"), {}),
+        ("results_carried_over", "top", hybrid, {"top": carrying_over()}),
+        ("filter_is_bypassed", "keep", lambda op, q: op.top(op.fusion(op.bm25(q), op.keep(op.dense(q)))), {}),
+    ],
+)
+def test_a_fault_in_the_code_between_operators(check, operator, glue, changed):
+    assert (check, operator) in found(sample(glue, **changed))
+
+
+def test_a_reranker_that_only_scores_is_faulty_unless_its_caller_sorts():
+    def glue(sort):
+        def search(op, query):
+            hits = op.dense(query)
+            pairs = list(zip(op.rerank(query, hits), hits, strict=True))
+            return op.top([hit for _, hit in (sorted(pairs, reverse=True) if sort else pairs)])
+
+        return search
+
+    bare = {"rerank": lambda query, hits: [score for _, score in scored(query, hits)]}
+    assert found(sample(glue(True), **bare)) == []
+    assert {operator for _, operator in found(sample(glue(False), **bare))} == {"rerank"}
+
+
+@pytest.mark.parametrize(
+    ("glue", "changed"),
+    [
+        (hybrid, {}),
+        (hybrid, {"dense": distances}),
+        (filtered, {"dense": distances, "keep": lambda hits: [hit for hit in hits if hit[1] < 0.6]}),
+        (hybrid, {"rerank": lambda query, hits: best(scored(query, hits[:12])) + hits[12:]}),
+        (hybrid, {"top": lambda hits: hits[:8][::-1]}),
+        (fused, {"fusion": lambda a, b: list(dict(hit for pair in zip(a, b, strict=True) for hit in pair).items())}),
+        (rewritten, {}),
+    ],
+)
+def test_a_healthy_pipeline_has_no_fault(glue, changed):
+    assert found(sample(glue, **changed)) == []
+
+
+@pytest.mark.parametrize(
+    ("check", "glue", "changed"),
+    [
+        ("lanes_share_no_ids", fused, {"dense": lambda query: dense(f"tickets {query}")}),
+        ("reranker_has_no_choice", lambda op, query: op.rerank(query, op.dense(query, 8)), {}),
+        ("filter_drops_nothing", filtered, {"keep": list}),
+        ("starves_the_results", filtered, {"keep": lambda hits: [hit for hit in hits if hit[1] > 0.65]}),
+    ],
+)
+def test_what_may_be_a_design_is_only_a_notice(check, glue, changed):
+    searches = sample(glue, **changed)
+    assert found(searches) == []
+    assert check in dict(found(searches, "notice"))
+
+
+def test_what_an_argument_asked_for_is_only_a_notice():
+    def glue(op, query):
+        return op.top(op.rerank(query, op.dense(query), enabled=int(query[1:]) % 4 > 0))
+
+    searches = sample(glue, rerank=lambda query, hits, enabled: best(scored(query, hits)) if enabled else hits)
+    [finding] = faults(searches)
+    assert (finding.check, finding.severity, finding.searches) == ("reranker_keeps_order", "notice", 15)
+    assert "enabled=False" in finding.summary
+
+
+def test_a_fault_says_when_it_began_and_with_which_revision():
+    def labels(at):
+        return {"version": "1" if at < 20 else "2", "index": "old" if at < 45 else "new"}
+
+    [always] = faults(sample(labels=labels, rerank=scored))
+    assert (always.since, always.version) == (None, None)
+    [late] = faults(sample(when=lambda at: at >= 45, labels=labels, rerank=scored))
+    assert (late.since, late.revision, late.version) == (iso_time(START_MS + 45_000), "index", "new")
+    assert (late.searches, late.share) == (15, 0.25)
+    [midway] = faults(sample(when=lambda at: at >= 30, labels=lambda at: {"version": "1"}, rerank=scored))
+    assert (midway.since, midway.version) == (iso_time(START_MS + 30_000), None)
+
+
+def test_a_fault_of_one_rare_version_is_found():
+    searches = sample(n=300, when=lambda at: at % 30 == 7, labels=lambda at: {"version": at % 30 == 7}, rerank=scored)
+    assert [(each.severity, each.version) for each in faults(searches)] == [("fault", "True")]
+
+
+def test_one_timeout_is_a_notice_even_where_the_sample_missed_it():
+    assert found(sample(guarded, when=lambda at: at == 7, rerank=times_out), "notice") == [
+        ("fails_behind_a_fallback", "rerank")
+    ]
+    searches = [SampledSearch(each.trace, 1000) for each in sample(guarded).searches]
+    counts = {"rerank": CallCounts(60_000, 2, 2, START_MS, ("a" * 32,))}
+    [finding] = faults(PipelineSample("shop", "search", 60_000, searches, counts))
+    assert (finding.severity, finding.searches, finding.traces) == ("notice", 2, ("a" * 32,))
+
+
+def test_a_share_from_a_sample_follows_the_weights_and_has_an_interval():
+    searches = sample(n=100, when=lambda at: at >= 50, rerank=lambda query, hits: hits).searches
+    weighted = [SampledSearch(each.trace, 9 if at < 50 else 1) for at, each in enumerate(searches)]
+    [finding] = faults(PipelineSample("shop", "search", 500, weighted))
+    assert finding.share == pytest.approx(0.1)
+    assert finding.interval[0] < 0.1 < finding.interval[1] < 0.25
+
+
+def test_every_check_has_a_section_in_the_manual():
+    headings = re.findall(r"^### `(\w+)`", (ROOT / "docs/diagnose.md").read_text(), re.M)
+    assert sorted(headings) == sorted(check.name for check in CHECKS)
