@@ -188,7 +188,7 @@ def test_a_fault_is_put_on_its_operator_and_no_other(check, operator, glue, chan
         ("rewrite_has_no_effect", "rewrite", ignoring("rewrite"), {}),
         ("output_is_unused", "dense", ignoring("rewrite"), {}),
         ("results_carried_over", "top", hybrid, {"top": carrying_over()}),
-        ("filter_is_bypassed", "keep", lambda op, q: op.top(op.fusion(op.bm25(q), op.keep(op.dense(q)))), {}),
+        ("filter_is_bypassed", "keep", lambda op, q: op.fusion(op.bm25(q), op.keep(op.dense(q))), {}),
     ],
 )
 def test_a_fault_in_the_code_between_operators(check, operator, glue, changed):
@@ -230,7 +230,7 @@ def test_a_healthy_pipeline_has_no_fault(glue, changed):
     [
         ("lanes_share_no_ids", fused, {"dense": lambda query: dense(f"tickets {query}")}),
         ("reranker_has_no_choice", lambda op, query: op.rerank(query, op.dense(query, 8)), {}),
-        ("filter_drops_nothing", filtered, {"keep": list}),
+        ("filter_drops_nothing", filtered, {"keep": lambda hits: hits}),
         ("starves_the_results", filtered, {"keep": lambda hits: [hit for hit in hits if hit[1] > 0.65]}),
     ],
 )

@@ -176,7 +176,8 @@ def _never_meet(operator: Operator, pairs: Sequence[tuple[_Lane, _Lane]]) -> Evi
         if operator.often([each.call for each in strange], among, 0.04):
             did = f"returned ids of another kind than usual, none of which {apart[0][1 - side].name} had,"
             return Evidence("fault", [each.call for each in strange], did, advice, example, _namer(strange[0]).name)
-    if not operator.always(calls, among, 10) or a.name == b.name:
+    # Row numbers meet numeric ids now and then by chance.
+    if distinct(calls) < max(10, 0.85 * distinct(among)) or a.name == b.name:
         return None
     did = f"got no id from both {a.name} and {b.name}"
     return Evidence("notice", calls, did, f"if they search the same documents, {advice}", example)
@@ -231,7 +232,9 @@ def lanes_are_identical(operator: Operator) -> Evidence | None:
 
 def _bimodal(operator: Operator, pairs: Sequence[tuple[_Lane, _Lane]], same: Sequence[SampledNode]) -> bool:
     near = sum(len(set(a.ranking.ids) & set(b.ranking.ids)) > 0.8 * len(a.ranking.ids) for a, b in pairs)
-    return operator.often(same, [a.call for a, _ in pairs], 0.07, 5) and near < 1.3 * len(same)
+    return operator.often(same, [a.call for a, _ in pairs], 0.07, 5) and (
+        bool(pairs[0][0].ranking.scores) or near < 1.3 * len(same)
+    )
 
 
 def _by_lane(operator: Operator) -> Iterator[list[tuple[_Lane, list[str], set[str]]]]:
@@ -352,5 +355,5 @@ def _as_if_absent(lane: _Lane) -> bool:
 def _mixes(calls: Sequence[SampledNode], without: Sequence[SampledNode]) -> bool:
     """Whether in its other calls the lanes are well mixed, so that those are no chance."""
     others = set(calls).difference(without)
-    led = sum(any(each.ids[:5] == lane.ids[:5] for _, lane in each.lanes) for each in others)
+    led = sum(any(each.ids[:8] == lane.ids[: min(8, len(each.ids))] for _, lane in each.lanes) for each in others)
     return bool(others) and led <= len(without) / 2

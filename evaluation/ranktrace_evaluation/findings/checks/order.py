@@ -229,7 +229,7 @@ def order_is_lost(operator: Operator) -> Evidence | None:
     if not operator.often(seen, among, 0.08, 6):
         return None
     # Among unrelated orders, the first of the input seldom stays first. Diversity and grouping keep it there.
-    moved = [each for each in among if not each.keeps_order]
+    moved = [each for each in among if not is_subsequence(each.ids, each.given)]
     if sum(each.ids[0] in {lane.ids[0] for _, lane in each.lanes if lane.ids} for each in moved) > 0.6 * len(moved):
         return None
     by_id = [each for each in seen if _sorted_by_id(each.ids)]
