@@ -17,7 +17,7 @@ from tests.support import ROOT
 START_MS = 1_760_000_000_000
 KINDS = {
     **dict.fromkeys(("bm25", "dense"), "retrieve"),
-    **{"fusion": "fuse", "keep": "filter", "rerank": "rerank", "top": "select", "rewrite": "rewrite"},
+    "fusion": "fuse", "keep": "filter", "rerank": "rerank", "top": "select", "rewrite": "rewrite",
     "parents": "expand",
 }
 
@@ -160,7 +160,7 @@ FAULTS = [
     ("worst_first", "rerank", hybrid, {"rerank": lambda query, hits: best(scored(query, hits))[::-1]}),
     ("worst_first", "dense", hybrid, {"dense": lambda query: dense(query)[::-1]}),
     ("reranker_keeps_order", "rerank", hybrid, {"rerank": lambda query, hits: hits}),
-    ("order_is_lost", "keep", filtered, {"keep": sorted}),
+    ("order_is_lost", "keep", filtered, {"keep": lambda hits: sorted(hits)}),
     ("scores_on_different_scales", "fusion", fused, {"fusion": added}),
     ("fusion_ignores_a_lane", "fusion", fused, {"fusion": lambda first, second: fusion(second)}),
     ("threshold_keeps_the_worst", "keep", filtered, {"keep": lambda hits: [hit for hit in hits if hit[1] < 0.42]}),

@@ -246,7 +246,8 @@ def test_ctrl_c_leaves_nothing_of_a_local_cluster_and_the_run_resumes(cluster, p
     (project.folder / "q31").mkdir()  # Removing a file would be a change to the project.
     # A shell starts a background job with Ctrl-C ignored, and its children inherit that.
     heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen([*command, "local"], env=env, stdout=PIPE, stderr=PIPE, text=True, preexec_fn=heed) as process:
+    local = [*command, "local"]
+    with subprocess.Popen(local, env=env, stdout=PIPE, stderr=PIPE, text=True, preexec_fn=heed) as process:
         try:
             worker = until(lambda: process.poll() or project("paused"))[0]["pid"]
             checkpoints = Path(os.environ["XDG_STATE_HOME"])

@@ -176,7 +176,8 @@ def _remedy(operator: Operator, starved: Sequence[SampledNode], threshold: bool)
     field = f"check the name and type of the field that it reads; or else {deeper}, or filter inside the search"
     if not threshold or not (best := [scores[0] for each in starved if (scores := _input_scores(each))]):
         return field
-    return f"if it is a threshold, compare that with the scores that it gets, of about {score(median(best))} at best; if not, {field}"
+    scale = f"compare it with the best scores that it gets, which are about {score(median(best))}"
+    return f"if it is a threshold, {scale}; if not, {field}"
 
 
 def lookup_loses_hits(operator: Operator) -> Evidence | None:

@@ -117,7 +117,7 @@ def _pairs(operator: Operator) -> Iterator[list[tuple[_Lane, _Lane]]]:
 @lru_cache(maxsize=1 << 14)
 def _spellings(id: str) -> tuple[str, frozenset[str]]:
     """An id without its case, punctuation and leading zeros; and the same of each run of its parts."""
-    parts = []
+    parts: list[str] = []
     for part in re.findall(r"[^\W_]+", _UUID.sub(lambda found: found[0].replace("-", ""), id.casefold()))[-8:]:
         numbered = re.fullmatch(r"([^\W\d]*)0*(\d+)", part)
         parts += filter(None, numbered.groups()) if numbered else [part]
@@ -170,11 +170,11 @@ def _never_meet(operator: Operator, pairs: Sequence[tuple[_Lane, _Lane]]) -> Evi
     a, b = apart[0]
     example = f"{a.name} has {a.ranking.ids[0]!r}, and {b.name} {b.ranking.ids[0]!r}"
     met = [pair for pair, is_apart in zip(pairs, disjoint, strict=True) if not is_apart]
-    for side in (0, 1) if len(met) >= 5 else ():
-        usual = {_form(pair[side].ranking.ids) for pair in met}
-        strange = [pair[side] for pair in apart if _form(pair[side].ranking.ids) not in usual]
+    for at in (0, 1) if len(met) >= 5 else ():
+        usual = {_form(pair[at].ranking.ids) for pair in met}
+        strange = [pair[at] for pair in apart if _form(pair[at].ranking.ids) not in usual]
         if operator.often([each.call for each in strange], among, 0.04):
-            did = f"returned ids of another kind than usual, none of which {apart[0][1 - side].name} had,"
+            did = f"returned ids of another kind than usual, none of which {apart[0][1 - at].name} had,"
             return Evidence("fault", [each.call for each in strange], did, advice, example, _namer(strange[0]).name)
     # Row numbers meet numeric ids now and then by chance.
     if distinct(calls) < max(10, 0.85 * distinct(among)) or a.name == b.name:
@@ -286,7 +286,7 @@ def scores_on_different_scales(operator: Operator) -> Evidence | None:
         factor, _ = commonest(factor for factor, _, _ in raw.values())
         seen = [call for call, (its, small, large) in raw.items() if its == factor and abs(large) > 3 * abs(small)]
         if operator.often(seen, among, 0.07, 5):
-            small, large = (score(median(raw[call][side] for call in seen)) for side in (1, 2))
+            small, large = (score(median(tops)) for tops in zip(*(raw[call][1:] for call in seen), strict=True))
             did = (
                 f"put all that only {searches[0][0].name} found below all of another lane, whose scores are far larger,"
             )
