@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -10,7 +11,7 @@ from ranktrace.rules import Weighted, lanes_of, parameters
 from ranktrace_replay.inference.candidates import Candidates, may_cut
 from ranktrace_replay.inference.explanation import Example, Explanation
 from ranktrace_replay.inferred_rules import Blend, altered
-from ranktrace_replay.partial_ranking import Value, longest, shortest
+from ranktrace_replay.partial_ranking import ANY_SCORE, Value, as_partial, filtered, longest, shortest
 
 SAMPLE = 60
 _MOST_COUNTEREXAMPLES = 8
@@ -29,6 +30,8 @@ class Fit:
     longest: int = 0
     shortest: dict[int, int] = field(default_factory=dict)
     """Of each input by its place, and at -1 of its output."""
+    scores: tuple[float, float] = (math.inf, -math.inf)
+    """The least and the greatest that it returned, if its code may hold a threshold that was not read."""
     always_drops: bool = True
     met_flat: bool = False
     """Some lane's scores were all equal."""
@@ -45,6 +48,8 @@ class Fit:
             for at, each in enumerate((example.output, *lanes), -1):
                 self.shortest[at] = min(self.shortest.get(at, len(each.ids)), len(each.ids))
             self.always_drops &= length < sum([len(lane.ids) for lane in lanes])
+        if self._may_filter and (scores := [each for each in example.output.scores or () if each is not None]):
+            self.scores = (min(self.scores[0], *scores), max(self.scores[1], *scores))
         self.met_flat = self.met_flat or (self.kind == "fuse" and any(map(_is_flat, lanes)))
         if self._counterexamples is None:
             self.sample.append(example)
@@ -87,6 +92,25 @@ class Fit:
             shortest(each) >= self.shortest.get(at, 0) for at, each in enumerate((output, *inputs), -1)
         )
 
+    def within_record(self, explanation: Explanation, output: Value) -> Value:
+        """Code that was not read may drop scores that are worse than any which it was seen to return."""
+        least, greatest = self.scores
+        if least > greatest or not all(stage.keeps_scores and stage.computable for stage in explanation.stages):
+            return output
+        ranking = as_partial(output)
+        ranges = [entry.score for entry in ranking.entries]
+        ascending = bool(ranges) and ranges[0] < ranges[-1]
+        worse = [each != ANY_SCORE and (each[1] > greatest if ascending else each[0] < least) for each in ranges]
+        if not any(worse):
+            return output
+        kept = filtered(ranking, [None if each else True for each in worse])
+        kept.tight = False
+        return kept
+
+    @property
+    def _may_filter(self) -> bool:
+        return self.traits is None or "opaque" in self.traits.marks
+
     @property
     def _branches(self) -> bool:
         return self.traits is not None and "branches" in self.traits.marks
@@ -94,7 +118,11 @@ class Fit:
     def subset(self, changed: Collection[str], *, ordered: bool = True) -> list[Explanation]:
         """The one that claims most, if any fits. An argument that it does not explain may be a limit, or a filter."""
         scaled = bool(self.traits and {*changed} & {*self.traits.numbers})
+        # A test of its candidates that has dropped none so far may drop any of another list.
+        filters = bool(self.traits and (self.traits.thresholds or "filters" in self.traits.marks))
         for each in self.subsets:
+            if filters:
+                each = replace(each, stages=(*each.stages[:-1], altered(each.main, full=False)))
             if each.arguments.issuperset(changed) and not scaled:
                 return [each]
             if each.arguments or each.main.max_length is None:

@@ -657,7 +657,7 @@ class _OfflineReplay:
             )
             raise _RefusedError(f"{how}; {_LIVE}")
         if fit.may_cut and not is_subset and fit.kind != "retrieve":
-            pairs = zip(values, found, strict=True)
+            pairs = ((fit.within_record(each, v), each) for v, each in zip(values, found, strict=True))
             values = [
                 v if each.stages[-1].max_length is not None else unsure_beyond(v, fit.longest) for v, each in pairs
             ]
