@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from ranktrace import rules
 from ranktrace.internal import PIPELINE, TEXT_KINDS, TEXTS, Call, Input, Ranking, Trace
 from ranktrace_replay.known_scores import ContradictionError, KnownScores, close, observed
@@ -53,6 +55,8 @@ def drift(recorded: Trace, live: Trace) -> str | None:
     reordered: set[int] = set()
     for name in {**old, **new}:
         a, b = old.get(name), new.get(name)
+        if a is None and b is not None and _is_newly_seen(b, old, live):
+            continue
         if a is None or b is None:
             return name
         # A text that may quote a document is not recorded.
@@ -68,6 +72,12 @@ def drift(recorded: Trace, live: Trace) -> str | None:
     return None if by_ties else recorded.pipeline
 
 
+def _is_newly_seen(call: Call, recorded: Mapping[str, Call], live: Trace) -> bool:
+    """Whether it is a step within an engine's request whose lanes the record does not have."""
+    request = recorded.get(live.calls[call.wiring.parent].name) if call.wiring.parent != PIPELINE else None
+    return request is not None and request.hides_lanes
+
+
 def _comes_from(edge: Input, calls: set[int]) -> bool:
     """A list that untraced code made may come from any call."""
     return bool(calls.intersection(edge.sources) if edge.sources else calls)
@@ -80,10 +90,25 @@ def _rule(call: Call) -> rules.Rule | None:
         return None
 
 
+def _ties_at_random(request: Call, trace: Trace) -> bool:
+    steps = (_rule(call) for call in trace.calls if call.wiring.parent == request.position)
+    return any(isinstance(rule, rules.FusionRule) and rule.ties == "any" for rule in steps)
+
+
+def _same_scores(a: Ranking | None, b: Ranking | None) -> bool:
+    """At each rank, and for each candidate that is in both."""
+    if not (a and b and a.scores and b.scores) or len(a.ids) != len(b.ids):
+        return False
+    old, new = (dict(zip(each.ids, each.scores or (), strict=True)) for each in (a, b))
+    return all(map(close, a.scores, b.scores)) and all(close(old[id], new[id]) for id in old.keys() & new.keys())
+
+
 def _differs_by_ties(old: Call, new: Call, reordered: set[int], recorded: Trace, live: Trace) -> bool:
     """Whether an order of ties explains why the calls' results differ. `reordered` are the earlier ones that do."""
     if (old.output is None) != (new.output is None) or len(old.received) != len(new.received):
         return False
+    if old.hides_lanes and _ties_at_random(new, live) and _same_scores(old.output, new.output):
+        return True
     moved = [edge for edge, a, b in zip(old.wiring.inputs, old.received, new.received, strict=False) if not alike(a, b)]
     if not all(_comes_from(edge, reordered) for edge in moved):
         return False
