@@ -31,7 +31,7 @@ from ranktrace.internal import (
     traced_operator,
     warn_once,
 )
-from ranktrace.rules import Pointwise, Prefix, Threshold, TopK
+from ranktrace.rules import Page, Pointwise, Prefix, Threshold, TopK
 from ranktrace_integrations._patching import Hooks, finish, set_within
 from ranktrace_integrations._plan import CUT, FUSION, RESCORE, THRESHOLD, EngineStep, Hit, Lane, Plan, steps_of
 from ranktrace_integrations._plan import Rescoring as Rescoring
@@ -184,10 +184,10 @@ class _Recording:
         rescore, threshold = revised(RESCORE, Pointwise()), revised(THRESHOLD, Threshold(plan.min_score))
         if rescore not in (None, Pointwise()) or (threshold and threshold != Threshold(threshold.minimum)):
             raise interceptor.refuse(f"a request to {engine} has no such setting; replay offline")
-        cut = revised(CUT, TopK(plan.limit))
+        cut = revised(CUT, Page(plan.limit, plan.offset) if plan.offset else TopK(plan.limit))
         limit = sum(lane.limit for lane in lanes) if cut is None or cut.limit is None else cut.limit
         min_score = threshold and threshold.minimum
-        return Plan(tuple(lanes), fusion, limit, plan.offset if cut else 0, min_score, rescore and plan.rescoring)
+        return Plan(tuple(lanes), fusion, limit, getattr(cut, "offset", 0), min_score, rescore and plan.rescoring)
 
     async def _look(self, changed: Plan | None, answer: Sequence[Hit]) -> _Seen | None:
         """None if the lanes do not give the answer."""

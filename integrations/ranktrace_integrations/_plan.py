@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ranktrace import arg
 from ranktrace.internal import Kind, Ranking
-from ranktrace.rules import Pointwise, Prefix, Rule, Threshold, TopK
+from ranktrace.rules import Page, Pointwise, Prefix, Rule, Threshold, TopK
 from ranktrace_integrations._framework import valid_name
 
 FUSION, RESCORE, THRESHOLD, CUT = "fusion", "rescore", "threshold", "cut"
@@ -113,8 +113,7 @@ def steps_of(
         steps.append(EngineStep(THRESHOLD, "filter", Threshold(arg("minimum")), {"minimum": plan.min_score}, ranked))
     if [hit.id for hit in ranked[plan.offset :][: plan.limit]] != [hit.id for hit in answer]:
         raise ValueError("the engine's answer has another length")
-    # No rule skips candidates, so a later page is replayed only live.
-    cut = None if plan.offset else TopK(arg("limit"))
+    cut = Page(arg("limit"), plan.offset) if plan.offset else TopK(arg("limit"))
     return [*steps, EngineStep(CUT, "select", cut, {"limit": plan.limit}, answer)]
 
 

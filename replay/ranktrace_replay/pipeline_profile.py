@@ -167,7 +167,7 @@ class PipelineProfile:
             wanted = (
                 (call.wiring.rule is None or record.distrust) and call.kind not in TEXT_KINDS and not record.encloses
             )
-            if wanted and (call.received or call.kind == "retrieve") and call.complete and not _is_page(call, trace):
+            if wanted and (call.received or call.kind == "retrieve") and call.complete:
                 name, lists = call.operator, lists or Lists(trace)
                 (self.fits.get(name) or self._new_fit(name, name, call.kind, record.traits)).add(lists.example(call))
         # A search that raised stopped early, so what it did is no other way of making a list.
@@ -317,11 +317,6 @@ class PipelineProfile:
         except ContradictionError:
             record.distrust = f"live replays of {_search_name(trace)} treated one candidate in two ways"
         self._stale |= record.distrust is not None  # The right rule is still to be found.
-
-
-def _is_page(call: Call, trace: Trace) -> bool:
-    """An engine's cut has no rule if it skips candidates. That would pass for a filter of those candidates."""
-    return call.kind == "select" and call.wiring.parent != PIPELINE and trace.calls[call.wiring.parent].is_hybrid
 
 
 def _search_name(trace: Trace) -> str:

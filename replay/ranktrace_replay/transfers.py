@@ -17,6 +17,7 @@ from ranktrace.rules import (
     Budget,
     Dedupe,
     FusionRule,
+    Page,
     PerParent,
     Pointwise,
     Predicate,
@@ -54,6 +55,7 @@ from ranktrace_replay.partial_ranking import (
     distinct,
     filtered,
     longest,
+    places,
     rescored,
     simplified,
 )
@@ -129,6 +131,15 @@ def _joined(call: ReplayedCall) -> PartialRanking:
 
 def top_k(rule: TopK, call: ReplayedCall) -> Value:
     return simplified(_joined(call).then(partial(cut, limit=rule.limit)))
+
+
+def page(rule: Page, call: ReplayedCall) -> Value:
+    whole = _joined(call)
+    ranks = {id(place.entry): (place.first, place.last) for place in places(whole)}
+    spans = (ranks.get(id(entry), (-1, -1)) for entry in whole.entries)
+    rest = filtered(whole, [first >= rule.offset or (None if last >= rule.offset else False) for first, last in spans])
+    rest.longest, rest.tight = min(rest.longest, max(whole.longest - rule.offset, 0)), False
+    return simplified(cut(rest, rule.limit))
 
 
 def dedupe(rule: Dedupe, call: ReplayedCall) -> Value:

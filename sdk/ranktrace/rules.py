@@ -28,6 +28,7 @@ __all__ = [
     "Boost",
     "Budget",
     "Dedupe",
+    "Page",
     "PerParent",
     "Pointwise",
     "Predicate",
@@ -94,6 +95,7 @@ _LIMIT = Domain(
     lambda value: value is None or (hasattr(value, "__index__") and value.__index__() >= 0),
     "depth",
 )
+_OFFSET = Domain("a whole number from 0", lambda value: value is not None and _LIMIT.holds(value))
 _WEIGHTS = Domain(
     "a list of numbers, one for each lane",
     lambda value: (
@@ -558,6 +560,20 @@ class TopK(Rule):
 
     def select(self, ranking: Ranking) -> Sequence[int]:
         return range(len(ranking.ids))
+
+
+@dataclass(frozen=True)
+class Page(Rule):
+    """Skips the first `offset` candidates, and keeps the next `limit`."""
+
+    limit: int | None
+    offset: int
+
+    domains: ClassVar[Mapping[str, Domain]] = {"limit": _LIMIT, "offset": _OFFSET}
+    computable = opaque_ids = keeps_scores = True
+
+    def select(self, ranking: Ranking) -> Sequence[int]:
+        return range(self.offset, len(ranking.ids))
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,7 @@ def test_a_row_with_no_transfer_answers_only_for_known_lists(monkeypatch):
 
 PARENTS = dict(zip("abcde", "xxxyy", strict=True))
 EXAMPLES = [
+    *(rules.Page(2, 1), rules.Page(None, 2)),
     *(rules.TopK(2), rules.Dedupe(3), rules.Threshold(0.3), rules.Threshold(maximum=0.6)),
     *(rules.RRF(limit=3), rules.RRF(constant=1, weights=[2, 1]), rules.Weighted(limit=3, normalize="minmax")),
     rules.RRF(constant=2, first_rank=0, weights=[3, 0.5], weighting="rank", ties="any", float32=True, limit=3),

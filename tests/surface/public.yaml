@@ -296,6 +296,7 @@ python:
   ranktrace.rules.Budget(): [1.overflow='stop', 2.limit=None]
   ranktrace.rules.Budget(overflow) is one of: [stop, skip]
   ranktrace.rules.Dedupe(): [1.limit=None]
+  ranktrace.rules.Page(): [1.limit!, 2.offset!]
   ranktrace.rules.PerParent(): [1.cap=1, 2.limit=None, separator=None]
   ranktrace.rules.Pointwise(): [1.limit=None, ascending=False]
   ranktrace.rules.Predicate(): [1.limit=None]

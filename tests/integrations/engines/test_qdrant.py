@@ -1,6 +1,9 @@
 """Qdrant's hybrid queries, held against the lanes searched alone and against requests that were really changed."""
 
 import asyncio
+import sys
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 from qdrant_client import AsyncQdrantClient, models
@@ -9,7 +12,7 @@ import ranktrace as rt
 from ranktrace import _health
 from ranktrace._session import Session
 from ranktrace_evaluation import evaluate
-from ranktrace_integrations import qdrant
+from ranktrace_integrations import _hybrid, qdrant
 from ranktrace_replay import replay
 from tests.integrations.engines import qdrant_app as app
 from tests.integrations.engines.qdrant_app import HALF, prefetches, scifact, vectors
@@ -159,13 +162,60 @@ def test_pages_and_thresholds(request, engine, arguments):
         assert ("qdrant_threshold" in calls(trace)) == ("score_threshold" in arguments)
 
 
-def test_a_later_page_is_not_taken_for_the_first(real):
-    run(plain(real, offset=2), 3)
-    for change in ({"without": "qdrant_dense"}, {"set": {"qdrant_cut.limit": 5}}):
-        assert {each.label for each in replay("run", **change).queries} == {"not_replayable"}
-    for each in replay("run", without="qdrant_dense", live=True).queries:
-        lanes = prefetches(scifact()[0][each.query_id], dense=0)
-        assert each.ranking == [id for id, _ in pairs(real.query_points("docs", DBSF, prefetch=lanes, offset=2))]
+@pytest.mark.parametrize("query", [DBSF, RRF], ids=["dbsf", "rrf"])
+def test_a_later_page_is_not_taken_for_the_first(real, query):
+    run(plain(real, query=query, offset=2), 5)
+
+    def really(skipped=2, **depths):
+        return lambda text: real.query_points(
+            "docs", query, prefetch=prefetches(text, **depths), offset=skipped, limit=40
+        )
+
+    for live in (False, True):
+        assert_replayed(really(dense=0), without="qdrant_dense", live=live)
+    if query is DBSF:
+        assert assert_replayed(really(), 5, set={"qdrant_cut.limit": 5}) == 5
+        assert assert_replayed(really(7), set={"qdrant_cut.offset": 7}) == 5
+        assert_replayed(really(7), set={"qdrant_cut.offset": 7}, live=True)
+
+
+@pytest.mark.parametrize("code", ["read", "one of several paths", "unread"])
+def test_a_score_filter_that_never_bit_may_bite_under_another_constant(real, code):
+    constant = [2]
+
+    def ask(text):
+        fusion = models.RrfQuery(rrf=models.Rrf(k=constant[0]))
+        return real.query_points("docs", fusion, prefetch=prefetches(text), limit=5).points
+
+    def good(text):
+        return [point for point in ask(text) if point.score > 0.05]
+
+    def paths(text):
+        if text.startswith("site:"):
+            return [point for point in ask(text) if point.payload["site"]]
+        if not text:
+            return ask(text)[:5]
+        return [point for point in ask(text) if point.score > 0.05]
+
+    unread = eval("lambda text: [point for point in ask(text) if point.score > 0.05]", {"ask": ask})
+    run(rt.pipeline({"read": good, "unread": unread}.get(code, paths), name="search"), 10)
+    constant[0] = 60
+    assert [good(text) for text in texts(10)] == [[]] * 10
+    for each in replay("run", set={"qdrant_fusion.constant": 60}).queries:
+        assert (each.label, each.low) == ("inferred", 0) and each.ranking in (None, [])
+
+
+def test_seeing_lanes_that_the_record_lacks_is_no_drift(real, monkeypatch):
+    search = plain(real, query=RRF)
+    with monkeypatch.context() as patch:
+        seen = iter([_hybrid.steps_of])
+        patch.setattr(_hybrid, "steps_of", lambda *args: next(seen, Mock(side_effect=ValueError))(*args))
+        run(search, 10)
+    result = replay("run", without="qdrant_dense", live=True)
+    assert {(each.label, each.drift) for each in result.queries} == {("observed", None)}
+    with monkeypatch.context() as patch:
+        patch.setattr(sys.modules[__name__], "prefetches", partial(prefetches, words=1))
+        assert any(each.drift for each in replay("run", without="qdrant_dense", live=True).queries)
 
 
 @pytest.mark.parametrize(("engine", "fused"), [("real", True), ("local", False)])
