@@ -347,10 +347,7 @@ class _FileRecorder:
     def sync(self) -> None:
         if len(self._modules) != len(sys.modules):
             modules = sys.modules.copy()
-            for name in modules.keys() - self._modules:
-                # Asking a lazy module for an attribute would load it.
-                with contextlib.suppress(AttributeError, KeyError, TypeError):
-                    self.reads(os.path.abspath(object.__getattribute__(modules[name], "__dict__")["__file__"]))
+            self._imported(module for name, module in modules.items() if name not in self._modules)
             self._modules = set(modules)
         held = _held_for_writing() if self._writing else {}
         for path, appends in self._writing.copy().items():
@@ -363,18 +360,55 @@ class _FileRecorder:
             else:
                 self._add("wrote", path)
 
+    def _imported(self, modules: Iterable[object]) -> None:
+        known = _installed_lines(tuple(_touched(each) for each in sys.path if _INSTALLED.search(f"{each}{os.sep}")))
+        lines = {}
+        for module in modules:
+            try:
+                # Asking a lazy module for an attribute would load it.
+                path = object.__getattribute__(module, "__dict__")["__file__"]
+                if path not in known and self.watch.skips(path := os.path.abspath(path)):
+                    continue
+            except (AttributeError, KeyError, TypeError):
+                continue
+            if path in known:
+                lines[path] = known[path]
+            elif _INSTALLED.search(path):
+                lines[path] = known[path] = self._line("read", path)
+            elif path not in self._read:
+                lines[path] = self._line("read", path)
+        if new := lines.keys() - self._read:
+            self._read |= new
+            self._writing |= dict.fromkeys(self._logs & new, True)
+            self._append(b"".join(map(lines.__getitem__, new)))
+
     def _add(self, event: str, path: str) -> None:
+        self._append(self._line(event, path))
+
+    def _line(self, event: str, path: str) -> bytes:
         token = self._hashing.set(True)
         try:
-            line = json.dumps([event, path, None if event == "writing" else self._states.of(path)])
-            with open(os.open(self.watch.file, os.O_WRONLY | os.O_APPEND), "wb", buffering=0) as file:
-                file.write(f"{line}\n".encode())
+            return f"{json.dumps([event, path, None if event == 'writing' else self._states.of(path)])}\n".encode()
+        finally:
+            self._hashing.reset(token)
+
+    def _append(self, lines: bytes) -> None:
+        token = self._hashing.set(True)
+        try:
+            with open(os.open(self.watch.file, os.O_WRONLY | os.O_APPEND), "wb") as file:
+                file.write(lines)
         except OSError:
             # A record with a gap must not vouch for a resume.
             with contextlib.suppress(OSError):
                 os.unlink(self.watch.file)
         finally:
             self._hashing.reset(token)
+
+
+@functools.lru_cache(1)
+def _installed_lines(folder_times: tuple[int, ...]) -> dict[str, bytes]:
+    """By module file. A framework has thousands, so they are looked at again only once something has been installed."""
+    return {}
 
 
 @functools.cache

@@ -147,6 +147,24 @@ def test_files_past_the_limits_go_by_their_times(monkeypatch):
         run(resume=True)
 
 
+def test_an_installed_module_counts_in_each_run_of_a_process(tmp_path):
+    def install(text):
+        write(folder / "new", text)
+        (folder / "new").replace(folder / "resumed_library.py")
+
+    sys.path[0] = str(folder := tmp_path / "site-packages")
+    install("K = 1")
+    for text in ("K = 22", "K = 333"):
+        run()
+        run()
+        interrupt()
+        assert resumed() == 2
+        interrupt()
+        install(text)
+        with pytest.raises(InputError, match=r"resumed_library\.py"):
+            run(resume=True)
+
+
 def test_what_a_worker_process_read_counts():
     def stop(done, total):
         if done == 2:
