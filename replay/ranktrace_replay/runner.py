@@ -60,8 +60,13 @@ class ReplayOptions:
     @contextlib.contextmanager
     def reading(self, source: str | Traffic, db: Db, *, listed: bool = False) -> Iterator[TraceSource]:
         """Opening a store is slow, so work that waits for nothing opens it once."""
-        with contextlib.nullcontext(db) if self.waits else opened(db) as store:
-            yield TraceSource(source, store, listed=listed)
+        with opened(db) as store:
+            traces = TraceSource(source, store, listed=listed)
+            if not self.waits:
+                yield traces
+                return
+        traces.db = db
+        yield traces
 
 
 class ReplayRunner:

@@ -234,7 +234,9 @@ class TraceSource:
             results = [Result(scope, "withdrawn", json.dumps(key), {"how": how}) for key, how in fresh.items()]
             self.keep(results + [Result(scope, "passed", json.dumps(t), {"traces": sorted(tested[t])}) for t in tested])
 
-    def keep(self, results: Iterable[Result], learned: Sequence[Learned] = ()) -> None:
+    def keep(self, results: Sequence[Result], learned: Sequence[Learned] = ()) -> None:
+        if not (results or learned):
+            return
         # An answer is still worth having from a store that is read-only.
         with contextlib.suppress(InputError), opened(self.db) as store:
             if learned:
