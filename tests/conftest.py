@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib
 import os
 
@@ -8,12 +9,25 @@ from tests.isolation import QUIET, only_loopback
 from tests.support import require
 
 os.environ.update(DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", **QUIET)
+# The workers have a core each. More threads for arithmetic would only spin, and in every process that a test starts.
+os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
 
 # It reads its address and cache folder once. Imported first by a test that mocks the hub, it would keep the mock's.
 with contextlib.suppress(ImportError):
     importlib.import_module("huggingface_hub.constants")
 
 LONGEST = {"tests/replay/test_properties.py", "tests/replay/test_coverage.py", "tests/test_docs.py"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test files import lives to the end, so the cycle collector need never go through it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)

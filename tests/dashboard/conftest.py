@@ -1,11 +1,13 @@
 import contextlib
 import json
+import os
 import shutil
 from functools import partial
 from urllib.parse import urlsplit
 
 import httpx
 import pytest
+from filelock import FileLock
 
 from ranktrace._export.wire import encode_request
 from ranktrace_collector import open_store
@@ -44,8 +46,15 @@ def serve():
 
 @pytest.fixture(scope="session")
 def demo_store(tmp_path_factory):
-    db = tmp_path_factory.mktemp("demo") / "traces.duckdb"
-    return db, cli_json("demo", "--db", db, cwd=db.parent)
+    """A copy of the store that the first worker to need it has made, and what the command printed."""
+    own = tmp_path_factory.getbasetemp()
+    made = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "shared-demo"
+    db, tour = made / "traces.duckdb", made / "tour.json"
+    with FileLock(f"{made}.lock"):
+        if not tour.exists():
+            made.mkdir(exist_ok=True)
+            tour.write_text(json.dumps(cli_json("demo", "--db", db, cwd=made)))
+    return shutil.copytree(made, tmp_path_factory.mktemp("demo") / "store") / db.name, json.loads(tour.read_text())
 
 
 @pytest.fixture(scope="module")
