@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import ast
+import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+
+from benchmarks import summary
 
 
 def topics() -> list[str]:
@@ -23,11 +27,15 @@ def run(names: list[str]) -> int:
         print(f"No benchmark is named {unknown[0]!r}. Choose from: {', '.join(known)}.", file=sys.stderr)
         return 2
     failed = False
-    for name in names or known:
-        print(f"\n== {name} ==", flush=True)
-        # A process each, so that no topic inherits another's configuration, threads or peak memory.
-        command = [sys.executable, "-c", f"from benchmarks.{name} import main; main()"]
-        failed |= subprocess.run(command, cwd=Path(__file__).parent.parent).returncode != 0
+    with tempfile.TemporaryDirectory() as folder:
+        (rows := Path(folder, "summary.jsonl")).touch()
+        env = os.environ | {summary.FILE_VARIABLE: str(rows)}
+        for name in names or known:
+            print(f"\n== {name} ==", flush=True)
+            # A process each, so that no topic inherits another's configuration, threads or peak memory.
+            command = [sys.executable, "-c", f"from benchmarks.{name} import main; main()"]
+            failed |= subprocess.run(command, cwd=Path(__file__).parent.parent, env=env).returncode != 0
+        summary.print_table(rows)
     return int(failed)
 
 
