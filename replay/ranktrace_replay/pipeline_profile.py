@@ -167,6 +167,7 @@ class PipelineProfile:
             wanted = (
                 (call.wiring.rule is None or record.distrust) and call.kind not in TEXT_KINDS and not record.encloses
             )
+            wanted = wanted and not _is_formula(call, trace)
             if wanted and (call.received or call.kind == "retrieve") and call.complete:
                 name, lists = call.operator, lists or Lists(trace)
                 (self.fits.get(name) or self._new_fit(name, name, call.kind, record.traits)).add(lists.example(call))
@@ -317,6 +318,11 @@ class PipelineProfile:
         except ContradictionError:
             record.distrust = f"live replays of {_search_name(trace)} treated one candidate in two ways"
         self._stale |= record.distrust is not None  # The right rule is still to be found.
+
+
+def _is_formula(call: Call, trace: Trace) -> bool:
+    """An engine's rescoring has no rule if it may read the lanes' scores, which its own input does not show."""
+    return call.kind == "rerank" and call.wiring.parent != PIPELINE and trace.calls[call.wiring.parent].is_hybrid
 
 
 def _search_name(trace: Trace) -> str:

@@ -239,6 +239,14 @@ def test_a_rescoring(request, engine, fused):
         assert_replayed(fusion, without="qdrant_rescore", live=True)
 
 
+def test_a_formula_over_the_lanes_scores_is_not_taken_for_a_score_of_each_candidate(local):
+    terms = ["$score[0]", models.MultExpression(mult=[3, "$score[1]"])]
+    formula = models.FormulaQuery(formula=models.SumExpression(sum=terms), defaults={"$score[0]": 0, "$score[1]": 0})
+    run(plain(local, query=formula), 3)
+    assert {each.label for each in replay("run", without="qdrant_dense").queries} == {"not_replayable"}
+    assert {each.label for each in replay("run", set={"qdrant_cut.limit": 3}).queries} == {"exact"}
+
+
 def test_inside_an_operator_that_names_points_by_their_payload(local):
     qdrant.instrument(id_field="doc.id")
 
