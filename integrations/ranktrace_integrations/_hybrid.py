@@ -41,8 +41,8 @@ __all__ = ["EngineIntegration", "Hit", "HybridRequest", "Lane", "Plan", "Rescori
 _in_request: contextvars.ContextVar[bool] = contextvars.ContextVar("ranktrace_in_request", default=False)
 _previous: dict[tuple[str, str], Any] = {}
 """`Spec.previous` for all requests, whose specs last for one call."""
-_tasks: set[asyncio.Task[None]] = set()
-"""An event loop keeps no task alive."""
+_tasks: dict[asyncio.Task[None], Callable[[], None]] = {}
+"""An event loop keeps no task alive. Each has what must be done when it ends."""
 
 
 class UnsupportedError(ValueError):
@@ -243,6 +243,8 @@ class _Recording:
 
     def _look_later(self, answer: Sequence[Hit]) -> None:
         """The caller goes on at once. Its trace is held until the lanes are known."""
+        for stranded in [task for task in list(_tasks) if task.get_loop().is_closed()]:
+            _ended(stranded)
         if (inside := held.reserve()) is None:
             return
         settings, traces = self._search.settings, list[Any]()
@@ -259,7 +261,7 @@ class _Recording:
             except Exception as error:
                 capture_failed(error)
 
-        def settle(_: object = None) -> None:
+        def settle() -> None:
             inside.set_result(traces[0] if traces else None)
 
         def in_thread() -> None:
@@ -270,9 +272,8 @@ class _Recording:
 
         def start() -> None:
             if self._request.asynchronous:
-                _tasks.add(task := asyncio.get_running_loop().create_task(look()))
-                task.add_done_callback(_tasks.discard)
-                task.add_done_callback(settle)
+                _tasks[task := asyncio.get_running_loop().create_task(look())] = settle
+                task.add_done_callback(_ended)
             else:
                 threading.Thread(target=in_thread, name="ranktrace-lanes", daemon=True).start()
 
@@ -282,6 +283,11 @@ class _Recording:
             settle()
             raise
         self._search.insides += ((self._call, inside),)
+
+
+def _ended(task: asyncio.Task[None]) -> None:
+    if settle := _tasks.pop(task, None):
+        settle()
 
 
 def _returning(output: Any, nanoseconds: int) -> Callable[..., Any]:

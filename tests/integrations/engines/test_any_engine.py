@@ -151,6 +151,25 @@ def test_an_async_request_has_its_lanes_searched_on_the_caller_s_loop(db, postgr
     assert_seen(db, traces[0])
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+def test_lanes_left_on_closed_loops_do_not_stop_later_ones_from_being_seen(traces):  # noqa: F811
+    async def serve(seconds):
+        async def request(depths, fusion, limit):
+            return ["a"]
+
+        lanes = dict.fromkeys(["one", "two"], lambda depth: asyncio.sleep(seconds, ["a"]))
+        with rt.trace("search", query=QUERY) as search:
+            search.output(await hybrid_search("db", request, lanes=lanes, depth=5, fusion=FUSION, limit=5, share=1))
+        if not seconds:
+            await asyncio.to_thread(rt.flush, 60)
+
+    for seconds in [600] * 5 + [0]:
+        loop = asyncio.new_event_loop()
+        loop.run_until_complete(serve(seconds))
+        loop.close()
+    assert [calls(trace)["db_hybrid"].hides_lanes for trace in traces] == [True] * 5 + [False]
+
+
 @pytest.mark.parametrize(
     "bad",
     [{"share": 2}, {"depth": {"other": 5}}, {"fusion": rt.rules.TopK(5)}, {"fusion": rt.rules.RRF(weights=[1, 2])}],
