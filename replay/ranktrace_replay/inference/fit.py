@@ -31,7 +31,7 @@ class Fit:
     shortest: dict[int, int] = field(default_factory=dict)
     """Of each input by its place, and at -1 of its output."""
     scores: tuple[float, float] = (math.inf, -math.inf)
-    """The least and the greatest that it returned, if its code may hold a threshold that was not read."""
+    """The least and the greatest that it returned, if its code was not read."""
     always_drops: bool = True
     met_flat: bool = False
     """Some lane's scores were all equal."""
@@ -48,7 +48,7 @@ class Fit:
             for at, each in enumerate((example.output, *lanes), -1):
                 self.shortest[at] = min(self.shortest.get(at, len(each.ids)), len(each.ids))
             self.always_drops &= length < sum([len(lane.ids) for lane in lanes])
-        if self._may_filter and (scores := [each for each in example.output.scores or () if each is not None]):
+        if self.traits is None and (scores := [each for each in example.output.scores or () if each is not None]):
             self.scores = (min(self.scores[0], *scores), max(self.scores[1], *scores))
         self.met_flat = self.met_flat or (self.kind == "fuse" and any(map(_is_flat, lanes)))
         if self._counterexamples is None:
@@ -106,10 +106,6 @@ class Fit:
         kept = filtered(ranking, [None if each else True for each in worse])
         kept.tight = False
         return kept
-
-    @property
-    def _may_filter(self) -> bool:
-        return self.traits is None or "opaque" in self.traits.marks
 
     @property
     def _branches(self) -> bool:
