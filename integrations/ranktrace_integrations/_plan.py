@@ -94,14 +94,16 @@ def steps_of(
     if rescored is None:
         ranked = fused = _as_answered(fused[: plan.fusion.max_length], answer, plan.offset)
     else:
-        # Of the candidates that tie at the fusion's limit, only the rescoring shows which the engine kept.
         new = {hit.id: hit for hit in rescored}
-        fused = [hit for hit in fused if hit.id in new]
-        if len(fused) != len(rescored):
+        kept = [hit for hit in fused if hit.id in new]
+        if len(kept) != len(rescored):
             raise ValueError("the engine rescored a candidate that is in no lane")
+        # Of the candidates that tie at the fusion's limit, only a pointwise rescoring shows which the engine kept.
+        # Any other reranker may leave some out.
+        fused = kept if plan.rescoring and plan.rescoring.pointwise else fused
         values = [hit.score or 0.0 for hit in rescored]
         ascending = bool(values) and values[0] < values[-1]
-        in_order = sorted((new[hit.id] for hit in fused), key=lambda hit: hit.score or 0.0, reverse=not ascending)
+        in_order = sorted((new[hit.id] for hit in kept), key=lambda hit: hit.score or 0.0, reverse=not ascending)
         ranked = _as_answered(in_order, answer, plan.offset)
     plan.fusion.check(given, _ranking(fused))
     steps.append(EngineStep(FUSION, "fuse", plan.fusion, {}, fused))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import re
+from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from ranktrace.internal import UnreadableError, candidate
+from ranktrace.internal import UnreadableError, candidate, warn_once
 from ranktrace.rules import RRF, Dedupe, Rule, Weighted
 from ranktrace_integrations._hybrid import (
     EngineIntegration,
@@ -37,6 +39,7 @@ _RELEVANCE = "_relevance_score"
 _LARGE = re.compile(r"list<\w+: (halffloat|float|double|u?int8)|^(large_)?binary$")
 """The Arrow types of vectors and blobs, which say nothing of a hit."""
 _LINEAR = ["minmax_distance", "minmax"]
+_COMBINE_ARGUMENTS = {"vector_results", "fts_results", "reranker", "norm", "limit", "offset"}
 _sending: ContextVar[_Query | None] = ContextVar("ranktrace_lancedb_query", default=None)
 
 
@@ -48,17 +51,37 @@ def instrument(*, id_field: str | None = None) -> None:
     """
     _INTEGRATION.begin("lancedb")
     _INTEGRATION.id_field = id_field
-    plain, asynchronous = "lancedb.query:LanceHybridQueryBuilder", "lancedb.query:AsyncHybridQuery"
-    _INTEGRATION.wrap(plain, _query, "to_arrow")
-    _INTEGRATION.wrap(plain, _lane_queries, "_create_query_builders")
-    _INTEGRATION.wrap(plain, _combine, "_combine_hybrid_results")
-    _INTEGRATION.wrap(asynchronous, _query, "_execute_batches")
-    _INTEGRATION.wrap(asynchronous, _lane_queries, "_create_child_queries")
+    import lancedb
+
+    hooks = {
+        ("LanceHybridQueryBuilder", "to_arrow"): _query,
+        ("LanceHybridQueryBuilder", "_create_query_builders"): _lane_queries,
+        ("LanceHybridQueryBuilder", "_combine_hybrid_results"): _combine,
+        ("AsyncHybridQuery", "_execute_batches"): _query,
+        ("AsyncHybridQuery", "_create_child_queries"): _lane_queries,
+    }
+    if not _fits(lancedb.query, hooks):
+        warn_once(
+            ("integration", "lancedb"),
+            f"ranktrace does not know lancedb {lancedb.__version__}, so the lanes of its hybrid queries are not "
+            "recorded. The queries run as before. To record their lanes, install lancedb 0.42.",
+        )
+        return
+    for (owner, method), hook in hooks.items():
+        _INTEGRATION.wrap(f"lancedb.query:{owner}", hook, method)
 
 
 def uninstrument() -> None:
     """Put LanceDB's own methods back."""
     _INTEGRATION.remove()
+
+
+def _fits(module: Any, methods: Iterable[tuple[str, str]]) -> bool:
+    """Whether this version has the private parts that the hooks rely on. They work only all together."""
+    if not all(method in getattr(getattr(module, owner, None), "__dict__", ()) for owner, method in methods):
+        return False
+    combine = inspect.signature(module.LanceHybridQueryBuilder._combine_hybrid_results).parameters
+    return hasattr(module, "DEFAULT_HYBRID_LIMIT") and combine.keys() >= _COMBINE_ARGUMENTS
 
 
 async def _query(call: Intercepted) -> Any:
@@ -84,11 +107,11 @@ async def _lane_queries(call: Intercepted) -> Any:
 async def _combine(call: Intercepted) -> Any:
     if (query := _sending.get()) is None:
         return await call.proceed()
-    tables, changes = {"vector": call[1], "fts": call[0]}, dict[str, Any]()
+    tables, changes = {name: call.arguments[f"{name}_results"] for name in _SCORES}, dict[str, Any]()
     if (plan := query.changed) is not None:
         tables = {lane.name: tables[lane.name].slice(0, lane.limit) for lane in plan.lanes}
         changes = {f"{name}_results": table for name, table in tables.items()}
-        changes |= {"limit": plan.limit, "offset": plan.offset, "reranker": query.reranker}
+        changes |= {"limit": plan.limit, "offset": plan.offset, "reranker": query.reranker, "norm": query.norm}
     if query.plan.rescoring is not None:
         changes["reranker"] = _Watched(query)
     query.lanes, query.answer = tables, await call.proceed(changes)
@@ -129,8 +152,8 @@ class _Query(HybridRequest):
             limit, offset = builder._limit or DEFAULT_HYBRID_LIMIT, builder._offset or 0
             postfilter = builder._postfilter
         self.reranker = RRFReranker() if builder._reranker is None else builder._reranker
-        self._by_rank = builder._norm == "rank"
-        rule = _rule_of(self.reranker, self._by_rank)
+        self.norm = builder._norm
+        rule = _rule_of(self.reranker, by_rank=self.norm == "rank")
         # Full-text search orders equal scores differently at another limit.
         lanes = Lane("vector", limit + offset, prefix=not postfilter), Lane("fts", limit + offset, prefix=False)
         # Any other reranker is taken to score the lanes' union, in a way that only running it can tell.
@@ -145,7 +168,7 @@ class _Query(HybridRequest):
         if changed is not None and (changed.fusion, changed.rescoring) != (self.plan.fusion, self.plan.rescoring):
             if changed.rescoring is not None:
                 raise UnsupportedError("LanceDB has no fusion before a reranker")
-            self.reranker = _reranker_for(changed.fusion, self._by_rank)
+            self.reranker, self.norm = _reranker_for(changed.fusion), "score"
         self.changed = changed
         with set_within(_sending, self):
             await self._call.proceed()
@@ -200,7 +223,7 @@ def _rule_of(reranker: Any, by_rank: bool) -> Rule | None:
     return None
 
 
-def _reranker_for(rule: Rule, by_rank: bool) -> Any:
+def _reranker_for(rule: Rule) -> Any:
     from lancedb.rerankers import LinearCombinationReranker, MRRReranker, RRFReranker
 
     weights = list(getattr(rule, "weights", None) or [1, 1])
@@ -212,7 +235,7 @@ def _reranker_for(rule: Rule, by_rank: bool) -> Any:
         if constant == 0 and shares:
             return MRRReranker(*weights)
     linear = isinstance(rule, Weighted) and rule.combine == "sum" and list(rule.normalize or ()) == _LINEAR
-    if linear and shares and not by_rank:
+    if linear and shares:
         return LinearCombinationReranker(weights[0])
     raise UnsupportedError(
         "LanceDB has no such reranker: its RRF takes no weights, and those of its other fusions add up to 1"

@@ -8,6 +8,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from ranktrace.internal import warn_once
 from ranktrace.rules import RRF, Rule, Weighted
 from ranktrace_integrations._hybrid import (
     EngineIntegration,
@@ -58,11 +59,12 @@ def uninstrument() -> None:
 async def _hybrid_search(call: Intercepted) -> Any:
     if not recording() or not (queries := _queries(call)):
         return await call.proceed()
-    for query in queries:
-        hits = await _INTEGRATION.run(query)
-        if hits is not (await query.response())[query.place]:  # Only in a live replay.
-            (await query.response())[query.place] = hits
-    return call.result
+    answers = [await _INTEGRATION.run(query) for query in queries]
+    changed = [query.changed_response for query in queries if query.changed_response is not None]
+    response = changed[0] if changed and not call.ran else await queries[0].response()
+    if list(map(id, response)) != list(map(id, answers)):  # Only in a live replay.
+        response[:] = answers
+    return response
 
 
 def _queries(call: Intercepted) -> list[_Query]:
@@ -74,6 +76,10 @@ def _queries(call: Intercepted) -> list[_Query]:
         if any(call.keywords.get(name) not in (None, False, -1) for name in _UNKNOWN_STEPS):
             return []
         if any(getattr(each, "function_chains", None) for each in requests):
+            return []
+        if (field := _INTEGRATION.id_field) is not None and {field, "*"}.isdisjoint(call[_OUTPUT_FIELDS] or ()):
+            problem = f"its output_fields lack the id_field {field!r}"
+            warn_once(("milvus id_field", field), f"ranktrace does not record a request to milvus, as {problem}.")
             return []
         (count,) = {each.data.shape[0] if hasattr(each.data, "shape") else len(each.data) for each in requests}
         return [_Query(call, *ranker, place, count) for place in range(count)]
@@ -115,8 +121,7 @@ class _Query(HybridRequest):
         self._options = {"output_fields": call[_OUTPUT_FIELDS], "timeout": call[_TIMEOUT], **call.keywords}
         self._options["partition_names"] = call[_PARTITIONS]
         self._metrics: dict[str, str] = {}
-        if self._id_field is not None and {self._id_field, "*"}.isdisjoint(call[_OUTPUT_FIELDS] or ()):
-            raise LookupError(self._id_field)
+        self.changed_response: Any = None
         lanes = tuple(Lane(each.anns_field, int(each.limit), self._own(each, count)) for each in call[_LANES])
         limit = 10 if call[_LIMIT] is None else int(call[_LIMIT])
         self.plan = Plan(lanes, rule, limit, int(call.keywords.get("offset") or 0))
@@ -151,7 +156,9 @@ class _Query(HybridRequest):
         """Even with `norm_score` off, Milvus turns a distance round if another lane has similarities."""
         metrics = [self._metrics[lane.name] for lane in plan.lanes]
         names = [_SIMILARITIES.get(metric, _DISTANCE) for metric in metrics]
-        return names if normalized else [name if name == _DISTANCE else None for name in names]
+        if normalized:
+            return names
+        return [name if name == _DISTANCE and set(names) != {_DISTANCE} else None for name in names]
 
     async def response(self) -> Any:
         """To the application's own request, which is sent once for all its queries."""
@@ -168,7 +175,8 @@ class _Query(HybridRequest):
             request._limit = lane.limit
         options = self._options | {"offset": plan.offset}
         search = self._client.hybrid_search(self._collection, requests, self._ranker(changed), plan.limit, **options)
-        return (await _result(search))[0]
+        self.changed_response = await _result(search)
+        return self.changed_response[0]
 
     def _ranker(self, plan: Plan) -> Any:
         from pymilvus import RRFRanker, WeightedRanker
@@ -181,8 +189,9 @@ class _Query(HybridRequest):
         elif isinstance(rule, Weighted) and rule.combine == "sum" and all(0 <= weight <= 1 for weight in weights):
             one = not isinstance(rule.normalize, list | tuple)
             wanted = [rule.normalize] * len(plan.lanes) if one else list(rule.normalize or ())
+            wanted = [name for name, lane in zip(wanted, plan.lanes, strict=False) if lane.limit]
             for normalized in (True, False):
-                if wanted == self._normalizers(plan, normalized):
+                if wanted == self._normalizers(plan.active(), normalized):
                     return WeightedRanker(*weights, norm_score=normalized)
         raise UnsupportedError(
             "Milvus has no such ranker: its RRF takes no weights, and WeightedRanker takes weights from 0 to 1, "

@@ -75,7 +75,7 @@ class _Client(NamedTuple):
     settings: Mapping[tuple[str, str], str]
     """By an operator's kind and a parameter: the code that sets it."""
     removals: Mapping[str, str]
-    """By an operator's kind."""
+    """By an operator's name, or else its kind."""
 
 
 _CLIENTS = {
@@ -94,14 +94,24 @@ _CLIENTS = {
         },
     ),
     # Its one limit is also the depth of both lanes, so none of them can be set alone.
-    "lancedb": _Client(_lancedb, {}, {"retrieve": "# Search with the query_type of the lane that is not {name}."}),
+    "lancedb": _Client(
+        _lancedb,
+        {},
+        {
+            "lancedb_vector": 'table.search(text, query_type="fts")  # with no reranker that only fuses',
+            "lancedb_fts": 'table.search(vector, query_type="vector")  # with no reranker that only fuses',
+        },
+    ),
     "milvus": _Client(
         _milvus,
         {
             ("retrieve", "limit"): "AnnSearchRequest(..., limit={value})  # the request of {name}",
             ("select", "limit"): "hybrid_search(..., limit={value})",
         },
-        {"retrieve": "# Leave out the AnnSearchRequest of {name}, and any weight that it has."},
+        {
+            "retrieve": "# Leave out the AnnSearchRequest of {name}, and any weight that it has. "
+            "If only L2 lanes are left, a WeightedRanker needs norm_score=True."
+        },
     ),
 }
 
@@ -125,7 +135,7 @@ def proposals(
     # A name comes from a trace, and must not become code.
     shown = name if name.isprintable() else "that lane"
     for change in usual:
-        if change.without and (code := client.removals.get(call.kind)):
+        if change.without and (code := client.removals.get(name) or client.removals.get(call.kind)):
             found[change] = code.format(name=shown)
         for parameter, value in change.sets(name).items():
             if code := client.settings.get((call.kind, parameter)):
@@ -144,6 +154,8 @@ def _recorded(calls: Sequence[Call]) -> _Fusion | None:
     except ValueError:
         return None
     if not found or found.count(found[0]) < len(found):
+        return None
+    if not isinstance(found[0][0], RRF | Weighted):  # The code for a fusion would replace the reranker after a union.
         return None
     highest_first = all(scale is not None and scale.sign > 0 for scale in fusion_methods.scales(calls))
     return _Fusion(*found[0], highest_first, rules.argument_values(calls[0].wiring.arguments))

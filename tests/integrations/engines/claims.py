@@ -11,7 +11,7 @@ import numpy as np
 from ranktrace.internal import DEFAULT_DB
 from ranktrace_collector import Selection, open_store
 from ranktrace_evaluation import evaluate
-from ranktrace_replay import replay
+from ranktrace_replay import replay, suggest, suggestion
 from tests.support import labelled
 
 DIMENSIONS = 32
@@ -83,6 +83,14 @@ def assert_replays(truths, *labels, **change):
     ranked = sum(None not in (answer.ranking, truth) for answer, truth in zip(answers, truths, strict=True))
     print(f"{ranked} of {len(answers)} whole rankings were compared: {change}")
     assert ranked, change
+
+
+def suggested(monkeypatch):
+    """By change: the code for each that `suggest` tries within the hybrid request of the run."""
+    tried, proposals = {}, suggestion._proposals
+    monkeypatch.setattr(suggestion, "_proposals", lambda *given: tried.update(proposals(*given)) or tried)
+    suggest("run")
+    return {change: code for change, code in tried.items() if not min(change.operators).endswith("_hybrid")}
 
 
 def assert_offline(truths, live=THOROUGH, **change):

@@ -21,6 +21,7 @@ from tests.integrations.engines.claims import (
     outputs,
     record,
     scifact,
+    suggested,
 )
 
 VECTOR, FTS_LANE, FUSION, CUT, HYBRID = (f"lancedb_{each}" for each in ("vector", "fts", "fusion", "cut", "hybrid"))
@@ -180,10 +181,15 @@ def test_lanes_may_be_empty(table, traces, where, found):
 
 
 class Shortest(Reranker):
+    def __init__(self, top_n=None):
+        super().__init__()
+        self.top_n = top_n
+
     def rerank_hybrid(self, query, vector_results, fts_results):
         rows = self.merge_results(vector_results, fts_results)
         scores = pa.array([1 / len(text) for text in rows["text"].to_pylist()], pa.float32())
-        return rows.append_column("_relevance_score", scores).sort_by([("_relevance_score", "descending")])
+        rows = rows.append_column("_relevance_score", scores).sort_by([("_relevance_score", "descending")])
+        return rows.slice(0, self.top_n)
 
 
 @pytest.mark.parametrize("reranker", [Shortest(), LinearCombinationReranker(fill=0.5)], ids=["own", "fill"])
@@ -235,3 +241,44 @@ def test_a_query_within_an_operator_is_replayed_through_what_follows(table):
     record(search, 2)
     truths = [pairs(table.search(claim, query_type="fts").limit(20).to_list(), "_score")[:5] for claim in claims(2)]
     assert_both(truths, without=VECTOR)
+
+
+def test_what_a_reranker_leaves_out_is_dropped_by_it_and_no_fusion_is_suggested_in_its_place(table, monkeypatch):
+    (trace,) = record(rt.pipeline(name="search")(lambda query: hybrid(table, query, Shortest(3)).to_list()), 1)
+    seen = outputs(trace)
+    assert dict(seen[FUSION]).keys() == dict(seen[VECTOR] + seen[FTS_LANE]).keys()
+    assert seen["lancedb_rescore"] == pairs(hybrid(table, *claims(1), Shortest(3)).to_list())
+    record(rt.pipeline(name="search")(lambda query: hybrid(table, query, Shortest(3)).to_list()), 4)
+    assert {name for change in suggested(monkeypatch) for name in change.operators} == {VECTOR, FTS_LANE}
+
+
+def test_the_code_that_suggest_prints_gives_the_predicted_ranking(table, monkeypatch):
+    def query(claim):
+        return hybrid(table, claim, limit=10).rerank(MRRReranker(0.1, 0.9), normalize="rank")
+
+    def pasted(code, claim):
+        names = {"table": table, "text": claim, "vector": embed(claim), "query": query(claim)}
+        rows = eval(f"query{code}" if code.startswith(".") else code, globals() | names).limit(10).to_list()
+        return [(str(row["id"]), None) for row in rows]
+
+    record(rt.pipeline(name="search")(lambda text: query(text).to_list()), 4)
+    codes = list(suggested(monkeypatch).items())
+    assert len(codes) == 16
+    for change, code in codes if THOROUGH else codes[:2] + codes[3::4]:
+        truths = [pasted(code, claim) for claim in claims(4)]
+        assert_offline(truths, without=change.without, set=change.values)
+    assert "LinearCombinationReranker" in code
+    assert_replays(truths, "observed", set=change.values, live=True)
+
+
+@pytest.mark.parametrize(
+    "lacking", ["AsyncHybridQuery._execute_batches", "LanceHybridQueryBuilder._combine_hybrid_results"]
+)
+def test_a_version_that_lacks_a_private_method_is_left_alone(monkeypatch, caplog, lacking):
+    integration.uninstrument()
+    monkeypatch.delattr(f"lancedb.query.{lacking}")
+    classes = lancedb.query.LanceHybridQueryBuilder, lancedb.query.AsyncHybridQuery
+    before = [dict(vars(each)) for each in classes]
+    integration.instrument()
+    assert [dict(vars(each)) for each in classes] == before
+    assert f"lancedb {lancedb.__version__}" in caplog.text

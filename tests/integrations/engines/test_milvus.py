@@ -29,6 +29,7 @@ from tests.integrations.engines.claims import (
     outputs,
     record,
     scifact,
+    suggested,
 )
 
 DENSE, SPARSE, FUSION, CUT, HYBRID = (f"milvus_{each}" for each in ("vector", "sparse", "fusion", "cut", "hybrid"))
@@ -266,3 +267,67 @@ def test_a_request_with_another_step_is_left_as_it_was(client, options):
 def test_the_engines_error_reaches_the_application(client, traces, collection, ranker):
     with pytest.raises(MilvusException):
         searching(client, ranker, collection)("cancer")
+
+
+@pytest.mark.parametrize("ranker", [RRFRanker(), WeightedRanker(1, 0.1, norm_score=False)], ids=["rrf", "raw"])
+def test_the_code_that_suggest_prints_gives_the_predicted_ranking(client, monkeypatch, ranker):
+    def pasted(code, claim):
+        requests, options = lanes(claim, field="euclid"), {"ranker": ranker}
+        if code.startswith("AnnSearchRequest"):
+            at = code.endswith(SPARSE)
+            own = requests[at].data, requests[at].anns_field, {}
+            requests[at] = eval(code.replace("...", "*own"), globals() | {"own": own})
+        else:
+            options |= eval(f"dict({code.removeprefix('hybrid_search(..., ').removesuffix(')' * ('...' in code))})")
+        return pairs(client.hybrid_search("abstracts", requests, **options)[0])
+
+    record(searching(client, ranker, lane_options={"field": "euclid"}), 4)
+    codes = {change: code for change, code in suggested(monkeypatch).items() if not change.without}
+    deeper = {("milvus_euclid.limit", 20), (f"{SPARSE}.limit", 15)}
+    kinds = {
+        (code.partition("(")[0], code.endswith(SPARSE)): (change, code)
+        for change, code in codes.items()
+        if not any(change.values.get(name, 0) > depth for name, depth in deeper)
+    }
+    assert len(kinds) == 5
+    for change, code in kinds.values():
+        assert_offline([pasted(code, claim) for claim in claims(4)], set=change.values)
+
+
+@pytest.mark.parametrize("others", [[], ["cancer cells"]])
+def test_a_live_change_is_sent_in_place_of_the_applications_request(client, monkeypatch, others):
+    @rt.pipeline
+    def search(query):
+        response = client.hybrid_search("abstracts", lanes(*others, query), RRFRanker())
+        shapes.add((type(response), len(response)))
+        return response[-1]
+
+    shapes, sent, handler = set(), [], type(client._get_connection())
+    record(search, 1)
+    truth = pairs(client.hybrid_search("abstracts", lanes(*claims(1)), RRFRanker(1))[0])
+    send = handler.hybrid_search
+
+    def spy(self, name, requests, ranker, *args, **kwargs):
+        sent.append(ranker.dict()["params"]["k"])
+        return send(self, name, requests, ranker, *args, **kwargs)
+
+    monkeypatch.setattr(handler, "hybrid_search", spy)
+    assert_replays([truth], "observed", set={f"{FUSION}.constant": 1}, live=True)
+    # Each unchanged run sends one request, and each changed run one for each query.
+    assert sent.count(1) == sent.count(60) * (1 + len(others)) and len(shapes) == 1
+
+
+def test_lanes_of_distances_that_a_replay_leaves_stay_normalised(client):
+    def requests(claim):
+        return [lanes("cancer", field="euclid")[0], *lanes(claim, field="euclid")]
+
+    ranker = WeightedRanker(0.5, 1, 0.1, norm_score=False)
+    record(rt.pipeline(name="search")(lambda query: client.hybrid_search("abstracts", requests(query), ranker)[0]), 1)
+    truth = pairs(client.hybrid_search("abstracts", requests(*claims(1))[:2], WeightedRanker(0.5, 1))[0])
+    assert_both([truth], without=SPARSE)
+
+
+def test_an_id_field_that_the_request_does_not_return_is_warned_of(client, traces, caplog):
+    milvus.instrument(id_field="sku")
+    assert len(searching(client, RRFRanker())("cancer")) == 10
+    assert not traces[0].calls and "output_fields" in caplog.text
