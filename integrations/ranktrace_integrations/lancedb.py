@@ -60,7 +60,7 @@ def instrument(*, id_field: str | None = None) -> None:
         ("AsyncHybridQuery", "_execute_batches"): _query,
         ("AsyncHybridQuery", "_create_child_queries"): _lane_queries,
     }
-    if not _fits(lancedb.query, hooks):
+    if not _fits(lancedb, hooks):
         warn_once(
             ("integration", "lancedb"),
             f"ranktrace does not know lancedb {lancedb.__version__}, so the lanes of its hybrid queries are not "
@@ -76,8 +76,12 @@ def uninstrument() -> None:
     _INTEGRATION.remove()
 
 
-def _fits(module: Any, methods: Iterable[tuple[str, str]]) -> bool:
+def _fits(lancedb: Any, methods: Iterable[tuple[str, str]]) -> bool:
     """Whether this version has the private parts that the hooks rely on. They work only all together."""
+    # Earlier versions normalise a lane's equal scores otherwise, so replays of their fusions would be wrong.
+    if tuple(map(int, re.findall(r"\d+", lancedb.__version__)[:2])) < (0, 42):
+        return False
+    module = lancedb.query
     if not all(method in getattr(getattr(module, owner, None), "__dict__", ()) for owner, method in methods):
         return False
     combine = inspect.signature(module.LanceHybridQueryBuilder._combine_hybrid_results).parameters
@@ -168,6 +172,8 @@ class _Query(HybridRequest):
         if changed is not None and (changed.fusion, changed.rescoring) != (self.plan.fusion, self.plan.rescoring):
             if changed.rescoring is not None:
                 raise UnsupportedError("LanceDB has no fusion before a reranker")
+            if isinstance(changed.fusion, Dedupe):
+                raise UnsupportedError("LanceDB does not return its lanes' union with no reranker")
             self.reranker, self.norm = _reranker_for(changed.fusion), "score"
         self.changed = changed
         with set_within(_sending, self):

@@ -272,11 +272,14 @@ def test_the_code_that_suggest_prints_gives_the_predicted_ranking(table, monkeyp
 
 
 @pytest.mark.parametrize(
-    "lacking", ["AsyncHybridQuery._execute_batches", "LanceHybridQueryBuilder._combine_hybrid_results"]
+    "lacking", [None, "AsyncHybridQuery._execute_batches", "LanceHybridQueryBuilder._combine_hybrid_results"]
 )
-def test_a_version_that_lacks_a_private_method_is_left_alone(monkeypatch, caplog, lacking):
+def test_an_older_version_or_one_that_lacks_a_private_method_is_left_alone(monkeypatch, caplog, lacking):
     integration.uninstrument()
-    monkeypatch.delattr(f"lancedb.query.{lacking}")
+    if lacking:
+        monkeypatch.delattr(f"lancedb.query.{lacking}")
+    else:
+        monkeypatch.setattr(lancedb, "__version__", "0.41.0")
     classes = lancedb.query.LanceHybridQueryBuilder, lancedb.query.AsyncHybridQuery
     before = [dict(vars(each)) for each in classes]
     integration.instrument()
