@@ -66,6 +66,11 @@ def outputs(trace):
     return {name: list(zip(it.ids, it.scores or [None] * len(it.ids), strict=True)) for name, it in lists.items()}
 
 
+def mrr(query_id, pairs):
+    relevant = {each["doc_id"] for each in scifact()[1] if each["query_id"] == query_id}
+    return next((1 / rank for rank, (id, _) in enumerate(pairs, 1) if id in relevant), 0)
+
+
 def assert_replays(truths, *labels, **change):
     """`truths` has, for each claim, the `(id, score)` pairs that the engine gives to the changed request, or None."""
     answers = replay("run", **change).queries
@@ -75,9 +80,7 @@ def assert_replays(truths, *labels, **change):
             continue
         ids, problem = [id for id, _ in truth], (change, answer, truth)
         if answer.ranking is None:  # Sums that are equal on paper may round either way.
-            relevant = {each["doc_id"] for each in scifact()[1] if each["query_id"] == answer.query_id}
-            mrr = next((1 / rank for rank, id in enumerate(ids, 1) if id in relevant), 0)
-            assert answer.low - 1e-9 <= mrr <= answer.high + 1e-9, problem
+            assert answer.low - 1e-9 <= mrr(answer.query_id, truth) <= answer.high + 1e-9, problem
         else:
             assert answer.ranking == ids, problem
     ranked = sum(None not in (answer.ranking, truth) for answer, truth in zip(answers, truths, strict=True))

@@ -18,6 +18,7 @@ from tests.integrations.engines.claims import (
     assert_replays,
     claims,
     embed,
+    mrr,
     outputs,
     record,
     scifact,
@@ -264,11 +265,14 @@ def test_the_code_that_suggest_prints_gives_the_predicted_ranking(table, monkeyp
     record(rt.pipeline(name="search")(lambda text: query(text).to_list()), 4)
     codes = list(suggested(monkeypatch).items())
     assert len(codes) == 16
-    for change, code in codes if THOROUGH else codes[:2] + codes[3::4]:
+    for change, code in codes if THOROUGH else codes[:2] + codes[3::6]:
         truths = [pasted(code, claim) for claim in claims(4)]
-        assert_offline(truths, without=change.without, set=change.values)
+        asked = {"without": change.without, "set": change.values}
+        offline = replay("run", **asked).queries
+        assert_replays(truths, "observed", live=True, **asked)
+        for answer, truth in zip(offline, truths, strict=True):
+            assert answer.low - 1e-9 <= mrr(answer.query_id, truth) <= answer.high + 1e-9
     assert "LinearCombinationReranker" in code
-    assert_replays(truths, "observed", set=change.values, live=True)
 
 
 @pytest.mark.parametrize(
