@@ -14,7 +14,10 @@ from tests.replay.oracle import Oracle
 from tests.replay.recording import Recording
 from tests.replay.trial import Trial
 
-PROGRAMS = os.environ.get("RANKTRACE_REPLAY_PROGRAMS", str(programs.EVERY_GLUE))
+PROGRAMS = os.environ.get("RANKTRACE_REPLAY_PROGRAMS", "")
+FREE_EVERY = 2 if os.environ.get("RANKTRACE_TEST_THOROUGH") == "1" else 8
+SEEDS = [seed for seed in range(programs.EVERY_GLUE) if seed % 2 or not seed % FREE_EVERY]
+"""Each piece of glue in each place, and some of the free programs."""
 MOST_WRONG = 20
 """A run goes on past a wrong program, to find the others."""
 LABELS = ("exact", "bounded", "inferred", "observed", "not_replayable")
@@ -31,7 +34,7 @@ FLOORS = {
 def test_no_answer_is_wrong_and_enough_are_given(tmp_path):
     named = "," in PROGRAMS
     counts, wrong = Counter(), []
-    for seed in map(int, PROGRAMS.strip(",").split(",")) if named else range(int(PROGRAMS)):
+    for seed in map(int, PROGRAMS.strip(",").split(",")) if named else range(int(PROGRAMS)) if PROGRAMS else SEEDS:
         try:
             counts.update(Trial(seed, tmp_path).run())
         except AssertionError as error:
