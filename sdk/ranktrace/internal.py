@@ -52,6 +52,7 @@ from ranktrace._export.wire import (
     VERSION,
     Lineage,
     encode_request,
+    encode_wiring,
 )
 from ranktrace._files import DRAFT, FILE_MODE, FOLDER_MODE, PROJECT_FOLDER, atomic, make_folder, private, sync
 from ranktrace._health import capture_failed, count, warn_once

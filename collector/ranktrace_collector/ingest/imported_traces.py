@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
-from ranktrace.internal import KINDS, MAX_CALLS, PIPELINE, Call, Input, Ranking, Trace, Wiring
-from ranktrace_collector.ingest.cross_service import edge_from
+from ranktrace.internal import KINDS, MAX_CALLS, PIPELINE, UNAVAILABLE, Call, Input, Ranking, Trace, Wiring, equal_list
 from ranktrace_collector.ingest.imported_spans import BOUNDARY, CHAIN, PLAIN, STORE, ImportedSpan, agree, fuller
 from ranktrace_collector.ingest.request import Envelope
 
@@ -120,7 +120,7 @@ def _trace(group: list[_ImportedSearch], orphaned: bool) -> Trace:
     operators = [span for search in group for span in search.operators]
     calls = _CallNumbering(operators)
     final = None if orphaned or last.content.error else _final(group, operators, calls)
-    result = final and calls.edge("return", final, calls.outermost)
+    result = final and _edge("return", final, [calls.outermost])
     wiring = Wiring(after=len(calls.made), result=result, shape=_SHAPE, flags=("imported",))
     name = _component(last.content.name)
     times = first.start_ns, last.envelope.end_ns, last.envelope.span_id, last.envelope.parent_span_id
@@ -150,9 +150,34 @@ def _final(group: list[_ImportedSearch], operators: list[_SpanNode], calls: _Cal
             return chain.content.output
         if chain.envelope.start_ns >= done and len(given := list(filter(None, chain.content.inputs))) == 1:
             return given[0]
-    spare = calls.spare(calls.outermost)
+    spare = list(calls.outermost.spare.values())
     # A reranker whose input is unknown has been given something, and is the end of the line.
-    return calls.outermost[-1].output if len(spare) == 1 or (spare and spare[-1].wiring.inputs) else None
+    return calls.last.output if calls.last and (len(spare) == 1 or (spare and spare[-1].wiring.inputs)) else None
+
+
+class _Siblings:
+    """The calls so far that have one parent, kept so that a list finds its source without a look at each."""
+
+    def __init__(self) -> None:
+        self.outputs: dict[tuple[str, ...], dict[int, Ranking]] = defaultdict(dict)
+        """Those that are known in full, by their ids and then by position."""
+        self.spare: dict[int, Call] = {}
+        """The calls that did not fail, and whose output nothing has been given."""
+        self.cut: dict[str, dict[int, Ranking]] = defaultdict(dict)
+        """The spare outputs that are known in part, by their first id and then by position."""
+
+    def add(self, call: Call) -> None:
+        output = call.output
+        if output and output.complete:
+            self.outputs[tuple(output.ids)][call.position] = output
+        if call.error is None:
+            self.spare[call.position] = call
+            if output and output.ids and not output.complete:
+                self.cut[output.ids[0]][call.position] = output
+
+    def take(self, position: int) -> None:
+        if (call := self.spare.pop(position, None)) and call.output and call.output.ids:
+            self.cut.get(call.output.ids[0], {}).pop(position, None)
 
 
 class _CallNumbering:
@@ -162,53 +187,61 @@ class _CallNumbering:
         self.spans = list(_nested_first(operators))
         self._positions = {span: position for position, span in enumerate(self.spans[: MAX_CALLS - 1])}
         self._names: dict[_SpanNode, str] = {}
-        counts: Counter[str] = Counter()
+        counts: dict[str, int] = defaultdict(int)
         for span in sorted(self._positions, key=lambda span: span.envelope.start_ns):
             counts[name := _component(span.content.name)] += 1
             self._names[span] = name if counts[name] == 1 else f"{name}#{counts[name]}"
         self.made: list[Call] = []
-        self._taken: set[int] = set()
-        self.outermost = self._add(operators, PIPELINE, [])
+        self.outermost = _Siblings()
+        self.last = self._add(operators, PIPELINE, [self.outermost])
+        """Of the outermost."""
 
-    def _add(self, siblings: list[_SpanNode], parent: int, outer: list[Call]) -> list[Call]:
-        added: list[Call] = []
-        for span in siblings:
-            content, envelope, visible, after = span.content, span.envelope, [*outer, *added], len(self.made)
+    def _add(self, spans: list[_SpanNode], parent: int, visible: list[_Siblings]) -> Call | None:
+        """They join the last of the `visible`. Gives the last that was added."""
+        call = None
+        for span in spans:
+            content, envelope, after = span.content, span.envelope, len(self.made)
             position = self._positions.get(span, PIPELINE)
-            inputs = tuple(self.edge(f"inputs[{slot}]", given, visible) for slot, given in enumerate(content.inputs))
-            nested = self._add(span.children, position, visible)
+            inputs = tuple(_edge(f"inputs[{slot}]", given, visible) for slot, given in enumerate(content.inputs))
+            result = None
+            if span.children and self._add(span.children, position, [*visible, nested := _Siblings()]):
+                result = content.output and _edge("return", content.output, [nested])
             if position == PIPELINE:
                 break
-            result = self.edge("return", content.output, nested) if nested and content.output else None
-            self._taken.update(source for edge in inputs for source in edge.sources)
+            for source in (source for edge in inputs for source in edge.sources):
+                for siblings in visible:
+                    siblings.take(source)
             wiring = Wiring(parent, after, inputs, (), result, _SHAPE)
             kind = "retrieve" if content.role == STORE else content.role
             times = envelope.start_ns, envelope.end_ns, envelope.span_id, envelope.parent_span_id
             lists = content.inputs, content.output, None
-            added.append(Call(position, self._names[span], kind, wiring, *lists, None, content.error, *times))
-            self.made.append(added[-1])
-        return added
+            call = Call(position, self._names[span], kind, wiring, *lists, None, content.error, *times)
+            visible[-1].add(call)
+            self.made.append(call)
+        return call
 
-    def spare(self, calls: list[Call]) -> list[Call]:
-        return [call for call in calls if call.position not in self._taken and call.error is None]
 
-    def edge(self, argument: str, ranking: Ranking | None, earlier: list[Call]) -> Input:
-        if ranking is None:
-            return Input(argument, "unreadable", (), "")
-        if equal := edge_from(argument, ranking, _SHAPE, earlier):
+def _edge(argument: str, ranking: Ranking | None, visible: list[_Siblings]) -> Input:
+    if ranking is None:
+        return Input(argument, "unreadable", (), "")
+    if ranking.complete:
+        ids = tuple(ranking.ids)
+        outputs = {at: output for siblings in visible for at, output in siblings.outputs.get(ids, {}).items()}
+        if equal := equal_list(argument, ranking, _SHAPE, outputs):
             return equal
-        # A cut list may begin with one lane and go on with another, so it is matched only where there is no other.
-        if len(spare := self.spare(earlier)) == 1:
-            (source,) = spare
-            unknown = source.output is None or not source.output.complete
-            # Otherwise an untraced step would be blamed for what an operator whose output is unknown may have dropped.
-            if agree(ranking, source.output) or (unknown and source.wiring.inputs):
-                return Input(argument, "rescored", (source.position,), _SHAPE)
-        elif ranking.complete and argument != "return":
-            alike = [call.position for call in spare if call.output and call.output.ids and agree(ranking, call.output)]
-            if len(alike) == 1:
-                return Input(argument, "rescored", tuple(alike), _SHAPE)
-        return Input(argument, "untraced", (), _SHAPE)
+    # A cut list may begin with one lane and go on with another, so it is matched only where there is no other.
+    if sum(len(siblings.spare) for siblings in visible) == 1:
+        (source,) = (call for siblings in visible for call in siblings.spare.values())
+        unknown = source.output is None or not source.output.complete
+        # Otherwise an untraced step would be blamed for what an operator whose output is unknown may have dropped.
+        if agree(ranking, source.output) or (unknown and source.wiring.inputs):
+            return Input(argument, "rescored", (source.position,), _SHAPE)
+    elif ranking.complete and ranking.ids and argument != "return":
+        groups = (siblings.cut.get(first, {}) for siblings in visible for first in {ranking.ids[0], UNAVAILABLE})
+        agreeing = (at for group in groups for at, output in group.items() if agree(ranking, output))
+        if len(alike := tuple(islice(agreeing, 2))) == 1:
+            return Input(argument, "rescored", alike, _SHAPE)
+    return Input(argument, "untraced", (), _SHAPE)
 
 
 def _nested_first(spans: list[_SpanNode]) -> Iterator[_SpanNode]:

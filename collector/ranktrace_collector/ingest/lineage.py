@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import struct
 from functools import lru_cache
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -23,6 +24,7 @@ from ranktrace.internal import (
     Lineage,
     Match,
     Origin,
+    Ranking,
     Wiring,
 )
 
@@ -45,6 +47,16 @@ class PackedList(NamedTuple):
     unscored: bytes
     omitted: int
     unfinished: bool
+
+    @property
+    def complete(self) -> bool:
+        return not self.omitted and not self.unfinished
+
+    def unpacked(self) -> Ranking:
+        scores: list[float | None] = list(struct.unpack(f"<{len(self.scores) // 8}d", self.scores))
+        if self.unscored:
+            scores = [None if missing else score for score, missing in zip(scores, self.unscored, strict=True)]
+        return Ranking(self.ids.split(SEPARATOR) if self.length else [], scores or None, self.omitted, self.unfinished)
 
 
 class Decoded(NamedTuple):
@@ -130,8 +142,8 @@ def decode_lineage(packed: bytes) -> Decoded:
 def _with_search(decoded: Decoded, message: Any) -> Decoded:
     labels, documents = _text(message.labels) or None, _text(message.documents) or None
     if labels:
-        _decode_object(labels, "labels")
-    if documents and not all(type(entry) is dict for entry in _decode_object(documents, "documents").values()):
+        decode_object(labels, "labels")
+    if documents and not all(type(entry) is dict for entry in decode_object(documents, "documents").values()):
         raise WireError("an entry of `documents` is not an object")
     query = _text(message.query) if message.HasField("query") else None
     operators, intact = message.operators, message.query_intact
@@ -182,7 +194,7 @@ def _decode_json(text: str, what: str) -> Any:
     raise WireError(f"`{what}` is nested more than {MAX_NESTING} deep")
 
 
-def _decode_object(text: str, what: str) -> dict[str, Any]:
+def decode_object(text: str, what: str) -> dict[str, Any]:
     value = _decode_json(text, what)
     if type(value) is not dict:
         raise WireError(f"`{what}` is not a JSON object")
@@ -198,7 +210,7 @@ class Checked(BaseModel):
     @classmethod
     def decode(cls, text: str, what: str) -> Self:
         try:
-            return cls.model_validate(_decode_object(text, what))
+            return cls.model_validate(decode_object(text, what))
         except ValidationError as error:
             first = error.errors()[0]
             # The rest of the path may be the sender's own text.
@@ -267,7 +279,7 @@ def _cached_wiring(text: str) -> tuple[Wiring, int]:
         raise WireError(f"the wiring is longer than {MAX_WIRING:,} characters")
     given = _WiringJson.decode(text, "wiring")
     if given.rule is not None:
-        _decode_object(given.rule, "rule")
+        decode_object(given.rule, "rule")
     wiring = Wiring(**vars(given))._replace(
         inputs=tuple(each.read() for each in given.inputs),
         arguments=tuple(each.read() for each in given.arguments),

@@ -16,10 +16,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from cachetools import LRUCache
 
-from ranktrace.internal import Trace, encode_request
+from ranktrace.internal import Trace
 from ranktrace_collector.ingest.imported_spans import PLAIN, stored_field
 from ranktrace_collector.ingest.lineage import Decoded
-from ranktrace_collector.ingest.request import Envelope, decode_request
+from ranktrace_collector.ingest.request import Envelope
 from ranktrace_collector.segments.catalog import Listing, Times, in_order, shaped
 from ranktrace_collector.segments.files import (
     KEPT,
@@ -36,6 +36,7 @@ from ranktrace_collector.segments.files import (
 from ranktrace_collector.store import deletion, staging
 from ranktrace_collector.store.arrow import span_table
 from ranktrace_collector.store.database import Cursor
+from ranktrace_collector.store.interface import uncollected
 from ranktrace_collector.store.schema import KEYS, TABLES, among, literal, select_list, sql_type
 
 # Feedback from a fast clock is dated anew each time that it is sent, and the first copy stands.
@@ -201,9 +202,8 @@ class StoreView:
 
 
 class _JoinedTrace(NamedTuple):
-    trace: Trace
-    imported: bool
     spans: list[tuple[Decoded, Envelope]]
+    imported: Trace | None
     written_ns: int
 
 
@@ -255,6 +255,7 @@ class Assembler:
             self._last = last = source, self._assemble(snapshot, show)
         return show(last[1])
 
+    @uncollected()
     def _assemble(self, snapshot: StoreView, show: Callable[[Assembled], Assembled]) -> Assembled:
         """The code of `staging` asks its questions of the table `spans`, so that is shown as it grows."""
         new, joined = snapshot.listing.of("staged"), snapshot.listing.of("joined")
@@ -270,7 +271,7 @@ class Assembler:
         searches = self._searches(snapshot, f"FROM ({snapshot.visible('staged', new + outdated)}) {chosen}")
         if not searches and not outdated:
             return _NOTHING
-        replaced = [search.trace.id for search in searches]
+        replaced = [search.spans[0][0].trace for search in searches]
         if outdated:
             # A search whose staged spans went with a deleted sibling's cannot be made again, and stands.
             staged = f"FROM ({snapshot.visible('staged', outdated)}) {chosen}"
@@ -279,7 +280,7 @@ class Assembler:
             replaced += [trace for (trace,) in snapshot.cursor.execute(query).fetchall()]
         made = snapshot.left("spans", f"FROM {snapshot.named(_rows(searches))}", new + outdated)
         assembled = Assembled(snapshot.cursor.sql(made).to_arrow_table(), pa.array(replaced, pa.string()), outdated)
-        if imported := [search.trace for search in searches if search.imported]:
+        if imported := [search.imported for search in searches if search.imported]:
             show(assembled)
             if doubles := _doubles(snapshot.cursor, imported):
                 return assembled._replace(spans=assembled.spans.filter(~pc.field("trace").isin(doubles)))
@@ -296,12 +297,10 @@ class Assembler:
         if unknown := {state[0]: state for state in states if state[0] not in made}:
             name = snapshot.named(pa.array(unknown, pa.string()))
             query = distinct("staged", f"FROM ({rows}) SEMI JOIN {name} ON otel_trace_id = id")
-            across, imported = staging.made_of(staging.read(snapshot.cursor, query))
             fresh = defaultdict(list)
-            for number, trace in enumerate([*across, *imported]):
-                decoded = decode_request(encode_request([trace])).spans
-                written_ns = unknown[trace.otel_trace_id][2]
-                fresh[trace.otel_trace_id].append(_JoinedTrace(trace, number >= len(across), decoded, written_ns))
+            for search in staging.made_of(staging.read(snapshot.cursor, query)):
+                otel_trace_id = search.spans[0][1].otel_trace_id
+                fresh[otel_trace_id].append(_JoinedTrace(*search, unknown[otel_trace_id][2]))
             made |= fresh
             with self._lock:
                 self._made.update(

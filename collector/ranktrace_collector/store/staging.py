@@ -9,17 +9,18 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ranktrace.internal import PIPELINE, Trace, encode_request
 from ranktrace_collector.ingest import imported_spans
-from ranktrace_collector.ingest.cross_service import joined
+from ranktrace_collector.ingest.cross_service import Span, joined
 from ranktrace_collector.ingest.imported_spans import ImportedSpan
 from ranktrace_collector.ingest.imported_traces import searches
 from ranktrace_collector.ingest.lineage import decode_lineage, decode_wiring
 from ranktrace_collector.ingest.request import Delivery, Envelope, Staged, decode_request
-from ranktrace_collector.store.arrow import table_of, traces_of
+from ranktrace_collector.store.arrow import table_of
 from ranktrace_collector.store.database import Cursor, insert
+from ranktrace_collector.store.interface import uncollected
 from ranktrace_collector.store.schema import ANY_OF, among
 
 NEAR_NS = 600 * 10**9
@@ -28,6 +29,15 @@ NEAR_NS = 600 * 10**9
 Write = Callable[[Delivery], object]
 
 
+class Made(NamedTuple):
+    """A search that staged spans make."""
+
+    spans: list[Span]
+    imported: Trace | None = None
+    """None for one across services."""
+
+
+@uncollected()
 def stage(cursor: Cursor, deliveries: Sequence[Delivery], write: Write, *, imported: bool) -> list[int]:
     """How many spans of each delivery are new. `imported` says that the store may hold other instrumentation's."""
     # One of our own searches may turn out to be one that other instrumentation has reported.
@@ -53,12 +63,13 @@ def stage(cursor: Cursor, deliveries: Sequence[Delivery], write: Write, *, impor
                 counts[number] += not span.plain
     if fresh:
         insert(cursor, "staged", table_of("staged", list(map(to_row, fresh))))
-    _replace(cursor, *_join_parts(stored, fresh), write)
+    parts, across = _join_parts(stored, fresh)
+    _replace(cursor, parts, [span for search in across for span in search], write)
     if touched := wanted.intersection(each.otel_trace_id for each in (*ours, *(span.envelope for span in fresh))):
         before = {trace.id: trace for trace in _searches(touched, stored)}
         after = not_recorded(cursor, _searches(touched, [*stored, *fresh]))
         traces = [trace for trace in after if before.get(trace.id) != trace]
-        _replace(cursor, before.keys() - {trace.id for trace in after}, traces, write)
+        _replace(cursor, before.keys() - {trace.id for trace in after}, _spans(traces), write)
         asked += questions(traces)
     _replace(cursor, unlinked_doubles(cursor, asked), [], write)
     return counts
@@ -78,9 +89,13 @@ def read(cursor: Cursor, query: str, *parameters: str) -> list[Staged]:
     return [Staged(lineage or imported_spans.from_json(text), Envelope(*rest)) for lineage, text, *rest in rows]
 
 
-def made_of(spans: list[Staged]) -> tuple[list[Trace], list[Trace]]:
+def made_of(spans: list[Staged]) -> list[Made]:
     """Given all the spans of some OpenTelemetry traces: the searches across services, and the imported ones."""
-    return _join_parts([], spans)[1], _searches({span.envelope.otel_trace_id for span in spans}, spans)
+    imported = _searches({span.envelope.otel_trace_id for span in spans}, spans)
+    own = defaultdict(list)
+    for span in _spans(imported):
+        own[span[0].trace].append(span)
+    return [*map(Made, _join_parts([], spans)[1]), *(Made(own[each.id], each) for each in imported if each.id in own)]
 
 
 def not_recorded(cursor: Cursor, imported: list[Trace]) -> list[Trace]:
@@ -125,22 +140,27 @@ def _load(cursor: Cursor, envelopes: Sequence[Envelope]) -> list[Staged]:
     return found
 
 
-def _replace(cursor: Cursor, stale: set[str], traces: list[Trace], write: Write) -> None:
-    if stale := stale.union(trace.id for trace in traces):
+def _replace(cursor: Cursor, stale: set[str], spans: list[Span], write: Write) -> None:
+    if stale := stale.union(span.trace for span, _ in spans):
         cursor.execute(f"DELETE FROM spans WHERE {among(stale)}")
-    if traces:
-        write(decode_request(encode_request(traces)))
+    if spans:
+        write(Delivery(spans))
 
 
-def _join_parts(stored: list[Staged], fresh: list[Staged]) -> tuple[set[str], list[Trace]]:
+def _spans(traces: list[Trace]) -> list[Span]:
+    """They pass the checks of those that the SDK sends."""
+    return decode_request(encode_request(traces)).spans if traces else []
+
+
+def _join_parts(stored: list[Staged], fresh: list[Staged]) -> tuple[set[str], list[list[Span]]]:
     new = [(decode_lineage(content), envelope) for content, envelope in fresh if isinstance(content, bytes)]
     if not new:
         return set(), []
     old = [(decode_lineage(content), envelope) for content, envelope in stored if isinstance(content, bytes)]
-    spans = list({span.key: (span, envelope) for span, envelope in (*new, *old)}.values())
+    spans = {span.key: (span, envelope) for span, envelope in (*new, *old)}.values()
     changed = {span.trace for span, _ in new}
-    found = [each for each in joined(traces_of(spans)) if not changed.isdisjoint(each[1])]
-    return {part for _, parts in found for part in parts}, [trace for trace, _ in found]
+    found = [each for each in joined(spans) if not changed.isdisjoint(each[1])]
+    return {part for _, parts in found for part in parts}, [search for search, _ in found if search]
 
 
 def _searches(touched: set[str], spans: list[Staged]) -> list[Trace]:
