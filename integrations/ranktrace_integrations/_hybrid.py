@@ -56,6 +56,8 @@ class HybridRequest(ABC):
     plan: Plan
     client: Any = None
     """What the application called."""
+    methods: Sequence[str] = ()
+    """Where it calls a query that it has built up: the names of the methods that send one, and return its hits."""
     asynchronous: bool = False
     sees_lanes: bool = False
     """`search_lane` only hands back what `send` saw, so the lanes are recorded in every search."""
@@ -109,8 +111,8 @@ async def run_request(request: HybridRequest, share: float) -> Any:
     """Returns the engine's own response."""
     if (outer := current_call()) is None:
         return await request.send(None)
-    if request.client is not None:
-        outer.search.components = {id(request.client): True, **(outer.search.components or {})}
+    called: Sequence[int | str] = request.methods if request.client is None else [id(request.client)]
+    outer.search.components = {**dict.fromkeys(called, True), **(outer.search.components or {})}
     reader = _Candidates(request)
     spec = Spec("retrieve", f"{request.engine}_hybrid", reader, inputs=(), previous=_previous, origin=STOCK_COMPONENT)
 

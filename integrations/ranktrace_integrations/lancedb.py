@@ -139,6 +139,7 @@ class _Watched:
 class _Query(HybridRequest):
     engine = "lancedb"
     sees_lanes = True
+    methods = ("to_arrow", "to_list", "to_pandas", "to_polars", "to_pydantic")
 
     def __init__(self, call: Intercepted) -> None:
         from lancedb.query import DEFAULT_HYBRID_LIMIT, AsyncHybridQuery

@@ -61,6 +61,6 @@ class Subject(NamedTuple):
     """By position."""
     differing: tuple[int, ...]
     """As in `Description`."""
-    components: Mapping[int, bool] | None
+    components: Mapping[int | str, bool] | None
     """By `id()`, the frameworks' components that called others or were called by the application, and whether the code
-    between those calls is the framework's own."""
+    between those calls is the framework's own. By name, the methods that sent a query which the application built."""

@@ -171,7 +171,7 @@ class ActiveSearch:
         """The pipeline's own arguments."""
         self.origin = UNREAD
         self.owner: Callable[[], Any] | None = None
-        self.components: dict[int, bool] | None = None
+        self.components: dict[int | str, bool] | None = None
         """These three are as in `Subject`."""
         self.root: ActiveCall
 

@@ -74,7 +74,7 @@ class CallReader(ExpressionReader):
         arguments = self._arguments(node)
         if isinstance(receiver, Block) and name == "output" and arguments.positional:
             return self._output(receiver, arguments.positional[0])
-        if receiver is not None and self._is_component(receiver):
+        if receiver is not None and (self._is_component(receiver) or self._sends_request(name, receiver, callee)):
             return self._framework(arguments, node)
         if receiver is not None and (found := self._method(node, receiver, arguments)) is not None:
             return found
@@ -191,6 +191,11 @@ class CallReader(ExpressionReader):
     def _is_component(self, value: Value) -> bool:
         held = value.value if isinstance(value, Known) else None
         return id(values.owner_of(held)) in self._components and all(self._components.values())
+
+    def _sends_request(self, method: str, receiver: Value, callee: Value) -> bool:
+        """A query that is built up by a chain of calls is no object that the reader knows."""
+        is_known = has_results(receiver) or _is_callable(callee)
+        return method in self._components and not is_known and all(self._components.values())
 
     def _framework(self, arguments: Arguments, node: ast.AST | None) -> Value:
         """The record shows which of its operators got a plain list."""

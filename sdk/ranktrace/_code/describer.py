@@ -137,7 +137,7 @@ def _calls(trace: Trace) -> dict[str, Counter[str]]:
 
 
 def _body(
-    reader: Reader, name: str, origin: Origin, owner: Value | None, components: Mapping[int, bool] | None
+    reader: Reader, name: str, origin: Origin, owner: Value | None, components: Mapping[int | str, bool] | None
 ) -> Body:
     if origin is STOCK_COMPONENT and all((components or {}).values()):
         return Body(name, (Callee(FRAMEWORK, ()),), Output(FRAMEWORK))

@@ -66,7 +66,7 @@ class _Exits:
 class StatementReader(ABC):
     """It holds all that is found, and leaves expressions to its subclasses."""
 
-    def __init__(self, package: str, components: Mapping[int, bool]) -> None:
+    def __init__(self, package: str, components: Mapping[int | str, bool]) -> None:
         self._package, self._components = package, components
         self._variables = Variables()
         self._sites: dict[str, list[dict[str, Flow]]] = {}

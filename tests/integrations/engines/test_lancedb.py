@@ -289,3 +289,21 @@ def test_an_older_version_or_one_that_lacks_a_private_method_is_left_alone(monke
     integration.instrument()
     assert [dict(vars(each)) for each in classes] == before
     assert f"lancedb {lancedb.__version__}" in caplog.text
+
+
+def test_the_code_around_a_query_is_read(table):
+    @rt.pipeline(name="search")
+    def plain(query):
+        return hybrid(table, query, RRFReranker(2), 5).to_list()
+
+    @rt.pipeline(name="search")
+    def filtered(query):
+        return [row for row in hybrid(table, query, RRFReranker(2), 5).to_list() if row["_relevance_score"] > 0.05]
+
+    change = {"set": {f"{FUSION}.constant": 60}}
+    record(plain, 3)
+    assert_replays(
+        [pairs(hybrid(table, claim, limit=5).to_list()) for claim in claims(3)], "exact", "bounded", **change
+    )
+    record(filtered, 3)
+    assert_replays([[]] * 3, "inferred", **change)
