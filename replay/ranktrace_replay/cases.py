@@ -11,7 +11,6 @@ from ranktrace_replay.change import Change
 from ranktrace_replay.live.engine import LiveEngine, Observation, not_run
 from ranktrace_replay.live.reuse import ReusePlan
 from ranktrace_replay.offline.engine import ReplayAnswer, refused, replay_trace
-from ranktrace_replay.partial_ranking import PartialRanking
 from ranktrace_replay.source import ReplayCase, TraceSource
 
 T = TypeVar("T")
@@ -86,4 +85,4 @@ def _scorable(row: CaseAnswers) -> CaseAnswers:
 
 def _candidates(answer: ReplayAnswer) -> Iterator[str]:
     for outcome in answer.outcomes:
-        yield from (entry.id for entry in outcome.entries) if isinstance(outcome, PartialRanking) else outcome.ids
+        yield from outcome.ids

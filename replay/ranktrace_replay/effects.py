@@ -99,8 +99,8 @@ def _overlap_limits(before: Sequence[str], after: Value, k: int) -> tuple[float,
         found = places(after, top or None)
         if not top:
             return 0.0, 0.0, *(float(not any(place.certain for place in found)),) * 2
-        earliest = {p.entry.id: p.first for p in reversed(found)}
-        latest = {p.entry.id: p.last for p in reversed(found) if p.certain}
+        earliest = {p.id: p.first for p in reversed(found)}
+        latest = {p.id: p.last for p in reversed(found) if p.certain}
     least = _overlaps(top, latest, k)
     return *least, *(least if latest is earliest else _overlaps(top, earliest, k))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import filterfalse, repeat
+from itertools import repeat
 from typing import Any
 
 from ranktrace import rules
@@ -19,7 +19,7 @@ from ranktrace_replay.inferred_rules import (
 )
 from ranktrace_replay.partial_ranking import (
     ANYTHING,
-    PartialCandidate,
+    Scoring,
 )
 
 TOLERANCE = 1e-4
@@ -43,14 +43,15 @@ class KnownScores:
     ascending: bool
     verdicts: dict[str, bool] = field(default_factory=dict)
     scores: dict[str, float] = field(default_factory=dict)
-    ceilings: dict[str, tuple[float, float, bool]] = field(default_factory=dict)
+    ceilings: dict[str, Scoring] = field(default_factory=dict)
     """For a candidate scored and cut: its range, up to the last survivor's score, and whether it fell short."""
 
     @classmethod
     def of(cls, rule: Rule, call: Call, learned: Iterable[Learned] = ()) -> KnownScores:
         """`rule` goes `per_candidate`, and reproduces the call."""
         known = cls(rule.per_candidate == "score", getattr(rule, "ascending", False))
-        known.add(*observed(call, rule))
+        received, output, scores = observed(call, rule)
+        known.add(received, output, scores)
         for earlier in learned:
             if earlier.call == call.name:
                 known.add(earlier.received, earlier.output, earlier.scores)
@@ -63,8 +64,7 @@ class KnownScores:
             verdicts.update(zip(output, repeat(True)))
             if self.verdicts and any(self.verdicts.get(key, value) != value for key, value in verdicts.items()):
                 raise ContradictionError
-            size = len(self.verdicts)
-            self.verdicts |= verdicts
+            size, self.verdicts = len(self.verdicts), self.verdicts | verdicts if self.verdicts else verdicts
             return len(self.verdicts) > size
         is_new = False
         for identifier, score in zip(output, scores or (), strict=True):
@@ -79,30 +79,30 @@ class KnownScores:
         return is_new
 
     def _add_cut(self, received: Sequence[str], output: Sequence[str], last: float) -> bool:
-        kept, is_new, sign = set(output), False, 1 if self.ascending else -1
-        ends = (last, math.inf) if self.ascending else (-math.inf, last)
+        sign, ends = (1, (last, math.inf)) if self.ascending else (-1, (-math.inf, last))
         # The sort is stable: a candidate that came before the last survivor would have won a tie with it.
         split = received.index(output[-1])
-        for part, ceiling in ((received[:split], (*ends, True)), (received[split:], (*ends, False))):
-            for identifier in filterfalse(kept.__contains__, part):
-                if identifier in self.scores:
-                    if self._better(self.scores[identifier], last):
-                        raise ContradictionError
-                    continue
-                old = self.ceilings.get(identifier)
-                if old is None or (sign * last, ceiling[2]) > (sign * self._ceiling(old), old[2]):
-                    self.ceilings[identifier], is_new = ceiling, True
-        return is_new
+        cut = dict.fromkeys(received, (*ends, False))
+        cut.update(zip(received[:split], repeat((*ends, True))))
+        kept = set(output)
+        for identifier, score in self.scores.items():
+            if cut.pop(identifier, None) and identifier not in kept and self._better(score, last):
+                raise ContradictionError
+        for identifier, old in self.ceilings.items():
+            if identifier in cut and (sign * last, cut[identifier][2]) <= (sign * self._ceiling(old), old[2]):
+                del cut[identifier]
+        self.ceilings |= cut
+        return bool(cut)
 
-    def _ceiling(self, known: tuple[float, float, bool]) -> float:
+    def _ceiling(self, known: Scoring) -> float:
         return known[0 if self.ascending else 1]
 
     def _better(self, score: float, than: float) -> bool:
         return bool(score < than if self.ascending else score > than) and not close(score, than)
 
-    def scoring(self, entry: PartialCandidate) -> tuple[float, float, bool]:
-        score = self.scores.get(entry.id)
-        return self.ceilings.get(entry.id, ANYTHING) if score is None else (score, score, False)
+    def scorings(self, ids: Iterable[str]) -> list[Scoring]:
+        known = self.ceilings | {id: (score, score, False) for id, score in self.scores.items()}
+        return list(map(known.get, ids, repeat(ANYTHING)))
 
 
 def observed(call: Call, rule: Rule) -> tuple[list[str], list[str], list[float | None] | None]:

@@ -12,9 +12,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import product, repeat
+from itertools import compress, product
 from operator import itemgetter
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ranktrace import rules
 from ranktrace.internal import Ranking, build
@@ -29,7 +29,7 @@ DELIVERED = 1 << 30
 KEPT, UNSURE = (DELIVERED,), (0, DELIVERED)
 
 T = TypeVar("T")
-_ID, _BEST, _WORST, _REACHES = map(itemgetter, (0, 1, 2, 4))
+_BEST, _LAST = itemgetter(1), itemgetter(-1)
 
 
 class PartialCandidate(NamedTuple):
@@ -46,8 +46,13 @@ Transform = Callable[["PartialRanking"], "PartialRanking"]
 
 @dataclass(slots=True)
 class PartialRanking:
-    entries: list[PartialCandidate]
-    """By `best`."""
+    """Its entries are ordered by `best`, and kept as columns: most steps alter one, and share the rest."""
+
+    ids: list[str]
+    best: list[Key]
+    worst: list[Key]
+    scores: list[tuple[float, float]]
+    reaches: list[tuple[int, ...]]
     longest: int
     cuts: tuple[int, ...] = ()
     tight: bool = True
@@ -56,12 +61,21 @@ class PartialRanking:
 
     @classmethod
     def of(cls, ranking: Ranking) -> PartialRanking:
-        keys, scores = _places(len(ranking.ids)), ranking.scores
-        ranges = [(s, s) if s is not None and s == s else ANY_SCORE for s in scores] if scores else repeat(ANY_SCORE)
-        entries = list(
-            map(build, repeat(PartialCandidate), zip(ranking.ids, keys, keys, ranges, repeat(KEPT), strict=False))
-        )
-        return cls(entries, len(entries), history=(ranking, ()))
+        ids, scores, length = ranking.ids, ranking.scores, len(ranking.ids)
+        keys = _places(length)
+        ranges = [(s, s) if s is not None and s == s else ANY_SCORE for s in scores] if scores else [ANY_SCORE] * length
+        return cls(ids, keys, keys, ranges, [KEPT] * length, length, (), True, (ranking, ()))
+
+    @classmethod
+    def sorting(cls, entries: Iterable[tuple[Any, ...]], longest: int, *, tight: bool = False) -> PartialRanking:
+        """Of entries in any order, each with the fields of a `PartialCandidate`."""
+        columns = list(map(list, zip(*sorted(entries, key=_BEST), strict=True)))
+        ids, best, worst, scores, reaches = columns or ([], [], [], [], [])
+        return cls(ids, best, worst, scores, reaches, longest, (), tight)
+
+    @property
+    def entries(self) -> list[PartialCandidate]:
+        return list(map(PartialCandidate, self.ids, self.best, self.worst, self.scores, self.reaches))
 
     def then(self, step: Transform) -> PartialRanking:
         """Apply a step that goes by ids alone."""
@@ -71,7 +85,7 @@ class PartialRanking:
 
     @property
     def repeats(self) -> bool:
-        return len(set(map(_ID, self.entries))) < len(self.entries)
+        return len(set(self.ids)) < len(self.ids)
 
 
 Value = Ranking | PartialRanking
@@ -89,8 +103,8 @@ def longest(value: Value) -> int:
 def shortest(value: Value) -> int:
     if isinstance(value, Ranking):
         return len(value.ids)
-    if all(entry.reaches[0] in (0, DELIVERED) for entry in value.entries):
-        return min(value.longest, sum(entry.reaches == KEPT for entry in value.entries))
+    if all(reaches[0] in (0, DELIVERED) for reaches in value.reaches):
+        return min(value.longest, value.reaches.count(KEPT))
     return sum(place.certain for place in places(value))
 
 
@@ -100,58 +114,67 @@ def _places(length: int) -> list[Key]:
 
 
 def cut(ranking: PartialRanking, limit: int | None) -> PartialRanking:
-    entries, cuts = ranking.entries, ranking.cuts
-    if limit is not None and limit < ranking.longest:
+    cuts, most = ranking.cuts, ranking.longest
+    if limit is not None and limit < most:
         # Two cuts with no filter between them are one.
-        merged = cuts and not any(len(cuts) in entry.reaches for entry in entries)
-        cuts = (*cuts[:-1], min(limit, cuts[-1])) if merged else (*cuts, limit)
+        merged = cuts and not any(len(cuts) in reaches for reaches in ranking.reaches)
+        cuts, most = (*cuts[:-1], min(limit, cuts[-1])) if merged else (*cuts, limit), limit
     return PartialRanking(
-        entries, ranking.longest if limit is None else min(limit, ranking.longest), cuts, ranking.tight
+        ranking.ids, ranking.best, ranking.worst, ranking.scores, ranking.reaches, most, cuts, ranking.tight
     )
 
 
 def filtered(ranking: PartialRanking, verdicts: Iterable[bool | None]) -> PartialRanking:
     """Filter, by one verdict for each entry: kept, dropped, or unknown."""
-    here = len(ranking.cuts)
-    entries, unsure = [], False
-    for entry, verdict in zip(ranking.entries, verdicts, strict=True):
-        if verdict:
-            entries.append(entry)
-            continue
-        identifier, best, worst, score, reaches = entry
-        if reaches[-1] == DELIVERED:
-            if here not in reaches:
-                reaches = (*reaches[:-1], here, DELIVERED)
-            if verdict is None:
-                unsure = True
-            else:
-                reaches = reaches[:-1]
-        if reaches != (0,):
-            entries.append(build(PartialCandidate, (identifier, best, worst, score, reaches)))
-    most = min(ranking.longest, len([None for entry in entries if entry.reaches[-1] == DELIVERED]))
+    here, most = len(ranking.cuts), 0
+    reaches, unsure, unknown, dropped = [], False, (here, DELIVERED), (here,)
+    for old, verdict in zip(ranking.reaches, verdicts, strict=True):
+        if old[-1] != DELIVERED:
+            reaches.append(old)
+        elif verdict:
+            reaches.append(old)
+            most += 1
+        elif verdict is None:
+            reaches.append(old if here in old else old[:-1] + unknown)
+            most, unsure = most + 1, True
+        else:
+            reaches.append(old[:-1] if here in old else old[:-1] + dropped)
     # Occurrences of one id share their verdict; here each gets its own.
-    return PartialRanking(entries, most, ranking.cuts, ranking.tight and not (unsure and ranking.repeats))
+    tight = ranking.tight and not (unsure and ranking.repeats)
+    columns: list[Any] = [ranking.ids, ranking.best, ranking.worst, ranking.scores, reaches]
+    if most < len(reaches):
+        present = list(map(_LAST, reaches))  # One that gets to no cut takes up no room.
+        columns = [list(compress(column, present)) for column in columns]
+    ids, best, worst, scores, reaches = columns
+    return PartialRanking(ids, best, worst, scores, reaches, min(ranking.longest, most), ranking.cuts, tight)
+
+
+def capped(ranking: PartialRanking, groups: Sequence[str], cap: float) -> list[bool | None]:
+    """For each entry, whether it is among the first `cap` of its group."""
+    best, worst, members = ranking.best, ranking.worst, dict[str, list[int]]()
+    for at, group in enumerate(groups):
+        members.setdefault(group, []).append(at)
+
+    def verdict(at: int) -> bool | None:
+        rivals = [other for other in members[groups[at]] if other != at and best[other] <= worst[at]]
+        if sum(worst[other] < best[at] and ranking.reaches[other] == KEPT for other in rivals) >= cap:
+            return False
+        return None if len(rivals) >= cap else True
+
+    return list(map(verdict, range(len(groups))))
 
 
 def distinct(ranking: PartialRanking) -> PartialRanking:
     """Keep the first occurrence of each id."""
-    by_id: dict[str, list[PartialCandidate]] = {}
-    for entry in ranking.entries:
-        by_id.setdefault(entry.id, []).append(entry)
-
-    def verdict(entry: PartialCandidate) -> bool | None:
-        rivals = [other for other in by_id[entry.id] if other is not entry and other.best <= entry.worst]
-        if any(other.worst < entry.best and other.reaches == KEPT for other in rivals):
-            return False
-        return None if rivals else True
-
-    return filtered(ranking, map(verdict, ranking.entries))
+    return filtered(ranking, capped(ranking, ranking.ids, 1))
 
 
 class Place(NamedTuple):
     """What is known of an entry that may be in the list."""
 
-    entry: PartialCandidate
+    at: int
+    """Among the entries."""
+    id: str
     certain: bool
     first: int
     last: int
@@ -160,67 +183,63 @@ class Place(NamedTuple):
 
 def places(ranking: PartialRanking, ids: Container[str] | None = None) -> list[Place]:
     """Of all the entries, or of those with the given ids."""
-    entries = ranking.entries
-    stages = []
-    for depth, limit in (*enumerate(ranking.cuts), (len(ranking.cuts), math.inf)):
+    names, best, worst, reaches = ranking.ids, ranking.best, ranking.worst, ranking.reaches
+    stages, depths = [], set().union(*set(reaches))
+    for depth, limit in enumerate((*ranking.cuts, math.inf)):
         # Unless a filter stands between this cut and the last, the same entries reach both.
-        if not depth or any(depth in reaches for reaches in set(map(_REACHES, entries))):
-            surely = sorted([entry.worst for entry in entries if entry.reaches[0] > depth])
-            perhaps = [entry.best for entry in entries if entry.reaches[-1] > depth]
+        if not depth or depth in depths:
+            surely = sorted([key for at, key in enumerate(worst) if reaches[at][0] > depth])
+            perhaps = [key for at, key in enumerate(best) if reaches[at][-1] > depth] if depth else best
         elif limit == math.inf:
             break
         stages.append((limit, surely, perhaps))
-    found, end = [], ranking.longest - 1
-    for entry in entries if ids is None else [entry for entry in entries if entry.id in ids]:
-        _, best, worst, _, reaches = entry
-        if reaches[-1] != DELIVERED:
+    found, end, every = [], ranking.longest - 1, range(len(names))
+    for at in every if ids is None else compress(every, map(ids.__contains__, names)):
+        if reaches[at][-1] != DELIVERED:
             continue
-        certain = len(reaches) == 1
+        certain = len(reaches[at]) == 1
         for limit, surely, perhaps in stages:
-            first, last = bisect_left(surely, best), bisect_right(perhaps, worst) - 1
+            first, last = bisect_left(surely, best[at]), bisect_right(perhaps, worst[at]) - 1
             if first >= limit:
                 break
             certain = certain and last < limit
         else:
-            found.append(build(Place, (entry, certain, first, last if last < end else end)))
+            found.append(build(Place, (at, names[at], certain, first, last if last < end else end)))
     return found
 
 
-Scoring = Callable[[PartialCandidate], tuple[float, float, bool]]
+Scoring = tuple[float, float, bool]
 """An entry's least and greatest new score, and whether it is known to be short of the better of the two."""
 ANYTHING = (*ANY_SCORE, False)
 
 
-def rescored(ranking: PartialRanking, scoring: Scoring, ascending: bool) -> PartialRanking:
+def rescored(ranking: PartialRanking, scorings: Sequence[Scoring], ascending: bool) -> PartialRanking:
     """Score every entry anew, and sort stably."""
-    tight, old = ranking.tight, ranking.entries
-    members: Iterable[tuple[PartialCandidate, tuple[int, ...], int, int]]
-    if not ranking.cuts and list(map(_BEST, old)) == list(map(_WORST, old)):
+    tight, order = ranking.tight, range(len(ranking.ids))
+    members: Iterable[tuple[str, Scoring, tuple[int, ...], int, int]]
+    if not ranking.cuts and ranking.best == ranking.worst:
         # The order is known, even if some entries may be absent.
-        members = zip(old, map(_REACHES, old), range(len(old)), range(len(old)), strict=True)
+        members = zip(ranking.ids, scorings, ranking.reaches, order, order, strict=True)
     else:
         found = places(ranking)
-        members = [(p.entry, KEPT if p.certain else UNSURE, p.first, p.last) for p in found]
-        if all(p.entry.best == p.entry.worst for p in found):
-            members = [(entry, reaches, place, place) for place, (entry, reaches, _, _) in enumerate(members)]
+        members = [(p.id, scorings[p.at], KEPT if p.certain else UNSURE, p.first, p.last) for p in found]
+        if all(ranking.best[p.at] == ranking.worst[p.at] for p in found):
+            members = [(id, scoring, reaches, at, at) for at, (id, scoring, reaches, _, _) in enumerate(members)]
         # Which entries passed a cut, and which way ties fall, depended on each other. That is forgotten here.
         tight = False
     entries, unsure, inf = [], False, math.inf
-    for entry, reaches, first, last in members:
-        if (scored := scoring(entry)) is ANYTHING:
+    for id, scoring, reaches, first, last in members:
+        if scoring is ANYTHING:
             unsure = True
-            entries.append(build(PartialCandidate, (entry.id, EARLIEST, (inf, last), ANY_SCORE, reaches)))
+            entries.append((id, EARLIEST, (inf, last), ANY_SCORE, reaches))
             continue
-        low, high, short = scored
+        low, high, short = scoring
         best, worst = (low, high) if ascending else (-high, -low)
-        if low == high:
-            entries.append(build(PartialCandidate, (entry.id, (best, first), (worst, last), (low, high), reaches)))
-        else:
-            unsure = True
-            start = (best, inf if short else first if best > -inf else -inf)
-            entries.append(build(PartialCandidate, (entry.id, start, (worst, last), (low, high), reaches)))
-    entries.sort(key=_BEST)
-    return PartialRanking(entries, ranking.longest, (), tight and not (unsure and ranking.repeats))
+        tie: float = first
+        if low != high:
+            unsure, tie = True, inf if short else first if best > -inf else -inf
+        entries.append((id, (best, tie), (worst, last), (low, high), reaches))
+    return PartialRanking.sorting(entries, ranking.longest, tight=tight and not (unsure and ranking.repeats))
 
 
 def unsure_beyond(value: Value, length: int) -> Value:
@@ -228,8 +247,8 @@ def unsure_beyond(value: Value, length: int) -> Value:
     if longest(value) <= length:
         return value
     ranking = as_partial(value)
-    late = {id(place.entry) for place in places(ranking) if place.last >= length}
-    kept = filtered(ranking, [None if id(entry) in late else True for entry in ranking.entries])
+    late = {place.at for place in places(ranking) if place.last >= length}
+    kept = filtered(ranking, [None if at in late else True for at in range(len(ranking.ids))])
     kept.tight = False
     return kept
 
@@ -237,11 +256,13 @@ def unsure_beyond(value: Value, length: int) -> Value:
 def without_scores(value: Value) -> Value:
     if isinstance(value, Ranking):
         return value._replace(scores=None)
-    return replace(value, entries=[entry._replace(score=ANY_SCORE) for entry in value.entries])
+    return replace(value, scores=[ANY_SCORE] * len(value.ids))
 
 
 def joined(values: Sequence[Value]) -> Value:
     """One after the other."""
+    if len(values) == 1:
+        return values[0]
     rankings = [value for value in values if isinstance(value, Ranking)]
     if len(rankings) == len(values):
         return rules.joined(rankings)
@@ -249,11 +270,11 @@ def joined(values: Sequence[Value]) -> Value:
     if len(lanes) == 1:
         return lanes[0]
     entries = [
-        PartialCandidate(p.entry.id, (lane, p.first), (lane, p.last), p.entry.score, KEPT if p.certain else UNSURE)
+        (p.id, (lane, p.first), (lane, p.last), ranking.scores[p.at], KEPT if p.certain else UNSURE)
         for lane, ranking in enumerate(lanes)
         for p in places(ranking)
     ]
-    return PartialRanking(sorted(entries, key=_BEST), sum(map(longest, lanes)), tight=False)
+    return PartialRanking.sorting(entries, sum(map(longest, lanes)))
 
 
 def apply_cuts(completion: Iterable[tuple[T, int]], cuts: Sequence[int], depth: float = math.inf) -> list[T]:
@@ -272,31 +293,33 @@ def apply_cuts(completion: Iterable[tuple[T, int]], cuts: Sequence[int], depth: 
 
 def simplified(ranking: PartialRanking) -> Value:
     """A plain `Ranking`, if there is only one completion."""
-    entries = ranking.entries
-    known = 0
-    for entry in entries:
-        if len(entry.reaches) > 1 or (known + 1 < len(entries) and entry.worst >= entries[known + 1].best):
+    best, worst, reaches, known = ranking.best, ranking.worst, ranking.reaches, 0
+    for each in reaches:
+        if len(each) > 1 or (known + 1 < len(best) and worst[known] >= best[known + 1]):
             break
         known += 1
-    head = entries[:known]
-    full = any(sum([entry.reaches[0] > stage for entry in head]) >= limit for stage, limit in enumerate(ranking.cuts))
-    if not full and any(entry.reaches[-1] == DELIVERED for entry in entries[known:]):
-        return ranking
-    delivered = apply_cuts([(entry, entry.reaches[0]) for entry in head], ranking.cuts)
-    scored = delivered and all(entry.score[0] == entry.score[1] for entry in delivered)
-    return Ranking([entry.id for entry in delivered], [entry.score[0] for entry in delivered] if scored else None)
+    head = [each[0] for each in reaches[:known]]
+    for stage, limit in enumerate(ranking.cuts):
+        if known >= limit and sum([reach > stage for reach in head]) >= limit:
+            break  # The known entries fill this cut.
+    else:
+        if DELIVERED in map(_LAST, reaches[known:]):
+            return ranking
+    delivered = apply_cuts(enumerate(head), ranking.cuts)
+    ranges = [ranking.scores[at] for at in delivered]
+    scored = ranges and all(low == high for low, high in ranges)
+    return Ranking([ranking.ids[at] for at in delivered], [low for low, _ in ranges] if scored else None)
 
 
 def admits(ranking: PartialRanking, ids: Sequence[str]) -> bool:
     """False only if `ids` is none of the completions."""
     by_id: dict[str, list[Place]] = {}
     for place in places(ranking):
-        by_id.setdefault(place.entry.id, []).append(place)
+        by_id.setdefault(place.id, []).append(place)
     passed = EARLIEST
     for rank, identifier in enumerate(ids):
-        fitting = [
-            p.entry.best for p in by_id.get(identifier, ()) if p.first <= rank <= p.last and p.entry.worst >= passed
-        ]
+        here = [place.at for place in by_id.get(identifier, ()) if place.first <= rank <= place.last]
+        fitting = [ranking.best[at] for at in here if ranking.worst[at] >= passed]
         if not fitting:
             return False
         passed = max(passed, min(fitting))
@@ -326,7 +349,7 @@ def completions(ranking: PartialRanking) -> set[tuple[str, ...]] | None:
 
 def _expanded(ranking: PartialRanking) -> Iterator[tuple[str, ...]]:
     """The completions of one step from a known list. Occurrences of an id share their verdict."""
-    unsure = {entry.id: entry.reaches for entry in ranking.entries if len(entry.reaches) > 1}
+    unsure = {id: reaches for id, reaches in zip(ranking.ids, ranking.reaches, strict=True) if len(reaches) > 1}
     for order in _orders(ranking.entries):
         for choice in product(*unsure.values()):
             reaches = dict(zip(unsure, choice, strict=True))

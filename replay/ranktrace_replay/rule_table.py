@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from operator import ge, le
+from itertools import compress
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ranktrace import rules
@@ -97,7 +97,8 @@ def passed_through(inputs: Sequence[Value]) -> Value:
     """What a removed operator returns: its inputs in order, with later duplicates dropped."""
     whole = partial_ranking.joined(inputs)
     if isinstance(whole, Ranking):
-        return rules.picked(whole, rules.first_occurrences(whole.ids))
+        repeats = len(set(whole.ids)) < len(whole.ids)
+        return rules.picked(whole, rules.first_occurrences(whole.ids) if repeats else range(len(whole.ids)))
     return simplified(whole.then(distinct))
 
 
@@ -109,8 +110,7 @@ def _row(rule: Rule) -> RuleRow[Any]:
 
 
 def _has_hashed_ids(value: Value) -> bool:
-    ids = value.ids if isinstance(value, Ranking) else [entry.id for entry in value.entries]
-    return any(identifier.startswith("hash:") for identifier in ids)
+    return any(identifier.startswith("hash:") for identifier in value.ids)
 
 
 # Checks of the rules that are not computable.
@@ -123,10 +123,10 @@ def _check_prefix(rule: Prefix, lanes: Sequence[Ranking], output: Ranking) -> bo
 
 
 def _check_predicate(rule: Predicate, lanes: Sequence[Ranking], output: Ranking) -> bool:
-    whole, kept = rules.joined(lanes), set(output.ids)
-    expected = rules.picked(whole, [place for place, key in enumerate(whole.ids) if key in kept][: rule.limit])
-    rules.check_ids(expected.ids, output.ids)
-    return expected.scores == output.scores
+    whole = rules.joined(lanes)
+    verdicts = list(map(set(output.ids).__contains__, whole.ids))
+    rules.check_ids(list(compress(whole.ids, verdicts))[: rule.limit], output.ids)
+    return (list(compress(whole.scores or (), verdicts))[: rule.limit] or None) == output.scores
 
 
 def _check_budget(rule: Budget, lanes: Sequence[Ranking], output: Ranking) -> bool:
@@ -167,7 +167,7 @@ def _sorted_scores(whole: Ranking, output: Ranking, limit: int | None, ascending
         scores = rules.known_scores(output)
     except ValueError:
         raise ValueError("it returns candidates without their new scores") from None
-    if not all(map(le if ascending else ge, scores, scores[1:])):
+    if scores != sorted(scores, reverse=not ascending):
         raise ValueError("its output is not sorted by the scores that it returns")
     if not set(whole.ids).issuperset(output.ids):
         raise ValueError("it returns a candidate that it was not given")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import repeat, takewhile
 from operator import eq
@@ -47,10 +48,10 @@ from ranktrace_replay.partial_ranking import (
     ANYTHING,
     KEPT,
     UNSURE,
-    PartialCandidate,
     PartialRanking,
     Value,
     as_partial,
+    capped,
     cut,
     distinct,
     filtered,
@@ -114,7 +115,8 @@ def _as_before(call: ReplayedCall) -> set[str] | None:
         return None
     old, new = _recorded(call)[0], partial_ranking.joined(call.inputs)
     pairs: list[tuple[str, float | None]] = list(zip(old.ids, old.scores or repeat(None), strict=False))
-    entries = [(e.id, e.score[0] if e.score[0] == e.score[1] else None) for e in as_partial(new).entries]
+    scores = [low if low == high else None for low, high in as_partial(new).scores]
+    entries = list(zip(new.ids, scores, strict=True))
     if "score" not in call.reads or old.scores is None:
         pairs, entries = [(id, None) for id, _ in pairs], [(id, None) for id, _ in entries]
     if "position" in call.reads:  # So may the whole list, if it has scores.
@@ -135,8 +137,8 @@ def top_k(rule: TopK, call: ReplayedCall) -> Value:
 
 def page(rule: Page, call: ReplayedCall) -> Value:
     whole = _joined(call)
-    ranks = {id(place.entry): (place.first, place.last) for place in places(whole)}
-    spans = (ranks.get(id(entry), (-1, -1)) for entry in whole.entries)
+    ranks = {place.at: (place.first, place.last) for place in places(whole)}
+    spans = (ranks.get(at, (-1, -1)) for at in range(len(whole.ids)))
     rest = filtered(whole, [first >= rule.offset or (None if last >= rule.offset else False) for first, last in spans])
     rest.longest, rest.tight = min(rest.longest, max(whole.longest - rule.offset, 0)), False
     return simplified(cut(rest, rule.limit))
@@ -155,7 +157,7 @@ def _passes(rule: Threshold, low: float, high: float) -> bool | None:
 
 def threshold(rule: Threshold, call: ReplayedCall) -> Value:
     whole = _joined(call)
-    return _kept(whole, [_passes(rule, *entry.score) for entry in whole.entries], None)
+    return _kept(whole, [_passes(rule, *score) for score in whole.scores], None)
 
 
 def gap(rule: Gap, call: ReplayedCall) -> Value:
@@ -163,14 +165,15 @@ def gap(rule: Gap, call: ReplayedCall) -> Value:
     if isinstance(whole, Ranking) and is_scored(whole):
         ranges: Iterable[Sequence[float]] = [(measure, measure) for measure in rule.measures(whole)]
     else:
-        entries = as_partial(whole).entries
-        ranges = [ANY_SCORE if rule.relative else sorted(rule.sign * end for end in entry.score) for entry in entries]
+        scores = as_partial(whole).scores
+        ranges = [ANY_SCORE if rule.relative else sorted(rule.sign * end for end in score) for score in scores]
     verdicts = [True if low >= rule.kept else False if high <= rule.dropped else None for low, high in ranges]
     return _kept(whole, verdicts, rule.limit)
 
 
 def sort(rule: Sort, call: ReplayedCall) -> Value:
-    ranking = rescored(_joined(call), lambda entry: (*entry.score, False), rule.ascending)
+    whole = _joined(call)
+    ranking = rescored(whole, [(*score, False) for score in whole.scores], rule.ascending)
     ranking.tight = False
     return simplified(cut(ranking, rule.limit))
 
@@ -185,25 +188,12 @@ def scaled(rule: Scaled, call: ReplayedCall) -> Value:
 
 def parents(rule: Parents, call: ReplayedCall) -> Value:
     whole = _joined(call)
-    parents = rule.apply([Ranking([entry.id for entry in whole.entries])]).ids
-    entries = [entry._replace(id=parent) for entry, parent in zip(whole.entries, parents, strict=True)]
-    return PartialRanking(entries, whole.longest, whole.cuts, tight=False)
+    return replace(whole, ids=rule.apply([Ranking(whole.ids)]).ids, tight=False, history=None)
 
 
 def per_parent(rule: PerParent, call: ReplayedCall) -> Value:
     whole, cap = _joined(call), math.inf if rule.cap is None else rule.cap
-    parents = rule.parents_of([entry.id for entry in whole.entries])
-    siblings: dict[str, list[PartialCandidate]] = {}
-    for entry, parent in zip(whole.entries, parents, strict=True):
-        siblings.setdefault(parent, []).append(entry)
-
-    def verdict(entry: PartialCandidate, parent: str) -> bool | None:
-        rivals = [other for other in siblings[parent] if other is not entry and other.best <= entry.worst]
-        if sum(other.worst < entry.best and other.reaches == KEPT for other in rivals) >= cap:
-            return False
-        return None if len(rivals) >= cap else True
-
-    return _kept(whole, list(map(verdict, whole.entries, parents)), rule.limit)
+    return _kept(whole, capped(whole, rule.parents_of(whole.ids), cap), rule.limit)
 
 
 def predicate(rule: Predicate, call: ReplayedCall) -> Value:
@@ -214,10 +204,8 @@ def predicate(rule: Predicate, call: ReplayedCall) -> Value:
     if isinstance(whole, Ranking) and all(map(verdicts.__contains__, whole.ids)):
         return rules.picked(whole, [place for place, key in enumerate(whole.ids) if verdicts[key]][: rule.limit])
     if trusted is not None:
-        return _kept(whole, [verdicts.get(entry.id) for entry in as_partial(whole).entries], rule.limit)
-    return simplified(
-        as_partial(whole).then(lambda it: cut(filtered(it, [verdicts.get(e.id) for e in it.entries]), rule.limit))
-    )
+        return _kept(whole, list(map(verdicts.get, whole.ids)), rule.limit)
+    return simplified(as_partial(whole).then(lambda it: cut(filtered(it, map(verdicts.get, it.ids)), rule.limit)))
 
 
 def budget(rule: Budget, call: ReplayedCall) -> Value:
@@ -225,7 +213,7 @@ def budget(rule: Budget, call: ReplayedCall) -> Value:
     (old, output), whole = _recorded(call), partial_ranking.joined(call.inputs)
     verdicts = examined(old, output, call.rule.max_length)
     if not isinstance(whole, Ranking):
-        return _kept(whole, [None] * len(whole.entries), rule.limit)
+        return _kept(whole, [None] * len(whole.ids), rule.limit)
     fitted, refused = Counter(output.ids), dict[str, Counter[str]]()
     for place in [place for place, kept in verdicts.items() if not kept][: 1 if rule.overflow == "stop" else None]:
         refused.setdefault(old.ids[place], Counter(old.ids[at] for at in range(place) if verdicts[at]))
@@ -266,9 +254,9 @@ def subset(rule: Subset, call: ReplayedCall) -> Value:
     ):
         return rules.picked(output, range(len(output.ids))[: rule.limit])
     if not rule.ordered:
-        whole = rescored(whole, lambda entry: ANYTHING, ascending=False)
+        whole = rescored(whole, [ANYTHING] * len(whole.ids), ascending=False)
     free = rule.full and (not rule.ordered or rule.limit is None or rule.limit >= whole.longest)
-    return _kept(whole, [free or None] * len(whole.entries), rule.limit)
+    return _kept(whole, [free or None] * len(whole.ids), rule.limit)
 
 
 def order(rule: Order, call: ReplayedCall) -> Value:
@@ -295,7 +283,7 @@ def order(rule: Order, call: ReplayedCall) -> Value:
     for id in cut_off:
         ties = runs and came[id] > came[runs[-1][-1]] and not all(holds(each, id) for each in runs[-1])
         ranges[id] = (len(output.ids) - len(runs[-1]) - 0.5 if ties else len(output.ids), math.inf, False)
-    ranking = rescored(whole, lambda entry: ranges.get(entry.id, ANYTHING), ascending=True)
+    ranking = rescored(whole, [ranges.get(id, ANYTHING) for id in whole.ids], ascending=True)
     ranking.tight = False
     return simplified(cut(ranking, rule.limit))
 
@@ -314,33 +302,34 @@ def pointwise(rule: Pointwise, call: ReplayedCall) -> Value:
     if isinstance(whole, Ranking) and all(map(known.scores.__contains__, whole.ids)):
         scores: list[Any] = [known.scores[identifier] for identifier in whole.ids]
         return rules.picked(Ranking(whole.ids, scores), rules.by_score(scores, rule.ascending)[: rule.limit])
-    return simplified(as_partial(whole).then(lambda it: cut(rescored(it, known.scoring, rule.ascending), rule.limit)))
+    ranking = as_partial(whole).then(lambda it: cut(rescored(it, known.scorings(it.ids), rule.ascending), rule.limit))
+    return simplified(ranking)
 
 
 def scorer(rule: Scorer, call: ReplayedCall) -> Value:
     whole, known = _joined(call), _known_scores(call)
+    ranges = [scoring[:2] for scoring in known.scorings(whole.ids)]
     if not rule.sorts:
-        entries = [entry._replace(score=known.scoring(entry)[:2]) for entry in whole.entries]
-        scored = PartialRanking(entries, whole.longest, whole.cuts, tight=False)
-        return simplified(scored) if all(entry.id in known.scores for entry in entries) else scored
-    ranking = _with_loose_ties(rescored(whole, lambda entry: (*known.scoring(entry)[:2], False), rule.ascending))
+        scored = replace(whole, scores=ranges, tight=False, history=None)
+        return simplified(scored) if all(id in known.scores for id in whole.ids) else scored
+    ranking = _with_loose_ties(rescored(whole, [(*each, False) for each in ranges], rule.ascending))
     floor = Threshold(rule.floor)
-    return _kept(ranking, [_passes(floor, *entry.score) for entry in ranking.entries], rule.limit)
+    return _kept(ranking, [_passes(floor, *score) for score in ranking.scores], rule.limit)
 
 
 def _with_loose_ties(ranking: PartialRanking) -> PartialRanking:
     entries = [e._replace(best=(e.best[0], -math.inf), worst=(e.worst[0], math.inf)) for e in ranking.entries]
-    return PartialRanking(sorted(entries, key=lambda entry: entry.best), ranking.longest, tight=False)
+    return PartialRanking.sorting(entries, ranking.longest)
 
 
 def in_tiers(rule: FusionRule, lanes: Sequence[Ranking]) -> Value:
     """A fusion whose ties, or totals that only rounding tells apart, may fall either way."""
     entries = [
-        PartialCandidate(id, (level, -math.inf), (level, math.inf), (score, score))
+        (id, (level, -math.inf), (level, math.inf), (score, score), KEPT)
         for level, tier in enumerate(rule.tiers(lanes))
         for id, score in tier
     ]
-    return simplified(cut(PartialRanking(entries, len(entries), tight=False), rule.limit))
+    return simplified(cut(PartialRanking.sorting(entries, len(entries)), rule.limit))
 
 
 def boost(rule: Boost, call: ReplayedCall) -> Value:
@@ -354,17 +343,18 @@ def boost(rule: Boost, call: ReplayedCall) -> Value:
         if identifier in boosted and given.ids.count(identifier) == 1
     }
 
-    def scoring(entry: PartialCandidate) -> tuple[float, float, bool]:
-        before, after = seen.get(entry.id, (math.nan, math.nan))
-        if entry.score == (before, before):
+    def scoring(id: str, score: tuple[float, float]) -> tuple[float, float, bool]:
+        before, after = seen.get(id, (math.nan, math.nan))
+        if score == (before, before):
             return after, after, False
-        if not all(map(math.isfinite, (before, after, *entry.score))) or not (adds or before):
+        if not all(map(math.isfinite, (before, after, *score))) or not (adds or before):
             return ANYTHING
-        low, high = sorted(s + (after - before) if adds else s * (after / before) for s in entry.score)
+        low, high = sorted(s + (after - before) if adds else s * (after / before) for s in score)
         slack = _ROUNDING * max(abs(low), abs(high), *((abs(before), abs(after)) if adds else ()))
         return low - slack, high + slack, False
 
-    ranking = rescored(_joined(call), scoring, ascending=False)
+    whole = _joined(call)
+    ranking = rescored(whole, list(map(scoring, whole.ids, whole.scores)), ascending=False)
     ranking.tight = False
     return simplified(cut(ranking, rule.limit))
 
@@ -384,16 +374,15 @@ def fusion(rule: FusionRule, call: ReplayedCall) -> Value:
             ends: Sequence[float] = ANY_SCORE
             if shares is not None:
                 ends = [shares[min(place.first, longest(value))], shares[place.last], *([] if place.certain else [0.0])]
-            total = scores.setdefault(place.entry.id, [0.0, 0.0])
+            total = scores.setdefault(place.id, [0.0, 0.0])
             slack = _ROUNDING + (0.0 if shares is None else rounding * max(map(abs, ends)))
             total[0] += min(ends) - slack
             total[1] += max(ends) + slack
             if place.certain:
-                certain.add(place.entry.id)
+                certain.add(place.id)
     entries = [
-        PartialCandidate(key, (-high, -math.inf), (-low, math.inf), (low, high), KEPT if key in certain else UNSURE)
+        (key, (-high, -math.inf), (-low, math.inf), (low, high), KEPT if key in certain else UNSURE)
         for key, (low, high) in scores.items()
     ]
-    entries.sort(key=lambda entry: entry.best)
     most = min(len(entries), sum(map(longest, call.inputs)))
-    return simplified(cut(PartialRanking(entries, most, tight=False), rule.limit))
+    return simplified(cut(PartialRanking.sorting(entries, most), rule.limit))

@@ -17,10 +17,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cache, lru_cache
-from operator import itemgetter
 from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
-from ranktrace._lineage import Argument, Call, Ranking
+from ranktrace._lineage import Argument, Call, Ranking, build
 from ranktrace._normalizers import BY_MEAN, NORMALIZERS, Normalizer
 
 __all__ = [
@@ -221,15 +220,15 @@ class FusionRule(Rule, ABC):
         return super().reads_ids or self.ties not in ("first_seen", "any")
 
     def apply(self, lanes: Sequence[Ranking], *, cut: bool = True) -> Ranking:
-        fused = list(self.totals(lanes).items())
+        totals = self.totals(lanes)
+        ids = list(totals)
         if self.ties == "numeric_id":
-            fused.sort(key=lambda pair: int(pair[0]))
+            ids.sort(key=int)
         elif self.ties in ("id", "id_descending"):
-            fused.sort(reverse=self.ties == "id_descending")
-        fused.sort(key=itemgetter(1), reverse=True)
-        kept = fused[: self.limit] if cut else fused
-        ids, scores = zip(*kept, strict=True) if kept else ((), ())
-        return Ranking(list(ids), list(scores) or None)
+            ids.sort(reverse=self.ties == "id_descending")
+        ids.sort(key=totals.__getitem__, reverse=True)
+        kept = ids[: self.limit] if cut else ids
+        return build(Ranking, (kept, [totals[id] for id in kept] or None, 0, False))
 
     def tiers(self, lanes: Sequence[Ranking]) -> list[list[tuple[str, float]]]:
         """The uncut output as groups of ids with their totals. Within a group, the operator may give any order."""
@@ -291,6 +290,10 @@ class Rounding(NamedTuple):
 def _combined(lanes: Sequence[Ranking], shares: Iterable[Sequence[float]], greatest: bool = False) -> dict[str, float]:
     totals: dict[str, float] = {}
     for lane, given in zip(lanes, shares, strict=True):
+        # Nothing is added up before an id comes twice, which in the first lane is rare.
+        if not totals and len(first := dict(zip(lane.ids, given, strict=True))) == len(given):
+            totals = first
+            continue
         for identifier, share in zip(lane.ids, given, strict=True):
             if identifier not in totals:
                 totals[identifier] = share
@@ -332,7 +335,7 @@ class RRF(FusionRule):
 
     def totals(self, lanes: Sequence[Ranking]) -> dict[str, float]:
         if not self.scaled or self.weighting == "rank":
-            return super().totals(lanes)
+            return _combined(lanes, self.shares(lanes))
         # Rounding decides between sums that are equal on paper, so scaling takes the very steps that Haystack takes.
         shares = [
             _reciprocal_ranks(weight * len(lanes), self.constant, self.first_rank, len(lane.ids))
@@ -742,4 +745,7 @@ def joined(rankings: Sequence[Ranking]) -> Ranking:
 
 def picked(ranking: Ranking, places: Sequence[int]) -> Ranking:
     ids, scores = ranking.ids, ranking.scores
+    if isinstance(places, range) and places.step == 1:
+        span = slice(places.start, places.stop)
+        return build(Ranking, (ids[span], scores[span] if scores and places else None, 0, False))
     return Ranking([ids[place] for place in places], [scores[place] for place in places] if scores and places else None)

@@ -98,7 +98,7 @@ class Fit:
         if least > greatest or not all(stage.keeps_scores and stage.computable for stage in explanation.stages):
             return output
         ranking = as_partial(output)
-        ranges = [entry.score for entry in ranking.entries]
+        ranges = ranking.scores
         ascending = bool(ranges) and ranges[0] < ranges[-1]
         worse = [each != ANY_SCORE and (each[1] > greatest if ascending else each[0] < least) for each in ranges]
         if not any(worse):

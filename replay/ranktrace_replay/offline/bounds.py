@@ -12,7 +12,6 @@ from ranktrace_evaluation.metrics import Judgments, Metric
 from ranktrace_replay.partial_ranking import (
     DELIVERED,
     Key,
-    PartialCandidate,
     PartialRanking,
     Value,
     apply_cuts,
@@ -28,11 +27,11 @@ def limits(ranking: Value, metrics: Sequence[Metric], judgments: Judgments) -> l
         return [(value := metric.score(ranking.ids, judgments), value) for metric in metrics]
     counted = ranking
     if judgments.ignored:
-        counted = filtered(ranking, [entry.id not in judgments.ignored for entry in ranking.entries])
-    keys = [judgments.key(entry.id) for entry in counted.entries]
-    shared = not judgments.further.keys().isdisjoint(entry.id for entry in counted.entries)
+        counted = filtered(ranking, [id not in judgments.ignored for id in ranking.ids])
+    keys = list(map(judgments.key, counted.ids))
+    shared = not judgments.further.keys().isdisjoint(counted.ids)
     judged = [key for key in keys if key in judgments.grades]
-    repeats = len(set(judged)) < len(judged) or len({entry.id for entry in counted.entries}) < len(keys)
+    repeats = len(set(judged)) < len(judged) or counted.repeats
     if (repeats or shared or not ranking.tight or any(map(_is_share, metrics))) and (listed := completions(ranking)):
         values = [[metric.score(ids, judgments) for ids in listed] for metric in metrics]
         return [(min(column), max(column)) for column in values]
@@ -46,11 +45,11 @@ def limits(ranking: Value, metrics: Sequence[Metric], judgments: Judgments) -> l
 
 def _by_passage(ranking: PartialRanking, metric: Metric, judgments: Judgments) -> tuple[float, float]:
     """Where a chunk holds several passages. Each takes its own extreme rank, which is sound but may not be tight."""
-    gain_of, depth, size = metric.gains(judgments), metric.k or math.inf, len(ranking.entries)
+    gain_of, depth, size = metric.gains(judgments), metric.k or math.inf, len(ranking.ids)
     worst: dict[str, int] = {}
     best: dict[str, int] = {}
     for key in gain_of:
-        holders = [key in judgments.keys(entry.id) for entry in ranking.entries]
+        holders = [key in judgments.keys(id) for id in ranking.ids]
         for ranks, upper in ((worst, False), (best, True)):
             if True in (placed := _wanted_ranks(ranking, holders, depth, upper)):
                 ranks[key] = placed.index(True) + 1
@@ -73,7 +72,7 @@ def _limits(
         return 0.0, 0.0
     if repeats and not metric.credits_repeats:
         # A document is credited once. Any of its occurrences may earn that; the safest one earns at least as much.
-        safety = sorted(range(len(keys)), key=lambda at: (-ranking.entries[at].reaches[0], ranking.entries[at].worst))
+        safety = sorted(range(len(keys)), key=lambda at: (-ranking.reaches[at][0], ranking.worst[at]))
         credited = {keys[at]: at for at in reversed(safety)}
         sure_gains = [
             gain if credited[key] == at else 0.0 for at, (key, gain) in enumerate(zip(keys, gains, strict=True))
@@ -92,26 +91,25 @@ def _limits(
     return metric.value(worst, gain_of), min(1.0, metric.value(best, gain_of))
 
 
-def _extreme_placement(entry: PartialCandidate, wanted: bool, upper: bool) -> tuple[Key, int]:
+def _extreme_placement(best: Key, worst: Key, reaches: tuple[int, ...], wanted: bool, upper: bool) -> tuple[Key, int]:
     """The place and reach of an entry in the completion that is best, or worst, for the wanted ones.
 
     Every cut keeps a start of the list, so an entry can only ever push others down or out. The best completion has the
     wanted entries as early as they can be, and the rest as late and as soon dropped; the worst has the reverse.
     """
-    reaches = entry.reaches
     if upper:
-        return (entry.best, DELIVERED) if wanted and reaches[-1] == DELIVERED else (entry.worst, reaches[0])
+        return (best, DELIVERED) if wanted and reaches[-1] == DELIVERED else (worst, reaches[0])
     if not wanted or reaches[-1] != DELIVERED:
-        return entry.best, reaches[-1]
+        return best, reaches[-1]
     # If it can be dropped late, it takes up room first.
-    return (entry.worst, DELIVERED) if len(reaches) == 1 else (entry.best, reaches[-2])
+    return (worst, DELIVERED) if len(reaches) == 1 else (best, reaches[-2])
 
 
 def _wanted_ranks(ranking: PartialRanking, wanted: Sequence[bool], depth: float, upper: bool) -> list[bool]:
     """Which ranks hold a wanted entry, in the best or the worst completion for them."""
     placed = []
-    for entry, want in zip(ranking.entries, wanted, strict=True):
-        key, reach = _extreme_placement(entry, want, upper)
+    for best, worst, reaches, want in zip(ranking.best, ranking.worst, ranking.reaches, wanted, strict=True):
+        key, reach = _extreme_placement(best, worst, reaches, want, upper)
         placed.append((key, (want and reach == DELIVERED) != upper, (want, reach)))
     placed.sort(key=itemgetter(0, 1))
     return apply_cuts(map(itemgetter(2), placed), ranking.cuts, depth)
@@ -157,7 +155,7 @@ class _SearchSpace:
         loose: list[_Slot] = []
         for entry, gain in zip(ranking.entries, gains, strict=True):
             if not gain:
-                key, reach = _extreme_placement(entry, False, upper)
+                key, reach = _extreme_placement(entry.best, entry.worst, entry.reaches, False, upper)
                 self._fixed.append(_Slot(key, 0.0, (reach,)))
             elif entry.best == entry.worst:
                 self._fixed.append(_Slot(entry.best, gain, entry.reaches))

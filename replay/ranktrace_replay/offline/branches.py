@@ -27,7 +27,8 @@ def holds(branch: description.Branch, old: Ranking, new: Value, arguments: Mappi
 def _measure(branch: description.Branch, value: Value) -> tuple[float, float]:
     if branch.on != "top_score":
         return shortest(value), longest(value)
-    scores = [place.entry.score for place in places(as_partial(value)) if not place.first]
+    ranking = as_partial(value)
+    scores = [ranking.scores[place.at] for place in places(ranking) if not place.first]
     if not scores:  # Another test keeps the code from asking.
         return math.nan, math.nan
     return min(low for low, _ in scores), max(high for _, high in scores)

@@ -10,7 +10,7 @@ from ranktrace_evaluation.chunks import same_chunks
 from ranktrace_replay.change import Change
 from ranktrace_replay.dataflow import Dataflow
 from ranktrace_replay.facts import Facts
-from ranktrace_replay.partial_ranking import PartialRanking, Value
+from ranktrace_replay.partial_ranking import Value
 
 _STRANGER = "\n"
 """No id has one."""
@@ -110,17 +110,12 @@ class CandidateObjects:
 
 def as_strangers(value: Value, ids: Container[str]) -> Value:
     """Under ids for which nothing is recorded, until `as_themselves`."""
-    if isinstance(value, Ranking):
-        return value._replace(ids=[id + _STRANGER * (id in ids) for id in value.ids])
-    return _renamed(value, [entry.id + _STRANGER * (entry.id in ids) for entry in value.entries])
+    return _renamed(value, [id + _STRANGER * (id in ids) for id in value.ids])
 
 
 def as_themselves(value: Value) -> Value:
-    if isinstance(value, Ranking):
-        return value._replace(ids=[id.removesuffix(_STRANGER) for id in value.ids])
-    return _renamed(value, [entry.id.removesuffix(_STRANGER) for entry in value.entries])
+    return _renamed(value, [id.removesuffix(_STRANGER) for id in value.ids])
 
 
-def _renamed(ranking: PartialRanking, ids: Sequence[str]) -> PartialRanking:
-    entries = [entry._replace(id=id) for entry, id in zip(ranking.entries, ids, strict=True)]
-    return replace(ranking, entries=entries, tight=False, history=None)
+def _renamed(value: Value, ids: list[str]) -> Value:
+    return value._replace(ids=ids) if isinstance(value, Ranking) else replace(value, ids=ids, tight=False, history=None)
