@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import islice, product
-from operator import or_
+from operator import attrgetter, or_
 from typing import Any, NamedTuple
 
 from ranktrace import rules
@@ -24,6 +24,7 @@ from ranktrace.internal import (
     Step,
     Trace,
     Traits,
+    build,
     description,
 )
 from ranktrace_replay import partial_ranking
@@ -35,7 +36,7 @@ ROOT = ""
 RESULT = -1
 """The slot of the list that a call returns from the operators inside it."""
 Slot = tuple[str, int]
-_MOST_OPTIONS, _MOST_LANES = 64, 8
+_MOST_OPTIONS, _MOST_LANES, _REMEMBERED = 64, 8, 512
 
 
 def edges(call: Call) -> Iterator[tuple[int, Input]]:
@@ -51,6 +52,11 @@ def name_of(call: Call) -> str:
 def leaves(*flows: Flow) -> list[Flow]:
     kinds = (Output, Given, description.State)
     return list(dict.fromkeys(each for flow in flows for each in flow.walk() if isinstance(each, kinds)))
+
+
+def mask(positions: Iterable[int]) -> int:
+    """A set of calls, as the bits of a number."""
+    return reduce(or_, (1 << position for position in positions), 0)
 
 
 class Glue(NamedTuple):
@@ -96,7 +102,7 @@ class Dataflow:
     def __init__(self, trace: Trace) -> None:
         assert trace.root is not None
         calls, code = trace.calls, trace.root.wiring.code
-        self._calls = calls
+        self._calls, self._size = calls, len(calls)
         self.description = found = description.from_json(code) if code else None
         self.traits = dict(found.traits) if found else {}
         self.positions = {call.name: call.position for call in calls}
@@ -110,13 +116,29 @@ class Dataflow:
         """The calls that a framework made."""
         self.sources: dict[int, set[int]] = {}
         """The calls whose objects each call may have been given."""
+        self.within: dict[int, list[int]] = {PIPELINE: []}
+        """The calls that ran directly inside the pipeline, and inside each call that has any."""
+        for call in calls:
+            self.within.setdefault(call.wiring.parent, []).append(call.position)
         bodies = {body.name: body for body in found.bodies} if found else {}
         for owner in (trace.root, *calls):
-            within = [call for call in calls if call.wiring.parent == owner.position]
-            if within or owner is trace.root:
+            if owner.position in self.within:
+                within = [calls[position] for position in self.within[owner.position]]
                 body = bodies.get(ROOT if owner is trace.root else owner.operator)
                 self._add_frame(owner, within, body if body and _accounts_for(body, within) else None)
         self._calls = ()
+
+    @cached_property
+    def kin(self) -> list[int]:
+        """For each call, the mask of those whose candidates may be the same objects as its own."""
+        masks = [1 << position for position in range(self._size)]
+        for position in reversed(range(len(masks))):  # First those that its output may go to.
+            for source in self.sources.get(position, ()):
+                masks[source] |= masks[position]
+        for position in range(len(masks)):
+            for source in self.sources.get(position, ()):
+                masks[position] |= masks[source]
+        return masks
 
     def _add_frame(self, owner: Call, within: Sequence[Call], body: description.Body | None) -> None:
         callees = {callee.operator: dict(callee.given) for callee in body.callees} if body else {}
@@ -179,6 +201,32 @@ class Dataflow:
         lanes: list[Flow] = [Output(call.name) for call in visible[-_MOST_LANES:]]
         made = [Given(each.argument) for each in binder.owner.wiring.inputs if not each.sources]
         return Glue((*made, *lanes), (), None, "")
+
+
+class Dataflows:
+    """One for each way in which a pipeline's searches are wired."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[object, ...], Dataflow] = {}
+        self._last: tuple[list[Any], Dataflow] | None = None
+
+    def of(self, trace: Trace) -> Dataflow:
+        assert trace.root is not None
+        calls = [(c.name, c.kind, c.wiring, c.error is None, c.output is None) for c in (*trace.calls, trace.root)]
+        # Equal wirings are read as one object, so comparing them is far quicker than hashing them.
+        if (last := self._last) is not None and last[0] == calls:
+            return last[1]
+        key = tuple([(*call[:2], *_structure(call[2]), *call[3:]) for call in calls])
+        if (found := self._known.get(key)) is None:
+            if len(self._known) >= _REMEMBERED:
+                self._known.clear()
+            found = self._known[key] = Dataflow(trace)
+        self._last = calls, found
+        return found
+
+
+_structure = attrgetter("parent", "after", "inputs", "result", "rule", "flags", "code")
+"""Of a wiring, less the values of arguments, which may differ in every search."""
 
 
 def _accounts_for(body: description.Body, calls: Sequence[Call]) -> bool:
@@ -335,8 +383,12 @@ class Lists:
 
     def __init__(self, trace: Trace) -> None:
         assert trace.root is not None
-        self._trace, self._calls = trace, {name_of(call): call for call in (*trace.calls, trace.root)}
-        self._parents: dict[str, str] | None = None
+        self._trace, self._root = trace, trace.root
+        self._parents: dict[str, str] | None = None if trace.documents else {}
+
+    @cached_property
+    def _calls(self) -> dict[str, Call]:
+        return {call.name: call for call in self._trace.calls} | {ROOT: self._root}
 
     def call(self, name: str) -> Call:
         if name not in self._calls:
@@ -395,7 +447,7 @@ class Lists:
     def example(self, call: Call) -> Example:
         if self._parents is None:
             self._parents = self._trace.parents
-        return Example(call, rules.argument_values(call.wiring.arguments), self._parents)
+        return build(Example, (call, rules.argument_values(call.wiring.arguments), self._parents))
 
     def of_glue(self, slot: Slot, frame: str, glue: Glue) -> Example:
         """Raises `UnknownError` unless its lists are recorded in full."""

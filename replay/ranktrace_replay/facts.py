@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ranktrace import rules
 from ranktrace.internal import HYBRID_ARGUMENT, POSITIONS, SCORES, TEXTS, description
@@ -65,7 +65,8 @@ class Facts:
         self.profile, self.passed, self.run = profile, passed or {}, run
         self.reasons: dict[object, str] = {}
         self.verdicts: dict[Test, bool] = {}
-        """These two keep what was worked out for one search, for the next."""
+        self.plans: dict[object, Any] = {}
+        """These three keep what was worked out for one search, for the next."""
         self.operators = profile.operators
         self.withdrawn = withdrawn = withdrawn or {}
         self.distrust: dict[str, str] = {}

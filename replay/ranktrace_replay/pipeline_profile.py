@@ -15,7 +15,7 @@ from ranktrace.internal import PIPELINE, POSITIONS, SCORES, TEXT_KINDS, TEXTS, A
 from ranktrace.rules import Predicate, Rule, from_json, has_new_scores, joined, lanes_of, recorded
 from ranktrace_collector import Learned
 from ranktrace_evaluation.chunks import same_chunks
-from ranktrace_replay.dataflow import ROOT, Dataflow, Feed, Glue, Lists, Slot, UnknownError, edges, name_of
+from ranktrace_replay.dataflow import ROOT, Dataflow, Dataflows, Feed, Glue, Lists, Slot, UnknownError, edges, name_of
 from ranktrace_replay.inference.candidates import GLUE, could_go_by
 from ranktrace_replay.inference.fit import Fit
 from ranktrace_replay.known_scores import ContradictionError, KnownScores
@@ -120,17 +120,10 @@ class PipelineProfile:
     size: int = field(default=0, compare=False)
     _stale: bool = False
     _shapes: dict[tuple[object, ...], int] = field(default_factory=dict, compare=False)
-    _dataflows: dict[tuple[object, ...], Dataflow] = field(default_factory=dict, compare=False)
+    _dataflows: Dataflows = field(default_factory=Dataflows, compare=False)
 
     def dataflow(self, trace: Trace) -> Dataflow:
-        assert trace.root is not None
-        calls = [(c.name, c.wiring[:3], c.wiring.result, c.error is None, c.output is None) for c in trace.calls]
-        key = (trace.root.wiring.code, trace.root.wiring.result, *calls)
-        if (found := self._dataflows.get(key)) is None:
-            if len(self._dataflows) >= _REMEMBERED_SHAPES:
-                self._dataflows.clear()
-            found = self._dataflows[key] = Dataflow(trace)
-        return found
+        return self._dataflows.of(trace)
 
     def add(self, trace: Trace, learned: Sequence[Learned] = ()) -> None:
         root = trace.root

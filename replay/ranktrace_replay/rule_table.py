@@ -78,19 +78,23 @@ def output(rule: Rule, call: ReplayedCall) -> Value:
     transfer, inputs = _row(rule).transfer, call.inputs
     if rule.reads_ids and any(map(_has_hashed_ids, inputs)):
         raise ValueError("it reads ids, say to break ties, and these are hashed; use --live")
-    if rule.computable:
-        lanes = [
-            value
-            for value in inputs
-            if isinstance(value, Ranking) and (not rule.needs_scores or transfers.is_scored(value))
-        ]
-        if len(lanes) == len(inputs):
-            if isinstance(rule, rules.FusionRule) and rule.leaves_order_open:
-                return transfers.in_tiers(rule, lanes)
-            return rule.apply(lanes)
+    if rule.computable and (lanes := known_lanes(rule, inputs)) is not None:
+        if isinstance(rule, rules.FusionRule) and rule.leaves_order_open:
+            return transfers.in_tiers(rule, lanes)
+        return rule.apply(lanes)
     if transfer is None:
         raise NeedsLiveError("would be given a list that is only partly known")
     return transfer(rule, call)
+
+
+def known_lanes(rule: Rule, inputs: Sequence[Value]) -> list[Ranking] | None:
+    """The inputs, if they are known in all that the rule reads."""
+    lanes = []
+    for value in inputs:
+        if not isinstance(value, Ranking) or (rule.needs_scores and not transfers.is_scored(value)):
+            return None
+        lanes.append(value)
+    return lanes
 
 
 def passed_through(inputs: Sequence[Value]) -> Value:

@@ -209,8 +209,10 @@ class Call(NamedTuple):
         """Whether every list that went in and came out is known in full."""
         if self.error is not None or "unfinished" in self.wiring.flags or "unsure" in self.wiring.flags:
             return False
-        lists = self.received if self.kind in TEXT_KINDS else (*self.received, self.output)
-        return all(ranking is not None and ranking.complete for ranking in lists)
+        for ranking in self.received if self.kind in TEXT_KINDS else (*self.received, self.output):
+            if ranking is None or ranking.omitted or ranking.unfinished:
+                return False
+        return True
 
 
 class Trace(NamedTuple):

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ranktrace import rules
-from ranktrace.internal import Call, Ranking
+from ranktrace.internal import Call, Ranking, build
 from ranktrace.rules import FusionRule, Rule, TopK
 from ranktrace_collector import Learned
 from ranktrace_replay import rule_table
@@ -70,7 +70,7 @@ class Explanation:
         """The same however many searches it was learned from."""
         return repr((self.stages, self.lanes, self.head))
 
-    @property
+    @cached_property
     def main(self) -> Rule:
         return next((stage for stage in self.stages if stage.is_fusion), self.stages[-1])
 
@@ -79,15 +79,17 @@ class Explanation:
         """Whether it returns what it is given, and nothing else."""
         return self.stages == (TopK(None),) and self.head is None
 
-    def resolved(self, arguments: Mapping[str, Any], parents: Mapping[str, str]) -> list[Rule]:
+    def resolved(self, arguments: Mapping[str, Any], parents: Mapping[str, str]) -> Sequence[Rule]:
         """Its head, then its stages."""
-        key = repr([arguments.get(name) for name in self.arguments]) if arguments.keys() >= self.arguments else "?"
+        key = ""
+        for name in self.arguments:
+            key += f"{arguments[name]!r}\n" if name in arguments else "\n"
         if (found := self._resolved.get(key)) is None:
             if len(self._resolved) >= _REMEMBERED:
                 self._resolved.clear()
             found = tuple(rules.resolve(stage, arguments) for stage in (self.head or TopK(None), *self.stages))
             self._resolved[key] = found
-        return [stage.among(parents) for stage in found]
+        return [stage.among(parents) for stage in found] if parents else found
 
     def _used(self, given: Sequence[Any]) -> list[Any]:
         if self.lanes is not None and max(self.lanes) >= len(given):
@@ -96,13 +98,17 @@ class Explanation:
 
     def last_call(self, example: Example) -> tuple[Rule, Call]:
         """Its last stage, and the call as that stage saw it."""
-        head, *first, last = self.resolved(example.arguments, example.parents)
-        if not first and self.lanes is None and self.head is None:
-            return last, example.call
-        lanes = [head.apply([lane]) if self.head else lane for lane in self._used(example.call.received)]
+        resolved = self.resolved(example.arguments, example.parents)
+        return resolved[-1], self._last_call(example.call, resolved)
+
+    def _last_call(self, call: Call, resolved: Sequence[Rule]) -> Call:
+        if len(resolved) == 2 and self.lanes is None and self.head is None:
+            return call
+        head, *first, _ = resolved
+        lanes = [head.apply([lane]) if self.head else lane for lane in self._used(call.received)]
         for stage in first:
             lanes = [stage.apply(lanes)]
-        return last, example.call._replace(received=tuple(lanes))
+        return call._replace(received=tuple(lanes))
 
     def fitted(self, example: Example) -> Explanation | None:
         """Itself, less whatever the example shows that it claimed too much. None if it does not fit."""
@@ -136,8 +142,11 @@ class Explanation:
         learned: Sequence[Learned] = (),
     ) -> Value:
         """`inputs` is None if they are as recorded. Raises as `rule_table.output` does."""
-        recorded, call = self.last_call(example)
-        head, *stages = self.resolved({**example.arguments, **settings.arguments}, example.parents)
+        resolved = self.resolved(example.arguments, example.parents)
+        recorded, call = resolved[-1], self._last_call(example.call, resolved)
+        if settings.arguments:
+            resolved = self.resolved({**example.arguments, **settings.arguments}, example.parents)
+        head, *stages = resolved
         follow, main = self.scores_follow, self.stages.index(self.main)
         if settings.parameters:
             if foreign := settings.parameters.keys() - rules.parameters(stages[main]).keys():
@@ -156,7 +165,8 @@ class Explanation:
         for stage in stages:
             if settings.unsorted and isinstance(stage, Sort):
                 stage = TopK(stage.limit)
-            values = [rule_table.output(stage, ReplayedCall(call, values, recorded, changed, learned, self.reads))]
+            replayed = build(ReplayedCall, (call, values, recorded, changed, learned, self.reads))
+            values = [rule_table.output(stage, replayed)]
         return values[0] if follow else without_scores(values[0])
 
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from ranktrace.internal import Call, Ranking, Traits
 from ranktrace_evaluation.chunks import same_chunks
-from ranktrace_replay.change import Change
 from ranktrace_replay.dataflow import Dataflow
 from ranktrace_replay.facts import Facts
+from ranktrace_replay.offline.plan import Plan
 from ranktrace_replay.partial_ranking import Value
 
 _STRANGER = "\n"
@@ -22,13 +22,12 @@ class _Everyone:
 
 
 class CandidateObjects:
-    def __init__(
-        self, calls: Sequence[Call], dataflow: Dataflow, facts: Facts, change: Change, touched: set[int]
-    ) -> None:
-        self._calls, self._sources, self._facts, self._change = calls, dataflow.sources, facts, change
-        self._touched = touched
-        self._sharing: set[int] = set()
-        """The calls whose outputs may now share objects that they did not share when recorded."""
+    def __init__(self, calls: Sequence[Call], dataflow: Dataflow, facts: Facts, plan: Plan) -> None:
+        self._calls, self._dataflow, self._facts, self._plan = calls, dataflow, facts, plan
+        self._sharing = 0
+        """The mask of the calls whose outputs may now share objects that they did not share when recorded."""
+        self.are_altered = False
+        """Whether any field but the score may now differ."""
         self._rewritten: list[tuple[int, Container[int]]] = []
         """Calls that no longer write some fields as they did."""
         self._swapped: set[str] = set()
@@ -38,33 +37,21 @@ class CandidateObjects:
 
     # Scores that are overwritten in place.
 
-    def _lineage(self, position: int) -> set[int]:
-        found = {position}
-        for earlier in range(position, -1, -1):
-            if earlier in found:
-                found.update(self._sources.get(earlier, ()))
-        return found
-
     def expose(self, changed: Call) -> None:
         """Objects from its inputs now go where they did not, and an operator there may overwrite their scores."""
-        sharing = self._lineage(changed.position)
-        for call in self._calls:
-            if not sharing.isdisjoint(self._sources.get(call.position, ())):
-                sharing.add(call.position)
-        self._sharing |= sharing
+        self._sharing |= self._dataflow.kin[changed.position]
 
-    def overwritten(self, source: int, reader: int, *, seen: bool = False) -> bool:
+    def overwritten(self, source: int, reader: int, touched: int, *, seen: bool = False) -> bool:
         """Whether the calls between the two may now leave other scores on the source's candidates.
 
-        With `seen`, the record shows that one of them does write there.
+        `touched` is the mask of those that the change reaches. With `seen`, the record shows that one does write there.
         """
-        for call in self._calls[source + 1 : reader] if source >= 0 else ():
-            at, writes = call.position, call.operator in self._facts.writers
-            if at in self._touched and (seen or (writes and self._lineage(at) & self._lineage(source))):
-                return True
-            if writes and {source, at} <= self._sharing and not self._change.removes(call.name):
-                return True
-        return False
+        if not 0 <= source < reader - 1:
+            return False
+        between, plan = (1 << reader) - (2 << source), self._plan
+        if touched & between & (between if seen else plan.writers & self._dataflow.kin[source]):
+            return True
+        return bool(self._sharing >> source & 1 and self._sharing & between & plan.remaining_writers)
 
     # Other fields.
 
@@ -79,6 +66,7 @@ class CandidateObjects:
             self._rewritten.append((call.position, _Everyone()))  # It does nothing to the list, so it fills it in.
         elif traits and traits.writes:
             self._rewritten.append((call.position, traits.writes))
+        self.are_altered |= bool(self._rewritten)
         if call.kind != "fuse" and (traits is None or "opaque" in traits.marks):
             self.unread.append(call)
 
@@ -89,12 +77,9 @@ class CandidateObjects:
             if call.kind == "retrieve":
                 gone = set(call.output.ids).difference(new.ids if isinstance(new, Ranking) else ())
                 self._swapped |= gone & set().union(*lanes)
-            elif self._change.removes(call.name) or self._change.sets(call.name).get("rule"):
+            elif call.position in self._plan.removed or self._plan.settings.get(call.position, {}).get("rule"):
                 self._swapped |= {id for at, lane in enumerate(lanes) for id in lane & set().union(*lanes[:at])}
-
-    @property
-    def are_altered(self) -> bool:
-        return bool(self._rewritten or self._swapped)
+            self.are_altered |= bool(self._swapped)
 
     def strangers(self, reader: int, traits: Sequence[Traits | None]) -> Container[str]:
         """The ids under which code with these traits may now meet other contents than it did."""

@@ -18,6 +18,7 @@ from ranktrace.internal import (
     Output,
     Ranking,
     Trace,
+    build,
     description,
     names_query,
 )
@@ -28,6 +29,7 @@ from ranktrace_replay.change import Change, divide_settings, fusion_rule
 from ranktrace_replay.dataflow import (
     RESULT,
     ROOT,
+    Dataflow,
     Feed,
     Glue,
     Lists,
@@ -44,6 +46,7 @@ from ranktrace_replay.inference.fit import Fit
 from ranktrace_replay.offline import branches
 from ranktrace_replay.offline.candidate_objects import CandidateObjects, as_strangers, as_themselves
 from ranktrace_replay.offline.doubts import Doubt, Move, is_passed, tests_of, whole_test
+from ranktrace_replay.offline.plan import enclosing, plan_of
 from ranktrace_replay.partial_ranking import (
     PartialRanking,
     Value,
@@ -130,19 +133,20 @@ def replay_trace(
         return refused(f"the search failed, and might not with the change; {_LIVE}")
     if root.output is None or not root.output.complete:
         return refused("its final ranking is not recorded in full; see `ranktrace explain`")
-    replay = _OfflineReplay(trace, change, facts, learned)
-    if replay.dataflow.graph not in facts.profile.graphs:
+    dataflow = facts.profile.dataflow(trace)
+    if dataflow.graph not in facts.profile.graphs:
         return refused("it arrived while the replay was running; run the replay again")
+    replay = _OfflineReplay(trace, dataflow, change, facts, learned)
     try:
         outcome, *others = replay.outcomes(root, root.output)
     except _RefusedError as error:
         inferences = replay.inferences if to_test else ()
         return ReplayAnswer("not_replayable", reason=str(error), sizes=replay.sizes, inferences=inferences)
     answer = ReplayAnswer("exact", outcome, None, replay.assumes, replay.sizes, others)
-    doubted = frozenset([doubt.assumption for doubt in replay.doubts])
+    doubted = frozenset([doubt.assumption for doubt in replay.doubts] if replay.doubts else ())
     answer.assumes |= doubted
     if doubted and (facts.passed or to_test):
-        found = replay.dataflow.description
+        found = dataflow.description
         tests = [test for doubt in replay.doubts for test in tests_of(doubt, found.checksum if found else 0)]
         tests = [test for test in dict.fromkeys(tests) if not is_passed(test, facts)]
         doubted = frozenset(
@@ -176,9 +180,10 @@ _AS_RECORDED = _Frame()
 
 
 class _OfflineReplay:
-    def __init__(self, trace: Trace, change: Change, facts: Facts, learned: Sequence[Learned]) -> None:
-        self.trace, self.calls, self.change, self.facts, self.learned = trace, trace.calls, change, facts, learned
-        self.dataflow, self.lists = facts.profile.dataflow(trace), Lists(trace)
+    def __init__(self, trace: Trace, dataflow: Dataflow, change: Change, facts: Facts, learned: Sequence[Learned]):
+        self.calls, self.change, self.facts, self.learned = trace.calls, change, facts, learned
+        self.dataflow, self.lists = dataflow, Lists(trace)
+        self.plan = plan = plan_of(trace.calls, dataflow, change, facts)
         self.assumes: set[Assumption] = set()
         self.doubts: list[Doubt] = []
         self.inferences: list[Inference] = []
@@ -190,20 +195,12 @@ class _OfflineReplay:
         """At each point where explanations disagree: the one that is being followed, and how many there are."""
         self.tied: list[str] = []
         """The fusions whose order of ties is all that is not known of their output."""
-        targeted = any(change.removes(call.name) or change.sets(call.name) for call in self.calls)
-        self.reordered = {call.position for call in self.calls if targeted and self._may_reorder(call)}
+        self.reordered = {at for at in plan.fusions if _may_reorder(trace.calls[at])}
         """The changed search would run these fusions again, and the record shows only one of their orders."""
-
-    def _may_reorder(self, call: Call) -> bool:
-        if call.kind != "fuse" or call.wiring.rule is None or not call.complete or call.operator in self.facts.distrust:
-            return False
-        try:
-            rule = rules.recorded(call)
-            if not (isinstance(rule, rules.FusionRule) and rule.leaves_order_open):
-                return False
-            return isinstance(transfers.in_tiers(rule, rules.lanes_of(call)), PartialRanking)
-        except ValueError:
-            return False
+        self.around, self.starts = plan.around, plan.starts
+        if self.reordered:
+            self.around = self.around | enclosing(self.calls, self.reordered)
+            self.starts = self.starts | self.around | self.reordered
 
     def outcomes(self, root: Call, recorded: Ranking) -> list[Value]:
         """One for each way of choosing among explanations that disagree."""
@@ -211,9 +208,11 @@ class _OfflineReplay:
         for _ in range(_MOST_OUTCOMES):
             self.new: dict[int, Value | Unknown] = {}
             """The output of each call for which it is, or may be, other than recorded."""
-            self.touched: set[int] = set()
-            """The calls that the change reaches, whether or not their outputs differ."""
-            self.objects = CandidateObjects(self.calls, self.dataflow, self.facts, self.change, self.touched)
+            self.first = len(self.calls)
+            """The earliest of those."""
+            self.touched = 0
+            """The mask of the calls that the change reaches, whether or not their outputs differ."""
+            self.objects = CandidateObjects(self.calls, self.dataflow, self.facts, self.plan)
             self.unscored: set[str] = set()
             self.frames: dict[str, _Frame] = {}
             self.made: list[tuple[Glue, Ranking, Value]] = []
@@ -225,7 +224,7 @@ class _OfflineReplay:
                 and len(one := completions(outcome) or ()) == 1
             ):
                 outcome = Ranking(list(*one))
-            if not any(without_scores(outcome) == without_scores(each) for each in found):
+            if not (found and any(without_scores(outcome) == without_scores(each) for each in found)):
                 found.append(outcome)
             del self.choices[self.chosen :]
             while self.choices and self.choices[-1][0] + 1 == self.choices[-1][1]:
@@ -253,8 +252,9 @@ class _OfflineReplay:
             if reason := self.facts.withdrawn.get(Assumption("outcome", name)):
                 raise _RefusedError(f"an offline answer about {name} {reason}; {_LIVE}")
         self._run_within(PIPELINE)
-        for call in self.calls:
-            if self.change.removes(call.name) and isinstance(refusal := self.facts.removals[call.operator], str):
+        for position in self.plan.obstacles:
+            call = self.calls[position]
+            if position in self.plan.removed and isinstance(refusal := self.facts.removals[call.operator], str):
                 raise _RefusedError(refusal)
             if (inside := self.facts.operators[call.operator].encloses) and call.hides_lanes:
                 names = [name + call.name.removeprefix(call.operator) for name in inside]
@@ -264,11 +264,10 @@ class _OfflineReplay:
                 raise _RefusedError(decision.reason)
             if "unfinished" in call.wiring.flags and call.output is None and self.new:
                 raise _RefusedError(f"{call.name} had not finished when the search ended; {_LIVE}")
-        answer = next((call for call in self.calls if "answer" in call.wiring.flags), None)
         try:
-            if answer is None:
-                value = self._incoming((ROOT, RESULT), len(self.calls), len(self.calls))
-            elif (inputs := self._inputs(answer)) is not None:
+            if self.plan.answer is None:
+                value = self._incoming((ROOT, RESULT), root.output, len(self.calls), len(self.calls))
+            elif (inputs := self._inputs(self.calls[self.plan.answer])) is not None:
                 value = inputs[0] if len(inputs) == 1 else rule_table.passed_through(inputs)
             else:
                 value = None
@@ -278,18 +277,21 @@ class _OfflineReplay:
         return value
 
     def _run_within(self, parent: int) -> None:
-        for call in self.calls:
-            if call.wiring.parent != parent:
+        for position in self.dataflow.within.get(parent, ()):
+            if not (self.touched or position in self.starts):
                 continue
-            doubts, value = len(self.doubts), None
+            call, doubts = self.calls[position], len(self.doubts)
             try:
                 value = self._output(call)
             except _RefusedError as error:
                 del self.doubts[doubts:]
-                self.new[call.position] = Unknown(str(error))
-                self.touched.add(call.position)
+                self.new[position], self.first = Unknown(str(error)), min(self.first, position)
+                self.touched |= 1 << position
+                continue
             if value is not None and value != call.output:
-                self.new[call.position] = value
+                self.new[position] = value
+                if position < self.first:
+                    self.first = position
                 self.objects.note_output(call, value)
                 # A handful of searches cannot show that no operator overwrites a list that another reads later.
                 if len(self.facts.profile.searches) < ENOUGH:
@@ -300,7 +302,10 @@ class _OfflineReplay:
     def _check_code(self, name: str) -> None:
         """Of one frame, once all its calls have been replayed."""
         facts, frame = self.facts, self.dataflow.frames.get(name)
-        changed = [self.calls[at] for at in self.new if facts.profile.parents[self.calls[at].name] == name]
+        changed = []
+        if frame is None or facts.withdrawn or self.dataflow.vouched:
+            within = self.dataflow.within.get(self.dataflow.positions.get(name, PIPELINE), ())
+            changed = [self.calls[at] for at in within if at in self.new]
         for call in changed:
             if reason := facts.withdrawn.get(Assumption("branch", call.name)):
                 raise _RefusedError(f"what {call.name} returns may decide which operators run: it {reason}; {_LIVE}")
@@ -378,7 +383,8 @@ class _OfflineReplay:
                 return leaf.argument in given.arguments or any(
                     leaf.argument in (n, n.partition("[")[0]) for n in given.inputs
                 )
-            return self._position(leaf) in (self.new if isinstance(leaf, Output) else self.touched)
+            at = self._position(leaf)
+            return at in self.new if isinstance(leaf, Output) else at != PIPELINE and bool(self.touched >> at & 1)
 
         return list(filter(reached, flows))
 
@@ -399,31 +405,29 @@ class _OfflineReplay:
     # Calls.
 
     def _output(self, call: Call) -> Value | None:
-        name, wiring = call.name, call.wiring
-        if self.change.removes(name):
-            self.touched.add(call.position)
+        name, wiring, position = call.name, call.wiring, call.position
+        if position in self.plan.removed:
+            self.touched |= 1 << position
             return self._removed(call)
-        settings = self.change.sets(name) if self.change.settings else {}
-        inside = bool(self.facts.operators[call.operator].encloses) and self._targets_within(call)
-        reordered = call.position in self.reordered
-        if not (self.touched or settings or inside or reordered):
-            return None
-        settings = self._passed_arguments(call) | settings
+        settings, inside = self._passed_arguments(call), position in self.around
+        if position in self.plan.settings:
+            settings |= self.plan.settings[position]
         inputs = self._inputs(call)
-        if inputs is None and call.received and (reordered or self._strangers(call)):
+        if inputs is None and call.received and (position in self.reordered or self._strangers(call)):
             inputs = self._as_recorded(call, [None] * len(call.received))
         if inputs is None and not settings and not inside:
             return None
-        self.touched.add(call.position)
+        self.touched |= 1 << position
         if "unsure" in wiring.flags:
             raise _RefusedError(f"{unmatched(name)}, or {_LIVE}")
         if not call.complete:
             raise _RefusedError(f"{name} failed, or its lists are not recorded in full; {_LIVE}")
         if inputs is not None:
             self.sizes[name] = sum(map(longest, inputs))
-        is_read = name in self.dataflow.frames and not self.dataflow.vouched and "rule" not in settings
-        if wiring.result is not None and (inside or wiring.rule is None) and (is_read or not settings):
-            return self._enclosing(call, inputs, settings)
+        if wiring.result is not None and (inside or wiring.rule is None):
+            is_read = name in self.dataflow.frames and not self.dataflow.vouched and "rule" not in settings
+            if is_read or not settings:
+                return self._enclosing(call, inputs, settings)
         if inside:
             raise _RefusedError(f"{name} encloses a changed operator, and how it uses that is not recorded; {_LIVE}")
         return self._by_rule(call, inputs, settings)
@@ -469,34 +473,25 @@ class _OfflineReplay:
         self.frames[call.name] = _Frame(given, _differing(settings, self.lists.arguments(call.name)))
         self._run_within(call.position)
         try:
-            return self._incoming((call.name, RESULT), call.position, call.position)
+            return self._incoming((call.name, RESULT), call.output, call.position, call.position)
         finally:
             self._check_code(call.name)
 
-    def _targets_within(self, call: Call) -> bool:
-        return any(
-            self.change.removes(child.name)
-            or self.change.sets(child.name)
-            or child.position in self.reordered
-            or self._targets_within(child)
-            for child in self.calls[: call.position]
-            if child.wiring.parent == call.position
-        )
-
     def _passed_arguments(self, call: Call) -> dict[str, Any]:
         """The new values of arguments that plain code passes on. Refuses if the change reaches any other way."""
-        name, facts, frame = call.name, self.facts, self.facts.profile.parents[call.name]
+        name, facts = call.name, self.facts
         described = self.dataflow.arguments.get(name)
-        if (earlier := self._changed_before(call.wiring.after)) is not None:
+        if self.first < call.wiring.after:
             by_record = described is None or name in self.dataflow.vouched
             if why := (facts.hidden if by_record else facts.barred).get(name):
-                raise _RefusedError(f"{name} may depend on {earlier}: {why}, or {_LIVE}")
+                raise _RefusedError(f"{name} may depend on {self.calls[self.first].name}: {why}, or {_LIVE}")
             for argument in call.wiring.arguments if by_record else ():
                 known = facts.profile.arguments[name, argument.name].sources
                 if moved := [at for at in argument.sources if at in self.new and self.calls[at].name in known]:
                     raise _RefusedError(self._other_argument(call, argument.name, moved[0]))
         passed: dict[str, Any] = {}
         for key, flows in described.items() if described else ():
+            frame = facts.profile.parents[name]
             if moved_leaves := self._changed(leaves(*flows), frame):
                 passed |= self._new_argument(call, key.partition("[")[0], flows, moved_leaves, frame)
         return passed
@@ -535,11 +530,11 @@ class _OfflineReplay:
         return f"{call.name} would run with another `{argument}`; {_LIVE}"
 
     def _changed_before(self, after: int) -> str | None:
-        first = min(self.new, default=after)
-        return self.calls[first].name if first < after else None
+        return self.calls[self.first].name if self.first < after else None
 
     def _removed(self, call: Call) -> Value | None:
-        name, removal = call.name, self.facts.removals[call.operator]
+        name, operator = call.name, call.operator
+        removal = self.facts.removals[operator]
         if isinstance(removal, str):
             raise _RefusedError(removal)
         if removal is Removal.BYPASS:
@@ -561,8 +556,8 @@ class _OfflineReplay:
             raise _RefusedError(f"{name} was given no list; {_LIVE}")
         self.objects.expose(call)
         self.objects.note_rewrite(call)
-        if call.operator in self.facts.misfits:
-            self.doubts.append(Doubt(Assumption("shape", call.operator)))
+        if operator in self.facts.misfits:
+            self.doubts.append(Doubt(Assumption("shape", operator)))
         if call.wiring.shape == SCORES and call.kind != "filter":
             self.unscored.add(name)
             return without_scores(inputs[0])
@@ -579,11 +574,11 @@ class _OfflineReplay:
             return None
         if wiring.rule is not None and (why := facts.distrust.get(operator)):
             raise _RefusedError(f"the rule of {name} is not trusted, as {why}; correct it, or {_LIVE}")
-        what = "a new input" if inputs is not None else f"another `{min(given.arguments, default='rule')}`"
         try:
             if wiring.rule is not None:
                 return self._by_declared(call, example, inputs, given)
             if (fit := facts.profile.fits.get(operator)) is None or not (fit.explanations or fit.subsets):
+                what = "a new input" if inputs is not None else f"another `{min(given.arguments, default='rule')}`"
                 raise _RefusedError(f"only running {name} shows what it does with {what}; {_LIVE}")
             moves = self._input_moves(call, inputs)
             return self._by_fit(
@@ -599,20 +594,19 @@ class _OfflineReplay:
 
     def _by_declared(self, call: Call, example: Example, inputs: list[Value] | None, settings: Settings) -> Value:
         assert call.wiring.rule is not None
-        declared, traits = (
-            self.facts.declared(call.operator, call.wiring.rule),
-            self.facts.operators[call.operator].traits,
-        )
-        if foreign := settings.arguments.keys() - declared.arguments:
+        operator = call.operator
+        declared, traits = self.facts.declared(operator, call.wiring.rule), self.facts.operators[operator].traits
+        if settings.arguments and (foreign := settings.arguments.keys() - declared.arguments):
             raise _RefusedError(f"the rule of {call.name} does not say what `{min(foreign)}` does; {_LIVE}")
         if traits is None or "built_in" not in traits.marks:
-            self.assumes.add(Assumption("rule", call.operator))
+            self.assumes.add(build(Assumption, ("rule", operator, "")))
         value = self._explained(declared, example, inputs, settings, self._strangers(call))
         if isinstance(value, PartialRanking) and not _inherits_doubt(declared.main, inputs or ()):
-            needs_scores = (settings.fusion or declared.main).needs_scores
             lanes = rules.lanes_of(call) if inputs is None else inputs
-            known = all(isinstance(each, Ranking) and (transfers.is_scored(each) or not needs_scores) for each in lanes)
-            (self.tied if declared.main.is_fusion and known else self.unsure).append(call.name)
+            tied = (
+                declared.main.is_fusion and rule_table.known_lanes(settings.fusion or declared.main, lanes) is not None
+            )
+            (self.tied if tied else self.unsure).append(call.name)
         return value
 
     def _input_moves(self, call: Call, inputs: Sequence[Value] | None) -> list[Move]:
@@ -674,40 +668,54 @@ class _OfflineReplay:
 
     def _inputs(self, call: Call) -> list[Value] | None:
         """None if all are as recorded."""
-        values = [self._incoming((call.name, at), call.wiring.after, call.position) for at in range(len(call.received))]
-        return None if values.count(None) == len(values) else self._as_recorded(call, values)
+        values, changed = [], False
+        for at, recorded in enumerate(call.received if self.touched else ()):
+            values.append(value := self._incoming((call.name, at), recorded, call.wiring.after, call.position))
+            changed = changed or value is not None
+        return self._as_recorded(call, values) if changed else None
 
-    def _as_recorded(self, call: Call, values: Sequence[Value | None]) -> list[Value]:
-        filled = [value or recorded for value, recorded in zip(values, call.received, strict=True)]
-        if any(each is None or (isinstance(each, Ranking) and not each.complete) for each in filled):
-            raise _RefusedError(f"a list that {call.name} was given is not recorded in full; {_LIVE}")
-        return filled  # type: ignore[return-value]
+    def _as_recorded(self, call: Call, values: list[Any]) -> list[Value]:
+        """Fills in those that are None."""
+        for at, value in enumerate(values):
+            if value is None:
+                value = values[at] = call.received[at]
+            if value is None or (isinstance(value, Ranking) and not value.complete):
+                raise _RefusedError(f"a list that {call.name} was given is not recorded in full; {_LIVE}")
+        return values
 
-    def _incoming(self, slot: Slot, after: int, reader: int) -> Value | None:
+    def _incoming(self, slot: Slot, recorded: Ranking | None, after: int, reader: int) -> Value | None:
         """What a slot gets now. None if that is what it got."""
-        feed, profile = self.dataflow.feeds.get(slot), self.facts.profile
-        earlier = self._changed_before(after)
         if not self.touched:
             return None
+        source = self.plan.outputs.get(slot)
+        if source is None or self.objects.overwritten(source, reader, self.touched):
+            value = self._by_feed(slot, after, reader)
+        elif isinstance(new := self.new.get(source), Unknown):
+            raise _RefusedError(new.reason)
+        else:
+            value = new
+        if isinstance(value, Ranking) and recorded is not None:
+            # Only the order of the final ranking counts.
+            return None if (value == recorded if slot[0] else value.ids == recorded.ids) else value
+        return value
+
+    def _by_feed(self, slot: Slot, after: int, reader: int) -> Value | None:
+        feed, profile = self.dataflow.feeds.get(slot), self.facts.profile
         if feed is None or (self.facts.withdrawn and Assumption("copy", slot[0], str(slot[1])) in self.facts.withdrawn):
-            if earlier is None:
+            if (earlier := self._changed_before(after)) is None:
                 return None
             raise _RefusedError(
                 f"untraced code makes {_slot_name(slot)}, perhaps from {earlier}; make that an operator, or {_LIVE}"
             )
-        recorded = self.lists.slot(slot)
         try:
             if (glue := profile.glue(slot, feed)) is not None:
-                value = self._by_glue(slot, feed, glue, reader)
-            elif (value := self._by_plain_code(slot, feed, reader)) is not None and slot in profile.rescored:
-                value = without_scores(value)
+                return self._by_glue(slot, feed, glue, reader)
+            value = self._by_plain_code(slot, feed, reader)
         except (UnknownError, NeedsLiveError, ValueError) as error:
             raise _RefusedError(
                 f"{_slot_name(slot)} {error if not isinstance(error, ValueError) else 'cannot be worked out'}; {_LIVE}"
             ) from None
-        # Only the order of the final ranking counts.
-        same = not slot[0] and isinstance(value, Ranking) and recorded is not None and value.ids == recorded.ids
-        return None if same or value == recorded else value
+        return without_scores(value) if value is not None and slot in profile.rescored else value
 
     def _evaluate(self, flow: Flow, frame: str, reader: int = 0) -> Value:
         def leaf(each: Flow) -> Value:
@@ -719,12 +727,13 @@ class _OfflineReplay:
             else:
                 value = new
             value = value or self.lists.leaf(each, frame)
-            return without_scores(value) if self.objects.overwritten(at, reader) else value
+            return without_scores(value) if self.objects.overwritten(at, reader, self.touched) else value
 
         return leaf(flow) if isinstance(flow, Output) else evaluate(flow, leaf, self._arguments(frame))
 
     def _overwritten(self, flows: Iterable[Flow], reader: int, *, seen: bool = False) -> bool:
-        return any(self.objects.overwritten(self._position(each), reader, seen=seen) for each in leaves(*flows))
+        sources = map(self._position, leaves(*flows))
+        return any(self.objects.overwritten(source, reader, self.touched, seen=seen) for source in sources)
 
     def _reaches(self, flows: Sequence[Flow], frame: str, reader: int, *, seen: bool = False) -> bool:
         if self._changed(leaves(*flows), frame) or self._overwritten(flows, reader, seen=seen):
@@ -736,11 +745,6 @@ class _OfflineReplay:
 
     def _by_plain_code(self, slot: Slot, feed: Feed, reader: int) -> Value | None:
         frame, profile, values = feed.frame, self.facts.profile, list[Value]()
-        if feed.certain and not feed.may_cut:  # Nearly every list is just an earlier output.
-            source = self._position(feed.options[0])
-            if source in self.new or self.objects.overwritten(source, reader, seen=slot in profile.rescored):
-                return self._evaluate(feed.options[0], frame, reader)
-            return None
         if not self._reaches(feed.options, frame, reader, seen=slot in profile.rescored):
             return None
         options = list(feed.options) if feed.certain else self.lists.options(slot, feed)
@@ -807,6 +811,16 @@ class _OfflineReplay:
         for at, (lane, old) in enumerate(zip(glue.lanes, rules.lanes_of(example.call), strict=True)):
             used = glue.traits is not None or not found or any(each.lanes is None or at in each.lanes for each in found)
             yield self._evaluate(lane, frame, reader) if used else old
+
+
+def _may_reorder(call: Call) -> bool:
+    try:
+        rule = rules.recorded(call)
+        if not (isinstance(rule, rules.FusionRule) and rule.leaves_order_open and call.complete):
+            return False
+        return isinstance(transfers.in_tiers(rule, rules.lanes_of(call)), PartialRanking)
+    except ValueError:
+        return False
 
 
 def _covers(explanation: Explanation, fit: Fit, settings: Settings, moved: set[int]) -> bool:
