@@ -14,7 +14,7 @@ from typing import Any
 
 from ranktrace import __version__
 from ranktrace.internal import InputError, current_settings, name_of
-from ranktrace_collector import RunQuery
+from ranktrace_collector import RunQuery, uncollected
 from ranktrace_evaluation.callables import CallableRef
 from ranktrace_evaluation.chunks import ChunkEvidence, by_parent, with_keys, with_passages
 from ranktrace_evaluation.datasets import ColumnNames, Dataset, GradeWords, Source, aliases_from_pattern
@@ -282,6 +282,7 @@ class _EvaluationJob:
         return set(current_settings().redactor.ids(list(self.work.readable)))
 
 
+@uncollected()
 def _from_trec_run(job: _EvaluationJob, path: str | os.PathLike[str], *, store: bool) -> Evaluation:
     rankings, name, cases = read_run(path, job.columns.run), job.name or Path(path).stem, job.cases
     job.columns.check_found()
@@ -293,11 +294,13 @@ def _from_trec_run(job: _EvaluationJob, path: str | os.PathLike[str], *, store: 
     unjudged = max(unjudged, job.dataset.unjudged)
     if pattern := job.manifest.options.match_pattern:
         cases = [
-            _keyed_by_pattern(case, rankings[case.query.id].ids, pattern) if case.query.id in rankings else case
+            _keyed_by_pattern(case, rankings.ids(case.query.id), pattern) if case.query.id in rankings else case
             for case in cases
         ]
     cases = [
-        _read_from_corpus(case, rankings[case.query.id].ids, job.work) if case.query.id in rankings else case
+        _read_from_corpus(case, rankings.ids(case.query.id), job.work)
+        if case.judgments.by_text and case.query.id in rankings
+        else case
         for case in cases
     ]
     if not store:
@@ -332,8 +335,6 @@ def _keyed_by_pattern(case: Case, ids: list[str], pattern: str) -> Case:
 
 
 def _read_from_corpus(case: Case, ids: list[str], work: Workload) -> Case:
-    if not case.judgments.by_text:
-        return case
     if ids and work.readable.isdisjoint(ids):
         raise InputError(
             "these labels are passages, and a TREC run holds only ids. Pass a --corpus that has the text of those ids."

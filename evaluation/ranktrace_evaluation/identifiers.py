@@ -25,7 +25,7 @@ def stored_query_id(query_id: str) -> str:
 def redacted(judgments: Judgments, redactor: Redactor) -> Judgments:
     safe = redactor.identifier
     return Judgments(
-        {safe(key): grade for key, grade in judgments.grades.items()},
+        dict(zip(redactor.ids(list(judgments.grades)), judgments.grades.values(), strict=True)),
         {safe(id): safe(key) for id, key in judgments.aliases.items()},
         frozenset(map(safe, judgments.ignored)),
         {safe(key): age for key, age in judgments.ages.items()},

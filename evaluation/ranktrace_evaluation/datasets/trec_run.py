@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +26,8 @@ from ranktrace_evaluation.datasets.model import Problem, examples, passed_over, 
 from ranktrace_evaluation.datasets.records import Record, records
 
 _BLOCK = 1 << 20
+_PARSERS = 2
+"""Threads. numpy and Arrow do the work, and let go of the interpreter."""
 _HEAD_LINES = 10
 _RECORDS = (".parquet", ".jsonl", ".ndjson", ".json", ".xlsx", ".xlsm", ".xls", ".ods")
 _RESULT = re.compile(r"\s*\S+\s+\S+\s+\S+\s+[0-9]+\s+[-+.]?[0-9]")
@@ -123,8 +127,11 @@ class _Unused:
         order = np.lexsort((rank, owner))
         owner, rank, score = owner[order], rank[order], score[order]
         steps = (owner[1:] == owner[:-1]) & (rank[1:] > rank[:-1])
-        self._rising |= bool((steps & (score[1:] > score[:-1])).any())
-        self.falling |= bool((steps & (score[1:] < score[:-1])).any())
+        # Only ever set, as several threads compare at once.
+        if (steps & (score[1:] > score[:-1])).any():
+            self._rising = True
+        if (steps & (score[1:] < score[:-1])).any():
+            self.falling = True
 
     @property
     def reversed(self) -> bool:
@@ -261,9 +268,14 @@ def _blocks(path: Path, layout: Layout, unused: _Unused) -> Iterator[tuple[Any, 
                 if head[at].strip():
                     unused.report(passed_over(f"{path}, line {at + 1}", "this is taken for a title, and is not read"))
         block, first_line = "".join("\n" if at in titles else line for at, line in enumerate(head)), 1
-        while block := block + text.read(_BLOCK) + text.readline():
-            yield _parse(path, block, first_line, width, unused)
-            block, first_line = "", first_line + block.count("\n")
+        with ThreadPoolExecutor(_PARSERS, "ranktrace-parser") as parsers:
+            parsing: deque[Future[tuple[Any, Any]]] = deque()
+            while block := block + text.read(_BLOCK) + text.readline():
+                parsing.append(parsers.submit(_parse, path, block, first_line, width, unused))
+                block, first_line = "", first_line + block.count("\n")
+                if len(parsing) > _PARSERS:
+                    yield parsing.popleft().result()
+            yield from (each.result() for each in parsing)
 
 
 def _short_lines(head: list[str]) -> tuple[bool, int | None]:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from ranktrace.internal import InputError, Trace, encode_request
+from ranktrace.internal import InputError, encode_request
 from ranktrace_collector import Location, RunQuery, RunRecord, located, open_store
 from ranktrace_evaluation.acceptances import Acceptance, acceptances
 from ranktrace_evaluation.runs import JudgedQuery, to_row
@@ -30,7 +30,8 @@ class RunWriter:
         self.run = secrets.token_hex(6)
         self.accepted: frozenset[Acceptance] = frozenset()
         self._rows: list[RunQuery] = []
-        self._traces: list[Trace] = []
+        self._traces: list[bytes] = []
+        """A request each. Protobuf reads them, end to end, as one."""
         self._bytes = 0
         self._unpublished = False
         self._thread = ThreadPoolExecutor(1, "ranktrace-writer") if overlap else None
@@ -63,8 +64,8 @@ class RunWriter:
     def add_trace(self, query: JudgedQuery) -> None:
         """For a query whose row is given to `publish`."""
         if query.trace is not None:
-            self._traces.append(query.trace)
-            self._bytes += _size(query.trace)
+            self._traces.append(encode_request([query.trace]))
+            self._bytes += len(self._traces[-1])
         if len(self._traces) >= _BATCH_TRACES or self._bytes >= _BATCH_BYTES:
             batch = self._batch()
             if self._thread:
@@ -79,7 +80,7 @@ class RunWriter:
 
     def _batch(self) -> bytes:
         """The traces that await writing, once the last batch is in the store."""
-        body = encode_request(self._traces) if self._traces else b""
+        body = b"".join(self._traces)
         self._traces, self._bytes, self._unpublished = [], 0, True
         if self._writing:
             self._writing.result()
@@ -91,10 +92,3 @@ class RunWriter:
                 raise InputError(f"the store refused {receipt.rejected} of the run's spans: {receipt.reason}")
             if record is not None:
                 store.add_run(record, self._rows)
-
-
-def _size(trace: Trace) -> int:
-    """Roughly the encoded bytes: each candidate's id and score, and any recorded documents."""
-    outputs = [call.output.ids for call in (*trace.calls, trace.root) if call and call.output]
-    documents = len(repr(trace.documents)) if trace.documents else 0
-    return documents + sum(len(ids) * (len(ids[0]) + 10) for ids in outputs if ids)
