@@ -114,7 +114,7 @@ def queries(server: Server) -> None:
 def reading() -> None:
     with open_store(stores.standard_store()) as store:
         start = time.process_time()
-        searches = sum(map(len, islice(store.traces(Selection()), 50)))
+        searches = sum(1 for batch in islice(store.traces(Selection()), 17) for _ in batch)
         show("reading traces in bulk", f"{(time.process_time() - start) / searches * 1e6:.0f} us of CPU a search")
 
 

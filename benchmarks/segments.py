@@ -76,7 +76,7 @@ def reads(place: str) -> dict[str, float]:
 
 def _first(batches: Iterator[list], count: int) -> None:
     while count > 0:
-        count -= len(next(batches))
+        count -= sum(1 for _ in next(batches))
 
 
 def compact(what: str, place: str, searches: int) -> None:

@@ -20,6 +20,7 @@ from ranktrace_collector.store.interface import (
     Selection,
     ServiceHealth,
     Store,
+    TraceBatch,
     TraceSummary,
     Unavailable,
     future_ms,

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import json
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise, repeat
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ranktrace.internal import MAX_CALLS, PIPELINE, SEPARATOR, Call, InputError, Ranking, Trace
+from ranktrace.internal import MAX_CALLS, PIPELINE, SEPARATOR, Call, InputError, Ranking, Trace, Wiring
 from ranktrace_collector.ingest.lineage import Decoded, PackedList, decode_wiring
 from ranktrace_collector.ingest.request import Envelope
-from ranktrace_collector.store.interface import time_ms, uncollected
+from ranktrace_collector.store.interface import TraceBatch, time_ms
 from ranktrace_collector.store.schema import MAX_OMITTED, RANKING, SPANS, TABLES
 
 # A column that has the name of a field of `Call` or `Trace` is read into it. A call's `received` is lists, not a count.
@@ -24,8 +24,10 @@ _SEARCH = ["trace", "operators", *(name for name in Trace._fields if name in SPA
 COLUMNS = ("parent", "inputs", *_CALL, *_SEARCH)
 """Those that traces are made of."""
 
-_BATCH = 1_000
-"""Traces. A page holds more, since as Arrow they take far less memory."""
+_BATCH = 4_000
+"""Traces."""
+_SPANS_AT_ONCE = 120
+"""So few that they are still in the processor's cache when they are used and freed."""
 _SENT = -2
 """The position of no call."""
 
@@ -33,12 +35,12 @@ _SENT = -2
 _new: Any = tuple.__new__
 
 
-def traces_by_page(page: Callable[[str], pa.RecordBatch]) -> Iterator[list[Trace]]:
+def traces_by_page(page: Callable[[str], pa.RecordBatch]) -> Iterator[TraceBatch]:
     """`page` gives the spans of the traces that follow an id."""
     after = ""
     while (spans := page(after)).num_rows:
         for traces in assemble(spans):
-            after = traces[-1].id
+            after = traces.ids[-1]
             yield traces
 
 
@@ -56,117 +58,131 @@ def span_order(spans: pa.RecordBatch | pa.Table) -> pa.Array:
     )
 
 
-def assemble(spans: pa.RecordBatch) -> Iterator[list[Trace]]:
+def assemble(spans: pa.RecordBatch) -> Iterator[TraceBatch]:
     """The traces, by id, whose spans are these rows in any order."""
     order = span_order(spans)
-    if _values(order) != list(range(len(order))):
+    if not np.array_equal(order.to_numpy(), np.arange(len(order))):
         spans = spans.take(order)
     ends = _values(pc.run_end_encode(spans["trace"]).run_ends)
     start = 0
     for first in range(0, len(ends), _BATCH):
         bounds = [end - start for end in ends[first : first + _BATCH]]
-        with uncollected():
-            traces = _traces(spans.slice(start, bounds[-1]), bounds)
-        yield traces
+        yield _Batch(spans.slice(start, bounds[-1]), bounds)
         start += bounds[-1]
 
 
-def _traces(spans: pa.RecordBatch, ends: list[int]) -> list[Trace]:
-    positions, outputs = _values(spans["position"]), _rankings(spans["output"])
-    wirings = _repeated(spans["wiring"], decode_wiring)
-    sources = _repeated(spans["wiring"], _sources)
-    sent = _inputs(spans["inputs"])
-    received: list[tuple[Ranking | None, ...]] = []
-    bounds = list(pairwise([0, *ends]))
-    for a, b in bounds:
-        output_at = dict(zip(positions[a:b], outputs[a:b], strict=True)).get
-        received += [tuple(map(output_at, each)) if each else () for each in sources[a:b]]
-    for row, lists in enumerate(sent):
-        if lists:
-            merged = zip(sources[row], lists, received[row], strict=True)
-            received[row] = tuple(own if source == _SENT else shared for source, own, shared in merged)
-    fields: dict[str, Sequence[Any]] = {
-        "position": positions,
-        "wiring": wirings,
-        "received": received,
-        "output": outputs,
-    }
-    fields |= {"name": _repeated(spans["name"], str), "kind": _repeated(spans["kind"], str)}
-    fields |= {name: _values(spans[name]) for name in _CALL if name not in fields}
-    calls = _records(Call, fields)
-    reached = _values(pc.max_element_wise(spans["position"], spans["parent"]))
-    last = spans.select(_SEARCH).take([end - 1 for end in ends])
-    fields = {name: _values(last[name]) for name in _SEARCH}
-    roots = [calls[b - 1] if positions[b - 1] == PIPELINE else None for b in ends]
-    counted = zip(fields["operators"], bounds, strict=True)
-    fields |= {
-        "id": fields["trace"],
-        "root": roots,
-        "subject": [None] * len(roots),
-        "calls": [tuple(calls[a : b - (root is not None)]) for (a, b), root in zip(bounds, roots, strict=True)],
+class _Batch:
+    """Its lists stay in Arrow until their traces are reached."""
+
+    def __init__(self, spans: pa.RecordBatch, ends: list[int]) -> None:
+        self._starts = [0, *ends]
+        last = spans.select(_SEARCH).take(np.array(ends) - 1)
+        searches = {name: _values(last[name]) for name in _SEARCH}
+        self.ids: list[str] = searches["trace"]
+        reached = pc.max_element_wise(spans["position"], spans["parent"]).to_numpy()
         # Spans that contradict the pipeline's count must not pass for a whole trace.
-        "expected": [max(count or 0, max(reached[a:b]) + 1) for count, (a, b) in counted],
-        "query_intact": list(map(bool, fields["query_intact"])),
-        **{name: [text and json.loads(text) for text in fields[name]] for name in ("labels", "documents")},
-    }
-    return _records(Trace, fields)
+        expected = np.maximum(
+            last["operators"].fill_null(0).to_numpy(), np.maximum.reduceat(reached, self._starts[:-1]) + 1
+        )
+        self._searches = searches | {
+            "id": self.ids,
+            "expected": expected.tolist(),
+            "query_intact": _values(last["query_intact"].fill_null(False)),
+            "subject": [None] * len(ends),
+        }
+        wirings = _repeated(spans["wiring"], _wiring)
+        self._calls: dict[str, Any] = {"wiring": [wiring for wiring, _ in wirings]}
+        self._calls |= {name: _repeated(spans[name], str) for name in ("name", "kind")}
+        self._calls |= {name: _values(spans[name]) for name in _CALL if name not in self._calls}
+        self._sources = [sources for _, sources in wirings]
+        self._sent = _values(spans["inputs"].value_lengths().fill_null(0))
+        self._inputs, self._input_starts = _values(spans["inputs"].flatten()), [0, *accumulate(self._sent)]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+    def __iter__(self) -> Iterator[Trace]:
+        first, starts = 0, self._starts
+        while first < len(self):
+            last = min(bisect_left(starts, starts[first] + _SPANS_AT_ONCE), len(self))
+            yield from self._traces(first, last)
+            first = last
+
+    def _traces(self, first: int, last: int) -> list[Trace]:
+        start, end = self._starts[first], self._starts[last]
+        bounds = list(pairwise([each - start for each in self._starts[first : last + 1]]))
+        fields = {name: column[start:end] for name, column in self._calls.items()}
+        positions, outputs, sources = fields["position"], fields["output"], self._sources[start:end]
+        received: list[tuple[Ranking | None, ...]] = []
+        for a, b in bounds:
+            output_at = dict(zip(positions[a:b], outputs[a:b], strict=True)).get
+            received += [tuple(map(output_at, each)) if each else () for each in sources[a:b]]
+        if sent := self._inputs[self._input_starts[start] : self._input_starts[end]]:
+            for row, (a, b) in enumerate(pairwise([0, *accumulate(self._sent[start:end])])):
+                if a < b:
+                    merged = zip(sources[row], sent[a:b], received[row], strict=True)
+                    received[row] = tuple(own if source == _SENT else shared for source, own, shared in merged)
+        calls = tuple(_records(Call, fields | {"received": received}))
+        fields = {name: column[first:last] for name, column in self._searches.items()}
+        fields["root"] = [calls[b - 1] if positions[b - 1] == PIPELINE else None for _, b in bounds]
+        fields["calls"] = [calls[a : b - (positions[b - 1] == PIPELINE)] for a, b in bounds]
+        for name in ("labels", "documents"):
+            fields[name] = [text and json.loads(text) for text in fields[name]]
+        return list(_records(Trace, fields))
 
 
-def _records(kind: type[Call | Trace], fields: Mapping[str, Sequence[Any]]) -> list[Any]:
-    return list(map(_new, repeat(kind), zip(*(fields[name] for name in kind._fields), strict=True)))
+def _records(kind: type[Call | Trace], fields: Mapping[str, Sequence[Any]]) -> Iterator[Any]:
+    return map(_new, repeat(kind), zip(*[fields[name] for name in kind._fields], strict=True))
 
 
-def _sources(wiring: str) -> tuple[int, ...]:
-    """For each input, the position of the call whose output it equals."""
-    edges = decode_wiring(wiring).inputs
-    return tuple(edge.sources[-1] if edge.match in ("same", "copy") else _SENT for edge in edges)
+def _wiring(text: str) -> tuple[Wiring, tuple[int, ...]]:
+    """And for each input, the position of the call whose output it equals."""
+    wiring = decode_wiring(text)
+    return wiring, tuple(edge.sources[-1] if edge.match in ("same", "copy") else _SENT for edge in wiring.inputs)
 
 
-def _values(column: pa.Array) -> list[Any]:
+def _values(column: pa.Array) -> Any:
+    """A list, or for rankings what gives one when it is sliced."""
     if column.null_count == len(column):
         return [None] * len(column)
     if column.type == RANKING:
-        return _rankings(column)
+        return _Rankings(column)
     if pa.types.is_nested(column.type) or (column.null_count and not pa.types.is_string(column.type)):
         return list(column.to_pylist())
-    values: list[Any] = column.to_numpy(zero_copy_only=False).tolist()
-    return values
+    return column.to_numpy(zero_copy_only=False).tolist()
 
 
 def _repeated(column: pa.Array, decode: Any) -> list[Any]:
     encoded = column.dictionary_encode()
     distinct = list(map(decode, _values(encoded.dictionary)))
-    return [distinct[index] for index in _values(encoded.indices)]
+    return list(map(distinct.__getitem__, _values(encoded.indices)))
 
 
-def _rankings(column: pa.StructArray) -> list[Ranking | None]:
-    if column.null_count == len(column):
-        return [None] * len(column)
-    children = dict(zip([each.name for each in column.type], column.flatten(), strict=True))
-    ids, scores, omitted, unfinished = itemgetter("ids", "scores", "omitted", "unfinished")(children)
-    # One split for each list makes its strings faster than any conversion that Arrow offers.
-    joined, lengths = _values(pc.binary_join(ids, SEPARATOR)), _values(ids.value_lengths().fill_null(-1))
-    flat = _values(scores.flatten())
-    bounds = [0, *_values(pc.cumulative_sum(scores.value_lengths().fill_null(0)))]
-    return [
-        None if length < 0 else _new(Ranking, (text.split(SEPARATOR) if length else [], flat[a:b] or None, more, open_))
-        for text, length, (a, b), more, open_ in zip(
-            joined,
-            lengths,
-            pairwise(bounds),
-            _values(omitted.fill_null(0)),
-            _values(unfinished.fill_null(False)),
-            strict=True,
-        )
-    ]
+class _Rankings:
+    def __init__(self, column: pa.StructArray) -> None:
+        children = dict(zip([each.name for each in column.type], column.flatten(), strict=True))
+        ids, scores = children["ids"], children["scores"]
+        # One split for each list makes its strings faster than any conversion that Arrow offers.
+        self._joined, self._lengths = pc.binary_join(ids, SEPARATOR), _values(ids.value_lengths().fill_null(-1))
+        self._scores, self._ends = scores.flatten(), [0, *accumulate(_values(scores.value_lengths().fill_null(0)))]
+        self._omitted = _values(children["omitted"].fill_null(0))
+        self._unfinished = _values(children["unfinished"].fill_null(False))
 
-
-def _inputs(column: pa.ListArray) -> Sequence[Sequence[Ranking | None] | None]:
-    if column.null_count == len(column):
-        return [None] * len(column)
-    flat = _rankings(column.flatten())
-    bounds = [0, *_values(pc.cumulative_sum(column.value_lengths().fill_null(0)))]
-    return [flat[a:b] or None for a, b in pairwise(bounds)]
+    def __getitem__(self, rows: slice) -> list[Ranking | None]:
+        if rows.start == rows.stop:
+            return []
+        ends, base = self._ends[rows.start : rows.stop + 1], self._ends[rows.start]
+        scores = _values(self._scores[base : ends[-1]])
+        columns = _values(self._joined[rows]), self._lengths[rows], self._omitted[rows], self._unfinished[rows]
+        return [
+            _new(Ranking, (text.split(SEPARATOR) if length else [], scores[a - base : b - base] or None, more, open_))
+            if length >= 0
+            else None
+            for text, length, more, open_, a, b in zip(*columns, ends, ends[1:], strict=False)
+        ]
 
 
 _NOT_UNICODE = "a name, an id or a query is not valid Unicode; give it in UTF-8"

@@ -103,6 +103,16 @@ class Selection:
         return cls(None, True, service, pipeline, since_ms, until_ms, version=version)
 
 
+class TraceBatch(Protocol):
+    """Some traces, by id. They are made as they are iterated, so a reader that keeps none needs little memory."""
+
+    ids: list[str]
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Trace]: ...
+
+
 def revision_of(version: str) -> tuple[str, str]:
     """The label, and its value, that `Selection.version` asks for."""
     kind, equals, value = version.partition("=")
@@ -244,7 +254,7 @@ class Store(Protocol):
     def summaries(self, selection: Selection, limit: int) -> tuple[int, list[TraceSummary]]:
         """How many traces are selected, and the newest of them."""
 
-    def traces(self, selection: Selection) -> Iterator[list[Trace]]:
+    def traces(self, selection: Selection) -> Iterator[TraceBatch]:
         """The selected traces by id, in batches of bounded size. Other methods may be called between batches."""
 
     def add_run(self, run: RunRecord, queries: Sequence[RunQuery]) -> None:

@@ -19,7 +19,7 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ranktrace.internal import TRACE_ID, InputError, Trace
+from ranktrace.internal import TRACE_ID, InputError
 from ranktrace_collector.ingest.request import Delivery, decode_request
 from ranktrace_collector.store.arrow import COLUMNS, storable, table_of, traces_by_page
 from ranktrace_collector.store.database import DUCKDB, Cursor, Spill
@@ -37,6 +37,7 @@ from ranktrace_collector.store.interface import (
     RunRecord,
     Selection,
     ServiceHealth,
+    TraceBatch,
     TraceSummary,
     retried,
     time_ms,
@@ -128,7 +129,7 @@ class LocalStore(ABC):
         found = {row["id"]: TraceSummary(**row) for row in rows.to_pylist()}
         return total, [found[trace] for (trace,) in newest]
 
-    def traces(self, selection: Selection) -> Iterator[list[Trace]]:
+    def traces(self, selection: Selection) -> Iterator[TraceBatch]:
         return traces_by_page(lambda after: self.page(selection, after))
 
     def page(self, selection: Selection, after: str) -> pa.RecordBatch:

@@ -18,7 +18,7 @@ import httpx
 import pyarrow as pa
 from pydantic import TypeAdapter
 
-from ranktrace.internal import InputError, Trace, is_loopback
+from ranktrace.internal import InputError, is_loopback
 from ranktrace_collector.store.arrow import COLUMNS, traces_by_page
 from ranktrace_collector.store.interface import (
     INGEST_TOKEN,
@@ -27,6 +27,7 @@ from ranktrace_collector.store.interface import (
     Receipt,
     Selection,
     Store,
+    TraceBatch,
     TraceSummary,
     Unavailable,
     span_columns,
@@ -225,7 +226,7 @@ class RemoteStore:
     def ingest(self, body: bytes) -> Receipt:
         return cast(Receipt, self._call("ingest", body))
 
-    def traces(self, selection: Selection) -> Iterator[list[Trace]]:
+    def traces(self, selection: Selection) -> Iterator[TraceBatch]:
         return traces_by_page(lambda after: self.page(selection, after))
 
     def page(self, selection: Selection, after: str) -> pa.RecordBatch:

@@ -208,7 +208,7 @@ def test_batches_are_bounded_and_never_split_a_trace(store, monkeypatch, bound, 
     batches = []
     for batch in store.traces(Selection()):
         batches.append(batch)
-        store.put_result(Result("s", "k", batch[0].id, {}))
+        store.put_result(Result("s", "k", batch.ids[0], {}))
     assert max(map(len, batches)) <= 3
     assert [trace for batch in batches for trace in batch] == sorted(traces)
 
