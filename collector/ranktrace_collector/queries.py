@@ -23,11 +23,18 @@ from ranktrace_collector.store.interface import (
     span_columns,
     version_name,
 )
-from ranktrace_collector.store.schema import LENGTH, PARENTS, REVISION_VALUES, among, feedback_order, newest_first
+from ranktrace_collector.store.schema import (
+    LENGTH,
+    OPERATOR,
+    PARENTS,
+    REVISION_VALUES,
+    among,
+    feedback_order,
+    newest_first,
+)
 from ranktrace_collector.store.selection import of_version, root_condition, span_condition, text
 
 _NAMED = 20
-_OPERATOR = "split_part(name, '#', 1)"
 _MILLISECONDS = "(end_ns - start_ns) / 1e6"
 PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 
@@ -79,7 +86,7 @@ def failures(store: Store, selection: Selection, examples: int) -> dict[tuple[st
     calls = f"position >= 0 AND {of_version(condition, selection.version)}"
     counted = select(
         store,
-        f"""SELECT service, pipeline, {_OPERATOR}, sum(calls)::BIGINT, sum(failed)::BIGINT FROM (
+        f"""SELECT service, pipeline, {OPERATOR}, sum(calls)::BIGINT, sum(failed)::BIGINT FROM (
             SELECT service, pipeline, name, count(*) AS calls, count(error) AS failed
             FROM spans WHERE {calls} GROUP BY ALL) GROUP BY ALL""",
     )
@@ -90,7 +97,7 @@ def failures(store: Store, selection: Selection, examples: int) -> dict[tuple[st
             f"""SELECT service, pipeline, operator, count(hidden), min(time_ms),
                 arg_max(trace, time_ms + if(hidden, 1::BIGINT << 48, 0), {examples:d})
             FROM (
-                SELECT DISTINCT service, pipeline, {_OPERATOR} AS operator, trace, time_ms
+                SELECT DISTINCT service, pipeline, {OPERATOR} AS operator, trace, time_ms
                 FROM spans WHERE error IS NOT NULL AND {calls})
             LEFT JOIN (SELECT trace, true AS hidden FROM spans WHERE position = -1 AND {condition} AND error IS NULL)
             USING (trace) GROUP BY ALL""",

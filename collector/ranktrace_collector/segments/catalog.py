@@ -312,8 +312,11 @@ def narrowed(files: Files, listing: Listing) -> Listing:
 
 
 def _find(objects: Objects, tables: Collection[str], within: Selection) -> list[Segment]:
+    # Listing a local folder takes less time than starting a thread.
+    each_of = together if objects.remote else map
+
     def listed(folders: Iterable[str], times: Times) -> list[Segment]:
-        found = [segment for sizes in together(objects.under, folders) for segment in segments_of(sizes)]
+        found = [segment for sizes in each_of(objects.under, folders) for segment in segments_of(sizes)]
         return [each for each in found if each.kind not in _TIMED or times.meet(each.first_ms, each.last_ms)]
 
     times, run = Times.of(within), "" if within.run is None else f"/{slug(within.run)}"

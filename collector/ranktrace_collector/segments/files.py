@@ -24,9 +24,9 @@ import pyarrow.parquet as pq
 from cachetools import LRUCache, TTLCache
 
 from ranktrace.internal import InputError
-from ranktrace_collector.segments.objects import Objects, together
+from ranktrace_collector.segments.objects import AT_ONCE, Objects, together
 from ranktrace_collector.store.interface import Damage, Outdated, Unavailable
-from ranktrace_collector.store.schema import FORMAT, TABLES, tables_at
+from ranktrace_collector.store.schema import FORMAT, MIGRATIONS, TABLES, tables_at
 
 HOUR_MS = 3_600_000
 END_MS = 1 << 48
@@ -68,6 +68,12 @@ _NARROW = 128 << 10
 _FOOTER = 256 << 10
 _REMEMBERED = 128 << 20
 _FILTERED = ["trace", "time_ms", "run", "position", "otel_trace_id", "start_ns", "end_ns", "time_ns", "scope", "kind"]
+
+NARROW = frozenset(
+    {"service", "pipeline", "run", "name", "kind", "error", "position", "parent", "operators", "head", "complete"}
+    | {"time_ms", "start_ns", "end_ns", "received", "dropped", "length", "size"}
+)
+"""The columns of `spans` that take a few bytes a row in memory. Counts and totals need no others."""
 
 _SECONDS = 600
 _CONTENTS = {
@@ -329,6 +335,7 @@ class Files:
             _REMEMBERED // 2, lambda found: found[0].nbytes + 4_096
         )
         self._ids: LRUCache[Any, pa.Array] = LRUCache(_REMEMBERED // 2, lambda ids: ids.nbytes + 512)
+        self._decoded: LRUCache[Any, pa.Table] = LRUCache(_REMEMBERED, lambda rows: rows.get_total_buffer_size() + 512)
 
     def _remembered(self, cache: LRUCache[Any, Any], key: object, make: Callable[[], Answer]) -> Answer:
         with self._lock:
@@ -457,25 +464,73 @@ class Files:
 
         return self._remembered(self._shared, tuple(group), find)
 
+    def _read_columns(self, segment: Segment, columns: Sequence[str], *, dictionary: bool = False) -> pa.Table:
+        name, size = segment.name, segment.size
+
+        def decode(content: pa.Buffer, metadata: pq.FileMetaData | None = None) -> pa.Table:
+            options = {"read_dictionary": columns if dictionary else None, "page_checksum_verification": True}
+            with decoding():
+                file = pq.ParquetFile(pa.BufferReader(content), metadata=metadata, **options)
+                rows = file.read(columns=columns, use_threads=False)
+                if rows.num_rows != file.metadata.num_rows:
+                    raise Unreadable("it holds fewer rows than its footer says")
+                return rows
+
+        if size <= _SMALL:
+            return decode(self._small(name, size))
+        metadata, extents, _ = self._large(name, size)
+        paths = [metadata.schema.column(n).path for n in range(metadata.num_columns)]
+
+        def attempt() -> pa.Table:
+            placed = np.zeros(size, np.uint8)
+            for start, end in extents[:, list(map(paths.index, columns))].reshape(-1, 2).tolist():
+                placed[start:end] = np.frombuffer(self._fetch(name, size, start, end - start), np.uint8)
+            return decode(pa.py_buffer(placed), metadata)
+
+        return self._sound(name, attempt)
+
+    def _each(
+        self, cache: LRUCache[Any, Any], segments: Sequence[Segment], key: object, read: Callable[[Segment], Answer]
+    ) -> list[Answer]:
+        def get(segment: Segment) -> Answer:
+            return self._remembered(cache, (segment.name, key), lambda: read(segment))
+
+        unread = [segment for segment in segments if (segment.name, key) not in cache]
+        fresh = dict(zip(unread, together(get, unread), strict=True))
+        return [fresh[segment] if segment in fresh else get(segment) for segment in segments]
+
     def ids(self, segments: Sequence[Segment], column: str) -> list[pa.Array]:
         """Each segment's distinct values of a column."""
 
         def read(segment: Segment) -> pa.Array:
-            name, size = segment.name, segment.size
-            if size <= _SMALL:
-                file = pq.ParquetFile(pa.BufferReader(self._small(name, size)))
-            else:
-                metadata, extents, _ = self._large(name, size)
-                number = [metadata.schema.column(n).path for n in range(metadata.num_columns)].index(column)
-                placed = np.zeros(size, np.uint8)
-                for start, end in extents[:, number].tolist():
-                    placed[start:end] = np.frombuffer(self._part(name, size, start, end - start), np.uint8)
-                file = pq.ParquetFile(pa.BufferReader(pa.py_buffer(placed)), metadata=metadata)
-            return pc.unique(file.read(columns=[column], use_threads=False)[column]).drop_null()
+            return pc.unique(self._read_columns(segment, [column])[column]).drop_null()
 
-        def get(segment: Segment) -> pa.Array:
-            return self._remembered(self._ids, (segment.name, column), lambda: read(segment))
+        return self._each(self._ids, segments, column, read)
 
-        unread = [segment for segment in segments if (segment.name, column) not in self._ids]
-        fresh = dict(zip(unread, together(get, unread), strict=True))
-        return [fresh[segment] if segment in fresh else get(segment) for segment in segments]
+    def decoded(self, segments: Sequence[Segment], columns: frozenset[str]) -> dict[Segment, pa.Table]:
+        """Some `NARROW` columns of the spans of as many of these as fit in memory, from the first on.
+
+        A segment never changes, so they are kept. DuckDB takes several times as long to decode them as to add them up.
+        A column that holds only nulls is left out.
+        """
+
+        def read(segment: Segment) -> pa.Table:
+            rows = self._read_columns(segment, sorted(columns | {"position"}), dictionary=True).combine_chunks()
+            if segment.kind == "joined":
+                # A staged span has no position.
+                rows = rows.filter(pc.is_valid(rows["position"]))
+            return rows.select(
+                [name for name in rows.column_names if rows[name].null_count < len(rows) or name == "position"]
+            )
+
+        formats = [each for each in MIGRATIONS if columns.issubset(_schemas_at(each)["spans"].names)]
+        segments = [each for each in segments if format_of(each.name) in formats]
+        found: dict[Segment, pa.Table] = {}
+        room = _REMEMBERED * 3 // 4
+        for start in range(0, len(segments), AT_ONCE):
+            some = segments[start : start + AT_ONCE]
+            for segment, rows in zip(some, self._each(self._decoded, some, columns, read), strict=True):
+                if (room := room - rows.get_total_buffer_size()) < 0:
+                    return found
+                found[segment] = rows
+        return found

@@ -19,7 +19,7 @@ from ranktrace_collector.store.arrow import storable
 from ranktrace_collector.store.database import Permissions
 from ranktrace_collector.store.interface import S3, Outdated, Unavailable
 
-_AT_ONCE = 16
+AT_ONCE = 16
 _LISTINGS = _WRITES = 3
 
 Item = TypeVar("Item")
@@ -34,7 +34,7 @@ def together(work: Callable[[Item], Answer], items: Iterable[Item]) -> list[Answ
     """Requests to a bucket mostly wait."""
     if len(items := list(items)) < 2:
         return list(map(work, items))
-    with ThreadPoolExecutor(_AT_ONCE, "ranktrace-objects") as pool:
+    with ThreadPoolExecutor(AT_ONCE, "ranktrace-objects") as pool:
         try:
             return list(pool.map(work, items))
         finally:

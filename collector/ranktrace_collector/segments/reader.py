@@ -24,6 +24,7 @@ from ranktrace.internal import InputError, make_folder
 from ranktrace_collector.segments.catalog import Listing, list_store, narrowed
 from ranktrace_collector.segments.files import Files, Unreadable
 from ranktrace_collector.segments.objects import Missing, Objects
+from ranktrace_collector.segments.planner import Planner
 from ranktrace_collector.segments.snapshot import SCHEME, Assembler, StoreView, distinct, scan, telling
 from ranktrace_collector.store.database import DUCKDB, Cursor, Spill, confine, instance
 from ranktrace_collector.store.interface import Outdated, Selection, Unavailable
@@ -109,7 +110,7 @@ def mark(objects: Objects) -> None:
 class SegmentReader:
     def __init__(self, objects: Objects, memory: int, *, read_only: bool = False) -> None:
         self.objects, self.files = objects, Files(objects, read_only=read_only)
-        self.assembler, self._memory = Assembler(), memory
+        self.assembler, self.planner, self._memory = Assembler(), Planner(), memory
         self._lock = threading.Lock()
         self.spill = Spill(Path(tempfile.gettempdir(), f"ranktrace-{secrets.token_hex(8)}"), memory)
         self._connection: Cursor | None = None
@@ -132,6 +133,7 @@ class SegmentReader:
             return self._connection
 
     def close(self) -> None:
+        self.planner.close()
         with self._lock:
             if self._connection is not None:
                 self._connection.close()
@@ -182,14 +184,17 @@ class SegmentReader:
                 raise Outdated(f"{segment.name} is damaged and was set aside; try again to go on without it") from None
 
     @contextlib.contextmanager
-    def snapshot(self, tables: Collection[str], within: Selection = EVERY) -> Iterator[StoreView]:
+    def snapshot(
+        self, tables: Collection[str], within: Selection = EVERY, columns: frozenset[str] | None = None
+    ) -> Iterator[StoreView]:
+        """If `columns` of `spans` are given, its others may be null."""
         if "staged" in tables:
             tables = {*tables, "spans"}
         with self.bare(listing := self.list(tables, within)) as snapshot:
             self.files.fetch(listing.live)
             snapshot.show_small(tables)
             if "spans" in tables:
-                self.assembler.show(snapshot)
+                self.assembler.show(snapshot, columns)
             if "staged" in tables:
                 staged = snapshot.visible("staged", listing.of("staged", "joined"))
                 snapshot.show("staged", staged, distinct("staged", telling(staged)))

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import cache
+from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -73,9 +73,12 @@ def _select(table: str, segments: Iterable[Segment], also: str = "") -> str:
     )
 
 
-@cache
-def _nothing(table: str) -> str:
-    return ", ".join(f'NULL::{sql_type(each.type)} AS "{each.name}"' for each in SCHEMAS[table])
+@lru_cache(256)
+def _nothing(table: str, but: frozenset[str] = frozenset()) -> str:
+    return ", ".join(
+        f'"{each.name}"' if each.name in but else f'NULL::{sql_type(each.type)} AS "{each.name}"'
+        for each in SCHEMAS[table]
+    )
 
 
 def removal_key(table: str) -> str:
@@ -104,6 +107,8 @@ class StoreView:
         self.files, self.cursor, self.listing = files, cursor, listing
         self.rows: dict[str, str] = {}
         """A query for each table shown: every copy of its rows, with the columns of a segment."""
+        self.assembled = _NOTHING
+        """The searches in `spans` that staged spans make."""
         self._named = 0
 
     def named(self, rows: pa.Table | pa.Array) -> str:
@@ -159,15 +164,37 @@ class StoreView:
                     found |= {near[name] for (name,) in self.cursor.execute(query).fetchall()}
         return found
 
-    def spans(self, segments: Sequence[Segment]) -> str:
-        """A query for their spans, each once and with one head for each trace.
+    def _unshared(self, segments: Sequence[Segment], columns: frozenset[str] | None) -> str:
+        """A query for the spans of segments that share no trace. Those that the log leaves whole come from memory."""
+        if columns is None:
+            return self.visible("spans", segments)
+        log = self.listing.log
+        keys = self.removals("spans", segments, log.removed.values())
+        removed = Times(() if keys is None else tuple(pc.unique(keys["time_ms"]).sort().to_pylist()), 1)
+        horizon = max((each.time_ms for each in log.standing), default=0)
+        whole = [
+            each for each in segments if each.first_ms >= horizon and not removed.meet(each.first_ms, each.last_ms)
+        ]
+        decoded, alike = self.files.decoded(sorted(whole, reverse=True), columns), defaultdict(list)
+        for rows in reversed(decoded.values()):
+            alike[frozenset(rows.column_names)].append(rows)
+        parts = [
+            f"SELECT {_nothing('spans', but=names)} FROM {self.named(pa.concat_tables(own))}"
+            for names, own in alike.items()
+        ]
+        if (rest := [each for each in segments if each not in decoded]) or not parts:
+            parts.append(self.visible("spans", rest))
+        return " UNION ALL BY NAME ".join(f"FROM ({part})" for part in parts) if parts[1:] else parts[0]
+
+    def spans(self, segments: Sequence[Segment], columns: frozenset[str] | None = None) -> str:
+        """A query for their spans, each once and with one head for each trace. Given `columns`, others may be null.
 
         A segment is so already. For the traces that are in several, a window chooses the copies. It holds its rows in
         memory, so it is given only their keys.
         """
         found = [self.files.shared(group) for group in may_share(segments)]
         if not (mixed := [each for _, holders in found for each in holders]):
-            return self.visible("spans", segments)
+            return self._unshared(segments, columns)
         name = self.named(pa.concat_arrays([split for split, _ in found]).unique())
         rows = self.visible("spans", mixed, also=", filename")
         copies = f"SELECT time_ms, trace, position, written_ns, filename FROM ({rows}) SEMI JOIN {name} ON trace = id"
@@ -178,7 +205,7 @@ class StoreView:
             FROM ({rows}) LEFT JOIN ({chosen}) USING (time_ms, trace, position, filename)
             WHERE heads IS NOT NULL OR trace NOT IN (FROM {name})"""
         others = sorted(set(segments).difference(mixed))
-        return f"FROM ({self.visible('spans', others)}) UNION ALL BY NAME {once}" if others else once
+        return f"FROM ({self._unshared(others, columns)}) UNION ALL BY NAME {once}" if others else once
 
     def show(self, table: str, rows: str, once: str | None = None) -> None:
         """Make the table of the store from a query for its rows, and one for each of them `once`."""
@@ -223,6 +250,22 @@ class Assembled(NamedTuple):
             return stored
         return f"FROM ({stored}) UNION ALL BY NAME FROM {snapshot.named(self.spans)}"
 
+    def show(self, snapshot: StoreView, *, columns: frozenset[str] | None = None, since_ms: int = 0) -> None:
+        """Make the table `spans`. Give either the only `columns` that will be read, or the earliest time."""
+
+        def of(*kinds: str) -> list[Segment]:
+            return [each for each in snapshot.listing.of(*kinds) if each.last_ms >= since_ms]
+
+        rows = snapshot.spans(of("spans", "run_spans"), columns)
+        if snapshot.listing.of("staged", "joined"):
+            # A stored search that was made anew is left out by its id.
+            stored = snapshot.spans(of("joined"), None if len(self.replaced) else columns)
+            rows = f"FROM ({rows}) UNION ALL BY NAME FROM ({self.over(snapshot, stored)})"
+        if since_ms:
+            rows = f"FROM ({rows}) WHERE time_ms >= {since_ms:d}"
+        snapshot.show("spans", rows, rows)
+        snapshot.assembled = self
+
 
 _NOTHING = Assembled(SCHEMAS["spans"].empty_table(), pa.array([], pa.string()), [])
 
@@ -234,35 +277,28 @@ class Assembler:
         self._last: tuple[object, Assembled] = None, _NOTHING
         """With what it was made of. One page of the explorer asks many queries of the same segments."""
 
-    def show(self, snapshot: StoreView) -> Assembled:
+    def show(self, snapshot: StoreView, columns: frozenset[str] | None = None) -> Assembled:
+        (assembled := self._assembled(snapshot)).show(snapshot, columns=columns)
+        return assembled
+
+    def _assembled(self, snapshot: StoreView) -> Assembled:
         listing = snapshot.listing
-        own, joined = snapshot.spans(listing.of("spans", "run_spans")), listing.of("joined")
-        if not (joined or listing.of("staged")):
-            snapshot.show("spans", own, own)
+        if not listing.of("staged", "joined"):
             return _NOTHING
-        stored, shown = snapshot.spans(joined), None
-
-        def show(assembled: Assembled) -> Assembled:
-            nonlocal shown
-            if assembled is not shown:
-                rows, shown = f"FROM ({own}) UNION ALL BY NAME FROM ({assembled.over(snapshot, stored)})", assembled
-                snapshot.show("spans", rows, rows)
-            return assembled
-
         segments = listing.of("spans", "run_spans", "staged", "joined")
         source = segments, set(listing.log.removed), listing.log.standing, listing.within.run is None
         if (last := self._last)[0] != source:
-            self._last = last = source, self._assemble(snapshot, show)
-        return show(last[1])
+            self._last = last = source, self._assemble(snapshot)
+        return last[1]
 
     @uncollected()
-    def _assemble(self, snapshot: StoreView, show: Callable[[Assembled], Assembled]) -> Assembled:
+    def _assemble(self, snapshot: StoreView) -> Assembled:
         """The code of `staging` asks its questions of the table `spans`, so that is shown as it grows."""
         new, joined = snapshot.listing.of("staged"), snapshot.listing.of("joined")
         ids = snapshot.files.ids(joined, "otel_trace_id")
         found = [*snapshot.files.ids(new, "otel_trace_id"), repeated(ids)]
         if own := _new_near(snapshot.listing, joined):
-            show(_NOTHING)
+            _NOTHING.show(snapshot)
             found += _doubled(snapshot, joined, own)
         if not len(reopened := pc.unique(pa.chunked_array(found, pa.string()))):
             return _NOTHING
@@ -281,7 +317,7 @@ class Assembler:
         made = snapshot.left("spans", f"FROM {snapshot.named(_rows(searches))}", new + outdated)
         assembled = Assembled(snapshot.cursor.sql(made).to_arrow_table(), pa.array(replaced, pa.string()), outdated)
         if imported := [search.imported for search in searches if search.imported]:
-            show(assembled)
+            assembled.show(snapshot)
             if doubles := _doubles(snapshot.cursor, imported):
                 return assembled._replace(spans=assembled.spans.filter(~pc.field("trace").isin(doubles)))
         return assembled

@@ -23,7 +23,7 @@ from ranktrace_collector.segments.catalog import Listing, Times, parts_of, time_
 from ranktrace_collector.segments.files import KINDS
 from ranktrace_collector.segments.objects import objects_at, together
 from ranktrace_collector.segments.reader import MARKER, SegmentReader, contents, mark, marked_format
-from ranktrace_collector.segments.snapshot import removal_key
+from ranktrace_collector.segments.snapshot import StoreView, removal_key
 from ranktrace_collector.store import deletion as _deletion
 from ranktrace_collector.store import staging
 from ranktrace_collector.store.arrow import span_table, table_of
@@ -35,10 +35,11 @@ from ranktrace_collector.store.interface import (
     Retention,
     RunQuery,
     Selection,
+    TraceSummary,
     Unavailable,
     retried,
 )
-from ranktrace_collector.store.local import EVERY, TRACES, LocalStore, following
+from ranktrace_collector.store.local import EVERY, TRACES, LocalStore, following, listed, newest_summaries
 from ranktrace_collector.store.schema import COMPLETE, FORMAT, TABLES
 
 _RECENT = 200_000
@@ -80,12 +81,35 @@ class SegmentStore(LocalStore):
         """Hashes of what this process wrote lately. They count retries, but spare no write: it may be deleted since."""
 
     @contextlib.contextmanager
-    def _cursor(self, tables: Collection[str], within: Selection = EVERY) -> Iterator[Cursor]:
-        with self._reader.snapshot(tables, within) as snapshot:
+    def _snapshot(
+        self, tables: Collection[str], within: Selection, columns: frozenset[str] | None
+    ) -> Iterator[StoreView]:
+        with self._reader.snapshot(tables, within, columns) as snapshot:
             if not snapshot.listing.live:
                 # A replay must not take a lost mount for the end of its traces.
                 self.check()
+            yield snapshot
+
+    @contextlib.contextmanager
+    def _cursor(self, tables: Collection[str], within: Selection = EVERY, query: str = "") -> Iterator[Cursor]:
+        columns = self._reader.planner.narrow_columns(query) if query and "spans" in tables else None
+        with self._snapshot(tables, within, columns) as snapshot:
             yield snapshot.cursor
+
+    @retried
+    def summaries(self, selection: Selection, limit: int) -> tuple[int, list[TraceSummary]]:
+        """The narrow columns say when the newest begin, and only the segments since then are opened."""
+        where, order = listed(selection)
+        columns = self._reader.planner.narrow_columns(f"SELECT time_ms FROM spans WHERE {where}")
+        with self._snapshot(TRACES, selection, columns) as snapshot:
+            cursor = snapshot.cursor
+            [(total,)] = cursor.execute(f"SELECT count(*) FROM spans WHERE {where}").fetchall()
+            if (limit := min(limit, total)) <= 0:
+                return total, []
+            newest = f"SELECT time_ms FROM spans WHERE {where} ORDER BY {order} LIMIT {limit:d}"
+            [(since_ms,)] = cursor.execute(f"SELECT min(time_ms) FROM ({newest})").fetchall()
+            snapshot.assembled.show(snapshot, since_ms=since_ms)
+            return total, newest_summaries(cursor, where, order, limit)
 
     def sql(self, query: str, *, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
         return _begun(partial(super().sql, query, seconds=seconds))

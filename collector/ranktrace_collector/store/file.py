@@ -35,7 +35,9 @@ class FileStore(LocalStore):
         self._imported: bool | None = None
         """Whether other instrumentation's spans may be here. If not, our own need no look at them."""
 
-    def _cursor(self, tables: Collection[str], within: Selection = EVERY) -> AbstractContextManager[Cursor]:
+    def _cursor(
+        self, tables: Collection[str], within: Selection = EVERY, query: str = ""
+    ) -> AbstractContextManager[Cursor]:
         return self.database.cursor()
 
     def _keep(self, deliveries: Sequence[Delivery]) -> list[int]:

@@ -49,7 +49,7 @@ from ranktrace_collector.store.schema import (
     VIEWS,
     among,
     feedback_order,
-    newest_first,
+    latest_first,
 )
 from ranktrace_collector.store.selection import of_version, root_condition, span_condition
 from ranktrace_collector.store.spool import Commit, take
@@ -76,6 +76,26 @@ def following(selection: Selection, after: str) -> Selection:
     if after and not TRACE_ID.fullmatch(after):
         raise InputError("a page follows a trace id")
     return replace(selection, since_ms=max(selection.since_ms or 0, time_ms(after or "0")))
+
+
+def listed(selection: Selection) -> tuple[str, str]:
+    """A condition that one span of each selected trace meets, and an order of their times: the newest first."""
+    where = span_condition(selection, listing=True)
+    where = f"head AND {where}" if selection.version is None else root_condition(where, selection.version)
+    return where, latest_first() if selection.until_ms is None else "time_ms DESC"
+
+
+def newest_summaries(cursor: Cursor, where: str, order: str, limit: int) -> list[TraceSummary]:
+    newest = cursor.execute(f"SELECT trace FROM spans WHERE {where} ORDER BY {order}, trace DESC LIMIT {limit:d}")
+    ids = [trace for (trace,) in newest.fetchall()]
+    rows = cursor.sql(f"""
+        SELECT trace AS id, any_value(COLUMNS('^(otel_trace_id|service|pipeline|query|run|query_id)$')),
+            {COMPLETE} AS complete, coalesce(min(start_ns) FILTER (position = -1), min(start_ns)) AS start_ns,
+            min((end_ns - start_ns) / 1e6) FILTER (position = -1) AS milliseconds,
+            min(error) FILTER (position = -1) AS error
+        FROM spans WHERE {among(ids)} GROUP BY trace""").to_arrow_table()
+    found = {row["id"]: TraceSummary(**row) for row in rows.to_pylist()}
+    return [found[trace] for trace in ids]
 
 
 def _mentioned(query: str) -> Collection[str]:
@@ -111,23 +131,11 @@ class LocalStore(ABC):
 
     @retried
     def summaries(self, selection: Selection, limit: int) -> tuple[int, list[TraceSummary]]:
-        where = span_condition(selection, listing=True)
-        where = f"head AND {where}" if selection.version is None else root_condition(where, selection.version)
-        order = newest_first() if selection.until_ms is None else "time_ms DESC, trace DESC"
+        where, order = listed(selection)
         with self._cursor(TRACES, selection) as cursor:
             cursor.begin()
             (total,) = cursor.execute(f"SELECT count(*) FROM spans WHERE {where}").fetchall()[0]
-            newest = cursor.execute(
-                f"SELECT trace FROM spans WHERE {where} ORDER BY {order} LIMIT ?", [max(0, min(limit, total))]
-            ).fetchall()
-            rows = cursor.sql(f"""
-                SELECT trace AS id, any_value(COLUMNS('^(otel_trace_id|service|pipeline|query|run|query_id)$')),
-                    {COMPLETE} AS complete, coalesce(min(start_ns) FILTER (position = -1), min(start_ns)) AS start_ns,
-                    min((end_ns - start_ns) / 1e6) FILTER (position = -1) AS milliseconds,
-                    min(error) FILTER (position = -1) AS error
-                FROM spans WHERE {among(trace for (trace,) in newest)} GROUP BY trace""").to_arrow_table()
-        found = {row["id"]: TraceSummary(**row) for row in rows.to_pylist()}
-        return total, [found[trace] for (trace,) in newest]
+            return total, newest_summaries(cursor, where, order, max(0, min(limit, total)))
 
     def traces(self, selection: Selection) -> Iterator[TraceBatch]:
         return traces_by_page(lambda after: self.page(selection, after))
@@ -198,9 +206,12 @@ class LocalStore(ABC):
         )
         return [Result(scope, kind, key, json.loads(body), created) for key, body, created in rows]
 
+    @retried
     def health(self) -> list[ServiceHealth]:
         query = "SELECT service, count(*) FROM spans WHERE head AND run IS NULL GROUP BY service"
-        return self.reported(dict(self._rows(["spans"], query, within=Selection(production=True))))
+        with self._cursor(["spans"], Selection(production=True), query) as cursor:
+            stored = dict(cursor.execute(query).fetchall())
+        return self.reported(stored)
 
     def reported(self, stored: dict[str, int]) -> list[ServiceHealth]:
         """`health`, given each service's number of traces."""
@@ -220,8 +231,8 @@ class LocalStore(ABC):
         ]
 
     def sql(self, query: str, *, seconds: float | None = None) -> Iterator[pa.RecordBatch]:
-        with self._spill.users_query(), self._cursor(_mentioned(query)) as cursor:
-            yield from _run_select(cursor, storable(query)[0], seconds)
+        with self._spill.users_query(), self._cursor(_mentioned(query), query=storable(query)[0]) as cursor:
+            yield from _run_select(cursor, query, seconds)
 
     def dump(self, names: Sequence[str]) -> Iterator[tuple[str, pa.RecordBatch]]:
         if unknown := [name for name in names if name not in TABLES and name not in VIEWS]:
@@ -304,8 +315,13 @@ class LocalStore(ABC):
             erase("results", "scope = ? AND kind = ?", storable(scope, kind))
 
     @abstractmethod
-    def _cursor(self, tables: Collection[str], within: Selection = EVERY) -> AbstractContextManager[Cursor]:
-        """It has at least these tables and views, with at least the rows about these traces."""
+    def _cursor(
+        self, tables: Collection[str], within: Selection = EVERY, query: str = ""
+    ) -> AbstractContextManager[Cursor]:
+        """It has at least these tables and views, with at least the rows about these traces.
+
+        If it is for one `query`, it may lack the values that this does not read.
+        """
 
     @abstractmethod
     def _keep(self, deliveries: Sequence[Delivery]) -> list[int]:
@@ -341,7 +357,7 @@ def _run_select(cursor: Cursor, query: str, seconds: float | None) -> Iterator[p
     if seconds:
         timer.start()
     try:
-        _check_select(cursor, query)
+        check_select(cursor, query)
         yield from _batches(cursor.execute("BEGIN TRANSACTION READ ONLY").sql(query), 8_192)
     except (duckdb.FatalException, duckdb.InternalException):
         raise
@@ -367,7 +383,7 @@ def _batches(result: duckdb.DuckDBPyRelation, rows: int) -> Iterator[pa.RecordBa
         yield from reader
 
 
-def _check_select(cursor: Cursor, query: str) -> None:
+def check_select(cursor: Cursor, query: str) -> None:
     # The syntax tree takes hundreds of times the memory of the text, but a string in it takes only its own.
     if len(query) > MAX_QUERY or len(re.sub("'[^']*'", "''", query)) > _MAX_SYNTAX:
         raise InputError(f"a query may have {MAX_QUERY:,} characters, {_MAX_SYNTAX:,} of them outside strings")

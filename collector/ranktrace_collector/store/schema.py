@@ -155,6 +155,9 @@ LABELS = "(CASE WHEN json_valid(labels) THEN labels END)"
 REVISION_VALUES = f"json_extract_string({LABELS}, {list(REVISIONS)})"
 """The value of each of `REVISIONS`, as a list on the pipeline's span."""
 
+OPERATOR = "CASE WHEN contains(name, '#') THEN split_part(name, '#', 1) ELSE name END"
+"""A call's operator. Splitting is slow, and few calls have a number."""
+
 _TIME = "make_timestamp(start_ns // 1000)"
 
 VIEWS = {
@@ -170,13 +173,13 @@ VIEWS = {
         JOIN (SELECT trace, {COMPLETE} AS complete FROM spans GROUP BY trace) whole USING (trace)
         LEFT JOIN (SELECT * REPLACE ({LABELS} AS labels) FROM spans WHERE position = -1) root USING (trace)""",
     "operators": f"""
-        SELECT trace, {_TIME} AS time, service, pipeline, position, split_part(name, '#', 1) AS operator,
+        SELECT trace, {_TIME} AS time, service, pipeline, position, {OPERATOR} AS operator,
             name AS call, kind, nullif(parent, -1) AS parent, (end_ns - start_ns) / 1000000 AS milliseconds,
             received, len(output.ids) AS returned, dropped, complete, error, text, run, query_id
         FROM spans WHERE position >= 0 AND {LISTED}""",
     "candidates": f"""
         SELECT trace, {_TIME} AS time, service, pipeline, position,
-            CASE WHEN position >= 0 THEN split_part(name, '#', 1) END AS operator, name AS call, kind,
+            CASE WHEN position >= 0 THEN {OPERATOR} END AS operator, name AS call, kind,
             unnest(range(1, len(output.ids) + 1)) AS rank, unnest(output.ids) AS document,
             unnest(output.scores) AS score, run, query_id
         FROM spans WHERE {LISTED}""",
@@ -297,9 +300,14 @@ def among(traces: Iterable[str]) -> str:
     return f"{near} AND trace IN (SELECT unnest(string_split('{','.join(ids)}', ',')))"
 
 
+def latest_first() -> str:
+    """An order of times. Those in the future come last, or they would hide all that arrives until then."""
+    return f"time_ms > {future_ms()}, time_ms DESC"
+
+
 def newest_first() -> str:
-    """An order of `spans`. Those dated in the future come last, or they would hide all that arrives until then."""
-    return f"time_ms > {future_ms()}, time_ms DESC, trace DESC"
+    """An order of traces."""
+    return f"{latest_first()}, trace DESC"
 
 
 def feedback_order() -> str:
