@@ -461,6 +461,25 @@ def traces_since(store: Store, service: str | None, pipeline: str | None, since_
     return [trace for (trace,) in select(store, f"SELECT trace FROM spans WHERE {where} ORDER BY trace")]
 
 
+def periods(store: Store, selection: Selection, least: int, most: int) -> list[tuple[Selection, int]]:
+    """The selection cut by time, in order, with the number of traces in each part.
+
+    There are about `least` parts, or more if it takes more to give each only about `most` traces.
+    """
+    where = span_condition(selection)
+    where = f"head AND {where}" if selection.version is None else root_condition(where, selection.version)
+    rows = select(
+        store,
+        f"""SELECT min(time_ms), sum(n)::BIGINT FROM (
+            SELECT time_ms, n,
+                (sum(n) OVER (ORDER BY time_ms) - n) // least({most:d}, (sum(n) OVER () - 1) // {least:d} + 1) AS part
+            FROM (SELECT time_ms, count(*) AS n FROM spans WHERE {where} GROUP BY 1))
+        GROUP BY part ORDER BY 1""",
+    )
+    edges = [selection.since_ms, *(first for first, _ in rows[1:]), selection.until_ms]
+    return [(replace(selection, since_ms=edges[at], until_ms=edges[at + 1]), n) for at, (_, n) in enumerate(rows)]
+
+
 def time_after(store: Store, service: str, pipeline: str, since_ms: int, searches: int) -> int:
     """A time by which a pipeline had made up to this many more production searches."""
     rows = select(

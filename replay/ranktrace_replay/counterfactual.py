@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from operator import add
+from operator import itemgetter
 from typing import Any
 
 from ranktrace import rules
@@ -25,7 +25,8 @@ from ranktrace_replay.live.engine import Code
 from ranktrace_replay.pipeline_profile import OperatorRecord
 from ranktrace_replay.results import QueryReplay, Replay, Similarity
 from ranktrace_replay.runner import Progress, ReplayOptions, ReplayRunner
-from ranktrace_replay.source import TraceSource, Traffic, in_one_pass
+from ranktrace_replay.source import TraceSource, Traffic
+from ranktrace_replay.sums import Sums
 
 _LISTED_SEARCHES = 1_000
 _DEFAULT_DEPTH = 10
@@ -66,19 +67,32 @@ def replay(
         raise InputError("an audit takes a number of queries, from 1.")
     ids = None if only is None else [only] if isinstance(only, str) else list(only)
     options = ReplayOptions(live, code, progress, None if ray is None else RaySettings.checked(ray), audit)
-
-    def answer(traces: TraceSource) -> Replay:
+    with options.reading(source, db, settle=False) as traces:
         if chosen and traces.run is not None:
             need_labels(traces.run, str(chosen[0]))
         result = replay_traces(traces, change, chosen or traces.metrics[:1], ids, options)
         if ids is None:
             stored.keep(traces, result, change.flags)
-        return result
+    return result
 
-    if isinstance(source, Traffic) and ids is None and not options.waits:
-        return in_one_pass(source, db, answer)
-    with options.reading(source, db, listed=bool(live or ray)) as traces:
-        return answer(traces)
+
+class _ReplayTotals:
+    def __init__(self, change: Change, metrics: Sequence[Metric], listed: float) -> None:
+        """The searches at places below `listed` are also kept one by one."""
+        self.effects, self.overlaps, self._listed = ChangeTotals(change, metrics), Sums(4), listed
+        self.queries: list[tuple[int, QueryReplay]] = []
+
+    def add(self, result: tuple[SearchEffect, Sequence[float], list[str] | None], place: int) -> None:
+        score, compared, ranking = result
+        self.effects.add(score, place)
+        self.overlaps.add(compared)
+        if place < self._listed:
+            self.queries.append((place, _query(score, ranking)))
+
+    def merge(self, other: _ReplayTotals) -> None:
+        self.effects.merge(other.effects)
+        self.overlaps.merge(other.overlaps)
+        self.queries += other.queries
 
 
 def replay_traces(
@@ -89,6 +103,15 @@ def replay_traces(
     options: ReplayOptions = _OFFLINE,
 ) -> Replay:
     """For a caller that keeps profiled traces between replays. Stores nothing but what live runs show."""
+    depth = min(metrics[0].k or _DEFAULT_DEPTH, _DEEPEST)
+    scored = tuple(dict.fromkeys([*metrics, Metric("judged", depth)]))
+    measure = partial(_measure, change, scored, depth)
+    empty = partial(_ReplayTotals, change, scored, math.inf if traces.run else _LISTED_SEARCHES)
+    summed = None
+    # A run's answers say how many searches they rest on, which its first batch does not show.
+    if traces.due and traces.run is None and ids is None and _is_valid(change, traces):
+        summed = ReplayRunner(traces, options).first_totals([change], measure, empty)
+    options.settle(traces)
     _validate(change, traces)
     if ids is not None:
         wanted, ids = ids, [case.id for case in traces.cases(ids)]
@@ -96,20 +119,10 @@ def replay_traces(
             raise InputError(f"{traces.name} has no query or trace {min(missing)!r}. See `ranktrace traces`.")
     runner = ReplayRunner(traces, options)
     audited = runner.audit(change, options.audit, ids) if options.audit else None
-    depth = min(metrics[0].k or _DEFAULT_DEPTH, _DEEPEST)
-    totals = ChangeTotals(change, tuple(dict.fromkeys([*metrics, Metric("judged", depth)])))
-    overlaps = [0.0] * 4
-    queries: list[QueryReplay] = []
-    with contextlib.closing(
-        runner.measured([change], partial(_measure, change, totals.metrics, depth), ids)
-    ) as results:
-        for score, compared, ranking in results:
-            totals.add(score)
-            overlaps = list(map(add, overlaps, compared))
-            if traces.run is not None or len(queries) < _LISTED_SEARCHES:
-                queries.append(_query(score, ranking))
-    effects = tuple(map(totals.effect, range(len(totals.metrics)))) if totals.ids else ()
-    least, least_biased, most, most_biased = (total / max(totals.n, 1) for total in overlaps)
+    summed = summed or runner.totals([change], measure, empty, ids)
+    totals = summed.effects
+    effects = tuple(map(totals.effect, range(len(scored)))) if totals.ids else ()
+    least, least_biased, most, most_biased = (total / max(totals.n, 1) for total in summed.overlaps.totals)
     similarity = Similarity(depth, (least, most), (least_biased, most_biased))
     assumes = assumptions.in_words(totals.assumes, traces.facts.values())
     live, condition = runner.finish(), totals.condition
@@ -131,14 +144,23 @@ def replay_traces(
         similarity=similarity,
         latency_delta_ms=totals.latency_ms,
         cost_delta_per_1000=totals.cost_per_1000,
-        reasons=dict(totals.reasons.most_common()),
+        reasons=totals.reasons,
         assumes=assumes,
         hints=hints(traces.facts.values()) if totals.wants_rules else (),
         live=live,
         audit=audited,
-        queries=tuple(queries),
+        queries=tuple(query for _, query in sorted(summed.queries, key=itemgetter(0))),
         workers=runner.workers,
     )
+
+
+def _is_valid(change: Change, traces: TraceSource) -> bool:
+    """An operator that the first batch lacks may come later."""
+    try:
+        _validate(change, traces)
+    except InputError:
+        return False
+    return True
 
 
 def _validate(change: Change, traces: TraceSource) -> None:

@@ -6,11 +6,10 @@ Each search is measured where its trace is. In the totals only labelled queries 
 from __future__ import annotations
 
 from array import array
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -25,6 +24,7 @@ from ranktrace_replay.offline import bounds
 from ranktrace_replay.offline.engine import Label, ReplayAnswer
 from ranktrace_replay.partial_ranking import Value, places
 from ranktrace_replay.results import Effect
+from ranktrace_replay.sums import Sums, Tally
 
 _PER_CANDIDATE = ("rerank", "filter")
 """Kinds whose time is taken to grow with their input."""
@@ -162,39 +162,65 @@ def search_effect(row: CaseAnswers, answer: ReplayAnswer, change: Change, metric
 
 
 class ChangeTotals:
-    """One change's effects on many searches, added up."""
+    """One change's effects on many searches, added up. The order of adding and merging makes no difference."""
 
     def __init__(self, change: Change, metrics: Sequence[Metric]) -> None:
         self.change, self.metrics = change, metrics
         self.n = 0
-        self.labels: Counter[Label] = Counter()
-        self.reasons: Counter[str] = Counter()
-        self._inferences: Counter[str] = Counter()
+        self._labels, self._reasons, self._inferences = Tally(), Tally(), Tally()
         self.assumes: set[Assumption] = set()
-        self.ids: list[str] = []
-        self._values = array("d")
-        self._milliseconds = self._cost = 0.0
+        self._ids: list[str] = []
+        self._places, self._values = array("q"), array("d")
+        self._spent = Sums(2)
 
-    def add(self, score: SearchEffect) -> None:
+    def add(self, score: SearchEffect, place: int | None = None) -> None:
+        """`place` is the search's among all. By default it follows those so far."""
+        place = self.n if place is None else place
         self.n += 1
-        self.labels[score.label] += 1
+        self._labels.add(score.label, place)
         self.assumes |= score.assumes
-        for reasons in (self.reasons, self._inferences) if score.label == "inferred" else (self.reasons,):
-            if score.reason and (score.reason in reasons or len(reasons) < _MOST_REASONS):
-                reasons[score.reason] += 1
-        self._milliseconds += score.milliseconds
-        self._cost += score.cost
+        if score.reason:
+            self._reasons.add(score.reason, place)
+            if score.label == "inferred":
+                self._inferences.add(score.reason, place)
+        self._spent.add((score.milliseconds, score.cost))
         if score.values:
-            self.ids.append(score.id)
+            self._ids.append(score.id)
+            self._places.append(place)
             for triple in score.values:
                 self._values.extend(triple)
+
+    def merge(self, other: ChangeTotals) -> None:
+        self.n += other.n
+        self._labels.merge(other._labels)
+        self._reasons.merge(other._reasons)
+        self._inferences.merge(other._inferences)
+        self.assumes |= other.assumes
+        self._spent.merge(other._spent)
+        self._ids += other._ids
+        self._places += other._places
+        self._values += other._values
+
+    @property
+    def _order(self) -> np.ndarray:
+        return np.argsort(self._places, kind="stable")
+
+    @property
+    def ids(self) -> list[str]:
+        """Of the labelled queries."""
+        return [self._ids[at] for at in self._order.tolist()]
+
+    @property
+    def reasons(self) -> dict[str, int]:
+        """The commonest, with their counts."""
+        return dict(self._reasons.most_common()[:_MOST_REASONS])
 
     @property
     def label(self) -> Label:
         """Of the queries together. Where only some can be replayed, their mean is bounded."""
-        if "inferred" in self.labels:
+        if "inferred" in (labels := self.label_counts):
             return "inferred"
-        return next(iter(self.labels)) if len(self.labels) == 1 else "bounded"
+        return cast(Label, next(iter(labels))) if len(labels) == 1 else "bounded"
 
     @property
     def condition(self) -> str | None:
@@ -204,27 +230,27 @@ class ChangeTotals:
     @property
     def reason(self) -> str | None:
         """The commonest for its label."""
-        return next((reason for reason, _ in (self._inferences or self.reasons).most_common(1)), None)
+        return next((reason for reason, _ in self._inferences.most_common() or self._reasons.most_common()), None)
 
     @property
     def latency_ms(self) -> float:
-        return self._milliseconds / max(self.n, 1)
+        return self._spent.totals[0] / max(self.n, 1)
 
     @property
     def cost_per_1000(self) -> float:
-        return 1000 * self._cost / max(self.n, 1)
+        return 1000 * self._spent.totals[1] / max(self.n, 1)
 
     @property
     def label_counts(self) -> dict[str, int]:
-        return dict(self.labels.most_common())
+        return dict(self._labels.most_common())
 
     @property
     def wants_rules(self) -> bool:
-        return "inferred" in self.labels or any("rule" in reason for reason in self.reasons)
+        return "inferred" in self.label_counts or any("rule" in reason for reason in self.reasons)
 
     def values(self, metric: int = 0) -> np.ndarray:
         """A row for each labelled query: before, low, high."""
-        return np.array(self._values).reshape(-1, len(self.metrics), 3)[:, metric]
+        return np.array(self._values).reshape(-1, len(self.metrics), 3)[self._order, metric]
 
     def paired(self) -> PairedEffect:
         """On the first metric."""

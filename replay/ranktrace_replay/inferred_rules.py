@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from operator import ge, le
@@ -15,6 +15,8 @@ from ranktrace.internal import Ranking
 from ranktrace.rules import FusionRule, ParentRule, Rule, Weighted
 
 R = TypeVar("R", bound=Rule)
+Lesson = tuple[object, tuple[float, ...]]
+"""What a call showed of a rule, and a rank. Of all the calls that show the same, the lowest in rank says the most."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,10 @@ class InferredRule(Rule):
     def learn(self, given: Ranking, output: Ranking) -> dict[str, Any]:
         """New values for those of its parameters that must give way to this call. Earlier calls still fit."""
         return {}
+
+    def lessons(self, before: Any) -> Iterator[Lesson]:
+        """What it has learned since it was `before`."""
+        return ((name, ()) for name, value in rules.parameters(self).items() if value != getattr(before, name))
 
 
 @dataclass(frozen=True)
@@ -185,6 +191,12 @@ class Gap(InferredRule):
             raise ValueError("no threshold parts what it kept from what it dropped")
         return {} if (dropped, kept) == (self.dropped, self.kept) else {"dropped": dropped, "kept": kept}
 
+    def lessons(self, before: Any) -> Iterator[Lesson]:
+        if self.dropped != before.dropped:
+            yield "dropped", (-self.dropped,)
+        if self.kept != before.kept:
+            yield "kept", (self.kept,)
+
     def check(self, lanes: Sequence[Ranking], output: Ranking) -> bool:
         whole = rules.joined(lanes)
         self.learn(whole, output)
@@ -203,6 +215,12 @@ class Rearranged(InferredRule):
         if len(given.ids) in self.places or len(set(given.ids)) < len(given.ids):
             return {}
         return {"places": {**self.places, len(given.ids): list(map(given.ids.index, output.ids))}}
+
+    def lessons(self, before: Any) -> Iterator[Lesson]:
+        # If any two orders of a length differ, the least and the greatest do.
+        for length in self.places.keys() - before.places.keys():
+            yield (length, "least"), tuple(self.places[length])
+            yield (length, "greatest"), (*(-place for place in self.places[length]), math.inf)
 
     def check(self, lanes: Sequence[Ranking], output: Ranking) -> bool:
         whole = rules.joined(lanes)

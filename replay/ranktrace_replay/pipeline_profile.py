@@ -2,14 +2,21 @@
 
 One trace cannot tell a constant from a value computed from results, a copy from a cut that did not bite, or a fixed
 graph from a branch. Many can. Memory depends on the pipeline's shape, not on the number of traces.
+
+Each partition of the traces makes a profile of its own, and those merge in any order. Where the first sight of
+something counts, its place among all the traces is kept with it. What needs the whole picture, such as whether an
+inferred rule fits, is checked against the profile of an earlier pass, until a pass leaves nothing to check.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, reduce
+from operator import and_, or_
+from typing import TypeVar
 
 from ranktrace.internal import PIPELINE, POSITIONS, SCORES, TEXT_KINDS, TEXTS, Argument, Call, Flow, Trace, description
 from ranktrace.rules import Predicate, Rule, from_json, has_new_scores, joined, lanes_of, recorded
@@ -17,7 +24,7 @@ from ranktrace_collector import Learned
 from ranktrace_evaluation.chunks import same_chunks
 from ranktrace_replay.dataflow import ROOT, Dataflow, Dataflows, Feed, Glue, Lists, Slot, UnknownError, edges, name_of
 from ranktrace_replay.inference.candidates import GLUE, could_go_by
-from ranktrace_replay.inference.fit import Fit
+from ranktrace_replay.inference.fit import Fit, Place
 from ranktrace_replay.known_scores import ContradictionError, KnownScores
 from ranktrace_replay.rule_table import check
 
@@ -28,6 +35,9 @@ WITHOUT_IDS = frozenset({POSITIONS, SCORES, TEXTS})
 """The shapes of lists that are recorded under the ids of another."""
 Graph = frozenset[str]
 """The calls that a search made."""
+FitKey = str | tuple[Slot, Glue]
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 def known_rule(text: str | None) -> Rule | None:
@@ -41,28 +51,71 @@ def known_rule(text: str | None) -> Rule | None:
 @dataclass(slots=True)
 class OperatorRecord:
     kind: str
+    place: Place = field(default=(0, 0), compare=False)
+    """Of its first call."""
     flags: set[str] = field(default_factory=set)
     rules: set[str] = field(default_factory=set)
-    arguments: dict[str, str | None] = field(default_factory=dict)
-    """The first value seen of each, as JSON."""
+    first_arguments: dict[str, tuple[tuple[int, ...], str | None]] = field(default_factory=dict)
+    """Where each was first seen, and its value there."""
     lanes: int = 0
     shapes_in: set[str] = field(default_factory=set)
     shapes_out: set[str] = field(default_factory=set)
     readers: set[tuple[str, str]] = field(default_factory=set)
     """The operators that its output went to, and how it matched."""
     encloses: set[str] = field(default_factory=set)
-    distrust: str | None = None
-    """Why its rule is not to be trusted."""
+    failure: tuple[Place, str] | None = None
+    """The first call that did not follow its rule, and how."""
     scores_follow: bool = True
     rescores: bool = False
     """Some call returned a score that did not come in."""
     scored: bool = False
     returns_inputs: bool = True
     returns_only_new: bool = True
-    traits: description.Traits | None = None
+    codes: dict[description.Traits, int] = field(default_factory=dict)
+    """What was read of each form of its code, with the place of the first search that ran it."""
     thresholds: set[int] = field(default_factory=lambda: {1, -1})
     cuts: bool = True
     """For a predicate: the signs of the thresholds that would give all its verdicts, and whether cuts would."""
+
+    def merged(self, other: OperatorRecord) -> OperatorRecord:
+        place, kind = min((self.place, self.kind), (other.place, other.kind))
+        arguments = _merged(self.first_arguments, other.first_arguments, lambda *both: min(both, key=lambda a: a[0]))
+        return OperatorRecord(
+            kind=kind,
+            place=place,
+            flags=self.flags | other.flags | ({"mixed"} if self.kind != other.kind else set()),
+            rules=self.rules | other.rules,
+            first_arguments=dict(sorted(arguments.items(), key=lambda item: item[1][0])),
+            lanes=max(self.lanes, other.lanes),
+            shapes_in=self.shapes_in | other.shapes_in,
+            shapes_out=self.shapes_out | other.shapes_out,
+            readers=self.readers | other.readers,
+            encloses=self.encloses | other.encloses,
+            failure=min(filter(None, (self.failure, other.failure)), default=None),
+            scores_follow=self.scores_follow and other.scores_follow,
+            rescores=self.rescores or other.rescores,
+            scored=self.scored or other.scored,
+            returns_inputs=self.returns_inputs and other.returns_inputs,
+            returns_only_new=self.returns_only_new and other.returns_only_new,
+            codes=dict(sorted(_merged(self.codes, other.codes, min).items(), key=lambda item: item[1])),
+            thresholds=self.thresholds & other.thresholds,
+            cuts=self.cuts and other.cuts,
+        )
+
+    @property
+    def arguments(self) -> dict[str, str | None]:
+        """The first value seen of each, as JSON."""
+        return {name: value for name, (_, value) in self.first_arguments.items()}
+
+    @property
+    def distrust(self) -> str | None:
+        """Why its rule is not to be trusted."""
+        return self.failure[1] if self.failure else None
+
+    @property
+    def traits(self) -> description.Traits | None:
+        """Of all the forms of its code, the latest first."""
+        return reduce(or_, reversed(self.codes)) if self.codes else None
 
     @property
     def rule(self) -> Rule | None:
@@ -85,18 +138,44 @@ class ArgumentRecord:
     first: Argument
     sources: set[str]
     """The calls, ROOT among them, that could be its source in every trace."""
-    always_default: bool = True
-    varies: bool = False
-    agreeing: int = 0
+    always_default: bool
+    varies: bool
+    compared: int
+    """The calls, up to ENOUGH, in which it could be compared with its value in an earlier one."""
+    place: int = field(compare=False)
+    """Of the search that had `first`."""
+
+    @classmethod
+    def of(cls, argument: Argument, names: Sequence[str], place: int) -> ArgumentRecord:
+        sources = {ROOT if source == PIPELINE else names[source] for source in argument.sources}
+        varies = argument.value is None if argument.faithful else argument.origin != "elsewhere" or argument.fresh
+        return cls(argument, sources, argument.origin == "default", bool(varies), argument.fresh is not None, place)
+
+    def merged(self, other: ArgumentRecord) -> ArgumentRecord:
+        one, two, earlier = self.first, other.first, self if self.place <= other.place else other
+        differ = one.faithful != two.faithful or (one.faithful and one.value != two.value)
+        return ArgumentRecord(
+            earlier.first,
+            self.sources & other.sources,
+            self.always_default and other.always_default,
+            self.varies or other.varies or differ,
+            min(ENOUGH, self.compared + other.compared),
+            earlier.place,
+        )
+
+    @property
+    def agreeing(self) -> int:
+        # A process's first sight of an object shows nothing, unless it is the one that the others are compared with.
+        return self.compared + (self.first.fresh is None)
 
 
 @dataclass(slots=True)
 class PipelineProfile:
-    """What the traces of one pipeline have shown so far."""
+    """What some traces of one pipeline show. A trace's place is its number among all that are selected."""
 
     operators: dict[str, OperatorRecord] = field(default_factory=dict)
     calls: set[str] = field(default_factory=set)
-    searches: set[str] = field(default_factory=set)
+    searches: set[str] = field(default_factory=set, compare=False)
     """Up to ENOUGH different ones."""
     graphs: set[Graph] = field(default_factory=set)
     signatures: dict[tuple[Graph, str], tuple[object, ...]] = field(default_factory=dict)
@@ -109,7 +188,7 @@ class PipelineProfile:
     rescored: set[Slot] = field(default_factory=set)
     differing: set[int] = field(default_factory=set)
     """The fields in which lanes give one id different contents."""
-    fits: dict[str | tuple[Slot, Glue], Fit] = field(default_factory=dict)
+    fits: dict[FitKey, Fit] = field(default_factory=dict)
     """Of the operators that have no rule to go by, and of the untraced steps."""
     lengths: dict[str, tuple[int, int]] = field(default_factory=dict)
     """The shortest and the longest output of each call."""
@@ -118,14 +197,27 @@ class PipelineProfile:
     """The calls that had finished when a call started, in any search."""
     parents: dict[str, str] = field(default_factory=dict)
     size: int = field(default=0, compare=False)
-    _stale: bool = False
     _shapes: dict[tuple[object, ...], int] = field(default_factory=dict, compare=False)
     _dataflows: Dataflows = field(default_factory=Dataflows, compare=False)
+    _fitted: set[Dataflow] = field(default_factory=set, compare=False)
+
+    @classmethod
+    def of(cls, trace: Trace) -> PipelineProfile:
+        """All that one search shows."""
+        (profile := cls()).add(trace)
+        while True:
+            assumed, profile = profile, profile.unfitted()
+            profile.fit(trace, 0, assumed)
+            if profile.settle(assumed):
+                return profile
 
     def dataflow(self, trace: Trace) -> Dataflow:
         return self._dataflows.of(trace)
 
-    def add(self, trace: Trace, learned: Sequence[Learned] = ()) -> None:
+    def add(
+        self, trace: Trace, learned: Sequence[Learned] = (), place: int = 0, assumed: PipelineProfile | None = None
+    ) -> None:
+        """Traces come in the order of their places. With `assumed`, this does the work of `fit` too."""
         root = trace.root
         if root is None or not trace.whole:
             return
@@ -134,55 +226,132 @@ class PipelineProfile:
         if len(self.searches) < ENOUGH:
             self.searches.add(trace.query_id or trace.query or trace.id)
         # Most searches are wired exactly like an earlier one, and then have nothing new to say about the wiring.
-        shape = (root.wiring.code, root.wiring.result, root.error is None, *[(c.name, c.wiring) for c in calls])
+        shape = (dataflow, root.error is None, *[call.wiring for call in calls])
         times = self._shapes.get(shape, 0)
         if times < ENOUGH:
             if len(self._shapes) >= _REMEMBERED_SHAPES:
                 self._shapes.clear()
             self._shapes[shape] = times + 1
-            self._add_wiring(root, calls, dataflow)
+            self._add_wiring(root, calls, dataflow, place)
         for call in calls:
             if call.output is not None:
                 length, known = len(call.output.ids), lengths.get(call.name)
                 if known is None or not known[0] <= length <= known[1]:
                     lengths[call.name] = (min(length, *known), max(length, *known)) if known else (length, length)
             if (call.wiring.rule or call.kind == "expand") and call.complete:
-                self._add_lists(call, trace, learned)
-        self.fit(trace, dataflow, first=times < ENOUGH)
+                self._add_lists(call, trace, learned, place)
+        if assumed is not None:
+            self.fit(trace, place, assumed, dataflow)
 
-    def fit(self, trace: Trace, dataflow: Dataflow | None = None, *, first: bool = True) -> None:
-        """Hold the description, and all that is inferred, against a search."""
+    def fit(self, trace: Trace, place: int, assumed: PipelineProfile, dataflow: Dataflow | None = None) -> None:
+        """Hold the description, and all that an earlier pass inferred, against a search."""
         if trace.root is None or not trace.whole or trace.imported:
             return
         dataflow, lists = dataflow or self.dataflow(trace), None
         for call in trace.calls:
-            record = self.operators[call.operator]
-            wanted = (
-                (call.wiring.rule is None or record.distrust) and call.kind not in TEXT_KINDS and not record.encloses
-            )
-            wanted = wanted and not _is_formula(call, trace)
+            record = assumed.operators.get(call.operator, _UNSEEN)
+            wanted = (call.wiring.rule is None or record.failure) and call.kind not in TEXT_KINDS
+            wanted = wanted and not record.encloses and not _is_formula(call, trace)
             if wanted and (call.received or call.kind == "retrieve") and call.complete:
-                name, lists = call.operator, lists or Lists(trace)
-                (self.fits.get(name) or self._new_fit(name, name, call.kind, record.traits)).add(lists.example(call))
+                name, at, lists = call.operator, (place, call.position), lists or Lists(trace)
+                fit = self.fits.get(name) or self._new_fit(name, Fit(name, record.kind, record.traits, place=at))
+                fit.add(lists.example(call), at, assumed.fits.get(name))
         # A search that raised stopped early, so what it did is no other way of making a list.
-        for slot, feed in dataflow.feeds.items() if trace.root.error is None else ():
-            if first or not feed.certain or slot in self.misread:
-                with contextlib.suppress(UnknownError):
-                    self._add_feed(slot, feed, dataflow, lists := lists or Lists(trace))
+        if trace.root.error is None:
+            first = dataflow not in self._fitted
+            self._fitted.add(dataflow)
+            for slot, feed in dataflow.feeds.items():
+                if first or not feed.certain or slot in assumed.misread:
+                    with contextlib.suppress(UnknownError):
+                        self._add_feed(slot, feed, dataflow, lists := lists or Lists(trace), place, assumed)
 
-    def _new_fit(self, key: str | tuple[Slot, Glue], name: str, kind: str, traits: description.Traits | None) -> Fit:
-        fit = Fit(name, kind, traits)
-        if len(self.fits) < _MOST_FITS:
-            self.fits[key] = fit
+    def _new_fit(self, key: FitKey, fit: Fit) -> Fit:
+        self.fits[key] = fit
+        self._limit_fits()
         return fit
+
+    def _limit_fits(self) -> None:
+        while len(self.fits) > _MOST_FITS:
+            del self.fits[max(self.fits, key=_precedence)]
+
+    def merged(self, other: PipelineProfile) -> PipelineProfile:
+        """With that of other traces in the same pass. Neither is changed."""
+        operators = _merged(self.operators, other.operators, OperatorRecord.merged)
+        unlike = {key[1] for key, each in self.signatures.items() if other.signatures.get(key, each) != each}
+        both = PipelineProfile(
+            operators=dict(sorted(operators.items(), key=lambda item: item[1].place)),
+            calls=self.calls | other.calls,
+            searches=set(sorted(self.searches | other.searches)[:ENOUGH]),
+            graphs=self.graphs | other.graphs,
+            signatures=_merged(self.signatures, other.signatures, min),
+            irregular=self.irregular | other.irregular | unlike,
+            options=_merged(self.options, other.options, and_),
+            misread=self.misread | other.misread,
+            rescored=self.rescored | other.rescored,
+            differing=self.differing | other.differing,
+            fits=_merged(self.fits, other.fits, Fit.merged),
+            lengths=_merged(self.lengths, other.lengths, lambda a, b: (min(a[0], b[0]), max(a[1], b[1]))),
+            arguments=_merged(self.arguments, other.arguments, ArgumentRecord.merged),
+            before=defaultdict(set, _merged(self.before, other.before, or_)),
+            parents=_merged(self.parents, other.parents, min),
+            size=self.size + other.size,
+        )
+        both._limit_fits()
+        return both
+
+    def unfitted(self) -> PipelineProfile:
+        """Without what another pass through `fit` works out anew."""
+        return replace(self, options={}, fits={}).merged(PipelineProfile())
+
+    def settle(self, assumed: PipelineProfile) -> bool:
+        """Once a pass is merged, explain what is not yet. False if all the traces must go through `fit` again."""
+        newly_distrusted = (
+            r.failure and not assumed.operators.get(n, _UNSEEN).failure for n, r in self.operators.items()
+        )
+        settled = self.misread <= assumed.misread and not any(newly_distrusted)
+        self.misread, self.rescored = self.misread | assumed.misread, self.rescored | assumed.rescored
+        fits, self.fits = self.fits, {}
+        for key in sorted(fits, key=lambda key: (fits[key].place, _precedence(key))):
+            fit = fits[key]
+            if isinstance(key, str):
+                # It may have arrived since the operators were listed.
+                if (record := self.operators.get(key)) is None or record.encloses:
+                    continue
+                if (fit.kind, fit.traits) != (record.kind, record.traits):
+                    settled = False
+                    continue
+            settled &= fit.settle(assumed.fits.get(key))
+            self.fits[key] = fit
+        # In one order, since the first that is in doubt is the one that an answer names.
+        self.arguments = dict(sorted(self.arguments.items(), key=self._argument_place))
+        return settled
+
+    def _argument_place(self, item: tuple[tuple[str, str], ArgumentRecord]) -> tuple[object, ...]:
+        (call, name), record = item
+        return record.place, self.operators[call.partition("#")[0]].first_arguments[name][0], call
+
+    def adds_to(self, assumed: PipelineProfile) -> bool:
+        """Whether, part of the way through a pass, it has shown something new."""
+        return not assumed.merged(self).says_the_same(assumed)
+
+    def says_the_same(self, other: PipelineProfile) -> bool:
+        """Whether each production search would get the same answer from both."""
+
+        def counts(profile: PipelineProfile) -> tuple[object, ...]:
+            samples = {key: len(fit.sample) for key, fit in profile.fits.items()}
+            return min(profile.size, ENOUGH), len(profile.searches), samples
+
+        return self == other and counts(self) == counts(other)
 
     def glue(self, slot: Slot, feed: Feed) -> Glue | None:
         """None if plain code makes the list."""
         return feed.recorded if slot in self.misread or not (feed.options or feed.glue) else feed.glue
 
-    def _add_feed(self, slot: Slot, feed: Feed, dataflow: Dataflow, lists: Lists) -> None:
+    def _add_feed(
+        self, slot: Slot, feed: Feed, dataflow: Dataflow, lists: Lists, place: int, assumed: PipelineProfile
+    ) -> None:
         ways: Sequence[Flow | Glue]
-        if (glue := self.glue(slot, feed)) is None:
+        if (glue := assumed.glue(slot, feed)) is None:
             ways = feed.options if feed.certain else lists.options(slot, feed)
             got, exact = (
                 lists.slot(slot),
@@ -200,46 +369,35 @@ class PipelineProfile:
             strange = glue is feed.glue and any(id in lists.ids for id in example.output.ids if id not in known)
             ways = [] if strange else [glue]
             if ways and glue.lanes:
-                fit = self.fits.get((slot, glue)) or self._new_fit((slot, glue), example.call.name, GLUE, glue.traits)
-                fit.add(example)
+                of, at = (slot, glue), (place, len(dataflow.graph))
+                fit = self.fits.get(of) or self._new_fit(of, Fit(example.call.name, GLUE, glue.traits, place=at))
+                fit.add(example, at, assumed.fits.get(of))
         if not ways:
             self.misread.add(slot)
-            self._stale = True
         elif (key := (dataflow.graph, slot)) not in self.options or not self.options[key].issubset(ways):
             self.options[key] = self.options.get(key, frozenset(ways)).intersection(ways)
 
-    def settle(self) -> bool:
-        """Explain what is not yet. False if all the traces must go through `fit` again first."""
-        for fit in self.fits.values():
-            fit.settle()
-        stale = self._stale or any(fit.stale for fit in self.fits.values())
-        if self._stale:
-            self.options = {key: ways for key, ways in self.options.items() if key[1] not in self.misread}
-        self._stale = False
-        for fit in self.fits.values():
-            fit.stale = False
-        return not stale
-
-    def _add_wiring(self, root: Call, calls: Sequence[Call], dataflow: Dataflow) -> None:
+    def _add_wiring(self, root: Call, calls: Sequence[Call], dataflow: Dataflow, place: int) -> None:
         names, graph = [call.name for call in calls], dataflow.graph
         self.calls.update(names)
         self.differing.update(dataflow.description.differing if dataflow.description else ())
         if root.error is None:
             self.graphs.add(graph)
         for call in calls:
-            self._add_operator(call)
+            self._add_operator(call, place)
             if traits := dataflow.traits.get(call.operator):
-                record = self.operators[call.operator]
-                record.traits = traits if record.traits in (None, traits) else traits | record.traits
+                self.operators[call.operator].codes.setdefault(traits, place)
         for call in (*calls, root):
             name, wiring = name_of(call), call.wiring
             self.before[name].update(names[: call.position if wiring.result and call is not root else wiring.after])
             if call is not root:
-                parent = self.parents[name] = ROOT if wiring.parent == PIPELINE else names[wiring.parent]
+                parent = ROOT if wiring.parent == PIPELINE else names[wiring.parent]
+                self.parents[name] = min(parent, self.parents.get(name, parent))
                 if parent:
                     self.operators[calls[wiring.parent].operator].encloses.add(call.operator)
                 for argument in wiring.arguments:
-                    self._add_argument(name, argument, names)
+                    new, old = ArgumentRecord.of(argument, names, place), self.arguments.get((name, argument.name))
+                    self.arguments[name, argument.name] = old.merged(new) if old else new
             for slot, edge in edges(call):
                 if edge.match == "rescored":
                     self.rescored.add((name, slot))
@@ -253,12 +411,14 @@ class PipelineProfile:
                         later = (other for other in calls[source + 1 :] if other.kind == "generate")
                         readers.update((other.operator, "untraced") for other in later if not other.received)
             signature = (len(wiring.inputs), *sorted(argument.name for argument in wiring.arguments))
-            if call is not root and self.signatures.setdefault((graph, name), signature) != signature:
+            if call is not root and (known := self.signatures.setdefault((graph, name), signature)) != signature:
+                self.signatures[graph, name] = min(known, signature)
                 self.irregular.add(name)
 
-    def _add_operator(self, call: Call) -> None:
+    def _add_operator(self, call: Call, place: int) -> None:
         wiring = call.wiring
-        record = self.operators.setdefault(call.operator, OperatorRecord(call.kind))
+        if (record := self.operators.get(call.operator)) is None:
+            record = self.operators[call.operator] = OperatorRecord(call.kind, (place, call.position))
         record.flags.update(wiring.flags)
         record.lanes = max(record.lanes, len(wiring.inputs))
         record.shapes_in.update(edge.shape for edge in wiring.inputs)
@@ -266,24 +426,13 @@ class PipelineProfile:
             record.shapes_out.add(wiring.shape)
         if wiring.rule is not None:
             record.rules.add(wiring.rule)
-        for argument in wiring.arguments:
-            record.arguments.setdefault(argument.name, argument.value if argument.faithful else None)
+        for at, argument in enumerate(wiring.arguments):
+            value = argument.value if argument.faithful else None
+            record.first_arguments.setdefault(argument.name, ((place, call.position, at), value))
         if record.kind != call.kind:
             record.flags.add("mixed")
 
-    def _add_argument(self, call: str, argument: Argument, names: list[str]) -> None:
-        sources = {ROOT if source == PIPELINE else names[source] for source in argument.sources}
-        record = self.arguments.setdefault((call, argument.name), ArgumentRecord(argument, sources))
-        record.sources &= sources
-        record.always_default &= argument.origin == "default"
-        if argument.faithful:
-            record.varies |= argument.value is None or argument.value != record.first.value
-        else:
-            record.varies |= record.first.faithful or argument.origin != "elsewhere" or argument.fresh is True
-        # A process's first sight of an object shows nothing, unless it is the one that the others are compared with.
-        record.agreeing = min(ENOUGH, record.agreeing + (argument.fresh is not None or not record.agreeing))
-
-    def _add_lists(self, call: Call, trace: Trace, learned: Sequence[Learned]) -> None:
+    def _add_lists(self, call: Call, trace: Trace, learned: Sequence[Learned], place: int) -> None:
         record = self.operators[call.operator]
         if call.output is not None and call.kind == "expand":
             # An input is also returned in a longer form: as its parent, or with more text.
@@ -293,7 +442,7 @@ class PipelineProfile:
                 kept = given
             record.returns_inputs &= kept == given
             record.returns_only_new &= not kept
-        if call.wiring.rule is None or record.distrust is not None:
+        if call.wiring.rule is None:
             return
         try:
             rule = recorded(call)
@@ -304,13 +453,29 @@ class PipelineProfile:
             if learned and rule.per_candidate:
                 KnownScores.of(rule, call, learned)
             is_scorer = rule.per_candidate == "score"
-            if (is_scorer or rule.is_fusion) and not record.rescores and call.output and call.output.ids:
-                record.scored, record.rescores = is_scorer, has_new_scores(joined(lanes_of(call)), call.output)
+            if (is_scorer or rule.is_fusion) and call.output and call.output.ids:
+                record.scored |= is_scorer
+                record.rescores = record.rescores or has_new_scores(joined(lanes_of(call)), call.output)
+            return
         except ValueError as error:
-            record.distrust = f"it fails its check on {_search_name(trace)}: {error}"
+            how = f"it fails its check on {_search_name(trace)}: {error}"
         except ContradictionError:
-            record.distrust = f"live replays of {_search_name(trace)} treated one candidate in two ways"
-        self._stale |= record.distrust is not None  # The right rule is still to be found.
+            how = f"live replays of {_search_name(trace)} treated one candidate in two ways"
+        record.failure = record.failure or ((place, call.position), how)
+
+
+_UNSEEN = OperatorRecord("")
+"""For an operator that the last pass did not meet."""
+
+
+def _merged(one: Mapping[K, V], other: Mapping[K, V], both: Callable[[V, V], V]) -> dict[K, V]:
+    return {**one, **{key: both(one[key], value) if key in one else value for key, value in other.items()}}
+
+
+@lru_cache(maxsize=2 * _MOST_FITS)
+def _precedence(key: FitKey) -> tuple[bool, str]:
+    """An order that every partition agrees on, with the operators first."""
+    return not isinstance(key, str), repr(key)
 
 
 def _is_formula(call: Call, trace: Trace) -> bool:

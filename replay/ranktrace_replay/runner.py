@@ -9,10 +9,11 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import cached_property
+from typing import Any, TypeVar
 
 from ranktrace.internal import InputError, Session
-from ranktrace_collector import located
+from ranktrace_collector import located, shared
 from ranktrace_evaluation.files import digest
 from ranktrace_evaluation.fingerprint import Fingerprint
 from ranktrace_evaluation.ray.cluster import RaySettings
@@ -27,6 +28,7 @@ from ranktrace_replay.live.reuse import ReusePlan, first_checks, further_checks
 from ranktrace_replay.live.verification import Findings
 from ranktrace_replay.offline.doubts import extremity
 from ranktrace_replay.offline.engine import replay_trace
+from ranktrace_replay.passes import Pass, S, Share
 from ranktrace_replay.ray import RayReplay
 from ranktrace_replay.results import Audit, Disagreement, LiveReport
 from ranktrace_replay.source import Db, ReplayCase, TraceSource, Traffic, opened
@@ -52,27 +54,71 @@ class ReplayOptions:
     ray: RaySettings | None = None
     audit: int = 0
 
-    @property
-    def waits(self) -> bool:
-        """Whether the work waits for the user's code, or for Ray."""
-        return bool(self.live or self.audit or self.ray)
+    @cached_property
+    def workers(self) -> RayReplay | None:
+        return self.ray and RayReplay(self.ray)
 
     @contextlib.contextmanager
-    def reading(self, source: str | Traffic, db: Db, *, listed: bool = False) -> Iterator[TraceSource]:
-        """Opening a store is slow, so work that waits for nothing opens it once."""
-        with opened(db) as store:
-            traces = TraceSource(source, store, listed=listed)
-            if not self.waits:
-                yield traces
-                return
-        traces.db = db
-        yield traces
+    def reading(self, source: str | Traffic, db: Db, *, settle: bool = True) -> Iterator[TraceSource]:
+        """Without `settle`, the profiling that is still `due` may be left to `ReplayRunner.first_totals`."""
+        with contextlib.ExitStack() as stack:
+            store = stack.enter_context(opened(db))
+            traces = TraceSource(source, store, listed=self.live, settle=self.live)
+            traces.location = db if isinstance(db, str | os.PathLike) else None
+            # Opening a store is slow, but one is not held while users' code runs, nor a file while Ray does.
+            if self.live or self.audit or (self.ray and not shared(traces.location)):
+                traces.release(db)
+                stack.close()
+            elif self.ray:
+                traces.release(store)
+            if self.workers:
+                stack.callback(self.workers.close)
+            if settle or self.audit:
+                self.settle(traces)
+            yield traces
+
+    def settle(self, traces: TraceSource) -> None:
+        while traces.due:
+            self.make(Pass(traces))
+
+    def make(self, step: Pass[S], ids: Sequence[str] | None = None) -> S | None:
+        """The totals of its job, if they stand."""
+        traces, progress = step.traces, self.progress if step.job else None
+        total = 0 if not progress else traces.expected() if ids is None else len(ids)
+
+        def show(done: int) -> None:
+            if progress:
+                progress(done, max(done, total))
+
+        def shown(shares: Iterable[Share[S]]) -> Iterator[Share[S]]:
+            done = 0
+            for share in shares:
+                show(done := done + share.size)
+                yield share
+
+        if self.workers is None:
+            return step.conclude([step.over(enumerate(traces.cases(ids)), show)])
+        with contextlib.closing(self.workers.offline(step, ids)) as shares:
+            return step.conclude(shown(shares))
+
+
+class _Results:
+    """Totals that keep each result."""
+
+    def __init__(self) -> None:
+        self.by_place: list[tuple[int, Any]] = []
+
+    def add(self, result: Any, place: int) -> None:
+        self.by_place.append((place, result))
+
+    def merge(self, other: _Results) -> None:
+        self.by_place += other.by_place
 
 
 class ReplayRunner:
     def __init__(self, traces: TraceSource, options: ReplayOptions) -> None:
         live, audit, ray = options.live, options.audit, options.ray
-        self.traces, self._is_live = traces, live
+        self.traces, self._is_live, self._options = traces, live, options
         self._code = options.code or Code()
         self._progress = options.progress or (lambda done, total: None)
         self._setup = setup(traces, self._code) if live or audit else None
@@ -82,7 +128,7 @@ class ReplayRunner:
             self._fingerprint = Fingerprint(self._setup[0].folder, store)
         with self._fingerprint.watching() if self._fingerprint else contextlib.nullcontext():
             self._target = self._setup[0].load() if self._setup and (audit or not ray) else None
-        self._ray = ray and RayReplay(ray, traces)
+        self._ray = options.workers
         self._work: Counter[str] = Counter()
         self._drift: Counter[str] = Counter()
         self._withdrawn: dict[Assumption, str] = {}
@@ -92,6 +138,30 @@ class ReplayRunner:
     @property
     def workers(self) -> int | None:
         return self._ray.workers if self._ray else None
+
+    def first_totals(
+        self, changes: Sequence[Change], measure: Callable[[CaseAnswers], Any], totals: Callable[[], S]
+    ) -> S | None:
+        """Profile all the cases, and meanwhile answer them by what the first showed. None if that did not hold."""
+        return self._options.make(Pass(self.traces, ReplayJob(self.traces, changes, measure), totals))
+
+    def totals(
+        self,
+        changes: Sequence[Change],
+        measure: Callable[[CaseAnswers], Any],
+        totals: Callable[[], S],
+        ids: Sequence[str] | None = None,
+    ) -> S:
+        """As `measured`, added up in what `totals` makes. Offline, each partition adds up its own."""
+        job = ReplayJob(self.traces, changes, measure)
+        if self._is_live:
+            whole = totals()
+            for place, result in enumerate(self._live(job, self.traces.ids() if ids is None else ids)):
+                whole.add(result, place)
+            return whole
+        found = self._options.make(Pass(self.traces, job, totals), ids)
+        assert found is not None
+        return found
 
     def measured(
         self, changes: Sequence[Change], measure: Callable[[CaseAnswers], T], ids: Sequence[str] | None = None
@@ -104,7 +174,8 @@ class ReplayRunner:
             yield from self._live(job, self.traces.ids() if ids is None else ids)
             return
         if self._ray:
-            results = self._ray.offline(job, self.traces.ids() if ids is None else ids)
+            shares = self._ray.offline(Pass(self.traces, job, _Results), ids)
+            results = (result for share in shares if share.totals for _, result in share.totals.by_place)
         else:
             results = (job.offline(case) for case in self.traces.cases(ids))
         with contextlib.closing(results):

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import gc
 import json
+import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
-from itertools import count, islice
-from typing import Any, NamedTuple, TypeVar
+from itertools import accumulate, chain, islice
+from typing import Any, Literal, NamedTuple
 
 from ranktrace.internal import InputError, Trace
 from ranktrace.rules import Rule
@@ -28,7 +28,7 @@ from ranktrace_collector import (
     open_store,
     uncollected,
 )
-from ranktrace_collector.queries import check_version, traces_since
+from ranktrace_collector.queries import check_version, periods, traces_since
 from ranktrace_evaluation.chunks import Matching, with_feedback
 from ranktrace_evaluation.identifiers import every_id
 from ranktrace_evaluation.metrics import DEFAULT_METRICS, Judgments, Metric
@@ -36,15 +36,13 @@ from ranktrace_evaluation.runs import find_run, judged_queries, need_labels, run
 from ranktrace_replay.facts import PASSES, Assumption, Facts, Test
 from ranktrace_replay.pipeline_profile import OperatorRecord, PipelineProfile
 
-T = TypeVar("T")
 Db = Location | Store
 MAX_NEWEST = 100_000
 _QUERIES_AT_ONCE = 500
 _IDS_AT_ONCE = 5_000
 _MOST_TESTED = 5_000
 BATCH = 1_000
-_COLLECT_EVERY = 10
-"""Batches. Each is freed without the cycle collector, which would otherwise go through it several times."""
+"""The first cases. They are profiled in memory, and that is assumed of the rest until a pass has checked it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +85,39 @@ class ReplayCase(NamedTuple):
         return set(ids).difference(every_id(self.trace))
 
 
+class Partition(NamedTuple):
+    """Cases that follow one another: those with these ids, or else the traces of a period."""
+
+    start: int
+    """The place of the first."""
+    size: int
+    ids: Sequence[str] | None = None
+    period: Selection | None = None
+
+
+@dataclass
+class Survey:
+    """What one pass found in some of the cases. Each id comes with its place."""
+
+    profiles: dict[str, PipelineProfile] = field(default_factory=dict)
+    places: dict[str, int] = field(default_factory=dict)
+    """Of the first trace of each scope."""
+    size: int = 0
+    labelled: list[tuple[int, str]] = field(default_factory=list)
+    listed: list[tuple[int, str]] = field(default_factory=list)
+
+    def merge(self, other: Survey) -> None:
+        for scope, profile in other.profiles.items():
+            self.profiles[scope] = self.profiles.get(scope, _UNSEEN).merged(profile)
+            self.places[scope] = min(self.places.get(scope, other.places[scope]), other.places[scope])
+        self.size += other.size
+        self.labelled += other.labelled
+        self.listed += other.listed
+
+
+_UNSEEN = PipelineProfile()
+
+
 def opened(db: Db) -> contextlib.AbstractContextManager[Store]:
     return open_store(db) if db is None or isinstance(db, str | os.PathLike) else contextlib.nullcontext(db)
 
@@ -94,9 +125,18 @@ def opened(db: Db) -> contextlib.AbstractContextManager[Store]:
 class TraceSource:
     """Holds the store only while it reads or writes, never while users' code runs."""
 
-    def __init__(self, source: str | Traffic | Selection, db: Db, *, listed: bool = False) -> None:
-        """With `listed`, every id is kept, which spares `ids` a pass over the traces."""
-        self.db = db
+    def __init__(self, source: str | Traffic | Selection, db: Db, *, listed: bool = False, settle: bool = True) -> None:
+        """With `listed`, every id is kept, which spares `ids` a pass over the traces.
+
+        Without `settle`, only the first batch is read. `db` is then an open store, and the caller makes the passes
+        that are `due`.
+        """
+        self.location: Location = db if isinstance(db, str | os.PathLike) else None
+        """Where other processes find the store."""
+        self.due: Literal["add", "fit"] | None = "add"
+        """What each trace has yet to go through before the facts stand."""
+        self._profiles: dict[str, PipelineProfile] = {}
+        self._unread: Iterator[ReplayCase] | None = None
         self._ids: list[str] | None = [] if listed else None
         self._rows: list[RunQuery] | None = None
         self.run: RunRecord | None = None
@@ -120,41 +160,109 @@ class TraceSource:
             else:
                 self.run = find_run(store, source)
                 self.name, self.scope, self.metrics = self.run.name, self.run.id, run_metrics(self.run)
-        self.read_profiles()
+            self.db: Db = store
+            self._read_first()
+            if settle:
+                self._settle()
+                self._unread = None
+        self.db = db
         if not self.size:
             raise InputError("no production trace matches. See `ranktrace traces` for what is stored, or name a run.")
 
-    def read_profiles(self) -> None:
-        profiles: dict[str, PipelineProfile] = defaultdict(PipelineProfile)
-        self._note(self.cases(), profiles)
-        self._conclude(profiles, self.cases)
+    def _read_first(self) -> None:
+        unread = self.cases()
+        with uncollected():
+            first = list(islice(unread, BATCH))
+        self._settle(first)
+        self._unread, self.due = chain(iter(first), unread), "add" if len(first) == BATCH else None
 
-    def _note(self, cases: Iterable[ReplayCase], profiles: dict[str, PipelineProfile]) -> None:
-        for case in cases:
-            self.size += 1
-            if self._ids is not None:
-                self._ids.append(case.id)
-            if case.judgments is not None:
-                self.labelled.append(case.id)
-            if case.trace is not None:
-                profiles[self.scope_of(case.trace)].add(case.trace, case.learned)
+    def _settle(self, cases: Sequence[ReplayCase] | None = None) -> None:
+        while self.due:
+            self.note(enumerate(self.cases() if cases is None else cases), survey := Survey())
+            self.conclude(survey)
 
-    def _conclude(self, profiles: Mapping[str, PipelineProfile], cases: Callable[[], Iterable[ReplayCase]]) -> None:
-        """`cases` are those that were profiled. An inference that a late one upset is held against them all again."""
-        while stale := {scope for scope, profile in profiles.items() if not profile.settle()}:
-            for case in cases():
-                if case.trace is not None and (scope := self.scope_of(case.trace)) in stale:
-                    profiles[scope].fit(case.trace)
+    def release(self, db: Db) -> None:
+        """Let go of the open store, and reach it by `db` from here on."""
+        self.db, self._unread = db, None
+
+    def note(self, cases: Iterable[tuple[int, ReplayCase]], survey: Survey) -> None:
+        """Do what is due, for cases that come in order, each with its place among all."""
+        adds, profiles = self.due == "add", survey.profiles
+        for place, case in cases:
+            survey.size += 1
+            if adds and self._ids is not None:
+                survey.listed.append((place, case.id))
+            if adds and case.judgments is not None:
+                survey.labelled.append((place, case.id))
+            if (trace := case.trace) is None:
+                continue
+            if (profile := profiles.get(scope := self.scope_of(trace))) is None:
+                profile, survey.places[scope] = profiles.setdefault(scope, PipelineProfile()), place
+            if adds:
+                profile.add(trace, case.learned, place, self._profiles.get(scope, _UNSEEN))
+            elif scope in self._profiles:
+                profile.fit(trace, place, self._profiles[scope])
+
+    def is_upset_by(self, survey: Survey) -> bool:
+        """Whether a part of a pass has shown something that the facts did not allow for."""
+        assumed = self._profiles
+        return any(scope not in assumed or each.adds_to(assumed[scope]) for scope, each in survey.profiles.items())
+
+    def conclude(self, survey: Survey) -> bool:
+        """End a pass, given the survey of all the cases. True if the facts that it assumed stand."""
+        assumed, found = self._profiles, survey.profiles
+        if self.due == "add":
+            self.size, self.labelled = survey.size, [id for _, id in sorted(survey.labelled)]
+            self._ids = None if self._ids is None else [id for _, id in sorted(survey.listed)]
+            profiles = {scope: found[scope] for scope in sorted(found, key=survey.places.__getitem__)}
+        else:
+            profiles = {scope: each.unfitted().merged(found.get(scope, _UNSEEN)) for scope, each in assumed.items()}
+        settled = [each.settle(assumed.get(scope, _UNSEEN)) for scope, each in profiles.items()]
+        self._profiles, self.due = profiles, None if all(settled) else "fit"
+        if self.due:
+            return False
+        before, self.facts = self.facts, {}
         with opened(self.db) as store:
             for scope, profile in profiles.items():
+                if (known := before.get(scope)) is not None:
+                    self.facts[scope] = Facts(profile, known.withdrawn, known.passed, known.run)
+                    continue
                 withdrawn = {Assumption(*json.loads(r.key)): r.body["how"] for r in store.results(scope, "withdrawn")}
                 stored = [(json.loads(each.key), each.body["traces"]) for each in store.results(scope, "passed")]
                 passed = {Test(key[0], Assumption(*key[1]), key[2]): frozenset(traces) for key, traces in stored}
                 self.facts[scope] = Facts(profile, withdrawn, passed, self.run.id if self.run else None)
+        return before.keys() == profiles.keys() and all(p.says_the_same(before[s].profile) for s, p in profiles.items())
 
     def expected(self) -> int:
         """How many cases there are, for showing progress."""
-        return self.size
+        if self.due != "add":
+            return self.size
+        if self._rows is not None:
+            return len(self._rows)
+        with opened(self.db) as store:
+            return store.summaries(self.selection, 0)[0]
+
+    def partitions(self, ids: Sequence[str] | None, least: int, most: int) -> list[Partition]:
+        """Of the cases with these ids, or of all: about `least`, unless that gives each more than `most` cases."""
+
+        def of_ids(ids: Sequence[str]) -> list[Partition]:
+            step = max(1, min(most, math.ceil(len(ids) / least)))
+            return [Partition(0, len(some := ids[at : at + step]), some) for at in range(0, len(ids), step)]
+
+        if ids is None and self._rows is not None:
+            ids = [row.query_id for row in self._rows]
+        found = [] if ids is None else of_ids(ids)
+        for part in self._parts if ids is None else ():
+            if part.ids is not None:
+                found += of_ids(sorted(part.ids))
+                continue
+            with opened(self.db) as store:
+                found += [Partition(0, size, None, period) for period, size in periods(store, part, least, most)]
+        starts = accumulate((each.size for each in found), initial=0)
+        return [each._replace(start=start) for each, start in zip(found, starts, strict=False)]
+
+    def cases_of(self, partition: Partition) -> Iterator[ReplayCase]:
+        return self._traffic([partition.period]) if partition.period else self.cases(partition.ids)
 
     def operators(self) -> dict[str, OperatorRecord]:
         records = {name: record for facts in self.facts.values() for name, record in facts.operators.items()}
@@ -187,7 +295,7 @@ class TraceSource:
         """A copy with the facts as they stand, for another process, which reaches the store by `db`."""
         other = copy.copy(self)
         other.db, other.facts, other.selection = db, dict(self.facts), replace(self.selection, ids=None)
-        other.labelled, other._parts, other._ids, other._rows = [], [], None, None
+        other.labelled, other._parts, other._ids, other._rows, other._unread = [], [], None, None, None
         return other
 
     def scope_of(self, trace: Trace) -> str:
@@ -201,12 +309,14 @@ class TraceSource:
 
     def cases(self, ids: Sequence[str] | None = None) -> Iterator[ReplayCase]:
         """All of them, a batch in memory at a time; or those with the given ids."""
+        if ids is None and self._unread is not None:
+            unread, self._unread = self._unread, None
+            yield from unread
+            return
+        if self.run is None:
+            yield from self._traffic(self._parts if ids is None else [replace(self.selection, ids=tuple(ids))])
+            return
         with opened(self.db) as store:
-            if self.run is None:
-                for selection in self._parts if ids is None else [replace(self.selection, ids=tuple(ids))]:
-                    for traces in store.traces(selection):
-                        yield from _traffic_cases(store, traces)
-                return
             wanted = None if ids is None else set(ids)
             self._rows = self._rows or store.run_queries(self.run.id)
             rows = [row for row in self._rows if wanted is None or row.query_id in wanted]
@@ -219,6 +329,12 @@ class TraceSource:
                     own = learned.get(query.trace.id, ()) if query.trace else ()
                     judgments = query.judgments if scored else None
                     yield ReplayCase(query.id, query.trace, judgments, query.metadata, own, matching)
+
+    def _traffic(self, selections: Iterable[Selection]) -> Iterator[ReplayCase]:
+        with opened(self.db) as store:
+            for selection in selections:
+                for traces in store.traces(selection):
+                    yield from _traffic_cases(store, traces)
 
     def learn(self, scope: str, broken: Mapping[Assumption, str], passed: Mapping[Test, set[str]]) -> None:
         """Keep what live runs showed. `passed` has the traces on which each test was."""
@@ -284,68 +400,3 @@ def _traffic_cases(store: Store, traces: Sequence[Trace]) -> Iterator[ReplayCase
             query, matching = with_feedback(trace, grades)
             case = case._replace(judgments=query.judgments, matching=matching)
         yield case
-
-
-def in_one_pass(traffic: Traffic, db: Db, answer: Callable[[TraceSource], T]) -> T:
-    """Read the traces once, where that is enough.
-
-    Every trace must be profiled before any answer stands. But the first batch usually shows all that the rest will. So
-    each batch is profiled and then replayed, for as long as the profile stays as it was. If not, replay starts again.
-
-    `answer` must go through all the cases, run no code of the user's, and store nothing before it has.
-    """
-    with opened(db) as store:
-        traces = _OnePassSource(traffic, store)
-        try:
-            with uncollected():
-                return answer(traces)
-        except (_ProfileChangedError, InputError):  # An operator that the first batch lacks may come later.
-            if traces.settled:
-                raise
-        traces.settle()
-        return answer(traces)
-
-
-class _ProfileChangedError(Exception):
-    pass
-
-
-class _OnePassSource(TraceSource):
-    def read_profiles(self) -> None:
-        self.settled = False
-        self._profiles: dict[str, PipelineProfile] = defaultdict(PipelineProfile)
-        self._unread = super().cases()
-        self._read()
-        self._conclude(self._profiles, lambda: self._batch)
-        self._first = copy.deepcopy(self._profiles)
-        for scope, facts in self.facts.items():
-            self.facts[scope] = Facts(self._first[scope], facts.withdrawn, facts.passed)
-
-    def _read(self) -> None:
-        self._batch = list(islice(self._unread, BATCH))
-        self._note(self._batch, self._profiles)
-
-    def settle(self) -> None:
-        self._note(self._unread, self._profiles)
-        self.settled = True
-        self._conclude(self._profiles, self.cases)
-
-    def expected(self) -> int:
-        if self.settled:
-            return self.size
-        with opened(self.db) as store:
-            return store.summaries(self.selection, 0)[0]
-
-    def cases(self, ids: Sequence[str] | None = None) -> Iterator[ReplayCase]:
-        if self.settled or ids is not None:
-            yield from super().cases(ids)
-            return
-        batches = count(1)
-        while self._batch:
-            yield from self._batch
-            if not next(batches) % _COLLECT_EVERY:
-                gc.collect(1)
-            self._read()
-            if self._profiles != self._first:
-                raise _ProfileChangedError
-        self.settled = True

@@ -84,8 +84,8 @@ def changeable(query):
     ("last", "change", "labels", "passes"),
     [
         ("usual", {"set": {"careless.k": 5}}, {"exact": 31}, 1),
-        # Two more look for the rule that it does follow.
-        ("odd", {"set": {"careless.k": 5}}, {"not_replayable": 31}, 4),
+        # One more looks for the rule that it does follow.
+        ("odd", {"set": {"careless.k": 5}}, {"not_replayable": 31}, 3),
         ("rare", {"without": "top"}, {"exact": 31}, 2),
     ],
 )
@@ -113,15 +113,15 @@ def test_rank_biased_overlap_follows_its_definition():
 
 
 def test_traces_that_expire_after_they_are_profiled_count_in_no_mean(monkeypatch):
-    read_profiles = TraceSource.read_profiles
+    profile = TraceSource.__init__
 
-    def then_one_expires(traces):
-        read_profiles(traces)
+    def then_one_expires(traces, *arguments, **named):
+        profile(traces, *arguments, **named)
         with opened(traces.db) as store:
             assert store.delete(Deletion(traces=(traces.labelled[0],))).traces == 1
 
     serve("click a", "click b")
-    monkeypatch.setattr(TraceSource, "read_profiles", then_one_expires)
+    monkeypatch.setattr(TraceSource, "__init__", then_one_expires)
     result = attribute(SHOP, metric="mrr@10")
     assert (result.n, result.total) == (1, 1.0)
     with pytest.raises(InputError, match="deleted while"):

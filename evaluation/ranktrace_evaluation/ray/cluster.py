@@ -212,8 +212,13 @@ class Cluster:
         self.machines: dict[str, Mapping[str, str]] = {}
         """Of the workers that have answered in the latest job."""
 
+    @property
+    def partitions(self) -> int:
+        """How many a job should have at least."""
+        return self.size * _PER_WORKER
+
     def split(self, items: Sequence[T], most: int) -> list[Sequence[T]]:
-        step = max(1, min(most, math.ceil(len(items) / (self.size * _PER_WORKER))))
+        step = max(1, min(most, math.ceil(len(items) / self.partitions)))
         return [items[start : start + step] for start in range(0, len(items), step)]
 
     def map(self, task: Task[P, R], partitions: Iterable[P]) -> Generator[R, None, None]:

@@ -1,20 +1,38 @@
-"""Keeping the explanations that fit every recorded call, in memory that does not grow with their number."""
+"""Keeping the explanations that fit every recorded call, in memory that does not grow with their number.
+
+A pass holds each call against the explanations of the pass before, and keeps only the few calls that say the most
+against each. Which those are depends neither on how the calls were shared out, nor on the order of merging.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from typing import NamedTuple
 
 from ranktrace.internal import Ranking, description
 from ranktrace.rules import Weighted, lanes_of, parameters
 from ranktrace_replay.inference.candidates import Candidates, may_cut
 from ranktrace_replay.inference.explanation import Example, Explanation
-from ranktrace_replay.inferred_rules import Blend, altered
+from ranktrace_replay.inferred_rules import Blend, InferredRule, Lesson, altered
 from ranktrace_replay.partial_ranking import ANY_SCORE, Value, as_partial, filtered, longest, shortest
 
 SAMPLE = 60
 _MOST_COUNTEREXAMPLES = 8
+_REFUTED = "refuted"
+Place = tuple[int, int]
+"""Of a search among all that are selected, and of something within that search."""
+
+
+class _Seen(NamedTuple):
+    place: Place
+    example: Example
+    rank: tuple[float, ...] = ()
+
+
+_BY_PLACE, _BY_RANK = attrgetter("place"), attrgetter("rank", "place")
 
 
 @dataclass(slots=True)
@@ -35,13 +53,18 @@ class Fit:
     always_drops: bool = True
     met_flat: bool = False
     """Some lane's scores were all equal."""
-    stale: bool = False
-    """The explanations were made anew after some calls had gone by, so those must be seen again."""
     sample: list[Example] = field(default_factory=list, compare=False)
-    _counterexamples: int | None = field(default=None, compare=False)
-    """None until the sample has been explained."""
+    """The calls that the explanations were sought among: the first, and any counterexamples."""
+    place: Place = field(default=(0, 0), compare=False)
+    """Of its first call."""
+    _calls: int = field(default=0, compare=False)
+    _first: list[_Seen] = field(default_factory=list, compare=False)
+    _witnesses: dict[tuple[int, object], _Seen] = field(default_factory=dict)
+    """By the number of an explanation or subset that was assumed, and by what the call showed of it."""
 
-    def add(self, example: Example) -> None:
+    def add(self, example: Example, place: Place, assumed: Fit | None) -> None:
+        """Calls come in the order of their places. `assumed` is what the last pass made of them."""
+        self._calls += 1
         self.longest = max(self.longest, len(example.output.ids))
         lanes, length = lanes_of(example.call), len(example.output.ids)
         if self._branches:
@@ -51,24 +74,61 @@ class Fit:
         if self.traits is None and (scores := [each for each in example.output.scores or () if each is not None]):
             self.scores = (min(self.scores[0], *scores), max(self.scores[1], *scores))
         self.met_flat = self.met_flat or (self.kind == "fuse" and any(map(_is_flat, lanes)))
-        if self._counterexamples is None:
-            self.sample.append(example)
-            if len(self.sample) == SAMPLE:
-                self.settle()
-            return
-        had = bool(self.explanations)
-        self.explanations = [found for each in self.explanations if (found := each.fitted(example))]
-        self.subsets = [found for each in self.subsets if (found := each.fitted(example))]
-        if had and not self.explanations and self._counterexamples < _MOST_COUNTEREXAMPLES:
-            self.sample.append(example)
-            self._counterexamples += 1
-            self.explanations = self._candidates().best()
-            self.stale = bool(self.explanations)
+        if len(self._first) < SAMPLE and (assumed is None or len(assumed.sample) < SAMPLE):
+            self._first.append(_Seen(place, example))
+        for number, old in enumerate((*assumed.explanations, *assumed.subsets) if assumed else ()):
+            if (number, _REFUTED) not in self._witnesses and (new := old.fitted(example)) is not old:
+                for topic, rank in _lessons(old, new):
+                    self._witness((number, topic), _Seen(place, example, rank))
 
-    def settle(self) -> None:
-        if self._counterexamples is None and self.sample:
-            candidates, self._counterexamples = self._candidates(), 0
+    def _witness(self, key: tuple[int, object], seen: _Seen) -> None:
+        self._witnesses[key] = min(self._witnesses.get(key, seen), seen, key=_BY_RANK)
+
+    def merged(self, other: Fit) -> Fit:
+        """With that of other calls in the same pass."""
+        places = self.shortest.keys() | other.shortest.keys()
+        both = replace(
+            self,
+            longest=max(self.longest, other.longest),
+            shortest={at: min(each.shortest[at] for each in (self, other) if at in each.shortest) for at in places},
+            scores=(min(self.scores[0], other.scores[0]), max(self.scores[1], other.scores[1])),
+            always_drops=self.always_drops and other.always_drops,
+            met_flat=self.met_flat or other.met_flat,
+            place=min(self.place, other.place),
+            _calls=self._calls + other._calls,
+            _first=sorted([*self._first, *other._first], key=_BY_PLACE)[:SAMPLE],
+            _witnesses=dict(self._witnesses),
+        )
+        for key, seen in other._witnesses.items():
+            both._witness(key, seen)
+        return both
+
+    def settle(self, assumed: Fit | None) -> bool:
+        """At the end of a pass. False if it has new explanations, which some calls have yet to be held against."""
+        first, witnesses = self._first, self._witnesses
+        self._first, self._witnesses = [], {}
+        if assumed is None or len(first) > len(assumed.sample):
+            self.sample = [each.example for each in first]
+            candidates = self._candidates()
             self.explanations, self.subsets = candidates.best(), candidates.subsets()
+            return self._calls == len(first) or not (self.explanations or self.subsets)
+        self.sample, self.explanations, self.subsets = assumed.sample, [], []
+        refutations: list[list[_Seen]] = []
+        for number, old in enumerate((*assumed.explanations, *assumed.subsets)):
+            own = {each.place: each for (of, _), each in witnesses.items() if of == number}
+            refuter = witnesses.get((number, _REFUTED))
+            new, shown = _held_against(old, [refuter] if refuter else sorted(own.values(), key=_BY_PLACE))
+            is_subset = number >= len(assumed.explanations)
+            if new is not None:
+                (self.subsets if is_subset else self.explanations).append(new)
+            elif not is_subset:
+                refutations.append(shown)
+        if self.explanations or not refutations or len(self.sample) >= SAMPLE + _MOST_COUNTEREXAMPLES:
+            return True
+        last = max(refutations, key=lambda shown: shown[-1].place)
+        self.sample = [*self.sample, *(each.example for each in last)]
+        self.explanations = self._candidates().best()
+        return not self.explanations
 
     def variants(self, explanation: Explanation, inputs: Sequence[Value]) -> list[Explanation]:
         """A fusion may treat a lane that is empty, or whose scores are all equal, in a way that no search showed."""
@@ -134,6 +194,25 @@ class Fit:
     def may_cut(self) -> bool:
         """Whether its code may hold a limit that no recorded list reached."""
         return may_cut(self.traits)
+
+
+def _lessons(old: Explanation, new: Explanation | None) -> Iterator[Lesson]:
+    if new is None:
+        yield _REFUTED, ()
+        return
+    if new.scores_follow != old.scores_follow:
+        yield "scores_follow", ()
+    if isinstance(last := new.stages[-1], InferredRule):
+        yield from last.lessons(old.stages[-1])
+
+
+def _held_against(explanation: Explanation, calls: list[_Seen]) -> tuple[Explanation | None, list[_Seen]]:
+    """What is left of it, and the calls that it took to show that."""
+    for count, each in enumerate(calls, 1):
+        if (left := explanation.fitted(each.example)) is None:
+            return None, calls[:count]
+        explanation = left
+    return explanation, calls
 
 
 def _is_flat(lane: Ranking) -> bool:

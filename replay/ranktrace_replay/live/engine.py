@@ -287,10 +287,7 @@ class Trials:
             self._start(self.facts)
             first = self.baseline.trace
         if facts is None or any(call.operator not in facts.operators for call in first.calls):
-            (profile := PipelineProfile()).add(first, ())
-            while not profile.settle():
-                profile.fit(first)
-            self._start(Facts(profile))
+            self._start(Facts(PipelineProfile.of(first)))
         stop = self.baseline.stopped_at
         self.stopped_early = stop if record and stop and stop != closing_generate(record) else None
         """A `generate` call that was not made, though the recorded search went on ranking after it."""
