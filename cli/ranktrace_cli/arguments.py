@@ -126,7 +126,7 @@ class DemoArgs(StoreArgs):
     """Start here: trace a two-hop search over a synthetic wiki, find what loses its answers, and fix it."""
 
 
-class DiagnoseArgs(StoreArgs):
+class DiagnoseArgs(RayArgs):
     """Say which operator is not doing its job, or behaves otherwise than before. It needs no labels and no rules.
 
     Without RUN it checks production searches. Exits with 1 if it finds a fault that is not accepted.

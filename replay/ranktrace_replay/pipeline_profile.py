@@ -258,8 +258,10 @@ class PipelineProfile:
                 fit.add(lists.example(call), at, assumed.fits.get(name))
         # A search that raised stopped early, so what it did is no other way of making a list.
         if trace.root.error is None:
-            first = dataflow not in self._fitted
-            self._fitted.add(dataflow)
+            if first := dataflow not in self._fitted:
+                if len(self._fitted) >= _REMEMBERED_SHAPES:
+                    self._fitted.clear()
+                self._fitted.add(dataflow)
             for slot, feed in dataflow.feeds.items():
                 if first or not feed.certain or slot in assumed.misread:
                     with contextlib.suppress(UnknownError):

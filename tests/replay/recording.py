@@ -11,17 +11,17 @@ from ranktrace_replay.runner import ReplayOptions, ReplayRunner
 from ranktrace_replay.source import TraceSource
 
 
-class _MemoryStore:
+class MemoryStore:
     """What replay asks of a store. A file would take most of the test's time."""
 
-    def __init__(self, traces):
-        self._traces, self._learned, self._results = traces, [], {}
+    def __init__(self, traces, grades=None):
+        self._traces, self._grades, self._learned, self._results = traces, grades or {}, [], {}
 
     def traces(self, selection):
         yield [trace for trace in self._traces if selection.ids is None or trace.id in selection.ids]
 
     def feedback(self, ids):
-        return {}
+        return self._grades
 
     def learned(self, ids):
         return [each for each in self._learned if each.trace in ids]
@@ -47,7 +47,7 @@ class Recording:
         with Session() as session:
             self._traces = {query: target.record(session, Query(query, query)) for query in queries}
         self._queries = {trace.id: query for query, trace in self._traces.items()}
-        self._source = TraceSource(Selection(), _MemoryStore(list(self._traces.values())))
+        self._source = TraceSource(Selection(), MemoryStore(list(self._traces.values())))
         self.rankings = {query: trace.ranking.ids if trace.ranking else None for query, trace in self._traces.items()}
         self._calls = {call.name for trace in self._traces.values() for call in trace.calls}
 

@@ -7,7 +7,7 @@ from functools import partial
 import typer
 
 from ranktrace_cli.arguments import DiagnoseArgs
-from ranktrace_cli.output import command, emit, show_sections
+from ranktrace_cli.output import command, emit, say_workers, show_sections
 from ranktrace_cli.units import moment
 from ranktrace_evaluation.findings import diagnose as _diagnose
 from ranktrace_evaluation.findings.text import sections
@@ -23,7 +23,12 @@ def diagnose(args: DiagnoseArgs) -> None:
         until=moment(args.until, "--until"),
         accept=args.accept or (),
         unaccept=args.unaccept or (),
+        ray=args.ray,
         db=args.db,
     )
-    emit(result) if args.json else show_sections(sections(result, partial(command, db=args.db)))
+    if args.json:
+        emit(result)
+    else:
+        show_sections(sections(result, partial(command, db=args.db)))
+        say_workers(result.workers)
     raise typer.Exit(1 if result.faults else 0)

@@ -10,11 +10,13 @@ from ranktrace.internal import InputError
 from ranktrace_collector import Location, Selection, Store, open_store, uncollected
 from ranktrace_evaluation.acceptances import Acceptance, acceptances, set_accepted
 from ranktrace_evaluation.findings.change_text import ADVICE, OTHER_QUERIES
-from ranktrace_evaluation.findings.changes import changes
-from ranktrace_evaluation.findings.faults import CHECKS, faults
+from ranktrace_evaluation.findings.faults import CHECKS
 from ranktrace_evaluation.findings.model import SEVERITIES, Finding, Findings, arranged
-from ranktrace_evaluation.findings.sample import read_samples
+from ranktrace_evaluation.findings.ray import checked_on_ray
+from ranktrace_evaluation.findings.sample import Checked, checked, draw_samples, read_samples
 from ranktrace_evaluation.formats import counted, joined, listing
+from ranktrace_evaluation.ray.cluster import RaySettings
+from ranktrace_evaluation.ray.stores import shared_place
 from ranktrace_evaluation.runs import find_run
 
 _ENOUGH = 20
@@ -31,24 +33,32 @@ def diagnose(
     until: datetime | None = None,
     accept: Sequence[str] = (),
     unaccept: Sequence[str] = (),
+    ray: str | None = None,
     db: Location = None,
 ) -> Findings:
     """Say what is broken in a run, or else in the production searches that meet every condition. It needs no labels.
 
-    `accept` and `unaccept` name findings as `CHECK:OPERATOR`. The store remembers that.
+    `accept` and `unaccept` name findings as `CHECK:OPERATOR`. The store remembers that. `ray` is a Ray cluster's
+    address, or `local`, to share the pipelines among its workers.
     """
     traffic = Selection.of_traffic(service, pipeline, version, since, until)
     if run is not None and traffic != Selection(production=True):
         raise InputError("name either a run, or production searches by service, pipeline, version or time.")
+    settings, workers = None if ray is None else RaySettings.checked(ray), None
     with open_store(db) as store:
         selection = traffic if run is None else Selection(run=find_run(store, run).id)
-        found = findings_of(store, selection)
+        if settings and (drawn := draw_samples(store, selection)):
+            pipelines, workers = checked_on_ray(settings, store, shared_place(db), selection, drawn)
+            found = _together(store, pipelines)
+        else:
+            found = findings_of(store, selection)
         if not found.n:
             raise InputError(_nothing_selected(store, run))
         if accept or unaccept:
             found = summed_up(
                 found.n, found.sampled, arranged(found.findings, _decided(store, found, accept, unaccept))
             )
+    found = replace(found, workers=workers)
     names = {name for each in found.findings for name in (each.acceptance.name, each.check)}
     if absent := [name for name in accept if name not in names]:
         return replace(found, summary=f"{found.summary} There is no {listing(absent)} to accept.")
@@ -86,10 +96,12 @@ def _decided(store: Store, found: Findings, accept: Sequence[str], unaccept: Seq
 
 def findings_of(store: Store, selection: Selection) -> Findings:
     with uncollected():
-        samples = read_samples(store, selection)
-        found = [each for sample in samples for each in (*faults(sample), *map(sample.own, changes(sample)))]
-    n, sampled = sum(each.n for each in samples), sum(len(each.searches) for each in samples)
-    return summed_up(n, sampled, arranged(found, acceptances(store)))
+        return _together(store, [checked(sample) for sample in read_samples(store, selection)])
+
+
+def _together(store: Store, pipelines: Sequence[Checked]) -> Findings:
+    n, sampled = sum(each.n for each in pipelines), sum(each.sampled for each in pipelines)
+    return summed_up(n, sampled, arranged((one for each in pipelines for one in each.findings), acceptances(store)))
 
 
 def summed_up(n: int, sampled: int, found: tuple[Finding, ...]) -> Findings:

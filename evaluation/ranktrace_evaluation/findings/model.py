@@ -59,6 +59,8 @@ class Findings(Displayable):
     """Those whose lists were read."""
     findings: tuple[Finding, ...]
     """The most serious first, and the accepted last."""
+    workers: int | None = field(default=None, metadata={"optional": True})
+    """On Ray, how many took part."""
 
     @property
     def faults(self) -> tuple[Finding, ...]:

@@ -1,33 +1,63 @@
-"""Reading the searches that findings are drawn from."""
+"""Reading the searches that findings are drawn from, and checking them."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from ranktrace_collector import Selection, Store, queries
-from ranktrace_evaluation.findings.model import EXAMPLES, CallCounts, PipelineSample, SampledSearch
+from ranktrace_evaluation.findings.changes import changes
+from ranktrace_evaluation.findings.faults import faults
+from ranktrace_evaluation.findings.model import EXAMPLES, CallCounts, Finding, PipelineSample, SampledSearch
+
+
+class DrawnPipeline(NamedTuple):
+    """A sample that is yet to be read."""
+
+    draw: queries.Draw
+    counts: Mapping[str, CallCounts]
+
+
+class Checked(NamedTuple):
+    """Of one pipeline."""
+
+    n: int
+    sampled: int
+    findings: list[Finding]
 
 
 def read_samples(store: Store, selection: Selection) -> list[PipelineSample]:
+    return read_drawn(store, selection, draw_samples(store, selection))
+
+
+def draw_samples(store: Store, selection: Selection) -> list[DrawnPipeline]:
     """One for each pipeline that has a selected search, the busiest first. A search counts once it has ended."""
     if not (draws := queries.sample(store, selection)):
         queries.check_version(store, selection)
-        return []
-    drawn = {trace: each for each in draws for trace in each.weights}
-    searches = defaultdict(list)
-    for batch in store.traces(replace(selection, ids=tuple(drawn), version=None)):
-        for trace in batch:
-            draw = drawn[trace.id]
-            searches[draw.service, draw.pipeline].append(SampledSearch(trace, draw.weights[trace.id]))
     partly = {(each.service, each.pipeline) for each in draws if len(each.weights) < each.n}
     failures = queries.failures(store, selection, EXAMPLES) if partly else {}
     counts = {key: {name: _counts(each) for name, each in failures[key].items()} for key in partly & failures.keys()}
+    return [DrawnPipeline(each, counts.get((each.service, each.pipeline), {})) for each in draws]
+
+
+def read_drawn(store: Store, selection: Selection, pipelines: Sequence[DrawnPipeline]) -> list[PipelineSample]:
+    drawn = {trace: draw for draw, _ in pipelines for trace in draw.weights}
+    searches = defaultdict(list)
+    for batch in store.traces(replace(selection, ids=tuple(drawn), version=None)) if drawn else ():
+        for trace in batch:
+            draw = drawn[trace.id]
+            searches[draw.service, draw.pipeline].append(SampledSearch(trace, draw.weights[trace.id]))
     return [
-        PipelineSample(*key, each.n, searches[key], counts.get(key, {}))
-        for each in draws
-        if (key := (each.service, each.pipeline)) in searches
+        PipelineSample(*key, draw.n, searches[key], counts)
+        for draw, counts in pipelines
+        if (key := (draw.service, draw.pipeline)) in searches
     ]
+
+
+def checked(sample: PipelineSample) -> Checked:
+    return Checked(sample.n, len(sample.searches), [*faults(sample), *map(sample.own, changes(sample))])
 
 
 def _counts(found: queries.Failures) -> CallCounts:
