@@ -1,7 +1,7 @@
 """Replay on one and on two Ray workers, beside the single process: whole commands, by the clock.
 
-RANKTRACE_BENCH_SEARCHES is the size of the offline stores, and RANKTRACE_BENCH_QUERIES that of the live run. It all
-runs in a network namespace that has only loopback, since Ray probes outside addresses.
+RANKTRACE_BENCH_SIZES lists the sizes of the offline stores. RANKTRACE_BENCH_QUERIES, such as 100, adds live replays of
+a run of that many. It all runs in a network namespace that has only loopback, since Ray probes outside addresses.
 """
 
 from __future__ import annotations
@@ -20,10 +20,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.summary import record
 from tests.isolation import only_loopback, unshare
 
-SEARCHES = int(os.environ.get("RANKTRACE_BENCH_SEARCHES", "30000"))
-QUERIES = int(os.environ.get("RANKTRACE_BENCH_QUERIES", "100"))
+SIZES = [int(size) for size in os.environ.get("RANKTRACE_BENCH_SIZES", "40000,300000").split(",")]
+QUERIES = int(os.environ.get("RANKTRACE_BENCH_QUERIES", "0"))
 APP = '''
 import hashlib
 import random
@@ -65,14 +66,6 @@ def search(query):
     return rerank(query, fusion(lexical(query), dense(query)))
 '''
 OFFLINE = ("replay", "--service", "search", "--without")
-JOBS = {
-    "start-up: one search, offline": ("live.duckdb", "replay", "search", "--without", "dense", "--query", "q0"),
-    f"live, waiting, {QUERIES:,} queries": ("live.duckdb", "replay", "waiting", "--without", "dense", "--live"),
-    f"live, computing, {QUERIES:,} queries": ("live.duckdb", "replay", "search", "--without", "dense", "--live"),
-    f"exact, {SEARCHES:,} in segments": ("segments/", *OFFLINE, "rerank"),
-    f"bounded, {SEARCHES:,} in segments": ("segments/", *OFFLINE, "dense"),
-    f"bounded, {SEARCHES:,} in a file": ("offline.duckdb", *OFFLINE, "dense"),
-}
 
 
 class Timed(NamedTuple):
@@ -93,15 +86,14 @@ def _command(*arguments: str) -> Timed:
 
 
 def _timed(store: str, *arguments: str) -> Timed:
-    """On a fresh copy of a file, since a live replay leaves what it learned."""
-    return _command(*arguments, "--db", store if store.endswith("/") else shutil.copy(store, "copy.duckdb"))
+    """On a fresh copy, since a replay leaves its result and what it learned. Segments are never written over."""
+    if not os.path.isdir(store):
+        return _command(*arguments, "--db", shutil.copy(store, "copy.duckdb"))
+    with tempfile.TemporaryDirectory(dir=Path(store).parent) as scratch:
+        return _command(*arguments, "--db", shutil.copytree(store, f"{scratch}/segments", copy_function=os.link))
 
 
-def _prepare() -> None:
-    from benchmarks.stores import standard_store
-
-    shutil.copy(standard_store(SEARCHES), "offline.duckdb")
-    _command("backup", "segments/", "--db", "offline.duckdb")
+def _live_jobs() -> dict[str, tuple[str, ...]]:
     Path("app").mkdir()
     Path("app/app.py").write_text(APP)
     queries = ({"id": f"q{n}", "text": f"query {n}", "relevant_doc_ids": [f"d{n % 300}"]} for n in range(QUERIES))
@@ -109,40 +101,48 @@ def _prepare() -> None:
     with contextlib.chdir("app"):
         for target in ("app:search", "app:waiting"):
             _command("evaluate", target, "--dataset", "queries.jsonl", "--concurrency", "4", "--db", "../live.duckdb")
+    return {
+        f"live, {name}, {QUERIES:,} queries": ("live.duckdb", "replay", run, "--without", "dense", "--live")
+        for name, run in {"waiting": "waiting", "computing": "search"}.items()
+    }
 
 
 @contextlib.contextmanager
-def _cluster(nodes: int) -> Iterator[str]:
+def _cluster() -> Iterator[str]:
     from ray.cluster_utils import Cluster
 
     cluster = Cluster()
     try:
-        for _ in range(nodes):
+        for _ in range(2):
             cluster.add_node(num_cpus=1, object_store_memory=1 << 30, include_dashboard=False)
-        # A cluster's first job also starts Ray Data's own helpers.
-        _timed(*next(iter(JOBS.values())), "--ray", cluster.address)
         yield cluster.address
     finally:
         cluster.shutdown()
 
 
 def _measure() -> None:
-    _prepare()
-    alone = {name: _timed(*job) for name, job in JOBS.items()}
-    for name, timed in alone.items():
-        print(f"{name}, single process: {timed.seconds:.1f} s, {timed.own_cpu:.1f} s of CPU; {timed.result['labels']}")
-    for nodes in (2, 1):
-        with _cluster(nodes) as address:
-            for name, job in JOBS.items():
-                seconds, own_cpu, result = _timed(*job, "--ray", address)
-                workers = result.pop("workers")
-                if result != alone[name].result or workers != min(nodes, result["n"]):
-                    raise SystemExit(f"{name}: {workers} of {nodes} workers took part, or their result differs")
-                print(
-                    f"{name}, workers={nodes}: {seconds:.1f} s, {alone[name].seconds / seconds:.2f}x the speed; the "
-                    f"command's own CPU {own_cpu:.1f} s, {own_cpu / alone[name].own_cpu:.0%} of the single process's",
-                    flush=True,
-                )
+    from benchmarks.stores import standard_segments
+
+    stores = {size: str(standard_segments(size)) for size in SIZES}
+    jobs = {f"offline, exact, {size:,} in segments": (store, *OFFLINE, "rerank") for size, store in stores.items()}
+    jobs[f"offline, bounded, {min(SIZES):,} in segments"] = (stores[min(SIZES)], *OFFLINE, "dense")
+    jobs |= _live_jobs() if QUERIES else {}
+    alone = {name: _timed(*job) for name, job in jobs.items()}
+    with _cluster() as address:
+        # A cluster's first job also starts Ray Data's own helpers.
+        _timed(stores[min(SIZES)], *OFFLINE, "rerank", "--limit", "2", "--ray", address)
+        for name, job in jobs.items():
+            single, (seconds, own_cpu, result) = alone[name], _timed(*job, "--ray", address)
+            if (workers := result.pop("workers")) != 2 or result != single.result:
+                raise SystemExit(f"{name}: {workers} of 2 workers took part, or their result differs")
+            record(
+                f"Replay on Ray, {name}: the command's own CPU ÷ a single process's",
+                f"{own_cpu / single.own_cpu:.2f} ({own_cpu:.1f} s and {single.own_cpu:.1f} s)",
+            )
+            record(
+                f"Replay on Ray, {name}: speed on two workers ÷ a single process's",
+                f"{single.seconds / seconds:.2f} ({seconds:.1f} s and {single.seconds:.1f} s), with identical results",
+            )
 
 
 def main() -> None:

@@ -36,7 +36,7 @@ def _measure(path: Path, size: int, change: dict[str, Any] | None) -> Measured:
     from ranktrace_replay import Traffic
     from ranktrace_replay.change import Change
     from ranktrace_replay.counterfactual import replay_traces
-    from ranktrace_replay.source import in_one_pass
+    from ranktrace_replay.source import TraceSource
 
     with contextlib.closing(Database(path, read_only=True)) as database:
         store, started = FileStore(database), time.process_time()
@@ -44,7 +44,8 @@ def _measure(path: Path, size: int, change: dict[str, Any] | None) -> Measured:
             labels = {"read": sum(map(len, store.traces(Selection(production=True))))}
         else:
             made = Change.of(change["without"])
-            labels = in_one_pass(Traffic(), store, lambda found: replay_traces(found, made, found.metrics[:1])).labels
+            found = TraceSource(Traffic(), store, settle=False)
+            labels = replay_traces(found, made, found.metrics[:1]).labels
         seconds = time.process_time() - started
     if sum(labels.values()) != size or "not_replayable" in labels:
         raise SystemExit(f"Of {size:,} searches, the answers were {labels}")

@@ -21,7 +21,9 @@ from ranktrace import _settings
 from ranktrace._code.describer import Describer
 from ranktrace._export.wire import encode_request
 from ranktrace._lineage import Trace
+from ranktrace_collector.backup import _gathered
 from ranktrace_collector.ingest.request import decode_request
+from ranktrace_collector.segments.store import fill
 from ranktrace_collector.store import database
 from ranktrace_collector.store.arrow import span_table
 from ranktrace_collector.store.schema import FORMAT, SPANS
@@ -95,6 +97,19 @@ def standard_store(searches: int = 1_000_000) -> Path:
             with contextlib.closing(database.Database(draft, memory=4 << 30)) as opened, opened.transaction() as cursor:
                 database.insert(cursor, "spans", rows)
             draft.replace(path)
+    return path
+
+
+def standard_segments(searches: int) -> Path:
+    """The same as a folder of segments, such as `ranktrace backup` writes."""
+    folder = cache_folder("stores")
+    path = folder / f"standard-{searches}-format-{FORMAT}-segments"
+    if not path.exists():
+        print(f"Building {path}", file=sys.stderr)
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            fill(draft := f"{scratch}/segments/", _gathered(("spans", batch) for batch in _rows(searches)))
+            Path(draft).replace(path)
     return path
 
 

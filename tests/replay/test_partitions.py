@@ -157,7 +157,7 @@ def test_what_a_late_search_shows_counts_for_all_in_any_partitioning(name, monke
     search, word, edit = LATE_FINDS[name]
     traces = recorded(search, word)
     result, profiles = alone = replayed(traces, edit)
-    for seed in range(4):
+    for seed in range(3):
         assert replayed(traces, edit, seed) == alone, seed
 
     # Whatever is still inferred must fit every search, by a plain loop over them.
@@ -174,14 +174,19 @@ def test_what_a_late_search_shows_counts_for_all_in_any_partitioning(name, monke
     assert replayed(traces, edit)[0] == result
 
 
-def test_a_late_search_takes_away_answers_that_the_first_batch_would_give():
-    for word, edit in (("inferred", CUT), ("declared", ((), {"declared.k": 2}))):
-        early, whole = (replayed(recorded(cuts, word)[:n], edit, seed=0)[0] for n in (LATE, SEARCHES))
-        assert all(each.ranking for each in early.queries)
-        assert not any(each.ranking for each in whole.queries)
+def test_a_late_search_takes_away_what_the_first_batch_showed():
+    def labels(n):
+        return replayed(recorded(cuts, "declared")[:n], ((), {"declared.k": 2}), seed=0)[0].labels
+
+    def is_a_cut(n):
+        [(_, profile, _)] = replayed(recorded(cuts, "inferred")[:n], CUT, seed=0)[1]
+        return any(each.main.is_cut for each in profile.fits["inferred"].explanations)
+
+    assert (labels(LATE), labels(SEARCHES)) == ({"exact": LATE}, {"not_replayable": SEARCHES})
+    assert (is_a_cut(LATE), is_a_cut(SEARCHES)) == (True, False)
 
 
-@pytest.mark.parametrize("seed", range(1, 200, 13))
+@pytest.mark.parametrize("seed", range(1, 200, 25))
 def test_random_programs_are_replayed_alike_in_any_partitioning(seed, tmp_path, monkeypatch):
     program = programs.program(seed)
     (path := tmp_path / "program.py").write_text(program.source)

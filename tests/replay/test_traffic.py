@@ -103,6 +103,18 @@ def test_traces_are_read_once_unless_a_late_one_shows_something_new(last, change
     assert (result.labels, len(result.queries), len(reads)) == (labels, 31, passes)
 
 
+def test_partitions_hold_every_selected_trace_once_and_know_their_places():
+    for number in range(9):
+        serve("a", "b", service="other" if number == 4 else "shop")
+        time.sleep(0.002)
+    for traffic in (SHOP, Traffic(service="shop", limit=11)):
+        traces = TraceSource(traffic, None)
+        partitions = traces.partitions(None, 2, 4)
+        held = [[case.id for case in traces.cases_of(each)] for each in partitions]
+        assert len(held) > 2 and [id for ids in held for id in ids] == traces.ids()
+        assert [each[:2] for each in partitions] == [(traces.ids().index(ids[0]), len(ids)) for ids in held]
+
+
 def test_rank_biased_overlap_follows_its_definition():
     from ranktrace._lineage import Ranking
 

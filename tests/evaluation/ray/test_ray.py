@@ -132,6 +132,8 @@ def test_workers_read_segments_and_go_by_the_facts_of_all_of_them(cluster, monke
         assert rt.flush()
     cli("backup", "segments/", "--db", "traces.duckdb")
     command = ("replay", "--service", "shop", "--set", "cut.k=2", "--db", "segments/")
+    # Only the workers meet the second version, and the search that breaks its rule.
+    monkeypatch.setattr("ranktrace_replay.source.BATCH", 12)
     alone = cli_json(*command)
     assert alone["labels"] == {"not_replayable": 41, "exact": 40}
     sent, original = [], _cluster.Cluster.map
@@ -139,12 +141,14 @@ def test_workers_read_segments_and_go_by_the_facts_of_all_of_them(cluster, monke
         _cluster.Cluster, "map", lambda self, task, parts: original(self, task, (sent.append(p) or p for p in parts))
     )
     assert cli_json(*command, "--ray", cluster.address) == {**alone, "workers": 2}
-    assert {partition.cases for partition in sent} == {None}
+    assert {(work.cases, work.partition.ids) for work in sent} == {(None, None)}
+    diagnose = ("diagnose", "--db", "segments/")
+    assert cli_json(*diagnose, "--ray", cluster.address) == {**cli_json(*diagnose), "workers": 1}
 
     # As if the folder were not a shared one, and the nodes had another by its name.
     with open_store(elsewhere := f"{Path.cwd()}/elsewhere/", create=True):
-        monkeypatch.setattr("ranktrace_replay.ray.located", lambda db: elsewhere)
-    assert "must reach the same store" in cli(*command, "--limit", "1", "--ray", cluster.address, code=2).stderr
+        monkeypatch.setattr("ranktrace_evaluation.ray.stores.located", lambda db: elsewhere)
+    assert "must reach the same store" in cli(*command, "--ray", cluster.address, code=2).stderr
 
 
 def test_killing_a_worker_in_a_live_replay_changes_nothing(cluster, project):
