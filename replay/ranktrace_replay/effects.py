@@ -250,7 +250,7 @@ class ChangeTotals:
 
     def values(self, metric: int = 0) -> np.ndarray:
         """A row for each labelled query: before, low, high."""
-        return np.array(self._values).reshape(-1, len(self.metrics), 3)[self._order, metric]
+        return np.array(self._values).reshape(-1, len(self.metrics), 3)[:, metric].take(self._order, axis=0)
 
     def paired(self) -> PairedEffect:
         """On the first metric."""

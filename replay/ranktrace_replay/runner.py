@@ -56,7 +56,7 @@ class ReplayOptions:
 
     @cached_property
     def workers(self) -> RayReplay | None:
-        return self.ray and RayReplay(self.ray)
+        return RayReplay(self.ray) if self.ray else None
 
     @contextlib.contextmanager
     def reading(self, source: str | Traffic, db: Db, *, settle: bool = True) -> Iterator[TraceSource]:

@@ -16,7 +16,7 @@ commands:
   ranktrace delete: [--trace=VALUE..., --doc=VALUE..., --run=VALUE..., --with-runs, --db=VALUE, --json]
   ranktrace demo: [--db=VALUE, --json]
   ranktrace diagnose: [1.argument1, --accept=VALUE..., --unaccept=VALUE..., --service=VALUE, --pipeline=VALUE, --version=VALUE,
-    --since=VALUE, --until=VALUE, --db=VALUE, --json]
+    --since=VALUE, --until=VALUE, --ray=VALUE, --db=VALUE, --json]
   ranktrace difficulty: []
   ranktrace difficulty predict: [1.argument1!, 2.arguments, --queries=VALUE, --column=VALUE..., --db=VALUE, --json]
   ranktrace difficulty report: [1.argument1!, --db=VALUE, --json]
@@ -408,7 +408,7 @@ python:
   ranktrace_evaluation.Finding.acceptance: [pipeline<any>, check<any>, operator<any>, name<str>]
   ranktrace_evaluation.Finding.severity is one of: [fault, change, notice]
   ranktrace_evaluation.Findings: [summary<str>, n<int>, sampled<int>, findings<list(ranktrace_evaluation.Finding)>,
-    faults<list(ranktrace_evaluation.Finding)>]
+    workers<int|None>, faults<list(ranktrace_evaluation.Finding)>]
   ranktrace_evaluation.InputError: [ValueError]
   ranktrace_evaluation.QuerySample: [summary<str>, file<str>, n<int>, distinct<int>, searches<int>, redacted<int>,
     without_text<int>]
@@ -448,7 +448,7 @@ python:
   ranktrace_evaluation.Snapshot.save(): [1.path!, return<None>]
   ranktrace_evaluation.compare(): [1.baseline!, 2.candidate!, policy=None, db=None, return<ranktrace_evaluation.Comparison>]
   ranktrace_evaluation.diagnose(): [1.run=None, service=None, pipeline=None, version=None, since=None, until=None,
-    accept=(), unaccept=(), db=None, return<ranktrace_evaluation.Findings>]
+    accept=(), unaccept=(), ray=None, db=None, return<ranktrace_evaluation.Findings>]
   ranktrace_evaluation.evaluate(): [1.target=None, dataset=None, split='test', queries=None, qrels=None, corpus=None,
     columns=None, grades=None, limit=None, trec_run=None, store=True, metrics=None, match_on=None, match_pattern=None,
     exclude_query_id=False, approved_only=False, include_unjudged=False, k=None, concurrency=1, timeout=None, retries=0,

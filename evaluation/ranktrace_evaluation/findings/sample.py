@@ -16,7 +16,11 @@ from ranktrace_evaluation.findings.model import EXAMPLES, CallCounts, Finding, P
 class DrawnPipeline(NamedTuple):
     """A sample that is yet to be read."""
 
-    draw: queries.Draw
+    service: str
+    pipeline: str
+    n: int
+    weights: Mapping[str, float]
+    """How many searches each drawn trace stands for."""
     counts: Mapping[str, CallCounts]
 
 
@@ -39,19 +43,22 @@ def draw_samples(store: Store, selection: Selection) -> list[DrawnPipeline]:
     partly = {(each.service, each.pipeline) for each in draws if len(each.weights) < each.n}
     failures = queries.failures(store, selection, EXAMPLES) if partly else {}
     counts = {key: {name: _counts(each) for name, each in failures[key].items()} for key in partly & failures.keys()}
-    return [DrawnPipeline(each, counts.get((each.service, each.pipeline), {})) for each in draws]
+    return [
+        DrawnPipeline(*(key := (each.service, each.pipeline)), each.n, each.weights, counts.get(key, {}))
+        for each in draws
+    ]
 
 
 def read_drawn(store: Store, selection: Selection, pipelines: Sequence[DrawnPipeline]) -> list[PipelineSample]:
-    drawn = {trace: draw for draw, _ in pipelines for trace in draw.weights}
+    drawn = {trace: draw for draw in pipelines for trace in draw.weights}
     searches = defaultdict(list)
     for batch in store.traces(replace(selection, ids=tuple(drawn), version=None)) if drawn else ():
         for trace in batch:
             draw = drawn[trace.id]
             searches[draw.service, draw.pipeline].append(SampledSearch(trace, draw.weights[trace.id]))
     return [
-        PipelineSample(*key, draw.n, searches[key], counts)
-        for draw, counts in pipelines
+        PipelineSample(*key, draw.n, searches[key], draw.counts)
+        for draw in pipelines
         if (key := (draw.service, draw.pipeline)) in searches
     ]
 
