@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import random
 from collections import Counter, defaultdict
@@ -23,13 +22,22 @@ from ranktrace_evaluation.statistics import TIE, benjamini_hochberg
 from ranktrace_replay import assumptions, report, stored
 from ranktrace_replay.cases import CaseAnswers
 from ranktrace_replay.change import Change
-from ranktrace_replay.effects import ChangeTotals, SearchEffect, condition_of, effect_of, limits, search_effect
+from ranktrace_replay.effects import (
+    ChangeTotals,
+    EachChange,
+    SearchEffect,
+    condition_of,
+    effect_of,
+    limits,
+    search_effect,
+)
 from ranktrace_replay.facts import Assumption
 from ranktrace_replay.hints import hints
 from ranktrace_replay.live.engine import Code
 from ranktrace_replay.results import Attribution, Contribution, Effect, Shapley, Slice
 from ranktrace_replay.runner import Progress, ReplayOptions, ReplayRunner
 from ranktrace_replay.source import TraceSource, Traffic
+from ranktrace_replay.sums import Sums, Tally
 
 ALPHA = 0.05
 MAX_SLICES = 30
@@ -144,27 +152,42 @@ def _measure(singles: Sequence[Change], metric: Metric, row: CaseAnswers) -> _Se
     return _SearchValues(scores, [*ends, (before, before)], assumes, spent, inferences)
 
 
+class _AttributionTotals:
+    def __init__(self, singles: Sequence[Change], changes: int, metric: Metric) -> None:
+        self.singles, self.limits, self.inferences = EachChange(singles, metric), Sums(2 * (changes + 1)), Tally()
+        self.spent = defaultdict[str, Sums](partial(Sums, 2))
+        self.assumes: set[Assumption] = set()
+
+    def add(self, result: _SearchValues, place: int) -> None:
+        self.singles.add(result.scores, place)
+        self.limits.add([end for ends in result.limits for end in ends])
+        self.assumes |= result.assumes
+        for at, reason in enumerate(result.inferences):
+            self.inferences.add(reason or "", (place << 16) + at)
+        for operator, *amounts in result.spent:
+            self.spent[operator].add(amounts)
+
+    def merge(self, other: _AttributionTotals) -> None:
+        self.singles.merge(other.singles)
+        self.limits.merge(other.limits)
+        self.assumes |= other.assumes
+        self.inferences.merge(other.inferences)
+        for operator, amounts in other.spent.items():
+            self.spent[operator].merge(amounts)
+
+
 def _attribute(traces: TraceSource, chosen: Metric, keys: list[str], options: ReplayOptions) -> Attribution:
     operators, ids = traces.operators(), traces.labelled_ids()
     groups = _groups(traces, ids, keys)
     fixed = {name: why for f in traces.facts.values() for name, why in f.removals.items() if isinstance(why, str)}
     design = ShapleyDesign([name for name in operators if name not in fixed])
-    by_change = {name: ChangeTotals(Change.of(name), [chosen]) for name in operators}
-    singles = [totals.change for totals in by_change.values()]
+    singles = [Change.of(name) for name in operators]
     changes = singles + [Change(gone) for gone in design.removals if len(gone) > 1]
     runner = ReplayRunner(traces, options)
-    sums, spent = np.zeros((len(changes) + 1, 2)), defaultdict[str, np.ndarray](lambda: np.zeros(2))
-    assumes: set[Assumption] = set()
-    inferences: Counter[str | None] = Counter()
-    with contextlib.closing(runner.measured(changes, partial(_measure, singles, chosen), ids)) as results:
-        for measured in results:
-            for totals, score in zip(by_change.values(), measured.scores, strict=True):
-                totals.add(score)
-            sums += measured.limits
-            assumes |= measured.assumes
-            inferences.update(measured.inferences)
-            for operator, *amounts in measured.spent:
-                spent[operator] += amounts
+    empty = partial(_AttributionTotals, singles, len(changes), chosen)
+    summed = runner.totals(changes, partial(_measure, singles, chosen), empty, ids)
+    by_change = dict(zip(operators, summed.singles.totals, strict=True))
+    sums, inferences = np.reshape(summed.limits.totals, (-1, 2)), summed.inferences.most_common()
     # Retention may have taken traces since they were profiled.
     if not (ids := next(iter(by_change.values())).ids):
         raise InputError("every labelled trace was deleted while this ran. Choose newer ones, with --since.")
@@ -186,8 +209,8 @@ def _attribute(traces: TraceSource, chosen: Metric, keys: list[str], options: Re
             p_adjusted=adjusted[name],
             significant=adjusted[name] <= ALPHA,
             shapley=shapley.get(name),
-            milliseconds=float(spent[name][0]) / len(ids),
-            cost_per_1000=float(spent[name][1]) / len(ids),
+            milliseconds=summed.spent[name].totals[0] / len(ids),
+            cost_per_1000=summed.spent[name].totals[1] / len(ids),
             slices=tuple(slices[name]),
             reason=totals.reason,
         )
@@ -204,10 +227,10 @@ def _attribute(traces: TraceSource, chosen: Metric, keys: list[str], options: Re
         base=float(low) if high - low < TIE else None,
         sampled=design.sampled,
         operators=contributions,
-        assumes=assumptions.in_words(assumes, traces.facts.values()) + report.label_warnings(traces.run),
+        assumes=assumptions.in_words(summed.assumes, traces.facts.values()) + report.label_warnings(traces.run),
         hints=hints(traces.facts.values()) if any(totals.wants_rules for totals in by_change.values()) else (),
         live=live,
-        condition=condition_of(reason for reason, _ in inferences.most_common()),
+        condition=condition_of(reason for reason, _ in inferences),
         workers=runner.workers,
     )
 

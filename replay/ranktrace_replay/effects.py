@@ -173,9 +173,8 @@ class ChangeTotals:
         self._places, self._values = array("q"), array("d")
         self._spent = Sums(2)
 
-    def add(self, score: SearchEffect, place: int | None = None) -> None:
-        """`place` is the search's among all. By default it follows those so far."""
-        place = self.n if place is None else place
+    def add(self, score: SearchEffect, place: int) -> None:
+        """`place` is the search's among all."""
         self.n += 1
         self._labels.add(score.label, place)
         self.assumes |= score.assumes
@@ -258,6 +257,21 @@ class ChangeTotals:
 
     def effect(self, metric: int = 0) -> Effect:
         return effect_of(self.metrics[metric], self.values(metric))
+
+
+class EachChange:
+    """The totals of several changes, on one metric."""
+
+    def __init__(self, changes: Sequence[Change], metric: Metric) -> None:
+        self.totals = [ChangeTotals(change, [metric]) for change in changes]
+
+    def add(self, result: Sequence[SearchEffect], place: int) -> None:
+        for totals, score in zip(self.totals, result, strict=True):
+            totals.add(score, place)
+
+    def merge(self, other: EachChange) -> None:
+        for totals, more in zip(self.totals, other.totals, strict=True):
+            totals.merge(more)
 
 
 def _paired(values: np.ndarray) -> PairedEffect:

@@ -17,6 +17,8 @@ from ranktrace_replay.cases import ReplayJob
 from ranktrace_replay.source import Db, ReplayCase, Survey, TraceSource
 
 _AT_ONCE = 500
+_PROGRESS_EVERY = 200
+"""Answers."""
 _COLLECT_EVERY = 20
 """Batches. Each is freed without the cycle collector, which would otherwise go through it several times."""
 
@@ -77,11 +79,12 @@ class Pass(Generic[S]):
                     if share.totals is not None and traces.is_upset_by(share.survey):
                         share.totals = None
                 if self.job is not None and share.totals is not None:
-                    for place, case in batch:
+                    every = max(1, _PROGRESS_EVERY // max(1, len(self.job.changes)))
+                    for done, (place, case) in enumerate(batch, share.size + 1):
                         share.totals.add(self.job.offline(case), place)
+                        if progress and not done % every:
+                            progress(done)
                 share.size, batches = share.size + len(batch), batches + 1
-                if progress:
-                    progress(share.size)
                 if not batches % _COLLECT_EVERY:
                     gc.collect(1)
         # Merging leaves behind what was only kept to save time.

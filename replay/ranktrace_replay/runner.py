@@ -36,7 +36,6 @@ from ranktrace_replay.source import Db, ReplayCase, TraceSource, Traffic, opened
 T = TypeVar("T")
 Progress = Callable[[int, int], None]
 _CHUNK = 200
-_PROGRESS_EVERY = 200
 
 
 def stable_hash(text: str, purpose: str) -> bytes:
@@ -102,19 +101,6 @@ class ReplayOptions:
             return step.conclude(shown(shares))
 
 
-class _Results:
-    """Totals that keep each result."""
-
-    def __init__(self) -> None:
-        self.by_place: list[tuple[int, Any]] = []
-
-    def add(self, result: Any, place: int) -> None:
-        self.by_place.append((place, result))
-
-    def merge(self, other: _Results) -> None:
-        self.by_place += other.by_place
-
-
 class ReplayRunner:
     def __init__(self, traces: TraceSource, options: ReplayOptions) -> None:
         live, audit, ray = options.live, options.audit, options.ray
@@ -152,7 +138,10 @@ class ReplayRunner:
         totals: Callable[[], S],
         ids: Sequence[str] | None = None,
     ) -> S:
-        """As `measured`, added up in what `totals` makes. Offline, each partition adds up its own."""
+        """What `measure` makes of each case's answers, added up. Offline, each partition adds up its own.
+
+        On Ray, `ids` must be in order.
+        """
         job = ReplayJob(self.traces, changes, measure)
         if self._is_live:
             whole = totals()
@@ -162,27 +151,6 @@ class ReplayRunner:
         found = self._options.make(Pass(self.traces, job, totals), ids)
         assert found is not None
         return found
-
-    def measured(
-        self, changes: Sequence[Change], measure: Callable[[CaseAnswers], T], ids: Sequence[str] | None = None
-    ) -> Generator[T, None, None]:
-        """What `measure` makes of each case's answers. On Ray it runs in the workers, and `ids` must be in order."""
-        total = self.traces.expected() if ids is None else len(ids)
-        every = max(1, _PROGRESS_EVERY // max(1, len(changes)))
-        job = ReplayJob(self.traces, changes, measure)
-        if self._is_live:
-            yield from self._live(job, self.traces.ids() if ids is None else ids)
-            return
-        if self._ray:
-            shares = self._ray.offline(Pass(self.traces, job, _Results), ids)
-            results = (result for share in shares if share.totals for _, result in share.totals.by_place)
-        else:
-            results = (job.offline(case) for case in self.traces.cases(ids))
-        with contextlib.closing(results):
-            for done, result in enumerate(results, 1):
-                if not done % every:
-                    self._progress(done, total)
-                yield result
 
     @contextlib.contextmanager
     def _engine(self) -> Iterator[LiveEngine]:

@@ -10,6 +10,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import compress, islice, takewhile
 from typing import Any
 
@@ -22,8 +23,9 @@ from ranktrace_evaluation.diagnosis.cuts import DEPTH_NAMES
 from ranktrace_evaluation.metrics import Metric
 from ranktrace_evaluation.statistics import margin_test
 from ranktrace_replay import assumptions, engine_requests, fusion_methods, report, stored
+from ranktrace_replay.cases import CaseAnswers
 from ranktrace_replay.change import Change
-from ranktrace_replay.effects import ChangeTotals, search_effect
+from ranktrace_replay.effects import ChangeTotals, EachChange, SearchEffect, search_effect
 from ranktrace_replay.live.engine import Code
 from ranktrace_replay.pipeline_profile import OperatorRecord
 from ranktrace_replay.results import Suggestion, Suggestions
@@ -118,11 +120,13 @@ def _suggest(traces: TraceSource, chosen: Metric, margin: float, options: Replay
 def _replayed(
     runner: ReplayRunner, changes: Sequence[Change], metric: Metric, ids: Sequence[str]
 ) -> list[ChangeTotals]:
-    by_change = [ChangeTotals(change, [metric]) for change in changes]
-    for row in runner.measured(changes, lambda row: row, ids) if changes else ():
-        for totals, answer in zip(by_change, row.answers, strict=True):
-            totals.add(search_effect(row, answer, totals.change, totals.metrics))
-    return by_change
+    if not changes:
+        return []
+    return runner.totals(changes, partial(_effects, changes, metric), partial(EachChange, changes, metric), ids).totals
+
+
+def _effects(changes: Sequence[Change], metric: Metric, row: CaseAnswers) -> list[SearchEffect]:
+    return [search_effect(row, answer, change, [metric]) for change, answer in zip(changes, row.answers, strict=True)]
 
 
 def _least(totals: ChangeTotals) -> float:

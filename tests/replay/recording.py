@@ -39,6 +39,13 @@ class MemoryStore:
         self._results.pop((scope, kind), None)
 
 
+class _Rows(list):
+    def add(self, row, place):
+        self.append(row)
+
+    merge = list.extend
+
+
 class Recording:
     """An edit is a pair: the operators to remove, and the settings."""
 
@@ -60,7 +67,7 @@ class Recording:
     def answers(self, edits, *, live=False):
         """By query: an answer for each edit. Then how many searches drifted."""
         runner = self._runner(live=live)
-        rows = list(runner.measured([Change.of(*edit) for edit in edits], lambda row: row))
+        rows = runner.totals([Change.of(*edit) for edit in edits], lambda row: row, _Rows)
         report = runner.finish()
         return {self._queries[row.case.id]: row.answers for row in rows}, report.drifted if report else 0
 

@@ -30,9 +30,7 @@ def checked_on_ray(
     ):
         for each, reply in zip(drawn, replies, strict=True):
             read = sum(one.sampled for one in reply)
-            if read < len(each.weights) and any(
-                len(s.searches) > read for s in read_drawn(store, selection, [each])
-            ):
+            if read < len(each.weights) and any(len(s.searches) > read for s in read_drawn(store, selection, [each])):
                 raise InputError(NOT_FOUND)
             found += reply
     return found, cluster.workers
