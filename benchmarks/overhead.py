@@ -17,6 +17,7 @@ from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
 import ranktrace as rt
+from benchmarks import summary
 from benchmarks.peers import peer_python
 from benchmarks.standard_search import DATA, QUERIES, Lists, search
 from ranktrace import _settings
@@ -26,6 +27,11 @@ from ranktrace._secrets import find, text_detectors
 ROUNDS = 15
 PEER_SEARCHES = 15
 BASELINE = "six empty OpenTelemetry spans"
+HEADLINES = {
+    "alone": "ranktrace",
+    "with the application's TracerProvider": "ranktrace, application TracerProvider",
+    "with hashed ids": "ranktrace, ids hashed with a key",
+}
 Search = Callable[[str], object]
 
 
@@ -69,15 +75,16 @@ def measure(run: Search, provider: TracerProvider) -> tuple[float, float]:
     return caller / len(queries) * 1e6, (time.process_time() - process) / len(queries) * 1e6
 
 
-def searches(folder: Path) -> None:
+def searches(folder: Path) -> dict[str, float]:
+    """Prints every case, and returns the ratios of the caller's CPU."""
     provider = TracerProvider(span_limits=SpanLimits(max_span_attributes=1000))
     provider.add_span_processor(BatchSpanProcessor(Discard(), max_queue_size=8192))
     cases: dict[str, tuple[Search, dict[str, Any] | None, float | None]] = {
         BASELINE: (spans(provider, documents=False), None, None),
-        "ranktrace": (search, {}, 2.5),
+        "ranktrace": (search, {}, 1.4),
         "ranktrace, application TracerProvider": (search, {"tracer_provider": provider}, 2.5),
         "the same, operator_spans=False": (search, {"tracer_provider": provider, "operator_spans": False}, 2.5),
-        "ranktrace, ids hashed with a key": (search, {"redact": rt.Redaction(id_key="benchmark")}, None),
+        "ranktrace, ids hashed with a key": (search, {"redact": rt.Redaction(id_key="benchmark")}, 2.0),
         "ranktrace, sampled out": (search, {"sample_rate": 0}, 0.1),
         "ranktrace, sampled out, TracerProvider": (search, {"sample_rate": 0, "tracer_provider": provider}, 0.1),
         "ranktrace, sampled out, keep_errors": (search, {"sample_rate": 0, "keep_errors": True}, None),
@@ -103,6 +110,7 @@ def searches(folder: Path) -> None:
         limit = cases[name][2] if name in cases else None
         verdict = f"  <= {limit}x: {'met' if caller <= limit * baseline else 'MISSED'}" if limit else ""
         print(f"{name:42}{caller:9,.1f} us{caller / baseline:8.2f}x{process:9,.0f} us{verdict}")
+    return {name: median(caller for caller, _ in rounds) / baseline for name, rounds in costs.items()}
 
 
 def observatory(folder: Path) -> list[tuple[float, float]]:
@@ -149,5 +157,8 @@ def main() -> None:
     for name in [name for name in os.environ if name.startswith("OTEL_")]:
         del os.environ[name]
     with tempfile.TemporaryDirectory() as folder:
-        searches(Path(folder))
+        ratios = searches(Path(folder))
     redaction()
+    print()
+    for row, name in HEADLINES.items():
+        summary.record(f"Caller's CPU ÷ six empty spans, {row}", f"{ratios[name]:.2f}x")

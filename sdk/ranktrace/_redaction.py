@@ -198,20 +198,41 @@ class Redactor:
         """A function of the string alone, so that judgments and feedback can be treated alike."""
         return self.hashed(id) if self._keyed or self._sensitive(id) else id
 
-    def ids(self, ids: list[str]) -> list[str]:
-        """`identifier` of each. The very same list if none changes."""
+    def ids(self, ids: list[str], known: dict[str, str] | None = None) -> list[str]:
+        """`identifier` of each. The very same list if none changes.
+
+        `known` has those that were worked out before, and gets the others, so that one search hashes an id once.
+        """
         if not ids or (not self._keyed and self._all_plain(ids)):
             return ids
-        safe = list(map(self.hashed if self._keyed else self.identifier, ids))
+        known = {} if known is None else known
+        new = filterfalse(known.__contains__, ids)
+        if self._keyed:
+            self._hash(new, known)
+        else:
+            for id in new:
+                known[id] = self.identifier(id)
+        safe = list(map(known.__getitem__, ids))
         return ids if safe == ids else safe
 
     def hashed(self, id: str) -> str:
+        found: dict[str, str] = {}
+        self._hash([id], found)
+        return found[id]
+
+    def _hash(self, ids: Iterable[str], into: dict[str, str]) -> None:
         """An id that is hashed already stays, so that one read from the store can be given back."""
-        if id.startswith("hash:") and _HASH.fullmatch(id):
-            return id
-        hasher = self._hasher.copy()
-        hasher.update(id.encode("utf-8", "surrogatepass"))
-        return "hash:" + hasher.hexdigest()
+        fresh = self._hasher.copy
+        for id in ids:
+            if "hash:" in id and _HASH.fullmatch(id):
+                into[id] = id
+                continue
+            hasher = fresh()
+            try:
+                hasher.update(id.encode())
+            except UnicodeEncodeError:
+                hasher.update(id.encode("utf-8", "surrogatepass"))
+            into[id] = "hash:" + hasher.hexdigest()
 
     def _sensitive(self, id: str) -> bool:
         if "\n" in id or len(id) > MAX_ID or (not id.isascii() and _SURROGATE.search(id)):
@@ -225,7 +246,7 @@ class Redactor:
 
     def _all_plain(self, ids: list[str]) -> bool:
         """True only if no id is `_sensitive`, at the price of a few passes over them all."""
-        joined, longest = "\n".join(ids), max(map(len, ids))
+        joined, longest = "\n".join(ids), max(set(map(len, ids)))
         try:
             encoded = joined.encode()
         except UnicodeEncodeError:

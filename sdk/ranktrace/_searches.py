@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ranktrace._display import Displayable, with_record
 from ranktrace._errors import InputError
-from ranktrace._lineage import Call, Feedback, Trace
+from ranktrace._lineage import Call, Feedback, Trace, build
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ def note_search(trace: Trace | None) -> None:
     if not callers or callers[-1] != caller:
         _callers.set(callers := (*callers[1 - _MOST_CALLERS :], caller))
     _ended.pop(callers, None)
-    # Without its subject, it keeps none of the application's objects alive.
-    _ended[callers] = _Ended(trace and trace._replace(subject=None), {}, callers, thread)
+    # Without its last field, the subject, it keeps none of the application's objects alive.
+    _ended[callers] = build(_Ended, (trace and build(Trace, (*trace[:-1], None)), {}, callers, thread))
     if len(_ended) > _REMEMBERED:
         _ended.popitem(last=False)
 

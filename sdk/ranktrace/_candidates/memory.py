@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
-
-from ranktrace._lineage import Ranking
 
 Namer = Callable[[list[str], Sequence[Any]], list[str]]
 """From a list's ids and its hits, the ids to record. It never raises."""
 
 of_search: Callable[[], dict[Any, Any] | None] = lambda: None  # noqa: E731
 """The running search's memory. Capture sets this, as it imports this package and not the reverse."""
-outputs: Callable[[], list[Ranking]] = list
-"""What the running search's operators have returned so far. Capture sets this too."""
+output_ids: Callable[[], Set[str]] = set
+output_scores: Callable[[], Set[tuple[str, float | None]]] = set
+"""The ids that the running search's operators have returned so far, and each with its score. Capture sets these too."""
 namer: Callable[[], Namer | None] = lambda: None  # noqa: E731
 """The running search's, if it is judged by what its candidates hold. Capture sets this too."""
 

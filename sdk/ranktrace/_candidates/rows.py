@@ -47,7 +47,7 @@ def from_id_on(items: Sequence[Any]) -> Sequence[Any]:
         place = next((place for place in places if _are_keys([item[place] for item in items])), None)
     if place is None:
         return items
-    known = {id for ranking in memory.outputs() for id in ranking.ids}
+    known = memory.output_ids()
     first, other = (all(as_id(item[each]) in known for item in items) for each in (0, place))
     if first == other:
         raise UnreadableError

@@ -163,8 +163,10 @@ def column(ids: Sequence[str], hits: Sequence[Scores], *, remember: bool) -> lis
             chosen = [distance] * len(hits)
     else:
         keys = tuple(zip(ids, [frozenset(hit.items()) for hit in hits], strict=True))
-        if (chosen := earlier.get(keys) or _as_part(keys, earlier)) is None:
-            before = {key: path for each in list(earlier.items()) for key, path in zip(*each, strict=True)}
+        # No earlier list has all of these hits, unless one has the last.
+        wholes = list(earlier.items()) if ids[-1] in (memory.recall("score fields") or ()) else []
+        if (chosen := earlier.get(keys) or _as_part(keys, wholes)) is None:
+            before = {key: path for each in wholes for key, path in zip(*each, strict=True)}
             last = [before[key] for key in keys] if all(key in before for key in keys) else []
             chosen = _choose(hits, last)
             if chosen != last and (distance := _rival_distance(ids, hits, chosen)):
@@ -207,7 +209,7 @@ def _rival_distance(ids: Sequence[str], hits: Sequence[Scores], chosen: list[Pat
 
 def _was_recorded(ids: Sequence[str], hits: Sequence[Scores], path: Path) -> bool:
     """Whether earlier lists have these scores, as when a `candidates=` function named the field."""
-    recorded = {pair for each in memory.outputs() for pair in zip(each.ids, each.scores or (), strict=False)}
+    recorded = memory.output_scores()
     return all((id, hit[path]) in recorded for id, hit in zip(ids, hits, strict=True))
 
 
@@ -245,9 +247,9 @@ def added(ids: Sequence[str], *, reordered: bool) -> list[float | None] | None:
     return [hit[path] for hit in hits]
 
 
-def _as_part(keys: tuple[Any, ...], earlier: dict[Any, list[Path | None]]) -> list[Path | None] | None:
+def _as_part(keys: tuple[Any, ...], wholes: list[tuple[Any, list[Path | None]]]) -> list[Path | None] | None:
     """The fields of the latest list that has these very hits in this order."""
-    for whole, fields in reversed(list(earlier.items())):
+    for whole, fields in reversed(wholes):
         rest = zip(whole, fields, strict=True)
         found = [next((pair for pair in rest if pair[0] == key), None) for key in keys]
         if found[-1] is not None:

@@ -1,13 +1,11 @@
-"""A call's arguments: which are lists of candidates, and where each came from."""
+"""A call's arguments: which are lists of candidates, and what is kept of the others."""
 
 from __future__ import annotations
 
 import contextlib
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from enum import Enum
-from functools import lru_cache
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 from pathlib import PurePath
 from types import NoneType
 from typing import Any, NamedTuple
@@ -17,11 +15,9 @@ from ranktrace._candidates.attributes import Lazy, is_a, shielded, stored
 from ranktrace._candidates.fields import contents
 from ranktrace._candidates.shapes import Reader, Stream
 from ranktrace._capture import positions
-from ranktrace._capture.document_text import follows_candidates, may_quote
 from ranktrace._capture.search import ActiveCall, ActiveSearch, Received
 from ranktrace._capture.spec import further_parameters
 from ranktrace._capture.streams import Tap, can_follow, follow, is_lazy, is_relay
-from ranktrace._lineage import PIPELINE, Argument, Input, equal_list
 from ranktrace._redaction import MAX_ITEMS, Redactor, is_passage
 
 SCALARS = frozenset({str, int, float, bool, NoneType})
@@ -189,7 +185,7 @@ def _unreadable(result: Any) -> Any:
 def _iterator(call: ActiveCall, name: str, value: Any) -> Received:
     reader = call.spec.reader if call.spec.kind != "generate" else None
     if not can_follow(value):
-        readable = shapes.size(value) <= call.search.outputs() + MAX_UNTRACED
+        readable = shapes.size(value) <= call.search.history.size() + MAX_UNTRACED
         return receive(call.search, name, value, reader) if readable else Received(name, value, None)
     stream = Stream(reader, call.search.namer)
     received = Received(name, follow(Tap(call.parent or call, stream), value), None)
@@ -253,8 +249,8 @@ def _lanes(search: ActiveSearch, value: Any) -> list[Any]:
 def _most_candidates(call: ActiveCall, lists_found: bool) -> int:
     """An operator that is handed its whole corpus must not pay for reading it."""
     if call.spec.kind not in _CONSUMERS and call.spec.kind != "generate":
-        return call.search.outputs()
-    return call.search.outputs() + (100 if call.spec.kind != "fuse" and lists_found else MAX_UNTRACED)
+        return call.search.history.size()
+    return call.search.history.size() + (100 if call.spec.kind != "fuse" and lists_found else MAX_UNTRACED)
 
 
 def _is_pair(item: list[Any]) -> bool:
@@ -271,11 +267,11 @@ def _surely_input(call: ActiveCall, name: str, found: list[Received]) -> bool:
         return False
     ranking, shape = found[0].snapshot
     if spec.kind == "generate":
-        return _likelihood(search, found[0])[0] > 0 if ranking.ids else search.has_output([])
+        return _likelihood(search, found[0])[0] > 0 if ranking.ids else search.history.has_output([])
     if found[0].texts is not None:  # The hits themselves may be another argument.
         return False
     if shape.endswith(":id") or not ranking.ids:
-        return bool(ranking.ids) and search.has_output(ranking.ids)
+        return bool(ranking.ids) and search.history.has_output(ranking.ids)
     return _likelihood(search, found[0])[0] == 1
 
 
@@ -286,8 +282,8 @@ def _is_lookup(call: ActiveCall, bound: Mapping[str, Any], found: list[Received]
         return False
     if any(names_query(name) or (type(value) is str and value == search.query) for name, value in bound.items()):
         return False
-    known = {identifier for each in search.calls if each.seen for identifier in each.seen.ids}
-    return known.union(search.parents.copy().values()).issuperset(snapshot[0].ids)
+    others = set(filterfalse(search.history.ids().__contains__, snapshot[0].ids))
+    return not others or not others.difference(search.parents.copy().values())
 
 
 def _likelihood(search: ActiveSearch, received: Received) -> tuple[float, bool]:
@@ -298,153 +294,5 @@ def _likelihood(search: ActiveSearch, received: Received) -> tuple[float, bool]:
     if received.texts is not None:
         return 0.5 if received.guessed else 1.0, False
     if not ranking.ids:
-        return float(search.has_output([])), False
-    known = {identifier for call in search.calls if call.seen for identifier in call.seen.ids}
-    return sum(identifier in known for identifier in ranking.ids) / len(ranking.ids), not shape.endswith(":id")
-
-
-_NUMBERS = SCALARS - {str}
-_REMEMBERED = 4096
-"""Arguments compared from search to search. Steps and keywords may be named after data, without end."""
-
-
-def visible(call: ActiveCall, earlier: Sequence[ActiveCall]) -> list[ActiveCall]:
-    """Of the calls that had finished, those whose results `call` could have been given: not what others enclose."""
-    parent = call.parent
-    if parent is not None and parent.parent is None:
-        return [other for other in earlier if other.parent is parent]
-    ancestors = []
-    while parent is not None:
-        ancestors.append(parent)
-        parent = parent.parent
-    return [other for other in earlier if other.parent in ancestors]
-
-
-def match(received: Received, others: Sequence[ActiveCall]) -> Input:
-    value = received.value
-    if received.snapshot is None:
-        return Input(received.name, "unreadable", tuple(c.position for c in others if c.value is value is not None), "")
-    ranking, shape = received.snapshot
-    outputs = {call.position: call.seen for call in others if call.seen is not None}
-    same = [c.position for c in others if (c.stream is not None if received.relayed else c.value is value is not None)]
-    rescored = [call.position for call in others if call.scores is not None]
-    found = equal_list(received.name, ranking, shape, outputs, same=same, rescored=rescored)
-    return found or Input(received.name, "untraced", (), shape)
-
-
-def arguments(call: ActiveCall, texts: Sequence[ActiveCall]) -> tuple[Argument, ...]:
-    """`texts` are the visible calls that return text."""
-    search, found = call.search, []
-    for name, value in call.arguments.items():
-        if value is search.query is not None and not texts and name not in call.spec.rule_arguments:
-            found.append(_query(name, () if call.parent is None else (PIPELINE,)))
-        else:
-            found.append(_own(call, name, value) if call.parent is None else _passed(call, name, value, texts))
-    for name, value in call.spec.defaults.items() if call.parent else ():
-        if name in call.arguments:
-            continue
-        if type(value) in _NUMBERS:
-            if value is not None or not _is_list(call, name):
-                found.append(_default(search.settings.redactor, name, value))
-        elif not _is_list(call, name):
-            text, faithful = _shown(call, name, value if type(value) is str else hold(search, name, value))
-            found.append(Argument(name, "default", text, (), faithful))
-    return tuple(found)
-
-
-def _is_list(call: ActiveCall, name: str) -> bool:
-    return any(received.name.partition("[")[0] == name for received in call.lists)
-
-
-@lru_cache(maxsize=256)
-def _query(name: str, sources: tuple[int, ...]) -> Argument:
-    return Argument(name, "pipeline", None, sources)
-
-
-@lru_cache(maxsize=1024, typed=True)
-def _default(redactor: Redactor, name: str, value: object) -> Argument:
-    text, faithful = redactor.value(name, value)
-    return Argument(name, "default", text, (), faithful)
-
-
-def _own(root: ActiveCall, name: str, value: Any) -> Argument:
-    is_query = type(value) is str and value == root.search.query
-    text, faithful = (None, True) if is_query else _shown(root, name, value)
-    if text is not None and type(value) is str and is_passage(value) and not names_query(name):
-        text, faithful = None, False  # It may be a document's.
-    return Argument(name, "pipeline", text, (), faithful)
-
-
-def _passed(call: ActiveCall, name: str, value: Any, texts: Sequence[ActiveCall]) -> Argument:
-    search = call.search
-    sources: tuple[int, ...] = (PIPELINE,) if _among(value, search.values) else ()
-    if texts and (produced := tuple(other.position for other in texts if _gave(other, value))):
-        text, faithful = (None, True) if type(value) is str else _shown(call, name, value)
-        if text is not None and _may_be_a_documents(call, name, value, text):
-            text, faithful = None, False
-        return Argument(name, "output", text, sources + produced, faithful)
-    # Text from the pipeline is recorded there, under the name that tells whether it is a secret.
-    if sources and type(value) is str and name not in call.spec.rule_arguments:
-        return Argument(name, "pipeline", None, (PIPELINE,))
-    text, faithful = _shown(call, name, value)
-    if sources:
-        return Argument(name, "pipeline", text, sources, faithful)
-    if text is not None and type(value) not in _NUMBERS and _may_be_a_documents(call, name, value, text):
-        text, faithful = None, False
-    return Argument(name, "elsewhere", text, (), faithful, False if faithful else _fresh(call, name, value))
-
-
-def _may_be_a_documents(call: ActiveCall, name: str, value: Any, text: str) -> bool:
-    if type(value) is str and is_passage(value) and not names_query(name):
-        return True
-    # JSON has white space, and letters that are not ASCII, only within its strings.
-    wordy = " " in text or "\\" in text or not text.isascii()
-    return wordy and follows_candidates(call, call.ready) and may_quote(call.search, text)
-
-
-def _among(value: Any, values: Sequence[Any]) -> bool:
-    kind = type(value)
-    if kind is Held:
-        # The same object, unless the pipeline has since put something else in it.
-        return any(type(v) is Held and v.value is value.value and v.json == value.json for v in values)
-    return any(type(v) is kind and v == value for v in values)
-
-
-def _gave(call: ActiveCall, value: Any) -> bool:
-    output = call.text
-    if type(value) is str and type(output) is Held and type(output.value) in (list, tuple):
-        return _among(value, output.value)
-    return value is not None and _among(value, [output])
-
-
-def _shown(call: ActiveCall, name: str, value: Any) -> tuple[str | None, bool]:
-    if type(value) is Held:
-        return value.json, value.faithful
-    # A generator's text arguments are prompts, which quote documents.
-    if type(value) is str and (len(value) > MAX_SHOWN or (call.spec.kind == "generate" and not _is_word(value))):
-        return None, False
-    return call.search.settings.redactor.value(name, value)
-
-
-def _is_word(text: str) -> bool:
-    return text.isascii() and len(text.split(maxsplit=1)) < 2
-
-
-def _fresh(call: ActiveCall, name: str, value: Any) -> bool | None:
-    """Compare with the previous search. `id()` would not do: a temporary object takes the address of the last one."""
-    previous = call.spec.previous
-    last = previous.get((call.name, name))
-    mark: Any
-    if type(value) is not Held:
-        mark = hash((type(value), value))
-        same = last == mark if type(last) is int else False
-    else:
-        try:
-            mark = weakref.ref(value.value)
-        except TypeError:  # Lists and dicts have no weak references, so the last one is kept alive.
-            mark = lambda: value.value  # noqa: E731
-        same = callable(last) and last() is value.value
-    if last is None and len(previous) >= _REMEMBERED:
-        previous.clear()
-    previous[call.name, name] = mark
-    return None if last is None else not same
+        return float(search.history.has_output([])), False
+    return sum(map(search.history.ids().__contains__, ranking.ids)) / len(ranking.ids), not shape.endswith(":id")

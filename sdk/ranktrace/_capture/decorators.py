@@ -96,13 +96,14 @@ class TracedOperator(NamedTuple):
         frame = running_frame()
         if frame is None:
             outside_trace(self.spec.name)
-        elif not is_unsampled(frame):
-            return settle(*self.begin(args, kwargs))
+        elif type(frame) is Recorder or not is_unsampled(frame):
+            call, value = self.begin(args, kwargs, frame)
+            return call.returned(value) if type(value) is list else settle(call, value)
         return self.function(*args, **kwargs)
 
-    def begin(self, args: Arguments, kwargs: Keywords) -> tuple[Frame, Any]:
-        spec, function = self
-        call, changes = open_call(running_frame(), spec, spec.bind(args, kwargs))
+    def begin(self, args: Arguments, kwargs: Keywords, within: Frame | None = None) -> tuple[Frame, Any]:
+        spec, function = self.spec, self.function
+        call, changes = open_call(within or running_frame(), spec, spec.bind(args, kwargs))
         if changes:
             args, kwargs = spec.rebind(args, kwargs, changes)
         if call is None:

@@ -27,11 +27,6 @@ _QUOTE = 24
 """Characters in common that show one text to quote another."""
 
 
-def follows_candidates(call: ActiveCall, time: int) -> bool:
-    """Whether documents were at hand by a time on the search's clock."""
-    return bool(call.lists) or any(other.lists_out and 0 < other.done < time for other in call.search.calls)
-
-
 def may_quote(search: ActiveSearch, text: str) -> bool:
     if search.settings.redactor.redaction.answers:
         return False

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from functools import lru_cache
 from itertools import islice
 from operator import attrgetter
 
-from ranktrace._capture import arguments as _arguments
 from ranktrace._capture import final_ranking, new_ids, positions, spans
 from ranktrace._capture.arguments import Held
 from ranktrace._capture.copies import differing_fields
-from ranktrace._capture.document_text import follows_candidates, may_quote
+from ranktrace._capture.document_text import may_quote
 from ranktrace._capture.origin import Subject
 from ranktrace._capture.search import ActiveCall, ActiveSearch, Received
+from ranktrace._capture.wiring import Sources, arguments
 from ranktrace._lineage import PIPELINE, Argument, Call, Flag, Input, Ranking, Trace, Wiring, build
-from ranktrace._redaction import Redactor
 from ranktrace.rules import first_occurrences, joined, picked
 
 MAX_PARENTS = 10_000
+_OWNERS = ("self", "cls")
 _DONE = attrgetter("done")
 
 
@@ -29,10 +30,11 @@ def to_trace(search: ActiveSearch) -> Trace:
     documents = {redactor.identifier(key): document for key, document in search.documents.items() if document}
     if search.parents:
         chunks = list(islice(search.parents.copy().items(), MAX_PARENTS))
-        for chunk, parent in zip(*(redactor.ids(list(ids)) for ids in zip(*chunks, strict=True)), strict=True):
+        columns = (redactor.ids(list(ids), builder.hashes) for ids in zip(*chunks, strict=True))
+        for chunk, parent in zip(*columns, strict=True):
             documents[chunk] = {**documents.get(chunk, {}), "parent": parent}
     trace_id = search.otel_trace_id or (search.outer_span[0] if root.span is None else spans.ids(root.span)[0])
-    return Trace(
+    fields = (
         search.id,
         f"{trace_id or search.random.getrandbits(128):032x}",
         search.settings.service,
@@ -52,85 +54,90 @@ def to_trace(search: ActiveSearch) -> Trace:
         if built
         else None,
     )
+    return build(Trace, fields)
 
 
 class _CallBuilder:
+    __slots__ = ("_built", "_callers", "_enclosing", "_redactor", "_safe", "_search", "_sources", "active", "hashes")
+
     def __init__(self, search: ActiveSearch) -> None:
         self._search, self._redactor = search, search.settings.redactor
-        self.active = _in_order(search)
+        self.active = calls = _in_order(search)
         self._built: list[Call] = []
-        positions.confirm(search, self.active)
-        new_ids.follow(search, self.active)
+        positions.confirm(search, calls)
+        new_ids.follow(search, calls)
+        enclosing = self._enclosing = set[ActiveCall | None]()
+        self._callers: set[ActiveCall | None] | None = None
         ids: list[str] = []
-        for call in self.active:
+        has_texts = False
+        for call in calls:
+            enclosing.add(call.parent)
+            if call.seen is None:
+                has_texts = has_texts or not call.lists_out
+                continue
+            ids += (output := call.seen.ids)
             # Nearly every call shows at once that it returns some of what it was given.
-            if (output := call.seen and call.seen.ids) and call.lists and call.spec.kind in positions.SELECTING_KINDS:
+            if output and call.lists and call.spec.kind in positions.SELECTING_KINDS:
                 first = call.lists[0].snapshot
-                if not (first and output[0] in first[0].ids) and not any(c.parent is call for c in self.active):
+                if not (first and output[0] in first[0].ids) and call not in enclosing:
                     positions.check_overlap(search, call, output)
-            ids += output or ()
+        self._sources = Sources(search, calls, has_texts)
+        self.hashes: dict[str, str] = {}
         # One look at all the ids together usually shows that none needs hashing.
-        self._plain = not self._redactor.redaction.id_key and self._redactor.ids(ids) is ids
+        self._safe = not self._redactor.redaction.id_key and self._redactor.ids(ids, self.hashes) is ids
 
     def calls(self) -> list[Call]:
         """By position, and then the pipeline's own."""
-        search, calls, built = self._search, self.active, self._built
+        search, calls, built, sources = self._search, self.active, self._built, self._sources
         root, epoch, bits = search.root, search.epoch_ns, search.random.getrandbits
         times = list(map(_DONE, calls))
         answer = final_ranking.choose(search, calls)
-        span_ids = [(call.span and spans.ids(call.span)[1]) or bits(64) or 1 for call in (*calls, root)]
-        enclosing = {call.parent for call in calls}
-        texts = [call for call in calls if not call.lists_out]
-        for call in (*calls, root):
+        everyone = (*calls, root)
+        span_ids = [(call.span and call.span.get_span_context().span_id) or bits(64) or 1 for call in everyone]
+        for call in everyone:
             spec, parent = call.spec, call.parent
             after = bisect_left(times, call.ready) if parent else len(calls)
-            inputs, received = [], []
-            for given in call.lists:
-                if (source := given.source) is not None and source.position < after and source.seen:
-                    inputs.append(build(Input, (given.name, "same", (source.position,), source.shape)))
-                    received.append(built[source.position].output)
-                else:
-                    edge, ranking = self._edge(given, _arguments.visible(call, calls[:after]))
-                    inputs.append(edge)
-                    received.append(ranking)
+            inputs: tuple[Input, ...] = ()
+            received: tuple[Ranking | None, ...] = ()
+            if call.lists:
+                inputs, received = self._inputs(call, after)
             result, output = None, call.seen
             if call is root and answer is not None:
                 result, output = _before_answer(built[answer.position])
             elif call.result and (source := call.result.source) and source.seen is output:
                 result = build(Input, ("return", "same", (source.position,), source.shape))
                 output = built[source.position].output
-            elif output is not None and (call is root or call in enclosing):
+            elif output is not None and (call is root or call in self._enclosing):
                 returned = Received("return", call.value, (output, call.shape))
-                result, output = self._edge(returned, [child for child in calls if child.parent is call])
-            elif output is not None and not self._plain:
+                result = sources.of_result(returned, call)
+                output = self._ranking(returned, result)
+            elif output is not None and not self._safe:
                 output = self._redacted(output)
             if call.scores is not None and output is not None:
                 output = output._replace(scores=call.scores)
-            visible_texts = texts and _arguments.visible(call, [text for text in texts if text.position < after])
-            arguments = _arguments.arguments(call, visible_texts)
-            text = None if call.text is None else _text(call, arguments, self._redactor)
+            passed = arguments(call, sources, after)
+            text = None if call.text is None else self._text(call, passed)
             if spec.any_keywords:
-                arguments = tuple([each._replace(name=self._redactor.name(each.name)) for each in arguments])
-                inputs = [each._replace(argument=self._redactor.name(each.argument)) for each in inputs]
-            wiring = (
+                passed = tuple([each._replace(name=self._redactor.name(each.name)) for each in passed])
+                inputs = tuple([each._replace(argument=self._redactor.name(each.argument)) for each in inputs])
+            wiring = _wiring(
                 parent.position if parent else PIPELINE,
                 after,
-                tuple(inputs),
-                arguments,
+                inputs,
+                passed,
                 result,
                 call.shape,
                 spec.rule_json,
                 spec.flags if call.lists_out and call.end_ns and not call.unsure else _flags(call, answer),
                 spec.cost,
                 spec.cost_per_candidate,
-                None,
             )
             fields = (
                 call.position,
                 call.name,
                 spec.kind,
-                build(Wiring, wiring),
-                tuple(received),
+                wiring,
+                received,
                 output,
                 call.cut and self._redacted(call.cut),
                 text,
@@ -143,21 +150,61 @@ class _CallBuilder:
             built.append(build(Call, fields))
         return built
 
-    def _edge(self, received: Received, others: list[ActiveCall]) -> tuple[Input, Ranking | None]:
-        edge = _arguments.match(received, others)
+    def _inputs(self, call: ActiveCall, after: int) -> tuple[tuple[Input, ...], tuple[Ranking | None, ...]]:
+        inputs, received = [], []
+        for given in call.lists:
+            if (source := given.source) is not None and source.position < after and source.seen:
+                inputs.append(build(Input, (given.name, "same", (source.position,), source.shape)))
+                received.append(self._built[source.position].output)
+            else:
+                inputs.append(edge := self._sources.of_input(given, call, after))
+                received.append(self._ranking(given, edge))
+        return tuple(inputs), tuple(received)
+
+    def _ranking(self, received: Received, edge: Input) -> Ranking | None:
         if edge.match == "same" or edge.match == "copy":
-            return edge, self._built[edge.sources[-1]].output
-        return edge, self._redacted(received.snapshot[0]) if received.snapshot else None
+            return self._built[edge.sources[-1]].output
+        return self._redacted(received.snapshot[0]) if received.snapshot else None
 
     def _redacted(self, ranking: Ranking) -> Ranking:
-        ids = self._redactor.ids(ranking.ids)
-        return ranking if ids is ranking.ids else ranking._replace(ids=ids)
+        ids = self._redactor.ids(ranking.ids, self.hashes)
+        return ranking if ids is ranking.ids else build(Ranking, (ids, *ranking[1:]))
+
+    def _text(self, call: ActiveCall, passed: tuple[Argument, ...]) -> str | None:
+        text, search, redactor = call.text, self._search, self._redactor
+        if call.spec.kind == "generate" and not (search.evaluating or redactor.redaction.answers):
+            return None
+        if type(text) is Held:
+            listed = type(text.value) in (list, tuple) and all(type(item) is str for item in text.value)
+            shown = redactor.text("\n".join(text.value)) if listed else text.json
+        else:
+            shown = redactor.text(str(text))
+        # A live replay compares these texts, and stores none.
+        if shown is None or call.spec.kind == "generate" or search.interceptor is not None:
+            return shown
+        return None if self._could_read_documents(call, passed) and may_quote(search, shown) else shown
+
+    def _could_read_documents(self, call: ActiveCall, passed: tuple[Argument, ...]) -> bool:
+        if self._callers is None:  # A call that is left out of the trace may have read them too.
+            self._callers = {other.parent for other in self._search.calls}
+        if call.lists or call in self._callers:
+            return True
+        others = [each for each in passed if each.origin in ("elsewhere", "output") and each.name not in _OWNERS]
+        if not self._sources.follows_candidates(call, call.done):
+            return any(not (each.value or each.faithful) and type(call.arguments[each.name]) is str for each in others)
+        return "undeclared" in call.spec.flags or any(each.value is None for each in others)
+
+
+_wiring = lru_cache(maxsize=256)(Wiring)
+"""Searches share them, which leaves the garbage collector fewer objects to visit while traces are queued."""
 
 
 def _in_order(search: ActiveSearch) -> list[ActiveCall]:
     """The calls in the order they finished, numbered. Other threads may still be running some of them."""
-    root = search.root
-    calls = [call if call.end_ns and call.done else _abandoned(call) for call in search.calls[:]]
+    root, calls = search.root, search.calls[:]
+    for call in calls:
+        if not (call.end_ns and call.done):
+            _abandon(call)
     if search.threads:
         calls = _own_calls(search, calls)
     for call in calls:
@@ -190,12 +237,11 @@ def _own_calls(search: ActiveSearch, calls: list[ActiveCall]) -> list[ActiveCall
     return [call for call in calls if own[call]]
 
 
-def _abandoned(call: ActiveCall) -> ActiveCall:
+def _abandon(call: ActiveCall) -> None:
     """Fix, as they are now, the facts of a call that has not ended."""
     if call.stream is not None or isinstance(call.text, list):
         call.settle_stream(exhausted=False)
     call.done = call.done or next(call.search.clock)
-    return call
 
 
 def _before_answer(answer: Call) -> tuple[Input | None, Ranking | None]:
@@ -225,27 +271,3 @@ def given_query(call: ActiveCall) -> str | None:
     """The text that a rewrite was given to rewrite."""
     texts = {name: value for name, value in call.arguments.items() if type(value) is str}
     return texts.get("query", next(iter(texts.values()), None))
-
-
-def _text(call: ActiveCall, arguments: tuple[Argument, ...], redactor: Redactor) -> str | None:
-    text, search = call.text, call.search
-    if call.spec.kind == "generate" and not (search.evaluating or redactor.redaction.answers):
-        return None
-    if type(text) is Held:
-        listed = type(text.value) in (list, tuple) and all(type(item) is str for item in text.value)
-        shown = redactor.text("\n".join(text.value)) if listed else text.json
-    else:
-        shown = redactor.text(str(text))
-    # A live replay compares these texts, and stores none.
-    if shown is None or call.spec.kind == "generate" or search.interceptor is not None:
-        return shown
-    return None if _could_read_documents(call, arguments) and may_quote(search, shown) else shown
-
-
-def _could_read_documents(call: ActiveCall, arguments: tuple[Argument, ...]) -> bool:
-    if call.lists or any(other.parent is call for other in call.search.calls):
-        return True
-    others = [each for each in arguments if each.origin in ("elsewhere", "output") and each.name not in ("self", "cls")]
-    if not follows_candidates(call, call.done):
-        return any(not (each.value or each.faithful) and type(call.arguments[each.name]) is str for each in others)
-    return "undeclared" in call.spec.flags or any(each.value is None for each in others)

@@ -6,11 +6,13 @@ Their scores or texts show which is which. Each new id is then recorded as the p
 from __future__ import annotations
 
 import math
+import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import pairwise
 
 from ranktrace import _health
+from ranktrace._capture.list_index import ListIndex, kin
 from ranktrace._capture.positions import SELECTING_KINDS, are_related, given_texts, is_text, texts_of
 from ranktrace._capture.search import ActiveCall, ActiveSearch
 from ranktrace._lineage import TEXT_KINDS, Ranking
@@ -24,10 +26,11 @@ def follow(search: ActiveSearch, calls: Sequence[ActiveCall]) -> None:
     """`calls` are in the order they finished. Nearly every list shows by its first id that it has no new ones."""
     root = search.root
     links: list[_Link] = []
+    index = None
     for call in calls:
         for given in call.lists:
             if given.source is None and given.snapshot:
-                links += _between(search, calls, given.snapshot[0], call)
+                links += _between(index := index or ListIndex(search, calls), given.snapshot[0], call)
         if not call.seen or not call.seen.ids:
             continue
         if call.lists and (call.spec.kind == "expand" or call.spec.kind in SELECTING_KINDS):
@@ -37,33 +40,48 @@ def follow(search: ActiveSearch, calls: Sequence[ActiveCall]) -> None:
         elif not call.lists and (outer := call.parent) is not root and outer and outer.seen and not outer.lists:
             links += [(call.seen, outer.seen, outer)] if _is_renamed(search, call.seen, outer.seen) else []
     if root.seen and not (root.result and root.result.source):
-        links += _between(search, calls, root.seen, root)
+        links += _between(index := index or ListIndex(search, calls), root.seen, root)
     if links:
-        _record(search, calls, links)
+        _record(search, index or ListIndex(search, calls), links)
 
 
-def _between(search: ActiveSearch, calls: Sequence[ActiveCall], new: Ranking, receiver: ActiveCall) -> list[_Link]:
+def _between(index: ListIndex, new: Ranking, receiver: ActiveCall) -> list[_Link]:
     """For a list that code between the operators made."""
-    if not new.ids:
+    search, time = receiver.search, math.inf if receiver.is_root else receiver.ready
+    if not new.ids or any(new.ids[0] in old.ids for old in index.recent(time)):
         return []
-    time = math.inf if receiver.is_root else receiver.ready
-    earlier = [(call.seen, new, call) for call in reversed(calls) if call.seen and call.done < time]
-    if any(new.ids[0] in link[0].ids for link in earlier):
+    if any(index.outputs(_ids, new.ids[:1], time)):
         return []
-    if links := [link for link in earlier if _is_renamed(search, link[0], new)][:1]:
+    scored_alike = index.outputs(_telling_scores, (new.scores or [])[:1], time)
+    if links := [(old, new, call) for old, call in scored_alike if _is_renamed(search, old, new)][:1]:
         return links
-    if _may_be_words(calls, new, receiver) or any(are_related(search, old.ids, new.ids) for old, _, _ in earlier):
+    if _may_be_words(index.calls, new, receiver):
+        return []
+    relatives = index.outputs(_kin, {*new.ids, *map(search.parents.get, new.ids)}, time)
+    if any(are_related(search, old.ids, new.ids) for old, _ in relatives):
         return []
     # A list from nowhere, after one that went nowhere, is probably that list under other ids.
-    for old, _, call in earlier:
-        # A pipeline may return a fallback of its own, so there it takes one id for each.
-        fits = len(new.ids) == len(old.ids) if receiver.is_root else len(new.ids) <= len(old.ids)
-        if fits and call.parent is (receiver.parent or receiver):
-            later = [id for ids in _later(search, calls, call) for id in ids]
-            if not are_related(search, old.ids, later):
-                _give_up(call)
-                break
+    # A pipeline may return a fallback of its own, so there it takes one id for each.
+    sizes = range(len(new.ids), len(new.ids) + 1 if receiver.is_root else sys.maxsize)
+    for old, call in index.loose_ends(receiver.parent or receiver, sizes, time):
+        if not are_related(search, old.ids, index.later_relatives(old.ids, call.done)):
+            _give_up(call)
+            break
+        index.tie_up(old, call)
     return []
+
+
+def _ids(search: ActiveSearch, output: Ranking) -> Iterable[Hashable]:
+    return output.ids
+
+
+def _kin(search: ActiveSearch, output: Ranking) -> Iterable[Hashable]:
+    return [each for id in output.ids for each in kin(search, id)]
+
+
+def _telling_scores(search: ActiveSearch, output: Ranking) -> Iterable[Hashable]:
+    scores = [score for score in dict.fromkeys(output.scores or ()) if score is not None]
+    return () if _may_be_ranks(scores) else scores
 
 
 def _may_be_words(calls: Sequence[ActiveCall], new: Ranking, receiver: ActiveCall) -> bool:
@@ -127,7 +145,7 @@ def _is_renamed(search: ActiveSearch, old: Ranking, new: Ranking) -> bool:
     return _are_numbers(old.ids) and _are_numbers(new.ids) and search.parents.keys().isdisjoint(old.ids)
 
 
-def _record(search: ActiveSearch, calls: Sequence[ActiveCall], links: list[_Link]) -> None:
+def _record(search: ActiveSearch, index: ListIndex, links: list[_Link]) -> None:
     """A call is unsure unless every old id can be followed: one that was dropped before may have been any document."""
     names: dict[str, set[str]] = {}
     for old, new, _ in links:
@@ -139,8 +157,7 @@ def _record(search: ActiveSearch, calls: Sequence[ActiveCall], links: list[_Link
     taken = {id for _, new, _ in links for id in new.ids}.union(search.parents)
     parents = {id: min(found) for id, found in names.items() if len(found) == 1 and id not in taken}
     for old, new, call in links:
-        rows = set(old.ids)
-        rows.update(*[each.seen.ids for each in calls if each.seen and not rows.isdisjoint(each.seen.ids)])
+        rows = set(old.ids).union(*[seen.ids for seen, _ in index.outputs(_ids, old.ids, math.inf)])
         if not (sure := rows <= parents.keys()):
             _give_up(call)
         if sure or not _are_numbers(new.ids):

@@ -6,8 +6,10 @@ Their ids are those of an earlier list. Where that takes a guess, a later list m
 from __future__ import annotations
 
 import contextlib
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import repeat
+from itertools import filterfalse, repeat
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from ranktrace import _health
@@ -23,6 +25,7 @@ SELECTING_KINDS = frozenset({"fuse", "filter", "rerank", "select"})
 TEXTS, POSITIONS, SCORES = "texts:", "positions:", "scores:"
 _POSITION_FIELDS = ("index", "corpus_id", "document_index", "original_index")
 _SCORE_FIELDS = ("relevance_score", "relevanceScore", "rerank_score", "score", "logit")
+_DONE = attrgetter("done")
 _START = 16
 """Characters of a text's start that may name it, wherever it is in a list."""
 
@@ -59,7 +62,7 @@ def is_text(id: str) -> bool:
 
 
 def _earlier(search: ActiveSearch) -> Iterator[ActiveCall]:
-    return (call for call in sorted(search.calls, key=lambda call: -call.done) if call.seen and call.seen.ids)
+    return (call for call in sorted(search.calls, key=_DONE, reverse=True) if call.seen and call.seen.ids)
 
 
 def _ids_of(keys: Sequence[str], known: Sequence[tuple[str, str]]) -> list[str] | None:
@@ -98,7 +101,7 @@ def by_texts(search: ActiveSearch, given: Received, *, reranked: bool = False) -
         return _renumbered(search, given, ranking)
     if not texts or not (is_text(texts[0]) or (reranked and _are_strings(given.value))):
         return given
-    if any(call.seen and texts[0] in call.seen.ids for call in search.calls):
+    if texts[0] in search.history.ids():
         return given
     ids = next((ids for call in _earlier(search) if (ids := _ids_of(texts, texts_of(call)))), None)
     guessed = ids is None and reranked and is_text(texts[0])
@@ -247,10 +250,21 @@ def _texts_agree(items: Sequence[Any], ids: list[str], given: Received) -> bool:
     return not any(text in own and text != known.get(id, text) for id, text in zip(ids, returned, strict=True))
 
 
+def note_derived(call: ActiveCall, shape: str) -> None:
+    search = call.search
+    entry = len(search.derived), call
+    search.derived.append(call)
+    items = _items(call.value) if shape == POSITIONS else ()
+    for each in (call.value, *filterfalse(is_score, items)):
+        search.derived_by_id.setdefault(id(each), []).append(entry)
+
+
 def derived_from(search: ActiveSearch, name: str, value: Any) -> Received | None:
     """A list that is all or part of what a reranker answered, by position or by score."""
-    for call in search.derived:
-        first = value[0] if type(value) in (list, tuple) and value else None
+    first = value[0] if type(value) in (list, tuple) and value else None
+    holders = [entry for each in (value, first) for entry in search.derived_by_id.get(id(each), ())]
+    # The latest answer's items may have been replaced in place.
+    for call in dict.fromkeys([*map(itemgetter(1), sorted(holders, key=itemgetter(0))), *search.derived[-1:]]):
         whole = value is call.value
         if whole or (first is not None and not is_score(first) and any(first is item for item in _items(call.value))):
             found = _read_again(call, value) if whole or call.shape == POSITIONS else None
@@ -305,6 +319,7 @@ def confirm(search: ActiveSearch, calls: Sequence[ActiveCall]) -> None:
     root = search.root
     if search.memory and scores.UNSURE in search.memory:
         _doubt_scores([read for _, read in search.memory[scores.UNSURE].values()], (*calls, root))
+    inputs = None
     for call in calls:
         if (
             call.spec.kind == "rerank"
@@ -312,22 +327,47 @@ def confirm(search: ActiveSearch, calls: Sequence[ActiveCall]) -> None:
             and call.seen.ids
             and (call.derived or call.seen.ids[0].isdecimal())
         ):
-            _reconsider(search, call, calls)
+            _reconsider(call, inputs := inputs or _Inputs(calls))
     for call in search.derived:
         if call.readings is None:
             continue
-        later = [given for other in calls if other.ready > call.done for given in other.lists]
-        lists = [given.snapshot[0].ids for given in later if given.snapshot and given.source is not call]
-        if root.seen is not None and root.value is not call.value:
-            lists.append(root.seen.ids)
-        borne_out = [each for each in call.readings if any(_follows(ids, each) for ids in lists)]
-        call.seen = borne_out[0] if len(borne_out) == 1 else None
+        inputs, returned = inputs or _Inputs(calls), None if root.value is call.value else root.seen
+        borne_out = [each for each in call.readings if inputs.bear_out(each, call.done, returned, call)]
+        call.note_output(borne_out[0] if len(borne_out) == 1 else None, call.shape)
         if call.seen is None:
             _give_up(call)
             if root.value is call.value:
                 root.seen = None
         elif call.seen.ids is call.lists[0].snapshot[0].ids:  # type: ignore[index]
             call.shape = SCORES
+
+
+class _Inputs:
+    """The lists that a search's calls were given, by their first id."""
+
+    def __init__(self, calls: Sequence[ActiveCall]) -> None:
+        self._calls = calls
+        self._by_first: dict[str | None, list[tuple[int, Received]]] = {}
+
+    def bear_out(self, reading: Ranking, time: int, returned: Ranking | None, own: ActiveCall | None = None) -> bool:
+        """Whether the reading leads to the returned list, or to one given after `time` that is not `own`'s output."""
+        if returned is not None and _follows(returned.ids, reading):
+            return True
+        for call in () if self._by_first else sorted(self._calls, key=lambda call: call.ready):
+            for given in call.lists:
+                if given.snapshot:
+                    self._by_first.setdefault(next(iter(given.snapshot[0].ids), None), []).append((call.ready, given))
+        for first in reading.ids or (None,):
+            lists = self._by_first.get(first, [])
+            for place in range(bisect_right(lists, time, key=itemgetter(0)), len(lists)):
+                _, given = lists[place]
+                if (
+                    given.snapshot
+                    and (own is None or given.source is not own)
+                    and _follows(given.snapshot[0].ids, reading)
+                ):
+                    return True
+        return False
 
 
 def _doubt_scores(unsure: list[list[Any]], calls: Sequence[ActiveCall]) -> None:
@@ -343,14 +383,14 @@ def _doubt_scores(unsure: list[list[Any]], calls: Sequence[ActiveCall]) -> None:
                 break
 
 
-def _reconsider(search: ActiveSearch, call: ActiveCall, calls: Sequence[ActiveCall]) -> None:
+def _reconsider(call: ActiveCall, inputs: _Inputs) -> None:
     """The usual meaning of a reranker's numbers stands, unless later lists bear out only the other."""
     if call.readings is not None or (other := _other_reading(call)) is None or call.seen is None:
         return
-    later = [given.snapshot for each in calls if each.ready > call.done for given in each.lists]
-    lists = [each.ids for each in (search.root.seen, *[snapshot and snapshot[0] for snapshot in later]) if each]
-    if any(_follows(ids, other) for ids in lists) and not any(_follows(ids, call.seen) for ids in lists):
-        call.seen, call.shape, call.derived = other, POSITIONS, True
+    returned = call.search.root.seen
+    if inputs.bear_out(other, call.done, returned) and not inputs.bear_out(call.seen, call.done, returned):
+        call.note_output(other, POSITIONS)
+        call.derived = True
 
 
 def _other_reading(call: ActiveCall) -> Ranking | None:
@@ -427,5 +467,9 @@ def keep_parents(call: ActiveCall, ids: list[str], named: list[str | None]) -> N
 
 def _named_after(chunk: str, documents: set[str]) -> str | None:
     """As `manual#3` is after `manual`."""
-    ends = (end for end in range(len(chunk) - 1, 0, -1) if not chunk[end].isalnum())
-    return next((chunk[:end] for end in ends if chunk[:end] in documents), None)
+    return next(filter(documents.__contains__, stems(chunk)), None)
+
+
+def stems(chunk: str) -> Iterator[str]:
+    """The ids that a chunk may be named after, the longest first."""
+    return (chunk[:end] for end in range(len(chunk) - 1, 0, -1) if not chunk[end].isalnum())

@@ -86,12 +86,12 @@ class Recorder(ActiveCall):
                 # Here ranktrace is the pipeline's caller, and may use the result as any caller does.
                 snapshot = shapes.read(value, reader, computed)
             if snapshot is not None:
-                self.seen, self.shape = snapshot
+                self.note_output(*snapshot)
                 if reader is not None:
                     search.readers[reader] = type(value)
                 self._keep_parents(value)
                 if search.settings.redactor.wants_documents and not self.derived:
-                    self._keep_documents(shapes.members(value, reader)[0] or (), self.seen.ids)
+                    self._keep_documents(shapes.members(value, reader)[0] or (), snapshot[0].ids)
             elif self.lists_out and (self.parent or type(value) not in SCALARS) and not self.derived:
                 self._warn_unreadable(type(value).__name__)
         except Exception as error:
@@ -102,8 +102,8 @@ class Recorder(ActiveCall):
         if type(value) is not list and is_lazy(value):
             self.value = None
         elif type(value) not in SCALARS:
-            self.shared = id(value) in search.producers
-            search.producers[id(value)] = self
+            self.shared = (key := id(value)) in search.producers
+            search.producers[key] = self
 
     def _in_terms_of_input(self, value: Any, snapshot: Snapshot | None) -> Snapshot | None:
         if snapshot and type(value) is not list and snapshot[1].startswith("response:"):
@@ -120,7 +120,7 @@ class Recorder(ActiveCall):
 
     def _derive(self, ranking: Ranking | None, shape: str) -> Snapshot | None:
         self.derived = True
-        self.search.derived.append(self)
+        positions.note_derived(self, shape)
         return None if ranking is None else (ranking, shape)
 
     def _keep_parents(self, value: Any) -> None:
@@ -183,10 +183,10 @@ class Recorder(ActiveCall):
     def failed(self, error: BaseException) -> None:
         self.end_ns = time.perf_counter_ns()
         if not isinstance(error, context.Stop):
-            calls = (self, getattr(self.search, "root", self), *self.search.calls)
-            arguments = (argument for call in calls for argument in call.arguments.items())
+            root = getattr(self.search, "root", self)
             self.error, self.text = type(error).__name__, None
             with contextlib.suppress(Exception):  # An exception may fail to say what it is.
+                arguments = (*self.arguments.items(), *root.arguments.items(), *self.search.history.secrets())
                 self.error = self.search.settings.redactor.error(self.error, error_message(self, error), arguments)
         self.finish()
 
@@ -283,9 +283,10 @@ def _close(search: ActiveSearch) -> None:
         # collection.
         for call in (*search.calls, search.root) if search.threads else ():  # A thread may keep its call for good.
             call.value, call.lists, call.arguments = None, [], {}
-        search.calls, search.derived, search.producers, search.values = [], [], {}, []
+        search.calls, search.derived, search.derived_by_id, search.producers, search.values = [], [], {}, {}, []
         search.root.result = search.sent = None
         search.insides = ()
+        search.history.clear()
         del search.root
 
 

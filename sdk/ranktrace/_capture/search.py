@@ -16,6 +16,7 @@ from typing import Any, Protocol
 from ranktrace._candidates import memory
 from ranktrace._candidates.shapes import Reader, Snapshot, Stream
 from ranktrace._capture import spans
+from ranktrace._capture.history import History
 from ranktrace._capture.origin import UNREAD
 from ranktrace._capture.replies import Sent
 from ranktrace._capture.spec import Spec
@@ -122,7 +123,8 @@ class ActiveSearch:
         *("adopting", "calls", "clock", "closed", "counters", "deliver", "documents", "epoch_ns", "id", "interceptor"),
         *("labels", "lost_calls", "name", "outer_span", "producers", "query", "random", "readers", "reported", "root"),
         *("otel_trace_id", "parents", "sampled", "settings", "streamed", "threads", "tracer", "values", "evaluating"),
-        *("components", "origin", "owner", "derived", "memory", "sent", "namer", "insides"),
+        *("components", "origin", "owner", "derived", "memory", "sent", "namer", "insides", "history"),
+        "derived_by_id",
     )
 
     def __init__(self, name: str, settings: Settings, sampled: bool) -> None:
@@ -135,12 +137,15 @@ class ActiveSearch:
         self.clock = itertools.count(1)
         self.counters: dict[str, Iterator[int]] = {}
         self.calls: list[ActiveCall] = []
+        self.history = History(self.calls)
         self.lost_calls = 0
         self.insides: tuple[tuple[ActiveCall, Inside], ...] = ()
         """The hybrid requests whose lanes are being searched in the background."""
         self.producers: dict[int, ActiveCall] = {}
         """By the `id()` of what they returned. Each holds on to its value, so no id is reused."""
         self.derived: list[ActiveCall] = []
+        self.derived_by_id: dict[int, list[tuple[int, ActiveCall]]] = {}
+        """Those calls and their places, by the `id()` of what they returned and of its items."""
         self.memory: dict[Any, Any] = {}
         """What reading its lists has settled, such as which of several scores counts."""
         self.namer: memory.Namer | None = None
@@ -178,12 +183,6 @@ class ActiveSearch:
     def note_sent(self, item: Any) -> None:
         self.sent = self.sent or Sent()
         self.sent.note(item)
-
-    def outputs(self) -> int:
-        return sum(len(call.seen.ids) for call in self.calls if call.seen)
-
-    def has_output(self, ids: list[str]) -> bool:
-        return any(call.seen is not None and call.seen.ids == ids for call in self.calls)
 
 
 class ActiveCall(Frame):
@@ -234,11 +233,19 @@ class ActiveCall(Frame):
     def is_root(self) -> bool:
         return self.parent is None
 
+    def note_output(self, seen: Ranking | None, shape: str) -> None:
+        earlier, self.seen, self.shape = self.seen, seen, shape
+        if self.parent is not None:
+            if earlier is not None:
+                self.search.history.forget()
+            elif seen is not None:
+                self.search.history.listed.append(self)
+
     def settle_stream(self, exhausted: bool) -> None:
         if self.lists_out:
             self.stream = self.stream or Stream(None)
             self.stream.exhausted = exhausted
-            self.seen, self.shape = self.stream.snapshot() or (None, "")
+            self.note_output(*self.stream.snapshot() or (None, ""))
         elif isinstance(self.text, list):
             self.text, self.shape = "".join(self.text), "stream"
 
@@ -274,4 +281,5 @@ def current_search() -> ActiveSearch | None:
 
 memory.of_search = lambda: search.memory if (search := current_search()) else None
 memory.namer = lambda: frame.search.namer if (frame := current_frame.get()) and frame.search else None
-memory.outputs = lambda: [call.seen for call in search.calls if call.seen] if (search := current_search()) else []
+memory.output_ids = lambda: search.history.ids() if (search := current_search()) else set()
+memory.output_scores = lambda: search.history.scores() if (search := current_search()) else set()

@@ -37,21 +37,23 @@ def weigh(record: Trace | Feedback) -> int:
     """An upper bound on the memory that a record keeps alive."""
     if isinstance(record, Feedback):
         return _PER_CALL + _PER_CHARACTER * len(record.document)
-    size, characters = _PER_CALL, len(record.query or "")
+    calls = (*record.calls, record.root) if record.root else record.calls
+    size, characters = _PER_CALL * (len(calls) + 1), len(record.query or "")
     # Most inputs are an earlier output itself.
-    lists: dict[int, list[str]] = {}
-    for call in (*record.calls, record.root) if record.root else record.calls:
-        size += _PER_CALL
-        for ranking in (call.output, call.cut, *call.received):
-            if ranking is not None:
-                lists[id(ranking)] = ranking.ids
+    lists = {id(call.output): call.output for call in calls}
+    for call in calls:
+        for ranking in call.received:
+            lists[id(ranking)] = ranking
+        if call.cut:
+            lists[id(call.cut)] = call.cut
         for argument in call.wiring.arguments:
             size += _PER_ARGUMENT
-            characters += len(argument.value or "")
+            if argument.value:
+                characters += len(argument.value)
         if call.text or call.error:
             characters += len(call.text or "") + len(call.error or "")
-    for ids in lists.values():
-        size += _PER_CANDIDATE * len(ids) + "".join(ids).__sizeof__()
+    for ranking in filter(None, lists.values()):
+        size += _PER_CANDIDATE * len(ranking.ids) + "".join(ranking.ids).__sizeof__()
     if record.labels:
         size += _weigh_json(record.labels)
     if record.documents:

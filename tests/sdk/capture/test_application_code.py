@@ -17,8 +17,7 @@ import pytest
 
 import ranktrace as rt
 from ranktrace import _health
-from ranktrace._capture import arguments as _arguments
-from ranktrace._capture import decorators
+from ranktrace._capture import decorators, wiring
 from ranktrace._export.wire import encode_call, encode_request
 from ranktrace._redaction import Redactor
 from ranktrace_collector.ingest.lineage import decode_lineage, decode_wiring
@@ -178,7 +177,7 @@ def test_a_step_may_be_given_one_list_and_any_name(traces):
 
 
 def test_steps_named_after_data_are_not_remembered_for_ever(traces, monkeypatch):
-    monkeypatch.setattr(_arguments, "_REMEMBERED", 10)
+    monkeypatch.setattr(wiring, "_REMEMBERED", 10)
     monkeypatch.setattr(decorators, "_previous", {})
     for tenant in range(30):
         with rt.trace("search"), rt.step("retrieve", name=f"index-{tenant}", arguments={"client": object()}):
