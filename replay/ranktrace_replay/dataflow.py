@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import islice, product
@@ -37,6 +39,7 @@ RESULT = -1
 """The slot of the list that a call returns from the operators inside it."""
 Slot = tuple[str, int]
 _MOST_OPTIONS, _MOST_LANES, _REMEMBERED = 64, 8, 512
+_POSITION = attrgetter("position")
 
 
 def edges(call: Call) -> Iterator[tuple[int, Input]]:
@@ -50,8 +53,12 @@ def name_of(call: Call) -> str:
 
 
 def leaves(*flows: Flow) -> list[Flow]:
+    return list(dict.fromkeys(each_leaf(flows)))
+
+
+def each_leaf(flows: Iterable[Flow]) -> Iterator[Flow]:
     kinds = (Output, Given, description.State)
-    return list(dict.fromkeys(each for flow in flows for each in flow.walk() if isinstance(each, kinds)))
+    return (each for flow in flows for each in flow.walk() if isinstance(each, kinds))
 
 
 def mask(positions: Iterable[int]) -> int:
@@ -87,6 +94,17 @@ class Feed(NamedTuple):
     """Beside `glue`: plain ways in which another path makes it."""
 
 
+class Derived(NamedTuple):
+    """An argument that is no list of candidates, and that results have a part in."""
+
+    flows: list[Flow]
+    """What it may have been."""
+    outputs: int
+    states: int
+    """Masks with at least the calls whose outputs, and whose state, they name."""
+    steps: list[Traits]
+
+
 @dataclass(frozen=True)
 class Frame:
     """The code of the pipeline, or of an operator that encloses others, in one search."""
@@ -110,7 +128,7 @@ class Dataflow:
         self.frames: dict[str, Frame] = {}
         """Those that are described."""
         self.feeds: dict[Slot, Feed] = {}
-        self.arguments: dict[str, dict[str, list[Flow]]] = {}
+        self.arguments: dict[str, dict[str, Derived]] = {}
         """For each call that a description names: those of its other arguments that results have a part in."""
         self.vouched: set[str] = set()
         """The calls that a framework made."""
@@ -143,17 +161,17 @@ class Dataflow:
     def _add_frame(self, owner: Call, within: Sequence[Call], body: description.Body | None) -> None:
         callees = {callee.operator: dict(callee.given) for callee in body.callees} if body else {}
         end = len(self._calls) if owner.position == PIPELINE else owner.position
-        whole = _Binder(owner, within, callees, end)
+        index = _Index(within, callees)
+        whole = _Binder(owner, index, end)
         for call in within:
-            binder, given = _Binder(owner, within, callees, call.wiring.after), callees.get(call.operator)
+            binder, given = _Binder(owner, index, call.wiring.after), callees.get(call.operator)
             used = set[str]()
             for slot, edge in enumerate(call.wiring.inputs):
                 flow = None if given is None else _flow_of(edge.argument, given, used)
                 self._add_feed(call, slot, edge, binder, flow, vouched=body is not None and given is None)
             others = given or {}
             if body is not None:
-                bound = {name: binder.options(flow, prune=False) for name, flow in others.items() if name not in used}
-                self.arguments[call.name] = bound
+                self.arguments[call.name] = {name: binder.derived(others[name]) for name in others if name not in used}
         if (result := owner.wiring.result) is not None:
             self._add_feed(owner, RESULT, result, whole, body.result if body else None, vouched=False)
         self.vouched |= {call.name for call in within if body and call.operator not in callees}
@@ -165,10 +183,11 @@ class Dataflow:
     def _add_feed(self, call: Call, slot: int, edge: Input, binder: _Binder, flow: Flow | None, vouched: bool) -> None:
         sources = [Output(self._calls[source].name) for source in edge.sources]
         feed = Feed(name_of(binder.owner), (), None, self._recorded(edge, binder, sources))
+        origin = self._calls[edge.sources[0]] if edge.match == "same" and len(sources) == 1 else None
         if vouched and sources:
             feed = feed._replace(options=tuple(sources), certain=len(sources) == 1, may_cut=edge.match != "same")
-        elif flow is not None and (options := binder.options(flow)):
-            if edge.match == "same" and len(sources) == 1:  # No cut or join is the very list.
+        elif flow is not None and (options := binder.only(flow, origin) or binder.options(flow)):
+            if origin is not None:  # No cut or join is the very list.
                 own = [
                     each for each in options if each == sources[0] or (_has_step(each) and sources[0] in leaves(each))
                 ]
@@ -197,8 +216,8 @@ class Dataflow:
                 if owner.wiring.parent != PIPELINE
                 else owner._replace(position=PIPELINE)
             )
-        visible = [call for call in self._calls[: binder.after] if call.wiring.parent in scopes and call.output]
-        lanes: list[Flow] = [Output(call.name) for call in visible[-_MOST_LANES:]]
+        visible = (call for call in self._calls[: binder.after][::-1] if call.wiring.parent in scopes and call.output)
+        lanes: list[Flow] = [Output(call.name) for call in islice(visible, _MOST_LANES)][::-1]
         made = [Given(each.argument) for each in binder.owner.wiring.inputs if not each.sources]
         return Glue((*made, *lanes), (), None, "")
 
@@ -254,18 +273,65 @@ def _has_step(flow: Flow) -> bool:
     return unknown or any(isinstance(each, Step) for each in (flow, *inner))
 
 
+def _may_hold_step(flow: Flow) -> bool:
+    """Once calls are in the place of its operators."""
+    return _has_step(flow) or any(isinstance(each, description.Each | Joined) for each in flow.walk())
+
+
+class _Index:
+    """The calls in one frame, by the operator that its description names them as."""
+
+    def __init__(self, within: Sequence[Call], named: Container[str]) -> None:
+        self.calls: dict[str, list[Call]] = defaultdict(list)
+        for call in within:
+            self.calls[call.operator].append(call)
+        self.calls[description.FRAMEWORK] = [call for call in within if call.operator not in named]
+        self.masks = {operator: mask(map(_POSITION, calls)) for operator, calls in self.calls.items()}
+        self.returned = {
+            operator: [call.position for call in calls if call.error is None] for operator, calls in self.calls.items()
+        }
+        self.outputs: dict[str, list[Flow]] = {
+            operator: [Output(call.name) for call in calls if call.error is None]
+            for operator, calls in self.calls.items()
+        }
+        self.lists = {call.name: call.position for call in within if call.kind not in TEXT_KINDS}
+
+
 class _Binder:
     """Puts calls in the place of operators: those in one frame that had finished by some moment."""
 
-    def __init__(self, owner: Call, within: Sequence[Call], named: Mapping[str, Any], after: int) -> None:
-        self.owner, self.after, self._named = owner, after, named
-        self._calls = [call for call in within if call.position < after]
-        self._lists = {call.name for call in self._calls if call.kind not in TEXT_KINDS}
+    def __init__(self, owner: Call, index: _Index, after: int) -> None:
+        self.owner, self.after, self._index = owner, after, index
 
-    def _of(self, operator: str) -> list[Call]:
-        if operator == description.FRAMEWORK:
-            return [call for call in self._calls if call.operator not in self._named]
-        return [call for call in self._calls if call.operator == operator]
+    def _returned(self, operator: str) -> int:
+        return bisect_left(self._index.returned.get(operator, ()), self.after)
+
+    def _calls(self, operator: str) -> int:
+        return self._index.masks.get(operator, 0) & ((1 << self.after) - 1)
+
+    def only(self, flow: Flow, origin: Call | None) -> list[Flow]:
+        """The output of that call, if the flow may be it, and has no step that could return the very list too."""
+        if origin is None or origin.error is not None:
+            return []
+        pending, found = [flow], False
+        while pending:
+            each = pending.pop()
+            if isinstance(each, description.OneOf):
+                pending += each.sources
+            elif isinstance(each, description.Unless):
+                pending += [] if self._returned(each.operator) else [each.source]
+            elif isinstance(each, Output):
+                found = found or bool(self._calls(each.operator) >> origin.position & 1)
+            elif _may_hold_step(each):
+                return []
+        return [Output(origin.name)] if found else []
+
+    def derived(self, flow: Flow) -> Derived:
+        flows = self.options(flow, prune=False)
+        outputs = reduce(or_, (self._calls(each.operator) for each in leaves(flow) if isinstance(each, Output)), 0)
+        left = (self._calls(each.operator) for each in leaves(flow) if isinstance(each, description.State))
+        inner = [each for option in flows for each in option.walk()] if _may_hold_step(flow) else []
+        return Derived(flows, outputs, reduce(or_, left, 0), [each.traits for each in inner if isinstance(each, Step)])
 
     def options(self, flow: Flow, *, prune: bool = True) -> list[Flow]:
         """What it may have been. With `prune`, less what only another path would have made."""
@@ -275,12 +341,12 @@ class _Binder:
 
         match flow:
             case Output():
-                return [Output(call.name) for call in self._of(flow.operator) if call.error is None]
+                return self._index.outputs.get(flow.operator, [])[: self._returned(flow.operator)]
             case description.State():
-                return [description.State(call.name) for call in self._of(flow.operator)]
+                calls = self._index.calls.get(flow.operator, ())
+                return [description.State(call.name) for call in calls if call.position < self.after]
             case description.Unless():
-                gave = any(call.error is None for call in self._of(flow.operator))
-                return [] if prune and gave else of(flow.source)
+                return [] if prune and self._returned(flow.operator) else of(flow.source)
             case description.OneOf():
                 return list(dict.fromkeys(each for part in flow.sources for each in of(part)))[:_MOST_OPTIONS]
             case description.Each():
@@ -302,7 +368,7 @@ class _Binder:
     def _is_list(self, leaf: Flow) -> bool:
         if isinstance(leaf, Given):
             return any(edge.argument.partition("[")[0] == leaf.argument for edge in self.owner.wiring.inputs)
-        return isinstance(leaf, Output) and leaf.operator in self._lists
+        return isinstance(leaf, Output) and self._index.lists.get(leaf.operator, self.after) < self.after
 
     def glue(self, options: Sequence[Flow]) -> Glue:
         """All that is not plain in them, as one step."""

@@ -6,14 +6,14 @@ Each search is measured where its trace is. In the totals only labelled queries 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple, cast
 
 import numpy as np
 
-from ranktrace.internal import Call, Ranking, Trace
+from ranktrace.internal import Ranking, Trace
 from ranktrace_evaluation.metrics import Judgments, Metric
 from ranktrace_evaluation.runs import cost, size
 from ranktrace_evaluation.statistics import TIE, PairedEffect, paired_effect
@@ -40,31 +40,34 @@ def estimate(trace: Trace, change: Change, sizes: Mapping[str, int]) -> tuple[fl
     A live replay reuses calls, so its own clock would flatter the change.
     """
     gone: set[int] = set()
-    parents: set[int] = set()
+    siblings: dict[int, list[tuple[int, int, int]]] = {}
     milliseconds = price = 0.0
     for call in reversed(trace.calls):
-        parent = call.wiring.parent
-        if parent in gone or change.removes(call.name):
+        parent, name = call.wiring.parent, call.name
+        if parent in gone or change.removes(name):
             gone.add(call.position)
             price -= cost(call)
             if parent not in gone:
-                parents.add(parent)
-        elif call.name in sizes and (old := size(call)):
-            price += call.wiring.cost_per_candidate * (sizes[call.name] - old)
+                siblings[parent] = []
+        elif name in sizes and (old := size(call)):
+            price += call.wiring.cost_per_candidate * (sizes[name] - old)
             if call.kind in _PER_CANDIDATE and call.wiring.result is None:
-                milliseconds += call.milliseconds * (sizes[call.name] / old - 1)
-    for parent in parents:
+                milliseconds += call.milliseconds * (sizes[name] / old - 1)
+    for call in trace.calls if siblings else ():
+        if (times := siblings.get(call.wiring.parent)) is not None:
+            times.append((call.start_ns, call.end_ns, call.position))
+    for times in siblings.values():
         # A lane that ran beside a slower one saves nothing.
-        siblings = [call for call in trace.calls if call.wiring.parent == parent]
-        milliseconds -= _busy(siblings) - _busy(call for call in siblings if call.position not in gone)
+        times.sort()
+        milliseconds -= _busy(times, ()) - _busy(times, gone)
     return milliseconds, price
 
 
-def _busy(calls: Iterable[Call]) -> float:
+def _busy(times: Iterable[tuple[int, int, int]], gone: Container[int]) -> float:
     total = reached = 0
-    for start, end in sorted([(call.start_ns, call.end_ns) for call in calls]):
-        if end > reached:
-            total += end - max(start, reached)
+    for start, end, position in times:
+        if end > reached and position not in gone:
+            total += end - (start if start > reached else reached)
             reached = end
     return total / 1e6
 
@@ -81,12 +84,10 @@ def limits(answer: ReplayAnswer, metrics: Sequence[Metric], judgments: Judgments
 
 def overlap_limits(before: Sequence[str], answer: ReplayAnswer, k: int) -> Sequence[float]:
     """Overlap at k and rank-biased overlap at their least, then both at their greatest."""
-    each = [_overlap_limits(before, outcome, k) for outcome in answer.outcomes] or [(0.0, 0.0, 1.0, 1.0)]
-    return (
-        [pick(ends) for pick, ends in zip((min, min, max, max), zip(*each, strict=True), strict=True)]
-        if each[1:]
-        else each[0]
-    )
+    if not answer.others:
+        return (0.0, 0.0, 1.0, 1.0) if answer.outcome is None else _overlap_limits(before, answer.outcome, k)
+    each = [_overlap_limits(before, outcome, k) for outcome in answer.outcomes]
+    return [pick(ends) for pick, ends in zip((min, min, max, max), zip(*each, strict=True), strict=True)]
 
 
 def _overlap_limits(before: Sequence[str], after: Value, k: int) -> tuple[float, float, float, float]:

@@ -147,8 +147,8 @@ class Facts:
             if enclosing is not None and HYBRID_ARGUMENT in enclosing.arguments:
                 continue
             deciders = self.deciders.setdefault(profile.parents[call], {})
-            for earlier in profile.before[call]:
-                deciders.setdefault(earlier, f"whether {call} runs, which differs from search to search")
+            for earlier in profile.before[call].difference(deciders):
+                deciders[earlier] = f"whether {call} runs, which differs from search to search"
 
     def declared(self, operator: str, text: str) -> Explanation:
         """Raises ValueError for a rule that this release does not know."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from ranktrace.internal import Call, Ranking, Traits
 from ranktrace_evaluation.chunks import same_chunks
@@ -21,6 +23,9 @@ class _Everyone:
         return True
 
 
+_EVERYONE = _Everyone()
+
+
 class CandidateObjects:
     def __init__(self, calls: Sequence[Call], dataflow: Dataflow, facts: Facts, plan: Plan) -> None:
         self._calls, self._dataflow, self._facts, self._plan = calls, dataflow, facts, plan
@@ -28,8 +33,8 @@ class CandidateObjects:
         """The mask of the calls whose outputs may now share objects that they did not share when recorded."""
         self.are_altered = False
         """Whether any field but the score may now differ."""
-        self._rewritten: list[tuple[int, Container[int]]] = []
-        """Calls that no longer write some fields as they did."""
+        self._rewritten: dict[Container[int], int] = {}
+        """Fields that are no longer written as they were, each with the first call that did."""
         self._swapped: set[str] = set()
         """The ids that may now come from another lane."""
         self.unread: list[Call] = []
@@ -63,23 +68,29 @@ class CandidateObjects:
             and call.output
             and same_chunks((call.received[0] or Ranking([])).ids, call.output.ids)
         ):
-            self._rewritten.append((call.position, _Everyone()))  # It does nothing to the list, so it fills it in.
+            self._rewrite(call, _EVERYONE)  # It does nothing to the list, so it fills it in.
         elif traits and traits.writes:
-            self._rewritten.append((call.position, traits.writes))
-        self.are_altered |= bool(self._rewritten)
+            self._rewrite(call, traits.writes)
         if call.kind != "fuse" and (traits is None or "opaque" in traits.marks):
             self.unread.append(call)
 
+    def _rewrite(self, call: Call, fields: Container[int]) -> None:
+        self._rewritten[fields] = min(call.position, self._rewritten.get(fields, call.position))
+        self.are_altered = True
+
     def note_output(self, call: Call, new: Value) -> None:
         if self._facts.profile.differing and call.output and call.kind in ("retrieve", "fuse"):
-            others = [each.output for each in self._calls if each.kind == "retrieve" and each is not call]
-            lanes = [set(each.ids) for each in others if each]
             if call.kind == "retrieve":
                 gone = set(call.output.ids).difference(new.ids if isinstance(new, Ranking) else ())
-                self._swapped |= gone & set().union(*lanes)
+                self._swapped |= gone & self._in_several_lanes
             elif call.position in self._plan.removed or self._plan.settings.get(call.position, {}).get("rule"):
-                self._swapped |= {id for at, lane in enumerate(lanes) for id in lane & set().union(*lanes[:at])}
+                self._swapped |= self._in_several_lanes
             self.are_altered |= bool(self._swapped)
+
+    @cached_property
+    def _in_several_lanes(self) -> set[str]:
+        lanes = (set(call.output.ids) for call in self._calls if call.kind == "retrieve" and call.output)
+        return {id for id, count in Counter(id for lane in lanes for id in lane).items() if count > 1}
 
     def strangers(self, reader: int, traits: Sequence[Traits | None]) -> Container[str]:
         """The ids under which code with these traits may now meet other contents than it did."""
@@ -87,9 +98,9 @@ class CandidateObjects:
             return ()
         is_opaque = any(each is None or "opaque" in each.marks for each in traits)
         reads = {field for each in traits if each for field in each.reads}
-        for position, fields in self._rewritten:
-            if position < reader and (is_opaque or isinstance(fields, _Everyone) or any(f in fields for f in reads)):
-                return _Everyone()
+        for fields, position in self._rewritten.items():
+            if position < reader and (is_opaque or fields is _EVERYONE or any(f in fields for f in reads)):
+                return _EVERYONE
         return self._swapped if is_opaque or reads & self._facts.profile.differing else ()
 
 

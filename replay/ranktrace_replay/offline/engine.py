@@ -35,6 +35,7 @@ from ranktrace_replay.dataflow import (
     Lists,
     Slot,
     UnknownError,
+    each_leaf,
     evaluate,
     is_open,
     leaves,
@@ -208,8 +209,8 @@ class _OfflineReplay:
         for _ in range(_MOST_OUTCOMES):
             self.new: dict[int, Value | Unknown] = {}
             """The output of each call for which it is, or may be, other than recorded."""
-            self.first = len(self.calls)
-            """The earliest of those."""
+            self.altered = 0
+            """The mask of those."""
             self.touched = 0
             """The mask of the calls that the change reaches, whether or not their outputs differ."""
             self.objects = CandidateObjects(self.calls, self.dataflow, self.facts, self.plan)
@@ -285,13 +286,13 @@ class _OfflineReplay:
                 value = self._output(call)
             except _RefusedError as error:
                 del self.doubts[doubts:]
-                self.new[position], self.first = Unknown(str(error)), min(self.first, position)
+                self.new[position] = Unknown(str(error))
+                self.altered |= 1 << position
                 self.touched |= 1 << position
                 continue
             if value is not None and value != call.output:
                 self.new[position] = value
-                if position < self.first:
-                    self.first = position
+                self.altered |= 1 << position
                 self.objects.note_output(call, value)
                 # A handful of searches cannot show that no operator overwrites a list that another reads later.
                 if len(self.facts.profile.searches) < ENOUGH:
@@ -317,7 +318,7 @@ class _OfflineReplay:
             return
         for branch, flows in frame.branches:
             for flow in flows:
-                if moved := self._changed(leaves(flow), name):
+                if moved := list(self._changed(leaves(flow), name)):
                     self._check_branch(branch, flow, moved, name)
         for where, escaping in frame.escapes:
             if moves := self._moves(escaping, name):
@@ -374,7 +375,7 @@ class _OfflineReplay:
     def _position(self, leaf: Flow) -> int:
         return self.dataflow.positions.get(getattr(leaf, "operator", ""), PIPELINE)
 
-    def _changed(self, flows: Iterable[Flow], frame: str) -> list[Flow]:
+    def _changed(self, flows: Iterable[Flow], frame: str) -> Iterator[Flow]:
         """Those of these leaves that the change reaches."""
         given = self.frames.get(frame, _AS_RECORDED)
 
@@ -386,7 +387,7 @@ class _OfflineReplay:
             at = self._position(leaf)
             return at in self.new if isinstance(leaf, Output) else at != PIPELINE and bool(self.touched >> at & 1)
 
-        return list(filter(reached, flows))
+        return filter(reached, flows)
 
     def _moves(self, flows: Iterable[Flow], frame: str = ROOT) -> list[Move]:
         moves = []
@@ -437,9 +438,8 @@ class _OfflineReplay:
         if not self.objects.are_altered:
             return ()
         feeds = [self.dataflow.feeds[call.name, slot] for slot in range(len(call.received))]
-        flows = [flow for each in self.dataflow.arguments.get(call.name, {}).values() for flow in each]
         traits = [self.facts.operators[call.operator].traits, *(feed.glue.traits for feed in feeds if feed.glue)]
-        traits += [each.traits for flow in flows for each in flow.walk() if isinstance(each, description.Step)]
+        traits += [step for each in self.dataflow.arguments.get(call.name, {}).values() for step in each.steps]
         return self.objects.strangers(call.position, traits)
 
     def _explained(
@@ -457,15 +457,16 @@ class _OfflineReplay:
 
     def _doubt_contents(self) -> None:
         """A verdict or a score from the record may rest on what a removed operator wrote."""
+        if not self.objects.unread:
+            return
+        last = next((call.position for call in reversed(self.calls) if self._goes_by_contents(call)), PIPELINE)
         for removed in self.objects.unread:
-            later = self.calls[removed.position + 1 :]
-            if removed.name not in self.dataflow.vouched and any(map(self._goes_by_contents, later)):
+            if removed.name not in self.dataflow.vouched and removed.position < last:
                 self.doubts.append(Doubt(Assumption("contents", removed.operator)))
 
     def _goes_by_contents(self, call: Call) -> bool:
-        rule = self.facts.rule(call.operator)
-        is_open = bool(call.received) and call.kind != "generate" and not self.change.removes(call.name)
-        return is_open and not (rule and rule.computable)
+        is_open = bool(call.received) and call.kind != "generate" and call.position not in self.plan.removed
+        return is_open and not ((rule := self.facts.rule(call.operator)) and rule.computable)
 
     def _enclosing(self, call: Call, inputs: Sequence[Value] | None, settings: Mapping[str, Any]) -> Value | None:
         names = (edge.argument for edge in call.wiring.inputs)
@@ -481,27 +482,30 @@ class _OfflineReplay:
         """The new values of arguments that plain code passes on. Refuses if the change reaches any other way."""
         name, facts = call.name, self.facts
         described = self.dataflow.arguments.get(name)
-        if self.first < call.wiring.after:
+        if self.altered & ((1 << call.wiring.after) - 1):
             by_record = described is None or name in self.dataflow.vouched
             if why := (facts.hidden if by_record else facts.barred).get(name):
-                raise _RefusedError(f"{name} may depend on {self.calls[self.first].name}: {why}, or {_LIVE}")
+                raise _RefusedError(
+                    f"{name} may depend on {self._changed_before(call.wiring.after)}: {why}, or {_LIVE}"
+                )
             for argument in call.wiring.arguments if by_record else ():
                 known = facts.profile.arguments[name, argument.name].sources
                 if moved := [at for at in argument.sources if at in self.new and self.calls[at].name in known]:
                     raise _RefusedError(self._other_argument(call, argument.name, moved[0]))
         passed: dict[str, Any] = {}
-        for key, flows in described.items() if described else ():
+        for key, derived in described.items() if described else ():
             frame = facts.profile.parents[name]
-            if moved_leaves := self._changed(leaves(*flows), frame):
-                passed |= self._new_argument(call, key.partition("[")[0], flows, moved_leaves, frame)
+            if derived.outputs & self.altered or derived.states & self.touched or frame in self.frames:
+                passed |= self._new_argument(call, key.partition("[")[0], derived.flows, frame)
         return passed
 
-    def _new_argument(
-        self, call: Call, name: str, flows: Sequence[Any], moved: list[Flow], frame: str
-    ) -> dict[str, Any]:
+    def _new_argument(self, call: Call, name: str, flows: Sequence[Any], frame: str) -> dict[str, Any]:
+        """Empty if it is as recorded."""
+        if (first := next(self._changed(each_leaf(flows), frame), None)) is None:
+            return {}
         recorded = next((each for each in call.wiring.arguments if each.name == name), None)
         value = json.loads(recorded.value) if recorded and recorded.value and recorded.faithful else None
-        [flow, *others], given = flows, self.frames.get(frame, _AS_RECORDED).arguments
+        flow, others, given = flows[0], len(flows) > 1, self.frames.get(frame, _AS_RECORDED).arguments
         if not others and isinstance(flow, Given) and flow.argument in given:
             return {name: given[flow.argument]}
         if not others and isinstance(flow, description.Length):
@@ -516,10 +520,11 @@ class _OfflineReplay:
         is_data = (
             recorded and (value is None or isinstance(value, list)) and not (recorded.sources or names_query(name))
         )
+        moved = self._changed(each_leaf(flows), frame)
         if is_data and all(isinstance(each, Output) and self._position(each) in own for each in moved):
-            self.doubts.append(Doubt(Assumption("argument", call.name, name), self._moves(moved)))
+            self.doubts.append(Doubt(Assumption("argument", call.name, name), self._moves(leaves(*flows))))
             return {}
-        raise _RefusedError(self._other_argument(call, name, self._position(moved[0])))
+        raise _RefusedError(self._other_argument(call, name, self._position(first)))
 
     def _other_argument(self, call: Call, argument: str, source: int) -> str:
         if isinstance(cause := self.new.get(source), Unknown) and not self.change.removes(self.calls[source].name):
@@ -530,7 +535,8 @@ class _OfflineReplay:
         return f"{call.name} would run with another `{argument}`; {_LIVE}"
 
     def _changed_before(self, after: int) -> str | None:
-        return self.calls[self.first].name if self.first < after else None
+        first = (self.altered & -self.altered).bit_length() - 1
+        return self.calls[first].name if 0 <= first < after else None
 
     def _removed(self, call: Call) -> Value | None:
         name, operator = call.name, call.operator
@@ -736,7 +742,7 @@ class _OfflineReplay:
         return any(self.objects.overwritten(source, reader, self.touched, seen=seen) for source in sources)
 
     def _reaches(self, flows: Sequence[Flow], frame: str, reader: int, *, seen: bool = False) -> bool:
-        if self._changed(leaves(*flows), frame) or self._overwritten(flows, reader, seen=seen):
+        if any(self._changed(each_leaf(flows), frame)) or self._overwritten(flows, reader, seen=seen):
             return True
         given = self.frames.get(frame, _AS_RECORDED).arguments
         return bool(given) and any(
@@ -766,7 +772,7 @@ class _OfflineReplay:
         frame, facts = feed.frame, self.facts
         fit, given = facts.profile.fits.get((slot, glue)), self.frames.get(frame, _AS_RECORDED).arguments
         named = {*glue.traits.cuts, *(bound for bound, _ in glue.traits.thresholds)} if glue.traits else set(given)
-        others = self._changed(glue.others, frame)
+        others = list(self._changed(glue.others, frame))
         arguments = {name: value for name, value in given.items() if name in named or Given(name) in others}
         # An answer that is returned beside the hits has no part in them.
         others = [
