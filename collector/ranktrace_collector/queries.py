@@ -35,6 +35,8 @@ from ranktrace_collector.store.schema import (
 from ranktrace_collector.store.selection import of_version, root_condition, span_condition, text
 
 _NAMED = 20
+_FEW_IDS = 8
+"""Up to so many, a search of a list for each is quicker than one for all."""
 _MILLISECONDS = "(end_ns - start_ns) / 1e6"
 PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 
@@ -370,25 +372,40 @@ def newest(store: Store, condition: str, searches: int) -> str | None:
     return None if tuple(ranges) == sides else f"({' OR '.join(ranges)})"
 
 
-def traces_with(store: Store, ids: Sequence[str], run: str | None, most: int) -> tuple[list[str], bool]:
-    """The traces that had one of the ids as a candidate or as its parent, newest first; and whether all were read.
+def traces_with(store: Store, ids: Sequence[str], run: str) -> list[str]:
+    """The run's traces that had one of the ids as a candidate or as its parent, newest first."""
+    query = f"SELECT trace FROM ({_having(ids, f'run = {text(run)}')}) ORDER BY {newest_first()}"
+    return [trace for (trace,) in select(store, query)]
 
-    They are a run's, or production's. Only the newest `most` are looked through, since every list must be read.
-    """
-    where, exhaustive = _newest_of(store, run, most)
-    wanted = f"[{', '.join(map(text, ids))}]"
+
+def production_with(store: Store, ids: Sequence[str], page: int, size: int) -> tuple[int, list[str]]:
+    """As `traces_with`, in all of production: how many there are, and one page of them, or else the last page."""
     rows = select(
         store,
-        f"""SELECT trace FROM spans
-        WHERE {where} AND (list_has_any(output.ids, {wanted}) OR list_has_any({PARENTS}, {wanted}))
-        GROUP BY trace, time_ms ORDER BY {newest_first()}""",
+        f"""SELECT total, trace FROM (
+            SELECT trace, count(*) OVER () AS total, row_number() OVER (ORDER BY {newest_first()}) - 1 AS place
+            FROM ({_having(ids, "run IS NULL")}))
+        WHERE place // {size:d} = least({min(page, 1 << 62) - 1:d}, (total - 1) // {size:d}) ORDER BY place""",
     )
-    return [trace for (trace,) in rows], exhaustive
+    return rows[0][0] if rows else 0, [trace for _, trace in rows]
 
 
-def ids_containing(store: Store, part: str, run: str, most: int) -> list[str]:
-    """Among the candidates of a run's newest traces."""
-    every = f"SELECT unnest(output.ids) AS id FROM spans WHERE {_newest_of(store, run, most)[0]}"
+def _having(ids: Sequence[str], condition: str) -> str:
+    """A query for the `trace` and `time_ms` of each search that had one of the ids."""
+    wanted = list(map(text, ids))
+    every = f"[{', '.join(wanted)}]"
+    returned, parent = f"list_has_any(output.ids, {every})", f"list_has_any({PARENTS}, {every})"
+    if len(wanted) <= _FEW_IDS:
+        returned = " OR ".join(f"list_contains(output.ids, {id})" for id in wanted)
+        # Parsing is slow, and JSON with no backslash holds each of its strings as it is.
+        spelled = " OR ".join(f"contains(documents, {part})" for part in (*wanted, "chr(92)"))
+        parent = f"CASE WHEN {spelled} THEN {parent} END"
+    return f"SELECT DISTINCT trace, time_ms FROM spans WHERE {condition} AND ({returned} OR {parent})"
+
+
+def ids_containing(store: Store, part: str, run: str) -> list[str]:
+    """Among the candidates of a run."""
+    every = f"SELECT unnest(output.ids) AS id FROM spans WHERE run = {text(run)}"
     return [id for (id,) in select(store, f"SELECT DISTINCT id FROM ({every}) WHERE contains(id, {text(part)})")]
 
 
@@ -398,7 +415,8 @@ def ids_like(store: Store, ids: Sequence[str], run: str | None, most: int) -> di
     They are of the newest `most` traces of a run, or of the whole store. Of very many, `ids` are kept, and those most
     like the first.
     """
-    where = _newest_of(store, run, most)[0] if run else newest(store, "true", most) or "true"
+    where = f"run = {text(run)}" if run else "true"
+    where += f" AND {newest(store, where, most) or 'true'}"
     lists = f"list_concat(list_concat(output.ids, cut.ids), {PARENTS})"
     wanted = f"lower({text(ids[0][:300])})"
     rows = select(
@@ -436,18 +454,12 @@ def sampled_queries(store: Store, selection: Selection, most: int, seed: int) ->
     )
 
 
-def newest_with_hashed_ids(store: Store, most: int) -> list[str]:
+def newest_with_hashed_ids(store: Store) -> list[str]:
     """For each service, its newest production trace that has a list of nothing but hashes."""
-    hashed = "list_bool_and([starts_with(id, 'hash:') FOR id IN output.ids])"
-    query = f"SELECT max(trace) FROM spans WHERE {_newest_of(store, None, most)[0]} AND {hashed} GROUP BY service"
+    every = "list_bool_and([starts_with(id, 'hash:') FOR id IN output.ids])"
+    hashed = f"CASE WHEN starts_with(output.ids[1], 'hash:') THEN {every} END"
+    query = f"SELECT max(trace) FROM spans WHERE run IS NULL AND {hashed} GROUP BY service"
     return [trace for (trace,) in select(store, query)]
-
-
-def _newest_of(store: Store, run: str | None, most: int) -> tuple[str, bool]:
-    """A condition for the newest traces of a run, or of production; and whether that is all of them."""
-    where = "run IS NULL" if run is None else f"run = {text(run)}"
-    recent = newest(store, where, most)
-    return f"{where} AND {recent or 'true'}", recent is None
 
 
 def _production(service: str | None, pipeline: str | None) -> str:

@@ -191,7 +191,7 @@ def judgments(
 
 @router.get("/document", response_model=DocumentHistory)
 def document(request: Request, wanted: Annotated[DocumentLookup, from_query(DocumentLookup)]) -> Response:
-    """One document across a run's queries, or across the newest production searches."""
+    """One document across a run's queries, or across all production searches."""
     with RequestStores(request) as stores:
         return _json(stores.document(wanted))
 

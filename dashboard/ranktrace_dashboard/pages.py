@@ -31,7 +31,6 @@ from ranktrace_dashboard.trace_page import flow, timeline
 from ranktrace_dashboard.what_if_page import Question, WhatIf, as_parameters, moved
 from ranktrace_evaluation.diagnosis.documents import PAGE, paged, texts
 from ranktrace_evaluation.diagnosis.explain import explanation
-from ranktrace_evaluation.diagnosis.presence import NEWEST
 from ranktrace_evaluation.production import drop_rate, find_searches, judged_searches, sdk_losses
 from ranktrace_replay.report import shapley_caveat
 
@@ -137,7 +136,7 @@ def document(request: Request, wanted: Annotated[DocumentLookup, from_query(Docu
     with RequestStores(request) as stores:
         found = stores.document(wanted)
         record = None if wanted.run is None else stores.run(wanted.run).record
-    return page("document", document=found, wanted=wanted, record=record, newest=NEWEST)
+    return page("document", document=found, wanted=wanted, record=record)
 
 
 class _PagedQuestion(Question):

@@ -22,7 +22,7 @@ from ranktrace_dashboard.findings_cache import FindingsCache
 from ranktrace_evaluation.acceptances import acceptances
 from ranktrace_evaluation.diagnosis.documents import DocumentHistory, Journey, document_in_production, journey
 from ranktrace_evaluation.diagnosis.explain import cutoff_of, find_query, find_trace, with_judgments
-from ranktrace_evaluation.diagnosis.presence import NEWEST, Sources, presence_of
+from ranktrace_evaluation.diagnosis.presence import Sources, presence_of
 from ranktrace_evaluation.findings.model import Findings
 from ranktrace_evaluation.formats import listing
 from ranktrace_evaluation.gate.results import Comparison
@@ -223,7 +223,7 @@ class RequestStores(contextlib.ExitStack):
             if found := document_in_production(store := self.store(self.source(wanted.db)), id, page):
                 return found
             elsewhere = presence_of(id, None, Sources(store)).sentence
-            raise NotFound(f"No production search of the newest {NEWEST:,} had {id!r} as a candidate. {elsewhere}")
+            raise NotFound(f"No production search had {id!r} as a candidate. {elsewhere}")
         run = self.run(wanted.run)
         rows = self._rows(run.store, run.record.id)
         if found := document_in_run(run.store, self.summary(run.record.id), rows, id, page):

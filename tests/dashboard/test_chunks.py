@@ -8,6 +8,7 @@ from ranktrace._lineage import Feedback
 from ranktrace._redaction import Redactor
 from ranktrace_collector import open_store
 from ranktrace_evaluation import evaluate
+from tests.collector import samples
 from tests.dashboard.pipelines import recording
 
 TITLE = "the manual of the small blue machine"
@@ -72,3 +73,12 @@ def test_a_chunk_is_replaced_by_its_parent_on_every_page(serve):
     assert (journey["cause"], [step["state"] for step in journey["steps"]]) == ("replaced", ["returned", "replaced"])
     assert "→ replaced" in client.get(f"/traces/{traces[0].id}", params={"doc": "c1"}).text
     assert "→ replaced" in client.get("/document", params={"id": "c1"}).text
+
+
+def test_a_document_s_page_counts_all_searches_and_shows_one_page(serve):
+    with open_store(db := Path("traces.duckdb").absolute(), create=True) as store:
+        samples.put(store, *samples.traffic([0], lane=("b", "old")), *samples.traffic(range(1, 5_010)))
+    client = serve(db)
+    assert client.api("/document", id="old")["appearances"]["total"] == 1
+    last = client.api("/document", id="b", page=999)["appearances"]
+    assert (last["total"], last["page"], last["pages"], len(last["items"])) == (5_010, 101, 101, 10)

@@ -70,7 +70,7 @@ http:
   GET /api: []
   GET /api/v1/compare: [baseline='', candidate='', metric='ndcg@10', margin=0.02, return<ranktrace_evaluation.Comparison>]
   GET /api/v1/document: [id!, run, db, page=1, return<object>]
-  GET /api/v1/document result: [id<str>, summary<str>, text<str|None>, exhaustive<bool>, appearances<object>]
+  GET /api/v1/document result: [id<str>, summary<str>, text<str|None>, appearances<object>]
   GET /api/v1/document result.appearances: [total<int>, page<int>, pages<int>, items<list(object)>]
   GET /api/v1/document result.appearances.items: [trace<str|None>, query_id<str|None>, query<str|None>, journey<object>]
   GET /api/v1/document result.appearances.items.journey: [id<str>, account<str>, cause<str>, grade<float|None>,

@@ -45,6 +45,7 @@ from ranktrace_collector.store.interface import (
 from ranktrace_collector.store.schema import (
     ANY_OF,
     COMPLETE,
+    FUNCTIONS,
     TABLES,
     VIEWS,
     among,
@@ -62,7 +63,7 @@ _CROWD = 32
 _MAX_SYNTAX = 250_000
 
 # Other table functions read files or change settings, even from a SELECT in a read-only transaction.
-_TABLE_FUNCTIONS = ("generate_series", "json_each", "json_tree", "range", "unnest")
+_TABLE_FUNCTIONS = (*FUNCTIONS, "generate_series", "json_each", "json_tree", "range", "unnest")
 _WRITES = ("DELETE_QUERY_NODE", "INSERT_QUERY_NODE", "UPDATE_QUERY_NODE")
 _ONE_SELECT = "only one SELECT statement can be run; the store is read-only to SQL"
 
@@ -98,10 +99,14 @@ def newest_summaries(cursor: Cursor, where: str, order: str, limit: int) -> list
     return [found[trace] for trace in ids]
 
 
+def _words(query: str) -> set[str]:
+    return set(re.findall(r"\w+", query.lower()))
+
+
 def _mentioned(query: str) -> Collection[str]:
     """Every table and view that a query may read, and perhaps more."""
-    words = set(re.findall(r"\w+", query.lower()))
-    words.update(*(re.findall(r"\w+", VIEWS[name]) for name in VIEWS.keys() & words))
+    words = _words(query)
+    words.update(*(_words(text) for name, text in (VIEWS | FUNCTIONS).items() if name in words))
     listing = words & {"show", "describe", "information_schema", "duckdb_views", "duckdb_columns", "sqlite_master"}
     known = TABLES.keys() | VIEWS.keys()
     return known if listing else known & words
@@ -358,6 +363,8 @@ def _run_select(cursor: Cursor, query: str, seconds: float | None) -> Iterator[p
         timer.start()
     try:
         check_select(cursor, query)
+        for name in FUNCTIONS.keys() & _words(query):
+            cursor.execute(f"CREATE TEMP MACRO {name}{FUNCTIONS[name]}")
         yield from _batches(cursor.execute("BEGIN TRANSACTION READ ONLY").sql(query), 8_192)
     except (duckdb.FatalException, duckdb.InternalException):
         raise

@@ -160,6 +160,19 @@ OPERATOR = "CASE WHEN contains(name, '#') THEN split_part(name, '#', 1) ELSE nam
 
 _TIME = "make_timestamp(start_ns // 1000)"
 
+
+def _candidates(condition: str) -> str:
+    """Scores are taken by rank, since DuckDB reads every list that is unnested, even if nothing uses it."""
+    return f"""
+        SELECT trace, {_TIME} AS time, service, pipeline, position,
+            CASE WHEN position >= 0 THEN {OPERATOR} END AS operator, name AS call, kind, rank, document,
+            scores[rank] AS score, run, query_id
+        FROM (
+            SELECT trace, start_ns, service, pipeline, position, name, kind, run, query_id, output.scores,
+                unnest(range(1, len(output.ids) + 1)) AS rank, unnest(output.ids) AS document
+            FROM spans WHERE {condition})"""
+
+
 VIEWS = {
     # Joining to the few narrow columns that need every span keeps queries and labels out of the aggregate.
     "searches": f"""
@@ -177,14 +190,17 @@ VIEWS = {
             name AS call, kind, nullif(parent, -1) AS parent, (end_ns - start_ns) / 1000000 AS milliseconds,
             received, len(output.ids) AS returned, dropped, complete, error, text, run, query_id
         FROM spans WHERE position >= 0 AND {LISTED}""",
-    "candidates": f"""
-        SELECT trace, {_TIME} AS time, service, pipeline, position,
-            CASE WHEN position >= 0 THEN {OPERATOR} END AS operator, name AS call, kind,
-            unnest(range(1, len(output.ids) + 1)) AS rank, unnest(output.ids) AS document,
-            unnest(output.scores) AS score, run, query_id
-        FROM spans WHERE {LISTED}""",
+    "candidates": _candidates(LISTED),
     "feedback": "SELECT trace, make_timestamp(time_ns // 1000) AS time, document, kind, grade FROM notes",
 }
+
+FUNCTIONS = {
+    # DuckDB applies a condition on the view's `document` only after it has made a row of every candidate.
+    "candidates_of": f"""(wanted) AS TABLE
+        FROM ({_candidates(f"list_contains(output.ids, wanted::VARCHAR) AND {LISTED}")})
+        WHERE document = wanted::VARCHAR""",
+}
+"""Documented table functions. They are not stored, but made for each query that names them."""
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from typing import Generic, Literal, TypeVar
 
 from ranktrace.internal import InputError, Ranking, Trace
 from ranktrace_collector import RunQuery, RunRecord, Selection, Store
-from ranktrace_collector.queries import ids_containing, newest_with_hashed_ids, traces_with
+from ranktrace_collector.queries import ids_containing, newest_with_hashed_ids, production_with, traces_with
 from ranktrace_evaluation.chunks import Matching, with_all_keys, with_feedback
 from ranktrace_evaluation.diagnosis.cuts import cut_of, limit_parameter
 from ranktrace_evaluation.diagnosis.explain import chunks_of, follow_one, why_unfollowed
 from ranktrace_evaluation.diagnosis.graph import Graph, size_of
 from ranktrace_evaluation.diagnosis.outcomes import NodeRanks
-from ranktrace_evaluation.diagnosis.presence import NEWEST, Presence, Sources
+from ranktrace_evaluation.diagnosis.presence import Presence, Sources
 from ranktrace_evaluation.formats import counted
 from ranktrace_evaluation.identifiers import stored_forms
 from ranktrace_evaluation.metrics import DEFAULT_K
@@ -122,10 +122,14 @@ class QueryPage(Generic[T]):
     items: tuple[T, ...]
 
 
+def _page_of(total: int, page: int) -> tuple[int, int]:
+    """With the number of pages. A page past the last is the last."""
+    pages = max(1, -(-total // PAGE))
+    return min(page, pages), pages
+
+
 def paged(items: Sequence[T], page: int) -> QueryPage[T]:
-    """A page past the last is the last."""
-    pages = max(1, -(-len(items) // PAGE))
-    page = min(page, pages)
+    page, pages = _page_of(len(items), page)
     return QueryPage(len(items), page, pages, tuple(items[(page - 1) * PAGE : page * PAGE]))
 
 
@@ -142,26 +146,23 @@ class DocumentHistory:
     id: str
     summary: str
     text: str | None
-    exhaustive: bool
-    """False if only the newest searches were looked through."""
     appearances: QueryPage[Appearance]
     """Those where it is relevant come first."""
 
 
 def document_in_production(store: Store, id: str, page: int) -> DocumentHistory | None:
     """None if no search had the document, or a chunk of it, as a candidate."""
-    ids, exhaustive = traces_with(store, stored_forms(id), None, NEWEST)
-    among = "" if exhaustive else f" of the newest {NEWEST:,}"
+    total, ids = production_with(store, stored_forms(id), page, PAGE)
     if not ids:
-        _check_followable(id, _production_searches(store, newest_with_hashed_ids(store, NEWEST)))
+        _check_followable(id, _production_searches(store, newest_with_hashed_ids(store)))
         return None
-    shown = paged(ids, page)
-    found = history(id, "", exhaustive, shown, _production_searches(store, shown.items), DEFAULT_K)
+    shown = QueryPage(total, *_page_of(total, page), tuple(ids))
+    found = history(id, "", shown, _production_searches(store, shown.items), DEFAULT_K)
     listed = found.appearances.items
     delivered = sum(each.journey.cause in ("delivered", "uncredited") for each in listed)
     these = "them" if shown.pages == 1 else f"the {len(listed)} below"
     summary = (
-        f"It was a candidate in {counted(len(ids), 'production search', 'production searches')}{among}, "
+        f"It was a candidate in {counted(total, 'production search', 'production searches')}, "
         f"and reached the top {DEFAULT_K} in {delivered or 'none'} of {these}."
     )
     return replace(found, summary=summary)
@@ -177,18 +178,18 @@ def run_searches(store: Store, run: RunRecord, rows: Sequence[RunQuery]) -> list
     return [with_all_keys(query, run) for query in judged_queries(store, rows)]
 
 
-def run_traces_with(store: Store, run: RunRecord, rows: Sequence[RunQuery], id: str) -> tuple[list[str], bool]:
+def run_traces_with(store: Store, run: RunRecord, rows: Sequence[RunQuery], id: str) -> list[str]:
     """As `traces_with`, and by the run's own way of matching chunks to documents too. `rows` are the run's."""
     forms, matching = stored_forms(id), Matching.of(run)
     judgments = [judged_query(row, None).judgments for row in rows]
     chunks = {chunk for each in judgments for chunk in each.aliases if not set(forms).isdisjoint(each.keys(chunk))}
     if matching.pattern:
-        keys = matching.keys((each, None) for each in ids_containing(store, id, run.id, NEWEST))
+        keys = matching.keys((each, None) for each in ids_containing(store, id, run.id))
         chunks.update(chunk for chunk, key in keys.items() if key == id)
-    traces, exhaustive = traces_with(store, [*forms, *chunks], run.id, NEWEST)
+    traces = traces_with(store, [*forms, *chunks], run.id)
     if not traces and not any(form in each.grades for each in judgments for form in forms):
         _check_followable(id, run_searches(store, run, rows[:PAGE]))
-    return traces, exhaustive
+    return traces
 
 
 def _check_followable(id: str, searches: Sequence[JudgedQuery]) -> None:
@@ -198,12 +199,10 @@ def _check_followable(id: str, searches: Sequence[JudgedQuery]) -> None:
             raise InputError(obstacle)
 
 
-def history(
-    id: str, summary: str, exhaustive: bool, shown: QueryPage[str], judged: Sequence[JudgedQuery], k: int
-) -> DocumentHistory:
+def history(id: str, summary: str, shown: QueryPage[str], judged: Sequence[JudgedQuery], k: int) -> DocumentHistory:
     appearances = tuple(
         Appearance(q.trace.id if q.trace else None, q.id or None, q.trace.query if q.trace else None, journey(q, id, k))
         for q in judged
     )
     text = next(filter(None, (each.journey.text for each in appearances)), None)
-    return DocumentHistory(id, summary, text, exhaustive, QueryPage(shown.total, shown.page, shown.pages, appearances))
+    return DocumentHistory(id, summary, text, QueryPage(shown.total, shown.page, shown.pages, appearances))

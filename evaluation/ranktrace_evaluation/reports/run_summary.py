@@ -265,7 +265,7 @@ def document_in_run(
 ) -> DocumentHistory | None:
     """`rows` are the run's. None if no operator returned the document, and no query has it as relevant."""
     k, forms = run.evaluation.k, set(stored_forms(id))
-    traces, exhaustive = run_traces_with(store, run.record, rows, id)
+    traces = run_traces_with(store, run.record, rows, id)
     by_trace, by_query = {row.trace: row for row in rows}, {row.query_id: row for row in rows}
     misses = {row.query_id: each.reason for row in run.queries for each in row.missed if each.id in forms}
     relevant = [*misses, *(row.query_id for row in run.queries if not forms.isdisjoint(row.found))]
@@ -279,4 +279,4 @@ def document_in_run(
         summary = f"It is relevant to {queries(len(relevant))}, and reached the top {k} in {reached}{reasons}."
     shown = paged(list(dict.fromkeys([*relevant, *met])), page)
     judged = run_searches(store, run.record, [by_query[query] for query in shown.items])
-    return history(id, summary, exhaustive, shown, judged, k)
+    return history(id, summary, shown, judged, k)

@@ -63,7 +63,7 @@ def test_the_newest_are_those_of_a_right_clock(store):
     put(store, *real, *fast)
     assert ids(store.summaries(Selection(), 6)[1]) == ids(real[::-1] + fast[::-1])
     assert TraceSource(Traffic(limit=2), store).ids() == ids(real[1:])
-    assert queries.traces_with(store, ["a"], None, 2) == (ids(real[:0:-1] + fast[:0:-1]), False)
+    assert queries.production_with(store, ["a"], 1, 4) == (6, ids(real[::-1] + fast[2:]))
 
 
 def test_the_listing_names_the_clock(db):
