@@ -12,7 +12,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.peers import peer_python
+from benchmarks.peers import peer_python, release_python
+from benchmarks.summary import record
 
 QUERIES = 7000
 DEPTH = 1000
@@ -74,10 +75,10 @@ def measure(*command: object) -> Measured:
     return Measured(wall, usage.ru_utime + usage.ru_stime, megabytes, list(json.loads(output)["metrics"].values()))
 
 
-def ranktrace(qrels: Path, run: Path, *flags: str) -> Measured:
+def ranktrace(qrels: Path, run: Path, *flags: str, python: object = sys.executable) -> Measured:
     metrics = [word for metric in METRICS for word in ("--metric", metric)]
     command = ["evaluate", "--trec-run", run, "--qrels", qrels, *metrics, "--json", *flags]
-    return measure(sys.executable, "-m", "ranktrace_cli", *command)
+    return measure(python, "-m", "ranktrace_cli", *command)
 
 
 def row(name: str, result: Measured, against: Measured) -> None:
@@ -96,6 +97,7 @@ def main() -> None:
         tools = {
             "ranktrace --no-store": lambda: ranktrace(*files, "--no-store"),
             "ranktrace, storing the run": lambda: ranktrace(*files),
+            "the release, storing the run": lambda: ranktrace(*files, python=release_python()),
             "pytrec_eval": lambda: measure(sys.executable, "-c", PYTREC_EVAL, *files),
         }
         rounds = [{name: tool() for name, tool in tools.items()} for _ in range(REPEATS)]
@@ -107,6 +109,10 @@ def main() -> None:
             if max(abs(ours - theirs) for ours, theirs in zip(result.scores, peer.scores, strict=True)) > 1e-9:
                 raise SystemExit(f"{name} scored {result.scores}, and the peer {peer.scores}")
             row(name, result, peer)
+        ours, then = (best[f"{who}, storing the run"] for who in ("ranktrace", "the release"))
+        base = best["pytrec_eval"]
+        now, before = (f"{each.cpu / base.cpu:.2f}x CPU, {each.wall / base.wall:.2f}x wall" for each in (ours, then))
+        record("Scoring and storing a TREC run ÷ pytrec_eval", f"{now}; the release: {before}")
         print(f"\n{QUERIES * 10:,} queries, against ranktrace on {QUERIES:,}\n\n{header}")
         files = write_files(Path(scratch), QUERIES * 10)
         row("ranktrace --no-store", ranktrace(*files, "--no-store"), best["ranktrace --no-store"])

@@ -51,6 +51,7 @@ from ranktrace._export.wire import (
     TRACE_ID,
     VERSION,
     Lineage,
+    encode_call,
     encode_request,
     encode_wiring,
 )

@@ -5,7 +5,6 @@ Joining changes names and wiring, and no list. So lists stay packed, but for the
 
 from __future__ import annotations
 
-import contextlib
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -244,39 +243,31 @@ def _matched(edge: Input, given: PackedList, others: list[_Call]) -> Input:
 
 def _spans(search: _Part) -> list[Span]:
     """A span that joining took past a limit of the format is left out, as one that was sent so would be."""
-    spans = []
-    for call in search.calls:
-        with contextlib.suppress(WireError):
-            spans.append(_span(search, call))
-    if search.root is not None:
-        with contextlib.suppress(WireError):
-            if labels := _json(search.labels):
+    spans, own, (service, otel_trace_id, *_) = [], search.lineage, search.envelope
+    for call in (*search.calls, search.root) if search.root else search.calls:
+        was = call.lineage
+        try:
+            wiring = _checked(call.wiring)
+            if call is search.root and (labels := _json(search.labels)):
                 decode_object(labels, "labels")
-            spans.append(
-                _span(search, search.root, operators=search.expected, labels=labels, documents=search.documents)
-            )
+        except WireError:
+            continue
+        lineage = was._replace(
+            trace=own.trace,
+            pipeline=own.pipeline,
+            run=own.run,
+            query_id=own.query_id,
+            position=call.position,
+            parent=call.wiring.parent,
+            name=call.name,
+            wiring=wiring,
+        )
+        _, _, *ids_and_times, size = call.envelope
+        if call is search.root:
+            lineage = lineage._replace(operators=search.expected, labels=labels, documents=search.documents)
+            size += len(search.documents or "") - len(was.documents or "")
+        spans.append((lineage, Envelope(service, otel_trace_id, *ids_and_times, size + len(wiring) - len(was.wiring))))
     return spans
-
-
-def _span(search: _Part, call: _Call, **more: Any) -> Span:
-    own, was, around = search.lineage, call.lineage, call.envelope
-    lineage = was._replace(
-        trace=own.trace,
-        pipeline=own.pipeline,
-        run=own.run,
-        query_id=own.query_id,
-        position=call.position,
-        parent=call.wiring.parent,
-        name=call.name,
-        wiring=_checked(call.wiring),
-        **more,
-    )
-    size = around.size + len(lineage.wiring) - len(was.wiring)
-    if more:
-        size += len(lineage.documents or "") - len(was.documents or "")
-    return lineage, around._replace(
-        service=search.envelope.service, otel_trace_id=search.envelope.otel_trace_id, size=size
-    )
 
 
 @lru_cache(maxsize=1024)

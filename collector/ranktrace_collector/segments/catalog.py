@@ -181,7 +181,8 @@ def in_order(spans: pa.Table) -> pa.Table:
     """As replay reads them, with one head for each trace."""
     if not spans.num_rows:
         return spans
-    spans = spans.take(span_order(spans))
+    if (np.diff((order := span_order(spans)).to_numpy().astype(np.int64)) < 0).any():
+        spans = spans.take(order)
     traces = spans["trace"].combine_chunks()
     heads = pa.concat_arrays([pa.array([True]), pc.not_equal(traces[1:], traces[:-1])])
     return spans.set_column(spans.schema.get_field_index("head"), "head", heads)

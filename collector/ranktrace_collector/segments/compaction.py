@@ -229,8 +229,9 @@ def _join_batch(rewrite: _Rewrite, listing: Listing, batch: Collection[Segment])
         if not (inputs := sorted({*new, *old})):
             return
         staged = snapshot.cursor.sql(distinct("staged", telling(snapshot.visible("staged", inputs)))).to_arrow_table()
-        spans = snapshot.cursor.sql(assembled.over(snapshot, snapshot.spans(sorted(old)))).to_arrow_table()
-    for part in _parts(shaped("joined", spans), shaped("joined", staged)):
+        standing = snapshot.cursor.sql(assembled.standing(snapshot, snapshot.spans(sorted(old)))).to_arrow_table()
+    spans = pa.concat_tables([shaped("joined", standing), shaped("joined", assembled.spans)])
+    for part in _parts(spans, shaped("joined", staged)):
         rewrite.write(part, listing)
     rewrite.replaced(inputs)
 
@@ -242,7 +243,10 @@ def _parts(spans: pa.Table, staged: pa.Table) -> Iterator[Part]:
     times = traces["time_ms_min"]
     for since, until in _stretches(times.to_numpy(), traces["size_sum"].to_numpy(), spans.nbytes + staged.nbytes):
         ids = pc.unique(traces["otel_trace_id"].filter(pc.and_(pc.greater_equal(times, since), pc.less(times, until))))
-        made, sources = (rows.filter(pc.is_in(rows["otel_trace_id"], ids)) for rows in (spans, staged))
+        whole = len(ids) == len(traces)
+        made, sources = (
+            rows if whole else rows.filter(pc.is_in(rows["otel_trace_id"], ids)) for rows in (spans, staged)
+        )
         yield Part("joined", [in_order(made), sources.sort_by("time_ms")])
 
 

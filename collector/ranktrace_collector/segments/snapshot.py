@@ -242,10 +242,15 @@ class Assembled(NamedTuple):
     outdated: list[Segment]
     """The `joined` segments that hold some of the same OpenTelemetry traces."""
 
+    def standing(self, snapshot: StoreView, stored: str) -> str:
+        """A query for those spans of `joined` segments that were not replaced."""
+        if not len(self.replaced):
+            return stored
+        return f"FROM ({stored}) ANTI JOIN {snapshot.named(self.replaced)} ON trace = id"
+
     def over(self, snapshot: StoreView, stored: str) -> str:
         """A query for spans of `joined` segments, brought up to date."""
-        if len(self.replaced):
-            stored = f"FROM ({stored}) ANTI JOIN {snapshot.named(self.replaced)} ON trace = id"
+        stored = self.standing(snapshot, stored)
         if not self.spans.num_rows:
             return stored
         return f"FROM ({stored}) UNION ALL BY NAME FROM {snapshot.named(self.spans)}"
@@ -314,8 +319,11 @@ class Assembler:
             query = f"""SELECT DISTINCT trace FROM ({snapshot.visible("spans", outdated)})
                 SEMI JOIN ({staged}) USING (otel_trace_id, span_id)"""
             replaced += [trace for (trace,) in snapshot.cursor.execute(query).fetchall()]
-        made = snapshot.left("spans", f"FROM {snapshot.named(_rows(searches))}", new + outdated)
-        assembled = Assembled(snapshot.cursor.sql(made).to_arrow_table(), pa.array(replaced, pa.string()), outdated)
+        made = _rows(searches)
+        left = snapshot.left("spans", f"FROM {snapshot.named(made)}", new + outdated)
+        if len(kept := snapshot.cursor.sql(f"SELECT trace FROM ({left})").to_arrow_table()) < len(made):
+            made = made.filter(pc.is_in(made["trace"], kept["trace"].combine_chunks()))
+        assembled = Assembled(made, pa.array(replaced, pa.string()), outdated)
         if imported := [search.imported for search in searches if search.imported]:
             assembled.show(snapshot)
             if doubles := _doubles(snapshot.cursor, imported):

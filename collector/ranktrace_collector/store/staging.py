@@ -6,18 +6,19 @@ anew. Segments make the same traces when they are read.
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ranktrace.internal import PIPELINE, Trace, encode_request
+from ranktrace.internal import PIPELINE, Trace, encode_call
 from ranktrace_collector.ingest import imported_spans
 from ranktrace_collector.ingest.cross_service import Span, joined
 from ranktrace_collector.ingest.imported_spans import ImportedSpan
 from ranktrace_collector.ingest.imported_traces import searches
-from ranktrace_collector.ingest.lineage import decode_lineage, decode_wiring
-from ranktrace_collector.ingest.request import Delivery, Envelope, Staged, decode_request
+from ranktrace_collector.ingest.lineage import WireError, decode_lineage, decode_wiring
+from ranktrace_collector.ingest.request import Delivery, Envelope, Staged
 from ranktrace_collector.store.arrow import table_of
 from ranktrace_collector.store.database import Cursor, insert
 from ranktrace_collector.store.interface import uncollected
@@ -69,7 +70,12 @@ def stage(cursor: Cursor, deliveries: Sequence[Delivery], write: Write, *, impor
         before = {trace.id: trace for trace in _searches(touched, stored)}
         after = not_recorded(cursor, _searches(touched, [*stored, *fresh]))
         traces = [trace for trace in after if before.get(trace.id) != trace]
-        _replace(cursor, before.keys() - {trace.id for trace in after}, _spans(traces), write)
+        _replace(
+            cursor,
+            before.keys() - {trace.id for trace in after},
+            [span for trace in traces for span in _spans(trace)],
+            write,
+        )
         asked += questions(traces)
     _replace(cursor, unlinked_doubles(cursor, asked), [], write)
     return counts
@@ -92,10 +98,8 @@ def read(cursor: Cursor, query: str, *parameters: str) -> list[Staged]:
 def made_of(spans: list[Staged]) -> list[Made]:
     """Given all the spans of some OpenTelemetry traces: the searches across services, and the imported ones."""
     imported = _searches({span.envelope.otel_trace_id for span in spans}, spans)
-    own = defaultdict(list)
-    for span in _spans(imported):
-        own[span[0].trace].append(span)
-    return [*map(Made, _join_parts([], spans)[1]), *(Made(own[each.id], each) for each in imported if each.id in own)]
+    made = [*map(Made, _join_parts([], spans)[1]), *(Made(_spans(trace), trace) for trace in imported)]
+    return [search for search in made if search.spans]
 
 
 def not_recorded(cursor: Cursor, imported: list[Trace]) -> list[Trace]:
@@ -147,9 +151,14 @@ def _replace(cursor: Cursor, stale: set[str], spans: list[Span], write: Write) -
         write(Delivery(spans))
 
 
-def _spans(traces: list[Trace]) -> list[Span]:
-    """They pass the checks of those that the SDK sends."""
-    return decode_request(encode_request(traces)).spans if traces else []
+def _spans(trace: Trace) -> list[Span]:
+    """Those that pass the checks of a span that the SDK sends."""
+    spans = []
+    for call in filter(None, (*trace.calls, trace.root)):
+        packed, own = encode_call(trace, call), (call.span_id, call.parent_span_id, call.start_ns, call.end_ns)
+        with contextlib.suppress(WireError):
+            spans.append((decode_lineage(packed), Envelope(trace.service, trace.otel_trace_id, *own, len(packed))))
+    return spans
 
 
 def _join_parts(stored: list[Staged], fresh: list[Staged]) -> tuple[set[str], list[list[Span]]]:
@@ -160,7 +169,7 @@ def _join_parts(stored: list[Staged], fresh: list[Staged]) -> tuple[set[str], li
     spans = {span.key: (span, envelope) for span, envelope in (*new, *old)}.values()
     changed = {span.trace for span, _ in new}
     found = [each for each in joined(spans) if not changed.isdisjoint(each[1])]
-    return {part for _, parts in found for part in parts}, [search for search, _ in found if search]
+    return {part for _, parts in found for part in parts}, [search for search, _ in found]
 
 
 def _searches(touched: set[str], spans: list[Staged]) -> list[Trace]:

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import random
+import sys
 
 import httpx
 import pytest
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -407,3 +409,69 @@ def test_every_field_of_a_staged_span_is_stored_where_format_1_has_it():
     assert all(getattr(span, name) != default for name, default in ImportedSpan._field_defaults.items())
     then = '["rerank", true, "c", "n", "q", true, [null, [["a"], [1.0], 2, true]], [[], null, 0, false], "e"]'
     assert from_json(to_json(span)) == from_json(then) == span
+
+
+def lines_run(action):
+    """How many lines of the collector it runs, each turn of a loop counted."""
+    count = 0
+
+    def line(frame, event, argument):
+        nonlocal count
+        count += 1
+        return line
+
+    before = sys.gettrace()
+    sys.settrace(lambda frame, *_: line if "ranktrace_collector" in frame.f_code.co_filename else None)
+    try:
+        action()
+    finally:
+        sys.settrace(before)
+    return count
+
+
+def long_search(lanes):
+    """A chain in which each lane is reranked, and each is cut by untraced code and reranked again."""
+    spans = []
+
+    def add(kind, **lists):
+        values = {"openinference.span.kind": kind}
+        for name, ids in lists.items():
+            prefix = "retrieval" if name == "documents" else "reranker"
+            values |= {f"{prefix}.{name}.{place}.document.id": id for place, id in enumerate(ids)}
+        number = len(spans) + 2
+        ids = {"trace_id": b"t" * 16, "span_id": number.to_bytes(8), "parent_span_id": (1).to_bytes(8)}
+        spans.append(span := Span(name=kind, start_time_unix_nano=number, end_time_unix_nano=number, **ids))
+        for key, value in values.items():
+            span.attributes.add(key=key).value.string_value = value
+
+    found = [[f"{lane}a", f"{lane}b", f"{lane}c"] for lane in range(lanes)]
+    for ids in found:
+        add("RETRIEVER", documents=ids)
+    for ids in found:
+        add("RERANKER", input_documents=ids, output_documents=ids[::-1])
+        add("RERANKER", input_documents=ids[1:], output_documents=ids[2:])
+    add("CHAIN")
+    spans[-1].span_id, spans[-1].parent_span_id, spans[-1].start_time_unix_nano = (1).to_bytes(8), b"", 1
+    return spans
+
+
+@pytest.mark.parametrize(("place", "each"), [("{}.duckdb", 1_000), ("{}/", 1_000), ("{}/", 30)])
+def test_ten_times_the_spans_of_one_trace_take_ten_times_the_work(tmp_path, place, each):
+    def work(lanes):
+        spans, traces = long_search(lanes), []
+
+        def store_and_read():
+            for at in range(0, len(spans), each):
+                request = ExportTraceServiceRequest()
+                request.resource_spans.add().scope_spans.add(spans=spans[at : at + each])
+                store.ingest(request.SerializeToString())
+            traces.extend(everything(store))
+
+        with open_store(f"{tmp_path}/{place.format(lanes)}", create=True) as store:
+            count = lines_run(store_and_read)
+        [trace] = traces
+        sources = [edge.sources for call in trace.calls for edge in call.wiring.inputs]
+        assert sources == [each for lane in range(lanes) for each in ((lane,), ())]
+        return count
+
+    assert work(300) < 11 * work(30)
