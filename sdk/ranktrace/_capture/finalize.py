@@ -66,12 +66,12 @@ class _CallBuilder:
         self._built: list[Call] = []
         positions.confirm(search, calls)
         new_ids.follow(search, calls)
-        enclosing = self._enclosing = set[ActiveCall | None]()
+        self._enclosing: set[ActiveCall | None] = set()
         self._callers: set[ActiveCall | None] | None = None
         ids: list[str] = []
         has_texts = False
         for call in calls:
-            enclosing.add(call.parent)
+            self._enclosing.add(call.parent)
             if call.seen is None:
                 has_texts = has_texts or not call.lists_out
                 continue
@@ -79,7 +79,7 @@ class _CallBuilder:
             # Nearly every call shows at once that it returns some of what it was given.
             if output and call.lists and call.spec.kind in positions.SELECTING_KINDS:
                 first = call.lists[0].snapshot
-                if not (first and output[0] in first[0].ids) and call not in enclosing:
+                if not (first and output[0] in first[0].ids) and call not in self._enclosing:
                     positions.check_overlap(search, call, output)
         self._sources = Sources(search, calls, has_texts)
         self.hashes: dict[str, str] = {}

@@ -30,10 +30,10 @@ class ListIndex:
         self._last_given: dict[str, float] = {}
         self._given_by_kin: dict[str, list[str]] = {}
 
-    def recent(self, time: float) -> list[Ranking]:
-        """The last few outputs before a time. A look at these usually spares the making of an index."""
+    def is_recent(self, id: str, time: float) -> bool:
+        """Whether one of the last few outputs before a time has it. That usually spares the making of an index."""
         end = bisect_left(self.calls, time, key=_DONE)
-        return [call.seen for call in reversed(self.calls[max(0, end - _RECENT) : end]) if call.seen]
+        return any(call.seen and id in call.seen.ids for call in reversed(self.calls[max(0, end - _RECENT) : end]))
 
     def outputs(self, keys: _Keys, wanted: Iterable[Hashable], time: float) -> Iterator[tuple[Ranking, ActiveCall]]:
         """Those before a time of which `keys` gives any that is wanted, the latest first."""

@@ -48,7 +48,7 @@ def follow(search: ActiveSearch, calls: Sequence[ActiveCall]) -> None:
 def _between(index: ListIndex, new: Ranking, receiver: ActiveCall) -> list[_Link]:
     """For a list that code between the operators made."""
     search, time = receiver.search, math.inf if receiver.is_root else receiver.ready
-    if not new.ids or any(new.ids[0] in old.ids for old in index.recent(time)):
+    if not new.ids or index.is_recent(new.ids[0], time):
         return []
     if any(index.outputs(_ids, new.ids[:1], time)):
         return []

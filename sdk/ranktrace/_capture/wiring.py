@@ -69,7 +69,8 @@ class Sources:
             return Input(name, "unreadable", tuple(map(_POSITION, self._find(_objects, id(value), scopes, after))), "")
         ranking, shape = received.snapshot
         # Many calls may have returned equal lists, and few this very one.
-        if not received.relayed and (same := self._find(_objects, id(value), scopes, after)):
+        returned = not received.relayed and (id(value) in self._search.producers or type(value) in SCALARS)
+        if returned and (same := self._find(_objects, id(value), scopes, after)):
             outputs = {call.position: call.seen for call in same if call.seen}
             if (found := equal_list(name, ranking, shape, outputs, same=outputs)) and found.match == "same":
                 return found

@@ -144,3 +144,25 @@ def test_a_search_hashes_each_id_once_and_the_next_remembers_none(traces):
     expected = ["hash:" + hashlib.blake2b(id, digest_size=10, key=key).hexdigest() for id in (b"a", b"b", b"c")]
     assert traces[-1].calls[0].output.ids == expected
     assert traces[-1].calls[2].received[0].ids == expected[:2]
+
+
+def test_every_failure_withholds_the_secrets_of_all_calls_before_it(traces):
+    settings(redactor=Redactor(rt.Redaction(errors=True)))
+    sign_in = rt.operator("retrieve", name="sign_in")(lambda query, api_key: [])
+
+    @rt.operator("retrieve")
+    def refused(query):
+        raise PermissionError("neither plum nor quince")
+
+    @rt.pipeline
+    def search(query):
+        for key in ("plum", "quince"):
+            sign_in(query, key)
+            with contextlib.suppress(PermissionError):
+                refused(query)
+
+    search("q")
+    assert [call.error for call in traces[0].calls if call.error] == [
+        "PermissionError: neither [secret] nor quince",
+        "PermissionError: neither [secret] nor [secret]",
+    ]
