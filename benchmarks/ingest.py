@@ -16,9 +16,11 @@ from pathlib import Path
 import httpx
 
 from benchmarks import phoenix, stores
-from benchmarks.servers import PROTOBUF, collector, cpu_seconds, peak_bytes
+from benchmarks.servers import PROTOBUF, collector, cpu_seconds, peak_bytes, written_bytes
+from benchmarks.summary import record
 from ranktrace._export.wire import encode_request
 from ranktrace_collector import open_store
+from ranktrace_collector.store.database import journal_file
 from ranktrace_collector.store.interface import Selection
 
 EACH = 100
@@ -37,7 +39,7 @@ def show(what: str, figure: str) -> None:
 
 
 def send(server: Server, bodies: Iterable[bytes], senders: int = 1) -> float:
-    """The collector's CPU seconds. A 200 means stored and queryable, so there is nothing to wait for afterwards."""
+    """The collector's CPU seconds until it has answered them all. The last may still be in its journal."""
     process, url = server
     before = cpu_seconds(process)
     with httpx.Client(base_url=url, headers=PROTOBUF, timeout=300, verify=False, trust_env=False) as client:
@@ -50,20 +52,43 @@ def send(server: Server, bodies: Iterable[bytes], senders: int = 1) -> float:
     return cpu_seconds(process) - before
 
 
+def settle(server: Server) -> float:
+    """The collector's CPU seconds for taking its journal into the file, which any read makes it do."""
+    process, url = server
+    with open_store(url) as store:
+        before = cpu_seconds(process)
+        store.runs()
+        return cpu_seconds(process) - before
+
+
+def cost(db: Path, each: int, senders: int, searches: int) -> tuple[float, float]:
+    """Searches a CPU second until all are in the file, and bytes written for each byte received."""
+    with collector(db) as server, open_store(server[1]) as store:
+        first, *bodies = stores.requests(searches + each, each)
+        send(server, [first])
+        settle(server)
+        before = written_bytes(server[0])
+        seconds = send(server, bodies, senders) + settle(server)
+        written = written_bytes(server[0]) - before
+        assert not journal_file(db).exists()
+        assert store.summaries(Selection(), 0)[0] == searches + each
+    return searches / seconds, written / sum(map(len, bodies))
+
+
 def beside_phoenix() -> None:
     peer_rate, peer_bytes = phoenix.measure(stores.recorded()[: 5 * EACH], EACH)
     show(f"Phoenix {phoenix.VERSION}, requests of {EACH}", f"{peer_rate:,.1f} searches a CPU second")
     show("Phoenix's disk", f"{peer_bytes / 1000:.1f} KB a search")
-    for each, senders, searches in ((EACH, 1, 24_000), (20, 16, 18_000), (20, 1, 6_000)):
+    rates, written = {}, {}
+    for each, senders, searches in ((EACH, 1, 24_000), (20, 16, 24_000), (20, 1, 24_000), (1, 1, 3_000)):
         with tempfile.TemporaryDirectory() as folder:
-            with collector(db := Path(folder, "traces.duckdb")) as server:
-                bodies = stores.requests(searches + each, each)
-                send(server, islice(bodies, 1))
-                rate = searches / send(server, bodies, senders)
-                with open_store(server[1]) as store:
-                    assert store.summaries(Selection(), 0)[0] == searches + each
+            rate, written[each] = cost(db := Path(folder, "traces.duckdb"), each, senders, searches)
             figures = f"{rate:,.0f}: {rate / peer_rate:.0f}x; {db.stat().st_size / searches / 1000:.1f} KB a search"
         show(f"ranktrace, requests of {each}, {senders} at a time", figures)
+        rates[each, senders] = rate / peer_rate
+    record(f"Ingest ÷ Phoenix, requests of {EACH}", f"{rates[EACH, 1]:.0f}x")
+    record("A lone sender of 20-search requests ÷ Phoenix", f"{rates[20, 1]:.0f}x")
+    record("Bytes written for each byte received, requests of one search", f"{written[1]:.1f}")
 
 
 def at_a_million() -> None:
@@ -76,6 +101,7 @@ def at_a_million() -> None:
             bodies = stores.requests(window + FULL, FULL, time.time_ns() // 10**6 + (window + FULL) * stores.GAP_MS)
             # In turns, so that other load on the machine slows both alike. The first turn warms up.
             _, *turns = [(send(small, [body]), send(large, [body])) for body in bodies]
+            turns.append((settle(small), settle(large)))
             early, late = (window / sum(seconds) for seconds in zip(*turns, strict=True))
             show(
                 f"requests of {FULL} at 100,000 and at a million", f"{early:,.0f}, {late:,.0f}: {late / early - 1:+.0%}"

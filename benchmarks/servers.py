@@ -23,6 +23,10 @@ def peak_bytes(process: subprocess.Popen) -> int:
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
 
 
+def written_bytes(process: subprocess.Popen) -> int:
+    return int(re.search(r"wchar:\s*(\d+)", Path(f"/proc/{process.pid}/io").read_text())[1])
+
+
 @contextlib.contextmanager
 def stopped_after(process: subprocess.Popen) -> Iterator[subprocess.Popen]:
     with process:

@@ -160,7 +160,8 @@ def _reach_now(path: Path, read_only: bool, settings: dict[str, Any]) -> Iterato
                 if not path.exists():
                     database.create(path, database.Permissions.inside(path.parent)._replace(mode=FILE_MODE))
             opened = database.Database(path, read_only=read_only or frozen, **settings)
-            store = FileStore(stack.enter_context(contextlib.closing(opened)))
+            stack.callback(opened.close)
+            store = stack.enter_context(contextlib.closing(FileStore(opened)))
         except Timeout:
             store = stack.enter_context(contextlib.closing(_owner(path)))
         except OSError as error:

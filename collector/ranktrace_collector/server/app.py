@@ -34,6 +34,8 @@ SQL_SECONDS = 60.0
 """A query that nobody waits for any longer must not keep the collector busy."""
 SEGMENT_SECONDS = 0.25
 """From one write of segments to the next. Each is a request to pay for, and an object for every read to list."""
+JOURNAL_BYTES = 40 << 20
+"""Enough for a row group of ordinary searches. It is held in memory too."""
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 
 
@@ -98,6 +100,8 @@ def serving(
             raise InputError(f"the collector at {store.url} already serves {place}; use it, or give --db another path")
         if shared(place):
             store.commit_gap = SEGMENT_SECONDS
+        elif isinstance(store, FileStore) and not store.read_only:
+            store.journal_bytes = JOURNAL_BYTES
         collector = Collector(store, retention)
         if grpc_port is not None:
             grpc_port = stack.enter_context(grpc_listening(collector, access, grpc_port))
@@ -202,7 +206,7 @@ def _metrics(collector: Collector) -> Iterator[str]:
     services = []
     if isinstance(store, FileStore):
         services = store.health()
-        yield from _family("store_bytes", "Size of the store's file and log.", [({}, store.database.size())])
+        yield from _family("store_bytes", "Size of the store's file and logs.", [({}, store.size())])
         yield from _family(
             "traces", "Production traces in the store.", [({"service": each.service}, each.stored) for each in services]
         )

@@ -199,9 +199,14 @@ def _needed_duckdb(path: Path) -> tuple[int, ...]:
     return ()
 
 
+def journal_file(path: Path) -> Path:
+    return Path(f"{path}.journal")
+
+
 def _install(draft: Path, path: Path) -> None:
-    # The log of one file must not be played into its successor.
+    # The logs of one file must not be played into its successor.
     Path(f"{path}.wal").unlink(missing_ok=True)
+    journal_file(path).unlink(missing_ok=True)
     draft.replace(path)
     sync(path.parent)
 
@@ -216,10 +221,10 @@ class Database:
         self._gate, self._cursors, self._replacing = threading.Condition(), 0, False
         with contextlib.ExitStack() as stack:
             if read_only:
-                self._scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ranktrace-")))
+                self.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ranktrace-")))
             else:
-                self._scratch = stack.enter_context(_scratch(path))
-            self.spill = Spill(self._scratch, memory)
+                self.scratch = stack.enter_context(_scratch(path))
+            self.spill = Spill(self.scratch, memory)
             self._connect()
             self._cleanup = stack.pop_all()
 
@@ -291,7 +296,7 @@ class Database:
         elif version < FORMAT:
             self._upgrade(connection, version)
         connection.execute(f"SET max_vacuum_tasks = {_MERGES}")
-        connection.execute(f"SET allowed_directories = [{literal(self._scratch / 'copy')}]")
+        connection.execute(f"SET allowed_directories = [{literal(self.scratch / 'copy')}]")
         self._merging = True
         self._weight: tuple[int, int] | None = None
         if not (_ADJUSTABLE or self.read_only):
@@ -398,7 +403,7 @@ class Database:
 
     def rewrite(self) -> None:
         """Put a copy in the file's place, since DuckDB leaves deleted rows in its blocks. Writers wait meanwhile."""
-        draft = self._scratch / "copy" / "draft"
+        draft = self.scratch / "copy" / "draft"
         with self.write_lock, self._writing():
             make_folder(draft.parent)
             try:

@@ -272,8 +272,8 @@ def upgrade(version: int) -> Iterator[str]:
     yield f"UPDATE ranktrace SET format = {FORMAT}"
 
 
-def create_views() -> list[str]:
-    return [f"CREATE OR REPLACE VIEW {name} AS {query}" for name, query in VIEWS.items()]
+def create_views(kind: str = "") -> list[str]:
+    return [f"CREATE OR REPLACE {kind} VIEW {name} AS {query}" for name, query in VIEWS.items()]
 
 
 def with_added(table: str, rows: pa.RecordBatch, wanted: Collection[str]) -> pa.RecordBatch:
