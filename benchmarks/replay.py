@@ -1,25 +1,32 @@
-"""Offline replay of the standard search: searches for each second of CPU, and peak memory.
+"""Offline replay of the standard search, against the first release: searches for each second of CPU, and peak memory.
 
-RANKTRACE_BENCH_SIZES lists the stores' sizes. Every change is replayed on the first, and one on the others.
+RANKTRACE_BENCH_SIZES lists the stores' sizes. Speed is compared on the first; the others show how memory grows.
 """
 
 from __future__ import annotations
 
-import contextlib
-import multiprocessing
+import json
 import os
-import resource
+import subprocess
 import sys
-import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-TARGET = 2_000
-CHANGES: dict[str, dict[str, Any]] = {
-    "--without rerank": {"without": "rerank"},
-    "--without dense": {"without": "dense"},
-}
+from benchmarks import summary
+from benchmarks.peers import RELEASE, release_folder, release_python
+
+TARGET = 2
+ROUNDS = 1
+CHANGES = {"exact": "rerank", "bounded": "dense"}
+"""The operator whose removal gets each label."""
+# Each version has this module, with these two functions, and reads a store of its own format.
+_STORE = "import sys; from benchmarks.stores import standard_store; print(standard_store(int(sys.argv[1])))"
+_MEASURE = """
+import json, sys
+from pathlib import Path
+from benchmarks.replay import _measure
+print(json.dumps(_measure(Path(sys.argv[1]), int(sys.argv[2]), json.loads(sys.argv[3]))))
+"""
 
 
 class Measured(NamedTuple):
@@ -28,8 +35,12 @@ class Measured(NamedTuple):
     labels: dict[str, int]
 
 
-def _measure(path: Path, size: int, change: dict[str, Any] | None) -> Measured:
+def _measure(path: Path, size: int, change: dict[str, str] | None) -> Measured:
     """With no change, the traces are only read."""
+    import contextlib
+    import resource
+    import time
+
     from ranktrace_collector.store.database import Database
     from ranktrace_collector.store.file import FileStore
     from ranktrace_collector.store.interface import Selection
@@ -41,11 +52,10 @@ def _measure(path: Path, size: int, change: dict[str, Any] | None) -> Measured:
     with contextlib.closing(Database(path, read_only=True)) as database:
         store, started = FileStore(database), time.process_time()
         if change is None:
-            labels = {"read": sum(map(len, store.traces(Selection(production=True))))}
+            labels = {"read": sum(1 for batch in store.traces(Selection(production=True)) for _ in batch)}
         else:
-            made = Change.of(change["without"])
             found = TraceSource(Traffic(), store, settle=False)
-            labels = replay_traces(found, made, found.metrics[:1]).labels
+            labels = replay_traces(found, Change.of(change["without"]), found.metrics[:1]).labels
         seconds = time.process_time() - started
     if sum(labels.values()) != size or "not_replayable" in labels:
         raise SystemExit(f"Of {size:,} searches, the answers were {labels}")
@@ -53,24 +63,42 @@ def _measure(path: Path, size: int, change: dict[str, Any] | None) -> Measured:
     return Measured(size / seconds, peak, labels)
 
 
-def _in_new_process(size: int, change: dict[str, Any] | None) -> Measured:
-    from benchmarks.stores import standard_store
+class Version(NamedTuple):
+    python: Path
+    folder: Path
 
-    # A child forked from this process, which may just have built a store, would start with its peak memory.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(_measure, standard_store(size), size, change).result()
+    def _run(self, code: str, *arguments: object) -> str:
+        command = [self.python, "-c", code, *map(str, arguments)]
+        return subprocess.run(command, cwd=self.folder, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+    def measure(self, size: int, label: str | None) -> Measured:
+        """In a new process, so that building the store has no part in its peak memory."""
+        change = json.dumps(label and {"without": CHANGES[label]})
+        found = Measured(*json.loads(self._run(_MEASURE, self._run(_STORE, size), size, change)))
+        if label and found.labels != {label: size}:
+            raise SystemExit(f"Without {CHANGES[label]}, all should be {label}. The answers were {found.labels}")
+        return found
 
 
 def main() -> None:
-    first, *others = map(int, os.environ.get("RANKTRACE_BENCH_SIZES", "100000,1000000").split(","))
-    reading = _in_new_process(first, None)
-    print(f"reading alone, {first:,}: {reading.per_second:,.0f} searches/s, {reading.megabytes:.0f} MB", flush=True)
-    peaks: dict[str, float] = {}
-    for size, name in [*((first, name) for name in CHANGES), *((size, next(iter(CHANGES))) for size in others)]:
-        rate, megabytes, labels = _in_new_process(size, CHANGES[name])
-        print(
-            f"{name}, {size:,}: {rate:,.0f} searches/s (target {TARGET:,}), {reading.per_second / rate:.1f}x the CPU "
-            f"of reading; {megabytes:.0f} MB, {megabytes / peaks.setdefault(name, megabytes):.2f}x that at {first:,}; "
-            f"{labels}",
-            flush=True,
+    size, *larger = map(int, os.environ.get("RANKTRACE_BENCH_SIZES", "100000,1000000").split(","))
+    ours = Version(Path(sys.executable), Path(__file__).parent.parent)
+    release = Version(release_python(), release_folder())
+    reading = ours.measure(size, None)
+    print(f"reading alone, {size:,}: {reading.per_second:,.0f} searches/s, {reading.megabytes:.0f} MB", flush=True)
+    best = {}
+    for label in CHANGES:
+        rounds = [(ours.measure(size, label), release.measure(size, label)) for _ in range(ROUNDS)]
+        new, old = best[label] = [max(each, key=lambda run: run.per_second) for each in zip(*rounds, strict=True)]
+        summary.record(
+            f"Offline replay in one process ÷ {RELEASE}, `{label}`",
+            f"{new.per_second / old.per_second:.2f}x (target {TARGET}x): {new.per_second:,.0f} and "
+            f"{old.per_second:,.0f} a CPU second, in {new.megabytes:.0f} and {old.megabytes:.0f} MB",
+        )
+    for each in larger:
+        (new, old), large = best["exact"], ours.measure(each, "exact")
+        summary.record(
+            f"Its peak memory at {each:,} searches ÷ at {size:,}",
+            f"{large.megabytes / new.megabytes:.2f}x, and {large.megabytes / old.megabytes:.2f}x {RELEASE}'s at "
+            f"{size:,}: {large.megabytes:.0f} MB, at {large.per_second:,.0f} a CPU second",
         )

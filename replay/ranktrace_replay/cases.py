@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from ranktrace.internal import build
 from ranktrace_evaluation.chunks import with_keys, with_passages
 from ranktrace_replay.change import Change
 from ranktrace_replay.live.engine import LiveEngine, Observation, not_run
@@ -53,7 +54,7 @@ class ReplayJob(Generic[T]):
             return self.measure(CaseAnswers(case, case.ids, [refused(_NO_TRACE) for _ in self.changes]))
         facts = self.traces.facts_of(trace)
         answers = [replay_trace(trace, change, facts, case.learned) for change in self.changes]
-        return self.measure(_scorable(CaseAnswers(case, case.ids, answers)))
+        return self.measure(_scorable(build(CaseAnswers, (case, case.ids, answers, None))))
 
     def live(self, engine: LiveEngine, case: ReplayCase, earlier: Observation | None, plan: ReusePlan) -> LiveCase[T]:
         """Nothing is run if there is an `earlier` observation, and nothing is stored."""

@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, reduce
 from operator import and_, or_
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ranktrace.internal import PIPELINE, POSITIONS, SCORES, TEXT_KINDS, TEXTS, Argument, Call, Flow, Trace, description
 from ranktrace.rules import Predicate, Rule, from_json, has_new_scores, joined, lanes_of, recorded
@@ -169,6 +169,25 @@ class ArgumentRecord:
         return self.compared + (self.first.fresh is None)
 
 
+class _Unsettled(NamedTuple):
+    """What has to be fitted in every search that is wired in one way."""
+
+    calls: list[tuple[int, str, OperatorRecord]]
+    """Each with its position, its operator, and what is assumed of that."""
+    feeds: list[tuple[Slot, Feed]]
+
+    @classmethod
+    def of(cls, calls: Sequence[Call], dataflow: Dataflow, assumed: PipelineProfile) -> _Unsettled:
+        found = []
+        for call in calls:
+            record = assumed.operators.get(call.operator, _UNSEEN)
+            wanted = (call.wiring.rule is None or record.failure) and call.kind not in TEXT_KINDS
+            if wanted and not record.encloses and (call.received or call.kind == "retrieve"):
+                found.append((call.position, call.operator, record))
+        feeds = [(slot, feed) for slot, feed in dataflow.feeds.items() if not feed.certain or slot in assumed.misread]
+        return cls(found, feeds)
+
+
 @dataclass(slots=True)
 class PipelineProfile:
     """What some traces of one pipeline show. A trace's place is its number among all that are selected."""
@@ -199,7 +218,8 @@ class PipelineProfile:
     size: int = field(default=0, compare=False)
     _shapes: dict[tuple[object, ...], int] = field(default_factory=dict, compare=False)
     _dataflows: Dataflows = field(default_factory=Dataflows, compare=False)
-    _fitted: set[Dataflow] = field(default_factory=set, compare=False)
+    _usual: tuple[object, ...] = field(default=(), compare=False)
+    _unsettled: dict[Dataflow, _Unsettled] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, trace: Trace) -> PipelineProfile:
@@ -227,15 +247,17 @@ class PipelineProfile:
             self.searches.add(trace.query_id or trace.query or trace.id)
         # Most searches are wired exactly like an earlier one, and then have nothing new to say about the wiring.
         shape = (dataflow, root.error is None, *[call.wiring for call in calls])
-        times = self._shapes.get(shape, 0)
-        if times < ENOUGH:
-            if len(self._shapes) >= _REMEMBERED_SHAPES:
-                self._shapes.clear()
-            self._shapes[shape] = times + 1
-            self._add_wiring(root, calls, dataflow, place)
+        if shape != self._usual:  # Comparing is far quicker than hashing.
+            if (times := self._shapes.get(shape, 0)) >= ENOUGH:
+                self._usual = shape
+            else:
+                if len(self._shapes) >= _REMEMBERED_SHAPES:
+                    self._shapes.clear()
+                self._shapes[shape] = times + 1
+                self._add_wiring(root, calls, dataflow, place)
         for call in calls:
-            if call.output is not None:
-                length, known = len(call.output.ids), lengths.get(call.name)
+            if (output := call.output) is not None:
+                length, known = len(output.ids), lengths.get(call.name)
                 if known is None or not known[0] <= length <= known[1]:
                     lengths[call.name] = (min(length, *known), max(length, *known)) if known else (length, length)
             if (call.wiring.rule or call.kind == "expand") and call.complete:
@@ -247,25 +269,22 @@ class PipelineProfile:
         """Hold the description, and all that an earlier pass inferred, against a search."""
         if trace.root is None or not trace.whole or trace.imported:
             return
-        dataflow, lists = dataflow or self.dataflow(trace), None
-        for call in trace.calls:
-            record = assumed.operators.get(call.operator, _UNSEEN)
-            wanted = (call.wiring.rule is None or record.failure) and call.kind not in TEXT_KINDS
-            wanted = wanted and not record.encloses and not _is_formula(call, trace)
-            if wanted and (call.received or call.kind == "retrieve") and call.complete:
-                name, at, lists = call.operator, (place, call.position), lists or Lists(trace)
+        dataflow, lists = dataflow or self.dataflow(trace), Lists(trace)
+        if first := dataflow not in self._unsettled:
+            if len(self._unsettled) >= _REMEMBERED_SHAPES:
+                self._unsettled.clear()
+            self._unsettled[dataflow] = _Unsettled.of(trace.calls, dataflow, assumed)
+        calls, feeds = self._unsettled[dataflow]
+        for position, name, record in calls:
+            if (call := trace.calls[position]).complete and not _is_formula(call, trace):
+                at = (place, position)
                 fit = self.fits.get(name) or self._new_fit(name, Fit(name, record.kind, record.traits, place=at))
                 fit.add(lists.example(call), at, assumed.fits.get(name))
         # A search that raised stopped early, so what it did is no other way of making a list.
         if trace.root.error is None:
-            if first := dataflow not in self._fitted:
-                if len(self._fitted) >= _REMEMBERED_SHAPES:
-                    self._fitted.clear()
-                self._fitted.add(dataflow)
-            for slot, feed in dataflow.feeds.items():
-                if first or not feed.certain or slot in assumed.misread:
-                    with contextlib.suppress(UnknownError):
-                        self._add_feed(slot, feed, dataflow, lists := lists or Lists(trace), place, assumed)
+            for slot, feed in dataflow.feeds.items() if first else feeds:
+                with contextlib.suppress(UnknownError):
+                    self._add_feed(slot, feed, dataflow, lists, place, assumed)
 
     def _new_fit(self, key: FitKey, fit: Fit) -> Fit:
         self.fits[key] = fit
@@ -436,7 +455,7 @@ class PipelineProfile:
 
     def _add_lists(self, call: Call, trace: Trace, learned: Sequence[Learned], place: int) -> None:
         record = self.operators[call.operator]
-        if call.output is not None and call.kind == "expand":
+        if call.kind == "expand" and call.output is not None:
             # An input is also returned in a longer form: as its parent, or with more text.
             given, returned, parents = call.given, set(call.output.ids), trace.parents
             kept = {id for id in given if id in returned or parents.get(id) in returned}
@@ -449,7 +468,7 @@ class PipelineProfile:
         try:
             rule = recorded(call)
             record.scores_follow &= check(rule.among(trace.parents) if trace.documents else rule, call)
-            if isinstance(rule, Predicate) and call.output and (record.thresholds or record.cuts):
+            if (record.thresholds or record.cuts) and isinstance(rule, Predicate) and call.output:
                 signs, cuts = could_go_by(joined(lanes_of(call)), call.output, rule.limit)
                 record.thresholds, record.cuts = record.thresholds & signs, record.cuts and cuts
             if learned and rule.per_candidate:

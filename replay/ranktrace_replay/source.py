@@ -15,7 +15,7 @@ from datetime import datetime
 from itertools import accumulate, chain, islice
 from typing import Any, Literal, NamedTuple
 
-from ranktrace.internal import InputError, Trace
+from ranktrace.internal import InputError, Trace, build
 from ranktrace.rules import Rule
 from ranktrace_collector import (
     Learned,
@@ -25,6 +25,7 @@ from ranktrace_collector import (
     RunRecord,
     Selection,
     Store,
+    TraceBatch,
     open_store,
     uncollected,
 )
@@ -324,7 +325,7 @@ class TraceSource:
             queries, scored = judged_queries(store, rows), not self.run.manifest.get("unlabelled")
             matching = Matching.of(self.run)
             while batch := list(islice(queries, _QUERIES_AT_ONCE)):
-                learned = _learned(store, [query.trace for query in batch if query.trace])
+                learned = _learned(store, [query.trace.id for query in batch if query.trace])
                 for query in batch:
                     own = learned.get(query.trace.id, ()) if query.trace else ()
                     judgments = query.judgments if scored else None
@@ -384,18 +385,19 @@ def _as_of_now(store: Store, selection: Selection) -> list[Selection]:
     return [replace(selection, until_ms=now), *named]
 
 
-def _learned(store: Store, traces: Sequence[Trace]) -> dict[str, list[Learned]]:
+def _learned(store: Store, traces: Sequence[str]) -> dict[str, list[Learned]]:
     by_trace = defaultdict(list)
-    for each in store.learned([trace.id for trace in traces]):
+    for each in store.learned(traces):
         by_trace[each.trace].append(each)
     return by_trace
 
 
-def _traffic_cases(store: Store, traces: Sequence[Trace]) -> Iterator[ReplayCase]:
-    learned, feedback = _learned(store, traces), store.feedback([trace.id for trace in traces])
+def _traffic_cases(store: Store, traces: TraceBatch) -> Iterator[ReplayCase]:
+    learned, feedback = _learned(store, traces.ids), store.feedback(traces.ids)
+    plain = Matching()
     for trace in traces:
         metadata = trace.labels.get("metadata", {}) if trace.labels else {}
-        case = ReplayCase(trace.id, trace, None, metadata, learned.get(trace.id, ()))
+        case = build(ReplayCase, (trace.id, trace, None, metadata, learned.get(trace.id, ()), plain))
         if grades := feedback.get(trace.id):
             query, matching = with_feedback(trace, grades)
             case = case._replace(judgments=query.judgments, matching=matching)

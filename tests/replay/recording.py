@@ -11,6 +11,12 @@ from ranktrace_replay.runner import ReplayOptions, ReplayRunner
 from ranktrace_replay.source import TraceSource
 
 
+class _Batch(list):
+    @property
+    def ids(self):
+        return [trace.id for trace in self]
+
+
 class MemoryStore:
     """What replay asks of a store. A file would take most of the test's time."""
 
@@ -18,7 +24,7 @@ class MemoryStore:
         self._traces, self._grades, self._learned, self._results = traces, grades or {}, [], {}
 
     def traces(self, selection):
-        yield [trace for trace in self._traces if selection.ids is None or trace.id in selection.ids]
+        yield _Batch(trace for trace in self._traces if selection.ids is None or trace.id in selection.ids)
 
     def feedback(self, ids):
         return self._grades

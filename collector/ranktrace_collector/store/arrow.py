@@ -26,8 +26,8 @@ COLUMNS = ("parent", "inputs", *_CALL, *_SEARCH)
 
 _BATCH = 4_000
 """Traces."""
-_SPANS_AT_ONCE = 120
-"""So few that they are still in the processor's cache when they are used and freed."""
+_SPANS_AT_ONCE = 300
+"""Made into objects. Those of a whole batch would take far more memory than its columns."""
 _SENT = -2
 """The position of no call."""
 

@@ -60,6 +60,7 @@ class Explanation:
     reads: frozenset[str] = frozenset()
     """What a verdict or a score may depend on besides the candidate: `score`, `position`."""
     _resolved: dict[str, tuple[Rule, ...]] = field(default_factory=dict, init=False, compare=False, repr=False)
+    _last: list[tuple[object, Sequence[Rule]]] = field(default_factory=list, init=False, compare=False, repr=False)
 
     @cached_property
     def arguments(self) -> frozenset[str]:
@@ -81,6 +82,9 @@ class Explanation:
 
     def resolved(self, arguments: Mapping[str, Any], parents: Mapping[str, str]) -> Sequence[Rule]:
         """Its head, then its stages."""
+        # Equal arguments are read as one object, so most calls have the very same as the last.
+        if not parents and (last := self._last) and last[0][0] is arguments:
+            return last[0][1]
         key = ""
         for name in self.arguments:
             key += f"{arguments[name]!r}\n" if name in arguments else "\n"
@@ -89,6 +93,7 @@ class Explanation:
                 self._resolved.clear()
             found = tuple(rules.resolve(stage, arguments) for stage in (self.head or TopK(None), *self.stages))
             self._resolved[key] = found
+        self._last[:] = [(arguments, found)]
         return [stage.among(parents) for stage in found] if parents else found
 
     def _used(self, given: Sequence[Any]) -> list[Any]:
@@ -114,7 +119,8 @@ class Explanation:
         """Itself, less whatever the example shows that it claimed too much. None if it does not fit."""
         output, found = example.output, self
         try:
-            last, call = self.last_call(example)
+            resolved = self.resolved(example.arguments, example.parents)
+            last, call = resolved[-1], self._last_call(example.call, resolved)
             lanes = rules.lanes_of(call)
             if isinstance(last, InferredRule) and (learnt := last.learn(rules.joined(lanes), output)):
                 last = replace(last, **learnt)

@@ -65,8 +65,9 @@ class Fit:
     def add(self, example: Example, place: Place, assumed: Fit | None) -> None:
         """Calls come in the order of their places. `assumed` is what the last pass made of them."""
         self._calls += 1
-        self.longest = max(self.longest, len(example.output.ids))
         lanes, length = lanes_of(example.call), len(example.output.ids)
+        if length > self.longest:
+            self.longest = length
         if self._branches:
             for at, each in enumerate((example.output, *lanes), -1):
                 self.shortest[at] = min(self.shortest.get(at, len(each.ids)), len(each.ids))
