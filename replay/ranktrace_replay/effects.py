@@ -6,6 +6,7 @@ Each search is measured where its trace is. In the totals only labelled queries 
 from __future__ import annotations
 
 from array import array
+from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
@@ -13,7 +14,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from ranktrace.internal import Ranking, Trace
+from ranktrace.internal import Ranking, Trace, build
 from ranktrace_evaluation.metrics import Judgments, Metric
 from ranktrace_evaluation.runs import cost, size
 from ranktrace_evaluation.statistics import TIE, PairedEffect, paired_effect
@@ -91,40 +92,43 @@ def overlap_limits(before: Sequence[str], answer: ReplayAnswer, k: int) -> Seque
 
 
 def _overlap_limits(before: Sequence[str], after: Value, k: int) -> tuple[float, float, float, float]:
-    top = _ranks(before[:k])
+    top = _ranks(before, k)
     if isinstance(after, Ranking):
         if not top:
             return (float(not after.ids),) * 4
-        latest = earliest = _ranks(after.ids[:k])
-    else:
-        found = places(after, top or None)
-        if not top:
-            return 0.0, 0.0, *(float(not any(place.certain for place in found)),) * 2
-        earliest = {p.id: p.first for p in reversed(found)}
-        latest = {p.id: p.last for p in reversed(found) if p.certain}
-    least = _overlaps(top, latest, k)
-    return *least, *(least if latest is earliest else _overlaps(top, earliest, k))
+        return _overlaps(top, _ranks(after.ids, k), k) * 2
+    found = places(after, top or None)
+    if not top:
+        return 0.0, 0.0, *(float(not any(place.certain for place in found)),) * 2
+    earliest, latest = {}, {}
+    for _, id, certain, first, last in reversed(found):
+        earliest[id] = first
+        if certain:
+            latest[id] = last
+    return _overlaps(top, latest, k) + _overlaps(top, earliest, k)
 
 
-def _ranks(ids: Sequence[str]) -> dict[str, int]:
-    """Of each id's first occurrence."""
-    return dict(zip(reversed(ids), range(len(ids) - 1, -1, -1), strict=True))
+def _ranks(ids: Sequence[str], k: int) -> dict[str, int]:
+    """Of each id's first occurrence, in the top k."""
+    top = ids[:k]
+    return dict(zip(top[::-1], range(len(top) - 1, -1, -1), strict=False))
 
 
 def _overlaps(top: dict[str, int], ranks: dict[str, int], k: int) -> tuple[float, float]:
     """Agreement at a depth is the share of the old top that is in the new. Past k, it is taken to stay as it is."""
-    old, both = [0] * k, [0] * k
-    for identifier, rank in top.items():
-        old[rank] = 1
-        if (depth := ranks.get(identifier, k)) < k:
+    both = [0] * k
+    for identifier, depth in ranks.items():
+        if depth < k and (rank := top.get(identifier)) is not None:
             both[depth if depth > rank else rank] += 1
-    return _agreement(tuple(both), tuple(old))
+    return _agreement(tuple(both), tuple(top.values()))
 
 
 @lru_cache(maxsize=4096)
-def _agreement(both: tuple[int, ...], old: tuple[int, ...]) -> tuple[float, float]:
+def _agreement(both: tuple[int, ...], firsts: tuple[int, ...]) -> tuple[float, float]:
+    """`firsts` are the ranks at which the old list has an id for the first time."""
+    old = Counter(firsts)
     total, weight, agreement = 0.0, 1.0, 0.0
-    for shared, length in zip(accumulate(both), accumulate(old), strict=True):
+    for shared, length in zip(accumulate(both), accumulate(old[rank] for rank in range(len(both))), strict=True):
         agreement = shared / length
         total += weight * agreement
         weight *= _PERSISTENCE
@@ -159,7 +163,8 @@ def search_effect(row: CaseAnswers, answer: ReplayAnswer, change: Change, metric
     if case.judgments is not None:
         after = zip(metrics, limits(answer, metrics, case.judgments), strict=True)
         values = [(metric.score(row.before, case.judgments), low, high) for metric, (low, high) in after]
-    return SearchEffect(case.id, answer.label, answer.reason, answer.assumes, milliseconds, cost, values, row.drift)
+    fields = case.id, answer.label, answer.reason, answer.assumes, milliseconds, cost, values, row.drift
+    return build(SearchEffect, fields)
 
 
 class ChangeTotals:

@@ -68,6 +68,7 @@ class Facts:
         self.plans: dict[object, Any] = {}
         """These three keep what was worked out for one search, for the next."""
         self.operators = profile.operators
+        self.traits = {name: record.traits for name, record in profile.operators.items()}
         self.withdrawn = withdrawn = withdrawn or {}
         self.distrust: dict[str, str] = {}
         """By operator: why its rule is not to be trusted."""

@@ -690,7 +690,7 @@ def _recorded(text: str, arguments: tuple[Argument, ...]) -> Rule:
 
 def lanes_of(call: Call) -> list[Ranking]:
     """Those of its inputs that are known."""
-    return list(filter(None, call.received))
+    return [ranking for ranking in call.received if ranking is not None]
 
 
 def known_scores(ranking: Ranking) -> list[float]:

@@ -62,7 +62,7 @@ class CandidateObjects:
 
     def note_rewrite(self, call: Call) -> None:
         """It is removed, or has a setting that nothing explains."""
-        traits = self._facts.operators[call.operator].traits
+        traits = self._facts.traits[call.operator]
         if (
             call.kind == "expand"
             and call.output

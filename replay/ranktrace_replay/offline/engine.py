@@ -290,7 +290,7 @@ class _OfflineReplay:
                 self.altered |= 1 << position
                 self.touched |= 1 << position
                 continue
-            if value is not None and value != call.output:
+            if value is not None and not (isinstance(value, Ranking) and value == call.output):
                 self.new[position] = value
                 self.altered |= 1 << position
                 self.objects.note_output(call, value)
@@ -438,7 +438,7 @@ class _OfflineReplay:
         if not self.objects.are_altered:
             return ()
         feeds = [self.dataflow.feeds[call.name, slot] for slot in range(len(call.received))]
-        traits = [self.facts.operators[call.operator].traits, *(feed.glue.traits for feed in feeds if feed.glue)]
+        traits = [self.facts.traits[call.operator], *(feed.glue.traits for feed in feeds if feed.glue)]
         traits += [step for each in self.dataflow.arguments.get(call.name, {}).values() for step in each.steps]
         return self.objects.strangers(call.position, traits)
 
@@ -601,7 +601,7 @@ class _OfflineReplay:
     def _by_declared(self, call: Call, example: Example, inputs: list[Value] | None, settings: Settings) -> Value:
         assert call.wiring.rule is not None
         operator = call.operator
-        declared, traits = self.facts.declared(operator, call.wiring.rule), self.facts.operators[operator].traits
+        declared, traits = self.facts.declared(operator, call.wiring.rule), self.facts.traits[operator]
         if settings.arguments and (foreign := settings.arguments.keys() - declared.arguments):
             raise _RefusedError(f"the rule of {call.name} does not say what `{min(foreign)}` does; {_LIVE}")
         if traits is None or "built_in" not in traits.marks:
