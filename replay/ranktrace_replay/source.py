@@ -42,6 +42,7 @@ MAX_NEWEST = 100_000
 _QUERIES_AT_ONCE = 500
 _IDS_AT_ONCE = 5_000
 _MOST_TESTED = 5_000
+_FEW = 100
 BATCH = 1_000
 """The first cases. They are profiled in memory, and that is assumed of the rest until a pass has checked it."""
 
@@ -174,7 +175,10 @@ class TraceSource:
         unread = self.cases()
         with uncollected():
             first = list(islice(unread, BATCH))
-        self._settle(first)
+        # Explanations take several passes to settle, so they are first sought among a few.
+        for some in (first[:_FEW], first) if len(first) > 2 * _FEW else (first,):
+            self.due = "add"
+            self._settle(some)
         self._unread, self.due = chain(iter(first), unread), "add" if len(first) == BATCH else None
 
     def _settle(self, cases: Sequence[ReplayCase] | None = None) -> None:
