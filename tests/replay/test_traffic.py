@@ -29,8 +29,8 @@ def search(query):
     return hits
 
 
-def serve(*queries, service="shop"):
-    rt.configure(service)
+def serve(*queries, service="shop", version=None):
+    rt.configure(service, version=version)
     for query in queries:
         search(query)
     assert rt.flush()
@@ -105,9 +105,9 @@ def test_traces_are_read_once_unless_a_late_one_shows_something_new(last, change
 
 def test_partitions_hold_every_selected_trace_once_and_know_their_places():
     for number in range(9):
-        serve("a", "b", service="other" if number == 4 else "shop")
+        serve("a", "b", service="other" if number == 4 else "shop", version="old" if number in (0, 6) else "new")
         time.sleep(0.002)
-    for traffic in (SHOP, Traffic(service="shop", limit=11)):
+    for traffic in (SHOP, Traffic(service="shop", limit=11), Traffic(version="new")):
         traces = TraceSource(traffic, None)
         partitions = traces.partitions(None, 2, 4)
         held = [[case.id for case in traces.cases_of(each)] for each in partitions]

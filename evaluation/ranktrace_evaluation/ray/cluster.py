@@ -28,6 +28,7 @@ from urllib.parse import urlsplit
 
 from ranktrace import __version__
 from ranktrace.internal import InputError, require_extra, spool_folder
+from ranktrace_collector import uncollected
 from ranktrace_evaluation.datasets.files import open_text
 from ranktrace_evaluation.runner import provenance
 
@@ -370,8 +371,9 @@ def connected(settings: RaySettings, folder: Path | None = None, store: str | No
         for name, value in {"RAY_USAGE_STATS_ENABLED": "0", "RAY_BACKEND_LOG_LEVEL": level}.items():
             stack.callback(_set_variable, name, os.environ.get(name))
             _set_variable(name, value)
-        import ray
-        import ray.data
+        with uncollected():
+            import ray
+            import ray.data
 
         # Off the terminal. Ray's own log files keep everything.
         for handler in logging.getLogger("ray.data").handlers:

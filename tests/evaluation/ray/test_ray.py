@@ -142,13 +142,27 @@ def test_workers_read_segments_and_go_by_the_facts_of_all_of_them(cluster, monke
     )
     assert cli_json(*command, "--ray", cluster.address) == {**alone, "workers": 2}
     assert {(work.cases, work.partition.ids) for work in sent} == {(None, None)}
-    diagnose = ("diagnose", "--db", "segments/")
-    assert cli_json(*diagnose, "--ray", cluster.address) == {**cli_json(*diagnose), "workers": 1}
 
     # As if the folder were not a shared one, and the nodes had another by its name.
     with open_store(elsewhere := f"{Path.cwd()}/elsewhere/", create=True):
         monkeypatch.setattr("ranktrace_evaluation.ray.stores.located", lambda db: elsewhere)
     assert "must reach the same store" in cli(*command, "--ray", cluster.address, code=2).stderr
+
+
+@pytest.mark.parametrize("db", ["segments/", "traces.duckdb"])
+def test_diagnose_shares_out_the_pipelines(cluster, db):
+    nothing = rt.operator("retrieve", name="nothing")(lambda query: [])
+    search = rt.pipeline(name="search")(lambda query: nothing(query))
+    for service in ("shop", "library"):
+        rt.configure(service, db="traces.duckdb")
+        for number in range(30):
+            search(f"query {number}")
+        assert rt.flush()
+    cli("backup", "segments/", "--db", "traces.duckdb")
+    alone = cli_json("diagnose", "--db", db, code=1)
+    assert {each["service"] for each in alone["findings"]} == {"shop", "library"}
+    spread = cli_json("diagnose", "--db", db, "--ray", cluster.address, code=1)
+    assert spread.pop("workers") in (1, 2) and spread == alone
 
 
 def test_killing_a_worker_in_a_live_replay_changes_nothing(cluster, project):
