@@ -33,7 +33,6 @@ SPANS = 900
 INGEST = """
 import pickle, sys, time
 from ranktrace_collector import open_store
-from ranktrace_collector.store.interface import Selection
 with open(sys.argv[1], "rb") as file, open_store(sys.argv[2], create=True) as store:
     warming, *bodies = pickle.load(file)
     store.ingest(warming)
@@ -114,7 +113,8 @@ def seconds(python: Path, bodies: Sequence[bytes], searches: int, *, segments: b
     """A file joins spans as they come. Segments leave that to `ranktrace compact`: its CPU, and that less start-up."""
     with tempfile.TemporaryDirectory() as scratch:
         place = f"{scratch}/store/" if segments else f"{scratch}/store.duckdb"
-        (saved := Path(scratch, "requests")).write_bytes(pickle.dumps([request(imported_search(-1, 1, 1)), *bodies]))
+        warming = request(imported_search(SEARCHES, 1, 1))
+        (saved := Path(scratch, "requests")).write_bytes(pickle.dumps([warming, *bodies]))
         figures = [float(run(python, "-c", INGEST, saved, place)[0])]
         if segments:
             command = "-m", "ranktrace_cli", "compact", "--db", place, "--grace", "0s"
@@ -128,8 +128,8 @@ def growth(python: Path, each: int, searches: int) -> float:
     """The CPU that a file takes for searches of SPANS spans, `each` in a request, over that for a tenth of them."""
     cpu = []
     for size, count in ((SPANS, searches), (SPANS // 10, 10 * searches)):
-        made = [imported_search(seed, size // 2, size // 2) for seed in range(count)]
-        bodies = [request(spans[at : at + each]) for spans in made for at in range(0, len(spans), each)]
+        spans = [span for seed in range(count) for span in imported_search(seed, size // 2 - 1, size // 2)]
+        bodies = [request(spans[at : at + each]) for at in range(0, len(spans), each)]
         cpu.append(seconds(python, bodies, count, segments=False)[0] / count)
     return cpu[0] / cpu[1]
 
@@ -143,7 +143,7 @@ def main() -> None:
             figure = f"{then[0] / now[0]:.1f}x ({SEARCHES / now[0]:,.0f} a CPU second)"
             more = f"; {then[1] / now[1]:.1f}x without start-up" if segments else ""
             record(f"Joining {what}, in {store} ÷ the release", figure + more)
-    for how, each, searches in (("one request", 2 * SPANS, 3), ("requests of 31", 31, 1)):
+    for how, each, searches in (("one request", SPANS, 3), ("requests of 30", 30, 1)):
         now_x, then_x = (growth(python, each, searches) for python in pythons)
         row = f"Ten times the imported spans of one trace, in {how}, in a file"
         record(row, f"{now_x:.0f}x the CPU; {then_x:.0f}x at the release")

@@ -262,11 +262,11 @@ def _spans(search: _Part) -> list[Span]:
             name=call.name,
             wiring=wiring,
         )
-        _, _, *ids_and_times, size = call.envelope
+        size = call.envelope.size + len(wiring) - len(was.wiring)
         if call is search.root:
             lineage = lineage._replace(operators=search.expected, labels=labels, documents=search.documents)
             size += len(search.documents or "") - len(was.documents or "")
-        spans.append((lineage, Envelope(service, otel_trace_id, *ids_and_times, size + len(wiring) - len(was.wiring))))
+        spans.append((lineage, Envelope._make((service, otel_trace_id, *call.envelope[2:-1], size))))
     return spans
 
 

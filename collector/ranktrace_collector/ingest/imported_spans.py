@@ -45,6 +45,7 @@ STORE = "store"
 
 _DEFAULT_ATTRIBUTE_LIMIT = 128
 _RETRIEVED, _RERANKED, _TO_RERANK = "retrieval.documents", "reranker.output_documents", "reranker.input_documents"
+_DOCUMENT_FIELDS = frozenset({"id", "score", "content", "metadata"})
 _RESULT_EVENT = "db.query.result"
 _OPENINFERENCE = {"RETRIEVER": "retrieve", "RERANKER": "rerank", "CHAIN": CHAIN, "AGENT": BOUNDARY, "TOOL": BOUNDARY}
 _OPENLLMETRY = {"workflow": CHAIN, "task": CHAIN, "agent": BOUNDARY, "tool": BOUNDARY}
@@ -221,7 +222,7 @@ def _first(attributes: dict[str, Any], *keys: str) -> str | None:
 
 
 def _attributes(pairs: Any) -> dict[str, Any]:
-    return {pair.key: _value(pair.value) for pair in pairs if not pair.key.startswith(("embedding.", "llm."))}
+    return {key: _value(pair.value) for pair in pairs if not (key := pair.key).startswith(("embedding.", "llm."))}
 
 
 def _value(value: Any) -> Any:
@@ -314,7 +315,11 @@ def _flattened(attributes: Mapping[str, Any], prefix: str, *, cut: bool) -> Rank
     identified = any("id" in document for document in documents.values())
     candidates: list[Candidate | None] = [None] * (max(documents) + 1)
     for place, document in documents.items():
-        if "id" in document or place not in split or not (identified or len(document) < 2):
+        id, score = document.get("id"), document.get("score")
+        # The convention names both fields, so there is no need to look for them.
+        if type(id) is str and id and type(score) is float and document.keys() <= _DOCUMENT_FIELDS:
+            candidates[place] = id, score
+        elif "id" in document or place not in split or not (identified or len(document) < 2):
             metadata = None if "id" in document else _metadata(document.get("metadata"))
             candidates[place] = _candidate({**document, "metadata": metadata}, expected=True)
     return _ranking_of(candidates, cut=cut)
