@@ -49,7 +49,6 @@ def prepare(db: Path) -> tuple[dict[str, Callable[[int], str]], int]:
     for name in ("before", "after"):
         evaluate(standard_search.search, dataset=dataset, name=name, db=db)
     wanted = [label["relevant_doc_ids"][0] for label in labels]
-    # The page looks through the newest searches only, so these must recur.
     common = Counter(id for trace in stores.recorded() for id in trace.calls[0].output.ids).most_common(4 * REPEATS)
     return {
         "home": lambda n: "/",

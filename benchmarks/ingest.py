@@ -28,7 +28,7 @@ EACH = 100
 FULL = 400
 MILLION = 1_000_000
 DROPS = "SELECT operator, sum(dropped) AS dropped FROM operators GROUP BY operator"
-DOCUMENT = "SELECT count(*) FROM candidates WHERE document = 'doc-0000042'"
+SCORES = "SELECT max(score) FROM candidates WHERE position = -1"
 """Reads more than the collector can cache, so its peak memory is that of a full cache."""
 
 Server = tuple[subprocess.Popen, str]
@@ -130,7 +130,7 @@ def queries(server: Server) -> None:
         timed("one trace, over HTTP", lambda n: found.extend(next(store.traces(Selection(ids=(ids[n],))))), len(ids))
         assert [trace.id for trace in found if trace.complete] == ids
         timed("drops per operator", lambda _: list(store.sql(DROPS)), 5)
-        timed("one document among all 290 million candidates", lambda _: list(store.sql(DOCUMENT)), 1)
+        list(store.sql(SCORES))
         timed("the count and the newest 20", lambda _: store.summaries(Selection(), 20), 5)
         retries = encode_request(found)
         timed(f"{len(ids)} retried searches of all ages in one request", lambda _: store.ingest(retries), 5)

@@ -68,8 +68,8 @@ def reads(place: str) -> dict[str, float]:
         ids = [each.id for each in random.Random(1).sample(store.summaries(Selection(), 50_000)[1], 15)]
         figures = {
             "one trace": median_ms(lambda n: next(store.traces(Selection(ids=(ids[n],)))), len(ids)),
-            "the count and the newest 20": median_ms(lambda _: store.summaries(Selection(), 20), 3),
-            "drops per operator": median_ms(lambda _: list(store.sql(DROPS)), 3),
+            "the count and the newest 20": median_ms(lambda _: store.summaries(Selection(), 20), 9),
+            "drops per operator": median_ms(lambda _: list(store.sql(DROPS)), 9),
         }
         return figures | {"20,000 traces": median_ms(lambda _: _first(store.traces(Selection()), 20_000), 1)}
 
