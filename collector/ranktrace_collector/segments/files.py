@@ -26,7 +26,7 @@ from cachetools import LRUCache, TTLCache
 from ranktrace.internal import InputError
 from ranktrace_collector.segments.objects import AT_ONCE, Objects, together
 from ranktrace_collector.store.interface import Damage, Outdated, Unavailable
-from ranktrace_collector.store.schema import FORMAT, MIGRATIONS, TABLES, tables_at
+from ranktrace_collector.store.schema import FORMAT, TABLES, tables_at
 
 HOUR_MS = 3_600_000
 END_MS = 1 << 48
@@ -67,6 +67,8 @@ _SMALL = 4 << 20
 _NARROW = 128 << 10
 _FOOTER = 256 << 10
 _REMEMBERED = 128 << 20
+_DECODED = 96 << 20
+"""With so many bytes of decoded columns, no more are added."""
 _FILTERED = ["trace", "time_ms", "run", "position", "otel_trace_id", "start_ns", "end_ns", "time_ns", "scope", "kind"]
 
 NARROW = frozenset(
@@ -324,6 +326,14 @@ class _Columns(NamedTuple):
     checked: np.ndarray
 
 
+class _Decoded(NamedTuple):
+    columns: frozenset[str]
+    rows: pa.Table
+
+
+_UNDECODED = _Decoded(frozenset(), pa.table({}))
+
+
 class Files:
     def __init__(self, objects: Objects, *, read_only: bool = False) -> None:
         self.objects, self.damages = objects, Damages(objects, read_only=read_only)
@@ -335,7 +345,9 @@ class Files:
             _REMEMBERED // 2, lambda found: found[0].nbytes + 4_096
         )
         self._ids: LRUCache[Any, pa.Array] = LRUCache(_REMEMBERED // 2, lambda ids: ids.nbytes + 512)
-        self._decoded: LRUCache[Any, pa.Table] = LRUCache(_REMEMBERED, lambda rows: rows.get_total_buffer_size() + 512)
+        self._decoded: TTLCache[str, _Decoded] = TTLCache(
+            _REMEMBERED, _SECONDS, getsizeof=lambda found: found.rows.get_total_buffer_size() + 4_096
+        )
 
     def _remembered(self, cache: LRUCache[Any, Any], key: object, make: Callable[[], Answer]) -> Answer:
         with self._lock:
@@ -489,48 +501,59 @@ class Files:
 
         return self._sound(name, attempt)
 
-    def _each(
-        self, cache: LRUCache[Any, Any], segments: Sequence[Segment], key: object, read: Callable[[Segment], Answer]
-    ) -> list[Answer]:
-        def get(segment: Segment) -> Answer:
-            return self._remembered(cache, (segment.name, key), lambda: read(segment))
-
-        unread = [segment for segment in segments if (segment.name, key) not in cache]
-        fresh = dict(zip(unread, together(get, unread), strict=True))
-        return [fresh[segment] if segment in fresh else get(segment) for segment in segments]
-
     def ids(self, segments: Sequence[Segment], column: str) -> list[pa.Array]:
         """Each segment's distinct values of a column."""
 
-        def read(segment: Segment) -> pa.Array:
-            return pc.unique(self._read_columns(segment, [column])[column]).drop_null()
+        def get(segment: Segment) -> pa.Array:
+            def read() -> pa.Array:
+                return pc.unique(self._read_columns(segment, [column])[column]).drop_null()
 
-        return self._each(self._ids, segments, column, read)
+            return self._remembered(self._ids, (segment.name, column), read)
+
+        unread = [segment for segment in segments if (segment.name, column) not in self._ids]
+        fresh = dict(zip(unread, together(get, unread), strict=True))
+        return [fresh[segment] if segment in fresh else get(segment) for segment in segments]
 
     def decoded(self, segments: Sequence[Segment], columns: frozenset[str]) -> dict[Segment, pa.Table]:
-        """Some `NARROW` columns of the spans of as many of these as fit in memory, from the first on.
+        """`NARROW` columns of the spans of those segments that are kept in memory, less any that hold only nulls.
 
-        A segment never changes, so they are kept. DuckDB takes several times as long to decode them as to add them up.
-        A column that holds only nulls is left out.
+        DuckDB takes several times as long to decode them as to add them up. The first segments are the first to be
+        kept. None gives way to another while it is in use, or a store that does not fit would be decoded without end.
         """
+        columns |= {"position"}
+        with self._lock:
+            kept = {each: self._decoded.get(each.name, _UNDECODED) for each in segments}
+            self._decoded.update({each.name: found for each, found in kept.items() if found.columns})
 
-        def read(segment: Segment) -> pa.Table:
-            rows = self._read_columns(segment, sorted(columns | {"position"}), dictionary=True).combine_chunks()
+        def decode(segment: Segment) -> None:
+            wanted = columns | kept[segment].columns
+            rows = self._read_columns(segment, sorted(wanted), dictionary=True).combine_chunks()
             if segment.kind == "joined":
                 # A staged span has no position.
                 rows = rows.filter(pc.is_valid(rows["position"]))
-            return rows.select(
-                [name for name in rows.column_names if rows[name].null_count < len(rows) or name == "position"]
-            )
+            nulls = [name for name in wanted - {"position"} if rows[name].null_count == len(rows)]
+            kept[segment] = found = _Decoded(wanted, rows.drop_columns(nulls))
+            with self._lock, contextlib.suppress(ValueError):  # It is larger than the whole cache.
+                self._decoded[segment.name] = found
 
-        formats = [each for each in MIGRATIONS if columns.issubset(_schemas_at(each)["spans"].names)]
-        segments = [each for each in segments if format_of(each.name) in formats]
-        found: dict[Segment, pa.Table] = {}
-        room = _REMEMBERED * 3 // 4
-        for start in range(0, len(segments), AT_ONCE):
-            some = segments[start : start + AT_ONCE]
-            for segment, rows in zip(some, self._each(self._decoded, some, columns, read), strict=True):
-                if (room := room - rows.get_total_buffer_size()) < 0:
-                    return found
-                found[segment] = rows
-        return found
+        due = [each for each in segments if not columns <= kept[each].columns and self._worth_decoding(each, columns)]
+        for start in range(0, len(due), AT_ONCE):
+            with self._lock:
+                if self._decoded.currsize >= _DECODED:
+                    break
+            together(decode, due[start : start + AT_ONCE])
+        return {
+            each: rows.select([name for name in rows.column_names if name in columns])
+            for each, (held, rows) in kept.items()
+            if columns <= held
+        }
+
+    def _worth_decoding(self, segment: Segment, columns: frozenset[str]) -> bool:
+        """Only once a query has gone through it: one about the last hour must not fetch the columns of a month."""
+        if not columns.issubset(_schemas_at(format_of(segment.name))["spans"].names):
+            return False
+        if segment.size <= _SMALL:
+            return True
+        with self._lock:
+            large = self._columns.get(segment.name)
+        return large is not None and bool(large.checked.all(0).any())

@@ -1,7 +1,9 @@
 """Counts and totals from the columns that a reader keeps in memory. A DuckDB file is the oracle."""
 
 import time
+from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 from ranktrace._errors import InputError
@@ -97,12 +99,26 @@ def test_a_query_gets_every_column_that_it_reads_however_it_names_it(both):
 
 def test_the_segments_that_do_not_fit_in_memory_still_count(both, monkeypatch):
     file, segments = both
-    kept, columns = segments._reader.files, segments._reader.planner.narrow_columns(DROPS)
-    every = sorted(segments._reader.list(["spans"]).live, reverse=True)
-    sizes = [rows.get_total_buffer_size() for rows in kept.decoded(every, columns).values()]
-    monkeypatch.setattr(files, "_REMEMBERED", sum(sizes))
-    assert 0 < len(kept.decoded(every, columns)) < len(every)
+    monkeypatch.setattr(files, "_DECODED", 1)
+    monkeypatch.setattr(files, "AT_ONCE", 2)
     assert answers(segments, DROPS) == answers(file, DROPS)
+    assert len(segments._reader.files._decoded) == 2
+
+
+def test_a_large_segment_is_decoded_only_after_a_query_went_through_it_and_is_checked(both, folder, monkeypatch):
+    file, segments = both
+    monkeypatch.setattr(files, "_SMALL", 0)
+    kinds = "SELECT kind, count(*) FROM operators GROUP BY kind"
+    for decoded in (0, 4):
+        assert answers(segments, kinds) == answers(file, kinds)
+        assert len(segments._reader.files._decoded) == decoded
+    [path] = Path(folder).glob("spans/*/news/*.parquet")
+    group, content = pq.read_metadata(path).row_group(0), bytearray(path.read_bytes())
+    [column] = [each for n in range(group.num_columns) if (each := group.column(n)).path_in_schema == "dropped"]
+    content[column.data_page_offset + column.total_compressed_size - 2] ^= 1
+    path.write_bytes(content)
+    assert answers(segments, DROPS) == answers(file, DROPS.replace("GROUP", "WHERE service != 'news' GROUP"))
+    assert not path.exists() and len(segments.damage()) == 1
 
 
 def test_an_overview_reads_no_segment_a_second_time(both, monkeypatch):
