@@ -47,5 +47,7 @@ def release_python() -> Path:
         venv.create(folder / ".venv", symlinks=True)
     libraries = [path for path in sys.path if path.endswith("site-packages")]
     [site] = folder.glob(".venv/lib/*/site-packages")
+    if not (site / "leather").exists():  # The one that only the release needs.
+        subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--target", site, "leather"], check=True)
     (site / "release.pth").write_text("\n".join([*(str(folder / name) for name in _PACKAGES), *libraries]))
     return python
