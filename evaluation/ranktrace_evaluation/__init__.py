@@ -31,7 +31,7 @@ __all__ = [
 _MODULES = {
     "diagnosis.explain": ("Explanation", "explain"),
     "evaluator": ("evaluate",),
-    "findings.diagnose": ("diagnose",),
+    "diagnoser": ("diagnose",),
     "findings.model": ("Finding", "Findings"),
     "gate.baseline": ("save_baseline",),
     "gate.comparison": ("compare",),
@@ -44,9 +44,9 @@ _MODULES = {
 """Each is imported on first use, so that importing one small module of this package does not load them all."""
 
 if TYPE_CHECKING:
+    from ranktrace_evaluation.diagnoser import diagnose
     from ranktrace_evaluation.diagnosis.explain import Explanation, explain
     from ranktrace_evaluation.evaluator import evaluate
-    from ranktrace_evaluation.findings.diagnose import diagnose
     from ranktrace_evaluation.findings.model import Finding, Findings
     from ranktrace_evaluation.gate.baseline import save_baseline
     from ranktrace_evaluation.gate.comparison import compare

@@ -9,12 +9,12 @@ import typer
 from ranktrace_cli.arguments import DiagnoseArgs
 from ranktrace_cli.output import command, emit, say_workers, show_sections
 from ranktrace_cli.units import moment
-from ranktrace_evaluation.findings import diagnose as _diagnose
+from ranktrace_evaluation import diagnoser
 from ranktrace_evaluation.findings.text import sections
 
 
 def diagnose(args: DiagnoseArgs) -> None:
-    result = _diagnose.diagnose(
+    result = diagnoser.diagnose(
         args.run,
         service=args.service,
         pipeline=args.pipeline,
