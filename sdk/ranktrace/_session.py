@@ -8,6 +8,7 @@ import contextvars
 import dataclasses
 import inspect
 import threading
+import time
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar
@@ -20,14 +21,16 @@ from ranktrace._candidates.memory import Namer
 from ranktrace._capture import context
 from ranktrace._capture.decorators import run_in
 from ranktrace._capture.recorder import start_search
-from ranktrace._capture.search import ActiveSearch, Interceptor
+from ranktrace._capture.search import RANDOM, ActiveSearch, Interceptor, new_trace_id
 from ranktrace._capture.spec import Spec, name_of
 from ranktrace._capture.streams import body_of, is_lazy, settle
 from ranktrace._code.describer import Describer
 from ranktrace._event_loop import Runner
-from ranktrace._lineage import Trace
+from ranktrace._lineage import MAX_CANDIDATES, PIPELINE, Call, Input, Ranking, Trace, Wiring
 
 _CLOSING_SECONDS = 2.0
+_PAIRS = "list:pair of id"
+_OF_RANKING = Wiring(result=Input("return", "untraced", (), _PAIRS), shape=_PAIRS)
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
@@ -259,9 +262,7 @@ async def _drained(value: Any, items: list[Any]) -> None:
 
 def _open(spec: Spec, bound: Mapping[str, Any], query: str | None, traces: list[Trace]) -> ActiveSearch:
     settings = _settings.settings
-    if settings.service == "unknown_service":
-        settings = dataclasses.replace(settings, service="evaluation")
-    search = start_search(spec, bound, settings)
+    search = start_search(spec, bound, dataclasses.replace(settings, service=_service(settings)))
     search.query = query
     search.values.append(query)
     search.deliver = traces.append
@@ -270,15 +271,25 @@ def _open(spec: Spec, bound: Mapping[str, Any], query: str | None, traces: list[
 
 def ranking_trace(
     name: str,
-    ids: Sequence[str],
-    scores: Sequence[float | None] | None,
+    ids: list[str],
+    scores: Sequence[float | None],
     *,
     run: str | None = None,
     query_id: str | None = None,
     query: str | None = None,
 ) -> Trace:
-    """The trace of a ranking that was made elsewhere: a pipeline with no operators."""
-    traces: list[Trace] = []
-    search = _open(Spec("pipeline", name.replace("#", "")), {}, query, traces)
-    search.root.returned(list(ids) if scores is None else list(zip(ids, scores, strict=True)))
-    return traces[0]._replace(run=run, query_id=query_id)
+    """The trace of a ranking that was made elsewhere, in an unknown time: a pipeline with no operators."""
+    settings, now = _settings.settings, time.time_ns()
+    name, kept = name.replace("#", ""), settings.redactor.ids(ids[:MAX_CANDIDATES])
+    output = Ranking(kept, list(scores[:MAX_CANDIDATES]), len(ids) - len(kept))
+    root = Call(
+        PIPELINE, name, "pipeline", _OF_RANKING, (), output, None, None, None, now, now, RANDOM.getrandbits(63) + 1
+    )
+    shown = None if query is None else settings.redactor.text(query)
+    own_ids = new_trace_id(), f"{RANDOM.getrandbits(128):032x}"
+    facts = shown, shown == query, dict(settings.labels) or None
+    return Trace(*own_ids, _service(settings), name, root, (), 0, *facts, run=run, query_id=query_id)
+
+
+def _service(settings: _settings.Settings) -> str:
+    return "evaluation" if settings.service == "unknown_service" else settings.service

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ranktrace.internal import MAX_CANDIDATES, InputError, Ranking, Trace, current_settings, is_passage, ranking_trace
+from ranktrace.internal import InputError, Trace, current_settings, is_passage, ranking_trace
 from ranktrace_evaluation.chunks import with_keys, with_passages
 from ranktrace_evaluation.datasets import Dataset, Query, aliases_from_field, document_ages, read_corpus
 from ranktrace_evaluation.datasets.corpus import judged_key, plain_key
@@ -245,15 +245,8 @@ def trec_answers(
             yield case.answered(None, _ABSENT)
             continue
         ids, scores = rankings[query.id]
-        # Capture reads an application's objects one by one. These are columns already, so it is shown only the first.
-        trace = ranking_trace(
-            name, ids[:1], scores[:1], run=run, query_id=stored_query_id(query.id), query=query.text or None
-        )
-        kept = current_settings().redactor.ids(ids[:MAX_CANDIDATES])
-        output = Ranking(kept, list(scores[:MAX_CANDIDATES]), len(ids) - len(kept))
-        # Making the trace took time, but the search's own is not known.
-        root = trace.root and trace.root._replace(output=output, end_ns=trace.root.start_ns)
-        yield case.answered(trace._replace(root=root))
+        query_id = stored_query_id(query.id)
+        yield case.answered(ranking_trace(name, ids, scores, run=run, query_id=query_id, query=query.text or None))
 
 
 def score_unstored(

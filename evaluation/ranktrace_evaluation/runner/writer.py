@@ -15,7 +15,8 @@ from ranktrace_evaluation.acceptances import Acceptance, acceptances
 from ranktrace_evaluation.runs import JudgedQuery, to_row
 
 _BATCH_TRACES = 1_000
-_BATCH_BYTES = 8_000_000
+_BATCH_BYTES = 16_000_000
+"""Each batch costs an opening of the store and a checkpoint."""
 
 
 class RunWriter:

@@ -31,6 +31,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=RANDOM.seed)
 
 
+def new_trace_id() -> str:
+    return f"{time.time_ns() // 1_000_000:012x}{RANDOM.getrandbits(80):020x}"
+
+
 class Frame:
     """A call in progress. This base records nothing; no method of any frame raises."""
 
@@ -133,7 +137,7 @@ class ActiveSearch:
         self.name = name
         self.random = RANDOM
         self.epoch_ns = time.time_ns() - time.perf_counter_ns()
-        self.id = f"{time.time_ns() // 1_000_000:012x}{RANDOM.getrandbits(80):020x}"
+        self.id = new_trace_id()
         self.clock = itertools.count(1)
         self.counters: dict[str, Iterator[int]] = {}
         self.calls: list[ActiveCall] = []

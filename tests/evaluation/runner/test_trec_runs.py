@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from ranktrace._lineage import MAX_CANDIDATES
-from ranktrace._session import ranking_trace
+from ranktrace._session import Session
 from ranktrace_collector import open_store
 from ranktrace_collector.store.file import FileStore
 from ranktrace_collector.store.interface import Receipt
@@ -40,7 +40,8 @@ def test_a_stored_ranking_is_what_capture_would_record():
     ids = ["a", "x" * 6000, *map(str, range(MAX_CANDIDATES))]
     scores = [float(-at) for at in range(len(ids))]
     [answer] = trec_answers({"q": TrecRanking(ids, scores)}, [Case(Query("q", ""), Judgments({"a": 1}))], "run", "")
-    captured = ranking_trace("run", ids, scores).root
+    with Session() as session:
+        captured = session.record(lambda: list(zip(ids, scores, strict=True)), [], {}, query=None).root
     assert (captured.output.ids[1][:5], captured.output.omitted) == ("hash:", 2)
     assert (answer.trace.root.output, answer.trace.root.wiring) == (captured.output, captured.wiring)
 
