@@ -16,10 +16,11 @@ from ranktrace_collector import uncollected
 from ranktrace_replay.cases import ReplayJob
 from ranktrace_replay.source import Db, ReplayCase, Survey, TraceSource
 
-_AT_ONCE = 500
+_AT_ONCE = 1_000
+"""Cases. With fewer, Python never gets to free whole arenas, and its free lists are ever more scattered in memory."""
 _PROGRESS_EVERY = 200
 """Answers."""
-_COLLECT_EVERY = 20
+_COLLECT_EVERY = 10
 """Batches. Each is freed without the cycle collector, which would otherwise go through it several times."""
 
 

@@ -167,7 +167,8 @@ class LocalStore(ABC):
             first, last = ahead["trace"][0].as_py(), ahead["trace"][max(0, fitting - 1)].as_py()
             where += f" AND time_ms BETWEEN {time_ms(first)} AND {time_ms(last)} AND trace <= '{last}'"
             rows = cursor.sql(f"SELECT {', '.join(COLUMNS)} FROM spans WHERE {of_version(where, version)}")
-            return rows.to_arrow_table().combine_chunks().to_batches()[0]
+            # In small pieces, DuckDB reuses its buffers. Large ones cost it new memory from the system every time.
+            return rows.to_arrow_table(2048).combine_chunks().to_batches()[0]
 
     def runs(self) -> list[RunRecord]:
         rows = self._rows(["runs"], "SELECT id, name, created_ns, manifest FROM runs ORDER BY created_ns DESC, id DESC")
