@@ -217,7 +217,7 @@ class Dataflow:
                 else owner._replace(position=PIPELINE)
             )
         visible = (call for call in self._calls[: binder.after][::-1] if call.wiring.parent in scopes and call.output)
-        lanes: list[Flow] = [Output(call.name) for call in islice(visible, _MOST_LANES)][::-1]
+        lanes = [Output(call.name) for call in islice(visible, _MOST_LANES)][::-1]
         made = [Given(each.argument) for each in binder.owner.wiring.inputs if not each.sources]
         return Glue((*made, *lanes), (), None, "")
 

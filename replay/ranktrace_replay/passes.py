@@ -87,6 +87,7 @@ class Pass(Generic[S]):
                             progress(done)
                 share.size, batches = share.size + len(batch), batches + 1
                 if not batches % _COLLECT_EVERY:
+                    batch.clear()
                     gc.collect(1)
         # Merging leaves behind what was only kept to save time.
         (whole := self.nothing()).merge(share)
