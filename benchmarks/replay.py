@@ -9,6 +9,7 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,10 +67,12 @@ def _measure(path: Path, size: int, change: dict[str, str] | None) -> Measured:
 class Version(NamedTuple):
     python: Path
     folder: Path
+    settings: Mapping[str, str] = {}
 
     def _run(self, code: str, *arguments: object) -> str:
         command = [self.python, "-c", code, *map(str, arguments)]
-        return subprocess.run(command, cwd=self.folder, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+        env = {**os.environ, **self.settings}
+        return subprocess.check_output(command, cwd=self.folder, env=env, text=True).strip()
 
     def measure(self, size: int, label: str | None) -> Measured:
         """In a new process, so that building the store has no part in its peak memory."""
@@ -83,7 +86,8 @@ class Version(NamedTuple):
 def main() -> None:
     size, *larger = map(int, os.environ.get("RANKTRACE_BENCH_SIZES", "100000,1000000").split(","))
     ours = Version(Path(sys.executable), Path(__file__).parent.parent)
-    release = Version(release_python(), release_folder())
+    # A cache of its own: a store of its format that later code wrote has rules that it does not know, and so skips.
+    release = Version(release_python(), release_folder(), {"XDG_CACHE_HOME": str(release_folder() / ".cache")})
     reading = ours.measure(size, None)
     print(f"reading alone, {size:,}: {reading.per_second:,.0f} searches/s, {reading.megabytes:.0f} MB", flush=True)
     best = {}

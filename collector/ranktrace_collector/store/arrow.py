@@ -42,6 +42,7 @@ def traces_by_page(page: Callable[[str], pa.RecordBatch]) -> Iterator[TraceBatch
         for traces in assemble(spans):
             after = traces.ids[-1]
             yield traces
+        del spans  # Or two pages would be in memory while the next is read.
 
 
 def traces_of(spans: Sequence[tuple[Decoded, Envelope]]) -> list[Trace]:
