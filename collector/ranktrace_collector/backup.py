@@ -48,6 +48,11 @@ def back_up(store: Store, target: Location) -> dict[str, int]:
 
 def _fill_file(target: Path, tables: Iterator[tuple[str, pa.Table]]) -> None:
     with _drafted(target) as draft:
+        if logs := [str(log) for log in database.log_files(target) if log.exists()]:
+            raise InputError(
+                f"an earlier store left {' and '.join(logs)}, whose searches would get into the copy; "
+                "delete what it left, or choose another name"
+            )
         database.create(draft, database.Permissions(FILE_MODE, user=-1, group=-1))
         with contextlib.ExitStack() as stack:
             stack.callback(Path(f"{draft}.wal").unlink, missing_ok=True)

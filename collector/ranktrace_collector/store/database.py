@@ -203,10 +203,14 @@ def journal_file(path: Path) -> Path:
     return Path(f"{path}.journal")
 
 
+def log_files(path: Path) -> tuple[Path, Path]:
+    """They are played into whatever file is at that path."""
+    return Path(f"{path}.wal"), journal_file(path)
+
+
 def _install(draft: Path, path: Path) -> None:
-    # The logs of one file must not be played into its successor.
-    Path(f"{path}.wal").unlink(missing_ok=True)
-    journal_file(path).unlink(missing_ok=True)
+    for log in log_files(path):
+        log.unlink(missing_ok=True)
     draft.replace(path)
     sync(path.parent)
 

@@ -45,6 +45,7 @@ class FileStore(LocalStore):
         """Whether the file may have some of the journal's rows already."""
         self._vacant = range(0)
         """Milliseconds of which the file has no trace."""
+        self._reads: set[object] = set()
 
     def close(self) -> None:
         # What cannot be taken in now stays in the journal, for the next open.
@@ -56,23 +57,30 @@ class FileStore(LocalStore):
 
     @contextlib.contextmanager
     def _cursor(self, tables: Collection[str], within: Selection = EVERY, query: str = "") -> Iterator[Cursor]:
-        if self._journal.records and self.database.write_lock.acquire(timeout=_WRITER_SECONDS):
-            try:
-                with contextlib.suppress(Unavailable):
-                    self._take_journal()
-                records = self._journal.records
-            finally:
-                self.database.write_lock.release()
-        else:
-            records = self._journal.records
-        with self.database.cursor() as cursor:
-            if records:
-                # The store is read-only, its disk is full or a writer is busy, and reads must go on.
-                rows = rows_of(records)
-                cursor.register("journal", rows)
-                cursor.execute(f"CREATE TEMP VIEW spans AS FROM store.spans UNION ALL BY NAME {_unstored(rows)}")
-                cursor.execute(";".join(create_views("TEMP")))
-            yield cursor
+        self._reads.add(read := object())
+        try:
+            records = self._left_in_journal()
+            with self.database.cursor() as cursor:
+                if records:
+                    # The store is read-only, its disk is full or a writer is busy, and reads must go on.
+                    rows = rows_of(records)
+                    cursor.register("journal", rows)
+                    cursor.execute(f"CREATE TEMP VIEW spans AS FROM store.spans UNION ALL BY NAME {_unstored(rows)}")
+                    cursor.execute(";".join(create_views("TEMP")))
+                yield cursor
+        finally:
+            self._reads.remove(read)
+
+    def _left_in_journal(self) -> Sequence[memoryview]:
+        """Its records, after an attempt to take them in."""
+        if not (self._journal.records and self.database.write_lock.acquire(timeout=_WRITER_SECONDS)):
+            return self._journal.records
+        try:
+            with contextlib.suppress(Unavailable):
+                self._take_journal()
+            return self._journal.records
+        finally:
+            self.database.write_lock.release()
 
     def _take_journal(self, *, whole_groups: bool = False) -> None:
         """DuckDB compresses whole row groups straight into the file. Others it logs first, for half as much again."""
@@ -128,7 +136,8 @@ class FileStore(LocalStore):
     def _append(self, deliveries: Sequence[Delivery]) -> list[int]:
         journal = self._journal
         if journal.size >= self.journal_bytes or len(journal.keys) >= ROW_GROUP:
-            self._take_journal(whole_groups=True)
+            # A row group may end inside a search, and a read that has begun would not look for the rest in the journal.
+            self._take_journal(whole_groups=not self._reads)
         traces = _traces(deliveries)
         seen = self._in_file(traces)
         begun = traces & journal.traces
@@ -170,7 +179,8 @@ class FileStore(LocalStore):
             raise Unavailable(f"the store's disk has under {RESERVE >> 20} MiB free; make room or prune the store")
 
     def _publish(self, run: str, record: pa.Table, queries: pa.Table) -> bool:
-        with self.database.transaction() as cursor:
+        # Whoever finds the run in the file must find its spans there too.
+        with self._changing_spans() as cursor:
             if new := not cursor.execute("FROM runs WHERE id = ?", [run]).fetchall():
                 insert(cursor, "runs", record)
                 insert(cursor, "run_queries", queries)

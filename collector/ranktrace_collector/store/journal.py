@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import re
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ from ranktrace_collector.store.schema import SPANS, with_added
 
 _HEADER = struct.Struct("<QQ")
 """A record's length and its CRC-32. Arrow wants what follows at a multiple of eight bytes."""
+_ARROW_MESSAGE = re.compile(b"(?=\xff\xff\xff\xff)")
 
 log = logging.getLogger("ranktrace.collector")
 
@@ -42,12 +44,12 @@ class Journal:
 
     def _recover(self, content: memoryview) -> None:
         self.exists, records = True, []
-        for start, end, whole in _records(content):
-            if whole:
-                if start - _HEADER.size > self.size:
-                    log.warning("%s is damaged at byte %d; the spans written there are lost", self.path, self.size)
-                records.append(content[start:end])
-                self.size = end
+        while found := _next_record(content, self.size):
+            start, end = found
+            if start - _HEADER.size > self.size:
+                log.warning("%s is damaged at byte %d; the spans written there are lost", self.path, self.size)
+            records.append(content[start:end])
+            self.size = end
         if records:
             self.records = tuple(records)
             self._note(rows_of(records))
@@ -122,10 +124,12 @@ def _write(file: BinaryIO, records: Sequence[memoryview]) -> int:
     return file.tell()
 
 
-def _records(content: memoryview) -> Iterator[tuple[int, int, bool]]:
-    """Where each starts and ends, and whether it is as it was written."""
-    end = 0
-    while (start := end + _HEADER.size) <= len(content):
-        length, checksum = _HEADER.unpack_from(content, end)
+def _next_record(content: memoryview, after: int) -> tuple[int, int] | None:
+    """Where the next whole one starts and ends. Damage may be in a length, so no length is trusted to skip it."""
+    for match in _ARROW_MESSAGE.finditer(content, after + _HEADER.size):
+        start = match.start()
+        length, checksum = _HEADER.unpack_from(content, start - _HEADER.size)
         end = start + length
-        yield start, end, start < end <= len(content) and zlib.crc32(content[start:end]) == checksum
+        if start % 8 == 0 and start < end <= len(content) and zlib.crc32(content[start:end]) == checksum:
+            return start, end
+    return None

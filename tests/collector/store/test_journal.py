@@ -13,12 +13,13 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from ranktrace._export.wire import encode_request
 from ranktrace._lineage import Ranking
+from ranktrace.internal import InputError
 from ranktrace_collector import open_store
 from ranktrace_collector.backup import back_up
 from ranktrace_collector.connection import reach
 from ranktrace_collector.store import file
 from ranktrace_collector.store.database import journal_file
-from ranktrace_collector.store.interface import Deletion, Retention, Selection, Unavailable
+from ranktrace_collector.store.interface import Deletion, Retention, RunQuery, RunRecord, Selection, Unavailable
 from ranktrace_collector.store.journal import Journal
 from tests.collector.samples import DAY_MS, START_MS, put, rows, search, stored
 
@@ -132,13 +133,24 @@ def test_a_torn_last_record_is_dropped_and_later_ones_are_kept(store, db, crash,
         assert stored(recovered) == [first, torn]
 
 
-def test_a_damaged_record_is_reported_and_the_rest_are_kept(store, crash, caplog):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda whole: whole.replace(b"red shoes", b"red shoos", 1),
+        lambda whole: bytes([whole[0] ^ 8]) + whole[1:],
+        lambda whole: whole[:5] + b"x" + whole[6:],
+        lambda whole: bytes(512) + whole[512:],
+    ],
+    ids=["its rows", "its length", "its length, past the end", "a sector"],
+)
+def test_a_damaged_record_is_reported_and_the_rest_are_kept(store, crash, caplog, damage):
     put(store, search(1))
     put(store, second := search(2))
+    put(store, third := search(3))
     journal = journal_file(copy := crash())
-    journal.write_bytes(journal.read_bytes().replace(b"red shoes", b"red shoos", 1))
+    journal.write_bytes(damage(journal.read_bytes()))
     with open_store(copy) as recovered:
-        assert stored(recovered) == [second]
+        assert stored(recovered) == [second, third]
     assert "is damaged" in caplog.text
 
 
@@ -198,3 +210,42 @@ def test_a_new_store_does_not_inherit_the_journal_of_a_removed_one(store, crash)
     (copy := crash()).unlink()
     with open_store(copy, create=True) as fresh:
         assert stored(fresh) == []
+
+
+@pytest.mark.parametrize("left", ["journal", "wal"])
+def test_a_backup_does_not_inherit_the_logs_of_a_removed_store(store, tmp_path_factory, left):
+    put(store, search())
+    folder = tmp_path_factory.mktemp("removed")
+    (log := folder / f"copy.duckdb.{left}").write_bytes(b"another store's searches")
+    with pytest.raises(InputError, match=log.name):
+        back_up(store, folder / "copy.duckdb")
+    assert list(folder.iterdir()) == [log]
+
+
+@contextlib.contextmanager
+def overtaken(store, write):
+    """The next read is held up after its look at the journal, while `write` runs."""
+    cursor = store.database.cursor
+
+    def late():
+        store.database.cursor = cursor
+        write()
+        return cursor()
+
+    with mock.patch.object(store.database, "cursor", late):
+        yield
+
+
+def test_a_read_that_writes_overtake_sees_no_part_of_a_search(store, monkeypatch):
+    monkeypatch.setattr(file, "ROW_GROUP", 8)
+    with overtaken(store, lambda: [put(store, search(n)) for n in range(3)]):
+        assert rows(store, "SELECT complete FROM searches") == [(True,), (True,)]
+
+
+def test_a_backup_that_a_run_overtakes_has_its_searches(store, tmp_path):
+    def evaluate():
+        put(store, trace := search(run="r", query_id="q"))
+        store.add_run(RunRecord("r", "baseline", 1), [RunQuery("q", trace.id, {"b": 1}, {})])
+
+    with overtaken(store, evaluate):
+        assert back_up(store, tmp_path / "backup.duckdb") == {"traces": 1, "runs": 1}
