@@ -24,7 +24,14 @@ from ranktrace.internal import (
     equal_list,
     names_query,
 )
-from ranktrace_collector.ingest.lineage import Decoded, PackedList, WireError, decode_object, decode_wiring
+from ranktrace_collector.ingest.lineage import (
+    MAX_CACHED_WIRING,
+    Decoded,
+    PackedList,
+    WireError,
+    decode_object,
+    decode_wiring,
+)
 from ranktrace_collector.ingest.request import Envelope
 
 _MAX_HOPS = 32
@@ -91,7 +98,12 @@ def joined(spans: Iterable[Span]) -> Iterator[tuple[list[Span], set[str]]]:
         (answers[part.link] if type(part.link) is str and part.link in asked else callers).append(part)
     for search in callers:
         members: set[str] = set()
-        yield _spans(_with_parts(search, answers, members, _MAX_HOPS)), members
+        made = _spans(_with_parts(search, answers, members, _MAX_HOPS))
+        # Otherwise senders could make these caches hold gigabytes.
+        if any(len(span.wiring) > MAX_CACHED_WIRING for trace in members for span, _ in by_trace[trace]):
+            for cached in (_moved, _remote, _checked, encode_wiring):
+                cached.cache_clear()
+        yield made, members
 
 
 def _with_parts(search: _Part, answers: dict[str, list[_Part]], members: set[str], hops: int) -> _Part:

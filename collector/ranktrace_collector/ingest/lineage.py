@@ -31,7 +31,7 @@ from ranktrace.internal import (
 MAX_NESTING = 64
 """Of any JSON that a span carries."""
 MAX_WIRING = 1 << 20
-_CACHED_LENGTH = 32_768
+MAX_CACHED_WIRING = 32_768
 
 
 class WireError(ValueError):
@@ -270,7 +270,7 @@ def decode_wiring(text: str) -> Wiring:
 def _wiring(text: str) -> tuple[Wiring, int]:
     """With how many calls must have finished before it."""
     # Without a bound on length, senders could make the cache hold gigabytes.
-    return (_cached_wiring if len(text) <= _CACHED_LENGTH else _cached_wiring.__wrapped__)(text)
+    return (_cached_wiring if len(text) <= MAX_CACHED_WIRING else _cached_wiring.__wrapped__)(text)
 
 
 @lru_cache(maxsize=1024)

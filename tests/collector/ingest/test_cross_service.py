@@ -4,9 +4,11 @@ import asyncio
 import dataclasses
 import functools
 import itertools
+import json
 import random
 import socket
 import threading
+import tracemalloc
 
 import httpx
 import pytest
@@ -19,11 +21,15 @@ from opentelemetry.sdk.trace import TracerProvider
 import ranktrace as rt
 from ranktrace import _settings, http
 from ranktrace._export.wire import encode_request
+from ranktrace._lineage import ANSWERS, REQUESTS, Argument
 from ranktrace._session import Session
 from ranktrace_collector import open_store
+from ranktrace_collector.ingest.cross_service import joined
+from ranktrace_collector.ingest.request import decode_request
 from ranktrace_collector.store.interface import Deletion, Selection
 from ranktrace_evaluation.diagnosis.explain import explain_trace
 from ranktrace_replay import Code, Traffic, replay
+from tests.collector import samples
 
 disabled = set()
 """Operators that the services really run without."""
@@ -388,3 +394,23 @@ def test_a_live_replay_changes_local_operators_and_refuses_remote_ones(db, sent)
     assert (refused.label, "runs in another service" in refused.reason) == ("not_replayable", True)
     (observed,) = replay(Traffic(), without="sift", **options).queries
     assert (observed.label, observed.ranking) == ("observed", [hit["id"] for hit in fetch("q")[:3]])
+
+
+def test_joining_keeps_no_long_wiring_in_memory():
+    def parts(number):
+        part, long = samples.search(), Argument("filter", "default", f'"{number:0200000}"')
+        first = part.calls[0]._replace(wiring=part.calls[0].wiring._replace(arguments=(long,)))
+        spans = decode_request(encode_request([samples.search(), part._replace(calls=(first, *part.calls[1:]))])).spans
+        labels = iter([{REQUESTS: [["link", "", 0]]}, {ANSWERS: "link"}])
+        return [
+            (span._replace(labels=json.dumps(next(labels))) if span.kind == "pipeline" else span, envelope)
+            for span, envelope in spans
+        ]
+
+    searches = [parts(number) for number in range(20)]
+    tracemalloc.start()
+    try:
+        assert [len(members) for spans in searches for _, members in joined(spans)] == [2] * 20
+        assert tracemalloc.get_traced_memory()[0] < 1_000_000
+    finally:
+        tracemalloc.stop()
