@@ -286,9 +286,8 @@ def ranking_trace(
         PIPELINE, name, "pipeline", _OF_RANKING, (), output, None, None, None, now, now, RANDOM.getrandbits(63) + 1
     )
     shown = None if query is None else settings.redactor.text(query)
-    own_ids = new_trace_id(), f"{RANDOM.getrandbits(128):032x}"
-    facts = shown, shown == query, dict(settings.labels) or None
-    return Trace(*own_ids, _service(settings), name, root, (), 0, *facts, run=run, query_id=query_id)
+    trace = Trace(new_trace_id(), f"{RANDOM.getrandbits(128):032x}", _service(settings), name, root, (), 0, shown)
+    return trace._replace(query_intact=shown == query, labels=dict(settings.labels) or None, run=run, query_id=query_id)
 
 
 def _service(settings: _settings.Settings) -> str:
