@@ -83,7 +83,7 @@ def test_a_run_s_judgments_cannot_be_changed(demo):
 
 
 def test_the_reference_lists_every_route(demo):
-    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "explorer.md").read_text(encoding="utf-8")
     paths = demo.get("/openapi.json").json()["paths"]
     assert {f"/api/v1{path}" for path in re.findall(r"\| `(?:GET|POST) (\S+)`", page)} == set(paths)
 

@@ -1,4 +1,4 @@
-"""The example notebook, in a real kernel, followed by what docs/notebooks.md says of cells and loops."""
+"""The example notebook, in a real kernel, followed by what docs/explorer.md says of cells and loops."""
 
 from pathlib import Path
 
