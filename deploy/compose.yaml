@@ -1,4 +1,4 @@
-# Two collectors behind nginx, a compactor and an explorer, on a bucket of SeaweedFS's. docs/deployment.md explains it.
+# Two collectors behind nginx, a compactor and an explorer, on a bucket of SeaweedFS's. docs/collector.md explains it.
 name: ranktrace
 
 x-keys: &keys

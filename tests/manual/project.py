@@ -102,12 +102,9 @@ def _enough_queries_to_pass(terminal):
     _write_dataset(terminal.folder / "data" / "eval", 150)
 
 
-def _untraced_code(terminal):
+def _untraced_code_and_other_instrumentation_s_spans(terminal):
     shutil.rmtree(terminal.folder / "examples")
     (terminal.folder / "app.py").write_text(UNTRACED_APP)
-
-
-def _other_instrumentation_s_spans(terminal):
     (terminal.folder / "traces.jsonl").write_bytes(lines(payload("llamaindex_k5")))
     shutil.rmtree(terminal.folder / ".ranktrace")
 
@@ -132,8 +129,7 @@ def _service_addresses(terminal):
 ALSO_NEEDS = {
     "docs/collector.md": _things_to_delete,
     "docs/gate.md": _enough_queries_to_pass,
-    "docs/importing.md": _other_instrumentation_s_spans,
-    "docs/integrate.md": _untraced_code,
+    "docs/integrations.md": _untraced_code_and_other_instrumentation_s_spans,
     "docs/snapshots.md": _folder_of_text,
     "examples/production_service/README.md": _service_addresses,
 }

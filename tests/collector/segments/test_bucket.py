@@ -97,7 +97,7 @@ def test_sigkill_during_compaction_changes_no_answer(bucket):
 
 
 def test_data_moves_both_ways_and_commands_read_it(bucket, db, tmp_path):
-    """As in docs/segments.md."""
+    """As in docs/collector.md."""
     with open_store(db, create=True) as file:
         mixed(file, time.time_ns() // 10**6)
         expected = content(file)
