@@ -18,7 +18,7 @@ from tests.manual.parsing import check_command, check_python, flags
 from tests.manual.terminal import Terminal
 from tests.support import ROOT
 
-RUNNABLE = ("sh", "console", "python", "sql")
+RUNNABLE = ("sh", "console", "python", "sql", "diff")
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +68,8 @@ def follow(found, terminal):
             # The folder is already as the demo leaves it.
             if step.words({})[1] != ["ranktrace", "demo"]:
                 terminal.type(step)
+        if block.language == "diff":
+            terminal.edit(*block.edit)
         if block.language == "sql":
             code, printed = terminal.run(["ranktrace", "sql", block.text])
             assert code == 0, printed
@@ -114,6 +116,7 @@ def test_a_page_s_examples_run_and_print_what_it_shows(page, terminal):
         ("console", "$ echo a b\nb\na", "did not print"),
         ("sql", "SELECT colour FROM searches", "colour"),
         ("python", "assert 1 == 2", "AssertionError"),
+        ("diff", "# app.py\n-import nothing\n+import os", "does not have"),
     ],
 )
 def test_a_wrong_example_is_caught(info, text, complaint, terminal):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from typer.core import TyperCommand, TyperGroup
@@ -14,11 +15,7 @@ class Command(TyperCommand):
         return [*(_spelling(each) for each in self.params if each.param_type_name == "argument"), "[OPTIONS]"]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
-        for each in self.get_params(ctx):
-            usual = "Arguments" if each.param_type_name == "argument" else "Options"
-            sections.setdefault(getattr(each, "rich_help_panel", None) or usual, []).append(_row(each))
-        for heading, rows in sections.items():
+        for heading, rows in sections(self.get_params(ctx)).items():
             if rows:
                 with formatter.section(heading):
                     formatter.write_dl(rows)
@@ -30,6 +27,15 @@ class Group(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         with formatter.section("Commands"):
             formatter.write_dl([(name, each.get_short_help_str(1000)) for name, each in self.commands.items()])
+
+
+def sections(parameters: Iterable[Any]) -> dict[str, list[tuple[str, str]]]:
+    """Under each heading, how each parameter is written and what it means."""
+    found: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+    for each in parameters:
+        usual = "Arguments" if each.param_type_name == "argument" else "Options"
+        found.setdefault(getattr(each, "rich_help_panel", None) or usual, []).append(_row(each))
+    return found
 
 
 def _spelling(parameter: Any) -> str:

@@ -20,7 +20,7 @@ _BAD_INPUT, _CRASHED, _INTERRUPTED, _BROKEN_PIPE = 2, 70, 130, 141
 
 # Under each task, `MODULE:FUNCTION` in `ranktrace_cli.commands`, and its line in `ranktrace --help`.
 # The function `runs` is given a `ranktrace_cli.arguments.RunsArgs`, and so on.
-_TASKS = {
+TASKS = {
     "Start here": {
         "demo:demo": "Find and fix a planted flaw, with no data, model or network.",
         "diagnose:diagnose": "Say what is broken in your searches, with no labels.",
@@ -79,7 +79,7 @@ def _name(entry: str) -> str:
     return entry.partition(":")[2].rstrip("_")
 
 
-COMMANDS = {_name(entry): (entry, line) for entries in _TASKS.values() for entry, line in entries.items()}
+COMMANDS = {_name(entry): (entry, line) for entries in TASKS.values() for entry, line in entries.items()}
 
 
 def application(name: str) -> typer.Typer:
@@ -126,7 +126,7 @@ def _overview() -> str:
     width = max(map(len, COMMANDS))
     lines = ["Usage: ranktrace COMMAND [OPTIONS]", ""]
     lines += ["  Find which operator of a retrieval pipeline earned or lost the metric."]
-    for task, entries in _TASKS.items():
+    for task, entries in TASKS.items():
         lines += ["", f"{task}:", *(f"  {_name(entry):<{width}}  {line}" for entry, line in entries.items())]
     return "\n".join([*lines, "", "See also: ranktrace COMMAND --help, ranktrace --version"])
 

@@ -52,6 +52,13 @@ class Block(NamedTuple):
         return named[1] if named else None
 
     @property
+    def edit(self):
+        """Of a diff: the file that its first line names, the lines before the change, and the lines after it."""
+        first, *lines = self.text.splitlines(keepends=True)
+        before, after = ("".join(line[1:] for line in lines if line[0] != other) for other in "+-")
+        return first.removeprefix("# ").strip(), before, after
+
+    @property
     def steps(self):
         text = self.text.replace("\\\n", " ")
         if self.language == "sh":

@@ -54,6 +54,11 @@ class Terminal:
             assert time.monotonic() < deadline, f"$ {step.line}\n{problem}"
             time.sleep(0.2)
 
+    def edit(self, name, before, after):
+        text = (self.folder / name).read_text(encoding="utf-8")
+        assert text.count(before) == 1, f"{name} does not have these lines exactly once:\n{before}"
+        (self.folder / name).write_text(text.replace(before, after), encoding="utf-8")
+
     def run(self, words, variables=()):
         """The exit code, and all that was printed."""
         process, log = self._start(words, variables, "log")
