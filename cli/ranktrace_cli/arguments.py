@@ -154,6 +154,9 @@ class ServeArgs(RetentionArgs):
         "Repeat it to show more stores, or collectors' URLs, in the explorer.",
         show_default=".ranktrace/traces.duckdb",
     )
+    corpus: list[Path] | None = option(
+        "PATH", "A corpus, or a folder of text, whose documents the explorer shows. None of it is stored. Repeatable."
+    )
     host: str = option("ADDRESS", "Any but loopback needs tokens.", default="127.0.0.1")
     port: int = option("N", "0 takes any free port.", default=4318, min=0, max=65535)
     grpc_port: int | None = option("N", "Also receive OTLP/gRPC, usually on 4317.", min=0, max=65535)

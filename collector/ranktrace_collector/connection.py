@@ -36,15 +36,16 @@ log = logging.getLogger("ranktrace.collector")
 
 
 @contextlib.contextmanager
-def open_store(db: Location, *, create: bool = False) -> Iterator[Store]:
+def open_store(db: Location, *, create: bool = False, wait: float | None = None) -> Iterator[Store]:
     """The store at a path or URL, with its spool taken in, and the searches that this process has yet to put there.
 
-    Other commands wait while a file is held this way.
+    Other commands wait while a file is held this way. `wait` is the seconds to wait for a file that another holds, or
+    for a collector's first answer.
     """
     if is_collector(db):
         from ranktrace_collector.store.remote import connect
 
-        with contextlib.closing(connect(str(db))) as remote:
+        with contextlib.closing(connect(str(db), wait=wait)) as remote:
             yield remote
             # The collector warns only in its own log.
             with contextlib.suppress(InputError):
@@ -55,7 +56,7 @@ def open_store(db: Location, *, create: bool = False) -> Iterator[Store]:
 
     if not shared(db):
         lifecycle.catch_up(spool_folder(store_path(db)))
-    with reach(db, create=create) as store:
+    with reach(db, create=create, wait=wait) as store:
         if isinstance(store, LocalStore):
             try:
                 store.take_spool()
@@ -108,7 +109,7 @@ def owner_file(path: Path) -> Path:
 
 @contextlib.contextmanager
 def reach(
-    db: Location, *, create: bool, read_only: bool = False, **settings: Any
+    db: Location, *, create: bool, read_only: bool = False, wait: float | None = None, **settings: Any
 ) -> Iterator[LocalStore | RemoteStore]:
     """Open the segments, own the file, or connect to the collector that does; wait for any other holder."""
     if is_segments(db):
@@ -127,11 +128,11 @@ def reach(
         raise InputError(
             f"there is no store at {path}; record a search or run `ranktrace demo` first, or name another with --db"
         )
-    deadline = time.monotonic() + WAIT_SECONDS
+    deadline = time.monotonic() + (wait or WAIT_SECONDS)
     with contextlib.ExitStack() as stack:
         while True:
             try:
-                store = stack.enter_context(_reach_now(path, read_only, settings))
+                store = stack.enter_context(_reach_now(path, read_only, wait, settings))
                 break
             except Unavailable:
                 if time.monotonic() > deadline:
@@ -141,7 +142,9 @@ def reach(
 
 
 @contextlib.contextmanager
-def _reach_now(path: Path, read_only: bool, settings: dict[str, Any]) -> Iterator[FileStore | RemoteStore]:
+def _reach_now(
+    path: Path, read_only: bool, wait: float | None, settings: dict[str, Any]
+) -> Iterator[FileStore | RemoteStore]:
     from filelock import FileLock, Timeout
 
     from ranktrace_collector.store import database
@@ -163,22 +166,22 @@ def _reach_now(path: Path, read_only: bool, settings: dict[str, Any]) -> Iterato
             stack.callback(opened.close)
             store = stack.enter_context(contextlib.closing(FileStore(opened)))
         except Timeout:
-            store = stack.enter_context(contextlib.closing(_owner(path)))
+            store = stack.enter_context(contextlib.closing(_owner(path, wait)))
         except OSError as error:
             raise InputError(f"cannot open a store at {path}: {error.strerror}; give --db another path") from None
         yield store
 
 
-def _owner(path: Path) -> RemoteStore:
+def _owner(path: Path, wait: float | None) -> RemoteStore:
     try:
         owner = json.loads(owner_file(path).read_text())
     except PermissionError:
         raise InputError(f"another user's collector holds {path}; give its URL as --db") from None
     except (FileNotFoundError, ValueError):
         raise Unavailable(
-            f"another ranktrace command has held {path} for {WAIT_SECONDS:g} s; wait for it to end, "
+            f"another ranktrace command has held {path} for {wait or WAIT_SECONDS:g} s; wait for it to end, "
             "or run `ranktrace serve`, through which commands share a store"
         ) from None
     from ranktrace_collector.store.remote import connect
 
-    return connect(owner["url"], key=owner["key"])
+    return connect(owner["url"], key=owner["key"], wait=wait)

@@ -77,13 +77,15 @@ def findings(request: Request, wanted: Annotated[FindingFilter, from_query(Findi
 @dataclass(frozen=True)
 class Runs:
     runs: list[ListedRun]
+    unreachable: list[str]
+    """The names of the stores that could not be read, and are left out."""
 
 
 @router.get("/runs", response_model=Runs)
 def runs(request: Request) -> Response:
     """The runs of every store, newest first."""
     with RequestStores(request) as stores:
-        return _json(Runs(stores.listed_runs()))
+        return _json(Runs(stores.listed_runs(), list(stores.unreachable)))
 
 
 @router.get("/runs/{run}", response_model=Evaluation)
@@ -134,13 +136,15 @@ def difficulty(request: Request, run: str) -> Response:
 @dataclass(frozen=True)
 class Sweeps:
     sweeps: list[ListedSweep]
+    unreachable: list[str]
+    """The names of the stores that could not be read, and are left out."""
 
 
 @router.get("/sweeps", response_model=Sweeps)
 def sweeps(request: Request) -> Response:
     """The sweeps of every store, newest first."""
     with RequestStores(request) as stores:
-        return _json(Sweeps(listed_sweeps(stores)))
+        return _json(Sweeps(listed_sweeps(stores), list(stores.unreachable)))
 
 
 @router.get("/sweeps/{sweep}", response_model=Tradeoffs)
@@ -151,18 +155,18 @@ def sweep(request: Request, sweep: str, limits: Annotated[Limits, from_query(Lim
 
 
 @router.get("/traces/{trace}", response_model=Explanation)
-def trace(request: Request, trace: str) -> Response:
+def trace(request: Request, trace: str, db: str | None = None) -> Response:
     """One search, operator by operator, as `ranktrace explain --json` gives it."""
     with RequestStores(request) as stores:
-        search = stores.search(trace)
+        search = stores.search(trace, db)
     return _json(explanation(search.query, search.run))
 
 
 @router.get("/traces/{trace}/candidate", response_model=Journey)
-def candidate(request: Request, trace: str, doc: str) -> Response:
+def candidate(request: Request, trace: str, doc: str, db: str | None = None) -> Response:
     """One document's rank and score at each step of a search, and how far it missed the cut."""
     with RequestStores(request) as stores:
-        return _json(stores.search(trace).journey(doc))
+        return _json(stores.search(trace, db).journey(doc))
 
 
 class NewJudgment(BaseModel):
@@ -171,10 +175,10 @@ class NewJudgment(BaseModel):
 
 
 @router.post("/traces/{trace}/judgments", status_code=204)
-def judge(request: Request, trace: str, judgment: NewJudgment) -> Response:
+def judge(request: Request, trace: str, judgment: NewJudgment, db: str | None = None) -> Response:
     """Judge a document for a production search. The latest judgment stands."""
     with RequestStores(request) as stores:
-        search = stores.search(trace)
+        search = stores.search(trace, db)
         add_judgment(search.store, search.trace, judgment.document, judgment.grade)
     return Response(status_code=204)
 

@@ -44,9 +44,11 @@ def pipeline_findings(stores: RequestStores, source: NamedStore, pipeline: Pipel
     return stores.findings(source, _latest([pipeline], window), window)
 
 
-def pipeline_view(found: Findings, source: NamedStore, pipeline: PipelineTraffic, window: Window) -> FindingsView:
+def pipeline_view(
+    found: Findings, source: NamedStore, pipeline: PipelineTraffic, window: Window, db: str | None
+) -> FindingsView:
     selection = _latest([pipeline], window)
-    shown = [ShownFinding(each, _scope(each, selection, source)) for each in found.findings]
+    shown = [ShownFinding(each, _scope(each, selection, source), db=db) for each in found.findings]
     return findings_view(shown, found.n, found.sampled)
 
 
@@ -56,11 +58,11 @@ def home_view(stores: RequestStores, traffic: Sequence[tuple[NamedStore, Sequenc
     for source, known in traffic:
         if known:
             checked.append(found := stores.findings(source, selection := _latest(known, window), window))
-            db = source.name if len(traffic) > 1 else None
+            db = stores.db(source)
             for each in found.findings:
                 page = url("/production", db=db, service=each.service, pipeline=each.pipeline)
-                place = f"{each.service} / {each.pipeline}"
-                shown.append(ShownFinding(each, _scope(each, selection, source), place, page))
+                place = f"{each.service} / {each.pipeline}" + (f" ({db})" if db else "")
+                shown.append(ShownFinding(each, _scope(each, selection, source), place, page, db))
     if not checked and (run := max(stores.runs(), key=lambda each: each.record.created_ns, default=None)):
         checked.append(found := stores.findings(run.source, Selection(run=run.record.id)))
         scope, page = [run.record.id, *run.source.flags], f"/runs/{quote(run.record.id, safe='')}"

@@ -18,6 +18,8 @@ class ShownFinding:
     place: str = ""
     page: str = ""
     """Both are given where findings of several places are listed together."""
+    db: str | None = None
+    """The store of its searches, if there are several."""
 
     @property
     def since_ms(self) -> float | None:

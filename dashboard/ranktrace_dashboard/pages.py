@@ -40,8 +40,7 @@ router = APIRouter(route_class=Route, include_in_schema=False)
 @router.get("/")
 def home(request: Request, number: Annotated[int, Query(alias="page", ge=1)] = 1) -> Response:
     with RequestStores(request) as stores:
-        opened = [(source.name, stores.store(source)) for source in stores.shared.sources]
-        services = [(name, store.health(), pipelines(store)) for name, store in opened]
+        services = [(source.name, store.health(), pipelines(store)) for source, store in stores.reachable()]
         try:
             sweeps, unreadable = listed_sweeps(stores), []
         except InputError as error:
@@ -52,13 +51,25 @@ def home(request: Request, number: Annotated[int, Query(alias="page", ge=1)] = 1
             findings=home_view(stores, [(stores.source(name), known) for name, _, known in services]),
             earlier=predecessors(stores),
             sweeps=sweeps,
-            unreadable=unreadable,
+            unreadable=[*stores.unreachable.values(), *unreadable],
+            several=len(stores.shared.sources) > 1,
             stores=services,
             searches=sum(each.searches for _, _, known in services for each in known),
             sdk_losses=sdk_losses,
-            endpoint=str(request.base_url).rstrip("/"),
             flags=stores.shared.sources[0].flags,
+            **_sending(request),
         )
+
+
+def _sending(request: Request) -> dict[str, Any]:
+    """What the lines that send a first trace depend on. A page never gets a token."""
+    access = request.app.state.access
+    return {
+        "endpoint": str(request.base_url).rstrip("/"),
+        "needs_token": bool(access.ingest_token),
+        "read_only": access.read_only,
+        "receives": access.accepts_changes,
+    }
 
 
 @router.get("/find")
@@ -98,9 +109,9 @@ def queries(request: Request, run: str, wanted: Annotated[QueryFilter, from_quer
 
 
 @router.get("/traces/{trace}")
-def trace(request: Request, trace: str, doc: str = "") -> Response:
+def trace(request: Request, trace: str, doc: str = "", db: str | None = None) -> Response:
     with RequestStores(request) as stores:
-        search = stores.search(trace)
+        search = stores.search(trace, db)
         explained = explanation(search.query, search.run)
         # The page opens on a miss that is attributed to an operator, if there is one.
         first = min(explained.documents, key=lambda each: (not each.operator, each.cause == "delivered"), default=None)
@@ -109,25 +120,25 @@ def trace(request: Request, trace: str, doc: str = "") -> Response:
         "trace",
         explained=explained,
         asked=bool(doc),
-        flow=flow(search.query, search.k),
+        flow=flow(search.query, search.k, search.corpus),
         spans=timeline(search.trace),
         **followed,
     )
 
 
 @router.get("/traces/{trace}/candidate")
-def candidate(request: Request, trace: str, doc: str) -> Response:
+def candidate(request: Request, trace: str, doc: str, db: str | None = None) -> Response:
     """The panel beside the chart, which the page fetches when another candidate is chosen."""
     with RequestStores(request) as stores:
-        return page("candidate", **_candidate(request, stores.search(trace), doc))
+        return page("candidate", **_candidate(request, stores.search(trace, db), doc))
 
 
 def _candidate(request: Request, search: JudgedTrace, doc: str | None) -> dict[str, Any]:
     return {
         "search": search,
         "journey": None if doc is None else search.journey(doc),
-        "may_judge": search.trace.run is None and not request.app.state.stores.read_only,
-        "db": search.source.name if len(request.app.state.stores.sources) > 1 else None,
+        "may_judge": search.trace.run is None and request.app.state.access.accepts_changes,
+        "db": search.db,
     }
 
 
@@ -195,7 +206,7 @@ def compare(request: Request, wanted: Annotated[_ComparePage, from_query(_Compar
     scores = next((query for query in result.queries if query.query_id == wanted.query), None)
     if scores is None:
         raise NotFound(f"The query {wanted.query!r} failed in the baseline, so it was not compared.")
-    lineages = [(explanation(side, k=result.k), flow(side, result.k)) for side in sides]
+    lineages = [(explanation(side, k=result.k), flow(side, result.k, stores.shared.corpus)) for side in sides]
     return page("compare_query", comparison=result, wanted=wanted, scores=scores, lineages=lineages)
 
 
@@ -216,10 +227,10 @@ def live_traffic(request: Request, scope: Annotated[TrafficFilter, from_query(Tr
         source = stores.source(scope.db)
         known = pipelines(store := stores.store(source))
         if not known and scope.service is None:
-            others = stores.shared.sources[1:] if scope.db is None else ()
-            if other := next((each for each in others if pipelines(stores.store(each))), None):
+            others = stores.reachable() if scope.db is None else ()
+            if other := next((each for each, opened in others if pipelines(opened)), None):
                 return RedirectResponse(url("/production", db=other.name), 303)
-            return page("no_traffic", endpoint=str(request.base_url).rstrip("/"))
+            return page("no_traffic", unreadable=list(stores.unreachable.values()), **_sending(request))
         period = scope.period(store, known)
         versions = version_menu(store, period.pipeline)
         found = pipeline_findings(stores, source, period.pipeline, scope.window)
@@ -228,7 +239,8 @@ def live_traffic(request: Request, scope: Annotated[TrafficFilter, from_query(Tr
         newest = find_searches(store, period, "newest", most=8)
     return page(
         "production",
-        findings=pipeline_view(found, source, period.pipeline, scope.window),
+        findings=pipeline_view(found, source, period.pipeline, scope.window, stores.db(source)),
+        db=stores.db(source),
         result=result,
         period=period,
         scope=scope,

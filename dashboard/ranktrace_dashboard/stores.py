@@ -18,6 +18,7 @@ from ranktrace.internal import InputError, Trace
 from ranktrace_collector import RunQuery, RunRecord, Selection, Store, Unavailable
 from ranktrace_collector.queries import Kept, Period
 from ranktrace_collector.server import Refusal
+from ranktrace_dashboard.corpus import CorpusTexts
 from ranktrace_dashboard.findings_cache import FindingsCache
 from ranktrace_evaluation.acceptances import acceptances
 from ranktrace_evaluation.diagnosis.documents import DocumentHistory, Journey, document_in_production, journey
@@ -97,6 +98,9 @@ class JudgedTrace:
     trace: Trace
     query: JudgedQuery
     run: RunRecord | None
+    db: str | None
+    """What a link to it gives as `db`: a copy of it may be in another store, with other judgments."""
+    corpus: CorpusTexts
 
     @property
     def k(self) -> int:
@@ -104,7 +108,8 @@ class JudgedTrace:
 
     def journey(self, doc: str) -> Journey:
         """While its store is open."""
-        return journey(self.query, doc, self.k, Sources(self.store, self.run))
+        found = journey(self.query, doc, self.k, Sources(self.store, self.run))
+        return replace(found, text=self.corpus.text(found.id, found.text, found.parent))
 
 
 class DocumentLookup(BaseModel):
@@ -117,8 +122,8 @@ class DocumentLookup(BaseModel):
 class Stores:
     """Lasts as long as the server. A run never changes, so what is worked out from one is kept."""
 
-    def __init__(self, sources: Sequence[NamedStore], *, read_only: bool = False) -> None:
-        self.sources, self.read_only = tuple(sources), read_only
+    def __init__(self, sources: Sequence[NamedStore], corpus: CorpusTexts) -> None:
+        self.sources, self.corpus = tuple(sources), corpus
         self.findings = FindingsCache(64)
         self.rows: Cache[Sequence[RunQuery]] = Cache(8)
         self.summaries: Cache[RunSummary] = Cache(8)
@@ -139,14 +144,42 @@ class RequestStores(contextlib.ExitStack):
         self._request = request
         self._opened: dict[str, Store] = {}
         self._holding = False
+        self.unreachable: dict[str, str] = {}
+        """By a store's name, why this request could not open it."""
 
     def store(self, source: NamedStore) -> Store:
+        if source.name in self.unreachable:
+            raise Unavailable(self.unreachable[source.name])
         if source.name not in self._opened:
             # One request at a time, or two that open the same files in another order would wait for each other.
             if source is not self.shared.sources[0] and not self._holding:
                 self._holding = self.enter_context(self.shared.other_stores)
-            self._opened[source.name] = self.enter_context(source.open())
+            try:
+                self._opened[source.name] = self.enter_context(source.open())
+            except InputError as error:
+                message = f"The store {source.name} cannot be read now. The cause: {str(error).rstrip('.')}."
+                self.unreachable[source.name] = message
+                raise Unavailable(message) from None
         return self._opened[source.name]
+
+    def reachable(self) -> Iterator[tuple[NamedStore, Store]]:
+        """Each store that opens, in the order given. The others are noted in `unreachable`."""
+        for source in self.shared.sources:
+            try:
+                store = self.store(source)
+            except Unavailable:
+                continue
+            yield source, store
+
+    def missing(self, what: str, remedy: str) -> InputError:
+        """The refusal for something that no reachable store has. It may be in one of the others."""
+        if self.unreachable:
+            return Unavailable(f"The stores that can be read have no {what}. {' '.join(self.unreachable.values())}")
+        return NotFound(f"There is no {what}. {remedy}")
+
+    def db(self, source: NamedStore) -> str | None:
+        """A store's name, for links and labels. None if it is the only store."""
+        return source.name if len(self.shared.sources) > 1 else None
 
     def source(self, name: str | None) -> NamedStore:
         for source in self.shared.sources:
@@ -155,10 +188,12 @@ class RequestStores(contextlib.ExitStack):
         raise NotFound(f"No store is named {name!r}. The stores: {listing([s.name for s in self.shared.sources])}.")
 
     def runs(self) -> Iterator[FoundRun]:
-        """Store by store, newest first."""
-        for source in self.shared.sources:
-            store = self.store(source)
-            yield from (FoundRun(source, store, record) for record in store.runs())
+        """Store by store, newest first. A run that a backup copied comes once, from the first store that has it."""
+        seen: set[str] = set()
+        for source, store in self.reachable():
+            records = [record for record in store.runs() if record.id not in seen]
+            seen.update(record.id for record in records)
+            yield from (FoundRun(source, store, record) for record in records)
 
     def listed_runs(self) -> list[ListedRun]:
         listed = []
@@ -176,7 +211,7 @@ class RequestStores(contextlib.ExitStack):
                 return FoundRun(found.source, found.store, find_run(found.store, name_or_id))
             names.append(found.record.name)
         known = f"The runs, newest first: {listing(names)}." if names else "Make one with `ranktrace evaluate`."
-        raise NotFound(f"There is no run {name_or_id!r}. {known}")
+        raise self.missing(f"run {name_or_id!r}", known)
 
     def _rows(self, store: Store, run_id: str) -> Sequence[RunQuery]:
         return self.shared.rows.get(run_id, lambda: store.run_queries(run_id))
@@ -208,16 +243,24 @@ class RequestStores(contextlib.ExitStack):
         except InputError as error:
             raise NotFound(f"The {error}") from None
 
-    def search(self, trace_id: str) -> JudgedTrace:
-        for source in self.shared.sources:
-            if trace := find_trace(store := self.store(source), trace_id):
-                return JudgedTrace(source, store, trace, *with_judgments(store, trace, partial(self._rows, store)))
-        raise NotFound(
-            f"There is no trace {trace_id!r}. An id is 32 hex digits, from `rt.trace_id()` or `ranktrace traces`. "
-            "A new trace may not have arrived yet, and an old one may have been pruned."
+    def search(self, trace_id: str, db: str | None = None) -> JudgedTrace:
+        """In the store of this name, or else in the first that has it."""
+        for source, store in [(named := self.source(db), self.store(named))] if db else self.reachable():
+            if trace := find_trace(store, trace_id):
+                query, run = with_judgments(store, trace, partial(self._rows, store))
+                return JudgedTrace(source, store, trace, query, run, self.db(source), self.shared.corpus)
+        raise self.missing(
+            f"trace {trace_id!r}" + (f" in {db}" if db else ""),
+            "An id is 32 hex digits, from `rt.trace_id()` or `ranktrace traces`. "
+            "A new trace may not have arrived yet, and an old one may have been pruned.",
         )
 
     def document(self, wanted: DocumentLookup) -> DocumentHistory:
+        found = self._document(wanted)
+        parent = next(filter(None, (each.journey.parent for each in found.appearances.items)), None)
+        return replace(found, text=self.shared.corpus.text(found.id, found.text, parent))
+
+    def _document(self, wanted: DocumentLookup) -> DocumentHistory:
         id, page = wanted.id, wanted.page
         if wanted.run is None:
             if found := document_in_production(store := self.store(self.source(wanted.db)), id, page):

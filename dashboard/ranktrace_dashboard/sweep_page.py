@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field
 
 from ranktrace_dashboard.charts import frontier
-from ranktrace_dashboard.stores import NamedStore, NotFound, RequestStores
+from ranktrace_dashboard.stores import NamedStore, RequestStores
 from ranktrace_evaluation.formats import listing
 from ranktrace_experiments.sweeps.record import Sweep, sweeps
 from ranktrace_experiments.tradeoffs.decision import analyse
@@ -57,7 +57,12 @@ def listed_sweeps(stores: RequestStores) -> list[ListedSweep]:
 
 
 def _sweeps(stores: RequestStores) -> Iterator[tuple[NamedStore, Sweep]]:
-    return ((source, sweep) for source in stores.shared.sources for sweep in sweeps(stores.store(source)))
+    """One that a backup copied comes once, from the first store that has it."""
+    seen: set[str] = set()
+    for source, store in stores.reachable():
+        found = [sweep for sweep in sweeps(store) if sweep.id not in seen]
+        seen.update(sweep.id for sweep in found)
+        yield from ((source, sweep) for sweep in found)
 
 
 def find_tradeoffs(stores: RequestStores, name_or_id: str, limits: Limits) -> tuple[Sweep, Tradeoffs]:
@@ -69,7 +74,7 @@ def find_tradeoffs(stores: RequestStores, name_or_id: str, limits: Limits) -> tu
             return sweep, analysis.tradeoffs(limits.latency_budget_ms, limits.min_gain)
         names.append(sweep.name)
     known = f"The sweeps, newest first: {listing(names)}." if names else "Make one with `ranktrace sweep`."
-    raise NotFound(f"There is no sweep {name_or_id!r}. {known}")
+    raise stores.missing(f"sweep {name_or_id!r}", known)
 
 
 def tradeoff_view(sweep: Sweep, result: Tradeoffs, dataset: str | None) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from ranktrace.internal import PIPELINE, TEXT_KINDS, Call, Ranking, Trace
 from ranktrace_dashboard.charts import columns
+from ranktrace_dashboard.corpus import CorpusTexts
 from ranktrace_evaluation.diagnosis.cuts import cut_of
-from ranktrace_evaluation.diagnosis.documents import texts
 from ranktrace_evaluation.diagnosis.graph import RESULT, Graph, Node
 from ranktrace_evaluation.diagnosis.outcomes import NodeRanks, follow
 from ranktrace_evaluation.runs import JudgedQuery
@@ -68,7 +68,7 @@ class Flow:
         return found
 
 
-def flow(query: JudgedQuery, k: int) -> Flow:
+def flow(query: JudgedQuery, k: int, corpus: CorpusTexts | None = None) -> Flow:
     search = follow(query, query.relevant, k)
     graph = search.graph
     drawn = [at for at in search.ranks if at.node.kind not in TEXT_KINDS]
@@ -86,7 +86,7 @@ def flow(query: JudgedQuery, k: int) -> Flow:
         lists.append(_list(ending, graph, place, sources[RESULT], True, query.error))
     causes = {outcome.id: outcome.cause for outcome in search.outcomes}
     judgments = query.judgments
-    shown = texts(query.trace)
+    shown = (corpus or CorpusTexts()).excerpts(query)
     return Flow(k, tuple(lists), judgments.grades, causes, judgments.aliases, graph.parents, shown, judgments.further)
 
 

@@ -35,7 +35,6 @@ _LOSSES = {
     "rejected_spans": "spans rejected",
     "feedback_dropped": "feedback dropped",
     "capture_failures": "capture failures",
-    "export_failures": "export failures",
     "redaction_failures": "redaction failures",
     "outside_trace": "calls outside a search",
     "lanes_mismatched": "hybrid requests whose lanes did not give their answer",
@@ -211,7 +210,7 @@ def _summary(result: Production, findings: Sequence[Finding]) -> str:
 
 
 def sdk_losses(health: ServiceHealth | None) -> dict[str, int]:
-    """The counts that should be zero, and are not."""
+    """The counts that should be zero, and are not. A failed attempt to send is left out, since it is tried again."""
     return {words: health.counts[name] for name, words in _LOSSES.items() if health and health.counts.get(name)}
 
 

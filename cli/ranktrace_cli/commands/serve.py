@@ -31,7 +31,7 @@ def serve(args: ServeArgs) -> None:
     if not (window_ms := milliseconds(args.findings_window, "--findings-window")):
         raise InputError("--findings-window must be longer than zero, such as 1h")
     own, others = args.db[0] if args.db else None, (args.db or [])[1:]
-    explorer = partial(mount, db=own, others=others, read_only=args.read_only)
+    explorer = partial(mount, db=own, others=others, read_only=args.read_only, corpora=args.corpus or ())
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         contextlib.suppress(KeyboardInterrupt),
@@ -55,6 +55,8 @@ def serve(args: ServeArgs) -> None:
             say(f"OTLP/gRPC is on port {running.grpc_port}")
         if access.accepts_changes:
             say(f'Send traces with rt.configure(endpoint="{running.url}"). Ctrl-C stops.')
+            if ingest_token:
+                say(f"Each sender needs the same {INGEST_TOKEN} in its environment.")
         elif not args.read_only:
             say(f"Only {READ_TOKEN} is set, so traces and changes sent here are refused. Set {INGEST_TOKEN} too.")
         if not args.read_only and is_segments(running.place):

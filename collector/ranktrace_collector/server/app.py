@@ -61,7 +61,7 @@ def create_app(collector: Collector, access: Access, findings: LatestFindings | 
         # A FastAPI that has no telemetry takes the keyword as an unused extra.
         telemetry={"auto_configure": False, "tracing": False, "metrics": False, "logs": False},
     )
-    app.state.store = collector.store
+    app.state.store, app.state.access, app.state.refuse = collector.store, access, refuse
     app.add_middleware(Guard, access=access)
     app.include_router(_routes(collector, findings))
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from google.rpc import code_pb2, status_pb2
-from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -177,14 +177,17 @@ def _equal(given: str, secret: str) -> bool:
 
 
 class Guard:
+    """It answers a refused request with `app.state.refuse`, which an app with pages can replace."""
+
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            headers = Headers(scope=scope)
+            request = Request(scope)
             try:
-                self._access.check(scope["method"], scope["path"], headers)
+                self._access.check(scope["method"], scope["path"], request.headers)
             except Refusal as refusal:
-                return await refuse(refusal, headers)(scope, receive, send)
+                response: Response = request.app.state.refuse(refusal, request.headers)
+                return await response(scope, receive, send)
         await self._app(scope, receive, send)

@@ -116,7 +116,7 @@ def from_frames(chunks: Iterable[bytes]) -> Iterator[tuple[str, pa.RecordBatch]]
     raise Unavailable("the collector's answer was cut short; try again")
 
 
-def connect(url: str, key: str | None = None) -> RemoteStore:
+def connect(url: str, key: str | None = None, wait: float | None = None) -> RemoteStore:
     """`key` is that of the collector that owns a local file. Otherwise tokens come from the environment."""
     try:
         address = httpx.URL(url)
@@ -140,7 +140,7 @@ def connect(url: str, key: str | None = None) -> RemoteStore:
     )
     store = RemoteStore(client, str(address.copy_with(userinfo=b"")))
     try:
-        store.greet()
+        store.greet(wait)
     except BaseException:
         store.close()
         raise
@@ -183,10 +183,10 @@ class RemoteStore:
         self._client.close()
 
     @contextlib.contextmanager
-    def _post(self, method: str, body: bytes) -> Iterator[httpx.Response]:
-        deadline = time.monotonic() + BUSY_SECONDS
+    def _post(self, method: str, body: bytes, wait: float | None = None) -> Iterator[httpx.Response]:
+        deadline = time.monotonic() + (wait or BUSY_SECONDS)
         # A deletion takes as long as copying the store does.
-        timeout = httpx.Timeout(None if method == "delete" else 600, connect=5)
+        timeout = httpx.Timeout(None if method == "delete" else wait or 600, connect=5)
         try:
             while True:
                 with self._client.stream("POST", PREFIX + method, content=body, timeout=timeout) as response:
@@ -217,9 +217,9 @@ class RemoteStore:
         with self._post(method, to_json(arguments)) as response:
             yield from from_frames(response.iter_bytes())
 
-    def greet(self) -> None:
-        """Check that this is a collector, and have it take in its spool."""
-        with self._post("open", b"") as response:
+    def greet(self, wait: float | None = None) -> None:
+        """Check that this is a collector, and have it take in its spool. `wait` is the seconds that it has for that."""
+        with self._post("open", b"", wait) as response:
             if response.read() != b'"ranktrace"':
                 raise InputError(f"{self.url} is not a ranktrace collector; check --db")
 
