@@ -299,7 +299,7 @@ class Manifest:
     """Queries that were run with no judgments, for a model to label. They are counted in `n`."""
 
     revisions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """For each of `REVISIONS` that a flag or a trace declared, its values. More than one means a mixed run."""
+    """The declared values of `version`, `corpus`, `index` and `model`. More than one of a kind means a mixed run."""
     pipeline: tuple[ManifestOperator, ...] = ()
     """In the order they finish, so the pipeline itself is last."""
     execution: Execution = Execution()

@@ -119,6 +119,7 @@ class Replay(Displayable):
     summary: str
     n: int
     labels: Mapping[str, int]
+    """How many answers have each label."""
     metric: str
     delta: float | None
     """After minus before, of `metric`, over all labelled queries; None unless it is known for every one."""
@@ -131,7 +132,9 @@ class Replay(Displayable):
     reasons: Mapping[str, int]
     """Why queries are bounded, inferred or not replayable, with how many."""
     assumes: tuple[str, ...]
+    """The rules and inferences that the answers rest on."""
     hints: tuple[RuleHint, ...]
+    """Rules that fit operators which have none."""
     live: LiveReport | None
     audit: Audit | None
     queries: tuple[QueryReplay, ...]
@@ -189,9 +192,11 @@ class Attribution(Displayable):
     metric: str
     n: int
     total: float
+    """The metric with nothing removed."""
     base: float | None
     """The metric with every removable operator removed. Shapley values add up to `total` minus this."""
     sampled: bool
+    """Whether the Shapley values come from a sample of the orders of removal."""
     operators: tuple[Contribution, ...]
     assumes: tuple[str, ...]
     hints: tuple[RuleHint, ...]
@@ -215,7 +220,9 @@ class Suggestion:
     latency_delta_ms: float
     cost_delta_per_1000: float
     helps: tuple[str, ...]
+    """The queries that surely gain."""
     hurts: tuple[str, ...]
+    """The queries that surely lose."""
     condition: str | None = None
     """What an inferred one rests on, from "if"."""
     drifted: int = 0
@@ -230,9 +237,13 @@ class Suggestions(Displayable):
     summary: str
     metric: str
     chosen_on: int
+    """How many queries the changes were chosen on."""
     tested_on: int
+    """How many held-out queries they were tested on."""
     tried: int
+    """How many changes were tried."""
     suggestions: tuple[Suggestion, ...]
+    """The changes that the held-out queries confirmed."""
     unconfirmed: tuple[Suggestion, ...]
     """Chosen on one half, and not borne out by the other; or drifted."""
     open: tuple[Suggestion, ...]

@@ -44,7 +44,7 @@ class Validation:
     counts: dict[str, int]
     """How many problems there are of each kind."""
     problems: tuple[Problem, ...]
-    """The first `LISTED_PER_KIND` of each kind."""
+    """The first 1,000 of each kind."""
 
 
 class _Findings:

@@ -52,6 +52,7 @@ class OperatorView:
     label: str
     """The name; for an untraced step, where it is."""
     parent: str | None
+    """The operator that it was called inside, if any."""
     complete: bool
     error: str | None
     milliseconds: float | None
@@ -92,13 +93,16 @@ class Explanation(Displayable):
     error: str | None
     complete: bool
     k: int
+    """The last rank at which a document counts as delivered."""
     operators: tuple[OperatorView, ...]
     ranking: tuple[Candidate, ...]
+    """The final ranking."""
     documents: tuple[DocumentView, ...]
     """Those followed: the relevant ones, or the one asked for."""
     lost: tuple[DocumentView, ...]
     """Those of `documents` that are not in the final ranking."""
     notes: tuple[str, ...]
+    """Gaps and ambiguities in the record."""
 
 
 def explain(

@@ -28,11 +28,13 @@ class Finding:
     operator: str | None
     """None for the whole pipeline."""
     summary: str
+    """One sentence with the evidence, the usual cause and what to try."""
     searches: int
     """How many it was seen in, of those that were read."""
     share: float
     """Of all the pipeline's searches."""
     traces: tuple[str, ...]
+    """A few searches to open with `ranktrace explain --trace`."""
     since: str | None = None
     """When it began, as an ISO time in UTC. None if it was always so."""
     version: str | None = None
@@ -44,6 +46,7 @@ class Finding:
     service: str = ""
     pipeline: str = ""
     accepted: bool = False
+    """Whether it was marked as by design, with `--accept`."""
 
     @property
     def acceptance(self) -> Acceptance:

@@ -66,17 +66,21 @@ class Evaluation(Displayable):
     run: str
     name: str
     n: int
+    """The queries that were run, including those that failed."""
     failed: int
     unjudged: int
     """Queries that were left out for having no judgments."""
     metrics: Mapping[str, float]
+    """The mean of each metric."""
     intervals: Mapping[str, tuple[float, float]]
-    """At 95%."""
+    """The 95% confidence interval of each."""
     operators: tuple[OperatorSummary, ...]
     latency_ms: Mapping[str, float]
-    """Percentiles of the callable's own time, over the queries that succeeded after the warm-up."""
+    """`p50`, `p95` and `p99` of the callable's own time, over the queries that succeeded after the warm-up."""
     k: int
+    """The last rank at which a document counts as delivered."""
     relevant: int
+    """The number of relevant documents, over all queries."""
     misses: tuple[Miss, ...]
     failures: tuple[Failure, ...]
     warnings: tuple[str, ...]
@@ -84,6 +88,7 @@ class Evaluation(Displayable):
     """Judged queries that were left out for having no text."""
     stale: tuple[Stale, ...] = ()
     retried: int = 0
+    """How many queries were tried more than once."""
     timing_ms: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     """Percentiles of `network`, `server` and `retry` time, each over the queries that had any."""
     cost_per_1000: float | None = None

@@ -82,6 +82,7 @@ class Tradeoffs(Displayable):
     verdict: str
     datasets: tuple[DatasetTradeoffs, ...]
     model_labelled_by: str | None = None
+    """The language model whose labels the scores rest on, if they do."""
 
     @property
     def _mark(self) -> dict[str, str]:
