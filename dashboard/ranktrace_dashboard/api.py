@@ -117,10 +117,10 @@ def suggestions(request: Request, run: str) -> Response:
 def _strongest(request: Request, run: str, shape: type[stored.A], verb: str) -> Response:
     with RequestStores(request) as stores:
         found = stores.run(run)
-        results = sorted(stored.read(found.store, found.record.id, shape), key=stored.drifted)
-    if not results:
+        result = stored.strongest_for(stored.read(found.store, found.record.id, shape))
+    if result is None:
         raise NotFound(f"This run has no stored {stored.KINDS[shape]}. Run `ranktrace {verb} {found.record.id}`.")
-    return _json(stored.strongest(each for each in results if each.metric == results[0].metric))
+    return _json(result)
 
 
 @router.get("/runs/{run}/difficulty", response_model=Difficulty)

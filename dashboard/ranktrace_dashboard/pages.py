@@ -13,6 +13,7 @@ from pydantic import Field
 from ranktrace.internal import TRACE_ID, InputError
 from ranktrace_collector.queries import pipelines
 from ranktrace_dashboard.findings_page import home_view, pipeline_findings, pipeline_view
+from ranktrace_dashboard.forms import field
 from ranktrace_dashboard.production_page import SearchFilter, TrafficFilter, production_charts, version_menu
 from ranktrace_dashboard.render import url
 from ranktrace_dashboard.routing import Route, from_query, page
@@ -28,7 +29,7 @@ from ranktrace_dashboard.run_page import (
 from ranktrace_dashboard.stores import DocumentLookup, JudgedTrace, NotFound, RequestStores
 from ranktrace_dashboard.sweep_page import Limits, find_tradeoffs, listed_sweeps, tradeoff_view
 from ranktrace_dashboard.trace_page import flow, timeline
-from ranktrace_dashboard.what_if_page import Question, WhatIf, as_parameters, moved
+from ranktrace_dashboard.what_if_page import Commands, Question, WhatIf, as_parameters, moved
 from ranktrace_evaluation.diagnosis.documents import PAGE, paged, texts
 from ranktrace_evaluation.diagnosis.explain import explanation
 from ranktrace_evaluation.production import drop_rate, find_searches, judged_searches, sdk_losses
@@ -145,33 +146,30 @@ def _candidate(request: Request, search: JudgedTrace, doc: str | None) -> dict[s
 @router.get("/document")
 def document(request: Request, wanted: Annotated[DocumentLookup, from_query(DocumentLookup)]) -> Response:
     with RequestStores(request) as stores:
-        found = stores.document(wanted)
         record = None if wanted.run is None else stores.run(wanted.run).record
+        stores.source(wanted.db)
+        with field("id"):
+            found = stores.document(wanted)
     return page("document", document=found, wanted=wanted, record=record)
 
 
 class _PagedQuestion(Question):
+    callable: str | None = None
     page: int = Field(1, ge=1)
 
 
 @router.get("/what-if")
 def what_if(request: Request, question: Annotated[_PagedQuestion, from_query(_PagedQuestion)]) -> Response:
     with RequestStores(request) as stores:
-        asked = WhatIf(stores, question.model_copy(update={"without": [], "set": []}))
-        result = problem = None
-        try:
-            asked.change = question.change
-            result = asked.offline() if asked.change.operators else None
-        except InputError as error:
-            # The form stays, so that the slip can be mended.
-            problem = str(error)
+        asked = WhatIf(stores, question)
+        result = asked.offline() if asked.change.operators else None
         run = stores.summary(asked.run.id) if result and asked.run and not asked.search else None
-        live = asked.observed() if result else None
+        live = asked.observed(result) if result else None
         shown = result and asked.headline(result, live)
         return page(
             "what_if",
-            400 if problem else 200,
             asked=asked,
+            commands=Commands(asked, question.callable),
             question=question,
             given={target.strip(): value for target, _, value in (text.partition("=") for text in question.set)},
             summary=shown and asked.summary(shown),
@@ -180,7 +178,6 @@ def what_if(request: Request, question: Annotated[_PagedQuestion, from_query(_Pa
             shown=shown,
             moved=paged(moved(shown) if shown else [], question.page),
             rows={row.query_id: row for row in run.queries} if run else {},
-            problem=problem,
             as_parameters=as_parameters,
             shapley_caveat=shapley_caveat,
             texts=texts(asked.search.trace if asked.search else None),
@@ -252,6 +249,7 @@ def live_traffic(request: Request, scope: Annotated[TrafficFilter, from_query(Tr
         searches=newest,
         judged=judged.queries,
         textless=textless,
+        flags=source.flags,
     )
 
 

@@ -98,7 +98,7 @@ def render_brief(template: str, /, **context: Any) -> str:
 
 
 def _rendered(environment: Environment, template: str, context: dict[str, Any]) -> str:
-    text = environment.get_template(template).render({"layout": "base.html", "most": 100, **context})
+    text = environment.get_template(template).render({"layout": "base.html", "most": 100, "typos": (), **context})
     # JSON in a trace's labels can hold half a surrogate pair, which UTF-8 cannot.
     return text.encode(errors="replace").decode()
 

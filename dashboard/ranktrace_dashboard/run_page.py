@@ -13,6 +13,7 @@ from ranktrace_collector import RunRecord, Store
 from ranktrace_dashboard import charts
 from ranktrace_dashboard.charts import WIDTH, operator_graph
 from ranktrace_dashboard.findings_view import ShownFinding, findings_view
+from ranktrace_dashboard.forms import FieldError, field
 from ranktrace_dashboard.render import render_offline
 from ranktrace_dashboard.stores import RequestStores
 from ranktrace_evaluation.acceptances import acceptances
@@ -20,6 +21,7 @@ from ranktrace_evaluation.diagnosis.graph import RESULT
 from ranktrace_evaluation.gate.comparison import compare_runs
 from ranktrace_evaluation.gate.policy import DEFAULT_POLICY, load_policy
 from ranktrace_evaluation.gate.results import Comparison
+from ranktrace_evaluation.metrics import Metric
 from ranktrace_evaluation.reports.run_summary import DEPTHS, QueryRow, RunSummary, run_summary
 from ranktrace_evaluation.reports.summary import main_reason
 from ranktrace_evaluation.runs import find_run, load_run, read_manifest
@@ -126,9 +128,8 @@ def _reference(text: str) -> tuple[str, float]:
     except ValueError:
         level = math.nan
     if not 0 <= level <= 1:
-        raise InputError(
-            f"The reference line {text!r} is not a recall. Write one from 0 to 1, as in 0.9 or target=0.9."
-        )
+        message = f"The reference line {text!r} is not a recall. Write one from 0 to 1, as in 0.9 or target=0.9."
+        raise FieldError(400, message, "reference", text)
     return f"{name.strip() or 'reference'} ({level:g})", level
 
 
@@ -151,6 +152,11 @@ def predecessors(stores: RequestStores) -> dict[str, RunRecord]:
 
 
 def comparison(stores: RequestStores, pair: RunPair) -> Comparison:
+    with field("metric"):
+        Metric.parse(pair.metric)
+    if not 0 <= pair.margin < 1:
+        advice = "Give a number from 0 to below 1: 0.02 lets 0.50 fall to 0.48."
+        raise FieldError(400, f"A metric cannot be allowed to fall by {pair.margin:g}. {advice}", "margin")
     policy = load_policy({"checks": [{"metric": pair.metric, "max_regression": pair.margin}]})
     old, new = stores.run(pair.baseline), stores.run(pair.candidate)
     return stores.shared.comparisons.get(
@@ -170,9 +176,12 @@ def comparison_view(comparison: Comparison, flags: Sequence[str] = ()) -> dict[s
     scope = [comparison.candidate.run, *flags]
     shown = [ShownFinding(each, scope if each.severity == "fault" else None) for each in comparison.findings]
     moved = [(query, query.candidate[metric] - query.baseline[metric]) for query in comparison.queries]
+    scores = [(query.baseline[metric], query.candidate[metric]) for query in comparison.queries]
     return {
         "comparison": comparison,
+        "final": [math.fsum(side) / len(side) for side in zip(*scores, strict=True)],
         "findings": findings_view(shown, 0, 0),
+        "failed": sum(query.error is not None for query in comparison.queries),
         "losses": [pair for pair in moved if pair[1] < 0],
         "wins": [pair for pair in reversed(moved) if pair[1] > 0],
     }

@@ -11,10 +11,12 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field
 
 from ranktrace_dashboard.charts import frontier
+from ranktrace_dashboard.forms import field
 from ranktrace_dashboard.stores import NamedStore, RequestStores
 from ranktrace_evaluation.formats import listing
+from ranktrace_evaluation.metrics import parse_metrics
 from ranktrace_experiments.sweeps.record import Sweep, sweeps
-from ranktrace_experiments.tradeoffs.decision import analyse
+from ranktrace_experiments.tradeoffs.decision import analyse, check_limits
 from ranktrace_experiments.tradeoffs.results import DatasetTradeoffs, Tradeoffs
 
 _ROUND = (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
@@ -66,6 +68,12 @@ def _sweeps(stores: RequestStores) -> Iterator[tuple[NamedStore, Sweep]]:
 
 
 def find_tradeoffs(stores: RequestStores, name_or_id: str, limits: Limits) -> tuple[Sweep, Tradeoffs]:
+    with field("latency_budget_ms"):
+        check_limits(limits.latency_budget_ms)
+    with field("min_gain"):
+        check_limits(None, limits.min_gain)
+    with field("metric"):
+        parse_metrics([limits.metric] if limits.metric else ())
     names = []
     for source, sweep in _sweeps(stores):
         if name_or_id in (sweep.id, sweep.name):

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import copy
 import json
+import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from functools import cached_property, partial
 
 from pydantic import BaseModel, Field
 
@@ -16,19 +18,24 @@ from ranktrace import rules
 from ranktrace.internal import InputError
 from ranktrace_collector import time_ms
 from ranktrace_collector.queries import learned_revision, time_after
+from ranktrace_dashboard.forms import field
 from ranktrace_dashboard.render import moment
 from ranktrace_dashboard.stores import JudgedTrace, RequestStores
+from ranktrace_evaluation.callables import CallableRef
 from ranktrace_evaluation.metrics import Metric
+from ranktrace_evaluation.run_notes import names_callable, read_note
 from ranktrace_evaluation.sections import Section
 from ranktrace_replay import report, stored
 from ranktrace_replay.change import Change, fusion_spelling, parse_settings
-from ranktrace_replay.counterfactual import replay_traces
+from ranktrace_replay.counterfactual import replay_traces, validate
+from ranktrace_replay.live_results import rescored, tried_live
 from ranktrace_replay.results import Attribution, QueryReplay, Replay, Suggestion, Suggestions
 from ranktrace_replay.source import TraceSource, Traffic
 
 NEIGHBOURS = 200
 """The production searches around a trace that serve as evidence of how its pipeline behaves."""
 _ISO = "%Y-%m-%dT%H:%M:%S.%f+00:00"
+_QUOTED = re.compile(r"`ranktrace (?P<verb>replay|attribute) (?:\S+ )??(?P<options>--[^`]*)`")
 
 
 class Question(BaseModel):
@@ -61,21 +68,29 @@ class WhatIf:
     def __init__(self, stores: RequestStores, question: Question) -> None:
         if (question.run is None) == (question.trace is None):
             raise InputError("Say what to replay: either a run or a trace.")
-        self._shared, self.change = stores.shared, question.change
+        self._shared = stores.shared
         self.search = search = None if question.trace is None else stores.search(question.trace)
         if search:
             self.source, self.store, self.run = search.source, search.store, search.run
-            self._selected = search.run.id if search.run else _around(search)
+            self.selected = search.run.id if search.run else _around(search)
         else:
             found = stores.run(str(question.run))
             self.source, self.store, self.run = found.source, found.store, found.record
-            self._selected = found.record.id
-        self._key = self.source.name, self._selected, learned_revision(self.store)
+            self.selected = found.record.id
+        self._key = self.source.name, self.selected, learned_revision(self.store)
         # The profiles are kept, but the store that they were made from may since have been closed.
-        self.traces = copy.copy(self._shared.subjects.get(self._key, lambda: TraceSource(self._selected, self.store)))
+        self.traces = copy.copy(self._shared.subjects.get(self._key, lambda: TraceSource(self.selected, self.store)))
         self.traces.db = self.store
-        self._named = question.metric
-        self.metric = Metric.parse(question.metric) if question.metric else self.traces.metrics[0]
+        with field("metric"):
+            self.metric = Metric.parse(question.metric) if question.metric else self.traces.metrics[0]
+        # Each part is checked as it is added, so that a refusal names the one at fault.
+        checked = Question.model_construct(without=[], set=[])
+        for name, texts in (("without", dict.fromkeys(question.without)), ("set", question.set)):
+            for text in texts:
+                getattr(checked, name).append(text)
+                with field(name, text):
+                    validate(checked.change, self.traces)
+        self.change = checked.change
 
     @property
     def case(self) -> str | None:
@@ -89,14 +104,50 @@ class WhatIf:
 
         return replay() if self.search else self._shared.replays.get((self._key, self.change, self.metric), replay)
 
+    @cached_property
     def live_replays(self) -> list[Replay]:
         """The run's, newest first, and those that drifted last."""
         return sorted(self._read(Replay), key=stored.drifted)
 
-    def observed(self) -> Replay | None:
-        """The strongest live replay of this very change."""
-        asked = tuple(sorted(self.change.without)), self.change.values, str(self.metric)
-        return stored.strongest(each for each in self._read(Replay) if (each.without, each.set, each.metric) == asked)
+    @cached_property
+    def attributions(self) -> list[Attribution]:
+        return self._read(Attribution)
+
+    @cached_property
+    def suggestions(self) -> list[Suggestions]:
+        return self._read(Suggestions)
+
+    def replayed_live(self, change: Change | Suggestion) -> Replay | None:
+        """The strongest live replay of this very change. Among equals, one with this page's metric."""
+        change = change if isinstance(change, Change) else Change.of(change.without, change.set)
+        same = [each for each in self.live_replays if Change.of(each.without, each.set) == change]
+        return stored.strongest(sorted(same, key=lambda each: each.metric != str(self.metric)))
+
+    def observed(self, offline: Replay) -> Replay | None:
+        """The strongest of what live runs have stored about the change. Only one that drifted has another metric."""
+        live = self.replayed_live(self.change)
+        if live is None or stored.drifted(live):
+            others = () if self.search else tried_live(offline, [*self.attributions, *self.suggestions])
+            return stored.strongest(filter(None, (live, *others)))
+        if live.metric == str(self.metric):
+            return live
+        again = partial(rescored, live, self.traces, self.metric, None if self.case is None else [self.case])
+        rankings = hash(tuple(tuple(query.ranking or ()) for query in live.queries))
+        key = self._key, self.change, self.metric, live.summary, rankings
+        return again() if self.search else self._shared.replays.get(key, again)
+
+    def wants_live(self, shown: Replay) -> bool:
+        """Whether a live replay would add to what is shown. Once one is stored, running it again would not."""
+        replays = [each for each in self.live_replays if Change.of(each.without, each.set) == self.change]
+        if any(each.metric == str(self.metric) and not stored.drifted(each) for each in replays):
+            return False
+        if self.search:
+            answer = self.answer(shown)
+            return answer is None or answer.label not in ("exact", "observed")
+        if shown.live:
+            return shown.n < self.traces.size or (bool(shown.queries) and "not_replayable" in shown.labels)
+        # Limits that coincide settle the metric, though some rankings stay unknown.
+        return "inferred" in shown.labels or (shown.delta is None and set(shown.labels) != {"exact"})
 
     def headline(self, offline: Replay, live: Replay | None) -> Replay:
         """The stronger of the two, and so never one that drifted."""
@@ -122,11 +173,14 @@ class WhatIf:
         assumes = shown.assumes and shown.assumes + nearby
         return [section for section in report.evidence_sections(shown.live, shown.hints, assumes) if section.has_body]
 
-    def attribution(self) -> Attribution | None:
-        return stored.strongest(each for each in self._read(Attribution) if each.metric == str(self.metric))
+    def strongest(self, results: list[stored.A]) -> stored.A | None:
+        """For this page's metric if there is one, and else for another."""
+        return stored.strongest_for(results, str(self.metric))
 
-    def suggestions(self) -> Suggestions | None:
-        return stored.strongest(each for each in self._read(Suggestions) if each.metric == str(self.metric))
+    def wants_live_attribution(self, shown: Attribution) -> bool:
+        tried = any(each.live and not stored.drifted(each) for each in self.attributions if each.metric == shown.metric)
+        unknown = any(each.label == "bounded" and each.delta is None for each in shown.operators)
+        return not tried and bool(shown.condition or unknown)
 
     def _read(self, shape: type[stored.A]) -> list[stored.A]:
         return stored.read(self.store, self.run.id, shape) if self.run else []
@@ -144,20 +198,49 @@ class WhatIf:
             controls.append(OperatorControl(name, record.kind, "required" in record.flags, values))
         return controls
 
-    def confirming(self, found: Suggestion) -> str:
-        return self.command("replay", *Change.of(found.without, found.set).flags, "--live")
 
-    def command(self, verb: str, *more: str) -> str:
-        if isinstance(selected := self._selected, Traffic):
+class Commands:
+    """The commands that the page prints, each with all that it needs to run as printed."""
+
+    def __init__(self, asked: WhatIf, pipeline: str | None) -> None:
+        """`pipeline` is what the user gave as `MODULE:CALLABLE`. A store is never trusted to name code."""
+        self._asked = asked
+        with field("callable"):
+            self._code = ["--callable", str(CallableRef.parse(pipeline.strip()))] if pipeline else []
+        self.needs_callable = not (asked.run and names_callable(read_note(asked.run)))
+
+    def replay(self, change: Change | Suggestion) -> str | None:
+        change = change if isinstance(change, Change) else Change.of(change.without, change.set)
+        return self.live("replay", *change.flags, "--live")
+
+    def live(self, verb: str, *more: str, metric: str | None = None) -> str | None:
+        """One that runs the pipeline. None until that has been named."""
+        if self.needs_callable and not self._code:
+            return None
+        return self.offline(verb, *more, *self._code, metric=metric)
+
+    def within(self, text: str, metric: str | None = None) -> str:
+        """A result's words quote commands, but know neither the store nor the pipeline. This completes them."""
+
+        def completed(quoted: re.Match[str]) -> str:
+            command = self.live(quoted["verb"], metric=metric)
+            return f"`{command} {quoted['options']}`" if command else f"`{quoted['options']}`"
+
+        return _QUOTED.sub(completed, text)
+
+    def offline(self, verb: str, *more: str, metric: str | None = None) -> str:
+        asked = self._asked
+        if isinstance(selected := asked.selected, Traffic):
             until = moment(selected.until.timestamp() * 1000 if selected.until else None, _ISO)
             chosen = {"service": selected.service, "pipeline": selected.pipeline, "until": until, "limit": NEIGHBOURS}
             words: list[object] = [word for name, value in chosen.items() for word in (f"--{name}", value)]
         else:
             words = [selected]
         # Only the replay of a whole run is stored, to be shown here afterwards.
-        words += ["--query", self.case] if verb == "replay" and not self.run else []
-        metric = ["--metric", str(self.metric)] if self._named else []
-        return shlex.join(["ranktrace", verb, *map(str, words), *metric, *more, *self.source.flags])
+        words += ["--query", asked.case] if verb == "replay" and not asked.run else []
+        if (metric := metric or str(asked.metric)) != str(asked.traces.metrics[0]):
+            words += ["--metric", metric]
+        return shlex.join(["ranktrace", verb, *map(str, words), *more, *asked.source.flags])
 
 
 def _method(rule: rules.Rule | None, arguments: Mapping[str, str]) -> str:

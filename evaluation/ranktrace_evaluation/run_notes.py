@@ -34,6 +34,11 @@ def read_note(run: Run | RunRecord) -> dict[str, Any]:
         return {}
 
 
+def names_callable(note: Mapping[str, Any]) -> bool:
+    """Whether a command can find the run's pipeline again without `--callable`."""
+    return bool(note.get("spec")) and Path(note["folder"]).is_dir()
+
+
 def _path(run: str) -> Path:
     # The id comes from the store, so it must not be able to name a path.
     return state_folder() / "runs" / f"{hashlib.sha256(run.encode()).hexdigest()[:32]}.json"

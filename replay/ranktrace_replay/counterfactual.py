@@ -87,7 +87,7 @@ class _ReplayTotals:
         self.effects.add(score, place)
         self.overlaps.add(compared)
         if place < self._listed:
-            self.queries.append((place, _query(score, ranking)))
+            self.queries.append((place, query_replay(score, ranking)))
 
     def merge(self, other: _ReplayTotals) -> None:
         self.effects.merge(other.effects)
@@ -112,7 +112,7 @@ def replay_traces(
     if traces.due and traces.run is None and ids is None and _is_valid(change, traces):
         summed = ReplayRunner(traces, options).first_totals([change], measure, empty)
     options.settle(traces)
-    _validate(change, traces)
+    validate(change, traces)
     if ids is not None:
         wanted, ids = ids, [case.id for case in traces.cases(ids)]
         if missing := {*wanted}.difference(ids):
@@ -157,13 +157,13 @@ def replay_traces(
 def _is_valid(change: Change, traces: TraceSource) -> bool:
     """An operator that the first batch lacks may come later."""
     try:
-        _validate(change, traces)
+        validate(change, traces)
     except InputError:
         return False
     return True
 
 
-def _validate(change: Change, traces: TraceSource) -> None:
+def validate(change: Change, traces: TraceSource) -> None:
     operators = traces.operators()
     calls = {call for facts in traces.facts.values() for call in facts.profile.calls}
     if not change.operators:
@@ -235,7 +235,7 @@ def _measure(
     return search_effect(row, answer, change, metrics), overlap_limits(row.before, answer, depth), answer.ids
 
 
-def _query(score: SearchEffect, ranking: list[str] | None) -> QueryReplay:
+def query_replay(score: SearchEffect, ranking: list[str] | None) -> QueryReplay:
     before, low, high = score.values[0] if score.values else (None, None, None)
     if score.label == "not_replayable":
         low = high = None

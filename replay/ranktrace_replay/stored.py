@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cache
 from typing import Any, TypeVar
@@ -46,6 +46,13 @@ def strength(result: Answer) -> tuple[float, ...]:
 def strongest(results: Iterable[A]) -> A | None:
     """The first among equals."""
     return max(results, key=strength, default=None)
+
+
+def strongest_for(results: Sequence[A], metric: str | None = None) -> A | None:
+    """Of results that come newest first. If none is for `metric`, it is for the metric last asked about."""
+    metrics = [each.metric for each in sorted(results, key=drifted)]
+    chosen = metric if metric in metrics else next(iter(metrics), None)
+    return strongest(each for each in results if each.metric == chosen)
 
 
 def keep(traces: TraceSource, result: Answer, *question: object) -> None:

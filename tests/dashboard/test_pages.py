@@ -45,7 +45,7 @@ def test_a_wrong_address_gets_a_page_that_helps(demo, path, status, help):
     response = demo.get(path, headers=BROWSER)
     assert response.status_code == status
     said = re.search(r'role="alert">.*', response.text)
-    assert help in (said[0] if said else text(response).replace("'", ""))
+    assert help in (re.sub("</?code>", "", said[0]) if said else text(response).replace("'", ""))
     assert "default-src 'none'" in response.headers["content-security-policy"]
 
 
@@ -106,7 +106,8 @@ def test_the_lines_on_an_empty_home_page_send_a_first_trace(serve, tmp_path):
 
 def test_real_data_shows_the_command_for_a_live_replay_and_then_its_result(serve, tmp_path):
     server = serve(tmp_path / "real.duckdb")
-    run = evaluate(recorded_scores.search, dataset=labelled("hotpotqa-scores"), limit=12, db=server.db).run
+    search = f"{recorded_scores.__name__}:search"
+    run = evaluate(search, dataset=labelled("hotpotqa-scores"), limit=12, db=server.db).run
     recorded_scores.scored.clear()
     asked = {"run": run, "without": "dense"}
     before = text(server.get("/what-if", params=asked))
@@ -149,8 +150,8 @@ def test_a_drifted_result_is_marked_and_is_never_the_headline(serve, tmp_path):
     run = evaluate(lambda query: rerank(query, top(first(query))), dataset=queries, db=server.db).run
 
     def shown():
-        page = server.get("/what-if", params={"run": run, "without": "top"}).raise_for_status()
-        return re.search(r"<h1>(.*?)</h1>", page.text)[1], text(page)
+        page = server.get("/what-if", params={"run": run, "without": "top", "callable": "app:search"})
+        return re.search(r"<h1>(.*?)</h1>", page.raise_for_status().text)[1], text(page)
 
     bounded, _ = shown()
     moved.update(query["text"] for query in queries)
@@ -179,7 +180,7 @@ def test_the_what_if_page_takes_another_method_of_fusion(demo):
 def test_an_inferred_answer_is_shown_as_probable_until_a_live_one_is_stored(serve, tmp_path):
     server = serve(tmp_path / "inferred.duckdb")
     queries = [{"id": f"q{n}", "text": f"q{n}", "relevant_doc_ids": ["d0"]} for n in range(20)]
-    run = evaluate(doubted.search, dataset=queries, db=server.db).run
+    run = evaluate(f"{doubted.__name__}:search", dataset=queries, db=server.db).run
     attribute(run, db=server.db)
     suggest(run, db=server.db)
 

@@ -13,7 +13,11 @@ function complain(message) {
 async function show(address) {
   const response = await fetch(address);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  if (!response.ok) return complain(page.querySelector("main h1")?.textContent ?? response.statusText);
+  document.querySelector("#typos")?.remove();
+  for (const box of form.querySelectorAll("[type=number]")) {
+    box.ariaInvalid = page.getElementById(box.id)?.ariaInvalid ?? null;
+  }
+  if (!response.ok) return complain(page.querySelector("#typos span, main h1")?.textContent ?? response.statusText);
   for (const part of document.querySelectorAll("[data-live]")) {
     part.replaceChildren(...page.getElementById(part.id).childNodes);
   }

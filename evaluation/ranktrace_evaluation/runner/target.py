@@ -18,7 +18,7 @@ from ranktrace_evaluation.chunks import ChunkNames
 from ranktrace_evaluation.datasets import ColumnNames, Query, Source, read_queries
 from ranktrace_evaluation.files import digest
 from ranktrace_evaluation.identifiers import stored_query_id
-from ranktrace_evaluation.run_notes import evaluated_as, read_note, save_note
+from ranktrace_evaluation.run_notes import evaluated_as, names_callable, read_note, save_note
 from ranktrace_evaluation.runs import Run, read_manifest
 
 _OFFERED = ("k", "filters", "query_id")
@@ -229,7 +229,7 @@ def live_setup(
         reference = Reference(callable, Path.cwd(), manifest.k)
     elif target is not None:
         reference = Reference(target.spec or target.function, target.folder or Path.cwd(), target.k, target)
-    elif note.get("spec") and Path(note["folder"]).is_dir():
+    elif names_callable(note):
         reference = Reference(note["spec"], Path(note["folder"]), note["k"])
     else:
         raise InputError(

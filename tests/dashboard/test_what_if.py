@@ -1,0 +1,190 @@
+"""What-if and Compare: the commands that pages print, the stored results that they show, and failed queries."""
+
+import html
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import ranktrace as rt
+from ranktrace_evaluation import evaluate
+from ranktrace_evaluation.runner import target
+from ranktrace_replay import attribute, replay, suggest
+from tests.dashboard import faulty
+from tests.dashboard.pipelines import recording
+from tests.dashboard.test_pages import text
+from tests.evaluation.commands import cli
+from tests.replay.doubted import first, hide, top
+from tests.replay.toy import lane
+
+SEARCH = f"{__name__}:search"
+shallow = lane("shallow", lambda query, n: -n, depth=10)
+rerank = rt.ops.rescore(lambda query, hits: [hit[0] == "d12" for hit in hits], name="rerank")
+
+
+@rt.pipeline
+def search(query):
+    return top(hide(first(query)))
+
+
+def too_shallow(query):
+    return rerank(query, shallow(query))
+
+
+def queries(relevant="d0", prefix="q", n=20):
+    return [{"id": f"{prefix}{n}", "text": f"{prefix}{n}", "relevant_doc_ids": [relevant]} for n in range(n)]
+
+
+@pytest.fixture
+def server(serve, tmp_path):
+    return serve(tmp_path / "a store.duckdb")
+
+
+def what_if(server, **parameters):
+    return server.get("/what-if", params=parameters).raise_for_status()
+
+
+def headline(page):
+    return html.unescape(re.search(r"<h1>(.*?)</h1>", page.text)[1])
+
+
+def commands(page):
+    """In a block or in a sentence. A command's bare name is only a mention."""
+    return [html.unescape(each) for each in re.findall(r"<code>(ranktrace \S+ [^<]+)</code>", page.text)]
+
+
+def crawled(server, *starts):
+    """Every page that links lead to, but only one of each kind for a trace, a document or a query."""
+    seen, waiting = set(), list(starts)
+    while waiting:
+        yield (page := server.get(waiting.pop(), follow_redirects=True).raise_for_status())
+        for link in map(html.unescape, re.findall(r'<a [^>]*href="(/(?!openapi|api)[^"]*)"', page.text)):
+            kind = re.sub(r"(?<=/traces/)\w+|(?<!run)(?<!pipeline)=[^&]*", "", link)
+            if kind not in seen:
+                seen.add(kind)
+                waiting.append(link)
+
+
+def test_every_command_that_a_page_prints_runs_as_printed(server, monkeypatch):
+    # `demo_store` runs this one.
+    assert list(map(shlex.split, commands(server.get("/")))) == [["ranktrace", "demo", "--db", str(server.db)]]
+    faulty.send(server.db, faulty.searches(20))
+    with recording("wiki") as traces:
+        for query in queries():
+            search(query["text"])
+    trace = faulty.send(server.db, traces)[0].id
+    server.post(f"/api/v1/traces/{trace}/judgments", json={"document": "d1", "grade": 1}).raise_for_status()
+    Path("judgments.json").write_bytes(server.get("/api/v1/judgments").content)
+    printed = commands(server.get("/"))
+
+    named = evaluate(SEARCH, dataset=queries(), db=server.db).run
+    unnamed = evaluate(search, dataset=queries(), db=server.db).run
+    evaluate(SEARCH, dataset=[{"id": "q", "text": "a"}], include_unjudged=True, db=server.db)
+    for run in (named, unnamed):
+        attribute(run, metric="mrr@10", db=server.db)
+    suggest(named, db=server.db)
+    # A command runs in a process that did not make the runs.
+    monkeypatch.setattr(target, "_in_process", {})
+    changes = [f"run={named}", f"run={unnamed}", f"trace={trace}"]
+    changes += [f"{each}&callable={SEARCH}" for each in changes[1:]]
+    for page in crawled(server, "/", *(f"/what-if?{each}&without=hide" for each in changes)):
+        printed += commands(page)
+
+    ran = set()
+    for command in dict.fromkeys(printed):
+        # Only the user knows these two, and the page says to fill them in.
+        if command.startswith("ranktrace evaluate "):
+            command = command.replace("MODULE:CALLABLE", SEARCH).replace(" DIR ", " judgments.json ")
+        _, verb, *words = shlex.split(command)
+        cli(verb, *words)
+        ran.add(" ".join([verb, *(flag for flag in ("--query", "--live", "--audit", "--callable") if flag in words)]))
+    assert ran >= {
+        *("evaluate", "diagnose", "attribute", "suggest", "attribute --live", "attribute --live --callable"),
+        *("replay --live", "replay --audit", "replay --live --callable", "replay --query --live --callable"),
+    }
+
+
+def test_results_under_another_metric_are_shown_and_a_rule_keeps_its_condition(server):
+    run = evaluate(SEARCH, dataset=queries(), db=server.db).run
+    page = what_if(server, run=run, without="hide")
+    assert re.search(r"<li>top: rule=rt.rules.TopK[^<]*<br>\s*Use it only if ", page.text)
+    attribute(run, metric="mrr@10", db=server.db)
+    suggest(run, metric="mrr@10", db=server.db)
+    page = what_if(server, run=run)
+    assert "is stored" not in text(page) and text(page).count("This is for mrr@10. For ndcg@10") == 2
+    assert "without=hide&amp;metric=mrr%4010" in page.text
+
+    cli(*shlex.split(next(each for each in commands(page) if "replay" in each))[1:])
+    assert not [each for each in commands(what_if(server, run=run)) if "replay" in each]
+
+
+def test_a_confirmed_suggestion_links_to_what_was_measured(server):
+    run = evaluate(f"{__name__}:too_shallow", dataset=queries("d12"), db=server.db).run
+    [confirmed] = suggest(run, live=True, db=server.db).suggestions
+    link = re.search(r'href="([^"]*)">[^<]*</a><small>for quality; confirmed', what_if(server, run=run).text)[1]
+    page = server.get(html.unescape(link)).raise_for_status()
+    assert f"rises from 0.0000 to {confirmed.effect.after:.4f}" in headline(page) and "10 queries" in headline(page)
+
+
+def test_a_live_replay_is_scored_again_under_another_metric(server):
+    run = evaluate(f"{__name__}:too_shallow", dataset=queries("d12"), db=server.db).run
+    replay(run, set={"shallow.k": 15}, live=True, db=server.db)
+    asked = {"set": "shallow.k=15", "metric": "precision@5"}
+    trace = server.api(f"/runs/{run}/queries")["items"][0]["trace"]
+    for page in (what_if(server, run=run, **asked), what_if(server, trace=trace, **asked)):
+        assert "precision@5 rises from 0.0000 to 0.2000" in headline(page)
+        assert "Stored live replay" in text(page) and not [each for each in commands(page) if "--live" in each]
+
+
+def test_new_chunks_are_not_scored_again_as_if_they_were_unjudged(server):
+    @rt.operator("retrieve", rule=rt.rules.Prefix())
+    def chunks(query, k=2):
+        return [{"id": f"c{n}", "parent_id": f"d{n}", "score": -n} for n in range(k)]
+
+    dataset = [{"id": "q", "text": "q", "relevant_doc_ids": ["d0", "d3"]}]
+    run = evaluate(lambda query: chunks(query), dataset=dataset, metrics=["recall@10"], db=server.db).run
+    assert replay(run, set={"chunks.k": 5}, live=True, db=server.db).delta == 0.5
+    page = what_if(server, run=run, set="chunks.k=5", metric="recall@5", callable="app:search")
+    assert "stays" not in headline(page) and any("--metric recall@5 --set" in each for each in commands(page))
+
+
+def test_no_live_replay_is_asked_for_where_it_would_add_nothing(server):
+    cut = rt.ops.top_k(5, name="cut")
+
+    @rt.operator("select", rule=rt.rules.TopK(limit=rt.arg("k")))
+    def picky(hits, k=5):
+        if k > 5 and hits[0][1] == 1:
+            raise ValueError("too many")
+        return hits[:k]
+
+    run = evaluate(lambda query: rerank(query, cut(shallow(query))), dataset=queries("absent"), db=server.db).run
+    page = what_if(server, run=run, without="cut", callable="app:search")
+    assert "bounded 20 queries" in text(page) and not [each for each in commands(page) if "replay" in each]
+
+    odd = lane("odd", lambda query, n: (query == "q1") - n, depth=5)
+    run = evaluate(lambda query: picky(odd(query)), dataset=queries("d7"), db=server.db).run
+    asked = {"run": run, "set": ["odd.k=9", "picky.k=9"], "callable": "app:search"}
+    assert [each for each in commands(what_if(server, **asked)) if "replay" in each]
+    assert replay(run, set={"odd.k": 9, "picky.k": 9}, live=True, db=server.db).labels["not_replayable"] == 1
+    page = what_if(server, **asked)
+    assert "picky fails" in text(page) and not [each for each in commands(page) if "replay" in each]
+
+
+def test_the_table_of_operators_accounts_for_failed_queries_and_for_none_in_common(server):
+    def failing(query):
+        hits = first(query)
+        if query in ("q1", "q2"):
+            raise TimeoutError
+        return hits
+
+    def operators(baseline, candidate):
+        page = server.get("/compare", params={"baseline": baseline, "candidate": candidate}).raise_for_status()
+        return text(page).partition("Operator by operator")[2].partition("What changed")[0]
+
+    evaluate(lambda query: first(query), dataset=queries(), name="sound", db=server.db)
+    evaluate(failing, dataset=queries(), name="failing", db=server.db)
+    evaluate(failing, dataset=queries(prefix="other"), name="other", db=server.db)
+    assert "Final ranking 2 failed 1.0000 → 0.9000 \N{MINUS SIGN}0.1000" in operators("sound", "failing")
+    assert "The baseline failed on 2 queries" in operators("failing", "sound")
+    assert "no query in common" in operators("sound", "other")
