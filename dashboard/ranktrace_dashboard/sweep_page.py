@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from ranktrace_dashboard.charts import frontier
 from ranktrace_dashboard.forms import field
-from ranktrace_dashboard.stores import NamedStore, RequestStores
+from ranktrace_dashboard.stores import NamedStore, NotFound, RequestStores
 from ranktrace_evaluation.formats import listing
 from ranktrace_evaluation.metrics import parse_metrics
 from ranktrace_experiments.sweeps.record import Sweep, sweeps
