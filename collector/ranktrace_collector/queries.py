@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ranktrace.internal import InputError
+from ranktrace_collector.query_text import QueryText
 from ranktrace_collector.sampling import Draw, Population, draw, populations
 from ranktrace_collector.store.interface import (
     REVISIONS,
@@ -351,10 +352,38 @@ def find_searches(store: Store, period: Period, show: Show, words: str, limit: i
     if show == "empty":
         where += f" AND {_length(store)} = 0"
     if words:
-        where += f" AND contains(lower(query), lower({text(words)}))"
+        where += f" AND {QueryText(words).condition}"
     order = "end_ns - start_ns DESC, trace DESC" if show == "slowest" else newest_first()
     query = f"SELECT trace FROM spans WHERE {where} ORDER BY {order} LIMIT {limit:d} OFFSET {offset:d}"
     return [trace for (trace,) in select(store, query)]
+
+
+def pipelines_asked(store: Store, words: QueryText, examples: int) -> list[tuple[str, str, int, list[str]]]:
+    """Each service and pipeline, its number of production searches with this text, and the newest. The most first."""
+    return select(
+        store,
+        f"""SELECT service, pipeline, count(*), arg_max(trace, if(time_ms > {future_ms()}, 0, time_ms), {examples:d})
+        FROM spans WHERE position = -1 AND run IS NULL AND {words.condition} GROUP BY 1, 2 ORDER BY 3 DESC, 1, 2""",
+    )
+
+
+def runs_asked(store: Store, words: QueryText) -> dict[str, int]:
+    """By run, the number of its queries that have this in their text or id."""
+    query = f"""SELECT run, count(DISTINCT query_id) FROM spans WHERE position = -1 AND run IS NOT NULL
+        AND (contains(lower(query_id), lower({text(words.plain)})) OR {words.condition}) GROUP BY run"""
+    return dict(select(store, query))
+
+
+def runs_with(store: Store, ids: Sequence[str]) -> set[str]:
+    """The runs that had one of the ids as a candidate or as its parent, or that hold it relevant."""
+    rows = select(
+        store,
+        f"""SELECT run FROM run_queries WHERE trace IN (SELECT trace FROM ({_having(ids, "run IS NOT NULL")}))
+        UNION SELECT run FROM (
+            SELECT run, unnest(json_keys(judgments)) AS id, unnest(judgments ->> '$.*') AS grade FROM run_queries)
+        WHERE id IN ({", ".join(map(text, ids))}) AND grade::DOUBLE > 0""",
+    )
+    return {run for (run,) in rows}
 
 
 def newest(store: Store, condition: str, searches: int) -> str | None:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from itertools import pairwise, product
 
 from ranktrace.internal import TEXT_KINDS
-from ranktrace_dashboard.render import clipped, render
+from ranktrace_dashboard.names import shortened
+from ranktrace_dashboard.render import render
 from ranktrace_evaluation.diagnosis.graph import RESULT
 from ranktrace_evaluation.formats import amount, counted, queries
 from ranktrace_evaluation.reports.rows import OperatorSummary
@@ -161,8 +162,9 @@ def _captions(
     points: Sequence[tuple[SweptPipeline, float, float]], taken: list[_Rectangle], plot: _Rectangle
 ) -> Iterator[Caption]:
     """Each name goes in the first free place beside its point. With none free, it is left to the tooltip."""
+    names = shortened((each.label for each, _, _ in points), _LONGEST_NAME)
     for each, across, down in points:
-        text = clipped(each.label, _LONGEST_NAME)
+        text = names[each.label]
         text += f" (cost {amount(each.cost_per_1000)})" if each.cost_per_1000 else ""
         length = _LETTER * len(text)
         # Away from a close neighbour, so that the name is not taken for the neighbour's.

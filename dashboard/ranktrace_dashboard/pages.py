@@ -4,18 +4,24 @@ from __future__ import annotations
 
 from collections import Counter
 from typing import Annotated, Any
-from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 from pydantic import Field
 
-from ranktrace.internal import TRACE_ID, InputError
+from ranktrace.internal import InputError
 from ranktrace_collector.queries import pipelines
+from ranktrace_collector.query_text import QueryText
+from ranktrace_dashboard.find_page import address_of, in_production, in_runs, production_document
 from ranktrace_dashboard.findings_page import home_view, pipeline_findings, pipeline_view
 from ranktrace_dashboard.forms import field
-from ranktrace_dashboard.production_page import SearchFilter, TrafficFilter, production_charts, version_menu
-from ranktrace_dashboard.render import url
+from ranktrace_dashboard.production_page import (
+    SearchFilter,
+    TrafficFilter,
+    pipeline_menu,
+    production_charts,
+    version_menu,
+)
 from ranktrace_dashboard.routing import Route, from_query, page
 from ranktrace_dashboard.run_page import (
     QueryFilter,
@@ -74,16 +80,20 @@ def _sending(request: Request) -> dict[str, Any]:
 
 
 @router.get("/find")
-def find(request: Request, q: str = "") -> Response:
-    """A trace's id, a run's name or id, or else a document of production."""
+def find(request: Request, q: str = "", document: bool = False) -> Response:
+    """Production's documents are slow to look through, so that is done only if asked, or if nothing else matches."""
+    if not (typed := q.strip()):
+        return RedirectResponse("/", 303)
     with RequestStores(request) as stores:
-        wanted = q.strip()
-        target = url("/document", id=wanted) if wanted else "/"
-        if run := next((each for each in stores.listed_runs() if wanted in (each.run, each.name)), None):
-            target = f"/runs/{quote(run.run, safe='')}"
-        elif TRACE_ID.fullmatch(wanted.lower()):
-            target = f"/traces/{wanted.lower()}"
-    return RedirectResponse(target, 303)
+        if address := address_of(stores, typed):
+            return RedirectResponse(address, 303)
+        words = QueryText(typed)
+        traffic, runs = in_production(stores, words), in_runs(stores, typed)
+        found = production_document(stores, typed) if document or not (traffic or runs) else []
+        if isinstance(found, tuple):
+            return page("document", wanted=found[0], document=found[1], record=None)
+        reasons = [*found, *stores.unreachable.values()]
+    return page("find", typed=typed, words=words, pipelines=traffic, runs=runs, reasons=reasons)
 
 
 @router.get("/runs/{run}")
@@ -221,12 +231,9 @@ def sweep(request: Request, sweep: str, wanted: Annotated[_SweepPage, from_query
 @router.get("/production")
 def live_traffic(request: Request, scope: Annotated[TrafficFilter, from_query(TrafficFilter)]) -> Response:
     with RequestStores(request) as stores:
-        source = stores.source(scope.db)
-        known = pipelines(store := stores.store(source))
+        source = scope.source(stores, menu := pipeline_menu(stores))
+        store, known, scope.db = stores.store(source), menu.get(source, []), stores.db(source)
         if not known and scope.service is None:
-            others = stores.reachable() if scope.db is None else ()
-            if other := next((each for each, opened in others if pipelines(opened)), None):
-                return RedirectResponse(url("/production", db=other.name), 303)
             return page("no_traffic", unreadable=list(stores.unreachable.values()), **_sending(request))
         period = scope.period(store, known)
         versions = version_menu(store, period.pipeline)
@@ -241,7 +248,7 @@ def live_traffic(request: Request, scope: Annotated[TrafficFilter, from_query(Tr
         result=result,
         period=period,
         scope=scope,
-        known=known,
+        menu=menu,
         versions=versions,
         charts=production_charts(result),
         drop_rate=drop_rate,
@@ -256,16 +263,24 @@ def live_traffic(request: Request, scope: Annotated[TrafficFilter, from_query(Tr
 @router.get("/searches")
 def searches(request: Request, wanted: Annotated[SearchFilter, from_query(SearchFilter)]) -> Response:
     with RequestStores(request) as stores:
-        known = pipelines(store := stores.store(stores.source(wanted.db)))
-        period = wanted.period(store, known)
+        source = wanted.source(stores, menu := pipeline_menu(stores))
+        period = wanted.period(store := stores.store(source), menu.get(source, []))
+        wanted.db = stores.db(source)
         versions = version_menu(store, period.pipeline)
         found = find_searches(store, period, wanted.show, wanted.q, wanted.page)
+        words, elsewhere = QueryText(wanted.q), []
+        if words.plain and wanted.page == 1 and (not found or sum(map(len, menu.values())) > 1):
+            # With none found, this pipeline's matches are those that the other filters hide.
+            shown = found and (wanted.db, period.pipeline.service, period.pipeline.name)
+            elsewhere = [each for each in in_production(stores, words) if (each.db, each.service, each.name) != shown]
     return page(
         "searches",
         searches=found,
         period=period,
         scope=wanted,
-        known=known,
+        words=words,
+        elsewhere=elsewhere,
+        menu=menu,
         versions=versions,
         page_size=PAGE,
     )

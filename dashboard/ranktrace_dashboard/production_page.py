@@ -10,7 +10,7 @@ from ranktrace_collector import Selection, Store, queries
 from ranktrace_collector.queries import Period, PipelineTraffic, Show, Volume
 from ranktrace_dashboard import charts
 from ranktrace_dashboard.render import moment
-from ranktrace_dashboard.stores import NotFound
+from ranktrace_dashboard.stores import NamedStore, NotFound, RequestStores
 from ranktrace_evaluation.formats import listing
 from ranktrace_evaluation.production import (
     DAY,
@@ -36,15 +36,18 @@ class TrafficFilter(BaseModel):
     )
     window: Window = Field("24h", description="It ends at the newest search.")
 
-    def period(self, store: Store, known: Sequence[PipelineTraffic]) -> Period:
-        def chosen(pipelines: Sequence[PipelineTraffic]) -> PipelineTraffic | None:
-            return next(
-                (p for p in pipelines if self.service in (None, p.service) and self.pipeline in (None, p.name)), None
-            )
+    def _chosen(self, known: Sequence[PipelineTraffic]) -> PipelineTraffic | None:
+        return next((p for p in known if self.service in (None, p.service) and self.pipeline in (None, p.name)), None)
 
-        found = chosen(known)
+    def source(self, stores: RequestStores, menu: Mapping[NamedStore, Sequence[PipelineTraffic]]) -> NamedStore:
+        """Unless one is named, the first that has the pipeline."""
+        having = (source for source, known in menu.items() if self.db is None and self._chosen(known))
+        return next(having, None) or stores.source(self.db)
+
+    def period(self, store: Store, known: Sequence[PipelineTraffic]) -> Period:
+        found = self._chosen(known)
         # The menu sends an empty version for all of them.
-        if found and self.version and not (found := chosen(queries.pipelines(store, self.version))):
+        if found and self.version and not (found := self._chosen(queries.pipelines(store, self.version))):
             versions = queries.versions(store, Selection(production=True, service=self.service, pipeline=self.pipeline))
             raise NotFound(queries.unknown_version(self.version, versions))
         if found:
@@ -59,6 +62,11 @@ class SearchFilter(TrafficFilter):
     show: Show = "newest"
     q: str = Field("", description="Text in the query, in any case.")
     page: int = Field(1, ge=1, le=200)
+
+
+def pipeline_menu(stores: RequestStores) -> dict[NamedStore, list[PipelineTraffic]]:
+    """Of each store that has production searches."""
+    return {source: known for source, store in stores.reachable() if (known := queries.pipelines(store))}
 
 
 def version_menu(store: Store, pipeline: PipelineTraffic) -> list[str]:

@@ -18,6 +18,7 @@ from markupsafe import Markup
 
 from ranktrace import __version__
 from ranktrace_dashboard import strict_json
+from ranktrace_dashboard.names import shortened
 from ranktrace_evaluation import formats
 from ranktrace_evaluation.gate.results import figure
 
@@ -82,6 +83,7 @@ def _environment(brief: bool) -> Environment:
         **{name: _typeset(getattr(formats, name)) for name in _FORMATS},
         "moment": moment,
         "clipped": clipped,
+        "shortened": shortened,
         "embedded": _embedded,
         "words": lambda name: name.replace("_", " "),
     }

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from ranktrace.internal import InputError
 from ranktrace_collector import RunRecord, Store
+from ranktrace_collector.query_text import QueryText
 from ranktrace_dashboard import charts
 from ranktrace_dashboard.charts import WIDTH, operator_graph
 from ranktrace_dashboard.findings_view import ShownFinding, findings_view
@@ -41,10 +42,7 @@ class QueryFilter(BaseModel):
     sort: Literal["worst", "best", "missed", "slowest", "given"] = "worst"
     page: int = Field(default=1, ge=1)
 
-    def admits(self, row: QueryRow) -> bool:
-        text = self.q.strip().casefold()
-        if text and text not in row.query_id.casefold() and text not in (row.query or "").casefold():
-            return False
+    def admits_misses(self, row: QueryRow) -> bool:
         return not (self.cause or self.operator or self.reason) or any(
             self.cause in ("", each.cause)
             and self.operator in ("", each.operator)
@@ -63,7 +61,9 @@ def select(run: RunSummary, wanted: QueryFilter) -> list[QueryRow]:
         "given": lambda row: (),
     }
     rows = run.groups.get(wanted.key, {}).get(wanted.value, ()) if wanted.key else run.queries
-    return sorted(filter(wanted.admits, rows), key=orders[wanted.sort])
+    if (words := QueryText(wanted.q)).plain:
+        rows = [row for row in rows if words.matches(row.query or "") or words.matches(row.query_id)]
+    return sorted(filter(wanted.admits_misses, rows), key=orders[wanted.sort])
 
 
 def run_html(store: Store, run: str) -> str:

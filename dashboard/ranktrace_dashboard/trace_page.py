@@ -8,10 +8,14 @@ from dataclasses import dataclass
 from ranktrace.internal import PIPELINE, TEXT_KINDS, Call, Ranking, Trace
 from ranktrace_dashboard.charts import columns
 from ranktrace_dashboard.corpus import CorpusTexts
+from ranktrace_dashboard.names import shortened
 from ranktrace_evaluation.diagnosis.cuts import cut_of
 from ranktrace_evaluation.diagnosis.graph import RESULT, Graph, Node
 from ranktrace_evaluation.diagnosis.outcomes import NodeRanks, follow
 from ranktrace_evaluation.runs import JudgedQuery
+
+_NARROWEST_CARD = 15
+"""In characters."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ class Flow:
     texts: Mapping[str, str]
     further: Mapping[str, Sequence[str]]
     """The passages that a candidate holds besides its alias."""
+    short_labels: Mapping[str, str]
+    """For cards so narrow that two labels would be cut to the same text."""
 
     def _names(self, id: str) -> tuple[str | None, ...]:
         return id, self.parents.get(id), self.aliases.get(id), *self.further.get(id, ())
@@ -87,7 +93,10 @@ def flow(query: JudgedQuery, k: int, corpus: CorpusTexts | None = None) -> Flow:
     causes = {outcome.id: outcome.cause for outcome in search.outcomes}
     judgments = query.judgments
     shown = (corpus or CorpusTexts()).excerpts(query)
-    return Flow(k, tuple(lists), judgments.grades, causes, judgments.aliases, graph.parents, shown, judgments.further)
+    short = shortened((each.label for each in lists), _NARROWEST_CARD)
+    return Flow(
+        k, tuple(lists), judgments.grades, causes, judgments.aliases, graph.parents, shown, judgments.further, short
+    )
 
 
 def _sources(node: Node, drawn: list[str]) -> tuple[str, ...]:

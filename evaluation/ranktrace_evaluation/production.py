@@ -217,8 +217,12 @@ def sdk_losses(health: ServiceHealth | None) -> dict[str, int]:
 def find_searches(
     store: Store, period: Period, show: Show, words: str = "", page: int = 1, most: int = PAGE
 ) -> list[TraceSummary]:
-    ids = queries.find_searches(store, period, show, words.strip(), most, (page - 1) * most)
-    found = {each.id: each for each in store.summaries(Selection(production=True, ids=tuple(ids)), most)[1]}
+    return summaries_of(store, queries.find_searches(store, period, show, words.strip(), most, (page - 1) * most))
+
+
+def summaries_of(store: Store, ids: Sequence[str]) -> list[TraceSummary]:
+    """Of production searches, in the order given."""
+    found = {each.id: each for each in store.summaries(Selection(production=True, ids=tuple(ids)), len(ids))[1]}
     return [found[id] for id in ids if id in found]
 
 

@@ -90,10 +90,10 @@ def test_a_what_if_on_a_run_without_labels_says_how_its_top_changes(serve, tmp_p
     assert "50.0% of the top 10 stays" in shown and "0.0000" not in shown
 
 
-def test_the_search_box_knows_a_run_a_trace_and_a_document(demo):
+def test_the_search_box_goes_straight_to_a_run_or_a_trace(demo):
     trace, run = demo.tour["example"]["trace"], demo.tour["before"]["run"]
-    found = [demo.get("/find", params={"q": q}).headers["location"] for q in ("demo", f" {trace.upper()}", "a/b")]
-    assert found == [f"/runs/{run}", f"/traces/{trace}", "/document?id=a%2Fb"]
+    found = [demo.get("/find", params={"q": q}).headers["location"] for q in ("demo", f" {trace.upper()}")]
+    assert found == [f"/runs/{run}", f"/traces/{trace}"]
 
 
 def test_the_lines_on_an_empty_home_page_send_a_first_trace(serve, tmp_path):

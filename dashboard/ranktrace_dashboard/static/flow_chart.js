@@ -11,7 +11,7 @@ export class FlowChart {
   constructor(element, onChoose) {
     const flow = JSON.parse(element.querySelector("script").textContent);
     // An id may be any text, `constructor` included.
-    for (const name of ["grades", "causes", "aliases", "parents", "texts", "further"]) {
+    for (const name of ["grades", "causes", "aliases", "parents", "texts", "further", "short_labels"]) {
       flow[name] = new Map(Object.entries(flow[name]));
     }
     Object.assign(this, { element, flow, selected: element.dataset.selected ?? null, cursor: null });
@@ -78,13 +78,23 @@ export class FlowChart {
       card = cards.find((each) => each.first.has(this.selected)) ?? cards[0];
       row = card.first.get(this.selected) ?? card.rows[0];
     } else if (direction === "Up" || direction === "Down") {
-      row = card.rows[card.rows.indexOf(row) + (direction === "Up" ? -1 : 1)] ?? row;
+      const places = cards.flatMap((card) => card.rows.map((row) => ({ card, row })));
+      const at = places.findIndex((place) => place.row === row);
+      ({ card, row } = places[at + (direction === "Up" ? -1 : 1)] ?? this.cursor);
     } else {
-      card = cards[cards.indexOf(card) + (direction === "Left" ? -1 : 1)] ?? card;
-      row = card.first.get(row.id) ?? card.rows[0];
+      const at = cards.indexOf(card);
+      const ahead = direction === "Left" ? cards.slice(0, at).reverse() : cards.slice(at + 1);
+      const places = ahead.map((card) => ({ card, row: this.sameDocument(card, row.id) }));
+      ({ card, row } = places.find((place) => place.row) ?? this.cursor);
     }
     this.point({ card, row });
     this.overlay.querySelector(".here").scrollIntoView({ block: "nearest", inline: "nearest" });
+  }
+
+  // Its row in another list: its own, its document's, or a chunk's.
+  sameDocument(card, id) {
+    const { next, chosen } = this.plan;
+    return next(card, id) ?? card.rows.find((row) => this.flow.parents.get(row.id) === id || (chosen(id) && chosen(row.id)));
   }
 
   point(cursor) {

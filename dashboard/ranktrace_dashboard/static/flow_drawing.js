@@ -102,10 +102,12 @@ function drawCard(group, card, flow, plan, tone, top) {
   group.setAttribute("transform", `translate(${card.x.toFixed(1)} ${card.y.toFixed(1)})`);
   group.dataset.list = list.label;
   svg("rect", { class: "sheet", width, height, rx: 8 }, group);
-  const name = list.kind === "untraced" ? "untraced code" : list.label;
+  const name = list.kind === "untraced" ? "untraced code" : heading(list.label, flow, width - 16);
+  const head = svg("g", {}, group);
+  svg("title", {}, head, list.label);
   const long = measure(name, "600 13px") > width - 20;
-  svg("text", { class: long ? "name long" : "name", x: 10, y: 19 }, group, fitted(name, width - 16, "600 11px"));
-  svg("text", { class: "kind", x: 10, y: 35 }, group, fitted(subtitle(list), width - 16, "11px"));
+  svg("text", { class: long ? "name long" : "name", x: 10, y: 19 }, head, name);
+  svg("text", { class: "kind", x: 10, y: 35 }, head, fitted(subtitle(list), width - 16, "11px"));
   svg("path", { class: "rule", d: `M0 ${HEAD}h${width}` }, group);
   if (card.divider !== null) {
     const corner = `v${height - card.divider - 8}q0 8 -8 8H8q-8 0 -8 -8z`;
@@ -141,6 +143,13 @@ function drawCard(group, card, flow, plan, tone, top) {
     if (sign) svg("text", { class: "sign", x: width - 6 - (scored ? scores : 0), y }, line, sign);
   }
   svg("rect", { class: "frame", width, height, rx: 8 }, group);
+}
+
+function heading(label, flow, room) {
+  const cut = (text) => fitted(text, room, "600 11px", 0.5);
+  const shown = cut(label);
+  const twin = shown !== label && flow.lists.some((other) => other.label !== label && cut(other.label) === shown);
+  return twin ? flow.short_labels.get(label) : shown;
 }
 
 function drawThinRows(group, card, plan, tone, top) {

@@ -22,6 +22,8 @@ async function follow(id) {
   const html = await response.text();
   if (request !== latest) return;
   panel.innerHTML = html;
+  panel.classList.add("asked");
+  panel.scrollTop = 0;
   history.replaceState(null, "", query);
   // A hashed id comes back in the form that the trace has.
   const { followed, account } = panel.querySelector("[data-followed]").dataset;
@@ -32,6 +34,7 @@ async function follow(id) {
 
 if (panel) {
   mark(charts[0].selected);
+  panel.classList.toggle("asked", new URLSearchParams(location.search).has("doc"));
   addEventListener("click", (event) => {
     const link = event.target.closest("[data-doc]");
     if (!link || event.ctrlKey || event.metaKey) return;
