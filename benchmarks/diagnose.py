@@ -1,4 +1,4 @@
-"""`ranktrace diagnose` over a million searches, and what it costs ingest. docs/performance/diagnose.md."""
+"""`ranktrace diagnose` over a million searches, and what it costs ingest. docs/benchmarks.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The explorer's pages with a million searches stored and more arriving. docs/performance/explorer.md."""
+"""The explorer's pages with a million searches stored and more arriving. docs/benchmarks.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Ingest beside Arize Phoenix, disk, and the collector at a million searches. docs/performance/ingest.md."""
+"""Ingest beside Arize Phoenix, disk, and the collector at a million searches. docs/benchmarks.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Joining searches across services, and imported ones, beside the first release. docs/performance/segments.md."""
+"""Joining searches across services, and imported ones, beside the first release. docs/benchmarks.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One document among a million searches, and overviews on segments beside a file. docs/performance/reads.md."""
+"""One document among a million searches, and overviews on segments beside a file. docs/benchmarks.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Ingest to segments, reading them and compacting them, beside the file store. docs/performance/segments.md."""
+"""Ingest to segments, reading them and compacting them, beside the file store. docs/benchmarks.md."""
 
 from __future__ import annotations
 

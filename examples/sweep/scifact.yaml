@@ -8,7 +8,7 @@ stages:
   okapi: {type: bm25, library: rank-bm25, fields: text}
   dense: {type: dense, model: sentence-transformers/all-MiniLM-L6-v2, fields: text}
   rrf: {type: rrf}
-  rerank: {type: cross_encoder, model: cross-encoder/ms-marco-MiniLM-L6-v2, fields: text, depth: 10}
+  rerank: {type: cross_encoder, model: cross-encoder/ms-marco-MiniLM-L6-v2, fields: text, depth: 100}
   bm25: {type: bm25}
 
 pipelines:

@@ -113,8 +113,8 @@ def _folder_of_text(terminal):
     for page in PAGES:
         (terminal.folder / "docs" / page.id).parent.mkdir(parents=True, exist_ok=True)
         (terminal.folder / "docs" / f"{page.id}.md").write_text(page.text)
-    qrels = terminal.folder / "qrels.tsv"
-    qrels.write_text(qrels.read_text().replace(" 1\n", ".md 1\n"))
+    qrels = (terminal.folder / "qrels.tsv").read_text()
+    (terminal.folder / "labels.tsv").write_text(qrels.replace(" 1\n", ".md 1\n"))
 
 
 def _things_to_delete(terminal):
@@ -130,6 +130,6 @@ ALSO_NEEDS = {
     "docs/collector.md": _things_to_delete,
     "docs/gate.md": _enough_queries_to_pass,
     "docs/integrations.md": _untraced_code_and_other_instrumentation_s_spans,
-    "docs/snapshots.md": _folder_of_text,
+    "docs/evaluation.md": _folder_of_text,
     "examples/production_service/README.md": _service_addresses,
 }

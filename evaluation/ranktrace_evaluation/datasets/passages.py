@@ -1,6 +1,6 @@
 """Labels that are passages of text: how test sets write them, and when a chunk overlaps one.
 
-docs/passages.md states the rule. Only the passages' ids are ever stored.
+docs/datasets.md states the rule. Only the passages' ids are ever stored.
 """
 
 from __future__ import annotations
