@@ -25,10 +25,12 @@ from ranktrace_collector.store.interface import (
     version_name,
 )
 from ranktrace_collector.store.schema import (
+    FEEDBACK,
     LENGTH,
     OPERATOR,
     PARENTS,
     REVISION_VALUES,
+    UNDO,
     among,
     feedback_order,
     newest_first,
@@ -550,15 +552,28 @@ class Judgment:
     grade: float
 
 
-def judgments(store: Store, service: str | None, pipeline: str | None) -> list[Judgment]:
-    """Of production searches, oldest first. Clicks are left out."""
+def judgments(store: Store, service: str | None, pipeline: str | None, query: str | None = None) -> list[Judgment]:
+    """Of production searches, oldest first. Clicks are left out. A `query` matches no search that was redacted."""
     notes = select(
-        store, f"SELECT trace, document, grade FROM notes WHERE kind = 'judgment' ORDER BY {feedback_order()}"
+        store, f"SELECT trace, document, grade FROM {FEEDBACK} WHERE kind = 'judgment' ORDER BY {feedback_order()}"
     )
+    if not notes:
+        return []
+    asked = "true" if query is None else f"query_intact AND query = {text(query)}"
     roots = select(
         store,
         f"""SELECT trace, query, query_intact FROM spans
-        WHERE position = -1 AND {_production(service, pipeline)} AND {among(trace for trace, _, _ in notes)}""",
+        WHERE position = -1 AND {_production(service, pipeline)} AND {asked}
+            AND {among(trace for trace, _, _ in notes)}""",
     )
     queries = {trace: (query, bool(intact)) for trace, query, intact in roots}
     return [Judgment(trace, *queries[trace], document, grade) for trace, document, grade in notes if trace in queries]
+
+
+def judgments_of(store: Store, trace: str) -> list[tuple[str, float, str]]:
+    """One search's, oldest first: each document and grade, and the id of the note that would undo it."""
+    return select(
+        store,
+        f"""SELECT document, grade, '{UNDO}' || id FROM {FEEDBACK}
+        WHERE kind = 'judgment' AND trace = {text(trace)} ORDER BY {feedback_order()}""",
+    )

@@ -29,6 +29,7 @@ from ranktrace_evaluation.production import (
     add_judgment,
     find_searches,
     judged_searches,
+    undo_judgment,
 )
 from ranktrace_evaluation.reports.run_summary import QueryRow
 from ranktrace_evaluation.reports.summary import Evaluation
@@ -180,6 +181,15 @@ def judge(request: Request, trace: str, judgment: NewJudgment, db: str | None = 
     with RequestStores(request) as stores:
         search = stores.search(trace, db)
         add_judgment(search.store, search.trace, judgment.document, judgment.grade)
+    return Response(status_code=204)
+
+
+@router.delete("/traces/{trace}/judgments", status_code=204)
+def undo(request: Request, trace: str, document: str, db: str | None = None) -> Response:
+    """Undo a document's latest judgment for a production search. The one before it, if any, stands again."""
+    with RequestStores(request) as stores:
+        search = stores.search(trace, db)
+        undo_judgment(search.store, search.trace, document)
     return Response(status_code=204)
 
 

@@ -36,9 +36,9 @@ from ranktrace_dashboard.stores import DocumentLookup, JudgedTrace, NotFound, Re
 from ranktrace_dashboard.sweep_page import Limits, find_tradeoffs, listed_sweeps, tradeoff_view
 from ranktrace_dashboard.trace_page import flow, timeline
 from ranktrace_dashboard.what_if_page import Commands, Question, WhatIf, as_parameters, moved
-from ranktrace_evaluation.diagnosis.documents import PAGE, paged, texts
+from ranktrace_evaluation.diagnosis.documents import PAGE, paged
 from ranktrace_evaluation.diagnosis.explain import explanation
-from ranktrace_evaluation.production import drop_rate, find_searches, judged_searches, sdk_losses
+from ranktrace_evaluation.production import drop_rate, find_searches, judged_searches, judgments_for, sdk_losses
 from ranktrace_replay.report import shapley_caveat
 
 router = APIRouter(route_class=Route, include_in_schema=False)
@@ -101,7 +101,7 @@ def run(request: Request, run: str, reference: Annotated[list[str] | None, Query
     with RequestStores(request) as stores:
         found = stores.run(run)
         view = run_view(found.store, stores.summary(found.record.id), reference or (), flags=found.source.flags)
-    return page("run", references=list(filter(None, reference or ())), **view)
+    return page("run", db=stores.db(found.source), references=list(filter(None, reference or ())), **view)
 
 
 @router.get("/runs/{run}/queries")
@@ -149,6 +149,7 @@ def _candidate(request: Request, search: JudgedTrace, doc: str | None) -> dict[s
         "search": search,
         "journey": None if doc is None else search.journey(doc),
         "may_judge": search.trace.run is None and request.app.state.access.accepts_changes,
+        "judged": judgments_for(search.store, search.trace),
         "db": search.db,
     }
 
@@ -190,7 +191,7 @@ def what_if(request: Request, question: Annotated[_PagedQuestion, from_query(_Pa
             rows={row.query_id: row for row in run.queries} if run else {},
             as_parameters=as_parameters,
             shapley_caveat=shapley_caveat,
-            texts=texts(asked.search.trace if asked.search else None),
+            texts=stores.shared.corpus.excerpts(asked.search.query) if asked.search else {},
         )
 
 
@@ -204,7 +205,8 @@ def compare(request: Request, wanted: Annotated[_ComparePage, from_query(_Compar
     with RequestStores(request) as stores:
         runs = stores.listed_runs()
         if not (wanted.baseline and wanted.candidate):
-            return page("choose_runs", runs=runs, wanted=wanted, earlier=predecessors(stores))
+            away = list(stores.unreachable.values())
+            return page("choose_runs", runs=runs, wanted=wanted, earlier=predecessors(stores), unreadable=away)
         result = comparison(stores, wanted)
         if wanted.query is None:
             view = comparison_view(result, stores.run(result.candidate.run).source.flags)

@@ -41,6 +41,7 @@ _QUOTED = re.compile(r"`ranktrace (?P<verb>replay|attribute) (?:\S+ )??(?P<optio
 class Question(BaseModel):
     run: str | None = Field(None, description="Replay all of this run's queries.")
     trace: str | None = Field(None, description="Or replay this search alone.")
+    db: str | None = Field(None, description="The trace's store, by name. By default, the first that has it.")
     without: list[str] = Field([], description="Operators to remove.")
     set: list[str] = Field([], description="New values, each as `OPERATOR.PARAMETER=VALUE`.")
     metric: str | None = Field(None, description="By default, the run's first.")
@@ -69,7 +70,7 @@ class WhatIf:
         if (question.run is None) == (question.trace is None):
             raise InputError("Say what to replay: either a run or a trace.")
         self._shared = stores.shared
-        self.search = search = None if question.trace is None else stores.search(question.trace)
+        self.search = search = None if question.trace is None else stores.search(question.trace, question.db)
         if search:
             self.source, self.store, self.run = search.source, search.store, search.run
             self.selected = search.run.id if search.run else _around(search)

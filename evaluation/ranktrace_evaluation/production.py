@@ -7,6 +7,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Literal
 
 import numpy as np
@@ -234,13 +235,65 @@ def drop_rate(calls: CallFigures) -> float | None:
 
 def add_judgment(store: Store, trace: Trace, document: str, grade: float) -> None:
     """As `rt.feedback` does, so that both are one record."""
+    _check_not_of_run(trace)
+    _send(store, trace, [Feedback(secrets.token_hex(16), trace.id, document, "judgment", grade, time.time_ns())])
+
+
+def undo_judgment(store: Store, trace: Trace, document: str) -> None:
+    """Take back the latest, with any repeats of it, so that the grade before it stands again."""
+    _check_not_of_run(trace)
+    given = [(grade, undo) for judged, grade, undo in queries.judgments_of(store, trace.id) if judged == document]
+    if not given:
+        raise InputError(f"This search has no judgment of {document!r} to undo.")
+    latest = takewhile(lambda each: each[0] == given[-1][0], reversed(given))
+    _send(store, trace, [Feedback(undo, trace.id, document, "undo", 0.0, time.time_ns()) for _, undo in latest])
+
+
+def _check_not_of_run(trace: Trace) -> None:
     if trace.run is not None:
         raise InputError(
             "This trace belongs to a run, whose judgments are fixed. Change its dataset, and evaluate again."
         )
-    feedback = Feedback(secrets.token_hex(16), trace.id, document, "judgment", grade, time.time_ns())
-    if (receipt := store.ingest(encode_request([feedback], trace.service))).rejected:
-        raise InputError(f"The store refused the judgment: {receipt.reason}.")
+
+
+def _send(store: Store, trace: Trace, notes: Sequence[Feedback]) -> None:
+    if (receipt := store.ingest(encode_request(notes, trace.service))).rejected:
+        raise InputError(f"The store refused the change: {receipt.reason}. If it is an older collector, upgrade it.")
+
+
+@dataclass
+class DocumentJudgments:
+    """What people said of one document, for a search and for the service's other searches with the same query."""
+
+    grade: float | None = None
+    """For this search."""
+    elsewhere: queries.Judgment | None = None
+    """The latest for any of the others."""
+    overruled: bool = False
+    """Whether that is later than this search's and differs, so that an export has it instead."""
+    last_relevant: float | None = None
+    """The latest grade above zero, of this search if it has one. To call the document relevant again is to give it."""
+
+
+def judgments_for(store: Store, trace: Trace) -> defaultdict[str, DocumentJudgments]:
+    """By document. A run's trace has none."""
+    found: defaultdict[str, DocumentJudgments] = defaultdict(DocumentJudgments)
+    if trace.run is not None:
+        return found
+    # Two redacted queries that read alike may have been different ones.
+    same = queries.judgments(store, trace.service, None, trace.query) if trace.query and trace.query_intact else []
+    for each in same:
+        if each.trace != trace.id:
+            found[each.document].elsewhere = each
+            if each.grade > 0:
+                found[each.document].last_relevant = each.grade
+    latest = {each.document: each.grade for each in same}
+    for document, grade, _ in queries.judgments_of(store, trace.id):
+        known = found[document]
+        known.grade, known.overruled = grade, latest.get(document, grade) != grade
+        if grade > 0:
+            known.last_relevant = grade
+    return found
 
 
 @dataclass(frozen=True)

@@ -273,7 +273,8 @@ class Feedback(NamedTuple):
     """Unique, so that a retry is stored once."""
     trace: str
     document: str
-    kind: Literal["click", "judgment"]
+    kind: Literal["click", "judgment", "undo"]
+    """An `undo` takes back the judgment that its id names."""
     grade: float
     time_ns: int
 

@@ -26,9 +26,10 @@ PATIENCE_MS = 60_000
 
 
 @contextlib.contextmanager
-def explorer(db, *others, **access):
+def explorer(db, *others, corpora=(), **access):
     """A client of a real collector with its explorer, on threads of this process."""
-    added = partial(mount, db=str(db), others=list(map(str, others)), read_only=access.get("read_only", False))
+    read_only = access.get("read_only", False)
+    added = partial(mount, db=str(db), others=list(map(str, others)), read_only=read_only, corpora=corpora)
     with (
         serving(db, Access(**access), port=0, mount=added) as running,
         httpx.Client(base_url=running.url, trust_env=False, verify=False, timeout=120) as client,

@@ -85,7 +85,8 @@ def test_a_run_s_judgments_cannot_be_changed(demo):
 def test_the_reference_lists_every_route(demo):
     page = (ROOT / "docs" / "explorer.md").read_text(encoding="utf-8")
     paths = demo.get("/openapi.json").json()["paths"]
-    assert {f"/api/v1{path}" for path in re.findall(r"\| `(?:GET|POST) (\S+)`", page)} == set(paths)
+    listed = {(method.lower(), f"/api/v1{path}") for method, path in re.findall(r"\| `([A-Z]+) (/\S+)`", page)}
+    assert listed == {(method, path) for path in paths for method in paths[path]}
 
 
 @pytest.fixture(scope="module")

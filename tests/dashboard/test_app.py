@@ -88,7 +88,7 @@ def test_no_combination_of_settings_lets_a_reader_change_the_store(start):
     with served(Access()):
         reads = {remote.PREFIX + name for name in ("open", *remote.READS, *remote.STREAMS)}
         changes = [each for each in routes(apps[0]) if each[0] not in ("GET", "HEAD") and each[1] not in reads]
-    assert len(changes) == len(remote.WRITES) + 3
+    assert len(changes) == len(remote.WRITES) + 4
     either = (False, True)
     for host, ingest, read, no_auth, read_only in product(
         ("127.0.0.1", "0.0.0.0"), (None, "in", "out"), (None, "out"), either, either

@@ -1,4 +1,6 @@
+import contextlib
 import re
+import socket
 import subprocess
 import sys
 
@@ -7,7 +9,10 @@ import pytest
 
 from ranktrace._errors import InputError
 from ranktrace_collector import open_store
+from ranktrace_collector.backup import back_up
+from ranktrace_dashboard import app
 from ranktrace_evaluation import evaluate
+from tests.collector.samples import put, search
 from tests.dashboard.test_pages import text
 from tests.replay import recorded_scores
 from tests.support import labelled
@@ -39,3 +44,45 @@ def test_a_mistyped_or_repeated_store_stops_the_server(serve, tmp_path):
         serve(tmp_path / "own.duckdb", tmp_path / "typo.duckdb")
     with pytest.raises(InputError, match="given twice"):
         serve(tmp_path / "own.duckdb", tmp_path / "own.duckdb")
+
+
+def test_pages_go_on_without_a_store_that_is_away_busy_or_silent(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(app, "WAIT_SECONDS", 0.1)
+    with open_store(own := tmp_path / "own.duckdb", create=True) as store:
+        put(store, trace := search())
+    with socket.create_server(("127.0.0.1", 0)) as silent, contextlib.ExitStack() as holding:
+        holding.enter_context(open_store(busy := tmp_path / "busy.duckdb", create=True))
+        with open_store(gone := tmp_path / "gone.duckdb", create=True):
+            address = f"127.0.0.1:{silent.getsockname()[1]}"
+        server = serve(own, f"http://{address}", busy, gone)
+        gone.unlink()
+        home = text(server.get("/").raise_for_status())
+        assert "1 production search" in home
+        assert re.findall(r"The store (\S+) cannot be read", home) == [address, busy.name, gone.name]
+        for path in ("/production", "/compare", f"/traces/{trace.id}", "/find?q=shoes"):
+            assert server.get(path).status_code == 200, path
+        # It may be in one of those.
+        assert server.get(f"/traces/{'f' * 32}").status_code == 503
+        holding.close()
+        assert server.api("/runs")["unreachable"] == [address, gone.name]
+
+
+def test_a_copied_run_is_listed_once_and_runs_of_one_name_can_be_told_apart(serve, tmp_path):
+    def run_in(db):
+        queries = [{"id": "q", "text": "x", "relevant_doc_ids": ["a"]}]
+        return evaluate(lambda query: ["a"], dataset=queries, name="main", db=db).run
+
+    old = run_in(first := tmp_path / "a" / "traces.duckdb")
+    (second := tmp_path / "b" / "traces.duckdb").parent.mkdir()
+    with open_store(first) as store:
+        back_up(store, str(second))
+    new = run_in(second)
+    server = serve(first, second)
+    listed = [(each["run"], each["db"]) for each in server.api("/runs")["runs"]]
+    assert listed == [(new, "b/traces.duckdb"), (old, "a/traces.duckdb")]
+    assert re.findall(r"Compare with main \((\w+)\)", text(server.get("/"))) == [old]
+    options = set(re.findall(r"<option[^>]*>([^<]+)", server.get("/compare").text))
+    assert {(words[1], words[-1]) for words in (each.split(" · ") for each in options)} == {
+        (db, run) for run, db in listed
+    }
+    assert "b/traces.duckdb" in text(server.get(f"/runs/{new}"))

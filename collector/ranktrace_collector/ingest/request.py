@@ -85,7 +85,7 @@ class ReceivedFeedback(Checked):
     id: str
     trace: str = Field(pattern=f"^{TRACE_ID.pattern}$")
     document: str
-    kind: Literal["click", "judgment"]
+    kind: Literal["click", "judgment", "undo"]
     grade: Finite
     time_ns: int = Field(ge=0, le=_LATEST_NS)
 

@@ -44,6 +44,7 @@ from ranktrace_collector.store.interface import (
 )
 from ranktrace_collector.store.schema import (
     ANY_OF,
+    FEEDBACK,
     COMPLETE,
     FUNCTIONS,
     TABLES,
@@ -191,7 +192,7 @@ class LocalStore(ABC):
         grades: dict[str, dict[str, float]] = {}
         for trace, document, grade in self._rows(
             ["notes"],
-            f"SELECT trace, document, grade FROM notes WHERE trace IN {ANY_OF} ORDER BY {feedback_order()}",
+            f"SELECT trace, document, grade FROM {FEEDBACK} WHERE trace IN {ANY_OF} ORDER BY {feedback_order()}",
             json.dumps(list(traces)),
             within=Selection(ids=tuple(traces)),
         ):

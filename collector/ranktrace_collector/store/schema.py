@@ -135,6 +135,12 @@ KEYS = {
 LISTED = "(run IS NULL OR run IN (SELECT id FROM runs))"
 """A run's traces are in no listing until it is published."""
 
+UNDO = "undo:"
+"""With a judgment's id after it, the id of the note that takes that back. So neither clocks nor order matter."""
+
+FEEDBACK = f"(FROM notes WHERE kind != 'undo' AND ('{UNDO}' || id) NOT IN (SELECT id FROM notes WHERE kind = 'undo'))"
+"""The clicks, and the judgments that were not undone. Every reader of feedback reads this in place of `notes`."""
+
 COMPLETE = """coalesce(
     bool_and(complete) AND count(*) = max(operators) + 1 AND max(greatest(position, parent)) < max(operators), false
 )"""
@@ -191,7 +197,7 @@ VIEWS = {
             received, len(output.ids) AS returned, dropped, complete, error, text, run, query_id
         FROM spans WHERE position >= 0 AND {LISTED}""",
     "candidates": _candidates(LISTED),
-    "feedback": "SELECT trace, make_timestamp(time_ns // 1000) AS time, document, kind, grade FROM notes",
+    "feedback": f"SELECT trace, make_timestamp(time_ns // 1000) AS time, document, kind, grade FROM {FEEDBACK}",
 }
 
 FUNCTIONS = {

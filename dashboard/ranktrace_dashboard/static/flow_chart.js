@@ -7,14 +7,18 @@ function html(name, parent, text = "", className = "") {
   return parent.appendChild(Object.assign(document.createElement(name), { textContent: text, className }));
 }
 
+function flowIn(element) {
+  const flow = JSON.parse(element.querySelector("script").textContent);
+  // An id may be any text, `constructor` included.
+  for (const name of ["grades", "causes", "aliases", "parents", "texts", "further", "short_labels"]) {
+    flow[name] = new Map(Object.entries(flow[name]));
+  }
+  return flow;
+}
+
 export class FlowChart {
   constructor(element, onChoose) {
-    const flow = JSON.parse(element.querySelector("script").textContent);
-    // An id may be any text, `constructor` included.
-    for (const name of ["grades", "causes", "aliases", "parents", "texts", "further", "short_labels"]) {
-      flow[name] = new Map(Object.entries(flow[name]));
-    }
-    Object.assign(this, { element, flow, selected: element.dataset.selected ?? null, cursor: null });
+    Object.assign(this, { element, flow: flowIn(element), selected: element.dataset.selected ?? null, cursor: null });
     this.tip = html("div", document.body, "", "tip");
     Object.assign(this.tip, { hidden: true, role: "status" });
     this.render();
@@ -40,6 +44,11 @@ export class FlowChart {
 
   room() {
     return this.element.clientWidth - 36;
+  }
+
+  load(element) {
+    this.flow = flowIn(element);
+    this.render();
   }
 
   select(id) {

@@ -13,7 +13,9 @@ function mark(id) {
 async function follow(id) {
   for (const chart of charts) chart.select(id);
   if (!panel) return;
-  const query = `?${new URLSearchParams({ doc: id })}`;
+  const parameters = new URLSearchParams(location.search);
+  parameters.set("doc", id);
+  const query = `?${parameters}`;
   const { origin, pathname } = location;
   const request = (latest = fetch(`${origin}${pathname}/candidate${query}`).catch(() => null));
   const response = await request;
@@ -41,6 +43,10 @@ if (panel) {
     event.preventDefault();
     follow(link.dataset.doc);
     charts[0].element.scrollIntoView({ block: "nearest" });
+  });
+  addEventListener("judged", ({ detail: page }) => {
+    charts[0].load(page.querySelector(".flow"));
+    mark(charts[0].selected);
   });
   const form = document.querySelector("#find");
   const input = form.elements.doc;
