@@ -30,13 +30,13 @@ def _sentence(assumption: Assumption, all_facts: Collection[Facts]) -> str:
     if kind in _ORDER:
         return f"{capital(_clause(assumption, knowing[-1]))}."
     if kind == "reuse":
-        return f"What {name} had already worked out was reused, as searches that were also run in full bore out."
+        return f"Results of {name} were reused, and a sample of searches that ran without reuse agreed."
     if kind == "stand_in":
         rule = type(knowing[0].rule(name)).__name__
         return f"The code of {name} cannot be given the new value, so its {rule} rule ran in its place."
     texts = {text for facts in knowing for text in facts.operators[name].rules}
     types = " or ".join(sorted({type(rule).__name__ for rule in map(known_rule, texts) if rule}))
-    return f"{name} follows its {types} rule beyond the inputs that it was recorded with."
+    return f"{name} follows its {types} rule on inputs that were not recorded, too."
 
 
 def inferred_reason(doubts: frozenset[Assumption], change: Change, facts: Facts) -> str:
@@ -44,7 +44,7 @@ def inferred_reason(doubts: frozenset[Assumption], change: Change, facts: Facts)
     if (found := facts.reasons.get((doubts, change))) is None:
         ordered = sorted(doubts, key=lambda doubt: (_ORDER.index(doubt.kind), doubt))
         clauses = list(dict.fromkeys(_clause(doubt, facts) for doubt in ordered))
-        said = " and ".join(clauses[:_MOST_CLAUSES]) + " and the rest that is assumed holds" * bool(
+        said = " and ".join(clauses[:_MOST_CLAUSES]) + " and the other assumptions hold" * bool(
             clauses[_MOST_CLAUSES:]
         )
         size = facts.profile.size
@@ -73,11 +73,11 @@ def _clause(assumption: Assumption, facts: Facts) -> str:
         where = f" ({glue.where})" if glue and glue.where else ""
         return f"the code that makes {_slot(name, detail)}{where} {_behaviour(fit, facts)}"
     if kind == "branch":
-        return f"the test of what `{name}` returns{f' at {detail}' * bool(detail)} goes the same way"
+        return f"the condition on what `{name}` returns{f' at {detail}' * bool(detail)} takes the same branch"
     if kind == "argument":
         return f"the argument `{detail}` of `{name}` only describes the candidates that it is given"
     if kind == "shape":
-        return f"the code after `{name}` is made to take the candidates that it was given"
+        return f"the code after `{name}` is adapted to use the input of `{name}` instead"
     if kind == "contents":
         return f"`{name}` leaves the candidates' texts and fields as they were"
     if kind == "escape":
@@ -104,7 +104,7 @@ _PHRASES: dict[type[rules.Rule], str] = {
     rules.Predicate: "keeps or drops each candidate on its own",
     rules.Pointwise: "scores each candidate on its own",
     rules.Boost: "adjusts each score by an amount that depends on the candidate alone",
-    rules.Budget: "keeps candidates as long as they fit beside the others",
+    rules.Budget: "keeps candidates as long as they fit in a budget",
     inferred.PostFiltered: "drops some of what it finds",
     inferred.Latest: "drops repeated ids",
     inferred.Sort: "sorts by score",
@@ -115,7 +115,7 @@ _PHRASES: dict[type[rules.Rule], str] = {
     inferred.Gap: "is a threshold on scores",
     inferred.Rearranged: "picks by position",
     inferred.Scorer: "scores each candidate on its own",
-    inferred.Order: "orders candidates by something of their own",
+    inferred.Order: "sorts candidates by some property of each",
 }
 
 
@@ -143,7 +143,7 @@ def withdrawal(assumption: Assumption, how: str) -> str:
         "rule": f"The rule of {name} is wrong:",
         "explanation": f"An inference about {subject} is wrong: it",
         "argument": f"The argument `{detail}` of {name} depends on earlier results: it",
-        "copy": f"{capital(_slot(name, detail if kind == 'copy' else '0'))} is no plain copy: it",
+        "copy": f"{capital(_slot(name, detail if kind == 'copy' else '0'))} is not simply passed on: it",
         "branch": f"What {name} returns decides which operators run: it",
         "pure": f"{name} depends on more than its arguments: it",
     }.get(kind, f"An offline answer about {name}")

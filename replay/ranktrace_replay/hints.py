@@ -13,7 +13,7 @@ from ranktrace_replay.pipeline_profile import ENOUGH
 from ranktrace_replay.results import RuleHint
 
 _PROMISES: dict[str | None, str] = {
-    "verdict": "its verdict on a candidate does not depend on the other candidates, nor on its rank or score",
+    "verdict": "whether it keeps a candidate does not depend on the other candidates, nor on its rank or score",
     "score": "its score for a candidate does not depend on the other candidates, nor on the score it came with",
     None: "it does the same with any other input",
 }

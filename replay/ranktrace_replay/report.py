@@ -29,7 +29,7 @@ from ranktrace_replay.results import (
 )
 
 _LISTED = 5
-_FEEDBACK = "Feedback stands in for labels. Only what was shown could get any, so it favours the recorded ranking."
+_FEEDBACK = "Feedback serves as judgments. Only shown results can get any, so it favours the recorded ranking."
 
 
 def label_warnings(run: RunRecord | None) -> tuple[str, ...]:
@@ -145,7 +145,7 @@ def attribution_summary(
     finding = f"Of {metric}, {' and '.join(parts)}" if parts else f"No one operator is shown to move {metric}"
     sentences = [_closed(finding, condition_of(conditions[each.name] for each in (earner, harmer) if each))]
     if unknown := [each.name for each in contributions if each.label in ("bounded", "not_replayable")]:
-        sentences.append(f"For {', '.join(unknown)}, only limits are known.")
+        sentences.append(f"For {', '.join(unknown)}, only bounds are known.")
     if inferred := [each.name for each in contributions if each.label == "inferred" and each not in (earner, harmer)]:
         sentences.append(f"For {', '.join(inferred)}, the figures are inferred.")
     if any(conditions.values()):
@@ -156,7 +156,7 @@ def attribution_summary(
 def suggestions_summary(result: Suggestions) -> str:
     metric, live = result.metric, result.live
     if live is not None and live.drifted:
-        return f"Drifted: {_drift(live)}, so no change is confirmed. Evaluate again, and search the new run."
+        return f"Drifted: {_drift(live)}, so no change is confirmed. Evaluate again, and run suggest on the new run."
     sentences = [_gain(best) for best in result.suggestions[:1]]
     for likely in result.probable[:1]:
         flags = shlex.join([*Change.of(likely.without, likely.set).flags, "--live"])
@@ -165,7 +165,7 @@ def suggestions_summary(result: Suggestions) -> str:
         return " ".join(sentences)
     unsettled = 0 if live else sum(count for label, count in result.labels.items() if label != "exact")
     finding = f"of {result.tried} tried, none is shown to raise {metric} or to save time without harm"
-    remedy = f" The record cannot settle {unsettled} of them; --live would." if unsettled else ""
+    remedy = f" It would take --live to decide {unsettled} of them." if unsettled else ""
     return f"No change is supported: {finding}.{remedy}"
 
 
@@ -176,7 +176,7 @@ def _gain(best: Suggestion) -> str:
         faster = f"a search is about {-best.latency_delta_ms:,.0f} ms faster"
         return _closed(f"{opening}, {faster}, and {metric} holds", best.condition)
     gain = f"at least {_down(effect.delta_low)}" if effect.delta is None else f"{effect.delta:.4f}"
-    tested = f"on {effect.n:,} queries that had no say in the choice"
+    tested = f"on {effect.n:,} held-out queries"
     return _closed(f"{opening}, {metric} rises by {gain} {tested}", best.condition)
 
 
@@ -197,7 +197,7 @@ def replay_sections(result: Replay) -> Iterator[Section]:
 
 
 def _cells(effect: Effect, delta: str) -> dict[str, str]:
-    undecided = f", {effect.undecided} open" if effect.undecided else ""
+    undecided = f", {effect.undecided} undecided" if effect.undecided else ""
     return {
         delta: span(effect.delta_low, effect.delta_high, sign=True),
         "95% interval": span(*effect.interval, sign=True),
@@ -222,19 +222,19 @@ def _audit_sections(audit: Audit) -> Iterator[Section]:
         found = f"{len(audit.disagreements):,} offline answers disagree"
     items = [f"{each.query_id} ({each.label}): {each.reason}" for each in audit.disagreements[:_LISTED]]
     if audit.drifted:
-        items.append(f"{audit.drifted:,} differ from their record even unchanged.")
+        items.append(f"{audit.drifted:,} differ from their record even without the change.")
     if audit.nondeterministic:
         items.append(f"Not deterministic: {', '.join(audit.nondeterministic)}.")
     sentence = f"Audit: of {audit.sampled:,} sampled, {audit.compared:,} could be compared with a live run; {found}."
     yield Section(sentences=[sentence], items=items)
-    yield Section("Withdrawn, here and in later replays", items=audit.withdrawn)
+    yield Section("Assumptions that proved wrong, and are withdrawn", items=audit.withdrawn)
 
 
 def evidence_sections(live: LiveReport | None, hints: Sequence[RuleHint], assumes: Sequence[str]) -> Iterator[Section]:
     """What a result rests on, and which rules would make it stronger."""
     if live is not None and live.searches:
         yield Section(sentences=list(_live_sentences(live)))
-        yield Section("Withdrawn from offline replay", items=live.withdrawn)
+        yield Section("Assumptions that proved wrong, and are withdrawn", items=live.withdrawn)
     lines = [line for hint in hints for line in (f"{hint.operator}: {hint.rule}", f"  Use it only if {hint.promise}.")]
     yield Section("These rules reproduce every recorded call", items=lines)
     yield Section("Assumes", items=assumes)
@@ -246,12 +246,12 @@ def _live_sentences(live: LiveReport) -> Iterator[str]:
     ran = f"{counted(live.searches, 'search', 'searches')}{resumed} in {counted(live.calls, 'operator call')}"
     yield f"Ran {ran}; reuse saved {counted(live.calls_saved, 'call')}{saved}."
     if live.not_reused:
-        yield f"Reuse was turned off for {', '.join(live.not_reused)}: a search that was run in full disagreed."
+        yield f"Reuse was turned off for {', '.join(live.not_reused)}: a search without reuse gave another result."
     if live.drifted:
         where = ", ".join(f"{name} ({count:,})" for name, count in live.drift_at.items())
         differ = counted(live.drifted, "unchanged search differs from its", "unchanged searches differ from their")
         yield f"Drift: {differ} record, first at {where}."
-        yield "Their deltas compare the two live runs, and nothing was learned from them."
+        yield "For those, the changed live run is compared with the unchanged one, and no new scores are stored."
     else:
         yield "No drift: every unchanged search matched its record."
 

@@ -49,7 +49,7 @@ def test_from_a_bound_to_a_confirmed_change(run):
     bounded = cli_json("replay", run, "--set", "fusion.k=5", "--metric", "ndcg@10")
     assert (bounded["delta"], bounded["labels"]) == (None, {"bounded": 40})
     # The fusion is ranktrace's own code, so nothing is assumed of it.
-    assert bounded["assumes"] == ["rerank follows its Pointwise rule beyond the inputs that it was recorded with."]
+    assert bounded["assumes"] == ["rerank follows its Pointwise rule on inputs that were not recorded, too."]
     assert bounded["queries"][0] | {"reason": ""} == {
         "query_id": "q0",
         "label": "bounded",

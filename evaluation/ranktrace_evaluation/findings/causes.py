@@ -173,7 +173,7 @@ class Inquiry:
         """Why a shift may not be the pipeline's doing."""
         operator, measure, _ = shift.column
         if shift.maybe_noise and (not self.declared or self.table.kinds[operator] in {"rewrite", "route"}):
-            return "no query was repeated on one side, so it may always vary like this"
+            return "no query was repeated either before or after, so it may always vary like this"
         if shift.test == "pairs" or measure is ERRORS or self.mix is None or self._settings(operator):
             return None
         if difference := self._difference or (self._difference_in(shift) if shift.beyond else None):

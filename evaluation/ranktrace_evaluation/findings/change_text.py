@@ -43,7 +43,7 @@ def sentence(cause: Cause, table: Table, when: str) -> str:
         evidence += f", and its argument {formats.joined(settings)}"
     if cause.other_queries:
         advice = "to tell, run the same queries again and compare"
-        return f"{when}, {evidence}, but {cause.doubt}, so other queries may be all there is to it; {advice}."
+        return f"{when}, {evidence}, but {cause.doubt}, so the cause may be the queries alone; {advice}."
     if cause.doubt:
         return f"{when}, {evidence}, but {cause.doubt}; check whether it lasts."
     if first.column.measure is ERRORS and not first.rose:
@@ -61,7 +61,7 @@ def _evidence(shift: Shift, table: Table) -> str:
     name = "the pipeline" if operator == RESULT else operator
     if measure is DOCUMENTS:
         what = "another text" if table.kinds[operator] in {"rewrite", "route"} else "other top results"
-        return f"{name} gave {what} for {len(shift.rows):,} of the {formats.queries(shift.pairs)} asked on both sides"
+        return f"{name} gave {what} for {len(shift.rows):,} of the {formats.queries(shift.pairs)} asked both times"
     subject = f"{name}'s {measure.noun.replace('{lane}', lane)}"
     before, after = shift.before, shift.after
     if shift.beyond:

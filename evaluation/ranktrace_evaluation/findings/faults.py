@@ -172,7 +172,7 @@ def _finding(
 ) -> Finding:
     known = len(seen) if len(sample.searches) >= sample.n else _failures(check, name, seen, sample)
     share = known / sample.n if known else min(1.0, math.fsum(each.weight for each in seen) / sample.n)
-    where = _of(known, sample.n) if known else f"{percent(round(share, 9))} of searches, by a sample"
+    where = _of(known, sample.n) if known else f"an estimated {percent(round(share, 9))} of searches"
     began = onset(sample.searches, set(seen))
     return Finding(
         check,

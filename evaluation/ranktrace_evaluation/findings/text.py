@@ -31,7 +31,7 @@ def sections(result: Findings, command: Callable[..., str]) -> Iterator[Section]
     several = len({(each.service, each.pipeline) for each in result.findings}) > 1
     for each in result.findings:
         where = f" in {each.service}/{each.pipeline}" * several
-        limits = f"Its share is {' to '.join(map(percent, each.interval))} (95% interval)." if each.interval else ""
+        limits = f"95% interval: {' to '.join(map(percent, each.interval))} of searches." if each.interval else ""
         example = f"See one: {command('explain', '--trace', each.traces[0])}" if each.traces else ""
         title = f"{each.severity.upper()} {each.acceptance.name}{where}{', accepted' * each.accepted}"
         yield Section(title, items=[text for text in (each.summary, limits, example) if text])

@@ -47,7 +47,7 @@ def _run(run: ComparedRun) -> str:
 
 def sections(result: Comparison) -> Iterator[Section]:
     """What follows the headline."""
-    yield Section("Also in the way", items=result.reasons[1:])
+    yield Section("Other reasons that it does not pass", items=result.reasons[1:])
     yield _checks(result)
     yield Section("Findings, which need no judgments", items=listed(result.findings))
     if result.n:
@@ -163,7 +163,7 @@ def _queries(result: Comparison) -> Section:
         }
         for query in fallen[:_QUERIES]
     ]
-    title = f"{formats.queries(len(fallen))} fell" + ("; the furthest" if len(fallen) > _QUERIES else "")
+    title = f"{formats.queries(len(fallen))} fell" + ("; the largest falls" if len(fallen) > _QUERIES else "")
     return Section(title, table=Table.of(rows, text=("query", metric, "text")))
 
 

@@ -166,7 +166,7 @@ def replay_trace(
     elif others or not isinstance(outcome, Ranking):
         unsure = " and ".join(dict.fromkeys(replay.unsure))
         answer.label = "bounded"
-        answer.reason = f"some scores or verdicts that {unsure} would give were never recorded; {_LIVE}"
+        answer.reason = f"some scores or decisions that {unsure} would give were never recorded; {_LIVE}"
     return answer
 
 

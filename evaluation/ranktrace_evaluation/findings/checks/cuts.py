@@ -317,7 +317,7 @@ def reranker_has_no_choice(operator: Operator) -> Evidence | None:
     if not operator.always(seen, among, 10):
         return None
     did = f"was given only the {median(len(each.given) for each in seen):,.0f} candidates that were delivered"
-    return Evidence("notice", seen, did, "it can reorder them but bring none in; give it more, and cut after it")
+    return Evidence("notice", seen, did, "it cannot raise recall; give it more candidates, and cut after it")
 
 
 def filter_drops_nothing(operator: Operator) -> Evidence | None:

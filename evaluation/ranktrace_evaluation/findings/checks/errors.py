@@ -93,7 +93,7 @@ def fails(operator: Operator) -> Evidence | None:
         return None
     advice = "open one of the searches for what it was given"
     return Evidence(
-        fault_if(_is_regular(seen, operator)), seen, "failed, and the search with it,", advice, _cause(seen)
+        fault_if(_is_regular(seen, operator)), seen, "made the search fail", advice, _cause(seen)
     )
 
 

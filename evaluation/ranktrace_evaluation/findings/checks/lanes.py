@@ -48,7 +48,7 @@ def lane_is_empty(operator: Operator) -> Evidence | None:
     short = sum(2 * length < full for length in lengths)
     broken = full >= 4 and len(lengths) >= 5 and short <= min(len(seen) / 5, len(lengths) / 20)
     if broken and not _has_a_fallback(seen, among, operator):
-        return Evidence("fault", seen, "is otherwise full, but returned nothing", advice)
+        return Evidence("fault", seen, "usually returns a full list, but returned nothing", advice)
     advice = f"if that is more than a keyword or exact match should miss, {advice}"
     return Evidence("notice", seen, "returned nothing", advice) if broken or len(seen) >= 0.25 * len(among) else None
 
@@ -296,9 +296,7 @@ def scores_on_different_scales(operator: Operator) -> Evidence | None:
         seen = [call for call, (its, small, large) in raw.items() if its == factor and abs(large) > 3 * abs(small)]
         if operator.often(seen, among, 0.07, 5) and not _tops_up(searches):
             small, large = (score(median(tops)) for tops in zip(*(raw[call][1:] for call in seen), strict=True))
-            did = (
-                f"put all that only {searches[0][0].name} found below all of another lane, whose scores are far larger,"
-            )
+            did = f"ranked the hits that only {searches[0][0].name} found below those of a lane with far larger scores"
             advice = "normalise each lane's scores before they are added or sorted together, or fuse by rank"
             return Evidence("fault", seen, did, advice, f"about {large} against {small}")
     return None

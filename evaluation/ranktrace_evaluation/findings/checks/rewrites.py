@@ -67,7 +67,7 @@ def rewrite_is_not_a_query(operator: Operator) -> Evidence | None:
         advice = "the lanes search for those words too; parse the query out of the reply, and check the prompt"
         certain = any(_searched(each, operator) for each in seen)
         return Evidence(
-            fault_if(certain), seen, "returned more of a model's reply than a query", advice, marks[seen[0]]
+            fault_if(certain), seen, "returned a model's reply, and not just the query,", advice, marks[seen[0]]
         )
     return None
 
