@@ -161,7 +161,7 @@ OPERATOR = "CASE WHEN contains(name, '#') THEN split_part(name, '#', 1) ELSE nam
 _TIME = "make_timestamp(start_ns // 1000)"
 
 
-def _candidates(condition: str) -> str:
+def _candidates(spans: str) -> str:
     """Scores are taken by rank, since DuckDB reads every list that is unnested, even if nothing uses it."""
     return f"""
         SELECT trace, {_TIME} AS time, service, pipeline, position,
@@ -170,7 +170,16 @@ def _candidates(condition: str) -> str:
         FROM (
             SELECT trace, start_ns, service, pipeline, position, name, kind, run, query_id, output.scores,
                 unnest(range(1, len(output.ids) + 1)) AS rank, unnest(output.ids) AS document
-            FROM spans WHERE {condition})"""
+            FROM {spans})"""
+
+
+def _apart(rows: str, condition: str) -> str:
+    """The rows that meet a condition, in which each of their columns has `_span_` before its name.
+
+    DuckDB pastes a function's argument in as it is written, so the caller's column could be taken for one of these.
+    """
+    renamed = rf"SELECT COLUMNS('.+') AS '_span_\0' FROM {rows}"
+    return rf"SELECT COLUMNS('^_span_(.+)') AS '\1' FROM (FROM ({renamed}) WHERE {condition})"
 
 
 VIEWS = {
@@ -190,16 +199,16 @@ VIEWS = {
             name AS call, kind, nullif(parent, -1) AS parent, (end_ns - start_ns) / 1000000 AS milliseconds,
             received, len(output.ids) AS returned, dropped, complete, error, text, run, query_id
         FROM spans WHERE position >= 0 AND {LISTED}""",
-    "candidates": _candidates(LISTED),
+    "candidates": _candidates(f"spans WHERE {LISTED}"),
     "feedback": "SELECT trace, make_timestamp(time_ns // 1000) AS time, document, kind, grade FROM notes",
 }
 
-FUNCTIONS = {
-    # DuckDB applies a condition on the view's `document` only after it has made a row of every candidate.
-    "candidates_of": f"""(wanted) AS TABLE
-        FROM ({_candidates(f"list_contains(output.ids, wanted::VARCHAR) AND {LISTED}")})
-        WHERE document = wanted::VARCHAR""",
-}
+# Unlike a view, a function sees the caller's WITH clauses, unless its tables are named with their schema.
+_LISTED_SPANS = f"main.spans WHERE {LISTED.replace('FROM runs', 'FROM main.runs')}"
+# DuckDB applies a condition on the view's `document` only after it has made a row of every candidate.
+_WITH_WANTED = _candidates(f"({_apart(_LISTED_SPANS, 'list_contains(_span_output.ids, wanted::VARCHAR)')})")
+
+FUNCTIONS = {"candidates_of": f"(wanted) AS TABLE {_apart(f'({_WITH_WANTED})', '_span_document = wanted::VARCHAR')}"}
 """Documented table functions. They are not stored, but made for each query that names them."""
 
 

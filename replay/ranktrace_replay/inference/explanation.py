@@ -83,8 +83,9 @@ class Explanation:
     def resolved(self, arguments: Mapping[str, Any], parents: Mapping[str, str]) -> Sequence[Rule]:
         """Its head, then its stages."""
         # Equal arguments are read as one object, so most calls have the very same as the last.
-        if not parents and (last := self._last) and last[0][0] is arguments:
-            return last[0][1]
+        # Another thread may replace them at any moment, so they are read once.
+        if not parents and self._last and (last := self._last[0])[0] is arguments:
+            return last[1]
         key = ""
         for name in self.arguments:
             key += f"{arguments[name]!r}\n" if name in arguments else "\n"

@@ -43,6 +43,19 @@ def test_an_id_finds_its_own_searches_and_those_of_its_chunks(local):
     )
 
 
+def test_the_names_in_a_query_do_not_change_what_candidates_of_gives(local):
+    put(local, search(START_MS, Ranking(["a", "b"])), search(START_MS + 1, Ranking(["b"]), run="r", query_id="q"))
+    local.add_run(RunRecord("r", "base", 1), [])
+    expected = sorted(rows(local, "SELECT trace, position, rank FROM candidates WHERE document = 'b'"))
+    assert len({trace for trace, _, _ in expected}) == 2
+    for column in ("name", "document", "query_id", "wanted"):
+        query = f"SELECT trace, position, rank FROM (VALUES ('b'), ('z')) mine({column}), candidates_of({column})"
+        assert sorted(rows(local, query)) == expected, column
+    for table in ("runs", "spans"):
+        query = f"WITH {table} AS (SELECT 'x' AS id) SELECT trace, position, rank FROM candidates_of('b')"
+        assert sorted(rows(local, query)) == expected, table
+
+
 def test_a_document_of_every_search_is_counted_once_in_each_and_paged(local):
     traces = [search(START_MS + n // 2) for n in range(7)]
     put(local, *traces[:5])
