@@ -31,6 +31,8 @@ from ranktrace_replay.sums import Sums
 _LISTED_SEARCHES = 1_000
 _DEFAULT_DEPTH = 10
 _DEEPEST = 1_000
+_MOST_RESTARTS = 3
+"""Retention may take more traces during every pass."""
 _OFFLINE = ReplayOptions()
 
 
@@ -120,6 +122,14 @@ def replay_traces(
     runner = ReplayRunner(traces, options)
     audited = runner.audit(change, options.audit, ids) if options.audit else None
     summed = summed or runner.totals([change], measure, empty, ids)
+    # Searches that began before the replay may reach the store after the pass that checked the others.
+    for _ in range(_MOST_RESTARTS if traces.run is None and ids is None and not options.live else 0):
+        if summed.effects.n == traces.size:
+            break
+        traces.due = "add"
+        summed = runner.first_totals([change], measure, empty)
+        options.settle(traces)
+        summed = summed or runner.totals([change], measure, empty)
     totals = summed.effects
     effects = tuple(map(totals.effect, range(len(scored)))) if totals.ids else ()
     least, least_biased, most, most_biased = (total / max(totals.n, 1) for total in summed.overlaps.totals)

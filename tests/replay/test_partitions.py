@@ -186,6 +186,19 @@ def test_a_late_search_takes_away_what_the_first_batch_showed():
     assert (is_a_cut(LATE), is_a_cut(SEARCHES)) == (True, False)
 
 
+@pytest.mark.parametrize("word", ["declared", "inferred"])
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_search_that_arrives_after_the_others_were_checked_is_checked_too(word, seed):
+    every, edit = recorded(cuts, word), ((), {f"{word}.k": 2})
+    stored = every[:LATE]
+    found, options = TraceSource(Selection(), MemoryStore(stored)), ReplayOptions()
+    if seed is not None:
+        vars(options)["workers"] = RandomWorkers(random.Random(seed))
+    stored += every[LATE:]
+    result = replay_traces(found, Change.of(*edit), METRICS, None, options)
+    assert result == replay_traces(TraceSource(Selection(), MemoryStore(every)), Change.of(*edit), METRICS)
+
+
 @pytest.mark.parametrize("seed", range(1, 200, 25))
 def test_random_programs_are_replayed_alike_in_any_partitioning(seed, tmp_path, monkeypatch):
     program = programs.program(seed)
