@@ -129,7 +129,7 @@ def _measure() -> None:
     jobs |= _live_jobs() if QUERIES else {}
     alone = {name: _timed(*job) for name, job in jobs.items()}
     with _cluster() as address:
-        # A cluster's first job also starts Ray Data's own helpers.
+        # A cluster's first job is slower than the rest.
         _timed(stores[min(SIZES)], *OFFLINE, "rerank", "--limit", "2", "--ray", address)
         for name, job in jobs.items():
             single, (seconds, own_cpu, result) = alone[name], _timed(*job, "--ray", address)

@@ -1,7 +1,6 @@
-"""A Ray cluster: joining it, sending it the project, running one Ray Data job, and leaving it as it was found.
+"""A Ray cluster: joining it, sending it the project, running one job, and leaving it as it was found.
 
-Ray places the actors, hands out the partitions, and gives those of a dead worker to a new one. Messages are pickles,
-as Ray's own are.
+Messages are pickles, as Ray's own are.
 """
 
 from __future__ import annotations
@@ -30,6 +29,7 @@ from ranktrace import __version__
 from ranktrace.internal import InputError, require_extra, spool_folder
 from ranktrace_collector import uncollected
 from ranktrace_evaluation.datasets.files import open_text
+from ranktrace_evaluation.ray.scheduling import CrashError, answers
 from ranktrace_evaluation.runner import provenance
 
 if TYPE_CHECKING:
@@ -117,11 +117,8 @@ _FORMS = "`local`, `auto`, or the HOST:PORT that `ray start --head` prints, usua
 T = TypeVar("T")
 P = TypeVar("P", contravariant=True)
 R = TypeVar("R", covariant=True)
-RETRIES = 2
-"""Of a partition whose worker died. Ray would try one that crashes its process for ever."""
 _PER_WORKER = 8
 """Partitions, so that a slow one does not leave the other workers idle for long."""
-_STARTING_SECONDS = 300
 _FREEING_SECONDS = 3.0
 _UV = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
 
@@ -136,7 +133,7 @@ class RaySettings:
 
     @classmethod
     def checked(cls, address: str) -> RaySettings:
-        require_extra("ray", "ray", "pandas", "pathspec")
+        require_extra("ray", "ray", "pathspec")
         names = os.environ.get(FORWARDED, "").replace(",", " ").split()
         if not all(name in os.environ for name in names):
             # What is there may be a secret, so it is not repeated.
@@ -163,7 +160,7 @@ def _amount(name: str, default: float) -> float:
 def _check_address(address: str) -> None:
     """Ray itself would try a wrong address for minutes."""
     if "://" in address:
-        raise InputError(f"--ray takes {_FORMS}. Ray Data works through neither a ray:// nor a dashboard address.")
+        raise InputError(f"--ray takes {_FORMS}. It works through neither a ray:// nor a dashboard address.")
     try:
         parts = urlsplit(f"//{address}")
         host, port = parts.hostname, parts.port
@@ -210,7 +207,7 @@ class Cluster:
     """The most that answered in any one job. A worker that Ray restarted is still one."""
 
     def __post_init__(self) -> None:
-        self.machines: dict[str, Mapping[str, str]] = {}
+        self.machines: dict[int, Mapping[str, str]] = {}
         """Of the workers that have answered in the latest job."""
 
     @property
@@ -240,32 +237,18 @@ class Cluster:
                 while due in waiting:
                     yield pickle.loads(waiting.pop(due))
                     due += 1
-        if due < len(references):
-            raise InputError(f"Ray answered only {due} of {len(references)} partitions. See its logs, and try again.")
 
     def _replies(self, setup: Any, references: list[Any]) -> Generator[dict[str, Any], None, None]:
-        import pyarrow as pa
         import ray
 
-        if not references:
-            return
-        numbers = ray.data.from_blocks([pa.table({"number": [number]}) for number in range(len(references))])
-        context = numbers.context
-        context.enable_progress_bars, context.max_errored_blocks = False, 0
-        # Building an index may take hours.
-        context.wait_for_min_actors_s, context.execution_no_progress_timeout_s = _STARTING_SECONDS, -1
-        answered = numbers.map_batches(
-            _actor(),
-            fn_constructor_args=(__version__, setup, references),
-            batch_format="pyarrow",
-            # With one call at a time, this keeps users' code in the main thread, where signal handlers work.
-            compute=ray.data.ActorPoolStrategy(size=min(self.size, len(references)), enable_true_multi_threading=True),
-            num_cpus=self.needs["CPU"],
-            num_gpus=self.needs["GPU"],
-        )
+        actor = ray.remote(_actor()).options(num_cpus=self.needs["CPU"], num_gpus=self.needs["GPU"])
         try:
-            for batch in answered.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-                yield from map(pickle.loads, batch["reply"].to_pylist())
+            yield from answers(lambda: actor.remote(__version__, setup), self.size, references)
+        except CrashError:
+            raise InputError(
+                f"a Ray worker keeps dying over the same searches. If memory runs out, raise {CPUS} to have fewer "
+                "workers. With `evaluate --timeout`, a crash fails only its own query."
+            ) from None
         except ray.exceptions.RayTaskError:
             raise
         except ray.exceptions.RayError as error:
@@ -280,10 +263,9 @@ def _actor() -> type:
     class Ranktrace:
         """Defined here so that it is sent whole, and can tell of a node that lacks this version of this package."""
 
-        def __init__(self, version: str, setup: Any, references: list[Any]) -> None:
+        def __init__(self, version: str, setup: bytes) -> None:
             import importlib
 
-            self.references = references
             try:
                 found = importlib.import_module("ranktrace._version").__version__
             except ImportError:
@@ -293,27 +275,20 @@ def _actor() -> type:
             here = importlib.import_module("ranktrace_evaluation.ray.cluster") if found == version else None
             self.worker = here and here.RayActor(setup)
 
-        def __call__(self, batch: Any) -> Any:
-            import pyarrow as pa
+        def ready(self) -> None:
+            pass
 
-            replies = [
-                self.worker.answer(number, self.references[number]) if self.worker else {"refusal": self.refusal}
-                for number in batch["number"].to_pylist()
-            ]
-            return pa.table({"reply": pa.array(map(pickle.dumps, replies), pa.large_binary())})
+        def answer(self, partition: bytes) -> dict[str, Any]:
+            return self.worker.answer(partition) if self.worker else {"refusal": self.refusal}
 
     return Ranktrace
 
 
 class RayActor:
-    """The task is set up at the first partition, so that a failure to load is an answer, and Ray does not retry it."""
+    """The task is set up at the first partition, so that a failure to load is an answer, and is not tried again."""
 
-    def __init__(self, setup: Any) -> None:
-        import ray
-
-        self._task, self._site, variables = pickle.loads(ray.get(setup))
-        self._id = ray.get_runtime_context().get_actor_id()
-        self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
+    def __init__(self, setup: bytes) -> None:
+        self._task, self._site, variables = pickle.loads(setup)
         self._stack = contextlib.ExitStack()
         self._run: Callable[[Any], Any] | None = None
         self._refusal: str | None = None
@@ -323,39 +298,20 @@ class RayActor:
             os.chdir(site.working)
         self._folder = site.folder if site.within is None else Path.cwd() / site.within
 
-    def answer(self, number: int, reference: Any) -> dict[str, Any]:
-        import ray
-
+    def answer(self, partition: bytes) -> dict[str, Any]:
         if self._refusal is None:
             try:
-                self._count(number)
                 self._run = self._run or self._task.open(self._stack, self._folder)
-                result = pickle.dumps(self._run(pickle.loads(ray.get(reference))))
-                machine = provenance.machine()
-                return {"refusal": None, "number": number, "result": result, "worker": self._id, "machine": machine}
+                result = pickle.dumps(self._run(pickle.loads(partition)))
+                return {"refusal": None, "result": result, "machine": provenance.machine()}
             except InputError as error:
                 said = str(error).replace(str(self._folder), str(self._site.folder)).rstrip(".")
                 self._refusal = f"on Ray's node {socket.gethostname()}: {said}."
-                if self._site.within is not None and not isinstance(error, _CrashError):
+                if self._site.within is not None:
                     self._refusal += (
                         f" A node gets no hidden or ignored files, and only the variables that {FORWARDED} lists."
                     )
         return {"refusal": self._refusal}
-
-    def _count(self, number: int) -> None:
-        """Tries are noted in the cluster's own store, which outlives this process."""
-        from ray.experimental.internal_kv import _internal_kv_put as was_there
-
-        keys = (f"ranktrace:{self._id}:{number}:{retry}" for retry in range(RETRIES))
-        if self._restarted and all(was_there(key, "", overwrite=False) for key in keys):
-            raise _CrashError(
-                f"a worker keeps dying over the same searches. If memory runs out, raise {CPUS} to have fewer workers. "
-                "With `evaluate --timeout`, a crash fails only its own query"
-            )
-
-
-class _CrashError(InputError):
-    pass
 
 
 @contextlib.contextmanager
@@ -366,20 +322,14 @@ def connected(settings: RaySettings, folder: Path | None = None, store: str | No
         if folder is not None and settings.address != "local" and not _joined() and not _job_has_folder():
             archive = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ranktrace-")), "project.zip")
             pack(folder, store, archive)
-        # At any lower level, Ray's core reports an error in every job, about arguments that Ray Data itself passes.
+        # Ray's core writes to the terminal.
         level = os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")
         for name, value in {"RAY_USAGE_STATS_ENABLED": "0", "RAY_BACKEND_LOG_LEVEL": level}.items():
             stack.callback(_set_variable, name, os.environ.get(name))
             _set_variable(name, value)
         with uncollected():
             import ray
-            import ray.data
 
-        # Off the terminal. Ray's own log files keep everything.
-        for handler in logging.getLogger("ray.data").handlers:
-            if handler.name == "console":
-                stack.callback(handler.setLevel, handler.level)
-                handler.setLevel(logging.CRITICAL)
         if not ray.is_initialized():
             _initialise(stack, settings.address, archive)
         elif settings.address not in ("auto", ray.get_runtime_context().gcs_address):

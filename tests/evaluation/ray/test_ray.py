@@ -23,6 +23,7 @@ from ranktrace_collector.server.app import serving
 from ranktrace_collector.server.auth import Access
 from ranktrace_collector.store import remote
 from ranktrace_evaluation.ray import cluster as _cluster
+from ranktrace_evaluation.ray.scheduling import RETRIES
 from tests.evaluation.commands import cli, cli_json
 from tests.evaluation.ray.project import QUERIES
 from tests.experiments.orchard import config, mine, orchard  # noqa: F401
@@ -236,7 +237,7 @@ def test_a_target_that_fails_to_load_on_a_node_is_bad_input(cluster, project):
 def test_a_query_that_crashes_every_worker_ends_the_run(cluster, project):
     (project.folder / "crash q0").touch()
     assert "keeps dying" in cli(*EVALUATE, "--limit", "1", "--ray", cluster.address, code=2).stderr
-    assert len(project("search")) == 1 + _cluster.RETRIES
+    assert len(project("search")) == 1 + RETRIES
 
 
 def test_other_versions_and_workers_that_fit_nowhere_are_refused(cluster, project, monkeypatch):
