@@ -29,7 +29,9 @@ class CorpusTexts:
                     self._texts.setdefault(document.id, clipped(text, _KEPT))
                     found = True
             if not found:
-                raise InputError(f"no document in {path} has a title or a text. Give --corpus the documents themselves.")
+                raise InputError(
+                    f"no document in {path} has a title or a text. Give --corpus the documents themselves."
+                )
 
     @cached_property
     def _plain_ids(self) -> dict[str, str]:

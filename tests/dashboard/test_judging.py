@@ -98,7 +98,12 @@ def test_an_undo_spares_a_click_and_outlasts_a_resent_judgment_a_backup_and_comp
     trace = search()
     judgment = Feedback("j", trace.id, "b", "judgment", 0.0, 9)
     with open_store(tmp_path / "live.duckdb", create=True) as store:
-        put(store, trace, Feedback("c", trace.id, "b", "click", 1.0, 5), Feedback("undo:j", trace.id, "b", "undo", 0.0, 1))
+        put(
+            store,
+            trace,
+            Feedback("c", trace.id, "b", "click", 1.0, 5),
+            Feedback("undo:j", trace.id, "b", "undo", 0.0, 1),
+        )
         put(store, judgment)
         back_up(store, copy := f"{tmp_path}/copy/")
     with open_store(copy) as store:

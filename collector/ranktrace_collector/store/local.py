@@ -44,8 +44,8 @@ from ranktrace_collector.store.interface import (
 )
 from ranktrace_collector.store.schema import (
     ANY_OF,
-    FEEDBACK,
     COMPLETE,
+    FEEDBACK,
     FUNCTIONS,
     TABLES,
     VIEWS,
