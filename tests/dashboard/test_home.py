@@ -16,7 +16,8 @@ from tests.dashboard.test_pages import BROWSER, text
 def test_the_first_trace_s_lines_ask_for_the_token_that_the_page_must_not_show(serve, tmp_path, monkeypatch):
     monkeypatch.delenv("RANKTRACE_INGEST_TOKEN", raising=False)
     server = serve(tmp_path / "new.duckdb", ingest_token="for-writing")
-    assert "for-writing" not in (home := server.get("/").text)
+    home = server.get("/").text
+    assert "for-writing" not in home
     lines = html.unescape(re.search(r"<code>(import .*?)</code>", home, re.S)[1])
     # In a session of its own it has no terminal, so the answer comes from its input.
     command = [sys.executable, "-c", lines]
