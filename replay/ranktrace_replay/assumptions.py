@@ -44,9 +44,7 @@ def inferred_reason(doubts: frozenset[Assumption], change: Change, facts: Facts)
     if (found := facts.reasons.get((doubts, change))) is None:
         ordered = sorted(doubts, key=lambda doubt: (_ORDER.index(doubt.kind), doubt))
         clauses = list(dict.fromkeys(_clause(doubt, facts) for doubt in ordered))
-        said = " and ".join(clauses[:_MOST_CLAUSES]) + " and the other assumptions hold" * bool(
-            clauses[_MOST_CLAUSES:]
-        )
+        said = " and ".join(clauses[:_MOST_CLAUSES]) + " and the other assumptions hold" * bool(clauses[_MOST_CLAUSES:])
         size = facts.profile.size
         evidence = "the recorded searches suggest"
         command = f"--audit {_AUDIT} --callable MODULE:CALLABLE"

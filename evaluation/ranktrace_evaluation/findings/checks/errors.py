@@ -92,9 +92,7 @@ def fails(operator: Operator) -> Evidence | None:
     if not seen:
         return None
     advice = "open one of the searches for what it was given"
-    return Evidence(
-        fault_if(_is_regular(seen, operator)), seen, "made the search fail", advice, _cause(seen)
-    )
+    return Evidence(fault_if(_is_regular(seen, operator)), seen, "made the search fail", advice, _cause(seen))
 
 
 def _is_last_to_fail(call: SampledNode, operator: Operator) -> bool:
