@@ -39,12 +39,14 @@ class QueryText:
         """On the pipeline's span."""
         pattern = "|".join(_SPACES.join(map(re.escape, form.split(" "))) for form in self._forms)
         stored = f"trim(regexp_replace(lower(nfc_normalize(query)), '{_SPACES}', ' ', 'g'))"
-        like = rf"replace(regexp_replace({stored}, '[%_\\]', '\\\0', 'g'), '{_REDACTED}', '%')"
-        return rf"""(regexp_matches(nfc_normalize(query), {text(pattern)}, 'i')
-            OR CASE WHEN contains(query, '{_REDACTED}')
-                THEN regexp_matches(replace(query, '{_REDACTED}', ''), '[\pL\pN]')
-                    AND lower({text(self.redacted)}) LIKE {like} ESCAPE '\'
-                ELSE false END)"""
+        whole, parts = f"lower({text(self.redacted)})", f"string_split({stored}, '{_REDACTED}')"
+        wildcards = f"replace(regexp_escape({stored}), regexp_escape('{_REDACTED}'), '.*')"
+        # The last test compiles a pattern for each row, so the others go first. LIKE could take exponential time.
+        return rf"""(regexp_matches(nfc_normalize(query), {text(pattern)}, 'i') OR CASE
+            WHEN query IS NULL OR NOT contains(query, '{_REDACTED}') THEN false
+            WHEN NOT (starts_with({whole}, {parts}[1]) AND ends_with({whole}, {parts}[-1])) THEN false
+            WHEN NOT regexp_matches(replace(query, '{_REDACTED}', ''), '[\pL\pN]') THEN false
+            ELSE regexp_full_match({whole}, {wildcards}) END)"""
 
 
 def _in_order(parts: list[str], whole: str) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from os.path import commonprefix
+from itertools import takewhile
 
 _CUT = "\N{HORIZONTAL ELLIPSIS}"
 _PIECE = re.compile(r"[A-Z]?[a-z]{1,8}|\d{1,8}|.", re.DOTALL)
@@ -38,7 +38,8 @@ def _alike(short: dict[str, str]) -> list[list[str]]:
 
 def _differences(names: list[str], most: int) -> dict[str, str]:
     """Each from the first word that they do not all share, after as much of their start as leaves room for it."""
-    shared = "".join(commonprefix([_PIECE.findall(name) for name in names]))
+    columns = zip(*map(_PIECE.findall, names), strict=False)
+    shared = "".join(pieces[0] for pieces in takewhile(lambda pieces: len(set(pieces)) == 1, columns))
     head = shared if len(shared) <= most // 3 else shared[: most // 3 - 1] + _CUT
     room = most - len(head)
     rests = {name: name[len(shared) :] for name in names}

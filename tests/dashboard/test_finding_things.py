@@ -86,7 +86,9 @@ def server(tmp_path_factory):
 def test_a_search_is_found_by_the_text_that_was_typed(server, typed, names):
     wanted = [server.traces[name] for name in names]
     assert [each["id"] for each in server.api("/searches", q=typed)["traces"]] == wanted
-    assert [each["id"] for each in server.api("/searches")["traces"] if QueryText(typed).matches(each["query"])] == wanted
+    assert [
+        each["id"] for each in server.api("/searches")["traces"] if QueryText(typed).matches(each["query"])
+    ] == wanted
 
 
 def test_the_header_finds_text_in_every_store_and_documents_in_runs(server):
@@ -138,7 +140,9 @@ def test_menus_keep_the_text_wait_for_enter_and_show_what_is_applied_after_back(
 
 def test_a_filter_that_a_link_set_is_shown_and_can_be_turned_off(page, server):
     visit(page, server, f"/runs/{server.run}/queries", key="kind", value="zoo", operator="fuse")
-    expect(page.locator("h1")).to_contain_text("0 of 2 queries match: fuse dropped a relevant document, and kind is zoo")
+    expect(page.locator("h1")).to_contain_text(
+        "0 of 2 queries match: fuse dropped a relevant document, and kind is zoo"
+    )
     page.get_by_label("Only where kind is zoo").click()
     expect(page.locator("h1")).to_have_text("1 of 2 queries matches: fuse dropped a relevant document.")
 
