@@ -67,7 +67,7 @@ def test_from_a_bound_to_a_confirmed_change(run):
     assert text.startswith("With fusion.limit=5, recall@10 rises from 0.0000 to 1.0000 (+1.0000).\nAnswers: 1 exact.")
     assert "New ranking: e d c b a" in text and "no offline answer disagrees" in text
     assert cli("attribute", run).stdout.startswith("Of recall@10, fusion costs 1.0000.")
-    assert "recall@10 rises by 1.0000 on 20 queries" in cli("suggest", run).stdout
+    assert "recall@10 rises by 1.0000 on 20 held-out queries" in cli("suggest", run).stdout
 
 
 def test_attribute_and_suggest_as_json(run):
