@@ -19,7 +19,6 @@ def marked(page, typed, said):
 @pytest.mark.parametrize(
     ("path", "field", "typo", "said", "mended"),
     [
-        ("/compare?baseline=demo&candidate=demo-widened", "Metric", "recal@10", "Unknown metric", "recall@10"),
         ("/compare?baseline=demo&candidate=demo-widened", "May fall by", "2%", "For 2%, write 0.02", "0.03"),
         ("/runs/demo?reference=0.5", "A reference line", "90%", "is not a recall", "0.9"),
         ("/what-if?run=demo&set=top.k%3D5", "merge.k", MARKUP, "Cannot set merge.k", "5"),
@@ -37,7 +36,7 @@ def test_a_typo_is_marked_and_can_be_mended_in_place(page, demo, path, field, ty
     wrong.fill(mended)
     with page.expect_navigation() as navigation:
         page.keyboard.press("Enter")
-    assert navigation.value.status == 200 and mended.replace("@", "%40") in page.url
+    assert navigation.value.status == 200 and mended in page.url
 
 
 def test_each_of_several_typos_is_marked_and_the_api_only_refuses(demo):

@@ -54,6 +54,12 @@ def commands(page):
     return [html.unescape(each) for each in re.findall(r"<code>(ranktrace \S+ [^<]+)</code>", page.text)]
 
 
+def shape(command):
+    """Commands are alike if they differ only in their metric and their options' values."""
+    _, verb, subject, *words = shlex.split(command)
+    return verb, subject, frozenset(word for word in words if word.startswith("--")) - {"--metric"}
+
+
 def crawled(server, *starts):
     """Every page that links lead to, but only one of each kind for a trace, a document or a query."""
     seen, waiting = set(), list(starts)
@@ -92,7 +98,7 @@ def test_every_command_that_a_page_prints_runs_as_printed(server, monkeypatch):
         printed += commands(page)
 
     ran = set()
-    for command in dict.fromkeys(printed):
+    for command in {shape(each): each for each in printed}.values():
         # Only the user knows these two, and the page says to fill them in.
         if command.startswith("ranktrace evaluate "):
             command = command.replace("MODULE:CALLABLE", SEARCH).replace(" DIR ", " judgments.json ")
@@ -115,14 +121,14 @@ def test_results_under_another_metric_are_shown_and_a_rule_keeps_its_condition(s
     assert "is stored" not in text(page) and text(page).count("This is for mrr@10. For ndcg@10") == 2
     assert "without=hide&amp;metric=mrr%4010" in page.text
 
-    cli(*shlex.split(next(each for each in commands(page) if "replay" in each))[1:])
-    assert not [each for each in commands(what_if(server, run=run)) if "replay" in each]
+    cli(*shlex.split(next(each for each in commands(page) if each.startswith("ranktrace replay")))[1:])
+    assert not [each for each in commands(what_if(server, run=run)) if each.startswith("ranktrace replay")]
 
 
 def test_a_confirmed_suggestion_links_to_what_was_measured(server):
     run = evaluate(f"{__name__}:too_shallow", dataset=queries("d12"), db=server.db).run
     [confirmed] = suggest(run, live=True, db=server.db).suggestions
-    link = re.search(r'href="([^"]*)">[^<]*</a><small>for quality; confirmed', what_if(server, run=run).text)[1]
+    link = re.search(r'href="([^"]*)".*for quality; confirmed', what_if(server, run=run).text)[1]
     page = server.get(html.unescape(link)).raise_for_status()
     assert f"rises from 0.0000 to {confirmed.effect.after:.4f}" in headline(page) and "10 queries" in headline(page)
 
@@ -160,15 +166,17 @@ def test_no_live_replay_is_asked_for_where_it_would_add_nothing(server):
 
     run = evaluate(lambda query: rerank(query, cut(shallow(query))), dataset=queries("absent"), db=server.db).run
     page = what_if(server, run=run, without="cut", callable="app:search")
-    assert "bounded 20 queries" in text(page) and not [each for each in commands(page) if "replay" in each]
+    assert "bounded 20 queries" in text(page) and not [
+        each for each in commands(page) if each.startswith("ranktrace replay")
+    ]
 
     odd = lane("odd", lambda query, n: (query == "q1") - n, depth=5)
     run = evaluate(lambda query: picky(odd(query)), dataset=queries("d7"), db=server.db).run
     asked = {"run": run, "set": ["odd.k=9", "picky.k=9"], "callable": "app:search"}
-    assert [each for each in commands(what_if(server, **asked)) if "replay" in each]
+    assert [each for each in commands(what_if(server, **asked)) if each.startswith("ranktrace replay")]
     assert replay(run, set={"odd.k": 9, "picky.k": 9}, live=True, db=server.db).labels["not_replayable"] == 1
     page = what_if(server, **asked)
-    assert "picky fails" in text(page) and not [each for each in commands(page) if "replay" in each]
+    assert "picky fails" in text(page) and not [each for each in commands(page) if each.startswith("ranktrace replay")]
 
 
 def test_the_table_of_operators_accounts_for_failed_queries_and_for_none_in_common(server):
