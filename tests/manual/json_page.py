@@ -65,8 +65,8 @@ _NOTES = {"sweep": "If every query has judgments, it also has the keys of [trade
 _OPENING = """\
 # JSON results
 
-With `--json`, a [command](commands.md) prints one JSON object on stdout. This page lists its keys. The Python function that
-does the same work returns an object with these fields.
+With `--json`, a [command](commands.md) prints one JSON object on stdout. This page lists its keys. Where a Python function
+does the same work, its result has fields of the same names.
 
 - A type that ends in `?` may be null. A map is an object whose keys vary, such as the names of metrics.
 - NaN and the infinities are the strings `"NaN"`, `"Infinity"` and `"-Infinity"`.

@@ -16,9 +16,9 @@ IMAGES = ROOT / "docs" / "images"
 def take(page, trace):
     page.goto("/")
     page.locator("#findings").screenshot(path=IMAGES / "finding.png")
+    page.set_viewport_size({"width": 1480, "height": 818})
     page.goto("/runs/demo")
     page.locator("section.card:has(.graph)").screenshot(path=IMAGES / "run-graph.png")
-    page.set_viewport_size({"width": 1480, "height": 840})
     page.goto(f"/traces/{trace}")
     page.wait_for_selector(".flow svg")
     page.screenshot(path=IMAGES / "trace.png")
@@ -29,7 +29,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         db = Path(folder, "traces.duckdb")
         tour = cli_json("demo", "--db", db, cwd=folder)
-        with explorer(db) as server, playwright.chromium.launch(executable_path=chromium, args=QUIET.split()) as browser:
+        with (
+            explorer(db) as server,
+            playwright.chromium.launch(executable_path=chromium, args=QUIET.split()) as browser,
+        ):
             size = {"width": 1100, "height": 900}
             page = browser.new_page(base_url=str(server.base_url), viewport=size, color_scheme="light")
             take(page, tour["example"]["trace"])
