@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import logging
+import mmap
 import re
 import secrets
 import threading
@@ -246,6 +247,11 @@ def check_pages(metadata: pq.FileMetaData, content: pa.Buffer, columns: Mapping[
                 raise Unreadable("it holds fewer rows than its footer says")
 
 
+def _untouched(size: int) -> np.ndarray:
+    """Zeros that cost nothing until they are written. numpy's own are huge pages, each cleared whole at a touch."""
+    return np.frombuffer(mmap.mmap(-1, size), np.uint8)
+
+
 class Damages:
     def __init__(self, objects: Objects, *, read_only: bool) -> None:
         self._objects, self._read_only = objects, read_only
@@ -422,8 +428,7 @@ class Files:
         low, high = min(start, int(extents[due].min())), max(end, int(extents[due].max()))
 
         def attempt() -> pa.Buffer:
-            # Memory that is never touched costs nothing.
-            placed = np.zeros(size, np.uint8)
+            placed = _untouched(size)
             placed[low:high] = np.frombuffer(content := self._fetch(name, size, low, high - low), np.uint8)
             columns = {int(group): np.flatnonzero(due[group]).tolist() for group in np.flatnonzero(due.any(1))}
             check_pages(metadata, pa.py_buffer(placed), columns)
@@ -494,7 +499,7 @@ class Files:
         paths = [metadata.schema.column(n).path for n in range(metadata.num_columns)]
 
         def attempt() -> pa.Table:
-            placed = np.zeros(size, np.uint8)
+            placed = _untouched(size)
             for start, end in extents[:, list(map(paths.index, columns))].reshape(-1, 2).tolist():
                 placed[start:end] = np.frombuffer(self._fetch(name, size, start, end - start), np.uint8)
             return decode(pa.py_buffer(placed), metadata)
