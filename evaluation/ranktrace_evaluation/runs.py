@@ -208,8 +208,9 @@ class Options:
     """Choices that change what a score means. Runs that differ in these are not comparable."""
 
     match_on: str | None = None
+    """Candidates are judged under this field of the corpus, and not their own id."""
     match_pattern: str | None = None
-    """Candidates are judged under this field of the corpus, or under this pattern's first group, not their own id."""
+    """Candidates are judged under this pattern's first group."""
     exclude_query_id: bool = False
     approved_only: bool = False
     """Judgments that await review were left out."""
@@ -269,7 +270,7 @@ class ModelLabels:
 
 @dataclass(frozen=True)
 class Manifest:
-    """The store keeps it as JSON, which `read_manifest` reads. Ids in it are as the store has them.
+    """What was run, on which data, and with which versions. The store keeps it as JSON, with ids as it has them.
 
     It holds no query text, header value or URL credential, and no absolute path.
     """
@@ -330,7 +331,7 @@ class Manifest:
     cost_per_1000: float | None = None
     """An estimate from declared prices. None if there are none."""
     warnings: tuple[str, ...] = ()
-    """Only those that the run's queries do not tell. `summarize` gives them all."""
+    """Only those that the run's queries do not tell. Its evaluation has them all."""
 
 
 def read_manifest(stored: Mapping[str, Any]) -> Manifest:

@@ -187,7 +187,7 @@ class RunAnswers:
     metrics: Mapping[str, AnswerMetricResult]
     input_tokens: float | None
     output_tokens: float | None
-    """Of the pipeline's language models, for a mean query that succeeded. None unless they were counted."""
+    """Both counts are of the pipeline's language models, for a mean query that succeeded. None if not counted."""
     cost_per_1000: float | None
     queries: tuple[QueryAnswer, ...]
 

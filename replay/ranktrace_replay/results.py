@@ -19,8 +19,9 @@ class Effect:
     before: float
     after: float | None
     low: float
+    """The least that `after` can be. A query that cannot be replayed counts as 0."""
     high: float
-    """Limits of `after`. A query that cannot be replayed counts as anything from 0 to 1."""
+    """The most that it can be. Such a query counts as 1."""
     delta: float | None
     delta_low: float
     delta_high: float
@@ -31,7 +32,7 @@ class Effect:
     wins: int
     losses: int
     ties: int
-    """Queries that surely gain, surely lose, and surely stay. The rest are undecided."""
+    """`wins` surely gain, `losses` surely lose, and these surely stay. Other queries are undecided."""
 
     @property
     def undecided(self) -> int:
@@ -49,7 +50,7 @@ class QueryReplay:
     after: float | None
     low: float | None
     high: float | None
-    """Limits of `after`; None if the query is not replayable, or has no labels."""
+    """`low` and this bound `after`. Both are None if the query is not replayable, or has no labels."""
     reason: str | None
     drift: str | None = None
     """The first call at which its unchanged live run differed from the record. `before` is then that run's."""
@@ -70,8 +71,9 @@ class LiveReport:
     resumed: int
     """Searches answered by an earlier, interrupted replay."""
     calls: int
+    """Operator calls that ran."""
     calls_saved: int
-    """Operator calls that ran, and those answered from an identical earlier call."""
+    """Those that were answered from an identical earlier call."""
     scores_saved: int
     """Candidates that `ops.rescore` did not score again in the calls that ran."""
     drifted: int
@@ -127,8 +129,9 @@ class Replay(Displayable):
     """One for each metric, then one for `judged` at the first one's depth. Empty if nothing is labelled."""
     similarity: Similarity
     latency_delta_ms: float
+    """The estimated change in a search's mean time."""
     cost_delta_per_1000: float
-    """Estimated changes in a search's mean time, and in the declared cost of 1,000."""
+    """The estimated change in the declared cost of 1,000 searches."""
     reasons: Mapping[str, int]
     """Why queries are bounded, inferred or not replayable, with how many."""
     assumes: tuple[str, ...]
@@ -179,8 +182,9 @@ class Contribution:
     shapley: Shapley | None
     """None for an operator that cannot be removed."""
     milliseconds: float
+    """Its own mean time in a search, as recorded."""
     cost_per_1000: float
-    """Its own, a search and for 1,000, as recorded."""
+    """Its own cost for 1,000 searches."""
     slices: tuple[Slice, ...]
     reason: str | None
 

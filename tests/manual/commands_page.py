@@ -11,11 +11,12 @@ from tests.manual.parsing import parser
 _OPENING = """\
 # Commands
 
-This page lists every command and option. `ranktrace COMMAND --help` prints the same, and `ranktrace --version` prints the
-version. The [glossary](concepts.md#glossary) defines the words, and [JSON results](json.md) has the keys of `--json`.
+This page lists every command and option. `ranktrace COMMAND --help` prints the same, and `ranktrace --version`
+prints the version. The [glossary](concepts.md#glossary) defines the words, and [JSON results](json.md) has the keys
+of `--json`.
 
-A command exits with 0 on success, 2 for bad usage or input, 70 if it crashes, 130 on Ctrl-C and 141 if its output pipe is
-closed. Any other code is given with the command."""
+A command exits with 0 on success, 2 for bad usage or input, 70 if it crashes, 130 on Ctrl-C and 141 if its output
+pipe is closed. Any other code is given with the command."""
 _SHARED = ("--ray", "--db", "--json")
 
 

@@ -65,13 +65,13 @@ _NOTES = {"sweep": "If every query has judgments, it also has the keys of [trade
 _OPENING = """\
 # JSON results
 
-With `--json`, a [command](commands.md) prints one JSON object on stdout. This page lists its keys. Where a Python function
-does the same work, its result has fields of the same names.
+With `--json`, a [command](commands.md) prints one JSON object on stdout. This page lists its keys. Where a Python
+function does the same work, its result has fields of the same names.
 
 - A type that ends in `?` may be null. A map is an object whose keys vary, such as the names of metrics.
 - NaN and the infinities are the strings `"NaN"`, `"Infinity"` and `"-Infinity"`.
-- Throughout, `summary` is the result in a sentence, `run` is a run's id, `n` is a number of queries or searches, and `failed` is
-  how many of those failed. An `interval` is a 95% confidence interval, unless its row says otherwise.
+- Throughout, `summary` is the result in a sentence, `run` is a run's id, `n` is a number of queries or searches, and
+  `failed` is how many of those failed. An `interval` is a 95% confidence interval, unless its row says otherwise.
 - A release may add keys, so ignore those that you do not know. The keys of `demo` may change, and are not listed."""
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", object: "any", typing.Any: "any"}
 

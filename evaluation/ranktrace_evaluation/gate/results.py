@@ -68,7 +68,7 @@ class QueryResult:
     query: str | None
     baseline: Mapping[str, float]
     candidate: Mapping[str, float]
-    """By metric, of the final ranking."""
+    """Like `baseline`, the final ranking's score on each metric."""
     baseline_trace: str | None
     candidate_trace: str | None
     error: str | None
