@@ -49,8 +49,8 @@ commands:
     --json]
   ranktrace runs: [1.arguments, --metric=VALUE..., --tag=VALUE..., --limit=VALUE, --csv, --markdown, --db=VALUE,
     --json]
-  ranktrace serve: [--db=VALUE..., --host=127.0.0.1, --port=4318, --grpc-port=VALUE, --allow-host=VALUE..., --no-auth,
-    --read-only, --memory=512MiB, --findings-window=1h, --max-age=VALUE, --max-size=VALUE]
+  ranktrace serve: [--db=VALUE..., --corpus=VALUE..., --host=127.0.0.1, --port=4318, --grpc-port=VALUE, --allow-host=VALUE...,
+    --no-auth, --read-only, --memory=512MiB, --findings-window=1h, --max-age=VALUE, --max-size=VALUE]
   ranktrace snapshot: [1.argument1!, --out=VALUE, --since=VALUE, --qrels=VALUE, --column=VALUE..., --grade=VALUE...,
     --pin=VALUE, --json]
   ranktrace sql: [1.argument1!, --limit=1000, --db=VALUE, --json]
@@ -66,6 +66,7 @@ commands:
   ranktrace validate: [1.argument1, --dataset=VALUE, --queries=VALUE, --qrels=VALUE, --column=VALUE..., --grade=VALUE...,
     --corpus=VALUE, --split=test, --match-on=VALUE..., --match-pattern=VALUE, --json]
 http:
+  DELETE /api/v1/traces/{trace}/judgments: [trace!, document!, db, return<None>]
   GET /: []
   GET /api: []
   GET /api/v1/compare: [baseline='', candidate='', metric='ndcg@10', margin=0.02, return<ranktrace_evaluation.Comparison>]
@@ -106,9 +107,9 @@ http:
     first_ms<int>, last_ms<int>]
   GET /api/v1/production result.whole: [start_ms<int|None>, searches<int>, failed<int>, latency_ms<map(float)|None>,
     first_ms<int>, last_ms<int>]
-  GET /api/v1/replay: [run, trace, 'without=[]', 'set=[]', metric, return<ranktrace_replay.Replay>]
+  GET /api/v1/replay: [run, trace, db, 'without=[]', 'set=[]', metric, return<ranktrace_replay.Replay>]
   GET /api/v1/runs: [return<object>]
-  GET /api/v1/runs result: [runs<list(object)>]
+  GET /api/v1/runs result: [runs<list(object)>, unreachable<list(str)>]
   GET /api/v1/runs result.runs: [run<str>, name<str>, db<str>, created_ns<int>, n<int>, failed<int>, metrics<map(float)>]
   GET /api/v1/runs/{run}: [run!, return<ranktrace_evaluation.Evaluation>]
   GET /api/v1/runs/{run}/attribution: [run!, return<ranktrace_replay.Attribution>]
@@ -131,11 +132,11 @@ http:
   GET /api/v1/services result.services: [service<str>, processes<int>, last_report_ns<int|None>, counts<map(int)>,
     stored<int>]
   GET /api/v1/sweeps: [return<object>]
-  GET /api/v1/sweeps result: [sweeps<list(object)>]
+  GET /api/v1/sweeps result: [sweeps<list(object)>, unreachable<list(str)>]
   GET /api/v1/sweeps result.sweeps: [sweep<str>, name<str>, db<str>, created_ns<int>, datasets<list(str)>, pipelines<int>]
   GET /api/v1/sweeps/{sweep}: [sweep!, latency_budget_ms, min_gain=0.0, metric, return<ranktrace_experiments.Tradeoffs>]
-  GET /api/v1/traces/{trace}: [trace!, return<ranktrace_evaluation.Explanation>]
-  GET /api/v1/traces/{trace}/candidate: [trace!, doc!, return<object>]
+  GET /api/v1/traces/{trace}: [trace!, db, return<ranktrace_evaluation.Explanation>]
+  GET /api/v1/traces/{trace}/candidate: [trace!, doc!, db, return<object>]
   GET /api/v1/traces/{trace}/candidate result: [id<str>, account<str>, cause<str>, grade<float|None>, text<str|None>,
     steps<list(object)>, margin<str|None>, without<str|None>, set<str|None>, chunks<list(str)>, parent<str|None>,
     presence<object|None>]
@@ -167,7 +168,7 @@ http:
   GET /what-if: []
   HEAD /healthz: []
   HEAD /openapi.json: []
-  POST /api/v1/traces/{trace}/judgments: [trace!, return<None>]
+  POST /api/v1/traces/{trace}/judgments: [trace!, db, return<None>]
   POST /api/v1/traces/{trace}/judgments body: [document!, grade!]
   POST /v1/traces: []
 json:
