@@ -22,7 +22,7 @@ groups:
         annotations:
           summary: >-
             {{ $labels.service }}/{{ $labels.pipeline }}: {{ or $labels.operator "the pipeline" }}
-            behaves otherwise than before ({{ $labels.check }}).
+            behaves differently than before ({{ $labels.check }}).
           description: The explorer's Production page and `ranktrace diagnose` say what moved, and since when.
 
       - alert: RanktraceFindingsStale

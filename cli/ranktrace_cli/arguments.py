@@ -127,7 +127,7 @@ class DemoArgs(StoreArgs):
 
 
 class DiagnoseArgs(RayArgs):
-    """Say which operator is not doing its job, or behaves otherwise than before. It needs no labels and no rules.
+    """Say which operator is not doing its job, or behaves differently than before. It needs no labels and no rules.
 
     Without RUN it checks production searches. Exits with 1 if it finds a fault that is not accepted.
     """

@@ -159,7 +159,7 @@ class Tools:
         since: When = None,
         until: When = None,
     ) -> Any:
-        """Start here: say which operator is not doing its job (`fault`) or behaves otherwise than before (`change`).
+        """Start here: say which operator is not doing its job (`fault`) or behaves differently than before (`change`).
         It needs no labels. A `notice` may be a design, and an `accepted` finding is. `explain` opens its `traces`."""
         start, end = moment(since, "--since"), moment(until, "--until")
         return ranktrace_evaluation.diagnose(

@@ -12,7 +12,7 @@ from ranktrace_replay.offline.engine import Label
 
 @dataclass(frozen=True)
 class Effect:
-    """What a change does to one metric, over all labelled queries. What is not known is None, and still has limits."""
+    """What a change does to one metric, over all labelled queries. What is not known is None, and still has bounds."""
 
     metric: str
     n: int
@@ -26,7 +26,7 @@ class Effect:
     delta_low: float
     delta_high: float
     interval: tuple[float, float]
-    """A paired 95% interval for the delta on queries like these. It spans the limits."""
+    """A paired 95% interval for the delta on queries like these. It spans the bounds."""
     p: float
     """Two-sided, for a mean delta of zero, by the test that gives the interval."""
     wins: int
@@ -58,7 +58,7 @@ class QueryReplay:
 
 @dataclass(frozen=True)
 class Similarity:
-    """How much of the recorded top k stays. Each is a pair of limits on the mean, equal where all is known."""
+    """How much of the recorded top k stays. Each is a pair of bounds on the mean, equal where all is known."""
 
     k: int
     overlap: tuple[float, float]

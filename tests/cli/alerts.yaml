@@ -26,7 +26,7 @@ tests:
         exp_alerts:
           - exp_labels: {service: shop, pipeline: search, check: e, severity: warning}
             exp_annotations:
-              summary: "shop/search: the pipeline behaves otherwise than before (e)."
+              summary: "shop/search: the pipeline behaves differently than before (e)."
               description: The explorer's Production page and `ranktrace diagnose` say what moved, and since when.
 
   - name: Findings are stale only where their time stands still.

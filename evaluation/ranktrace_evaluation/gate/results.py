@@ -151,7 +151,7 @@ class Comparison(Displayable):
     changes: tuple[PipelineChange, ...]
     warnings: tuple[str, ...]
     findings: tuple[Finding, ...] = ()
-    """The candidate's faults, and how its operators behave otherwise than the baseline's. They decide no verdict."""
+    """The candidate's faults, and how its operators behave differently from the baseline's. They decide no verdict."""
 
 
 def figure(metric: str, value: float | None, *, signed: bool = False) -> str:
