@@ -111,8 +111,11 @@ def browser():
 
 
 @pytest.fixture
-def page(browser):
-    """A tab. The test fails if `complaints` is not empty at its end: console errors, and requests to other hosts."""
+def page(browser, serve):
+    """A tab. The test fails if `complaints` is not empty at its end: console errors, and requests to other hosts.
+
+    It asks for `serve` so as to close before the test's servers do, since it may still be loading from one.
+    """
     with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
         context.set_default_timeout(PATIENCE_MS)
         page = context.new_page()
