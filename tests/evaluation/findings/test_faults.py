@@ -368,6 +368,18 @@ def test_a_lane_that_is_empty_for_one_kind_of_query_is_only_a_notice():
     assert found(at_random) == [("lane_is_empty", "bm25")]
 
 
+def test_a_keyword_lane_that_knows_one_word_of_many_queries_is_not_taken_for_a_cache():
+    def faults_of(lane):
+        searches = sample(lambda op, query: op.bm25(query), n=100, ask=lambda at: f"c{at % 6} x{at} y{at}", bm25=lane)
+        return dict(found(searches))
+
+    def by_first_word(query):
+        return [(id, 9.5 - at // 3) for at, (id, _) in enumerate(bm25(query.split()[0]))]
+
+    assert "same_results_for_other_queries" not in faults_of(by_first_word)
+    assert "same_results_for_other_queries" in faults_of(lambda query: dense(query[:2]))
+
+
 def test_a_reranker_that_gives_up_on_long_queries_has_a_fault():
     searches = sample(
         ask=lambda at: sentence(at) * (1 if at % 4 else 5),
