@@ -1,12 +1,13 @@
 """The work of `attribute`, as lines of Python run, against the number of calls in one search."""
 
-import sys
+from functools import partial
 
 import pytest
 
 import ranktrace as rt
 from ranktrace_replay import attribute
 from tests.replay.toy import noise, ranked, record
+from tests.work import lines_run
 
 fusion, top = rt.ops.rrf(name="fusion"), rt.ops.top_k(10, name="top")
 
@@ -58,28 +59,12 @@ def chain(turns):
     return search
 
 
-def lines_run(function, *arguments):
-    count, before = 0, sys.gettrace()
-
-    def tracer(frame, event, argument):
-        nonlocal count
-        count += event == "line"
-        return tracer if "ranktrace" in frame.f_code.co_filename else None
-
-    sys.settrace(tracer)
-    try:
-        result = function(*arguments)
-    finally:
-        sys.settrace(before)
-    return count, result
-
-
 @pytest.mark.parametrize("pipeline", [lanes, rewritten_lanes, nested_lanes, chain])
 def test_a_call_costs_no_more_among_ten_times_as_many(pipeline):
     work, labels = {}, {}
     for turns in (4, 8, 16, 80):  # The first only warms the caches.
         record(pipeline(turns), 2, name=f"run{turns}")
-        work[turns], result = lines_run(attribute, f"run{turns}")
+        work[turns], result = lines_run(partial(attribute, f"run{turns}"), "ranktrace")
         labels[turns] = {operator.name: operator.label for operator in result.operators}
     assert (work[80] - work[16]) / 64 < 1.15 * (work[16] - work[8]) / 8
     assert labels[80] == labels[8]

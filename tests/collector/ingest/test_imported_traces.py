@@ -3,7 +3,6 @@
 import hashlib
 import json
 import random
-import sys
 
 import httpx
 import pytest
@@ -28,6 +27,7 @@ from ranktrace_evaluation.diagnosis.explain import explain_trace, explanation
 from ranktrace_evaluation.runs import JudgedQuery, Judgments
 from ranktrace_replay import Code, Traffic, replay
 from tests.support import SHARED, require
+from tests.work import lines_run
 
 LANGCHAIN = {
     "BM25Retriever": "bm25",
@@ -411,24 +411,6 @@ def test_every_field_of_a_staged_span_is_stored_where_format_1_has_it():
     assert from_json(to_json(span)) == from_json(then) == span
 
 
-def lines_run(action):
-    """How many lines of the collector it runs, each turn of a loop counted."""
-    count = 0
-
-    def line(frame, event, argument):
-        nonlocal count
-        count += 1
-        return line
-
-    before = sys.gettrace()
-    sys.settrace(lambda frame, *_: line if "ranktrace_collector" in frame.f_code.co_filename else None)
-    try:
-        action()
-    finally:
-        sys.settrace(before)
-    return count
-
-
 def long_search(lanes):
     """A chain in which each lane is reranked, and each is cut by untraced code and reranked again."""
     spans = []
@@ -468,7 +450,7 @@ def test_ten_times_the_spans_of_one_trace_take_ten_times_the_work(tmp_path, plac
             traces.extend(everything(store))
 
         with open_store(f"{tmp_path}/{place.format(lanes)}", create=True) as store:
-            count = lines_run(store_and_read)
+            count, _ = lines_run(store_and_read, "ranktrace_collector")
         [trace] = traces
         sources = [edge.sources for call in trace.calls for edge in call.wiring.inputs]
         assert sources == [each for lane in range(lanes) for each in ((lane,), ())]

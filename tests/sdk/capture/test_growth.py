@@ -2,13 +2,14 @@
 
 import contextlib
 import hashlib
-import sys
+from functools import partial
 
 import pytest
 
 import ranktrace as rt
 from ranktrace._redaction import Redactor
 from tests.sdk.capture_support import hits, settings, traces  # noqa: F401
+from tests.work import lines_run
 
 # ruff: noqa: F811
 
@@ -92,28 +93,11 @@ SEARCHES = {
 }
 
 
-def lines_run(function, *args, **kwargs):
-    count = 0
-
-    def note(frame, event, argument):
-        nonlocal count
-        count += 1
-        return note
-
-    before = sys.gettrace()
-    sys.settrace(note)
-    try:
-        function(*args, **kwargs)
-    finally:
-        sys.settrace(before)
-    return count
-
-
 @pytest.mark.parametrize("name", SEARCHES)
 def test_each_further_call_costs_the_same(traces, name):
     search = rt.pipeline(SEARCHES[name], name="search")
     search("q", 90)
-    small, middle, large = (lines_run(search, "q", size) for size in (10, 50, 90))
+    small, middle, large = (lines_run(partial(search, "q", size))[0] for size in (10, 50, 90))
     assert traces[-1].whole and len(traces[-1].calls) > 89
     assert large - middle < 1.05 * (middle - small)
 
@@ -121,7 +105,7 @@ def test_each_further_call_costs_the_same(traces, name):
 def test_each_further_argument_of_the_pipeline_costs_the_same(traces):
     search = rt.pipeline(lambda query, **options: keep(find(query), **options), name="search")
     options = [{f"option{n}": n for n in range(size)} for size in (90, 10, 50, 90)]
-    _, small, middle, large = (lines_run(search, "q", **each) for each in options)
+    _, small, middle, large = (lines_run(partial(search, "q", **each))[0] for each in options)
     assert large - middle < 1.05 * (middle - small)
 
 
