@@ -179,7 +179,11 @@ def validate(change: Change, traces: TraceSource) -> None:
     if not change.operators:
         raise InputError(f"say what to change, with --without or --set. The operators are: {', '.join(operators)}.")
     if unknown := change.operators - operators.keys() - calls:
-        raise InputError(f"{traces.name} has no operator {min(unknown)!r}. Its operators are: {', '.join(operators)}.")
+        name = min(unknown)
+        cause = f"{traces.name} has no operator {name!r}. Its operators are: {', '.join(operators)}."
+        if name.partition("#")[0] == "untraced":
+            cause += " To change an untraced step, make that code an operator and record the searches again."
+        raise InputError(cause)
     for name in sorted(change.operators - change.without):
         operator, settings = name.partition("#")[0], change.sets(name)
         record, rule = operators[operator], traces.rule(operator)
@@ -218,7 +222,7 @@ def _validate_method(
 def _validate_setting(name: str, parameter: str, value: Any, record: OperatorRecord, rule: rules.Rule | None) -> None:
     known = [*record.arguments, *(rules.parameters(rule) if rule else ())]
     if parameter not in known:
-        known += ["rule"] if record.kind == "fuse" else []
+        known = [each for each in known if each not in ("self", "cls")] + (["rule"] if record.kind == "fuse" else [])
         has = f"It has: {', '.join(dict.fromkeys(known))}." if known else "It has none; give it an argument."
         raise InputError(f"{name} has no parameter {parameter!r}. {has}")
     if rule is not None:

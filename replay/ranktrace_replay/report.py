@@ -77,14 +77,15 @@ def effect_summary(change: Change, effect: Effect, labels: Mapping[str, int], co
             if name
             else f"{subject} {move} by at least {least}"
         )
-    elif high <= -low:
-        finding = f"{subject} " + (
-            f"{'rises' if condition else 'could rise'} by at most {_up(high)}" if high else "cannot rise"
-        )
     else:
-        finding = f"{subject} " + (
-            f"{'falls' if condition else 'could fall'} by at most {_up(-low)}" if low else "cannot fall"
-        )
+        move, most = ("rise", high) if high <= -low else ("fall", -low)
+        if not most:
+            finding = f"{subject} cannot {move}"
+        elif condition:
+            # "Probably falls by at most" would read as a forecast of a fall.
+            finding = f"{subject} cannot {move} by more than {_up(most)}"
+        else:
+            finding = f"{subject} could {move} by at most {_up(most)}"
     limits = f"it would go from {effect.before:.4f} to between {effect.low:.4f} and {effect.high:.4f}"
     return _closed(f"{finding}: {limits}", condition)
 

@@ -86,6 +86,7 @@ def test_attribute_and_suggest_as_json(run):
         (["nope", "--without", "words"], "The runs, newest first: search"),
         (["search", "--without", "wrods"], "no operator 'wrods'. Its operators are: words, vectors, fusion, rerank"),
         (["search"], "--without or --set"),
+        (["search", "--set", "untraced.limit=20"], "make that code an operator"),
         (["--without", "words"], "name either a run"),
         (["search", "--set", "fusion.k"], "OPERATOR.PARAMETER=VALUE"),
         (["search", "--set", "fusion.width=3"], "no parameter 'width'. It has: k, constant, weights"),

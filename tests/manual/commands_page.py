@@ -51,9 +51,10 @@ def _command(name, command, shared):
 
 def _cells(row):
     spelling, meaning = row
+    meaning = meaning.replace("[default: .]", "[default: the current folder]")
     return f"`{spelling}`", _marked(re.sub(r"\[default: (.*)\]$", r"Default: \1.", meaning))
 
 
 def _marked(text):
     """With options and quoted patterns as code, which Markdown leaves alone."""
-    return re.sub(r"(?<!\S)(--[\w-]+|'\S+')", r"`\1`", text)
+    return re.sub(r"(`[^`]*`)|(?<!\S)(--[\w-]+|'\S+')", lambda found: found[1] or f"`{found[2]}`", text)

@@ -113,12 +113,10 @@ def validate_dataset(
         if parts.qrels is None and dataset is not None and parts.queries is dataset and path_of(dataset):
             # Almost any mapping or pair of columns reads as ids and texts.
             cause = "is neither a dataset, which has judgments, nor a sweep's config, with `stages` and `pipelines`"
-            findings.add(
-                Problem(
-                    "no_judgments",
-                    f"{dataset} {cause}. Check queries alone with --queries, or add --column.",
-                )
-            )
+            message = f"{dataset} {cause}. Check queries alone with --queries, or add --column."
+            if any(query.metadata for query in (found or {}).values()):
+                message += f" As a dataset: {parts.no_judgments(found or {})}"
+            findings.add(Problem("no_judgments", message))
         else:
             findings.add(
                 Problem("no_judgments", parts.no_judgments(found or {}), "warning" if parts.qrels is None else "error")

@@ -106,7 +106,8 @@ def _origin(outcome: DocumentOutcome, pair: ScoredPair, k: int) -> tuple[str | N
     start = here = new.get((outcome.operator if outcome.cause == "dropped" else graph.result.source) or "")
     if here is None:
         return None, ""
-    while here.node.kind != "filter" and not (here.node.kind == "rerank" and doc in here.present):
+    # A filter's drop and a reranker's order are their own doing, wherever the document stood before them.
+    while here.node.kind != ("rerank" if doc in here.present else "filter"):
         if here.node.label in old and (gone := _removed_promoter(old_graph, old[here.node.label].node, doc, labels)):
             return gone, f", without the lift from {gone}, which no longer runs"
         sources = [edge.source for edge in here.node.inputs if edge.carried and edge.source in new]

@@ -56,8 +56,9 @@ class CheckResult:
     judged: tuple[float, float] | None = None
     """The judged share of the top k, in the baseline and in the candidate."""
     p_within: float | None = None
+    """The p-value of the test for a PASS. A small one shows that the change is within the limit."""
     p_beyond: float | None = None
-    """After Holm's correction."""
+    """The p-value of the test for a FAIL, after Holm's correction. A small one shows that it is beyond the limit."""
     queries_to_settle: int | None = None
     """For a HOLD: about how many queries like these, in all, would decide it."""
 
@@ -136,11 +137,14 @@ class Comparison(Displayable):
     n: int
     """The queries compared."""
     confidence: float
+    """The policy's one-sided confidence."""
     fixed_suite: bool
+    """Whether the policy judges the observed values, with no statistical test."""
     checks: tuple[CheckResult, ...]
     metric: str
     """The leading metric, by which queries and operators are shown: that of the check on quality that fared worst."""
     k: int
+    """The last rank that counts for `lost` and `gained`."""
     queries: tuple[QueryResult, ...]
     """Those that fell furthest come first."""
     lost: tuple[Loss, ...]

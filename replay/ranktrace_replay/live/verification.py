@@ -68,7 +68,8 @@ class AssumptionChecker:
             again = replay_trace(trace, change, facts.with_findings(broken, {}), self._learned_before, to_test=True)
         if again.outcome is not None and not _borne_out(again, live):
             # With nothing narrower to blame, no offline answer about these operators stands.
-            broken |= {Assumption("outcome", name): f"was belied by a live run {change}" for name in change.operators}
+            how = f"was contradicted by a live run {change}"
+            broken |= {Assumption("outcome", name): how for name in change.operators}
         elif again.tests and live is not None and self._is_same_code():
             # Where a rule ran in an operator's place, the operator's own code was not put to the test.
             tests = [each for each in again.tests if each.assumption.name not in run.by_rule or each.way == NEW_METHOD]

@@ -113,6 +113,19 @@ def test_a_planted_fault_fails_and_is_named(made, fault, count, operator, origin
     assert (repaired.verdict, repaired.gained, repaired.lost) == ("PASS", count, ())
 
 
+def test_a_filter_that_kept_the_document_is_not_blamed_for_the_order_it_was_given():
+    def search(order):
+        find = rt.operator("retrieve", name="find")(lambda query: ["r0", "x", "hidden", "y"])
+        fusion = rt.operator("fuse", name="fusion")(lambda hits: hits[::order])
+        acl = rt.operator("filter", name="acl")(lambda hits: [id for id in hits if id != "hidden"])
+        top = rt.operator("select", name="top")(lambda hits: hits[:2])
+        return lambda query: top(acl(fusion(find(query))))
+
+    old, new = (evaluate(search(order), dataset=queries(1)).run for order in (1, -1))
+    [loss] = compare(old, new, policy=FIXED).lost
+    assert (loss.origin, loss.reason) == ("fusion", "dropped by top, after fusion ranked them lower")
+
+
 def test_a_fall_within_the_top_is_traced_to_the_first_operator_that_scores_lower():
     old, new = (
         evaluate(rt.operator("rerank", name="order")(lambda query, ids=ids: ids), dataset=queries(1)).run
