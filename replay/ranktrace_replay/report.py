@@ -145,8 +145,10 @@ def attribution_summary(
     parts += [worth(harmer, "costs", harmer.effect.delta_low)] if harmer else []
     finding = f"Of {metric}, {' and '.join(parts)}" if parts else f"No one operator is shown to move {metric}"
     sentences = [_closed(finding, condition_of(conditions[each.name] for each in (earner, harmer) if each))]
-    if unknown := [each.name for each in contributions if each.label in ("bounded", "not_replayable")]:
-        sentences.append(f"For {', '.join(unknown)}, only bounds are known.")
+    if bounded := [each.name for each in contributions if each.label == "bounded"]:
+        sentences.append(f"For {', '.join(bounded)}, only bounds are known.")
+    if unknown := [each.name for each in contributions if each.label == "not_replayable"]:
+        sentences.append(f"For {', '.join(unknown)}, some searches could not be replayed.")
     if inferred := [each.name for each in contributions if each.label == "inferred" and each not in (earner, harmer)]:
         sentences.append(f"For {', '.join(inferred)}, the figures are inferred.")
     if any(conditions.values()):

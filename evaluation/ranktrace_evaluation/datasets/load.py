@@ -352,7 +352,8 @@ def gather_queries(
             first = found.setdefault(query.id, query)
             if first is not query:
                 same = _asked(first) == _asked(query)
-                cause = "is repeated. Remove one" if same else "is used for two different queries. Rename one"
+                repeated = "is repeated. Remove one, or if each row judges a document, name its column with --column"
+                cause = repeated if same else "is used for two different queries. Rename one"
                 report(record.problem("duplicate_query", f"the query id {shown(query.id)} {cause}", warning=same))
             elif not query.text:
                 cause = f"query {shown(query.id)} has no text. Add it, or remove the query"
