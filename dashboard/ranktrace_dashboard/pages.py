@@ -91,7 +91,7 @@ def find(request: Request, q: str = "", document: bool = False) -> Response:
         traffic, runs = in_production(stores, words), in_runs(stores, typed)
         found = production_document(stores, typed) if document or not (traffic or runs) else []
         if isinstance(found, tuple):
-            return page("document", wanted=found[0], document=found[1], record=None)
+            return page("document", wanted=found[0], document=found[1], record=None, sources=stores.shared.sources)
         reasons = [*found, *stores.unreachable.values()]
     return page("find", typed=typed, words=words, pipelines=traffic, runs=runs, reasons=reasons)
 
@@ -161,7 +161,7 @@ def document(request: Request, wanted: Annotated[DocumentLookup, from_query(Docu
         stores.source(wanted.db)
         with field("id"):
             found = stores.document(wanted)
-    return page("document", document=found, wanted=wanted, record=record)
+    return page("document", document=found, wanted=wanted, record=record, sources=stores.shared.sources)
 
 
 class _PagedQuestion(Question):

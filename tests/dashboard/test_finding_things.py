@@ -106,6 +106,26 @@ def test_the_header_finds_text_in_every_store_and_documents_in_runs(server):
     assert "No trace, run, sweep, query or document matches" in text(found("a/b"))
 
 
+def test_a_production_document_says_which_store_it_counts_and_links_to_the_others(server):
+    for path, asked in [("/find", {"q": "b3", "document": True}), ("/document", {"id": "b3"})]:
+        shown = server.get(path, params=asked)
+        assert "only the searches in first.duckdb" in text(shown)
+        assert "/document?id=b3&amp;db=second.duckdb" in shown.text
+    assert "only the searches in" not in text(server.get("/document", params={"id": "b3", "run": server.run}))
+
+
+def test_long_names_and_phones_push_no_button_time_or_description_out_of_sight(page, server):
+    def hidden_width(selector):
+        return page.locator(selector).evaluate("table => table.scrollWidth - table.parentElement.clientWidth")
+
+    visit(page, server, f"/traces/{server.traces['mail']}")
+    for size in ({"width": 1100, "height": 700}, PHONE):
+        page.set_viewport_size(size)
+        assert hidden_width("table.judging") == hidden_width("table.waterfall") == 0
+    visit(page, server, "/api")
+    assert hidden_width("table") == 0
+
+
 def test_names_that_differ_are_never_cut_to_the_same_text():
     rng = random.Random(0)
     for _ in range(300):
