@@ -6,10 +6,9 @@ import asyncio
 import contextvars
 import importlib
 import itertools
-import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -76,6 +75,9 @@ class HybridRequest(ABC):
     async def search_lane(self, lane: Lane) -> list[Hit]:
         """Alone, and at its own limit. In production this runs after the search has ended, perhaps in a thread."""
 
+    def detach(self) -> None:  # noqa: B027
+        """The lanes will be searched beside the application: copy what it may change, or raise `UnsupportedError`."""
+
     async def prepare(self) -> None:  # noqa: B027
         """Complete the plan with what must be asked of the engine. It runs only if the lanes are to be seen."""
 
@@ -94,7 +96,10 @@ class EngineIntegration(Hooks):
         self.share, self.installed = share, True
 
     async def run(self, request: HybridRequest) -> Any:
-        return await run_request(request, self.share)
+        """Returns the engine's own response."""
+        if current_call() is None:
+            return await request.send(None)
+        return await as_operator(request, self.share, lambda record: record())
 
 
 def check_share(share: float) -> None:
@@ -107,16 +112,17 @@ def recording() -> bool:
     return current_call() is not None and not _in_request.get()
 
 
-async def run_request(request: HybridRequest, share: float) -> Any:
-    """Returns the engine's own response."""
-    if (outer := current_call()) is None:
-        return await request.send(None)
+def as_operator(
+    request: HybridRequest, share: float, run: Callable[[Callable[[], Coroutine[Any, Any, Any]]], Any]
+) -> Any:
+    """Call `run` as the request's operator, with what sends and records it. Returns a coroutine if `run` does."""
     called: Sequence[int | str] = request.methods if request.client is None else [id(request.client)]
-    outer.search.components = {**dict.fromkeys(called, True), **(outer.search.components or {})}
+    if (outer := current_call()) is not None:
+        outer.search.components = {**dict.fromkeys(called, True), **(outer.search.components or {})}
     reader = _Candidates(request)
     spec = Spec("retrieve", f"{request.engine}_hybrid", reader, inputs=(), previous=_previous, origin=STOCK_COMPONENT)
 
-    async def body(**given: Any) -> Any:
+    async def record(given: Mapping[str, Any]) -> Any:
         if (call := current_call()) is None or call is outer:  # The search has too many calls for one more.
             return await request.send(None)
         if (interceptor := call.search.interceptor) is not None and given != {"request": request}:
@@ -124,10 +130,13 @@ async def run_request(request: HybridRequest, share: float) -> Any:
         with set_within(_in_request, True):
             return await _Recording(request, call, reader).run(share)
 
+    def body(**given: Any) -> Any:
+        return run(lambda: record(given))
+
     traced = traced_operator(spec, body)
     spec.defaults = {HYBRID_ARGUMENT: request.engine}
     # As an object that differs from search to search, replay takes it to depend on earlier results.
-    return await traced(request=request)
+    return traced(request=request)
 
 
 class _Seen(NamedTuple):
@@ -147,14 +156,14 @@ class _Recording:
             await request.prepare()
         if interceptor is not None and (changed := self._changed(interceptor)) != request.plan:
             try:
-                response = await request.send(changed)
+                response = await self._send(changed)
             except UnsupportedError as error:
                 raise interceptor.refuse(f"{error}; replay offline") from None
             if (seen := await self._look(changed, _plain(request.hits(response)))) is None:
                 raise interceptor.refuse(f"{request.engine} did not answer the changed request as its lanes say")
             self._record(seen, response, self._reader)
             return response
-        response = await request.send(None)
+        response = await self._send(None)
         try:
             if search.evaluating or request.sees_lanes:
                 if seen := await self._look(None, _plain(request.hits(response))):
@@ -162,9 +171,23 @@ class _Recording:
             # The end of a search's id is random, and the same for all its requests.
             elif search.sampled and search.deliver is None and int(search.id[-8:], 16) < share * 16**8:
                 self._look_later(_plain(request.hits(response)))
+        except UnsupportedError as error:
+            self._unsupported(error)
         except Exception as error:
             capture_failed(error)
         return response
+
+    async def _send(self, changed: Plan | None) -> Any:
+        """Only this counts in the latency, where the search goes on to wait for its lanes."""
+        start = time.perf_counter_ns()
+        response = await self._request.send(changed)
+        if self._search.evaluating and not self._request.sees_lanes:
+            self._search.lengths[self._call] = time.perf_counter_ns() - start
+        return response
+
+    def _unsupported(self, error: UnsupportedError) -> None:
+        problem = f"ranktrace records a request to {self._request.engine} as one operator"
+        warn_once(("unsupported lanes", self._request.engine), f"{problem}, as {error}.")
 
     def _changed(self, interceptor: Interceptor) -> Plan:
         plan, engine = self._request.plan, self._request.engine
@@ -207,8 +230,7 @@ class _Recording:
             if plan.rescoring is not None:
                 rescored = _plain(await request.rescore(plan))
         except UnsupportedError as error:
-            problem = f"ranktrace records a request to {request.engine} as one operator"
-            warn_once(("unsupported lanes", request.engine), f"{problem}, as {error}.")
+            self._unsupported(error)
             return None
         finally:
             unrecorded.leave(token)
@@ -272,15 +294,16 @@ class _Recording:
             finally:
                 settle()
 
-        def start() -> None:
-            if self._request.asynchronous:
-                _tasks[task := asyncio.get_running_loop().create_task(look())] = settle
-                task.add_done_callback(_ended)
-            else:
-                threading.Thread(target=in_thread, name="ranktrace-lanes", daemon=True).start()
+        def as_task() -> None:
+            _tasks[task := asyncio.get_running_loop().create_task(look())] = settle
+            task.add_done_callback(_ended)
 
         try:
-            contextvars.Context().run(start)  # Outside the search, and outside the application's own spans.
+            self._request.detach()
+            if self._request.asynchronous:
+                contextvars.Context().run(as_task)  # Outside the search, and outside the application's own spans.
+            else:
+                held.in_background("ranktrace-lanes", in_thread)
         except Exception:
             settle()
             raise

@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 from ranktrace.internal import Reader, candidate, shapes
 from ranktrace.rules import Rule, argument_names
 from ranktrace_integrations._framework import valid_name
-from ranktrace_integrations._hybrid import Hit, HybridRequest, Lane, Plan, check_share, recording, run_request
+from ranktrace_integrations._hybrid import (
+    Hit,
+    HybridRequest,
+    Lane,
+    Plan,
+    UnsupportedError,
+    as_operator,
+    check_share,
+    recording,
+)
 from ranktrace_integrations._patching import finish
 
 __all__ = ["hybrid_search"]
@@ -30,7 +39,7 @@ def hybrid_search(
 ) -> T:
     """Return `request(depths, fusion, limit)`, and record it as its lanes, its fusion and its cut.
 
-    If `request` is an `async def`, await the result; the lanes may then be async too.
+    If `request` returns a coroutine, await the result; the lanes may then be async too.
 
     Args:
         engine: Begins the operators' names.
@@ -54,13 +63,26 @@ def hybrid_search(
         return request(depths, fusion, limit)
     plan = Plan(tuple(Lane(name, depths[name], search) for name, search in lanes.items()), fusion, limit)
     made = _Request(valid_name(engine)[:50], plan, request, candidates)
-    return cast(T, run_request(made, share) if made.asynchronous else finish(run_request(made, share)))
+    return cast(T, as_operator(made, share, made.run))
+
+
+class _AsyncError(Exception):
+    """The request turned out to be async, which a lambda shows only once it is called."""
 
 
 class _Request(HybridRequest):
     def __init__(self, engine: str, plan: Plan, request: Callable[..., Any], reader: Reader | None) -> None:
         self.engine, self.plan, self._request, self._reader = engine, plan, request, reader
         self.client, self.asynchronous = hybrid_search, inspect.iscoroutinefunction(request)
+        self._unawaited: Any = None
+
+    def run(self, record: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+        if not self.asynchronous:
+            try:
+                return finish(record())
+            except _AsyncError:
+                self.asynchronous = True
+        return record()
 
     async def _result(self, value: Any) -> Any:
         return await value if self.asynchronous and inspect.isawaitable(value) else value
@@ -68,12 +90,18 @@ class _Request(HybridRequest):
     async def send(self, changed: Plan | None) -> Any:
         plan = changed or self.plan
         depths = {lane.name: lane.limit for lane in plan.lanes}
-        return await self._result(self._request(depths, plan.fusion, plan.limit))
+        response = self._unawaited or self._request(depths, plan.fusion, plan.limit)
+        if inspect.iscoroutine(response) and not self.asynchronous:
+            self._unawaited = response
+            raise _AsyncError
+        return await self._result(response)
 
     def hits(self, response: Any) -> list[Hit]:
         if (items := shapes.members(response, self._reader)[0]) is None:
-            raise TypeError(f"there are no candidates in a {type(response).__name__}; give candidates=")
+            raise UnsupportedError(f"it cannot read a {type(response).__name__}; return a list, or give candidates=")
         return [Hit(*candidate(item), item) for item in items]
 
     async def search_lane(self, lane: Lane) -> list[Hit]:
-        return self.hits(await self._result(lane.source(lane.limit)))
+        hits = await self._result(lane.source(lane.limit))
+        # Unlike the response, a lane's cursor is ours to use up.
+        return self.hits(list(hits) if self._reader is None and isinstance(hits, Iterator) else hits)

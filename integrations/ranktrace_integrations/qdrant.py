@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import pickle
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ranktrace.rules import RRF, Dedupe, Rule, Weighted
@@ -100,11 +102,15 @@ def _arguments(part: Any) -> dict[str, Any]:
 
 
 def _prefetches(arguments: Mapping[str, Any]) -> list[Any]:
-    """Empty unless they are the client's own models."""
+    """As the client's own models. Empty if they have another form, such as gRPC's."""
     from qdrant_client import models
 
     given = arguments.get("prefetch")
     listed = list(given) if isinstance(given, list | tuple) else [given]
+    try:
+        listed = [models.Prefetch(**each) if isinstance(each, dict) else each for each in listed]
+    except ValueError:  # The client tells the application so.
+        return []
     return listed if all(isinstance(each, models.Prefetch) for each in listed) else []
 
 
@@ -127,7 +133,8 @@ def _plan(arguments: Mapping[str, Any]) -> Plan | None:
             return None
         rescoring = Rescoring(pointwise=not (hasattr(query, "formula") or getattr(query, "mmr", None)))
     lanes = tuple(Lane(each.using or "vector", each.limit or _DEFAULT_LIMIT, each) for each in prefetches)
-    limit, offset = arguments.get("limit", _DEFAULT_LIMIT), arguments.get("offset") or 0
+    limit = _DEFAULT_LIMIT if arguments.get("limit") is None else arguments["limit"]
+    offset = arguments.get("offset") or 0
     return Plan(lanes, fusion or Dedupe(), limit, offset, arguments.get("score_threshold"), rescoring)
 
 
@@ -172,6 +179,11 @@ def _with(model: Any, **fields: Any) -> Any:
     return (getattr(model, "model_copy", None) or model.copy)(update=fields)
 
 
+def _copied(value: Any) -> Any:
+    """The caller waits for this, and `deepcopy` is slow on a vector."""
+    return pickle.loads(pickle.dumps(value))
+
+
 class _Query(HybridRequest):
     engine = "qdrant"
 
@@ -179,6 +191,14 @@ class _Query(HybridRequest):
         self.client, self.plan, self._arguments, self._send = client, plan, arguments, send
         self.asynchronous = inspect.iscoroutinefunction(client.query_points)
         self._inner, self._id_field = _inner_fusion(arguments), _INTEGRATION.id_field
+
+    def detach(self) -> None:
+        parts = [self._arguments["query"], *_prefetches(self._arguments)]
+        # Its embedder keeps a query's texts in a buffer with no lock, and would block an event loop.
+        if not self.client.cloud_inference and self.client._inference_inspector.inspect(parts):
+            raise UnsupportedError("the client embeds its query, which cannot be done beside your own searches")
+        self._arguments, self._inner, lanes = _copied((self._arguments, self._inner, self.plan.lanes))
+        self.plan = replace(self.plan, lanes=lanes)
 
     async def _query(self, arguments: Mapping[str, Any]) -> Any:
         response = self.client.query_points(**arguments)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextvars
 import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from typing import NamedTuple, TypeVar
 
-from ranktrace import _health
+from ranktrace import _health, _threads
 from ranktrace._lineage import MAX_CALLS, PIPELINE, Argument, Call, Input, Trace
 
 Inside = Future[Trace | None]
 """What went on inside one call, as a search of its own. None if that could not be seen."""
 _MOST_AT_ONCE, _MOST_SECONDS = 4, 10.0
+_RELEASING_SECONDS = 1.0
 _Edge = TypeVar("_Edge", Input, Argument)
 
 
@@ -21,21 +23,21 @@ class _Held(NamedTuple):
     trace: Trace
     insides: Sequence[tuple[int, Inside]]
     submit: Callable[[Trace], object]
-    since: float
 
 
+watchers: list[Callable[[], None]] = []
+"""Each is told that the process has a search to lose."""
 _held: dict[str, _Held] = {}
 _running: set[Inside] = set()
+_releasing: set[object] = set()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_held.clear)
     os.register_at_fork(after_in_child=_running.clear)
+    os.register_at_fork(after_in_child=_releasing.clear)
 
 
 def reserve() -> Inside | None:
     """None while several are under way, so that a slow engine is not given yet more to do."""
-    for held in list(_held.values()):
-        if time.monotonic() - held.since > _MOST_SECONDS:
-            _release(held.trace.id)
     if len(_running) >= _MOST_AT_ONCE:
         return None
     _running.add(inside := Inside())
@@ -44,29 +46,35 @@ def reserve() -> Inside | None:
 
 
 def hold(trace: Trace, insides: Sequence[tuple[int, Inside]], submit: Callable[[Trace], object]) -> None:
-    """Submit the trace once the insides of the calls at these positions are known."""
-    _held[trace.id] = _Held(trace, insides, submit, time.monotonic())
+    """Submit the trace once the insides of the calls at these positions are known, or have taken too long."""
+    _held[trace.id] = _Held(trace, insides, submit)
+    for watch in watchers:
+        watch()
 
-    def check(_: Inside) -> None:
-        if all(inside.done() for _, inside in insides):
-            _release(trace.id)
+    def release_in_time() -> None:
+        wait([inside for _, inside in insides], _MOST_SECONDS)
+        _release(trace.id)
 
-    for _, inside in insides:
-        inside.add_done_callback(check)
+    try:
+        in_background("ranktrace-held", release_in_time)
+    except RuntimeError:  # Out of threads, or the interpreter is ending.
+        _release(trace.id)
+
+
+def in_background(name: str, work: Callable[[], None]) -> None:
+    """In a thread that is no part of the current search."""
+    contextvars.Context().run(_threads.start, name, work)
 
 
 def release_all(timeout: float = 0.0) -> None:
     """Those that still wait after `timeout` seconds are submitted as they are."""
-    waiting, deadline = list(_held), time.monotonic() + timeout
+    waiting, deadline = list(_held), time.monotonic() + timeout + _RELEASING_SECONDS
     if waiting and timeout:
         wait([inside for held in list(_held.values()) for _, inside in held.insides], timeout)
     for trace_id in waiting:
         _release(trace_id)
     while _releasing and time.monotonic() < deadline:  # Another thread got there first.
         time.sleep(0.001)
-
-
-_releasing: set[object] = set()
 
 
 def _release(trace_id: str) -> None:

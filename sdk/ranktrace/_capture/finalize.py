@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import islice
 from operator import attrgetter
 
-from ranktrace._capture import final_ranking, new_ids, positions, spans
+from ranktrace._capture import final_ranking, latency, new_ids, positions, spans
 from ranktrace._capture.arguments import Held
 from ranktrace._capture.copies import differing_fields
 from ranktrace._capture.document_text import may_quote
@@ -63,6 +63,8 @@ class _CallBuilder:
     def __init__(self, search: ActiveSearch) -> None:
         self._search, self._redactor = search, search.settings.redactor
         self.active = calls = _in_order(search)
+        if search.lengths:
+            latency.shorten(search.root, calls, search.lengths)
         self._built: list[Call] = []
         positions.confirm(search, calls)
         new_ids.follow(search, calls)

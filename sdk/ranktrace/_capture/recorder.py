@@ -285,7 +285,7 @@ def _close(search: ActiveSearch) -> None:
             call.value, call.lists, call.arguments = None, [], {}
         search.calls, search.derived, search.derived_by_id, search.producers, search.values = [], [], {}, {}, []
         search.root.result = search.sent = None
-        search.insides = ()
+        search.insides, search.lengths = (), {}
         search.history.clear()
         del search.root
 

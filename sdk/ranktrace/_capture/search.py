@@ -128,7 +128,7 @@ class ActiveSearch:
         *("labels", "lost_calls", "name", "outer_span", "producers", "query", "random", "readers", "reported", "root"),
         *("otel_trace_id", "parents", "sampled", "settings", "streamed", "threads", "tracer", "values", "evaluating"),
         *("components", "origin", "owner", "derived", "memory", "sent", "namer", "insides", "history"),
-        "derived_by_id",
+        *("derived_by_id", "lengths"),
     )
 
     def __init__(self, name: str, settings: Settings, sampled: bool) -> None:
@@ -145,6 +145,8 @@ class ActiveSearch:
         self.lost_calls = 0
         self.insides: tuple[tuple[ActiveCall, Inside], ...] = ()
         """The hybrid requests whose lanes are being searched in the background."""
+        self.lengths: dict[ActiveCall, int] = {}
+        """Of those whose lanes were searched while the search waited, the nanoseconds that the request itself took."""
         self.producers: dict[int, ActiveCall] = {}
         """By the `id()` of what they returned. Each holds on to its value, so no id is reused."""
         self.derived: list[ActiveCall] = []

@@ -14,9 +14,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
+from ranktrace import _threads
 from ranktrace._code.cells import CellDescriber
 from ranktrace._code.describer import Describer
-from ranktrace._export import signals, threads
+from ranktrace._export import signals
 from ranktrace._export.sender import MAX_HELD, Batch, Outcome, Sender, joined
 from ranktrace._export.spool import Spool
 from ranktrace._export.wire import encode_request
@@ -290,7 +291,7 @@ class Exporter:
             if name not in self._threads:
                 self._threads.add(name)
                 try:
-                    threads.start(name, self._run, name, *work)
+                    _threads.start(name, self._run, name, *work)
                 except RuntimeError:
                     # Out of threads, or the interpreter is ending. The queue keeps its records until `close`.
                     self._threads.remove(name)

@@ -96,6 +96,7 @@ def _after_fork() -> None:
         exporter.reset()
 
 
+_held.watchers.append(signals.watch)
 # At import, so that it runs after the application's own handlers, which may search.
 atexit.register(_end, lambda: None)
 if hasattr(os, "register_at_fork"):

@@ -26,7 +26,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ranktrace._export import threads
+from ranktrace import _threads
 
 if TYPE_CHECKING:
     from ranktrace._export.watchdog import Watchdog
@@ -169,7 +169,7 @@ class _StopSignal:
         writer.setblocking(False)
         self._made, self._sockets = _identity(reader.fileno()), [reader.detach(), writer.detach()]
         try:
-            threads.start("ranktrace-signal", self._wait)
+            _threads.start("ranktrace-signal", self._wait)
         except RuntimeError:
             self.forget()
             raise

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Iterator
 from ctypes import c_int, c_long, c_size_t, c_void_p
 
-from ranktrace._export.threads import signals_blocked
+from ranktrace._threads import signals_blocked
 
 GRACE_SECONDS = 1
 _STACK_BYTES = 64 << 10
