@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import inspect
 import pickle
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
+from uuid import UUID
 
 from ranktrace.rules import RRF, Dedupe, Rule, Weighted
 from ranktrace_integrations._hybrid import (
@@ -33,6 +34,19 @@ _RENAMED = {
 """What `query_points` calls the fields of a prefetch, or of a request in a batch."""
 _SHARED = ("collection_name", "with_payload", "consistency", "shard_key_selector", "timeout")
 """The arguments that hold for every prefetch, besides the filter."""
+_EXAMPLES = (
+    "nearest",
+    "recommend",
+    "discover",
+    "context",
+    "relevance_feedback",
+    "feedback",
+    "example",
+    "target",
+    "positive",
+    "negative",
+)
+"""The fields of a query that may hold a point's id in place of a vector."""
 
 
 class _Integration(EngineIntegration):
@@ -179,6 +193,23 @@ def _with(model: Any, **fields: Any) -> Any:
     return (getattr(model, "model_copy", None) or model.copy)(update=fields)
 
 
+def _examples(arguments: Mapping[str, Any]) -> Iterator[str]:
+    """The ids of the collection's own points that a query and its prefetches search by."""
+
+    def ids(value: Any) -> Iterator[str]:
+        if isinstance(value, int | str | UUID):
+            yield str(value)
+        for name in _EXAMPLES:
+            part = getattr(value, name, None)
+            for each in part if isinstance(part, list) and name not in ("nearest", "target", "example") else [part]:
+                yield from ids(each) if each is not None else ()
+
+    if getattr(arguments.get("lookup_from"), "collection", None) is None:
+        yield from ids(arguments.get("query"))
+    for prefetch in _prefetches(arguments):
+        yield from _examples(_arguments(prefetch))
+
+
 def _copied(value: Any) -> Any:
     """The caller waits for this, and `deepcopy` is slow on a vector."""
     return pickle.loads(pickle.dumps(value))
@@ -190,6 +221,8 @@ class _Query(HybridRequest):
     def __init__(self, client: Any, arguments: dict[str, Any], plan: Plan, send: Callable[[], Awaitable[Any]]) -> None:
         self.client, self.plan, self._arguments, self._send = client, plan, arguments, send
         self.asynchronous = inspect.iscoroutinefunction(client.query_points)
+        self._sent: Mapping[str, Any] | None = None
+        """The arguments of a live replay's changed request."""
         self._inner, self._id_field = _inner_fusion(arguments), _INTEGRATION.id_field
 
     def detach(self) -> None:
@@ -208,9 +241,10 @@ class _Query(HybridRequest):
         return await (self._send() if changed is None else self._send_plan(changed))
 
     async def _send_plan(self, plan: Plan, **others: Any) -> Any:
+        from qdrant_client import models
         from qdrant_client.http.models import QueryResponse
 
-        plan = plan.active()
+        every, plan = plan.lanes, plan.active()
         arguments = {**self._arguments, "limit": plan.limit, "offset": plan.offset, "score_threshold": plan.min_score}
         arguments["prefetch"] = lanes = [_with(lane.source, limit=lane.limit) for lane in plan.lanes]
         kept = plan.fusion.max_length
@@ -221,11 +255,14 @@ class _Query(HybridRequest):
             arguments |= {"query": _fusion_query(plan.fusion), "using": None, "limit": limit}
             arguments["query_filter"] = self._filter()
         elif self._inner is not None or plan.fusion != Dedupe():
-            from qdrant_client import models
-
             kept = kept or sum(lane.limit for lane in lanes)
             fields = {"prefetch": lanes, "query": _fusion_query(plan.fusion), "limit": kept}
             arguments["prefetch"] = _with(self._inner or models.Prefetch(), **fields)
+        elif hasattr(arguments["query"], "formula"):
+            # A formula names the lanes' scores by place, so a removed lane stays, and finds nothing.
+            empty = models.Prefetch(filter=models.Filter(must=[models.HasIdCondition(has_id=[])]), limit=1)
+            arguments["prefetch"] = [_with(lane.source, limit=lane.limit) if lane.limit else empty for lane in every]
+        self._sent = self._sent or arguments
         return await self._query(arguments | others)
 
     def _filter(self, *own: Any) -> Any:
@@ -249,7 +286,11 @@ class _Query(HybridRequest):
     async def search_lane(self, lane: Lane) -> list[Hit]:
         shared = {name: value for name, value in self._arguments.items() if name in _SHARED}
         own = {**_arguments(lane.source), "query_filter": self._filter(lane.source.filter), "limit": lane.limit}
-        return self.hits(await self._query(shared | own))
+        response, examples = await self._query(shared | own), set(_examples(self._sent or self._arguments))
+        # Qdrant leaves it out of every lane, but only while the request has the lane that searches by it.
+        if any(str(point.id) in examples for point in response.points):
+            raise UnsupportedError("one of its lanes, searched alone, finds a point that another searches by")
+        return self.hits(response)
 
     async def rescore(self, plan: Plan) -> list[Hit]:
         whole = Plan(plan.lanes, plan.fusion, sum(lane.limit for lane in plan.lanes), rescoring=plan.rescoring)

@@ -329,3 +329,26 @@ def test_a_write_in_between_leaves_one_operator_that_says_so(monkeypatch):
     assert "dropped by qdrant_cut" in cli("explain", "run", "--query", seen.query_id, "--doc", min(cut.dropped)).stdout
     said = " ".join(cli("explain", "run", "--query", unseen.query_id, "--doc", "1").stdout.split())
     assert "lanes were not seen" in said and "never retrieved" not in said
+
+
+def test_a_lane_is_not_recorded_with_a_point_that_the_request_leaves_out(local):
+    (text,) = texts(1)
+    words = [point.id for point in local.query_points("docs", vectors(text)["words"], "words", limit=40).points]
+
+    def lanes(example):
+        prefetch = [models.Prefetch(query=example, using="dense"), *prefetches(text, dense=0)]
+        search = lambda text: local.query_points("docs", rrf(60), prefetch=prefetch, limit=1).points  # noqa: E731
+        return outputs(recorded(search, text)).get("qdrant_words")
+
+    assert [id for id, _ in lanes(words[39])] == list(map(str, words[:20]))
+    assert lanes(words[19]) is None
+    assert lanes(models.RecommendQuery(recommend=models.RecommendInput(positive=[words[39], words[19]]))) is None
+
+
+def test_a_formula_keeps_its_lanes_places_when_one_is_removed(local):
+    terms = ["$score[0]", models.NegExpression(neg="$score[1]")]
+    query = models.FormulaQuery(formula=models.SumExpression(sum=terms), defaults={"$score[0]": 0, "$score[1]": 0})
+    run(plain(local, query=query), 2)
+    for each in replay("run", without="qdrant_dense", live=True).queries:
+        words = local.query_points("docs", vectors(scifact()[0][each.query_id])["words"], "words", limit=20)
+        assert each.ranking == [id for id, _ in pairs(words)][::-1][:10], each.reason
