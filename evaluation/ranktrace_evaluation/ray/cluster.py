@@ -29,7 +29,7 @@ from ranktrace import __version__
 from ranktrace.internal import InputError, require_extra, spool_folder
 from ranktrace_collector import uncollected
 from ranktrace_evaluation.datasets.files import open_text
-from ranktrace_evaluation.ray.scheduling import CrashError, answers
+from ranktrace_evaluation.ray.scheduling import CrashError, answers, cause_of
 from ranktrace_evaluation.runner import provenance
 
 if TYPE_CHECKING:
@@ -252,11 +252,7 @@ class Cluster:
         except ray.exceptions.RayTaskError:
             raise
         except ray.exceptions.RayError as error:
-            raise InputError(f"Ray could not finish: {_first_line(error)}. See its logs, and try again.") from None
-
-
-def _first_line(error: BaseException) -> str:
-    return (str(error).strip().partition("\n")[0] or type(error).__name__).rstrip(".")
+            raise InputError(f"Ray could not finish: {cause_of(error)}. See its logs, and try again.") from None
 
 
 def _actor() -> type:
@@ -381,7 +377,7 @@ def _refusal(address: str, error: Exception) -> str:
     if "Version mismatch" in said:
         return f"{said}. Install the same versions of Ray and Python here and on every node."
     if address == "local":
-        return f"Ray could not be started: {_first_line(error)}."
+        return f"Ray could not be started: {cause_of(error)}."
     remedy = "" if "token" in said else " Run this on one of its nodes, or use --ray local."
     return f"cannot join the Ray cluster ({address}): {said}.{remedy}"
 

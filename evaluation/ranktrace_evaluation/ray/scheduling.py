@@ -5,13 +5,16 @@ Ray Data could do this, but takes each process seconds to import, and polls.
 
 from __future__ import annotations
 
+import logging
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 RETRIES = 2
-"""Of a partition whose worker died."""
+"""Of a partition whose worker died, and of a worker's start."""
 _STARTING_SECONDS = 300
+
+log = logging.getLogger("ranktrace")
 
 
 class CrashError(Exception):
@@ -35,6 +38,12 @@ class _Worker:
         return not self.calls or (spare and len(self.calls) == 1 and self.calls[0].number is not None)
 
 
+def cause_of(error: BaseException) -> str:
+    """Ray puts what an actor's constructor raised after a traceback."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[-1 if "creation task" in lines[0] else 0].rstrip(".")
+
+
 def answers(start: Callable[[], Any], size: int, partitions: Sequence[Any]) -> Generator[dict[str, Any], None, None]:
     """Each partition's answer once, as it comes, with its `number` and its `worker`'s. Closing it ends the workers.
 
@@ -42,7 +51,7 @@ def answers(start: Callable[[], Any], size: int, partitions: Sequence[Any]) -> G
     """
     import ray
 
-    due, deaths = deque(range(len(partitions))), Counter[int]()
+    due, deaths = deque(range(len(partitions))), Counter[int | None]()
     workers = [_Worker(start()) for _ in range(min(size, len(partitions)))]
 
     def hand_out() -> None:
@@ -65,13 +74,16 @@ def answers(start: Callable[[], Any], size: int, partitions: Sequence[Any]) -> G
                 answer = ray.get(reference)
             except ray.exceptions.RayTaskError:
                 raise
-            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
-                if number is None:
-                    raise
+            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
                 deaths[number] += 1
-                if deaths[number] > RETRIES:
+                if number is None and deaths[number] > RETRIES * len(workers):
+                    raise
+                if number is None:
+                    log.warning("a Ray worker failed to start, and is started again: %s", cause_of(error))
+                elif deaths[number] > RETRIES:
                     raise CrashError from None
-                due.extendleft(reversed([number, *(call.number for call in calls if call.number is not None)]))
+                lost = (number, *(call.number for call in calls))
+                due.extendleft(reversed([each for each in lost if each is not None]))
                 ray.kill(workers[place].actor)
                 workers[place] = _Worker(start())
             hand_out()

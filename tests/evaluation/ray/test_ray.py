@@ -23,7 +23,7 @@ from ranktrace_collector.server.app import serving
 from ranktrace_collector.server.auth import Access
 from ranktrace_collector.store import remote
 from ranktrace_evaluation.ray import cluster as _cluster
-from ranktrace_evaluation.ray.scheduling import RETRIES
+from ranktrace_evaluation.ray.scheduling import RETRIES, answers, cause_of
 from tests.evaluation.commands import cli, cli_json
 from tests.evaluation.ray.project import QUERIES
 from tests.experiments.orchard import config, mine, orchard  # noqa: F401
@@ -238,6 +238,29 @@ def test_a_query_that_crashes_every_worker_ends_the_run(cluster, project):
     (project.folder / "crash q0").touch()
     assert "keeps dying" in cli(*EVALUATE, "--limit", "1", "--ray", cluster.address, code=2).stderr
     assert len(project("search")) == 1 + RETRIES
+
+
+def test_a_worker_that_fails_to_start_is_tried_again_and_then_its_error_is_shown(cluster, tmp_path):
+    class Actor:
+        def __init__(self, failures):
+            if len(list(tmp_path.iterdir())) < failures:
+                (tmp_path / str(os.getpid())).touch()
+                raise OSError("no such luck")
+
+        def ready(self):
+            pass
+
+        def answer(self, partition):
+            return {"double": 2 * partition}
+
+    with _cluster.connected(_cluster.RaySettings.checked(cluster.address)):
+        import ray
+
+        assert [each["double"] for each in answers(lambda: ray.remote(Actor).remote(1), 1, [1, 2])] == [2, 4]
+        with pytest.raises(ray.exceptions.RayActorError) as refused:
+            list(answers(lambda: ray.remote(Actor).remote(99), 1, [1]))
+        assert cause_of(refused.value) == "OSError: no such luck"
+    assert len(list(tmp_path.iterdir())) == 2 + RETRIES
 
 
 def test_other_versions_and_workers_that_fit_nowhere_are_refused(cluster, project, monkeypatch):
