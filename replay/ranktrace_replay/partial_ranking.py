@@ -149,6 +149,13 @@ def filtered(ranking: PartialRanking, verdicts: Iterable[bool | None]) -> Partia
     return PartialRanking(ids, best, worst, scores, reaches, min(ranking.longest, most), ranking.cuts, tight)
 
 
+def loosely_filtered(ranking: PartialRanking, verdicts: Iterable[bool | None]) -> PartialRanking:
+    """By verdicts that may depend on each other, so that not every completion can be the true one."""
+    kept = filtered(ranking, verdicts)
+    kept.tight = False
+    return kept
+
+
 def capped(ranking: PartialRanking, groups: Sequence[str], cap: float) -> list[bool | None]:
     """For each entry, whether it is among the first `cap` of its group."""
     best, worst, members = ranking.best, ranking.worst, dict[str, list[int]]()
@@ -248,9 +255,7 @@ def unsure_beyond(value: Value, length: int) -> Value:
         return value
     ranking = as_partial(value)
     late = {place.at for place in places(ranking) if place.last >= length}
-    kept = filtered(ranking, [None if at in late else True for at in range(len(ranking.ids))])
-    kept.tight = False
-    return kept
+    return loosely_filtered(ranking, [None if at in late else True for at in range(len(ranking.ids))])
 
 
 def without_scores(value: Value) -> Value:

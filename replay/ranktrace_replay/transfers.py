@@ -56,6 +56,7 @@ from ranktrace_replay.partial_ranking import (
     distinct,
     filtered,
     longest,
+    loosely_filtered,
     places,
     rescored,
     simplified,
@@ -104,9 +105,7 @@ def _recorded(call: ReplayedCall) -> tuple[Ranking, Ranking]:
 
 def _kept(whole: Value, verdicts: Sequence[bool | None], limit: int | None) -> Value:
     """By verdicts that depend on more than ids."""
-    kept = filtered(as_partial(whole), verdicts)
-    kept.tight = False
-    return simplified(cut(kept, limit))
+    return simplified(cut(loosely_filtered(as_partial(whole), verdicts), limit))
 
 
 def _as_before(call: ReplayedCall) -> set[str] | None:

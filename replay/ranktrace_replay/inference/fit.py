@@ -17,7 +17,7 @@ from ranktrace.rules import Weighted, lanes_of, parameters
 from ranktrace_replay.inference.candidates import Candidates, may_cut
 from ranktrace_replay.inference.explanation import Example, Explanation
 from ranktrace_replay.inferred_rules import Blend, InferredRule, Lesson, altered
-from ranktrace_replay.partial_ranking import ANY_SCORE, Value, as_partial, filtered, longest, shortest
+from ranktrace_replay.partial_ranking import ANY_SCORE, Value, as_partial, longest, loosely_filtered, shortest
 
 SAMPLE = 60
 _MOST_COUNTEREXAMPLES = 8
@@ -162,11 +162,7 @@ class Fit:
         ranges = ranking.scores
         ascending = bool(ranges) and ranges[0] < ranges[-1]
         worse = [each != ANY_SCORE and (each[1] > greatest if ascending else each[0] < least) for each in ranges]
-        if not any(worse):
-            return output
-        kept = filtered(ranking, [None if each else True for each in worse])
-        kept.tight = False
-        return kept
+        return loosely_filtered(ranking, [None if each else True for each in worse]) if any(worse) else output
 
     @property
     def _branches(self) -> bool:
