@@ -130,7 +130,8 @@ def same_results_for_other_queries(operator: Operator) -> Evidence | None:
         for group in alike.values()
         if distinct(group) >= (2 if len(group[0].ids) >= 8 or group[0].scores else 5) and unrelated_queries(group)
     ]
-    groups = [group for group in groups if not _matched_one_word(group, among)]
+    asked = list(map(words_of, _subjects(among))) if groups else []
+    groups = [group for group in groups if not _matched_one_word(group, asked)]
     repeated = {each for group in groups for each in group}
     # Two queries may mean the same to a lane. Not so a crowd of them, or each and the one before it.
     crowded = {each for group in groups if len(_subjects(group)) >= max(4, 0.04 * distinct(among)) for each in group}
@@ -148,12 +149,11 @@ def same_results_for_other_queries(operator: Operator) -> Evidence | None:
     return Evidence(fault_if(not small and not fixed), seen, "returned the same list for different queries", advice)
 
 
-def _matched_one_word(group: Sequence[SampledNode], among: Sequence[SampledNode]) -> bool:
+def _matched_one_word(group: Sequence[SampledNode], asked: Sequence[frozenset[str]]) -> bool:
     """A keyword lane gives one list, with ties, to all the queries of which it knows only the same word."""
     if len(set(group[0].scores)) == len(group[0].scores) or not (own := list(map(words_of, _subjects(group)))):
         return False
-    everyone = list(map(words_of, _subjects(among)))
-    return any(2 * sum(word in each for each in everyone) < len(everyone) for word in frozenset.intersection(*own))
+    return any(2 * sum(word in each for each in asked) < len(asked) for word in frozenset.intersection(*own))
 
 
 def _is_given_the_query(call: SampledNode) -> bool:
