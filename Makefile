@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The tests start many processes, and each would compile everything that it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo smoke quick test test-connected test-isolated lint data bench
+.PHONY: demo smoke quick test lint data bench
 
 demo: .venv/.base
 	$(BIN)/ranktrace demo
@@ -17,12 +17,8 @@ smoke: .venv/.base
 quick: .venv/.dev
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile -m 'not isolated' @tests/quick.txt
 
-test: test-connected test-isolated
-
-test-connected: .venv/.dev
+test: .venv/.dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder -m 'not isolated'
-
-test-isolated: .venv/.dev
 	$(BIN)/python -m tests.isolation $(BIN)/pytest -m isolated
 
 data: .venv/.dev
