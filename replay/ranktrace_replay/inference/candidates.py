@@ -170,8 +170,12 @@ class Candidates:
         }
         for _, group in groupby(sorted(probed.values(), key=self._cost), self._cost):
             if found := list(filter(None, map(self._fit, group))):
-                return _with_ties_merged(found)[:_MOST]
+                return sorted(_with_ties_merged(found), key=self._remoteness)[:_MOST]
         return []
+
+    def _remoteness(self, explanation: Explanation) -> tuple[bool, bool]:
+        """Orders those that fit equally well, since the user is shown the first: it should give the recorded scores."""
+        return self._is_scored and not explanation.scores_follow, explanation.main.is_fusion and not self._rescores
 
     def _cost(self, explanation: Explanation) -> tuple[float, ...]:
         stages, code, marks = explanation.stages, self._code, self._marks

@@ -83,3 +83,22 @@ def test_answers_agree_with_the_changed_application(name):
                 faults.append((change, answer.label, answer.reason, answer.ranking, truth))
                 break
     assert not faults, "\n".join(map(str, faults))
+
+
+def test_a_merge_that_keeps_its_scores_is_not_called_rrf():
+    """Lanes that share no id and score by rank are put in the same order by both."""
+
+    def lane(name):
+        return rt.operator("retrieve", name=name)(lambda query: [(f"{name}{n}", 1 / n) for n in range(1, 15)])
+
+    eu, us = lane("eu"), lane("us")
+
+    @rt.operator("fuse")
+    def merge(one, other, k=12):
+        return sorted(dict(one + other).items(), key=lambda hit: -hit[1])[:k]
+
+    dataset = [{"id": query, "text": query, "relevant_doc_ids": ["us7"]} for query in QUERIES]
+    evaluate(lambda query: merge(eu(query), us(query)), dataset=dataset, metrics=["recall@20"], name="run")
+    answer = asked("merge.k=14").queries[0]
+    assert (answer.before, answer.low, answer.high) == (0, 1, 1)
+    assert "sort" in answer.reason and "RRF" not in answer.reason
