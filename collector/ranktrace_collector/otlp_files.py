@@ -46,10 +46,15 @@ class Imported:
     """Counts of spans, and what could not be read."""
 
     read: int = 0
+    """How many spans the files held."""
     stored: int = 0
+    """How many spans were stored."""
     duplicates: int = 0
+    """How many spans the store had already."""
     rejected: int = 0
+    """How many spans were refused."""
     problems: list[str] = field(default_factory=list)
+    """What could not be read or stored, as sentences."""
 
 
 def import_files(store: Store, paths: Sequence[Path]) -> Imported:

@@ -23,15 +23,17 @@ MOST = 100_000
 class QuerySample(Displayable):
     summary: str
     file: str
+    """The file that was written."""
     n: int
-    """Queries written."""
+    """How many queries were written."""
     distinct: int
-    """Those that they were drawn from."""
+    """How many distinct queries they were drawn from."""
     searches: int
+    """How many searches were selected."""
     redacted: int
-    """Searches left out because redaction changed or dropped their query, which would now ask something else."""
+    """How many searches were left out because redaction changed or dropped their query."""
     without_text: int
-    """Searches left out because they had no query, or a blank one."""
+    """How many searches were left out because they had no query, or a blank one."""
 
 
 def export_queries(

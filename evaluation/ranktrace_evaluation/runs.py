@@ -189,18 +189,21 @@ class ManifestOperator:
     """One operator of the pipeline graph, or the pipeline itself, over all the queries that succeeded."""
 
     name: str
-    """`name#2` for an operator's second call. An untraced step is named for its place."""
+    """The operator's name, or `name#2` for its second call. An untraced step is named for its place."""
     kind: str
     """An operator's kind, `untraced` or `pipeline`."""
     inputs: tuple[str, ...] = ()
-    """The stages whose lists it received in any query. For the pipeline, those that gave its result."""
+    """The steps whose lists it received in any query. For the pipeline, those that gave its result."""
     parameters: Mapping[str, Any] = field(default_factory=dict)
-    """The arguments that had one value throughout."""
+    """The arguments that had the same value in every query."""
     varying: tuple[str, ...] = ()
     """The names of its other arguments: those that changed with the query, or whose value was not recorded."""
     rule: Mapping[str, Any] | None = None
+    """The rule that it declares, with its parameters. None if it declares none."""
     cost: float = 0.0
+    """Its declared price for a call."""
     cost_per_candidate: float = 0.0
+    """Its declared price for each candidate that it is given."""
 
 
 @dataclass(frozen=True)
@@ -208,12 +211,13 @@ class Options:
     """Choices that change what a score means. Runs that differ in these are not comparable."""
 
     match_on: str | None = None
-    """Candidates are judged under this field of the corpus, and not their own id."""
+    """`--match-on`: the field whose value is a candidate's judged id. None if it was not given."""
     match_pattern: str | None = None
-    """Candidates are judged under this pattern's first group."""
+    """`--match-pattern`: its first group in a candidate's id is the judged id. None if it was not given."""
     exclude_query_id: bool = False
+    """Whether a result with the query's own id was skipped."""
     approved_only: bool = False
-    """Judgments that await review were left out."""
+    """Whether judgments that await review were left out."""
     excluded_ids: str | None = None
     """How many ids the dataset's queries exclude, and a hash of them. None if they exclude none."""
 
@@ -223,21 +227,25 @@ class Execution:
     """Choices that change latency and failures, but not what a score means."""
 
     concurrency: int = 1
+    """How many queries were in flight at once."""
     timeout: float | None = None
-    """In seconds."""
+    """The seconds that a query was allowed. None if there was no limit."""
     retries: int = 0
+    """How many further tries a failed query was allowed."""
     warmup: int = 0
+    """How many of each process's first queries were scored but not timed."""
     resumed: int = 0
-    """Queries that were answered by an earlier, interrupted process."""
+    """How many queries were answered by an earlier, interrupted process."""
     workers: int = 0
-    """On Ray, how many answered. The manifest's `platform` is then theirs."""
+    """How many Ray workers answered, or 0. If any did, the manifest's `platform` is theirs."""
 
 
 @dataclass(frozen=True)
 class Git:
     commit: str | None = None
-    """None before the first commit."""
+    """The commit's hash. None before the first commit."""
     branch: str | None = None
+    """The branch's name. None if no branch is checked out."""
     dirty: bool = False
     """Whether a tracked file differs from the commit."""
 
@@ -249,89 +257,106 @@ class Stale:
     query_id: str
     doc_id: str
     change: Literal["deleted", "edited"]
+    """What happened to the document since it was judged."""
 
 
 @dataclass(frozen=True)
 class ModelLabels:
-    """How a language model made the labels of a run: one that `judge` copied, or whose qrels name the model."""
+    """For a run that `judge` copied, or whose qrels name a model."""
 
     model: str
+    """The model, as `PROVIDER:NAME`."""
     copy_of: str
-    """Empty if the labels came from qrels. So are `pooled` and `prompt_hash` then, and `depth` is 0."""
+    """The id of the original run. Empty if the labels came from qrels, as are `pooled` and `prompt_hash` then."""
     pooled: tuple[str, ...]
-    """The runs whose top results it judged."""
+    """The ids of the runs whose top results it judged."""
     depth: int
+    """How many results of each run it judged for a query. 0 if the labels came from qrels."""
     only_unjudged: bool
-    """People's judgments stand, and the model's fill the gaps. Otherwise only the model's are scored."""
+    """Whether the model only filled the gaps in people's judgments. If not, only its labels are scored."""
     prompt_hash: str
+    """A hash of the prompt's template."""
     caution: str
-    """The warning that goes with every score, with how far the model agreed with people. Stored runs use this key."""
+    """The warning that goes with every score. It says how far the model agreed with people."""
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """What was run, on which data, and with which versions. The store keeps it as JSON, with ids as it has them.
+    """What was run, on which data, and with which versions.
 
-    It holds no query text, header value or URL credential, and no absolute path.
+    It holds no query text, header, credential or absolute path.
     """
 
     ranktrace: str = ""
+    """The version of ranktrace that made the run."""
     source: Literal["callable", "http", "trec_run"] = "callable"
+    """Whether a function, an HTTP service or a run file was evaluated."""
     target: str = ""
     """The callable; the service's URL without credentials or query string; or the run file."""
     k: int | None = None
-    """What the target was given as `k`. It belongs to the pipeline, so it may differ between comparable runs."""
+    """The `k` that the target was given, if any. It is part of the pipeline, so comparable runs may differ in it."""
     metrics: tuple[str, ...] = ()
+    """The names of the metrics that it was evaluated with."""
     files: Mapping[str, str] = field(default_factory=dict)
-    """`queries`, `qrels` and `corpus`, where they are files: below the working folder, or else the bare name."""
+    """The paths of the `queries`, `qrels` and `corpus` files. One outside the working folder has only its name."""
     limit: int | None = None
+    """`--limit`. None if all queries were run."""
 
     label_hash: str | None = None
-    """Of the judgments of the run's queries and of `missing`, whatever their order or file format."""
+    """A hash of the judgments, including those of `missing`. Their order and file format do not affect it."""
     query_hash: str | None = None
-    """Of the ids, texts, filters and time anchors of the run's queries. None if they have no text, as in a TREC run."""
+    """A hash of the queries' ids, texts, filters and time anchors. None if they have no text, as in a TREC run."""
     corpus_hash: str | None = None
-    """Of every document's id and content, in any order. None if no corpus was given."""
+    """A hash of every document's id and content, in any order. None if no corpus was given."""
     options: Options = Options()
+    """The options that change what a score means."""
     chunks: ChunkScoring | None = None
-    """How chunks that name a judged document as their parent were scored. None if there were none, or by an option."""
+    """Whether chunks earned the grade of the parent that they name. None if none named a judged parent, or if
+    `--match-on` or `--match-pattern` decided."""
     model_labels: ModelLabels | None = None
+    """How a language model made its labels. None if people made them all."""
     unlabelled: int = 0
-    """Queries that were run with no judgments, for a model to label. They are counted in `n`."""
+    """How many queries were run with no judgments, for a model to label. They are counted in `n`."""
 
     revisions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The declared values of `version`, `corpus`, `index` and `model`. More than one of a kind means a mixed run."""
     pipeline: tuple[ManifestOperator, ...] = ()
-    """In the order they finish, so the pipeline itself is last."""
+    """The operators in the order in which they finish, so the pipeline itself is last."""
     execution: Execution = Execution()
+    """How the queries were sent."""
     dependencies: Mapping[str, str] = field(default_factory=dict)
     """The version of each installed distribution."""
     platform: Mapping[str, str] = field(default_factory=dict)
-    """`python`, `system`, `machine` and `cpus`."""
+    """The machine's `python`, `system`, `machine` and `cpus`."""
     git: Git | None = None
+    """The state of the git repository. None outside one."""
     seed: int | None = None
+    """`--seed`. None if it was not given."""
     tags: tuple[str, ...] = ()
     notes: str | None = None
 
     missing: tuple[str, ...] = ()
-    """Judged queries that were not run, for having no text in the queries file. They are not counted in `n`."""
+    """The ids of judged queries that were not run, for having no text. They are not counted in `n`."""
     stale: tuple[Stale, ...] = ()
+    """The judgments whose document has been edited or deleted since."""
     unverified: int = 0
-    """Judgments that pin their evidence, which could not be checked because no corpus was given."""
+    """How many judgments are pinned to a document's content that could not be checked, as without a corpus."""
     pending: int = 0
-    """Judgments that await review, and were scored."""
+    """How many judgments await review, and were scored even so."""
     index_incomplete: bool = False
-    """A flag, a trace or a service's reply said that the index lacks part of the corpus."""
+    """Whether a flag, a trace or a service's reply said that the index lacks part of the corpus."""
 
     n: int = 0
     failed: int = 0
     unjudged: int = 0
+    """How many queries were left out for having no judgments."""
     scores: Mapping[str, float] = field(default_factory=dict)
+    """The mean of each metric."""
     latency_ms: Mapping[str, float] = field(default_factory=dict)
     cost_per_1000: float | None = None
-    """An estimate from declared prices. None if there are none."""
+    """The cost of 1,000 searches, estimated from declared prices. None if no price is declared."""
     warnings: tuple[str, ...] = ()
-    """Only those that the run's queries do not tell. Its evaluation has them all."""
+    """Only the warnings that cannot be worked out again from its queries. Its evaluation has them all."""
 
 
 def read_manifest(stored: Mapping[str, Any]) -> Manifest:

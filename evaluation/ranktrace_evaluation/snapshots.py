@@ -38,8 +38,11 @@ class CorpusHash:
 @dataclass(frozen=True)
 class Changes(Displayable):
     added: tuple[str, ...]
+    """The ids of new documents."""
     deleted: tuple[str, ...]
+    """The ids of documents that are gone."""
     edited: tuple[str, ...]
+    """The ids of documents whose content changed."""
     moved: Mapping[str, str]
     """Old id to new, for content that is unchanged under another id. These are in neither `added` nor `deleted`."""
 
@@ -49,9 +52,13 @@ class Review(Displayable):
     """How a set of judgments stands against a snapshot."""
 
     judgments: int
+    """How many judgments there are, not counting rejected ones."""
     unpinned: int
+    """How many of those have no `evidence_hash`, and so cannot be checked."""
     pending: int
+    """How many of them await review."""
     stale: tuple[Stale, ...]
+    """Those whose document has been edited or deleted since."""
 
 
 @dataclass(frozen=True)

@@ -160,22 +160,28 @@ def _metric(metric: str | Function) -> AnswerMetric:
 @dataclass(frozen=True)
 class AnswerMetricResult:
     mean: float | None
+    """The mean over the queries that were scored, from 0 to 1. None if none was."""
     interval: tuple[float, float] | None
-    """At 95%. Both are over the `n` queries that were scored."""
+    """The 95% confidence interval of `mean`."""
     n: int
+    """How many queries were scored. One that failed scores zero."""
     bounds: tuple[float, float]
-    """Where the mean over all the run's queries lies, whatever the unscored ones deserve."""
+    """The least and the most that the mean over all queries can be, whatever the unscored ones deserve."""
     unscored: Mapping[str, int]
-    """By reason."""
+    """How many queries were not scored, by reason."""
     model_labelled_by: str | None
+    """The language model that judged this metric. None if it is computed."""
 
 
 @dataclass(frozen=True)
 class QueryAnswer:
     query_id: str
     answer: str | None
+    """The generated text, after redaction. None if it was not recorded."""
     error: str | None
+    """Why the query failed. None if it did not."""
     scores: Mapping[str, float | None]
+    """Its score on each metric, from 0 to 1, or None where it is unscored."""
 
 
 @dataclass(frozen=True)
@@ -185,18 +191,22 @@ class RunAnswers:
     n: int
     failed: int
     metrics: Mapping[str, AnswerMetricResult]
+    """The result of each answer metric, by name."""
     input_tokens: float | None
+    """The mean tokens that the pipeline's language models read in a query that succeeded. None if not counted."""
     output_tokens: float | None
-    """Both counts are of the pipeline's language models, for a mean query that succeeded. None if not counted."""
+    """The same for the tokens that they wrote."""
     cost_per_1000: float | None
     queries: tuple[QueryAnswer, ...]
+    """Each query's answer and scores."""
 
 
 @dataclass(frozen=True)
 class AnswerScores(Displayable):
     runs: tuple[RunAnswers, ...]
+    """The scores of each run."""
     usage: Usage
-    """What judging took."""
+    """The replies, tokens and cost of the model that judged."""
     warnings: tuple[str, ...]
 
 

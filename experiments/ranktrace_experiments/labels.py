@@ -51,16 +51,22 @@ Pair = tuple[str, str]
 
 @dataclass(frozen=True)
 class Agreement:
-    """On whether a document is relevant, which is a grade above zero, over the pairs that both labelled."""
+    """Agreement on whether a document is relevant, which means a grade above zero."""
 
     n: int
+    """How many pairs of a query and a document both people and the model graded."""
     accuracy: float
+    """The share of those that they agree on."""
     kappa: float | None
-    """Cohen's. None if people's labels are all of one kind, when it is zero or undefined for any model."""
+    """Cohen's kappa. None if people's labels are all relevant or all irrelevant, since it then says nothing."""
     both_relevant: int
+    """How many pairs both call relevant."""
     human_only: int
+    """How many only people call relevant."""
     model_only: int
+    """How many only the model calls relevant."""
     neither: int
+    """How many neither calls relevant."""
 
 
 def agreement(pairs: Iterable[tuple[float, float]]) -> Agreement | None:
@@ -91,8 +97,9 @@ class Label:
     query_id: str
     doc_id: str
     model_grade: int | None
-    """0, 1 or 2; None if it is unjudged."""
+    """The model's grade: 0, 1 or 2. None if it gave no clear one."""
     human_grade: float | None
+    """People's grade. None if they did not judge the pair."""
 
 
 @dataclass(frozen=True)
@@ -100,31 +107,40 @@ class LabelledRun:
     run: str
     name: str
     copy_of: str
+    """The id of the original run."""
     n: int
     metrics: Mapping[str, float]
     intervals: Mapping[str, tuple[float, float]]
     human_metrics: Mapping[str, float]
-    """Of the original, over its queries that people judged. Empty if there are none."""
+    """The original's means, over the queries that people judged. Empty if there are none."""
 
 
 @dataclass(frozen=True)
 class Judging(Displayable):
     summary: str
     model_labelled_by: str
+    """The model that made the labels, as `PROVIDER:NAME`."""
     depth: int
+    """How many results of each run were pooled for a query."""
     only_unjudged: bool
+    """Whether the model only filled the gaps in people's judgments."""
     labelled: int
+    """How many pairs of a query and a document the model graded."""
     unjudged: int
-    """Pooled pairs that the model was to grade and did not."""
+    """How many more it was to grade, and did not."""
     agreement: Agreement | None
+    """How far the model agrees with people. None if they graded no pair in common."""
     runs: tuple[LabelledRun, ...]
+    """The model-labelled copy of each run."""
     usage: Usage
+    """The model's replies, tokens and cost."""
     labels: tuple[Label, ...]
+    """Each pair that the model was asked about."""
     warnings: tuple[str, ...]
     sweep: str | None = None
-    """If a sweep was judged, the id of its model-labelled copy."""
+    """The id of the sweep's model-labelled copy. None unless a sweep was judged."""
     qrels: str | None = None
-    """The file that the labels were written to."""
+    """The file that `--save-qrels` wrote. None without that option."""
 
 
 def judge(

@@ -36,14 +36,18 @@ ReplyCache = Callable[[object, Callable[[], Reply]], Reply]
 
 @dataclass(frozen=True)
 class Usage:
-    """Tokens and cost are of the replies that were not cached: what was really spent."""
+    """Tokens and cost cover only the replies that were not cached. Each is None if it is unknown for any of those."""
 
     replies: int = 0
+    """How many replies there were."""
     cached: int = 0
+    """How many of them came from the cache."""
     input_tokens: int | None = 0
+    """The tokens that the model read."""
     output_tokens: int | None = 0
+    """The tokens that the model wrote."""
     cost: float | None = 0.0
-    """Each is None if it is unknown for any reply."""
+    """What they cost, at the prices that you gave or as the service reported it."""
 
     @classmethod
     def of(cls, replies: Iterable[Reply]) -> Usage:

@@ -34,8 +34,9 @@ DEPTH = 10_000
 @dataclass(frozen=True)
 class LiveExplanation(Explanation):
     probe: tuple[LaneProbe, ...] = ()
+    """What each lane gave when it was searched deeper for the document."""
     remedy: Remedy | None = None
-    """None if no lane has the document."""
+    """The smallest change that was found to deliver the document. None if no lane has it."""
 
 
 def explain_live(

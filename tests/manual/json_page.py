@@ -1,4 +1,4 @@
-"""docs/json.md, from the result classes and the docstrings of their fields."""
+"""docs/json.md, from the result classes. A key's meaning is its field's docstring, or else its entry in `COMMON`."""
 
 import ast
 import dataclasses
@@ -21,6 +21,7 @@ from ranktrace_experiments.difficulty.model import Predictions
 from ranktrace_replay import Attribution, LiveExplanation, Replay, Suggestions
 from tests.manual import json_shapes as shapes
 from tests.manual.markdown import link, table
+from tests.support import ROOT
 
 RESULTS = {
     "diagnose": Findings,
@@ -62,23 +63,50 @@ RESULTS = {
     "export": shapes.Export,
 }
 _NOTES = {"sweep": "If every query has judgments, it also has the keys of [tradeoffs](#tradeoffs)."}
+COMMON = {
+    "summary": ("string", "The result in words."),
+    "sentence": ("string", "What the object's other keys say, as a sentence."),
+    "warnings": ("list of string", "The warnings, as sentences."),
+    "run": ("string", "The run's id. Where it may be `null`, that means searches outside a run."),
+    "name": ("string", "The name of the run, sweep or operator that the object describes."),
+    "kind": ("string", "The operator's kind, such as `retrieve`; or `untraced`, for code between operators."),
+    "tags": ("list of string", "The run's tags, from `--tag`."),
+    "notes": ("string", "The run's `--notes`, or `null`."),
+    "service": ("string", "The name of the application that sent the traces."),
+    "pipeline": ("string", "The pipeline's name."),
+    "query_id": ("string", "The query's id."),
+    "query": ("string", "The query's text, after redaction. `null` if it was not recorded."),
+    "doc_id": ("string", "The judged document's id."),
+    "n": ("integer", "How many queries the figures cover, including those that failed."),
+    "failed": ("integer", "How many of those queries failed. Each scores zero."),
+    "metric": ("string", "The metric that the figures are about, such as `ndcg@10`."),
+    "metrics": ("map of number", "The mean of each metric, by name."),
+    "intervals": ("map of [number, number]", "The 95% confidence interval of each of `metrics`."),
+    "latency_ms": ("map of number", "`p50`, `p95` and `p99` of the time, in milliseconds. Empty if nothing was timed."),
+    "cost_per_1000": ("number", "The cost of 1,000 searches, from declared prices. `null` if none is declared."),
+}
+"""The type and meaning of each key that many objects have. It holds for a field of that type with no docstring."""
 _OPENING = """\
 # JSON results
 
-With `--json`, a [command](commands.md) prints one JSON object on stdout. This page lists its keys. Where a Python
-function does the same work, its result has fields of the same names.
+With `--json`, a [command](commands.md) prints one JSON object on stdout. This page says what each key means, in the
+words of the [glossary](concepts.md#glossary). Where a Python function does the same work, its result has fields of
+the same names.
 
-- A type that ends in `?` may be null. A map is an object whose keys vary, such as the names of metrics.
+- A `?` marks a value that may be null. A map is an object whose keys vary, such as the names of metrics.
 - NaN and the infinities are the strings `"NaN"`, `"Infinity"` and `"-Infinity"`.
-- Throughout, `summary` is the result in a sentence, `run` is a run's id, `n` is a number of queries or searches, and
-  `failed` is how many of those failed. An `interval` is a 95% confidence interval, unless its row says otherwise.
+- Ids and texts are as [redaction](redaction.md) left them. Costs are in the currency of the prices that you declared.
 - A release may add keys, so ignore those that you do not know. The keys of `demo` may change, and are not listed."""
+_COLUMNS = ["key", "type", "meaning"]
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", object: "any", typing.Any: "any"}
 
 
 def paragraphs():
     yield _OPENING
     yield "Commands: " + ", ".join(link(name, name) for name in sorted(RESULTS)) + "."
+    yield "## Common keys"
+    yield "These mean the same in every object that lists them under its table."
+    yield table(_COLUMNS, [(f"`{key}`", *rest) for key, rest in COMMON.items()])
     headings = {}
     for name, result in RESULTS.items():
         yield f"## {name}"
@@ -87,28 +115,36 @@ def paragraphs():
         else:
             headings[result] = name
             yield _NOTES.get(name)
-            yield from _object(result, headings)
+            yield from describe(result, headings)
 
 
-def _object(kind, headings):
+def describe(kind, headings):
     """Its keys, and then the objects within it that have no heading yet."""
     base = kind.__base__ if kind.__base__ in headings else None
     inherited = {field.name for field in dataclasses.fields(base)} if base else ()
     hints, meanings, known = typing.get_type_hints(kind), _docstrings(kind), len(headings)
-    rows = []
+    rows, common = [], []
     for field in dataclasses.fields(kind):
-        if field.name not in inherited:
-            text = _type(hints[field.name], headings)
-            text = f"{text.removesuffix('?')}, or absent" if "optional" in field.metadata else text
-            rows.append((f"`{field.name}`", text, meanings.get(field.name, "")))
+        if field.name in inherited:
+            continue
+        key, text = f"`{field.name}`", _type(hints[field.name], headings)
+        plain = text.removesuffix("?")
+        if field.name in meanings:
+            rows.append((key, f"{plain}, or absent" if "optional" in field.metadata else text, meanings[field.name]))
+        else:
+            assert field.name in COMMON and COMMON[field.name][0] == plain, (
+                f"{kind.__name__}.{field.name} has no meaning. Give the field a docstring."
+            )
+            common.append(key + text.removeprefix(plain))
     yield meanings[None]
     if base:
         yield f"It has the keys of {link(headings[base], headings[base])}, and these:"
-    alike = itertools.groupby(rows, lambda row: row[1:])
-    yield table(["key", "type", "meaning"], [(", ".join(row[0] for row in group), *rest) for rest, group in alike])
+    yield table(_COLUMNS, rows)
+    if common:
+        yield f"{link('Common keys', 'Common keys')}: {', '.join(common)}."
     for inner in list(headings)[known:]:
         yield f"### {headings[inner]}"
-        yield from _object(inner, headings)
+        yield from describe(inner, headings)
 
 
 def _type(hint, headings):
@@ -142,4 +178,14 @@ def _docstrings(kind):
         for field, after in itertools.pairwise(definition.body):
             if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
                 found[field.target.id] = after.value.value
-    return {name: re.sub(r"\bNone\b(?! of)", "`null`", text) for name, text in found.items()}
+    return {name: _linked(re.sub(r"\bNone\b(?! of)", "`null`", text)) for name, text in found.items()}
+
+
+def _linked(text):
+    """`docs/explain.md#causes` becomes a link, under that page's title."""
+
+    def titled(found):
+        title = (ROOT / "docs" / found[1]).read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+        return f"[{title}]({found[1]}{found[2] or ''})"
+
+    return re.sub(r"\bdocs/([\w-]+\.md)(#[\w-]+)?", titled, text)

@@ -4,7 +4,7 @@ import pytest
 
 from ranktrace_cli.main import COMMANDS
 from tests.manual import json_shapes, reference
-from tests.manual.json_page import RESULTS
+from tests.manual.json_page import RESULTS, describe
 from tests.manual.parsing import flags
 from tests.support import ROOT
 from tests.surface import promises
@@ -13,6 +13,23 @@ from tests.surface import promises
 @pytest.mark.parametrize("page", reference.GENERATED)
 def test_a_generated_page_is_up_to_date(page):
     assert (ROOT / page).read_text(encoding="utf-8") == reference.text(page), "run: python -m tests.manual.reference"
+
+
+@dataclasses.dataclass
+class NewKey:
+    n: int
+    spread: float
+
+
+@dataclasses.dataclass
+class CommonKeyOfAnotherType:
+    metrics: list[str]
+
+
+@pytest.mark.parametrize(("result", "key"), [(NewKey, "spread"), (CommonKeyOfAnotherType, "metrics")])
+def test_the_page_of_json_cannot_be_written_while_a_key_has_no_meaning(result, key):
+    with pytest.raises(AssertionError, match=rf"\.{key} has no meaning"):
+        list(describe(result, {}))
 
 
 def test_every_command_that_prints_json_has_its_keys_listed():

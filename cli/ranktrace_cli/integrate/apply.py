@@ -208,20 +208,26 @@ class Journal(BaseModel):
 class Preview:
     summary: str
     plan: str
-    """The file's path."""
+    """The path of the plan's file."""
     unresolved: tuple[str, ...]
+    """The questions that you must settle in the plan before it can be applied."""
     pipelines: tuple[dict[str, object], ...]
+    """The plan's pipelines, with the keys that docs/integrations.md#make-a-plan describes."""
     operators: tuple[dict[str, object], ...]
+    """The plan's operators, likewise."""
     files: tuple[str, ...]
+    """The files that applying it would edit."""
     diff: str
-    """Of the entries that are resolved."""
+    """The edits as a unified diff, without those of unresolved entries."""
     notes: tuple[str, ...] = ()
+    """Remarks on the plan, as sentences."""
 
 
 @dataclass(frozen=True)
 class Changed:
     summary: str
     files: tuple[str, ...]
+    """The files that were edited or restored."""
 
 
 def read_journal(project: Project) -> Journal | None:

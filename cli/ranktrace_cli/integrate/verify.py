@@ -33,30 +33,38 @@ class OperatorCheck:
     name: str
     kind: str
     connected: int
-    """In how many traces."""
+    """In how many traces it was connected to the result. See docs/integrations.md#verify-the-result."""
     offline: dict[str, int]
-    """The labels that an offline replay without it gives."""
+    """How many of those traces get each label in an offline replay without it."""
     offline_reason: str | None
+    """The commonest reason why those answers are not exact. None if they have no such reason."""
     live: bool
     """Whether a live replay can remove it."""
     live_reason: str | None
+    """Why a live replay cannot remove it. None if it can."""
 
 
 @dataclass(frozen=True)
 class Verification:
     ready: bool
+    """Whether there are no `problems`. The command exits with 1 if there are."""
     summary: str
     traces: int
+    """How many traces were read."""
     problems: tuple[str, ...]
+    """What is wrong, each with its remedy."""
     operators: tuple[OperatorCheck, ...] = ()
+    """The result for each planned operator."""
     untraced: tuple[str, ...] = ()
-    """Where code between operators changes the list. Offline replay cannot pass there."""
+    """Where code between operators changes a list. That does not make the project unready."""
     hints: tuple[RuleHint, ...] = ()
+    """Rules that you could add to the plan. They take 10 different queries."""
     notes: tuple[str, ...] = ()
+    """Advice that does not affect `ready`."""
     example: str | None = None
-    """The id of the newest trace."""
+    """The id of the newest trace. None if there is none."""
     db: str | None = None
-    """The store that holds it. None for a collector, whose URL may hold a secret."""
+    """The store that holds that trace. None for a collector, whose URL may hold a secret."""
 
 
 def verify(project: Project, probe: Probe | None = None, db: str | None = None) -> Verification:

@@ -40,14 +40,17 @@ _ENTRY_NS = 600 * 10**9
 @dataclass(frozen=True)
 class Compacted:
     merged: int
-    """Segments that were replaced."""
+    """How many segments were replaced."""
     written: int
+    """How many segments were written in their place."""
     deleted: int
-    """Segments whose grace had ended."""
+    """How many replaced segments were deleted, because their `--grace` had ended."""
     waiting: int
-    """Those whose grace has not."""
+    """How many replaced segments are still kept for readers."""
     segments: int
+    """How many segments the store has now."""
     used_bytes: int
+    """The size of their data."""
 
 
 class _Rewrite(contextlib.AbstractContextManager["_Rewrite"]):

@@ -138,16 +138,23 @@ class Receipt:
 @dataclass(frozen=True)
 class TraceSummary:
     id: str
+    """The trace's id, which `explain --trace` takes."""
     otel_trace_id: str
+    """The id of the OpenTelemetry trace that it is part of."""
     service: str
     pipeline: str
     query: str | None
     complete: bool
+    """Whether every span has arrived, no call failed, and every list was recorded in full."""
     start_ns: int
+    """When the search began, in Unix nanoseconds."""
     milliseconds: float | None
+    """How long it took. None until the pipeline's own span has arrived."""
     error: str | None
+    """The error that the pipeline raised. None if there was none."""
     run: str | None
     query_id: str | None
+    """The query's id in its run. None outside a run."""
 
 
 @dataclass(frozen=True)
@@ -200,10 +207,13 @@ class ServiceHealth:
 
     service: str
     processes: int
+    """How many of its processes have sent a report."""
     last_report_ns: int | None
+    """When the latest report was made, in Unix nanoseconds. None if there is none."""
     counts: Mapping[str, int]
+    """The counts that docs/production.md#check-that-traces-arrive describes, such as `recorded` and `dropped`."""
     stored: int
-    """Production traces now in the store."""
+    """How many of its production traces are in the store now."""
 
 
 @dataclass(frozen=True)
@@ -230,12 +240,13 @@ class Retention:
 @dataclass(frozen=True)
 class Removed:
     traces: int = 0
+    """How many traces were deleted."""
     runs: tuple[str, ...] = ()
-    """Their names."""
+    """The names of the runs that were deleted."""
     used_bytes: int = 0
-    """What the store holds afterwards."""
+    """The size of the store's data afterwards."""
     resumed: bool = False
-    """This also finished a deletion that had been interrupted."""
+    """Whether this also finished a deletion that had been interrupted."""
 
 
 @dataclass(frozen=True)

@@ -94,8 +94,11 @@ Severity = Literal["error", "warning"]
 @dataclass(frozen=True, slots=True)
 class Problem:
     kind: str
+    """A stable name, such as `unknown_document`. See docs/datasets.md#check-a-dataset."""
     message: str
+    """Where the problem is, and how to fix it."""
     severity: Severity = "error"
+    """An error makes the dataset invalid, and a warning does not."""
 
 
 Report = Callable[[Problem], None]

@@ -35,16 +35,21 @@ class Validation:
     valid: bool
     """True when there are no errors; there may be warnings."""
     error_count: int
+    """How many problems are errors."""
     warning_count: int
+    """How many problems are warnings."""
     queries: int | None
-    """None where a part was not given or could not be read."""
+    """How many queries there are. None if they were not given or could not be read, as for the next three."""
     judged_queries: int | None
+    """How many queries have judgments."""
     judgments: int | None
+    """How many pairs of a query and a document are judged."""
     documents: int | None
+    """How many documents the corpus has."""
     counts: dict[str, int]
     """How many problems there are of each kind."""
     problems: tuple[Problem, ...]
-    """The first 1,000 of each kind."""
+    """The first 1,000 problems of each kind."""
 
 
 class _Findings:

@@ -30,10 +30,11 @@ class Cut:
 @dataclass(frozen=True)
 class Margin:
     places: int | None
-    """How far below the last candidate that was kept it stood. None at a threshold."""
+    """How many places it stood below the last candidate that was kept. None if a threshold dropped it."""
     score: float | None
     """How far its score was from that candidate's, or from the threshold. None if scores did not decide."""
     evidence: Literal["recorded", "rule", "order"]
+    """How this is known: it was `recorded`, follows from the operator's `rule`, or from the `order` of its input."""
     sentence: str
 
 

@@ -31,8 +31,11 @@ from ranktrace_evaluation.runs import JudgedQuery, find_run, judged_queries, run
 @dataclass(frozen=True)
 class Candidate:
     rank: int
+    """Its position in the list, from 1."""
     id: str
+    """The id of the document or chunk, as it is stored."""
     score: float | None
+    """The score that it came with. None if it had none."""
 
 
 @dataclass(frozen=True)
@@ -40,69 +43,87 @@ class InputSource:
     """Where one of an operator's lists came from."""
 
     operator: str | None
+    """The call or untraced step that returned the list. None if that is not known."""
     size: int | None
+    """The length of the list. None if it could not be read."""
     alternatives: tuple[str, ...]
-    """Other operators that returned the same list. If there are any, the edge is ambiguous."""
+    """Other operators that returned the same list, and so may be its source instead."""
 
 
 @dataclass(frozen=True)
 class OperatorView:
+    """One call of an operator, or one untraced step."""
+
     name: str
+    """The operator's name, or `name#2` for its second call. Untraced steps are `untraced`, `untraced#2` and so on."""
     kind: str
     label: str
-    """The name; for an untraced step, where it is."""
+    """The name to show: `name`, or for an untraced step, where it is."""
     parent: str | None
-    """The operator that it was called inside, if any."""
+    """The operator that it was called inside. None if the pipeline itself called it."""
     complete: bool
+    """Whether it succeeded, and its inputs and output were recorded in full."""
     error: str | None
+    """The error that it raised. None if there was none."""
     milliseconds: float | None
+    """How long the call took. None for an untraced step."""
     inputs: tuple[InputSource, ...]
+    """Each list that it was given."""
     output: tuple[Candidate, ...]
+    """The candidates that it returned, as far as they were recorded."""
     size: int | None
     """How many candidates it returned, recorded or not. None if it returned text, or nothing readable."""
     text: str | None
+    """What a `rewrite`, `route` or `generate` operator returned, after redaction. None if no text was recorded."""
     present: Mapping[str, int]
-    """The ranks of the followed documents in its output."""
+    """By id, the rank in its output of each followed document that it returned."""
     dropped: Mapping[str, int]
-    """The followed documents that it dropped, with their ranks on entry."""
+    """By id, the best rank on entry of each followed document that it dropped."""
     recovered: tuple[str, ...]
+    """The followed documents that it found again, after an earlier step had dropped them."""
     unknown: tuple[str, ...]
+    """The followed documents that it may have found or dropped without a record of it."""
     did: str | None = None
-    """What an untraced step did, such as `kept the first 20 of bm25`."""
+    """What an untraced step did, such as `kept the first 20 of bm25`. None for an operator."""
 
 
 @dataclass(frozen=True)
 class DocumentView(DocumentOutcome):
     grade: float | None = None
-    """None if it is not judged."""
+    """Its relevance grade. None if it is not judged."""
     account: str = ""
     """What became of it, as a sentence."""
     margin: Margin | None = None
-    """By how much it missed. None if it was delivered, or if the record does not show."""
+    """By how much it missed. None if it was delivered, or if the trace does not show."""
     presence: Presence | None = None
-    """What else is known of a document that was asked for, and that is in none of this search's lists."""
+    """Whether it exists elsewhere. None unless it was given with `--doc` and is in none of this search's lists."""
 
 
 @dataclass(frozen=True)
 class Explanation(Displayable):
     summary: str
     trace: str | None
+    """The trace's id. None if no trace of the search is stored."""
     run: str | None
     query_id: str | None
+    """The query's id in its run. None outside a run."""
     query: str | None
     error: str | None
+    """Why the search failed. None if it did not."""
     complete: bool
+    """Whether every span has arrived, no call failed, and every list was recorded in full."""
     k: int
     """The last rank at which a document counts as delivered."""
     operators: tuple[OperatorView, ...]
+    """Each operator call and untraced step, in the order in which they finished."""
     ranking: tuple[Candidate, ...]
     """The final ranking."""
     documents: tuple[DocumentView, ...]
-    """Those followed: the relevant ones, or the one asked for."""
+    """The documents that were followed: the relevant ones, or the one given with `--doc`."""
     lost: tuple[DocumentView, ...]
     """Those of `documents` that are not in the final ranking."""
     notes: tuple[str, ...]
-    """Gaps and ambiguities in the record."""
+    """Gaps and ambiguities in the trace, as sentences."""
 
 
 def explain(

@@ -69,17 +69,19 @@ class NodeRanks:
 @dataclass(frozen=True)
 class DocumentOutcome:
     id: str
+    """The document's id, as it is stored."""
     cause: Cause
+    """What became of it. docs/explain.md#causes describes each value, and those of `diagnosis`."""
     operator: str | None = None
-    """The node that last dropped it. Set only when the cause is `dropped`."""
+    """The call or untraced step that last dropped it. None unless the cause is `dropped`."""
     rank: int | None = None
-    """In the final ranking; or, if dropped, on entering `operator`."""
+    """Its rank in the final ranking; or, if it was dropped, on entering `operator`. Otherwise None."""
     at: str | None = None
-    """For `error`, `unknown` and `replaced`: the node where the record of it ends, if that is one node."""
+    """For `error`, `unknown` and `replaced`: the step past which it cannot be followed, if that is a single step."""
     diagnosis: Diagnosis | None = None
-    """Why it missed the top k, where `cause` says only what became of it. None if delivered or replaced."""
+    """Why it missed the top k. None if it was delivered or replaced."""
     by: str | None = None
-    """The only lane that found it, or the reranker or fusion that put it below k."""
+    """The only lane that found it, or the reranker or fusion that put it below k. None if neither applies."""
 
 
 @dataclass(frozen=True)

@@ -45,18 +45,23 @@ _CHUNK = re.compile(r"[\W_]+(?:chunk|part|passage|page|c|p)?[\W_]*\d+")
 @dataclass(frozen=True)
 class NearMatch:
     id: str
+    """An id that exists, and resembles the one that was asked for."""
     difference: Difference
+    """How the two differ. `zeros` is a number written another way, `chunk` a chunk's number, and `affix` a prefix or
+    suffix."""
 
 
 @dataclass(frozen=True)
 class Presence:
     state: State
+    """What is known of it. docs/explain.md#why-a-document-does-not-come-up describes each value."""
     sentence: str
     near: tuple[NearMatch, ...] = ()
+    """Up to three similar ids, the likeliest first."""
     trace: str | None = None
-    """Another search that had it."""
+    """The id of another search that had it. None if none was found."""
     stored_as: str | None = None
-    """Its id there, which may be hashed, if that search is of the same pipeline."""
+    """Its id in that search, which may be hashed. None unless that search is of the same pipeline."""
 
 
 class Spellings:

@@ -23,26 +23,27 @@ EXAMPLES = 3
 @dataclass(frozen=True)
 class Finding:
     check: str
-    """A stable name, which is also its heading in the docs."""
+    """The kind of finding, such as `worst_first`. docs/diagnose.md describes each."""
     severity: Severity
+    """A `fault` fails the command. A `change` is new behaviour, and a `notice` may be by design."""
     operator: str | None
-    """None for the whole pipeline."""
+    """The operator to look at. None if the finding is about the whole pipeline."""
     summary: str
     """One sentence with the evidence, the usual cause and what to try."""
     searches: int
-    """How many it was seen in, of those that were read."""
+    """How many of the searches that were read show it."""
     share: float
-    """Of all the pipeline's searches."""
+    """The share of all the pipeline's searches that show it, from 0 to 1."""
     traces: tuple[str, ...]
-    """A few searches to open with `ranktrace explain --trace`."""
+    """The ids of a few searches that show it, for `ranktrace explain --trace`."""
     since: str | None = None
     """When it began, as an ISO time in UTC. None if it was always so."""
     version: str | None = None
-    """The version or revision that it began with."""
+    """The version or revision that it began with. None if it is not tied to one."""
     revision: str | None = None
-    """Which label `version` is the value of: `version`, `corpus`, `index` or `model`."""
+    """Which kind of revision `version` is: `version`, `corpus`, `index` or `model`."""
     interval: tuple[float, float] | None = None
-    """Of `share`, at 95%, where that comes from a sample."""
+    """The 95% confidence interval of `share`. None unless that comes from a sample."""
     service: str = ""
     pipeline: str = ""
     accepted: bool = False
@@ -57,9 +58,9 @@ class Finding:
 class Findings(Displayable):
     summary: str
     n: int
-    """The searches that were selected."""
+    """How many searches were selected."""
     sampled: int
-    """Those whose lists were read."""
+    """How many of those had their lists read. In a large store that is a sample."""
     findings: tuple[Finding, ...]
     """The most serious first, and the accepted last."""
     workers: int | None = field(default=None, metadata={"optional": True})

@@ -39,7 +39,9 @@ class SavedBaseline(Displayable):
     n: int
     failed: int
     path: str
+    """The file that was written."""
     bytes: int
+    """The size of that file."""
 
 
 def save_baseline(run: str, path: str | os.PathLike[str], *, db: Location = None) -> SavedBaseline:

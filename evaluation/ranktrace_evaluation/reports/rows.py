@@ -59,26 +59,26 @@ def extend_order(order: list[str], labels: Iterable[str]) -> None:
 @dataclass(frozen=True)
 class OperatorSummary:
     name: str
-    """For an untraced step, where it is."""
+    """The operator's name; for an untraced step, where it is."""
     kind: str
     n: int
-    """The queries that its means are over: those that called it, and those that failed before it, as zero."""
+    """How many queries its means are over: those that called it, and those that failed before it (as zero)."""
     metrics: Mapping[str, float]
-    """Of its output. Empty if it returns text, nothing readable, or candidates with no text to match."""
+    """The mean of each metric on its output. Empty if it returns text, or its output cannot be read or matched."""
     recall: float | None
-    """Over its whole output: the most that any later operator can deliver from it. None without labels."""
+    """Recall over its whole output, which is printed as `recall@all`. None without judgments, or with no `metrics`."""
     candidates: float | None
-    """The mean length of its output."""
+    """The mean length of its output. None if no list of it was recorded."""
     lost: int
-    """Relevant documents that it was the last to drop, apart from those whose evidence is stale."""
+    """How many relevant documents it was the last to drop, not counting stale judgments."""
     latency_ms: Mapping[str, float]
     cost_per_1000: float | None = None
     failed: int = 0
-    """The queries in which it raised."""
+    """How many queries it raised an error in."""
     unknown: int = 0
-    """Relevant documents whose record ends here: it had them or may have, and failed or was not recorded in full."""
+    """How many relevant documents cannot be followed past it, because it failed or was not recorded in full."""
     did: str | None = None
-    """What an untraced step did, in words that are true of every query that it shows in, and in how many."""
+    """What an untraced step did, such as `kept the first 20 of bm25`. None for an operator."""
 
 
 @dataclass

@@ -45,60 +45,70 @@ def main_reason(reason: str) -> str:
 class Failure:
     query_id: str
     error: str
+    """Why the query failed."""
 
 
 @dataclass(frozen=True)
 class Miss:
-    """Relevant documents that are not in the top k for one reason."""
+    """Relevant documents that missed the top k for one reason. A fault has one of these for each `cause`."""
 
     reason: str
+    """The reason in words, as reports print it."""
     cause: str
+    """What became of them, such as `dropped`. See docs/explain.md#causes."""
     count: int
+    """How many relevant documents these are, over all queries."""
     example: str
     """The id of a query where it happened."""
     diagnosis: str = "unknown"
+    """Why that happened, such as `filtered`. If `faulty` is set, the commonest among them."""
     faulty: str | None = None
-    """The operator whose fault they are put down to, if one is. `diagnosis` is then their commonest."""
+    """The operator whose fault, as `diagnose` found it, explains them. None if no fault does."""
 
 
 @dataclass(frozen=True)
 class Evaluation(Displayable):
     run: str
+    """The run's id. Empty with `--no-store`."""
     name: str
     n: int
     """The queries that were run, including those that failed."""
     failed: int
     unjudged: int
-    """Queries that were left out for having no judgments."""
+    """How many queries were left out for having no judgments, not counting those of another split."""
     metrics: Mapping[str, float]
     """The mean of each metric."""
     intervals: Mapping[str, tuple[float, float]]
     """The 95% confidence interval of each."""
     operators: tuple[OperatorSummary, ...]
+    """The figures of each operator and untraced step, in the order in which they finished."""
     latency_ms: Mapping[str, float]
-    """`p50`, `p95` and `p99` of the callable's own time, over the queries that succeeded after the warm-up."""
+    """`p50`, `p95` and `p99` of a search's time, over the queries that succeeded after the warm-up."""
     k: int
     """The last rank at which a document counts as delivered."""
     relevant: int
     """The number of relevant documents, over all queries."""
     misses: tuple[Miss, ...]
+    """Why relevant documents are not in the top k, the commonest reason first."""
     failures: tuple[Failure, ...]
+    """The queries that failed. Each scores zero."""
     warnings: tuple[str, ...]
     missing: tuple[str, ...] = ()
-    """Judged queries that were left out for having no text."""
+    """The ids of judged queries that were left out for having no text."""
     stale: tuple[Stale, ...] = ()
+    """The judgments whose document has been edited or deleted since."""
     retried: int = 0
     """How many queries were tried more than once."""
     timing_ms: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
-    """Percentiles of `network`, `server` and `retry` time, each over the queries that had any."""
+    """Percentiles in milliseconds of `network`, `server` and `retry` time, each over the queries that had any."""
     cost_per_1000: float | None = None
-    """An estimate from declared prices, over the queries that succeeded. None if no price is declared."""
+    """The cost of 1,000 searches, estimated from declared prices. None if no price is declared."""
     model_labelled_by: str | None = None
-    """The language model whose labels the scores rest on, if they do."""
+    """The language model whose labels the scores rest on. None if people made them all."""
     workers: int | None = field(default=None, metadata={"optional": True})
-    """How many Ray workers answered, if it has just been made on Ray."""
+    """How many Ray workers answered. Only a run that has just been made on Ray has it."""
     unlabelled: int = 0
-    """Queries that were run with no judgments. While there are any, quality is not known."""
+    """How many queries were run with no judgments. While there are any, only `judged@k` can be scored."""
     findings: tuple[Finding, ...] = ()
     """What `diagnose` finds wrong with the operators. The faults are among the warnings too."""
 

@@ -37,25 +37,31 @@ _WORDS_SHOWN = 8
 @dataclass(frozen=True)
 class BucketRecall:
     bucket: Bucket
+    """The predicted difficulty. Each bucket holds a third of the training queries."""
     n: int
     recall: float
+    """The mean recall of the run's queries in this bucket."""
     interval: tuple[float, float]
+    """The 95% confidence interval of `recall`."""
 
 
 @dataclass(frozen=True)
 class Difficulty(Displayable):
     run: str
     trained_on: str
-    """A run's id."""
+    """The id of the run that the model was trained on."""
     summary: str
     metric: str
     below: float
     """A training query was hard if its `metric` was below this."""
     validation: CrossValidation
+    """How well the model predicts."""
     harder_words: tuple[str, ...]
+    """Up to eight words that most predict a hard query. Empty unless the model beats the base rate."""
     easier_words: tuple[str, ...]
-    """Empty unless the model is better than the base rate."""
+    """The same for an easy query."""
     k: int
+    """The cut-off of the recall in `buckets`."""
     buckets: tuple[BucketRecall, ...]
     """This run's recall at `k`, by predicted difficulty."""
     warnings: tuple[str, ...]

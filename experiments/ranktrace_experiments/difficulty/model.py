@@ -83,10 +83,11 @@ class Weights:
 @dataclass(frozen=True)
 class Importance:
     feature: str
+    """A property of the query's text, such as `length in words`."""
     importance: float
     """How much the Brier score of held-out queries worsens when this feature is shuffled among them."""
     direction: Literal["harder", "easier"] | None
-    """What more of it predicts. None unless it helps a model that is better than the base rate."""
+    """What more of it predicts. None unless it helps, and the model beats the base rate."""
 
 
 @dataclass(frozen=True)
@@ -94,38 +95,51 @@ class CrossValidation:
     """Every figure is over predictions by a model that had not seen the query."""
 
     n: int
+    """How many queries it was trained on."""
     hard: int
+    """How many of those were hard."""
     left_out: int
-    """Queries that failed, or have no text."""
+    """How many more queries failed, or have no text or no relevant document."""
     folds: int
+    """The number of folds."""
     accuracy: float
+    """The share of queries that are classed rightly, when a probability over 0.5 means hard."""
     base_accuracy: float
-    """Of always answering with the commoner class."""
+    """The accuracy of always answering with the commoner class."""
     brier: float
+    """The Brier score, which is the mean squared error of the probability. Lower is better."""
     base_brier: float
-    """Of always answering with the share that is hard."""
+    """The Brier score of always answering with the share of queries that are hard."""
     p: float
+    """The paired p-value for a difference between the two Brier scores."""
     better: bool
-    """Whether the Brier score is shown to be below the base rate's."""
+    """Whether `brier` is below `base_brier`, with `p` at most 0.05."""
     importances: tuple[Importance, ...]
+    """How much each feature matters."""
 
 
 @dataclass(frozen=True)
 class Prediction:
     query_id: str | None
+    """The query's id. None if only its text was given."""
     query: str
+    """The query's text."""
     probability: float
+    """The probability that the query is hard."""
     bucket: Bucket
+    """The predicted difficulty. Each bucket holds a third of the training queries."""
     out_of_fold: bool
-    """The query was trained on, so this comes from the fold that held it out."""
+    """Whether the query was trained on. If so, the prediction comes from the fold that held it out."""
 
 
 @dataclass(frozen=True)
 class Predictions(Displayable):
     trained_on: str
+    """The id of the run that the model was trained on."""
     better: bool
     """Whether the model is shown to be better than the base rate."""
     predictions: tuple[Prediction, ...]
+    """One for each query."""
     warnings: tuple[str, ...]
 
 

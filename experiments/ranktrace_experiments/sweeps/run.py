@@ -37,7 +37,9 @@ class RunResult:
     run: str
     name: str
     dataset: str
+    """The dataset's name."""
     label: str
+    """The pipeline's name in the sweep, such as `bm25 + dense > rrf`."""
     n: int
     failed: int
     metrics: Mapping[str, float]
@@ -46,18 +48,20 @@ class RunResult:
     latency: str
     """`measured`, or `carried` if some calls came from the cache with the times that they had really taken."""
     cached_calls: int
+    """How many calls of its stages came from the cache."""
     cost_per_1000: float | None
 
 
 @dataclass(frozen=True)
 class SweepResult(Displayable):
     sweep: str
-    """Its id."""
+    """The sweep's id."""
     name: str
     runs: tuple[RunResult, ...]
+    """One for each pipeline on each dataset."""
     warnings: tuple[str, ...]
     unlabelled: int = 0
-    """Queries that have no judgments. While there are any, the sweep has no trade-offs."""
+    """How many queries have no judgments. While there are any, the sweep has no trade-offs."""
     workers: int | None = field(default=None, metadata={"optional": True})
     """On Ray, how many took part."""
 

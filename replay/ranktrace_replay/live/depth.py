@@ -36,25 +36,26 @@ _NO_DEPTH = "no recorded argument sets its depth. Give it one, such as k=10"
 @dataclass(frozen=True)
 class LaneProbe:
     operator: str
+    """The lane's retriever."""
     rank: int | None
-    """None if the document is not among the first `searched`."""
+    """The document's rank in the lane. None if it is not among the first `searched`."""
     searched: int
-    """How many candidates the lane really returned."""
+    """How many candidates the lane returned at its deepest."""
     ending: Ending
-    """Why it was searched no deeper."""
+    """Why it was searched no deeper. docs/explain.md#searching-deeper describes each value."""
     sentence: str
 
 
 @dataclass(frozen=True)
 class Remedy:
     flags: tuple[str, ...] | None
-    """As `ranktrace replay` takes them. None if no change that was tried brings the document into the result."""
+    """The change, as flags of `ranktrace replay`. None if nothing that was tried brings the document back."""
     rank: int | None
-    """In the final ranking of the real run with those flags."""
+    """The document's final rank when the code is run with that change. None if `flags` is."""
     delivered: bool
-    """Whether that is in the top k."""
+    """Whether that rank is in the top k."""
     kept_out_by: str | None
-    """The step that keeps it out of the top k whatever the depth. `flags` may remove that step."""
+    """The step that keeps it out of the top k at any depth, if one does. `flags` may remove that step."""
     sentence: str
 
 
