@@ -1,4 +1,4 @@
-"""A whole run as one file. docs/gate.md describes the format, which every later release must read."""
+"""A whole run as one file. docs/formats.md describes the format, which every later release must read."""
 
 from __future__ import annotations
 
