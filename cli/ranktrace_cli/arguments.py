@@ -23,7 +23,7 @@ _PROVIDERS = "openai, openrouter, gemini, anthropic, ollama, vllm or local."
 _SPLIT = "A folder's split, or the rows to use, as in test,locale=us."
 _COLUMN = "Which column holds a field, as in doc_id=sku or query=Question. Repeatable."
 _GRADE = "The number of a worded grade, as in Exact=2. Repeatable."
-_ANY_METRIC = "Any metric, from the stored rankings. Repeatable."
+_ANY_METRIC = "Compute this metric from the stored rankings. Repeatable."
 
 
 def argument(metavar: str, help: str, default: object = _REQUIRED, **checks: Any) -> Any:
@@ -91,18 +91,18 @@ class WhatIfArgs(StoreArgs):
     )
     queries: Path | None = option("FILE", "The queries' raw text, if the file has moved.", _LIVE)
     column: list[str] | None = option("FIELD=NAME", _COLUMN, _LIVE)
-    generate: bool = flag("Generate answers too.", _LIVE)
+    generate: bool = flag("Run `generate` operators too.", _LIVE)
     restart: bool = flag("Do not resume an interrupted replay.", _LIVE)
-    service: str | None = option("NAME", "This service's.", _TRAFFIC)
-    pipeline: str | None = option("NAME", "This pipeline's.", _TRAFFIC)
-    version: str | None = option("VERSION", "This version's, or a revision's, such as index=7.", _TRAFFIC)
-    since: str | None = option("WHEN", "From an age, such as 2h, or an ISO time (UTC by default).", _TRAFFIC)
-    until: str | None = option("WHEN", "Up to an age or a time.", _TRAFFIC)
+    service: str | None = option("NAME", "Only this service's searches.", _TRAFFIC)
+    pipeline: str | None = option("NAME", "Only this pipeline's searches.", _TRAFFIC)
+    version: str | None = option("VERSION", "Only this version, or a revision such as index=7.", _TRAFFIC)
+    since: str | None = option("WHEN", "Start this long ago, as in 2h, or at an ISO time (UTC by default).", _TRAFFIC)
+    until: str | None = option("WHEN", "End this long ago, or at an ISO time.", _TRAFFIC)
     limit: int | None = option("N", "Only the newest N.", _TRAFFIC)
 
 
 class WeighingArgs(StoreArgs):
-    latency_budget_ms: float | None = option("N", "Choose among the pipelines whose p95 latency is within it.")
+    latency_budget_ms: float | None = option("N", "Choose among the pipelines whose p95 latency is at most N ms.")
     csv: Path | None = option("FILE", "Write one row for each pipeline.")
     plot: Path | None = option("FILE.svg", "Draw quality against latency.")
 
@@ -110,16 +110,16 @@ class WeighingArgs(StoreArgs):
 class ModelArgs(StoreArgs):
     dataset: str | None = option("SOURCE", "Where the queries and the corpus are.", _TEXTS)
     split: str = option("NAME", _SPLIT, _TEXTS, default="test")
-    queries: Path | None = option("FILE", "The queries, if the traces' were redacted.", _TEXTS)
+    queries: Path | None = option("FILE", "The queries' texts, if the stored ones were redacted.", _TEXTS)
     column: list[str] | None = option("FIELD=NAME", _COLUMN, _TEXTS)
     corpus: Path | None = option("PATH", "A corpus, or a folder of text.", _TEXTS)
-    base_url: str | None = option("URL", "In place of the provider's.", _MODEL)
-    api_key_env: str | None = option("NAME", "The variable that holds the key.", _MODEL)
+    base_url: str | None = option("URL", "The API's address, in place of the provider's.", _MODEL)
+    api_key_env: str | None = option("NAME", "The environment variable that holds the API key.", _MODEL)
     max_tokens: int | None = option("N", "The longest reply.", _MODEL)
-    input_price: float | None = option("PRICE", "Of a million tokens read.", _MODEL)
-    output_price: float | None = option("PRICE", "Of a million tokens written.", _MODEL)
+    input_price: float | None = option("PRICE", "The price of a million input tokens.", _MODEL)
+    output_price: float | None = option("PRICE", "The price of a million output tokens.", _MODEL)
     concurrency: int = option("N", "Calls in flight at once.", _MODEL, default=4)
-    no_cache: bool = flag("Neither read nor keep replies.", _MODEL)
+    no_cache: bool = flag("Do not reuse or cache the model's replies.", _MODEL)
 
 
 class DemoArgs(StoreArgs):
@@ -133,13 +133,13 @@ class DiagnoseArgs(RayArgs):
     """
 
     run: str | None = argument("[RUN]", _RUN, None)
-    accept: list[str] | None = option("CHECK:OPERATOR", "This finding is by design. The store remembers. Repeatable.")
-    unaccept: list[str] | None = option("CHECK:OPERATOR", "Take that back. Repeatable.")
-    service: str | None = option("NAME", "This service's.", _TRAFFIC)
-    pipeline: str | None = option("NAME", "This pipeline's.", _TRAFFIC)
-    version: str | None = option("VERSION", "This version's, or a revision's, such as index=7.", _TRAFFIC)
-    since: str | None = option("WHEN", "From an age, such as 2h, or an ISO time (UTC by default).", _TRAFFIC)
-    until: str | None = option("WHEN", "Up to an age or a time.", _TRAFFIC)
+    accept: list[str] | None = option("CHECK:OPERATOR", "Mark a finding as by design, in the store. Repeatable.")
+    unaccept: list[str] | None = option("CHECK:OPERATOR", "Undo an --accept. Repeatable.")
+    service: str | None = option("NAME", "Only this service's searches.", _TRAFFIC)
+    pipeline: str | None = option("NAME", "Only this pipeline's searches.", _TRAFFIC)
+    version: str | None = option("VERSION", "Only this version, or a revision such as index=7.", _TRAFFIC)
+    since: str | None = option("WHEN", "Start this long ago, as in 2h, or at an ISO time (UTC by default).", _TRAFFIC)
+    until: str | None = option("WHEN", "End this long ago, or at an ISO time.", _TRAFFIC)
 
 
 class ServeArgs(RetentionArgs):
@@ -157,14 +157,14 @@ class ServeArgs(RetentionArgs):
     corpus: list[Path] | None = option(
         "PATH", "A corpus, or a folder of text, whose documents the explorer shows. None of it is stored. Repeatable."
     )
-    host: str = option("ADDRESS", "Any but loopback needs tokens.", default="127.0.0.1")
-    port: int = option("N", "0 takes any free port.", default=4318, min=0, max=65535)
+    host: str = option("ADDRESS", "Where to listen. Any address but loopback needs tokens.", default="127.0.0.1")
+    port: int = option("N", "The HTTP port; 0 takes any free one.", default=4318, min=0, max=65535)
     grpc_port: int | None = option("N", "Also receive OTLP/gRPC, usually on 4317.", min=0, max=65535)
     allow_host: list[str] | None = option("NAME", "Another name that clients use for this collector.")
     no_auth: bool = flag("Listen beyond loopback without tokens.")
     read_only: bool = flag("Receive and change nothing.")
-    memory: str = option("SIZE", "For DuckDB's cache and queries.", default="512MiB")
-    findings_window: str = option("AGE", "The recent traffic whose findings /metrics gives.", default="1h")
+    memory: str = option("SIZE", "The memory for DuckDB's cache and queries.", default="512MiB")
+    findings_window: str = option("AGE", "How far back /metrics looks for findings.", default="1h")
 
 
 class IntegrateArgs(StoreArgs):
@@ -177,7 +177,7 @@ class IntegrateArgs(StoreArgs):
     phase: str = argument("[PHASE]", f"One of: {', '.join(PHASES)}.", "plan")
     call: str | None = option("MODULE:CALLABLE", "For plan and verify: run real searches with this.")
     query: list[str] | None = option("TEXT", "A query for --call. Repeatable.")
-    timeout: float = option("SECONDS", "For all of --call, with its import.", default=300)
+    timeout: float = option("SECONDS", "The time limit for all of --call, including its import.", default=300)
     force: bool = flag("For plan: replace a plan that you have edited.")
 
 
@@ -207,31 +207,35 @@ class EvaluateArgs(RayArgs):
     grade: list[str] | None = option("WORD=N", _GRADE, _DATA)
     corpus: Path | None = option("PATH", "A corpus, a folder or a snapshot, to check judgments against.", _DATA)
     limit: int | None = option("N", "Only the first N judged queries.", _DATA)
-    trec_run: Path | None = option("FILE", "Score this instead of a TARGET.", _DATA)
-    no_store: bool = flag("Only print a TREC run's metrics: faster.", _DATA)
+    trec_run: Path | None = option("FILE", "Score this run file instead of a TARGET.", _DATA)
+    no_store: bool = flag("Only print a run file's metrics, which is faster.", _DATA)
     metric: list[str] | None = option("M", "Such as ndcg@10 or recall@100. Repeatable.", _SCORING)
-    match_on: list[str] | None = option("NAME", "Judge a candidate by fields: url, or file,page.", _SCORING)
-    match_pattern: str | None = option("REGEX", "Or under part of its id, such as '(.*)#'.", _SCORING)
+    match_on: list[str] | None = option("NAME", "The fields that judgments name, as in url or file,page.", _SCORING)
+    match_pattern: str | None = option("REGEX", "The part of an id that judgments name, as in '(.*)#'.", _SCORING)
     exclude_query_id: bool = flag("Skip a result whose id is the query's.", _SCORING)
     approved_only: bool = flag("Leave out judgments that await review.", _SCORING)
     include_unjudged: bool = flag("Also run queries with no judgments, for `judge` to label.", _SCORING)
-    k: int | None = option("N", "Pass this as the target's `k`.", _CALLING)
+    k: int | None = option("N", "Ask the target for this many results, as its `k`.", _CALLING)
     concurrency: int = option("N", "Queries in flight at once.", _CALLING, default=1)
-    timeout: float | None = option("SECONDS", "Stop a call after this long. For a service, 30.", _CALLING)
+    timeout: float | None = option(
+        "SECONDS", "Fail a query after this long. Only a service has a default: 30.", _CALLING
+    )
     retries: int = option("N", "Further tries for a failed call.", _CALLING, default=0)
     warmup: int = option("N", "Score the first N calls, but do not time them.", _CALLING, default=0)
     seed: int | None = option("N", "Seed random, NumPy and PyTorch.", _CALLING)
     resume: bool = flag("Go on from where this command was stopped.", _CALLING)
-    header: list[str] | None = option("'NAME: VALUE'", "Repeatable.", _SERVICE)
+    header: list[str] | None = option("'NAME: VALUE'", "Send this header. Repeatable.", _SERVICE)
     field: list[str] | None = option(
         "NAME=PATH", "Where query, k, filters, results, id or score is in the JSON.", _SERVICE
     )
     name: str | None = option("NAME", "The run's name; else the target's.", _RECORD)
-    tag: list[str] | None = option("TAG", "Repeatable.", _RECORD)
+    tag: list[str] | None = option("TAG", "Tag the run. Repeatable.", _RECORD)
     notes: str | None = option("TEXT", "What this run is for.", _RECORD)
-    revision: list[str] | None = option("KIND=VALUE", "KIND is version, corpus, index or model.", _RECORD)
-    index_incomplete: bool = flag("The index lacks part of the corpus.", _RECORD)
-    cost_per_query: float | None = option("PRICE", "Added to the operators' declared prices.", _RECORD)
+    revision: list[str] | None = option(
+        "KIND=VALUE", "Note the version, corpus, index or model that it ran on.", _RECORD
+    )
+    index_incomplete: bool = flag("Note that the index lacks part of the corpus.", _RECORD)
+    cost_per_query: float | None = option("PRICE", "A price for each search, added to the operators' own.", _RECORD)
 
 
 class ExplainArgs(StoreArgs):
@@ -241,8 +245,8 @@ class ExplainArgs(StoreArgs):
     """
 
     run: str | None = argument("[RUN]", _RUN, None)
-    query: str | None = option("ID|TEXT", "A query of RUN; or with --callable alone, a text to search for.")
-    trace: str | None = option("ID", "Any trace, instead of RUN and --query.")
+    query: str | None = option("ID|TEXT", "A query's id in RUN. With --callable and no RUN, a text to search for.")
+    trace: str | None = option("ID", "A trace's id, instead of RUN and --query.")
     doc: str | None = option("ID", "Follow this document, judged or not.")
     k: int | None = option("N", "The last rank that counts.", show_default="the run's cut-off or 10")
     corpus: Path | None = option("PATH", "A corpus to look --doc up in.", show_default="the run's")
@@ -250,7 +254,7 @@ class ExplainArgs(StoreArgs):
     callable: str | None = option(
         "MODULE:CALLABLE", "The pipeline. It implies --live.", _LIVE, show_default="the one given to evaluate here"
     )
-    depth: int | None = option("N", "The deepest to search.", _LIVE, show_default="10,000")
+    depth: int | None = option("N", "The most candidates to ask a lane for.", _LIVE, show_default="10,000")
     queries: Path | None = option("FILE", "The queries' raw text, if the file has moved.", _LIVE)
     column: list[str] | None = option("FIELD=NAME", _COLUMN, _LIVE)
     generate: bool = flag("Run `generate` operators too.", _LIVE)
@@ -294,7 +298,7 @@ class ValidateArgs(JsonArgs):
     corpus: str | None = option("PATH", "A corpus, a folder or a snapshot.")
     split: str = option("NAME", _SPLIT, default="test")
     match_on: list[str] | None = option("FIELD", "The corpus fields that judgments name: url, or file,page.")
-    match_pattern: str | None = option("REGEX", "Its first group is the part of an id that judgments name.")
+    match_pattern: str | None = option("REGEX", "The part of an id that judgments name, as in '(.*)#'.")
 
 
 class SnapshotArgs(JsonArgs):
@@ -321,7 +325,7 @@ class ReplayArgs(WhatIfArgs, RayArgs):
         "Set a parameter, as in fusion.k=50, or a fusion's method (rrf, rrf10, sum, minmax, max or zscore) "
         "and weights, as in fusion.rule=zscore:0.3,0.7. Repeatable.",
     )
-    metric: list[str] | None = option("M", "Repeatable.", show_default="the run's first")
+    metric: list[str] | None = option("M", "The metric. Repeatable.", show_default="the run's first")
     query: list[str] | None = option("ID", "Answer only for this query, or production trace.")
     audit: int = option("N", "Test the offline answers against N live runs.", default=0, min=0, show_default=False)
 
@@ -337,7 +341,7 @@ class SuggestArgs(WhatIfArgs):
     """Look for one change that raises the metric, or saves time without harm; confirm it on held-out queries."""
 
     metric: str | None = option("M", "The metric.", show_default="the run's first")
-    margin: float = option("X", "The loss that a faster change must rule out.", default=0.02)
+    margin: float = option("X", "How much of the metric a faster change may lose.", default=0.02)
 
 
 class CompareArgs(StoreArgs):
@@ -350,18 +354,18 @@ class CompareArgs(StoreArgs):
     candidate: str = argument("CANDIDATE", "The run that would replace it.")
     policy: Path | None = option("FILE", "The checks, in YAML.", show_default="ndcg@10 may fall by 0.02")
     fail_on: list[str] | None = option(
-        "VERDICTS", "Those that fail the build, or none.", show_default="fail,hold,block"
+        "VERDICTS", "The verdicts that fail the build, or none.", show_default="fail,hold,block"
     )
-    markdown: Path | None = option("FILE", "Also write it for a pull request.")
-    junit: Path | None = option("FILE", "Also write it as JUnit XML.")
-    html: Path | None = option("FILE", "Also write it as one offline page.")
+    markdown: Path | None = option("FILE", "Also write the report for a pull request.")
+    junit: Path | None = option("FILE", "Also write the report as JUnit XML.")
+    html: Path | None = option("FILE", "Also write the report as one offline page.")
 
 
 class BaselineArgs(StoreArgs):
     """Save a run as one file, which `compare` takes in its place on any machine."""
 
     run: str = argument("RUN", _RUN)
-    file: Path = argument("FILE", "Such as main.baseline. An older baseline is replaced.")
+    file: Path = argument("FILE", "The file to write, such as main.baseline. An older baseline is replaced.")
 
 
 class InitArgs(JsonArgs):
@@ -374,8 +378,8 @@ class InitArgs(JsonArgs):
 class SweepArgs(WeighingArgs, RayArgs):
     """Run the pipelines of a config on your data, and weigh their quality, latency and cost."""
 
-    config: str = argument("FILE.yaml", "`ranktrace init` writes one.")
-    dataset: str | None = option("DIR", "In place of the config's own.")
+    config: str = argument("FILE.yaml", "The sweep's config. `ranktrace init` writes one.")
+    dataset: str | None = option("DIR", "Use this dataset in place of the config's.")
     no_cache: bool = flag("Make every index and every call afresh.")
     resume: bool = flag("Go on from where the same sweep was stopped.")
 
@@ -384,7 +388,7 @@ class TradeoffsArgs(WeighingArgs):
     """Weigh a stored sweep's quality against its latency and cost."""
 
     sweep: str = argument("SWEEP", "A sweep's name or id.")
-    min_gain: float = option("X", "The least gain that is worth any more time.", default=0.0)
+    min_gain: float = option("X", "Choose a slower pipeline only if it gains this much.", default=0.0)
     metric: str | None = option("M", "The metric that decides.", show_default="the sweep's first")
     effects_csv: Path | None = option("FILE", "Write what each stage adds.")
 
@@ -396,8 +400,8 @@ class JudgeArgs(ModelArgs):
     model: str = option("PROVIDER:NAME", _PROVIDERS, _MODEL, default=_REQUIRED)
     depth: int = option("N", "Judge each run's top N.", default=10)
     only_unjudged: bool = flag("Keep people's judgments, and fill the gaps.")
-    prompt: Path | None = option("FILE", "Your own, with {query} and {document} in it.")
-    metric: list[str] | None = option("M", "Such as ndcg@10, for the copies. Repeatable.")
+    prompt: Path | None = option("FILE", "Your own prompt, with {query} and {document} in it.")
+    metric: list[str] | None = option("M", "Score the copies on this metric. Repeatable.")
     save_qrels: Path | None = option(
         "FILE.jsonl", "Also write the labels, marked as the model's, for evaluate --qrels."
     )
@@ -439,9 +443,9 @@ class DifficultyPredictArgs(StoreArgs):
 class TracesArgs(StoreArgs):
     """List the newest traces."""
 
-    service: str | None = option("NAME", "Only this service's.")
-    pipeline: str | None = option("NAME", "Only this pipeline's.")
-    version: str | None = option("VERSION", "Only this version's, or a revision's, such as index=7.")
+    service: str | None = option("NAME", "Only this service's searches.")
+    pipeline: str | None = option("NAME", "Only this pipeline's searches.")
+    version: str | None = option("VERSION", "Only this version, or a revision such as index=7.")
     since: str | None = option("AGE", "Only the last 15m, 2h, 7d...")
     limit: int = option("N", "How many to list.", default=20, min=0, max=100_000)
 
@@ -456,11 +460,11 @@ class QueriesArgs(StoreArgs):
     """Write a sample of the distinct queries of production, for `evaluate --include-unjudged` and `judge`."""
 
     file: Path = argument("FILE.jsonl", "A new file.")
-    service: str | None = option("NAME", "Only this service's.")
-    pipeline: str | None = option("NAME", "Only this pipeline's.")
-    version: str | None = option("VERSION", "Only this version's, or a revision's, such as index=7.")
-    since: str | None = option("WHEN", "From an age, such as 2h, or an ISO time (UTC by default).")
-    until: str | None = option("WHEN", "Up to an age or a time.")
+    service: str | None = option("NAME", "Only this service's searches.")
+    pipeline: str | None = option("NAME", "Only this pipeline's searches.")
+    version: str | None = option("VERSION", "Only this version, or a revision such as index=7.")
+    since: str | None = option("WHEN", "Start this long ago, as in 2h, or at an ISO time (UTC by default).")
+    until: str | None = option("WHEN", "End this long ago, or at an ISO time.")
     limit: int = option("N", "How many queries.", default=200)
     seed: int = option("N", "Another seed draws another sample.", default=0)
 
@@ -495,7 +499,7 @@ class CompactArgs(JsonArgs):
     """
 
     db: str = option("FOLDER|s3://...", "A store of segments.", default=_REQUIRED)
-    every: str | None = option("AGE", "Go on, this often, until stopped: 1m...")
+    every: str | None = option("AGE", "Repeat at this interval, such as 1m, until stopped.")
     grace: str = option("AGE", "How long replaced segments stay for readers.", default="5m")
 
 

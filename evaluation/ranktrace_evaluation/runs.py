@@ -195,7 +195,8 @@ class ManifestOperator:
     inputs: tuple[str, ...] = ()
     """The steps whose lists it received in any query. For the pipeline, those that gave its result."""
     parameters: Mapping[str, Any] = field(default_factory=dict)
-    """The arguments that had the same value in every query."""
+    """The arguments that had one value throughout. So that no query's text is kept, a text must also be a default,
+    or have come with two different queries."""
     varying: tuple[str, ...] = ()
     """The names of its other arguments: those that changed with the query, or whose value was not recorded."""
     rule: Mapping[str, Any] | None = None
@@ -282,9 +283,9 @@ class ModelLabels:
 
 @dataclass(frozen=True)
 class Manifest:
-    """What was run, on which data, and with which versions.
+    """What was run, on which data, and with which versions. The store keeps it as JSON.
 
-    It holds no query text, header, credential or absolute path.
+    It holds no query text, error message, header, credential or absolute path.
     """
 
     ranktrace: str = ""
