@@ -17,7 +17,7 @@ ADVICE = {
     "length_changed": "a limit, a threshold or the size of an index usually changed, so check its settings",
     "rewrite_changed": "its prompt or model usually changed, so read its output in a trace",
     "drop_rate_changed": "its condition or the metadata that it reads usually changed, so look at what it drops",
-    "scores_changed": "its model, metric or index usually changed, so check those and any threshold on its scores",
+    "scores_changed": "its model, distance metric or index usually changed, so check those and any score threshold",
     "movement_changed": "its model or the text that it is given usually changed, so check both",
     "overlap_changed": f"usually {_INDEX}",
     "coverage_changed": f"usually {_INDEX}",
@@ -42,15 +42,15 @@ def sentence(cause: Cause, table: Table, when: str) -> str:
         ]
         evidence += f", and its argument {formats.joined(settings)}"
     if cause.other_queries:
-        advice = "to tell, run the same queries again and compare"
+        advice = "to find out, run the same queries before and after, and compare the runs"
         return f"{when}, {evidence}, but {cause.doubt}, so the cause may be the queries alone; {advice}."
     if cause.doubt:
         return f"{when}, {evidence}, but {cause.doubt}; check whether it lasts."
     if first.column.measure is ERRORS and not first.rose:
-        return f"{when}, {evidence}; an outage has usually ended, so read the error in an earlier trace."
+        return f"{when}, {evidence}; this usually means that an outage ended, so read the error in an earlier trace."
     if cause.rivals or first.column.operator != cause.operator:
         doubt = f", though it could be {formats.joined(cause.rivals)}" if cause.rivals else ""
-        evidence += f", and {cause.operator} is the likeliest to have moved{doubt}"
+        evidence += f", and {cause.operator} is the most likely to have changed{doubt}"
     if first.column.measure is OVERLAP and first.rose and not cause.settings:
         return f"{when}, {evidence}; an index was usually rebuilt or its model changed, so check that this was meant."
     return f"{when}, {evidence}; {'check that this was meant' if cause.settings else ADVICE[check_of(cause)]}."
@@ -60,7 +60,7 @@ def _evidence(shift: Shift, table: Table) -> str:
     operator, measure, lane = shift.column
     name = "the pipeline" if operator == RESULT else operator
     if measure is DOCUMENTS:
-        what = "another text" if table.kinds[operator] in {"rewrite", "route"} else "other top results"
+        what = "a different text" if table.kinds[operator] in {"rewrite", "route"} else "different top results"
         return f"{name} gave {what} for {len(shift.rows):,} of the {formats.queries(shift.pairs)} asked both times"
     subject = f"{name}'s {measure.noun.replace('{lane}', lane)}"
     before, after = shift.before, shift.after

@@ -15,7 +15,7 @@ from ranktrace_evaluation import formats
 from ranktrace_evaluation.findings.causes import Cause, Inquiry
 from ranktrace_evaluation.findings.change_points import proposals
 from ranktrace_evaluation.findings.change_text import check_of, sentence
-from ranktrace_evaluation.findings.measures import ERRORS, LATENCY, Column, Rows, Table, Values
+from ranktrace_evaluation.findings.measures import CALLS, ERRORS, LATENCY, Column, Rows, Table, Values
 from ranktrace_evaluation.findings.model import EXAMPLES, Finding, PipelineSample, SampledSearch, iso_time, written_time
 from ranktrace_evaluation.findings.query_mix import QueryMix, numbered
 from ranktrace_evaluation.findings.shifts import FEWEST, Contrast
@@ -259,6 +259,12 @@ def _finding(sample: PipelineSample, table: Table, change: _Change, when: str | 
     part = len(shift.rows) / shift.pairs if shift.pairs else len(shift.rows) / len(cause.after) if shift.beyond else 1.0
     if shift.beyond:
         part = shift.after if shift.after > shift.before else 1 - shift.after
+    # Those shares are of the searches that called the operator.
+    if (
+        shift.column.measure is not CALLS
+        and (calls := table.columns.get(Column(shift.column.operator, CALLS))) is not None
+    ):
+        part *= float(np.mean(calls[cause.after] != 0))
     since = searches[change.start].time_ms
     counts = sample.counts.get(cause.operator)
     if shift.column.measure is ERRORS and counts and counts.first_failure_ms and not (shift.before or change.labelled):

@@ -11,8 +11,9 @@ from typing import Literal
 from ranktrace_evaluation.diagnosis.graph import UNTRACED
 from ranktrace_evaluation.findings import conditions
 from ranktrace_evaluation.findings.checks import cuts, errors, lanes, order, rewrites, scores
+from ranktrace_evaluation.findings.extent import Extent, extent
 from ranktrace_evaluation.findings.model import EXAMPLES, Finding, PipelineSample, SampledSearch, iso_time
-from ranktrace_evaluation.findings.onset import Onset, onset
+from ranktrace_evaluation.findings.onset import Onset
 from ranktrace_evaluation.findings.operators import Evidence, Operator, operators_of
 from ranktrace_evaluation.formats import counted, percent, shortened
 from ranktrace_evaluation.statistics import share_interval
@@ -113,11 +114,11 @@ CHECKS = (
 class SeenFault:
     finding: Finding
     harm: Harm | None
-    traces: Mapping[str, bool]
-    """For each search that was read, whether it has the fault."""
+    traces: Mapping[str, float]
+    """For each search that was read, the chance that it has the fault."""
 
     def is_in(self, trace: str) -> bool:
-        return self.traces.get(trace, self.finding.share > 0.95)
+        return self.traces.get(trace, self.finding.share) > 0.95
 
 
 def faults(sample: PipelineSample) -> list[Finding]:
@@ -141,16 +142,23 @@ def seen_faults(sample: PipelineSample) -> list[SeenFault]:
                 severity = evidence.severity if asked == conditions.LONG else "notice"
                 evidence = replace(evidence, severity=severity, did=f"{evidence.did.rstrip(',')}, when {asked},")
             key = check.name, evidence.operator or operator.name
-            # Of an operator that is called several times in a search.
-            found[key] = max(evidence, found.get(key, evidence), key=lambda e: (e.severity == "fault", len(e.nodes)))
-    harms, read = {check.name: check.harm for check in CHECKS}, {each.trace.id: False for each in sample.searches}
+            found[key] = _merged(evidence, found[key]) if key in found else evidence
+    harms, read = {check.name: check.harm for check in CHECKS}, {each.trace.id: 0.0 for each in sample.searches}
     seen = []
     for (name, culprit), evidence in found.items():
-        searches = list(dict.fromkeys(each.search for each in evidence.nodes))
-        traces = read | {each.trace.id: True for each in searches}
-        seen.append(SeenFault(sample.own(_finding(name, culprit, evidence, searches, sample)), harms[name], traces))
+        calls = evidence.nodes, evidence.clear, evidence.unclear
+        where = extent(sample.searches, *([each.search for each in some] for some in calls))
+        traces = read | {each.trace.id: chance.mean for each, chance in where.unclear.items()}
+        traces |= {each.trace.id: 1.0 for each in where.seen}
+        seen.append(SeenFault(sample.own(_finding(name, culprit, evidence, where, sample)), harms[name], traces))
     others = *_rare_failures(sample), *_failures_outside_operators(sample)
     return [*seen, *(SeenFault(sample.own(each), None, {}) for each in others)]
+
+
+def _merged(*both: Evidence) -> Evidence:
+    """Of an operator that is called several times in a search: each call may show the fault in other searches."""
+    best, other = sorted(both, key=lambda each: (each.severity != "fault", -len(each.nodes)))
+    return replace(best, nodes=[*best.nodes, *other.nodes]) if best.did == other.did else best
 
 
 def _is_a_symptom(evidence: Evidence, check: FaultCheck, causes: Sequence[tuple[str, Evidence]]) -> bool:
@@ -167,25 +175,26 @@ def _is_a_symptom(evidence: Evidence, check: FaultCheck, causes: Sequence[tuple[
     return False
 
 
-def _finding(
-    check: str, name: str | None, evidence: Evidence, seen: Sequence[SampledSearch], sample: PipelineSample
-) -> Finding:
-    known = len(seen) if len(sample.searches) >= sample.n else _failures(check, name, seen, sample)
-    share = known / sample.n if known else min(1.0, math.fsum(each.weight for each in seen) / sample.n)
+def _finding(check: str, name: str | None, evidence: Evidence, found: Extent, sample: PipelineSample) -> Finding:
+    seen, began, whole = found.seen, found.onset, len(sample.searches) >= sample.n
+    known = None if found.estimated else len(seen) if whole else _failures(check, name, seen, sample)
+    share, low, high = found.shares(sample.n)
+    if not whole:
+        low, high = _interval(low, sample.searches)[0], _interval(high, sample.searches)[1]
     where = _of(known, sample.n) if known else f"an estimated {percent(round(share, 9))} of searches"
-    began = onset(sample.searches, set(seen))
+    where += f", judging by the {found.checked:,} that could be checked" * found.estimated
     return Finding(
         check,
         evidence.severity,
         name,
         _sentence(name, evidence, where, began),
-        searches=known or len(seen),
-        share=share,
+        searches=known or (found.searches if found.estimated else len(seen)),
+        share=known / sample.n if known else share,
         traces=tuple(each.trace.id for each in sorted(seen, key=lambda each: each.trace.id)[: -EXAMPLES - 1 : -1]),
         since=None if began.since_ms is None else iso_time(began.since_ms),
         version=began.version,
         revision=began.revision,
-        interval=None if known else _interval(share, sample.searches),
+        interval=None if known else (low, high),
     )
 
 
@@ -225,7 +234,7 @@ def _rare_failures(sample: PipelineSample) -> Iterator[Finding]:
             seen = counts.hidden or min(counts.failed, sample.n)
             check = errors.fails_behind_a_fallback if counts.hidden else errors.fails
             did = "failed, and the search went on without it," if counts.hidden else "failed"
-            summary = f"{name} {did} in {_of(seen, sample.n)}: open one of them for the error."
+            summary = f"{name} {did} in {_of(seen, sample.n)}: open one of them to see the error."
             yield Finding(check.__name__, "notice", name, summary, seen, seen / sample.n, counts.failures[:EXAMPLES])
 
 
@@ -240,6 +249,6 @@ def _failures_outside_operators(sample: PipelineSample) -> Iterator[Finding]:
     if seen:
         [(error, _)] = Counter(each.trace.root.error for each in seen if each.trace.root).most_common(1)
         regular = len(seen) >= min(len(sample.searches), max(3, 0.03 * len(sample.searches)))
-        advice = "no operator raised it, so look at the code between them"
+        advice = "no operator raised the error, so look at the code between the operators"
         evidence = Evidence("fault" if regular else "notice", (), "failed", advice, " ".join((error or "").split()))
-        yield _finding(errors.fails.__name__, None, evidence, seen, sample)
+        yield _finding(errors.fails.__name__, None, evidence, extent(sample.searches, seen), sample)

@@ -167,7 +167,13 @@ CALLS = Measure(calls, frozenset({*KINDS, UNTRACED}), "calls_changed", "calls pe
 ERRORS = Measure(failed, _CALLS, "errors_changed", "failure rate", formats.percent, 0.1, volatile=True, weight=4)
 DROP_RATE = Measure(drop_rate, _LISTS - _LANES, "drop_rate_changed", "drop rate", formats.percent, 0.08)
 CONCENTRATION = Measure(
-    concentration, _LANES, "coverage_changed", "count of other queries that get the same document", _mean, 0.1, 0.2
+    concentration,
+    _LANES,
+    "coverage_changed",
+    "mean number of other queries that get the same document",
+    _mean,
+    0.1,
+    0.2,
 )
 OVERLAP = Measure(
     overlap, _LANES, "overlap_changed", "recall of the other lanes' best hits", formats.percent, 0.08, weight=8

@@ -31,9 +31,9 @@ class Finding:
     summary: str
     """One sentence with the evidence, the usual cause and what to try."""
     searches: int
-    """How many of the searches that were read show it."""
+    """How many of the searches that were read have it. An estimate, if some of them could not be checked."""
     share: float
-    """The share of all the pipeline's searches that show it, from 0 to 1."""
+    """The share of all the pipeline's searches that have it, from 0 to 1."""
     traces: tuple[str, ...]
     """The ids of a few searches that show it, for `ranktrace explain --trace`."""
     since: str | None = None
@@ -43,7 +43,7 @@ class Finding:
     revision: str | None = None
     """Which kind of revision `version` is: `version`, `corpus`, `index` or `model`."""
     interval: tuple[float, float] | None = None
-    """The 95% confidence interval of `share`. None unless that comes from a sample."""
+    """The 95% confidence interval of `share`. Only a check for faults gives one, where `share` is an estimate."""
     service: str = ""
     pipeline: str = ""
     accepted: bool = False

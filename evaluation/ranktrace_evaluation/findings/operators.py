@@ -262,6 +262,10 @@ class Evidence:
     example: str = ""
     operator: str | None = None
     """The one to look at, if it is not the one that was checked."""
+    clear: Sequence[SampledNode] = ()
+    """With `unclear`: the calls that would have shown the fault if they had it. Any in `nodes` do not count."""
+    unclear: Sequence[SampledNode] = ()
+    """Calls that the fault would harm, but that can neither show it nor rule it out, as where a list is too short."""
 
 
 def fault_if(certain: bool) -> Severity:

@@ -448,3 +448,13 @@ def test_two_runs_of_the_same_queries(seed, after, operator):
 def test_two_runs_of_the_same_pipeline(seed, pipeline):
     queries = distinct(seed, 100)
     assert not named(changes_between(run(seed, queries, pipeline), run(seed + 1, queries, pipeline)))
+
+
+def test_a_change_in_an_operator_that_few_searches_call_is_only_of_those_searches(seed):
+    def pipeline(at):
+        return p.FUSED if at % 4 else p.FILTERED if at < 100 else STRICT
+
+    sample = traffic(seed, distinct(seed), pipeline, lambda at: "12"[at >= 100])
+    [finding] = [each for each in changes(sample) if each.operator == "allowed"]
+    assert 20 <= finding.searches <= 25
+    assert finding.share == pytest.approx(finding.searches / 200, abs=0.01)

@@ -10,7 +10,7 @@ import pytest
 
 import ranktrace as rt
 from ranktrace import _settings
-from ranktrace_evaluation.findings.faults import CHECKS, faults
+from ranktrace_evaluation.findings.faults import CHECKS, faults, seen_faults
 from ranktrace_evaluation.findings.model import CallCounts, PipelineSample, SampledSearch, iso_time
 from tests.support import ROOT
 
@@ -231,6 +231,104 @@ def test_a_fault_is_put_on_its_operator_and_no_other(check, operator, glue, chan
     assert found(sample(glue, n=40 if share == 1 else 100, when=lambda at: at % share == 0, **changed)) == [
         (check, operator)
     ]
+
+
+def is_short(query):
+    """For two queries in three, and unrelated to any other choice of searches."""
+    return random.Random(f"{query} short").random() < 2 / 3
+
+
+def mostly_short(*steps, lanes=("dense",), k=2):
+    def glue(op, query):
+        hits = [getattr(op, lane)(query, k if is_short(query) else 20) for lane in lanes]
+        for step in steps:
+            hits = [op.rerank(query, *hits) if step == "rerank" else getattr(op, step)(*hits)]
+        return hits[0]
+
+    return glue
+
+
+def mostly_alike(op, query):
+    """Lanes that return all of the sixty documents have none of their own."""
+    k = 60 if is_short(query) else 20
+    return op.fusion(op.bm25(query, k), op.dense(query, k))[:25]
+
+
+def min_max(*lanes):
+    totals = {}
+    for lane in lanes:
+        low, high = sorted((lane[0][1], lane[-1][1]))
+        for id, score in lane:
+            totals[id] = totals.get(id, 0) + (score - low) / (high - low)
+    return best(totals.items())
+
+
+def blended_distances(first, second):
+    return min_max(first, [(id, 1 - score) for id, score in second])
+
+
+BOTH = ("bm25", "dense")
+HARD_TO_SHOW = [
+    ("fusion_reverses_a_lane", mostly_alike, {"fusion": blended_distances}),
+    ("fusion_overwrites_scores", mostly_short("fusion", lanes=BOTH, k=4), {"fusion": overwriting}),
+    ("fusion_ignores_a_lane", mostly_short("fusion", lanes=BOTH), {"fusion": lambda first, second: fusion(second)}),
+    ("lanes_are_identical", mostly_short("fusion", lanes=BOTH), {"dense": bm25}),
+    ("reranker_keeps_order", mostly_short("rerank"), {"rerank": lambda query, hits: hits}),
+    ("not_in_score_order", mostly_short("rerank"), {"rerank": scored}),
+    ("worst_first", mostly_short("rerank"), {"rerank": lambda query, hits: best(scored(query, hits))[::-1]}),
+    ("scores_all_equal", mostly_short("rerank"), {"rerank": lambda query, hits: [(id, 0.0) for id, _ in hits]}),
+    ("order_is_lost", mostly_short("keep", k=4), {"keep": lambda hits: sorted(hits)}),
+    ("cut_drops_the_best", mostly_short("top"), {"top": lambda hits, k=8: hits[1 : k + 1]}),
+]
+
+
+@pytest.mark.parametrize("broken", [90, 45], ids=["in all", "in one version"])
+@pytest.mark.parametrize(("check", "glue", "changed"), HARD_TO_SHOW, ids=[each[0] for each in HARD_TO_SHOW])
+def test_a_fault_is_as_widespread_as_it_is_though_few_searches_can_prove_it(check, glue, changed, broken):
+    def is_broken(at):
+        return broken == 90 or at % 2 == 1
+
+    searches = sample(glue, n=90, when=is_broken, labels=lambda at: {"version": is_broken(at)}, **changed)
+    [finding] = [each for each in faults(searches) if each.check == check]
+    assert 0.9 * broken <= finding.searches <= broken
+    assert finding.share == pytest.approx(finding.searches / 90, abs=0.01)
+    assert ("estimated" in finding.summary) == (finding.interval is not None)
+    assert finding.interval is None or finding.interval[0] <= broken / 90 <= finding.interval[1]
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_a_reversed_lane_is_seen_in_just_the_searches_that_have_it_though_the_lanes_found_the_same(every):
+    searches = sample(mostly_alike, when=lambda at: at % every == 0, fusion=blended_distances)
+    [fault] = [each for each in seen_faults(searches) if each.finding.check == "fusion_reverses_a_lane"]
+    assert [fault.is_in(each.trace.id) for each in searches.searches] == [at % every == 0 for at in range(60)]
+    assert (fault.finding.searches, fault.finding.interval) == (60 // every, None)
+
+
+def test_a_reversed_threshold_counts_the_lists_that_it_emptied():
+    [finding] = faults(sample(mostly_short("keep"), keep=lambda hits: [hit for hit in hits if hit[1] < 0.36]))
+    assert (finding.check, finding.searches) == ("threshold_keeps_the_worst", 60)
+
+
+def test_lanes_that_only_found_different_documents_do_not_count_as_naming_them_differently():
+    def glue(op, query):
+        return op.fusion(op.bm25(query), op.dense(f"other {query}" if int(query[1:]) % 4 == 1 else query))
+
+    searches = sample(glue, when=lambda at: at % 4 == 0, dense=lambda q: [(f"{id}#0", s) for id, s in dense(q)])
+    [finding] = faults(searches)
+    assert finding.check == "lanes_share_no_ids"
+    assert finding.interval[0] < finding.share < 0.5
+
+
+def test_the_failures_of_each_call_of_an_operator_are_added_up():
+    def glue(op, query):
+        hits = op.bm25(query)
+        for turn in range(2):
+            with suppress(TimeoutError):
+                hits = op.fusion(hits, op.dense(query, turn))
+        return hits
+
+    searches = sample(glue, dense=lambda query, turn: times_out() if int(query[1:]) % 4 == turn else dense(query))
+    assert [each.searches for each in faults(searches) if each.check == "fails_behind_a_fallback"] == [30]
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from ranktrace_evaluation.findings.operators import (
     fault_if,
     is_a_gate,
 )
-from ranktrace_evaluation.formats import counted, score
+from ranktrace_evaluation.formats import score
 
 _PAGING = re.compile(r"page|offset|skip|start|from|cursor|after")
 _TOO_CLOSE = {"above": re.compile("min_dist(ance)?"), "below": re.compile("max_(sim(ilarity)?|score)")}
@@ -56,10 +56,11 @@ def threshold_keeps_the_worst(operator: Operator) -> Evidence | None:
     side = "above" if edges[0][0] < edges[0][1] else "below"
     if any(_TOO_CLOSE[side].fullmatch(name) for name in seen[0].arguments):
         return None
-    did = f"dropped the best candidates and kept the worst, those that score {side} about {score(value)},"
-    return Evidence(
-        "fault", seen, did, "it takes a distance for a similarity, or the reverse; turn the comparison round"
-    )
+    did = f"dropped the best candidates and kept only those that score {side} about {score(value)}"
+    # With the value known, it also shows where every candidate was too good to be kept.
+    emptied = [each for each in operator.calls if not each.ids and _input_scores(each)]
+    seen += [each for each in emptied if (_input_scores(each)[0] < value) == (side == "above")]
+    return Evidence("fault", seen, did, "it confuses a distance with a similarity; reverse the comparison")
 
 
 def _inside_a_lane(operator: Operator) -> Evidence | None:
@@ -73,10 +74,10 @@ def _inside_a_lane(operator: Operator) -> Evidence | None:
     # Scores that are scaled to the best, or made from ranks, all begin at the very same value.
     if commonest(firsts)[1] > len(firsts) / 3 or 2 * pstdev(firsts) >= pstdev(lasts):
         return None
-    did = f"began its short lists at a score of about {score(median(firsts))}, as if the best had been dropped,"
-    return Evidence(
-        "fault", short, did, "its threshold takes a distance for a similarity, or the reverse; turn it round"
-    )
+    did = f"returned a short list with no score better than about {score(median(firsts))}, as if it dropped the best,"
+    advice = "its threshold confuses a distance with a similarity; reverse the comparison"
+    unclear = [each for each in operator.calls if each.searches and len(each.ids) < 3]
+    return Evidence("fault", short, did, advice, unclear=unclear)
 
 
 def cut_drops_the_best(operator: Operator) -> Evidence | None:
@@ -89,7 +90,8 @@ def cut_drops_the_best(operator: Operator) -> Evidence | None:
     seen = [each for each in sliced if starts[each] == start]
     seen = max(seen, [each for each in sliced if starts[each] + len(each.ids) == len(each.given)], key=len)
     # Any other filter drops the first candidate now and then, but not only the first.
-    others = len(among) - len(sliced) - sum(each.slice_start == 0 for each in among)
+    unclear = [each for each in starts if len(each.ids) < 3 and starts[each] == start]
+    others = len(among) - len(sliced) - len(unclear) - sum(each.slice_start == 0 for each in among)
     if not operator.often(seen, among, 0.07, 5) or (others > len(seen) / 4 and operator.kind != "rerank"):
         return None
     if start in (value for name, value in seen[0].arguments.items() if name not in DEPTH_NAMES and value is not True):
@@ -105,9 +107,11 @@ def cut_drops_the_best(operator: Operator) -> Evidence | None:
     itself = operator.kind == "filter" or (start == 1 and all(map(_matches_exactly, seen)))
     page = len(seen) < len(among) and not seen[0].keeps_the_end and start % len(seen[0].ids) == 0
     fewest, most = min(map(starts.__getitem__, seen)), max(map(starts.__getitem__, seen))
-    did = f"skipped the best {f'{fewest:,} to ' * (fewest < most)}{counted(most, 'candidate')} and kept those after"
-    advice = "unless those were shown before or are the query's own document, a slice is off or a batch is lost"
-    return Evidence(fault_if(not itself and not page), seen, did, advice)
+    best = f"{f'{fewest:,} to ' * (fewest < most)}{most:,} candidates" if most > 1 else "candidate"
+    did = f"skipped the best {best} and kept the next ones"
+    advice = "unless it skips them on purpose, look for a slice such as `hits[1:k]` or `hits[-k:]`, or a lost batch"
+    clear = list(set(among).difference(unclear))
+    return Evidence(fault_if(not itself and not page), seen, did, advice, clear=clear, unclear=unclear)
 
 
 def _matches_exactly(call: SampledNode) -> bool:
@@ -170,21 +174,23 @@ def starves_the_results(operator: Operator) -> Evidence | None:
             return None
     given, most = median(len(each.given) for each in seen), max(len(each.ids) for each in seen)
     empty = sum(not each.ids for each in seen)
-    left = f"at most {most}" if most else "nothing"
+    left = f"at most {most}" if most else "none"
     emptied = ", so that the result was empty," * (not most and not any(each.final for each in seen))
-    did = f"left {left} of about {given:,.0f} candidates{emptied}"
-    example = f"nothing in {empty:,}" if most and empty else ""
+    did = f"kept {left} of about {given:,.0f} candidates{emptied}"
+    example = f"none at all in {empty:,}" if most and empty else ""
     return Evidence(fault_if(certain and distinct(seen) >= 4), seen, did, _remedy(operator, seen, threshold), example)
 
 
 def _remedy(operator: Operator, starved: Sequence[SampledNode], threshold: bool) -> str:
-    deeper = "it has too little to choose from after a top-k cut, so search deeper"
+    deeper = "retrieve more candidates for it"
     if operator.kind not in ("filter", UNTRACED) and not threshold:
-        return f"check the key that it groups or looks up by, and any reply that it parses; or else {deeper}"
-    field = f"check the name and type of the field that it reads; or else {deeper}, or filter inside the search"
+        return (
+            f"check the key that it groups or looks up by, and any reply that it parses; if those are right, {deeper}"
+        )
+    field = "check the name and type of the field that it reads"
     if not threshold or not (best := [scores[0] for each in starved if (scores := _input_scores(each))]):
-        return field
-    scale = f"compare it with the best scores that it gets, which are about {score(median(best))}"
+        return f"{field}; if those are right, {deeper}, or filter in the index"
+    scale = f"it may be too strict, as its best input scores are about {score(median(best))}"
     return f"if it is a threshold, {scale}; if not, {field}"
 
 
@@ -193,7 +199,7 @@ def lookup_loses_hits(operator: Operator) -> Evidence | None:
     seen = [each for each in among if not each.ids and each.final == []]
     if not operator.often(seen, among, 0.05):
         return None
-    advice = "the document store is empty, out of date or keyed otherwise than the index; look one of the ids up there"
+    advice = "the document store is empty, is out of date or has other keys than the index; look up one of the ids"
     return Evidence("fault", seen, "was given hits and returned none, so that the result was empty,", advice)
 
 
@@ -216,7 +222,8 @@ def results_carried_over(operator: Operator) -> Evidence | None:
         return None
     advice = "look for a mutable default argument, or a list or dict that is shared between searches"
     did = "returned documents that it had been given only in earlier searches"
-    return Evidence("fault", seen, did, advice, min(extra[seen[0]]))
+    clear = [each for each in calls if set(each.given).issuperset(each.ids)]
+    return Evidence("fault", seen, did, advice, f"such as {min(extra[seen[0]])}", clear=clear, unclear=calls)
 
 
 def _repeats(ids: Sequence[str]) -> set[str]:
@@ -238,7 +245,9 @@ def repeated_documents(operator: Operator) -> Evidence | None:
     advice = "each copy takes a place in the result; remove repeats by id before the last cut"
     advice = f"if they are chunks, record each chunk's own id; otherwise {advice}" if chunks else advice
     certain = not chunks and (len(calls) == len(operator.searches) or operator.often(calls, operator.calls, 0.02, 2))
-    return Evidence(fault_if(certain), calls, "put a document into the result more than once", advice, seen[0][1])
+    return Evidence(
+        fault_if(certain), calls, "put a document into the result more than once", advice, f"such as {seen[0][1]}"
+    )
 
 
 def _same_score(call: SampledNode, id: str) -> bool:
@@ -261,9 +270,9 @@ def filter_is_bypassed(operator: Operator) -> Evidence | None:
     beside = sum(
         any(not source.searches or source not in each.upstream for source in _others(each, operator)) for each in seen
     )
-    advice = "they come back through a lane or a top-up that it does not see; apply it after the lanes are joined"
-    did = "dropped documents that were delivered all the same"
-    return Evidence(fault_if(required or 2 * beside > len(seen)), seen, did, advice, min(leaks[0][1]))
+    advice = "they come back through another lane, or code that fills up the list; filter after the lanes are joined"
+    did = "dropped documents that still reached the result"
+    return Evidence(fault_if(required or 2 * beside > len(seen)), seen, did, advice, f"such as {min(leaks[0][1])}")
 
 
 def _drops_only_repeats(call: SampledNode, operator: Operator) -> bool:
@@ -289,8 +298,8 @@ def output_is_unused(operator: Operator) -> Evidence | None:
     certain = operator.kind != "retrieve" or (
         operator.always(seen, among) and not _is_searched_again(seen[0], operator)
     )
-    advice = "unless it runs in shadow on purpose, the code after it goes on with an older list; pass its list on"
-    return Evidence(fault_if(certain), seen, "returned a list that was thrown away", advice)
+    advice = "the code after it uses an earlier list; unless it runs only for comparison, pass its list on"
+    return Evidence(fault_if(certain), seen, "returned a list that was never used", advice)
 
 
 def _is_searched_again(call: SampledNode, operator: Operator) -> bool:
@@ -316,7 +325,7 @@ def reranker_has_no_choice(operator: Operator) -> Evidence | None:
     seen = [each for each in among if set(each.given) == set(each.final or ())]
     if not operator.always(seen, among, 10):
         return None
-    did = f"was given only the {median(len(each.given) for each in seen):,.0f} candidates that were delivered"
+    did = f"was given only the {median(len(each.given) for each in seen):,.0f} candidates that were delivered anyway"
     return Evidence("notice", seen, did, "it cannot raise recall; give it more candidates, and cut after it")
 
 

@@ -49,7 +49,7 @@ def fails_behind_a_fallback(operator: Operator) -> Evidence | None:
         return Evidence(
             "notice", seen, "failed, and then worked when it was tried again,", "each try adds latency", _cause(seen)
         )
-    advice = "users get worse results and see no error; mend the cause, and count each use of the fallback"
+    advice = "users get worse results and see no error; fix the cause, and monitor how often the fallback is used"
     return Evidence(fault_if(certain), lost, "failed, and the search went on without it,", advice, _cause(lost))
 
 
@@ -91,7 +91,7 @@ def fails(operator: Operator) -> Evidence | None:
     ]
     if not seen:
         return None
-    advice = "open one of the searches for what it was given"
+    advice = "open one of the searches to see what it was given"
     return Evidence(fault_if(_is_regular(seen, operator)), seen, "made the search fail", advice, _cause(seen))
 
 

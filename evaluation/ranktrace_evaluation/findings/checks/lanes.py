@@ -49,7 +49,7 @@ def lane_is_empty(operator: Operator) -> Evidence | None:
     broken = full >= 4 and len(lengths) >= 5 and short <= min(len(seen) / 5, len(lengths) / 20)
     if broken and not _has_a_fallback(seen, among, operator):
         return Evidence("fault", seen, "usually returns a full list, but returned nothing", advice)
-    advice = f"if that is more than a keyword or exact match should miss, {advice}"
+    advice = f"a keyword search may well find nothing, but if this is too often, {advice}"
     return Evidence("notice", seen, "returned nothing", advice) if broken or len(seen) >= 0.25 * len(among) else None
 
 
@@ -71,11 +71,11 @@ def depth_is_ignored(operator: Operator) -> Evidence | None:
         return None
     long = [each for each in among if len(each.ids) > each.depths[0] and not each.node.only_scores]
     if operator.often(long, among, 0.05):
-        did = f"returned {len(long[0].ids):,} candidates for {name}={long[0].depths[0]:,}"
+        did = f"returned {len(long[0].ids):,} candidates when asked for {name}={long[0].depths[0]:,}"
         # A lane that fetches a multiple of the depth does so for a later cut.
         multiple = all(len(each.ids) % each.depths[0] == 0 for each in long) and len(long) == len(among)
         uncut = any(each.final is not None and len(each.final) > each.depths[0] for each in long)
-        advice = "the argument is not passed on, or is applied to each part and not to the whole; cut the list to it"
+        advice = "the argument is not passed on, or limits each of several lists and not their total; cut the list"
         return Evidence(fault_if(uncut or not multiple), long, did, advice)
     short = [each for each in among if each.searches and len(each.ids) < each.depths[0]]
     length, _ = commonest(len(each.ids) for each in short)
@@ -85,7 +85,7 @@ def depth_is_ignored(operator: Operator) -> Evidence | None:
         return None
     if len({id for each in capped for id in each.ids}) < 2 * length or any(len(each.ids) > length for each in short):
         return None
-    did = f"stopped at {length:,} candidates for {name}={capped[0].depths[0]:,}"
+    did = f"returned only {length:,} candidates when asked for {name}={capped[0].depths[0]:,}"
     advice = "the argument is not passed on, or the index has a lower limit of its own, such as ef_search; raise that"
     # A lookup by a name has one match.
     return Evidence("fault", capped, did, advice) if length > 1 else None
@@ -136,6 +136,10 @@ def _respelled(plain: Sequence[str], odd: Sequence[str]) -> tuple[str, str] | No
     return next(((wholes[run], id) for id in odd[:HEAD] for run in sorted(wholes.keys() & _spellings(id)[1])), None)
 
 
+def _are_respelled(one: Sequence[str], other: Sequence[str]) -> bool:
+    return bool(_respelled(one, other) or _respelled(other, one))
+
+
 def _form(ids: Sequence[str]) -> str:
     for form in (r"-?\d+", r"(hash:|text:)?[0-9a-f]{16,}", _UUID.pattern):
         if all(re.fullmatch(form, id) for id in ids[:5]):
@@ -156,7 +160,8 @@ def _never_meet(operator: Operator, pairs: Sequence[tuple[_Lane, _Lane]]) -> Evi
     among, calls = [a.call for a, _ in pairs], [a.call for a, _ in apart]
     if not operator.often(calls, among, 0.04, 3) or _meet_later(apart):
         return None
-    advice = f"{operator.name} then never adds up a document that both found; give both lanes the same ids"
+    advice = f"{operator.name} cannot tell when both found the same document; give both lanes the same ids"
+    met = [pair for pair, is_apart in zip(pairs, disjoint, strict=True) if not is_apart]
     tried = apart[:: -(-len(apart) // _MATCHED)]
     sides = []
     for side in (tried, [(b, a) for a, b in tried]):
@@ -170,21 +175,23 @@ def _never_meet(operator: Operator, pairs: Sequence[tuple[_Lane, _Lane]]) -> Evi
             sides.append(matches)
     if sides:
         odd, plain, (theirs, its) = max(sides, key=lambda matches: _oddness(matches, pairs, disjoint))[0]
-        did = f"shared no id with {plain.name}, and named the same documents in another way,"
-        return Evidence("fault", calls, did, advice, f"{its!r} for {theirs!r}", _namer(odd).name)
+        did = f"used other ids than {plain.name} for the same documents"
+        # Lanes that sometimes share ids may also just have found different documents.
+        seen = [a.call for a, b in apart if not met or _are_respelled(a.ranking.ids, b.ranking.ids)]
+        example, clear = f"{its!r} for {theirs!r}", [a.call for a, _ in met]
+        return Evidence("fault", seen, did, advice, example, _namer(odd).name, clear, unclear=calls)
     a, b = apart[0]
     example = f"{a.name} has {a.ranking.ids[0]!r}, and {b.name} {b.ranking.ids[0]!r}"
-    met = [pair for pair, is_apart in zip(pairs, disjoint, strict=True) if not is_apart]
     for at in (0, 1) if len(met) >= 5 else ():
         usual = {_form(pair[at].ranking.ids) for pair in met}
         strange = [pair[at] for pair in apart if _form(pair[at].ranking.ids) not in usual]
         if operator.often([each.call for each in strange], among, 0.04):
-            did = f"returned ids of another kind than usual, none of which {apart[0][1 - at].name} had,"
+            did = f"returned ids in an unusual format, none of which {apart[0][1 - at].name} had,"
             return Evidence("fault", [each.call for each in strange], did, advice, example, _namer(strange[0]).name)
     # Row numbers meet numeric ids now and then by chance.
     if distinct(calls) < max(10, 0.85 * distinct(among)) or a.name == b.name:
         return None
-    did = f"got no id from both {a.name} and {b.name}"
+    did = f"got lists from {a.name} and {b.name} that had no id in common"
     return Evidence("notice", calls, did, f"if they search the same documents, {advice}", example)
 
 
@@ -221,6 +228,7 @@ def _namer(lane: _Lane) -> SampledNode:
 
 def lanes_are_identical(operator: Operator) -> Evidence | None:
     for pairs in _pairs(operator):
+        short = [a.call for a, b in pairs if len(a.ranking.ids) < 5 and a.ranking[:2] == b.ranking[:2]]
         pairs = [(a, b) for a, b in pairs if len(a.ranking.ids) >= 5]
         among = [a.call for a, _ in pairs]
         # Two rankers of a small collection may agree on the order, but not on the scores.
@@ -229,13 +237,13 @@ def lanes_are_identical(operator: Operator) -> Evidence | None:
             operator.always(seen, among) or (pairs[0][0].name != pairs[0][1].name and _bimodal(operator, pairs, seen))
         ):
             a, b = pairs[0]
-            did = f"returned the very list that {'its other call' if a.name == b.name else a.name} did"
-            advice = "both put the same words to the same index, or share a cache; check what each is given"
+            did = f"returned exactly the same list as {'its other call' if a.name == b.name else a.name}"
+            advice = "both send the same query to the same index, or share a cache; check what each is given"
             # Of several variants of a query, two may differ only in what the lane ignores.
             varied = a.name == b.name and any(
                 lane.name == a.name and lane.ranking.ids != a.ranking.ids for a, _ in pairs for lane in _lanes(a.call)
             )
-            return Evidence(fault_if(not varied), seen, did, advice, operator=b.name)
+            return Evidence(fault_if(not varied), seen, did, advice, operator=b.name, clear=among, unclear=short)
     return None
 
 
@@ -268,10 +276,42 @@ def fusion_reverses_a_lane(operator: Operator) -> Evidence | None:
                     seen.append(lane.call)
         # Few of a lane's own candidates may get through, so that many searches show nothing.
         if operator.often(seen, among, 0.06, 5) and _is_ranked(seen):
-            did = f"ranked the candidates that only {searches[0][0].name} found from worst to best"
-            advice = "it sorts the wrong way, or adds a distance to a similarity; make every lane's higher score better"
-            return Evidence("fault", seen, did, advice)
+            readings = {lane.call: _reads_backwards(lane) for lane, _, _ in searches if len(lane.ranking.ids) > 1}
+            did = f"favoured the worst results of {searches[0][0].name} over its best"
+            advice = (
+                "it sorts the wrong way, or treats a distance as a similarity; "
+                "convert the scores so that higher is better in every lane, or fuse by rank"
+            )
+            seen = list(dict.fromkeys([*seen, *(call for call, backwards in readings.items() if backwards)]))
+            clear = [call for call, backwards in readings.items() if backwards is False]
+            return Evidence("fault", seen, did, advice, clear=clear, unclear=list(readings))
     return None
+
+
+def _reads_backwards(lane: _Lane) -> bool | None:
+    """Whether the fused order fits only the lane's order reversed. None if it fits both ways round, or neither.
+
+    Of two candidates that the same lanes found, if no other lane prefers the one that came first, this lane decided.
+    """
+    others = [_tied_ranks(each) for _, each in lane.call.lanes if each is not lane.ranking]
+    places = {id: place for place, id in enumerate(dict.fromkeys(lane.call.ids))}
+    ranks = _tied_ranks(lane.ranking)
+    ids = list(ranks)
+    backwards = set()
+    for better, worse in combinations(ids[: 2 * HEAD] + ids[2 * HEAD :][-HEAD:], 2):
+        lead = places.get(worse, len(places)) - places.get(better, len(places))
+        if not lead or ranks[better] == ranks[worse] or any((better in each) != (worse in each) for each in others):
+            continue
+        if all(lead * (each.get(worse, 0) - each.get(better, 0)) <= 0 for each in others):
+            backwards.add(lead < 0)
+    return backwards.pop() if len(backwards) == 1 else None
+
+
+def _tied_ranks(ranking: Ranking) -> dict[str, int]:
+    """Candidates with equal scores have the same rank."""
+    first: dict[float, int] = {}
+    values = known_scores(ranking) or range(len(ranking.ids))
+    return {id: first.setdefault(value, at) for at, (id, value) in enumerate(zip(ranking.ids, values, strict=True))}
 
 
 def _is_ranked(calls: Sequence[SampledNode]) -> bool:
@@ -296,9 +336,12 @@ def scores_on_different_scales(operator: Operator) -> Evidence | None:
         seen = [call for call, (its, small, large) in raw.items() if its == factor and abs(large) > 3 * abs(small)]
         if operator.often(seen, among, 0.07, 5) and not _tops_up(searches):
             small, large = (score(median(tops)) for tops in zip(*(raw[call][1:] for call in seen), strict=True))
-            did = f"ranked the hits that only {searches[0][0].name} found below those of a lane with far larger scores"
+            did = f"let a lane with far larger scores outweigh {searches[0][0].name}"
             advice = "normalise each lane's scores before they are added or sorted together, or fuse by rank"
-            return Evidence("fault", seen, did, advice, f"about {large} against {small}")
+            # The scales show only in candidates that one lane alone found.
+            unclear = [lane.call for lane, own, others in searches if not own or len(others - {*lane.ranking.ids}) < 2]
+            clear = list(set(among).difference(unclear))
+            return Evidence("fault", seen, did, advice, f"about {large} against {small}", clear=clear, unclear=unclear)
     return None
 
 
@@ -319,9 +362,22 @@ def fusion_overwrites_scores(operator: Operator) -> Evidence | None:
     if not operator.often(list(found), among, 0.07, 5):
         return None
     lost, kept = commonest(found.values())[0]
-    did = f"ranked the documents that both lanes found by {kept} alone, below worse ones that only {lost} found,"
-    advice = "it assigns a document's score where it should add to it, or keep the best; look for `=` in place of `+=`"
-    return Evidence("fault", list(found), did, advice)
+    did = f"ignored the score from {lost} for documents that {kept} also found"
+    advice = "it overwrites a score that it should add to; look for `=` in place of `+=`"
+    lanes = [lane for each in among for lane in _lanes(each) if lane.name == kept]
+    clear = [lane.call for lane in lanes if not _follows(lane)]
+    unclear = [each for each in among if _shared(each)]
+    return Evidence("fault", list(found), did, advice, clear=clear, unclear=unclear)
+
+
+def _shared(call: SampledNode) -> set[str]:
+    first, second = _lanes(call)
+    return set(first.ranking.ids) & set(second.ranking.ids)
+
+
+def _follows(lane: _Lane) -> bool:
+    """Whether the call has this lane's candidates in this lane's order."""
+    return is_subsequence(list(filter(set(lane.ranking.ids).__contains__, lane.call.ids)), lane.ranking.ids)
 
 
 def _is_reranked_whole(call: SampledNode) -> bool:
@@ -334,8 +390,8 @@ def _is_reranked_whole(call: SampledNode) -> bool:
 def _overwritten(call: SampledNode) -> tuple[str, str] | None:
     """The lane whose order is broken by the documents that it shares, and the one whose order they follow exactly."""
     for lost, kept in permutations(_lanes(call)):
-        shared, ours = set(lost.ranking.ids) & set(kept.ranking.ids), set(kept.ranking.ids)
-        if len(shared) < 3 or not is_subsequence([id for id in call.ids if id in ours], kept.ranking.ids):
+        shared, ours = _shared(call), set(kept.ranking.ids)
+        if len(shared) < 3 or not _follows(kept):
             continue
         fused = dict(zip(call.ids, call.scores, strict=True))
         scores = [(id in shared, fused.get(id, -math.inf)) for id in lost.ranking.ids]
@@ -369,21 +425,24 @@ def fusion_ignores_a_lane(operator: Operator) -> Evidence | None:
         if operator.often(without, calls, 0.08, 6) and (
             len(without) > 0.9 * len(calls) or _mixes(calls, without) or _is_cut_off(calls, without)
         ):
-            did = f"passed on the list of another lane as it was, with nothing of {name},"
-            advice = "look for a weight of 0, a loop that overwrites, or a cut of lanes that were put end to end"
+            did = f"ignored {name} and passed on another lane's list unchanged"
+            advice = "look for a weight of 0, a loop that overwrites its totals, or lists that are concatenated and cut"
             # Code that only tops one lane up from another does the same while the first is full. A reranker is there
             # to choose among them all.
             reranked = any(each.kind == "rerank" for each in _lanes(without[0])[0].source.downstream)
             certain = (operator.kind == "fuse" and not _tops_up(searches)) or (
                 reranked and 2 * len(without) > len(calls)
             )
-            return Evidence(fault_if(certain), without, did, advice)
+            unclear = [lane.call for lane, _, _ in searches if _is_another_lanes(lane)]
+            return Evidence(fault_if(certain), without, did, advice, clear=calls, unclear=unclear)
         # Only where the lane's best candidate is its own does the record show what that counts for.
         telling = [each for each in searches if each[0].ranking.ids[0] in each[1][:1] and len(each[2]) >= 5]
         seen = [lane.call for lane, own, others in telling if _comes_last(lane.call, own, others)]
         if operator.kind != UNTRACED and operator.always(seen, [lane.call for lane, _, _ in telling], 10):
-            did = f"put the best of {name} below all that another lane found"
-            return Evidence("notice", seen, did, f"{name} then adds no document; give it more weight, or remove it")
+            did = f"gave {name} too little weight to add a document to the result"
+            clear = [lane.call for lane, own, _ in searches if not set(own).isdisjoint(lane.call.final or ())]
+            unclear = [lane.call for lane, _, _ in searches]
+            return Evidence("notice", seen, did, "give it more weight, or remove it", clear=clear, unclear=unclear)
     return None
 
 
@@ -406,6 +465,13 @@ def _passed_on(call: SampledNode) -> list[str]:
         if cut.kind == UNTRACED and not cut.ids and first and first.delivers:
             return ranking.ids
     return call.ids if call.delivers else []
+
+
+def _is_another_lanes(lane: _Lane) -> bool:
+    """Whether what the call passed on starts like another lane's list, by chance or not."""
+    passed = _passed_on(lane.call)
+    others = (each.ids for _, each in lane.call.lanes if each is not lane.ranking and each.ids)
+    return bool(passed) and any(passed[: len(ids)] == ids[: len(passed)] for ids in others)
 
 
 def _as_if_absent(lane: _Lane) -> bool:

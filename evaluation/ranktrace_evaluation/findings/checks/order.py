@@ -80,9 +80,14 @@ def not_in_score_order(operator: Operator) -> Evidence | None:
         return None
     untouched = [each for each in seen if each.lanes and is_subsequence(each.ids, each.given)]
     if operator.often(untouched, among, 0.05, 3) and 2 * len(untouched) > len(seen):
-        did = "scored the candidates but left them in the order that they came in, not in the order of its scores,"
+        did = "scored the candidates but did not sort them by those scores"
         advice = "the sort is missing, or its result is thrown away; sort by the new score before any cut"
-        return Evidence(fault_if(not _only_grades(untouched)), untouched, did, advice, _first_scores(untouched[0]))
+        # A few scores are often in order by chance.
+        clear = [each for each in among if not is_subsequence(each.ids, each.given)]
+        unclear = [each for each in operator.calls if each.own_scores and is_subsequence(each.ids, each.given)]
+        unclear = [each for each in unclear if each.direction != "unsorted" and len(each.given) > 1]
+        severity = fault_if(not _only_grades(untouched))
+        return Evidence(severity, untouched, did, advice, _first_scores(untouched[0]), clear=clear, unclear=unclear)
     if any(each.node.only_scores for each in seen):
         return None
     # Diversity and grouping start from the best candidate, and pins move only a few.
@@ -90,8 +95,8 @@ def not_in_score_order(operator: Operator) -> Evidence | None:
     leading = max(leading, sum(each.scores[0] == min(each.scores) for each in seen))
     designed = leading >= 0.95 * len(seen) or sum(_nearly_sorted(each.scores) for each in seen) >= 0.9 * len(seen)
     designed = (designed or _is_pinned(seen)) and not _in_sorted_batches(seen)
-    advice = "unless it diversifies, groups or pins on purpose, sort the whole list by its score, as a number"
-    did = "returned a list that is not in the order of its own scores"
+    advice = "unless it diversifies, groups or pins on purpose, sort the whole list by its numeric score"
+    did = "returned a list that is not sorted by its own scores"
     return Evidence(fault_if(not designed and distinct(seen) >= 5), seen, did, advice, _first_scores(seen[0]))
 
 
@@ -121,9 +126,10 @@ def reranker_keeps_order(operator: Operator) -> Evidence | None:
     among = [each for each in operator.calls if len(each.ids) >= 3 and each.lanes]
     # One whose scores are out of order has done its part, and either its caller sorts or that is another fault.
     same = [each for each in among if each.keeps_order and not (each.own_scores and each.direction == "unsorted")]
-    advice = "it may be switched off, swallow an error, or put its sorted scores on the unsorted list; try it by itself"
+    advice = "it may be switched off, swallow an error, or attach sorted scores to the unsorted list; test it alone"
+    short = [each for each in operator.calls if len(each.ids) < 3 and len(each.given) > 1 and each.keeps_order]
     if operator.always(same, among):
-        return Evidence("fault", same, "never changed the order", advice)
+        return Evidence("fault", same, "left the order unchanged", advice, clear=among, unclear=short)
     marked = set(same)
     moved = [each for each in among if each not in marked]
     if len(moved) < 5:
@@ -138,9 +144,9 @@ def reranker_keeps_order(operator: Operator) -> Evidence | None:
     arranges = not any(
         each.own_scores or set(each.ids) != set(each.final or ()) or len(each.ids) < len(each.given) for each in moved
     )
-    return Evidence(
-        fault_if(not arranges), unlikely, "reorders most lists thoroughly, but left the order as it was", advice
-    )
+    did = "reorders most lists thoroughly, but left the order unchanged"
+    clear = [each for each in moved if len(each.given) >= 8]
+    return Evidence(fault_if(not arranges), unlikely, did, advice, clear=clear, unclear=[*same, *short])
 
 
 def _disorder(call: SampledNode) -> float:
@@ -162,7 +168,7 @@ def _best_is_last(scores: Sequence[float]) -> bool:
 
 
 def worst_first(operator: Operator) -> Evidence | None:
-    advice = "the sort runs the wrong way, or takes a distance for a similarity; reverse it"
+    advice = "the sort runs the wrong way, or treats a distance as a similarity; reverse it"
     calls = [each for each in operator.calls if not any(map(_is_read_from_the_end, (each, *each.upstream[:1])))]
     among = [each for each in calls if len(set(each.scores[:HEAD])) >= 3 and each.direction != "unsorted"]
     # The direction that is wrong in an operator that takes both is the one that has the outliers last, or the rarer.
@@ -171,15 +177,21 @@ def worst_first(operator: Operator) -> Evidence | None:
         seen = max(sides, key=lambda side: (fmean(_best_is_last(each.scores) for each in side) > 0.6, -len(side)))
         long = [each for each in seen if len(each.scores) >= 5]
         if operator.often(long, among, 0.04, 3) and _reversed(long):
-            return Evidence("fault", long, f"had its scores {seen[0].direction}, unlike its other lists,", advice)
+            did = f"sorted by {seen[0].direction} score, the opposite of its other lists,"
+            alike = [each for each in calls if each.direction == seen[0].direction and each.own_scores]
+            return Evidence("fault", list(dict.fromkeys([*seen, *alike])), did, advice)
     if operator.kind == "retrieve":
+        scored = [each for each in calls if each.searches and each.direction in ("falling", "rising")]
         among = [each for each in among if len(each.scores) >= 6 and each.searches]
         seen = [each for each in among if _best_is_last(each.scores)]
         if operator.often(seen, among, 0.7, 10):
-            rising = commonest(each.direction for each in seen)[0] == "rising"
+            direction, _ = commonest(each.direction for each in seen)
             certain = _contradicted(seen, operator)
-            did = "had the scores that stand out from the rest at the end of its list"
-            return Evidence(fault_if(rising if certain is None else certain), seen, did, advice, _first_scores(seen[0]))
+            severity = fault_if(direction == "rising" if certain is None else certain)
+            did = "seems to have listed its best matches last, where its scores are furthest apart,"
+            # What shows in most lists is true of all that are sorted the same way.
+            alike = [each for each in scored if each.direction == direction]
+            return Evidence(severity, alike, did, advice, _first_scores(seen[0]))
         return None
     # To show the best last is a design, so long as the best are the ones that are kept.
     if operator.kind == "rerank":
@@ -193,15 +205,18 @@ def worst_first(operator: Operator) -> Evidence | None:
             if not each.keeps_order and not is_subsequence(each.ids, each.given) and _costs_the_best(each)
             if not any(source and source.node.only_scores for source, _ in each.lanes) and (found := each.agreement)
         ]
-    did = "put last the candidates that came to it first"
+    did = "moved the best candidates of its input to the bottom"
+    # A reranker that hardly agrees or disagrees with its input does not show which way it sorts.
+    clear = [each for each, found in pairs if found.z > 1.5]
+    unclear = [each for each in calls if operator.kind == "rerank" and len(each.given) > 1]
     among, against = [each for each, _ in pairs], [each for each, found in pairs if found.tau < 0]
     mostly = len(against) >= 0.75 * len(among) and operator.often(against, among, 0.75, 8)
     if mostly and fmean(found.tau for _, found in pairs) < -0.15:
-        return Evidence("fault", against, did, advice)
+        return Evidence("fault", against, did, advice, clear=clear, unclear=unclear)
     seen = [each for each, found in pairs if found.z < -1.5]
     usual = [found.z for _, found in pairs if found.z >= -1.5]
     if operator.often(seen, among, 0.08, 6) and 2 * len(seen) > len(against) and usual and median(usual) > 1:
-        return Evidence("fault", seen, did, advice)
+        return Evidence("fault", seen, did, advice, clear=clear, unclear=unclear)
     return None
 
 
@@ -257,6 +272,7 @@ def order_is_lost(operator: Operator) -> Evidence | None:
     moved = [each for each in among if not is_subsequence(each.ids, each.given)]
     if sum(each.ids[0] in {lane.ids[0] for _, lane in each.lanes if lane.ids} for each in moved) > 0.6 * len(moved):
         return None
+    short = [each for each in operator.calls if 1 < len(each.ids) < 5 and each.lanes and each.delivers]
     if 2 * sum(_sorted_by_id(each.ids) for each in seen) > len(seen):
         by_id = [each for each in moved if _sorted_by_id(each.ids)]
         # Chunks that were chosen already are often put in reading order.
@@ -264,15 +280,16 @@ def order_is_lost(operator: Operator) -> Evidence | None:
         advice = "rows fetched with `WHERE id IN (...)` come back in the table's order; put them back in rank order"
         did = "returned the candidates in the order of their ids"
         chunks = seen[0].search.graph.parents or all(map(_CHUNK.search, seen[0].ids))
-        return Evidence(fault_if(loses or not chunks), by_id, did, advice)
+        unclear = [each for each in short if _sorted_by_id(each.ids)]
+        return Evidence(fault_if(loses or not chunks), by_id, did, advice, clear=among, unclear=unclear)
     if len(seen) < 0.7 * len(moved):
         return None
     cut = sum(map(_costs_the_best, seen)) > 0.25 * len(seen)
     advice = "unless it sorts by another field on purpose, a set or a lookup has lost the ranking; keep the order"
-    did = "returned the candidates in an order that has nothing to do with their ranks"
-    return Evidence(
-        fault_if(operator.kind in ("fuse", "filter") or (cut and operator.kind != UNTRACED)), seen, did, advice
-    )
+    did = "returned the candidates in an order that is unrelated to their ranking"
+    certain = operator.kind in ("fuse", "filter") or (cut and operator.kind != UNTRACED)
+    clear = list(set(among).difference(moved))
+    return Evidence(fault_if(certain), seen, did, advice, clear=clear, unclear=[*moved, *short])
 
 
 def _is_shuffled(call: SampledNode) -> bool:
@@ -299,8 +316,16 @@ def order_is_unused(operator: Operator) -> Evidence | None:
     seen = [each for each in among if each.final and len(each.final) >= 4 and _is_undone(each)]
     if not operator.often(seen, among, 0.07, 5):
         return None
-    advice = "the code after it goes on with the old list, or sorts by the old score again; use its list as it is"
-    return Evidence("fault", seen, "reordered the candidates, but the result has them in their old order", advice)
+    advice = "the code after it uses the old list, or sorts by the old score again; use the list that it returns"
+    # Once that is known to happen, a short result in its old order shows it too.
+    seen = [
+        each
+        for each in operator.calls
+        if (final := each.final)
+        and not each.keeps_order
+        and each.given[: len(final)] == final != each.ids[: len(final)]
+    ]
+    return Evidence("fault", seen, "reordered the candidates, but the result kept their old order", advice)
 
 
 def _is_undone(call: SampledNode) -> bool:

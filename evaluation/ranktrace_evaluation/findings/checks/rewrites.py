@@ -67,7 +67,11 @@ def rewrite_is_not_a_query(operator: Operator) -> Evidence | None:
         advice = "the lanes search for those words too; parse the query out of the reply, and check the prompt"
         certain = any(_searched(each, operator) for each in seen)
         return Evidence(
-            fault_if(certain), seen, "returned a model's reply, and not just the query,", advice, marks[seen[0]]
+            fault_if(certain),
+            seen,
+            "returned a model's whole reply in place of a query",
+            advice,
+            f"it has {marks[seen[0]]!r}",
         )
     return None
 
@@ -88,7 +92,7 @@ def rewrite_is_constant(operator: Operator) -> Evidence | None:
     advice = "it is a refusal, an error message or a template that was not filled in; check the prompt and the reply"
     certain = any(_searched(each, operator) for each in seen)
     return Evidence(
-        fault_if(certain), seen, "returned one text for different queries", advice, repr(shortened(text, 60))
+        fault_if(certain), seen, "returned the same text for different queries", advice, repr(shortened(text, 60))
     )
 
 
@@ -108,7 +112,7 @@ def rewrite_of_another_query(operator: Operator) -> Evidence | None:
     # "Tell me more" is rightly rewritten to the question before it. It is not itself what the next rewrite returns.
     chained = sum(each in earlier for each in earlier.values()) > len(earlier) / 2
     advice = "look for state that searches share, or a reply that is read from the wrong turn of a conversation"
-    did = "returned an earlier search's query, and nothing of its own,"
+    did = "returned an earlier search's query in place of the current one"
     return Evidence(fault_if(chained), seen, did, advice, repr(shortened(_text(seen[0]) or "", 60)))
 
 
@@ -126,8 +130,8 @@ def query_is_constant(operator: Operator) -> Evidence | None:
         return None
     # A lane may fetch the same background for every search. A reranker has no such use.
     certain = operator.kind == "rerank" or bool(re.search(r"\{\w*\}", text))
-    advice = "a literal or a template stands where the user's query should be; pass the query"
-    did = f"was given the same {given[seen[0]][0]}, whatever was asked,"
+    advice = "it gets a literal or an unfilled template; pass it the user's query"
+    did = f"was given the same `{given[seen[0]][0]}` argument, whatever the user asked,"
     return Evidence(fault_if(certain), seen, did, advice, repr(shortened(text, 60)))
 
 
@@ -135,14 +139,14 @@ def rewrite_has_no_effect(operator: Operator) -> Evidence | None:
     among = [each for each in operator.calls if each.node.call and each.node.error is None]
     echoed = [each for each in among if each.node.call and "echo" in each.node.call.wiring.flags]
     if len(echoed) == len(among) and distinct(echoed) >= 20:
-        advice = "if it should have changed some, it may be switched off or swallow an error"
-        return Evidence("notice", echoed, "returned the query as it was", advice)
+        advice = "if it should have changed some queries, it may be switched off or swallow an error"
+        return Evidence("notice", echoed, "returned the query unchanged", advice)
     marked = set(echoed)
     changed = [each for each in among if each not in marked and (_text(each) or "").strip()]
     seen = [each for each in changed if _is_passed_over(each, operator)]
     if not operator.often(seen, changed, 0.08, 5):
         return None
-    advice = "unless its text is for something else, pass it to the lanes"
+    advice = "unless the rewritten query has another use, pass it to the lanes"
     did = "changed the query, but every lane searched for the original"
     return Evidence(fault_if(operator.always(seen, changed)), seen, did, advice)
 

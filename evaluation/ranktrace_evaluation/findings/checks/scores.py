@@ -47,20 +47,23 @@ def scores_all_equal(operator: Operator) -> Evidence | None:
         return None
     did = f"gave every candidate the {f'score {score(value)}' if times == len(seen) else 'same score'}"
     advice = "its order is then arbitrary; look for a default that hides an error, an empty query or a zero vector"
+    short = [each for each in operator.calls if len(each.scores) > 1 and each.direction == "flat" and each.own_scores]
     if operator.always(seen, among):
         # A lookup by a field has nothing to rank by.
-        return Evidence(fault_if(operator.kind != "retrieve" or value != 1), seen, did, advice)
+        return Evidence(
+            fault_if(operator.kind != "retrieve" or value != 1), seen, did, advice, clear=among, unclear=short
+        )
     # Coarse grades are often all alike. Scores that otherwise seldom tie are not.
     others = [each for each in among if each.direction != "flat"]
     fine = sum(len(set(each.scores)) > 0.8 * len(each.scores) for each in others) >= 0.8 * len(others)
-    return Evidence("fault", seen, did, advice) if fine else None
+    return Evidence("fault", seen, did, advice, clear=among, unclear=short) if fine else None
 
 
 def padding_as_hits(operator: Operator) -> Evidence | None:
     calls = [each for each in operator.calls if each.searches and each.ids]
     seen = [each for each in calls if _is_padded(each)]
     if seen and operator.often(seen, calls, 0.02, 2):
-        advice = "an index fills a short list with the id -1, and a missing field reads as None; leave those out"
+        advice = "some indexes pad a short list with the id -1, and a missing id field reads as None; drop those hits"
         last = f"id {seen[0].ids[-1]!r}" + (f", score {score(seen[0].scores[-1])}" if seen[0].scores else "")
         return Evidence("fault", seen, "returned placeholders as hits", advice, last)
     # A keyword index scores every document, and the k best may match no word at all.
@@ -89,14 +92,23 @@ def index_has_duplicates(operator: Operator) -> Evidence | None:
     seen = [each for each in among if each.scores[0] == each.scores[1] and _copies(each) > 1]
     if not operator.often(seen, among, 0.1, 5):
         return None
-    did = f"returned each score {commonest(map(_copies, seen))[0]} times, under different ids,"
+    copies, _ = commonest(map(_copies, seen))
+    did = f"returned each score {copies} times, under different ids,"
     advice = "the same documents were probably indexed more than once; give them stable ids, and index them again"
-    return Evidence("fault", seen, did, advice, " and ".join(seen[0].ids[:2]))
+    # Other documents that tie make a run several times as long, and a short list has too few runs to tell.
+    lists = {each: _runs(each) for each in operator.calls if each.searches and len(each.scores) > 1}
+    clear = [each for each, runs in lists.items() if any(run % copies for run in runs)]
+    return Evidence("fault", seen, did, advice, " and ".join(seen[0].ids[:2]), clear=clear, unclear=list(lists))
+
+
+def _runs(call: SampledNode) -> list[int]:
+    """How many times each of its first scores occurs, but for the last, which may have been cut short."""
+    return [len(list(run)) for _, run in groupby(call.scores[:HEAD])][:-1]
 
 
 def _copies(call: SampledNode) -> int:
     """How many times each score occurs, if that is the same for nearly all. Chance ties come in runs of any length."""
-    runs = [len(list(run)) for _, run in groupby(call.scores[:HEAD])][:-1]
+    runs = _runs(call)
     length, times = commonest(runs)
     regular = len(runs) >= 3 and times >= 0.85 * len(runs) and len(set(call.ids)) == len(call.ids)
     # Scores that were made from ranks, such as `1 - rank // 2 / 10`, are round.
@@ -146,7 +158,8 @@ def same_results_for_other_queries(operator: Operator) -> Evidence | None:
     counts = bool(seen[0].scores) and all(value == round(value) for value in seen[0].scores if math.isfinite(value))
     fixed = len(alike) == 1 and (counts or len(among) < 0.8 * len(operator.searches))
     advice = "look for a cache whose key lacks the query, a constant embedding, or state shared between searches"
-    return Evidence(fault_if(not small and not fixed), seen, "returned the same list for different queries", advice)
+    did, clear = "returned the same list for different queries", list(set(among) - repeated)
+    return Evidence(fault_if(not small and not fixed), seen, did, advice, clear=clear, unclear=among)
 
 
 def _matched_one_word(group: Sequence[SampledNode], asked: Sequence[frozenset[str]]) -> bool:
@@ -172,7 +185,7 @@ def hub_documents(operator: Operator) -> Evidence | None:
         return None
     seen = [each for each in operator.calls if not hubs.isdisjoint(each.ids[:3])]
     advice = "unless they are pinned, they are empty, boilerplate or very long; look at their text and their vectors"
-    return Evidence("notice", seen, "had the same documents among its first three", advice, ", ".join(sorted(hubs)))
+    return Evidence("notice", seen, "had the same few documents in its top 3", advice, ", ".join(sorted(hubs)))
 
 
 def threshold_is_ignored(operator: Operator) -> Evidence | None:
@@ -188,9 +201,10 @@ def threshold_is_ignored(operator: Operator) -> Evidence | None:
         beyond = [each for each in among if _ends_beyond(each, each.arguments[name])]
         inert = all(len(each.ids) >= min(full, len(each.given) or full) for each in beyond)
         if operator.often(seen, among, 0.05) and math.isfinite(limit := seen[0].arguments[name]):
-            advice = "the argument is not passed on, or is compared with another score; apply it to the one returned"
-            did = f"returned scores on both sides of its own {name}={score(limit)}"
-            return Evidence(fault_if(inert), seen, did, advice)
+            advice = "the argument is not passed on, or is compared with another score than the one that is returned"
+            did = f"returned candidates that fail its own {name}={score(limit)}"
+            # That includes the lists in which every score fails it.
+            return Evidence(fault_if(inert), list(dict.fromkeys([*seen, *beyond])), did, advice)
     return None
 
 
