@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 
+from ranktrace import rules
 from ranktrace.internal import Call
 from ranktrace_evaluation import formats
 from ranktrace_evaluation.formats import counted, exact_percent, listing, some_queries
@@ -58,6 +60,8 @@ def _value(value: object) -> str:
 
 def _settings(name: str, operator: ManifestOperator) -> dict[str, str | None]:
     rule = dict(operator.rule or {})
+    with contextlib.suppress(ValueError):  # A setting that was not recorded has its default, which is no change.
+        rule = json.loads(rules.to_json(rules.from_json(json.dumps(rule))))
     kind, settings = rule.pop("type", ""), ", ".join(f"{key}={_value(value)}" for key, value in sorted(rule.items()))
     return {
         f"{name}'s kind": operator.kind,
