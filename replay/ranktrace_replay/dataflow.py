@@ -144,6 +144,8 @@ class Dataflow:
                 within = [calls[position] for position in self.within[owner.position]]
                 body = bodies.get(ROOT if owner is trace.root else owner.operator)
                 self._add_frame(owner, within, body if body and _accounts_for(body, within) else None)
+        self.peers = (self.graph, frozenset(self.frames))
+        """Shared by searches whose feeds can be compared. With no description, the same code has other feeds."""
         self._calls = ()
 
     @cached_property

@@ -200,8 +200,8 @@ class PipelineProfile:
     signatures: dict[tuple[Graph, str], tuple[object, ...]] = field(default_factory=dict)
     irregular: set[str] = field(default_factory=set)
     """Calls whose number of lists, or names of arguments, vary between searches that made the same calls."""
-    options: dict[tuple[Graph, Slot], frozenset[Flow | Glue]] = field(default_factory=dict)
-    """The ways of making a list that explain it in every search with those calls."""
+    options: dict[tuple[tuple[Graph, frozenset[str]], Slot], frozenset[Flow | Glue]] = field(default_factory=dict)
+    """The ways of making a list that explain it in all the searches with the same `Dataflow.peers`."""
     misread: set[Slot] = field(default_factory=set)
     """Where some search does not bear the description out."""
     rescored: set[Slot] = field(default_factory=set)
@@ -395,7 +395,7 @@ class PipelineProfile:
                 fit.add(example, at, assumed.fits.get(of))
         if not ways:
             self.misread.add(slot)
-        elif (key := (dataflow.graph, slot)) not in self.options or not self.options[key].issubset(ways):
+        elif (key := (dataflow.peers, slot)) not in self.options or not self.options[key].issubset(ways):
             self.options[key] = self.options.get(key, frozenset(ways)).intersection(ways)
 
     def _add_wiring(self, root: Call, calls: Sequence[Call], dataflow: Dataflow, place: int) -> None:

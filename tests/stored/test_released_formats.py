@@ -1,6 +1,8 @@
 """What a released version stored opens whole. If one of these fails, write a migration: the samples never change."""
 
 import shutil
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -92,5 +94,19 @@ def test_a_baseline_compares_with_a_new_run(samples):
     shutil.copytree(samples / "data", "data")
     run = asked("evaluate", f"{app.__file__}:search", "--dataset", "data", "--db", db)["run"]
     for baseline in (samples / "main.baseline", "main"):
-        (check, *_) = asked("compare", baseline, run, "--db", db)["checks"]
+        compared = asked("compare", baseline, run, "--db", db)
+        (check, *_) = compared["checks"]
         assert (check["n"], check["ties"]) == (len(app.QUERIES),) * 2
+        assert [each for each in compared["changes"] if each["what"].startswith("fusion")] == []
+
+
+def test_a_stored_search_keeps_its_answer_beside_a_new_one(samples):
+    db = opened(samples, "file")
+    question = ("replay", "--service", "shop", "--set", "fusion.k=2", "--db", db)
+    [before] = asked(*question)["queries"]
+    shutil.copy(app.__file__, "app.py")
+    program = f"import app, ranktrace; ranktrace.configure('shop', db='{db}', version='7'); app.search('new')"
+    subprocess.run([sys.executable, "-c", program], check=True)
+    after = [(each["label"], each["ranking"]) for each in asked(*question)["queries"]]
+    after.remove((before["label"], before["ranking"]))
+    assert before["ranking"] and [label for label, _ in after] == ["exact"]

@@ -367,7 +367,7 @@ class _OfflineReplay:
             raise _RefusedError(f"the test of what {name} returns, at {branch.where}, may go another way; {_LIVE}")
         if None in truths:
             self._check_deciders(frame, name)
-            if any(graph == self.dataflow.graph for graph, _ in self.facts.chosen):
+            if any(peers == self.dataflow.peers for peers, _ in self.facts.chosen):
                 raise _RefusedError(f"what {name} returns may decide which list is used, at {branch.where}; {_LIVE}")
         assumption = Assumption("branch", name, "" if None in truths else branch.where)
         self.doubts.append(Doubt(assumption, self._moves(moved, frame)))
@@ -754,7 +754,7 @@ class _OfflineReplay:
         if not self._reaches(feed.options, frame, reader, seen=slot in profile.rescored):
             return None
         options = list(feed.options) if feed.certain else self.lists.options(slot, feed)
-        always = profile.options.get((self.dataflow.graph, slot)) if feed.may_cut and options[1:] else None
+        always = profile.options.get((self.dataflow.peers, slot)) if feed.may_cut and options[1:] else None
         for flow in [each for each in options if not always or each in always]:
             if isinstance(flow, Cut) and is_open(flow, self._arguments(frame)):
                 old, new = self.lists.value(flow.source, frame), self._evaluate(flow.source, frame, reader)
@@ -780,7 +780,7 @@ class _OfflineReplay:
             for each in others
             if not isinstance(each, Given) and self.calls[self._position(each)].kind != "generate"
         ]
-        chosen = glue is feed.recorded and (self.dataflow.graph, slot) in facts.chosen
+        chosen = glue is feed.recorded and (self.dataflow.peers, slot) in facts.chosen
         earlier = self._changed_before(reader)
         strangers = self.objects.strangers(reader, [glue.traits]) if glue.traits else ()
         if not (arguments or others or strangers or (chosen and earlier) or self._reaches(glue.lanes, frame, reader)):
