@@ -162,7 +162,7 @@ def anchors(page):
 
 def test_every_link_leads_to_a_file_and_a_heading():
     broken = []
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(page)):
             path, _, anchor = link.partition("#")
             target = page.parent / path if path else page
