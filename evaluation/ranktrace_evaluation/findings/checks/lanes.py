@@ -364,8 +364,8 @@ def fusion_overwrites_scores(operator: Operator) -> Evidence | None:
     lost, kept = commonest(found.values())[0]
     did = f"ignored the score from {lost} for documents that {kept} also found"
     advice = "it overwrites a score that it should add to; look for `=` in place of `+=`"
-    lanes = [lane for each in among for lane in _lanes(each) if lane.name == kept]
-    clear = [lane.call for lane in lanes if not _follows(lane)]
+    winners = [lane for each in among for lane in _lanes(each) if lane.name == kept]
+    clear = [lane.call for lane in winners if not _follows(lane)]
     unclear = [each for each in among if _shared(each)]
     return Evidence("fault", list(found), did, advice, clear=clear, unclear=unclear)
 
