@@ -2,35 +2,50 @@
 
 from __future__ import annotations
 
+import re
 import shlex
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 from ranktrace import rules
+from ranktrace_evaluation.formats import joined
 from ranktrace_replay import inferred_rules as inferred
 from ranktrace_replay.change import Change, number
 from ranktrace_replay.dataflow import RESULT
-from ranktrace_replay.facts import Assumption, Facts
+from ranktrace_replay.facts import Assumption, Facts, Untested
+from ranktrace_replay.inference.explanation import Explanation
 from ranktrace_replay.inference.fit import Fit
 from ranktrace_replay.pipeline_profile import known_rule
 
 SUBSET = "subset"
 """The detail of an `inferred` assumption that claims no more than that some of the input is returned."""
-_AUDIT, _MOST_CLAUSES = 20, 3
+AUDIT = ("--audit", "20")
+ONLY_LIVE = "only --live can tell"
+"""Ends the reason of an inferred answer that no sample of other searches can settle."""
+_MOST_CLAUSES, _MOST_NAMES = 3, 4
 _ORDER = ("inferred", "glue", "branch", "argument", "shape", "contents", "escape", "code")
+_RECORDED = "the recorded searches suggest"
+_SOME = "returns some of its input"
+_NEEDS_LIVE = "Changes that reach it may now need --live"
 
 
-def in_words(assumes: Iterable[Assumption], all_facts: Collection[Facts]) -> tuple[str, ...]:
-    ordered = sorted(assumes, key=lambda assumption: (assumption.kind != "rule", assumption))
-    return tuple(dict.fromkeys(_sentence(assumption, all_facts) for assumption in ordered))
+def in_words(
+    assumes: Collection[Assumption], untested: Collection[Untested], all_facts: Collection[Facts]
+) -> tuple[str, ...]:
+    """Those that are still untested come first."""
+    sentences = [f"{capital(each.clause)}." for each in sorted(untested)]
+    rest = {each for each in assumes if each.kind != "reuse"} - {each.assumption for each in untested}
+    sentences += [_sentence(each, all_facts) for each in sorted(rest, key=lambda each: (each.kind != "rule", each))]
+    if reused := sorted({each.name for each in assumes if each.kind == "reuse"}):
+        sentences.append(f"Results of {joined(reused)} can be reused. A sample of searches without reuse agreed.")
+    return tuple(dict.fromkeys(sentences))
 
 
 def _sentence(assumption: Assumption, all_facts: Collection[Facts]) -> str:
     kind, name, _ = assumption
     knowing = [facts for facts in all_facts if not name or name.partition("#")[0] in facts.operators]
     if kind in _ORDER:
-        return f"{capital(_clause(assumption, knowing[-1]))}."
-    if kind == "reuse":
-        return f"Results of {name} were reused, and a sample of searches that ran without reuse agreed."
+        return f"{capital(_clause(assumption, knowing[-1]))} (tested live)."
     if kind == "stand_in":
         rule = type(knowing[0].rule(name)).__name__
         return f"The code of {name} cannot be given the new value, so its {rule} rule ran in its place."
@@ -39,32 +54,47 @@ def _sentence(assumption: Assumption, all_facts: Collection[Facts]) -> str:
     return f"{name} follows its {types} rule on inputs that were not recorded, too."
 
 
-def inferred_reason(doubts: frozenset[Assumption], change: Change, facts: Facts) -> str:
-    """Up to its semicolon, it can close a sentence."""
+def condition(untested: Collection[Untested]) -> str | None:
+    """A clause that closes a summary. It states one assumption in full, and of several says what they are about."""
+    if not untested:
+        return None
+    clauses, evidence = {each.clause for each in untested}, {each.evidence for each in untested}
+    said = min(clauses)
+    if len(clauses) > 1:
+        names = sorted({f"`{each.assumption.name}`" if each.assumption.name else "the pipeline" for each in untested})
+        about = f" about {joined(names)}" if len(names) <= _MOST_NAMES else ""
+        said = f"{len(clauses)} assumptions{about} hold"
+    return f"if {said}, as {min(evidence) if len(evidence) == 1 else _RECORDED}"
+
+
+def inferred_reason(doubts: frozenset[Assumption], change: Change, facts: Facts) -> tuple[str, frozenset[Untested]]:
+    """The reason starts with "if", and up to its semicolon it can close a sentence."""
     if (found := facts.reasons.get((doubts, change))) is None:
-        ordered = sorted(doubts, key=lambda doubt: (_ORDER.index(doubt.kind), doubt))
-        clauses = list(dict.fromkeys(_clause(doubt, facts) for doubt in ordered))
-        said = " and ".join(clauses[:_MOST_CLAUSES]) + " and the other assumptions hold" * bool(clauses[_MOST_CLAUSES:])
-        size = facts.profile.size
-        evidence = "the recorded searches suggest"
-        command = f"--audit {_AUDIT} --callable MODULE:CALLABLE"
+        size, evidence, command = facts.profile.size, _RECORDED, f"{shlex.join(AUDIT)} --callable MODULE:CALLABLE"
         if facts.run is not None:
             evidence = f"all {size:,} searches suggest" if size > 1 else "its one search suggests"
-            command = f"`{shlex.join(['ranktrace', 'replay', facts.run, *change.flags, '--audit', str(_AUDIT)])}`"
-        test = (
-            "only --live can tell"
-            if any(each.detail == "" and each.kind == "branch" for each in doubts)
-            else f"test that with {command}"
-        )
-        found = facts.reasons[doubts, change] = f"if {said.replace(';', ',')}, as {evidence}; {test}"
+            command = f"`{shlex.join(['ranktrace', 'replay', facts.run, *change.flags, *AUDIT])}`"
+        ordered = sorted(doubts, key=lambda doubt: (_ORDER.index(doubt.kind), doubt))
+        untested = [Untested(doubt, _clause(doubt, facts), evidence) for doubt in ordered]
+        clauses = list(dict.fromkeys(each.clause.replace(";", ",") for each in untested))
+        clauses[_MOST_CLAUSES:] = ["the other assumptions hold"] * (len(clauses) > _MOST_CLAUSES)
+        only_live = any(each.detail == "" and each.kind == "branch" for each in doubts)
+        test = ONLY_LIVE if only_live else f"test that with {command}"
+        found = f"if {', and '.join(clauses)}, as {evidence}; {test}", frozenset(untested)
+        facts.reasons[doubts, change] = found
     return found
+
+
+def condition_in(reason: str | None) -> str | None:
+    """None unless the reason is that of an inferred answer."""
+    return reason.partition(";")[0] if reason and reason.startswith("if ") else None
 
 
 def _clause(assumption: Assumption, facts: Facts) -> str:
     kind, name, detail = assumption
     fits = facts.profile.fits
     if kind == "inferred":
-        return f"`{name}` {'returns some of its input' if detail == SUBSET else _behaviour(fits.get(name), facts)}"
+        return f"`{name}` {_SOME if detail == SUBSET else _behaviour(fits.get(name), facts)}"
     if kind == "glue":
         found = [(key[1], fit) for key, fit in fits.items() if isinstance(key, tuple) and key[0] == (name, int(detail))]
         glue, fit = max(found, key=lambda pair: len(pair[1].sample)) if found else (None, None)
@@ -75,7 +105,7 @@ def _clause(assumption: Assumption, facts: Facts) -> str:
     if kind == "argument":
         return f"the argument `{detail}` of `{name}` only describes the candidates that it is given"
     if kind == "shape":
-        return f"the code after `{name}` is adapted to use the input of `{name}` instead"
+        return f"you adapt the code after `{name}` to use the input of `{name}` instead"
     if kind == "contents":
         return f"`{name}` leaves the candidates' texts and fields as they were"
     if kind == "escape":
@@ -85,9 +115,11 @@ def _clause(assumption: Assumption, facts: Facts) -> str:
 
 def _behaviour(fit: Fit | None, facts: Facts) -> str:
     explanation = next(facts.standing(fit, fit.explanations), None) if fit else None
-    if fit is None or explanation is None:
-        return "returns some of its input"
-    head, *stages = explanation.resolved(fit.sample[0].arguments, {})
+    return _SOME if fit is None or explanation is None else _explained(explanation, fit.sample[0].arguments)
+
+
+def _explained(explanation: Explanation, arguments: Mapping[str, Any]) -> str:
+    head, *stages = explanation.resolved(arguments, {})
     phrases = [_phrase(stage) for stage in (head, *stages) if stage != rules.TopK(None)]
     if "score" in explanation.reads and phrases:
         phrases[-1] = phrases[-1].replace("on its own", "by itself and the score that it came with")
@@ -97,7 +129,7 @@ def _behaviour(fit: Fit | None, facts: Facts) -> str:
 
 
 _PHRASES: dict[type[rules.Rule], str] = {
-    rules.Prefix: "returns the start of the same list when it is asked for fewer",
+    rules.Prefix: "returns the start of the same list when it is asked for fewer results",
     rules.Dedupe: "drops repeated ids",
     rules.Predicate: "keeps or drops each candidate on its own",
     rules.Pointwise: "scores each candidate on its own",
@@ -125,27 +157,53 @@ def _phrase(rule: rules.Rule) -> str:
         if not isinstance(rule, rules.Weighted):
             return "is a Borda count" + f" with {weights}" * bool(weights)
         how = "adds up" if rule.combine == "sum" else "takes the greatest of"
-        return f"{how} {rule.normalize or 'raw'} scores" + f" with {weights}" * bool(weights)
+        flat = f" (a lane of equal scores gives {rule.flat:g})" if isinstance(rule, inferred.Blend) else ""
+        return f"{how} {rule.normalize or 'raw'} scores{flat}" + f" with {weights}" * bool(weights)
     if isinstance(rule, rules.Threshold):
         return f"keeps scores {f'from {rule.minimum}' if rule.maximum is None else f'up to {rule.maximum}'}"
+    if isinstance(rule, inferred.Subset):
+        return _SOME + " in the same order" * rule.ordered
     if isinstance(rule, rules.PerParent):
         return f"keeps {rule.cap} of each parent's chunks"
     return f"keeps the first {rule.max_length}" if rule.is_cut else _PHRASES[type(rule)]
 
 
-def withdrawal(assumption: Assumption, how: str) -> str:
+def disproved(explanation: Explanation, arguments: Mapping[str, Any], where: str) -> str:
+    """Follows "what was inferred about NAME". Explanations may differ only in the arguments that they read."""
+    sources = [source for stage in explanation.stages for source in _sources(stage)]
+    taking = f", taking {joined(sources)}" if sources else ""
+    return f"(it {_explained(explanation, arguments)}{taking}) did not hold {where}"
+
+
+def _sources(rule: rules.Rule) -> Iterator[str]:
+    for name, value in rules.parameters(rule).items():
+        written = joined([repr(each) for each in (value if isinstance(value, list | tuple) else [value])])
+        plain, arguments = re.subn(r"rt\.arg\('(.*?)'\)", r"`\1`", written)
+        if arguments:
+            yield f"the {name} from {plain}"
+
+
+def withdrawal(assumption: Assumption, how: str, facts: Facts) -> str:
+    """What a live run disproved, and what follows. `facts` already go without it."""
     kind, name, detail = assumption
-    owner, _, slot = name.rpartition("/")
-    subject = _slot(owner, slot) if slot.lstrip("-").isdecimal() and "/" in name else name
+    if kind == "explanation":
+        owner, _, slot = name.rpartition("/")
+        subject = f"the code that makes {_slot(owner, slot)}" if slot.lstrip("-").isdecimal() and "/" in name else name
+        fits = (fit for fit in facts.profile.fits.values() if fit.name == name)
+        others = any(next(facts.standing(fit, fit.explanations), None) for fit in fits)
+        rest = "Another explanation still fits the traces, so there is nothing to fix"
+        return f"What was inferred about {subject} {how}. {rest if others else _NEEDS_LIVE}."
+    if kind == "rule":
+        return f"The rule of {name} is wrong: {how}. Correct or remove its rule=, and record the searches again."
     opening = {
-        "rule": f"The rule of {name} is wrong:",
-        "explanation": f"An inference about {subject} is wrong: it",
         "argument": f"The argument `{detail}` of {name} depends on earlier results: it",
         "copy": f"{capital(_slot(name, detail if kind == 'copy' else '0'))} is not simply passed on: it",
         "branch": f"What {name} returns decides which operators run: it",
         "pure": f"{name} depends on more than its arguments: it",
-    }.get(kind, f"An offline answer about {name}")
-    return f"{opening} {how}."
+    }.get(kind)
+    if opening is None:
+        return f"An offline answer about {name} {how}. Changes to {name} now need --live."
+    return f"{opening} {how}. {_NEEDS_LIVE}."
 
 
 def _slot(name: str, slot: str) -> str:

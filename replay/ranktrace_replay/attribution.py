@@ -26,18 +26,17 @@ from ranktrace_replay.effects import (
     ChangeTotals,
     EachChange,
     SearchEffect,
-    condition_of,
     effect_of,
     limits,
     search_effect,
 )
-from ranktrace_replay.facts import Assumption
+from ranktrace_replay.facts import Assumption, Untested
 from ranktrace_replay.hints import hints
 from ranktrace_replay.live.engine import Code
 from ranktrace_replay.results import Attribution, Contribution, Effect, Shapley, Slice
 from ranktrace_replay.runner import Progress, ReplayOptions, ReplayRunner
 from ranktrace_replay.source import TraceSource, Traffic
-from ranktrace_replay.sums import Sums, Tally
+from ranktrace_replay.sums import Sums
 
 ALPHA = 0.05
 MAX_SLICES = 30
@@ -133,8 +132,7 @@ class _SearchValues(NamedTuple):
     assumes: set[Assumption]
     spent: list[tuple[str, float, float]]
     """Each call's operator, milliseconds, and cost for 1,000."""
-    inferences: list[str | None]
-    """The reasons of the answers that are inferred."""
+    untested: set[Untested]
 
 
 def _measure(singles: Sequence[Change], metric: Metric, row: CaseAnswers) -> _SearchValues:
@@ -148,22 +146,22 @@ def _measure(singles: Sequence[Change], metric: Metric, row: CaseAnswers) -> _Se
     before = metric.score(row.before, judgments)
     assumes = set[Assumption]().union(*(answer.assumes for answer in row.answers))
     spent = [(call.operator, call.milliseconds, 1000 * cost(call)) for call in calls]
-    inferences = list(dict.fromkeys(answer.reason for answer in row.answers if answer.label == "inferred"))
-    return _SearchValues(scores, [*ends, (before, before)], assumes, spent, inferences)
+    untested = set[Untested]().union(*(answer.untested for answer in row.answers))
+    return _SearchValues(scores, [*ends, (before, before)], assumes, spent, untested)
 
 
 class _AttributionTotals:
     def __init__(self, singles: Sequence[Change], changes: int, metric: Metric) -> None:
-        self.singles, self.limits, self.inferences = EachChange(singles, metric), Sums(2 * (changes + 1)), Tally()
+        self.singles, self.limits = EachChange(singles, metric), Sums(2 * (changes + 1))
         self.spent = defaultdict[str, Sums](partial(Sums, 2))
         self.assumes: set[Assumption] = set()
+        self.untested: set[Untested] = set()
 
     def add(self, result: _SearchValues, place: int) -> None:
         self.singles.add(result.scores, place)
         self.limits.add([end for ends in result.limits for end in ends])
         self.assumes |= result.assumes
-        for at, reason in enumerate(result.inferences):
-            self.inferences.add(reason or "", (place << 16) + at)
+        self.untested |= result.untested
         for operator, *amounts in result.spent:
             self.spent[operator].add(amounts)
 
@@ -171,7 +169,7 @@ class _AttributionTotals:
         self.singles.merge(other.singles)
         self.limits.merge(other.limits)
         self.assumes |= other.assumes
-        self.inferences.merge(other.inferences)
+        self.untested |= other.untested
         for operator, amounts in other.spent.items():
             self.spent[operator].merge(amounts)
 
@@ -187,14 +185,14 @@ def _attribute(traces: TraceSource, chosen: Metric, keys: list[str], options: Re
     empty = partial(_AttributionTotals, singles, len(changes), chosen)
     summed = runner.totals(changes, partial(_measure, singles, chosen), empty, ids)
     by_change = dict(zip(operators, summed.singles.totals, strict=True))
-    sums, inferences = np.reshape(summed.limits.totals, (-1, 2)), summed.inferences.most_common()
+    sums, untested = np.reshape(summed.limits.totals, (-1, 2)), summed.untested
     # Retention may have taken traces since they were profiled.
     if not (ids := next(iter(by_change.values())).ids):
         raise InputError("every labelled trace was deleted while this ran. Choose newer ones, with --since.")
     groups = {key: members for key, members in groups.items() if not members.isdisjoint(ids)}
     means = dict(zip([*(change.without for change in changes), frozenset()], sums / len(ids), strict=True))
     ends = np.array([means[gone] for gone in design.removals]).T
-    shapley = design.values(*ends, inferred=bool(inferences)) if design.operators else {}
+    shapley = design.values(*ends, inferred=bool(untested)) if design.operators else {}
     effects = {name: totals.effect() for name, totals in by_change.items()}
     adjusted = dict(zip(effects, benjamini_hochberg([effect.p for effect in effects.values()]), strict=True))
     slices = _slices(by_change, groups, chosen)
@@ -217,20 +215,24 @@ def _attribute(traces: TraceSource, chosen: Metric, keys: list[str], options: Re
         for name, totals in by_change.items()
     )
     low, high = means[frozenset(design.operators)]
-    live, conditions = runner.finish(), {name: totals.condition for name, totals in by_change.items()}
+    live, assumes = runner.finish(), assumptions.in_words(summed.assumes, untested, traces.facts.values())
+
+    def condition(names: Iterable[str]) -> str | None:
+        return assumptions.condition({each for name in names for each in by_change[name].untested})
+
     return Attribution(
         run=traces.run.id if traces.run else None,
-        summary=report.with_drift(report.attribution_summary(contributions, str(chosen), conditions), live),
+        summary=report.with_drift(report.attribution_summary(contributions, str(chosen), condition), live),
         metric=str(chosen),
         n=len(ids),
         total=float(means[frozenset()][0]),
         base=float(low) if high - low < TIE else None,
         sampled=design.sampled,
         operators=contributions,
-        assumes=assumptions.in_words(summed.assumes, traces.facts.values()) + report.label_warnings(traces.run),
+        assumes=assumes + report.label_warnings(traces.run),
         hints=hints(traces.facts.values()) if any(totals.wants_rules for totals in by_change.values()) else (),
         live=live,
-        condition=condition_of(reason for reason, _ in inferences),
+        condition=assumptions.condition(untested),
         workers=runner.workers,
     )
 

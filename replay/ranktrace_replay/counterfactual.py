@@ -134,7 +134,7 @@ def replay_traces(
     effects = tuple(map(totals.effect, range(len(scored)))) if totals.ids else ()
     least, least_biased, most, most_biased = (total / max(totals.n, 1) for total in summed.overlaps.totals)
     similarity = Similarity(depth, (least, most), (least_biased, most_biased))
-    assumes = assumptions.in_words(totals.assumes, traces.facts.values())
+    assumes = assumptions.in_words(totals.assumes, totals.untested, traces.facts.values())
     live, condition = runner.finish(), totals.condition
     sentences = [] if traces.run and effects else [report.overlap_summary(change, similarity, totals.n, condition)]
     if effects:

@@ -18,9 +18,10 @@ from ranktrace.internal import Ranking, Trace, build
 from ranktrace_evaluation.metrics import Judgments, Metric
 from ranktrace_evaluation.runs import cost, size
 from ranktrace_evaluation.statistics import TIE, PairedEffect, paired_effect
+from ranktrace_replay.assumptions import condition
 from ranktrace_replay.cases import CaseAnswers
 from ranktrace_replay.change import Change
-from ranktrace_replay.facts import Assumption
+from ranktrace_replay.facts import Assumption, Untested
 from ranktrace_replay.offline import bounds
 from ranktrace_replay.offline.engine import Label, ReplayAnswer
 from ranktrace_replay.partial_ranking import Value, places
@@ -32,7 +33,6 @@ _PER_CANDIDATE = ("rerank", "filter")
 _PERSISTENCE = 0.9
 """Of rank-biased overlap: the first ten ranks carry most of the weight."""
 _MOST_REASONS = 50
-_MOST_CONDITIONS = 2
 
 
 def estimate(trace: Trace, change: Change, sizes: Mapping[str, int]) -> tuple[float, float]:
@@ -135,14 +135,6 @@ def _agreement(both: tuple[int, ...], firsts: tuple[int, ...]) -> tuple[float, f
     return agreement, min(1.0, (1 - _PERSISTENCE) * total + weight * agreement)
 
 
-def condition_of(reasons: Iterable[str | None]) -> str | None:
-    """What inferred answers with these reasons rest on, as a clause that can close a sentence."""
-    # After the semicolon comes the command that tests it.
-    conditions = list(dict.fromkeys(reason.partition(";")[0] for reason in reasons if reason))
-    more = ["if the rest of what was inferred holds"] if len(conditions) > _MOST_CONDITIONS else []
-    return ", and ".join([*conditions[:_MOST_CONDITIONS], *more]) or None
-
-
 class SearchEffect(NamedTuple):
     """All that the totals need of one answer. It is far smaller than the trace."""
 
@@ -155,6 +147,7 @@ class SearchEffect(NamedTuple):
     values: list[tuple[float, float, float]]
     """For each metric: its value before, and its limits after. Empty if the query has no labels."""
     drift: str | None
+    untested: frozenset[Untested]
 
 
 def search_effect(row: CaseAnswers, answer: ReplayAnswer, change: Change, metrics: Sequence[Metric]) -> SearchEffect:
@@ -163,7 +156,17 @@ def search_effect(row: CaseAnswers, answer: ReplayAnswer, change: Change, metric
     if case.judgments is not None:
         after = zip(metrics, limits(answer, metrics, case.judgments), strict=True)
         values = [(metric.score(row.before, case.judgments), low, high) for metric, (low, high) in after]
-    fields = case.id, answer.label, answer.reason, answer.assumes, milliseconds, cost, values, row.drift
+    fields = (
+        case.id,
+        answer.label,
+        answer.reason,
+        answer.assumes,
+        milliseconds,
+        cost,
+        values,
+        row.drift,
+        answer.untested,
+    )
     return build(SearchEffect, fields)
 
 
@@ -175,6 +178,7 @@ class ChangeTotals:
         self.n = 0
         self._labels, self._reasons, self._inferences = Tally(), Tally(), Tally()
         self.assumes: set[Assumption] = set()
+        self.untested: set[Untested] = set()
         self._ids: list[str] = []
         self._places, self._values = array("q"), array("d")
         self._spent = Sums(2)
@@ -188,6 +192,7 @@ class ChangeTotals:
             self._reasons.add(score.reason, place)
             if score.label == "inferred":
                 self._inferences.add(score.reason, place)
+                self.untested |= score.untested
         self._spent.add((score.milliseconds, score.cost))
         if score.values:
             self._ids.append(score.id)
@@ -201,6 +206,7 @@ class ChangeTotals:
         self._reasons.merge(other._reasons)
         self._inferences.merge(other._inferences)
         self.assumes |= other.assumes
+        self.untested |= other.untested
         self._spent.merge(other._spent)
         self._ids += other._ids
         self._places += other._places
@@ -230,7 +236,7 @@ class ChangeTotals:
     @property
     def condition(self) -> str | None:
         """None unless some answer is inferred."""
-        return condition_of(reason for reason, _ in self._inferences.most_common())
+        return condition(self.untested)
 
     @property
     def reason(self) -> str | None:

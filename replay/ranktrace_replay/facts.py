@@ -32,6 +32,14 @@ class Assumption(NamedTuple):
     """The argument, the slot, or the place in the code."""
 
 
+class Untested(NamedTuple):
+    """An assumption that makes an answer `inferred`, in words."""
+
+    assumption: Assumption
+    clause: str
+    evidence: str
+
+
 class Test(NamedTuple):
     """What a live run must bear out before an assumption is relied on."""
 
@@ -63,7 +71,7 @@ class Facts:
     ) -> None:
         """`passed` has the traces on which each test was. `run` is None for production traces."""
         self.profile, self.passed, self.run = profile, passed or {}, run
-        self.reasons: dict[object, str] = {}
+        self.reasons: dict[object, tuple[str, frozenset[Untested]]] = {}
         self.verdicts: dict[Test, bool] = {}
         self.plans: dict[object, Any] = {}
         """These three keep what was worked out for one search, for the next."""
@@ -131,7 +139,7 @@ class Facts:
                 self.barred[call] = f"it {reason}"
             elif "undeclared" in flags and "step" in flags:
                 self.barred[call] = (
-                    "it is a block that declares nothing it reads; give it query=, inputs= or arguments="
+                    "it is an rt.step block that does not declare what it reads; give it query=, inputs= or arguments="
                 )
             elif "undeclared" in flags:
                 self.barred[call] = "it is defined inside the search, and can read its results; define it outside"
@@ -192,7 +200,9 @@ class Facts:
                 self.misfits[name] = f"there is no empty form of what {name} returns; {remedy}"
             return Removal.NOTHING
         if record.kind == "expand" and not record.returns_inputs:
-            return f"{name} returns some of its inputs and not others, so its removal has no one meaning; {remedy}"
+            return (
+                f"{name} returns some of its inputs and not others, so it is unclear what removing it means; {remedy}"
+            )
         if not record.lanes:
             return f"{name} was given no list of candidates that could stand in for its output; {remedy}"
         if misfit := self._misfit(name, record, remedy):

@@ -13,9 +13,9 @@ from ranktrace_replay.pipeline_profile import ENOUGH
 from ranktrace_replay.results import RuleHint
 
 _PROMISES: dict[str | None, str] = {
-    "verdict": "whether it keeps a candidate does not depend on the other candidates, nor on its rank or score",
-    "score": "its score for a candidate does not depend on the other candidates, nor on the score it came with",
-    None: "it does the same with any other input",
+    "verdict": "it keeps or drops a candidate regardless of its rank, its score and the other candidates",
+    "score": "it scores a candidate regardless of its earlier score and the other candidates",
+    None: "the rule also holds for inputs that were not recorded",
 }
 
 

@@ -68,7 +68,7 @@ def tried_live(offline: Replay, results: Iterable[Attribution | Suggestions]) ->
         for effect, labels, reason in _measured(result, change):
             summary = report.effect_summary(change, effect, labels)
             if isinstance(result, Suggestions):
-                summary += f" That is on the {queries(effect.n)} that the live search for suggestions measured it on."
+                summary += f" `suggest --live` measured that, on {queries(effect.n)}."
             yield replace(
                 offline,
                 summary=report.with_drift(summary, result.live),

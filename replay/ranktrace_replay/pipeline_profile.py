@@ -481,7 +481,7 @@ class PipelineProfile:
         except ValueError as error:
             how = f"it fails its check on {_search_name(trace)}: {error}"
         except ContradictionError:
-            how = f"live replays of {_search_name(trace)} treated one candidate in two ways"
+            how = f"live replays of {_search_name(trace)} gave one candidate two different scores or decisions"
         record.failure = record.failure or ((place, call.position), how)
 
 

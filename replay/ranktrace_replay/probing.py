@@ -111,8 +111,8 @@ def _notes(trials: Trials) -> list[str]:
     notes = []
     if trials.drift:
         notes.append(
-            f"The live search differs from the record, first at {trials.drift}: the code, the index or the arguments "
-            "have changed. The deeper ranks and the change are those of today."
+            f"The live search differs from its trace, first at {trials.drift}: the code, the index or the arguments "
+            "have changed. The deeper ranks and the change are for the pipeline as it is now."
         )
     if refusal := trials.baseline.refusal:
         notes.append(f"The search was cut short: {refusal}.")
@@ -144,7 +144,9 @@ def _with_lanes(told: Explanation, lanes: list[LaneProbe]) -> Explanation:
             presence = replace(known, sentence=f"{subject} is nowhere in {' or '.join(whole)}: {why}.")
         else:
             unsure = "" if known.state == "indexed" else ", which does not show whether it is indexed"
-            presence = replace(known, sentence=f"{subject} is in no lane as deep as each could be searched{unsure}.")
+            presence = replace(
+                known, sentence=f"{subject} was not found in any lane, as deep as each could be searched{unsure}."
+            )
     view = replace(view, presence=presence)
     summary = f"{view.account} {presence.sentence}"
     return replace(told, summary=summary, documents=(view,), lost=(view,) if told.lost else ())

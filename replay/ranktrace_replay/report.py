@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import math
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from ranktrace_collector import RunRecord
 from ranktrace_evaluation import formats
-from ranktrace_evaluation.formats import counted, span
+from ranktrace_evaluation.formats import counted, joined, span
 from ranktrace_evaluation.runs import model_warnings
 from ranktrace_evaluation.sections import Section, Table
-from ranktrace_replay.assumptions import capital
+from ranktrace_replay.assumptions import AUDIT, ONLY_LIVE, capital, condition_in
 from ranktrace_replay.change import Change
-from ranktrace_replay.effects import condition_of
 from ranktrace_replay.results import (
     Attribution,
     Audit,
@@ -24,12 +23,15 @@ from ranktrace_replay.results import (
     Replay,
     RuleHint,
     Similarity,
+    Slice,
     Suggestion,
     Suggestions,
 )
 
 _LISTED = 5
-_FEEDBACK = "Feedback serves as judgments. Only shown results can get any, so it favours the recorded ranking."
+_FEEDBACK = "Feedback is used as judgments. Only results that were shown get any, so it favours the recorded ranking."
+Command = Callable[[str, Sequence[str]], str]
+"""From a command's name and some options, the line that runs it on the same searches with the real code."""
 
 
 def label_warnings(run: RunRecord | None) -> tuple[str, ...]:
@@ -44,8 +46,8 @@ def with_drift(summary: str, live: LiveReport | None) -> str:
 
 
 def _drift(live: LiveReport) -> str:
-    differ = counted(live.drifted, "unchanged search differs from its", "unchanged searches differ from their")
-    return f"{differ} record, first at {next(iter(live.drift_at))}"
+    differ = counted(live.drifted, "search differs from its trace", "searches differ from their traces")
+    return f"{differ} even with nothing changed, first at {next(iter(live.drift_at))}"
 
 
 def _probably(condition: str | None) -> str:
@@ -102,13 +104,17 @@ def _up(value: float) -> str:
 def overlap_summary(change: Change, similarity: Similarity, n: int, condition: str | None = None) -> str:
     low, high = similarity.overlap
     share = f"{low:.1%}" if high - low < 5e-4 else f"between {low:.1%} and {high:.1%}"
-    order = " but changes order" if low == 1 and similarity.rank_biased_overlap[1] < 1 - 5e-4 else ""
+    order = ", in a different order" if low == 1 and similarity.rank_biased_overlap[1] < 1 - 5e-4 else ""
     stays = f"{share} of the top {similarity.k}{_probably(condition)} stays{order}"
-    return _closed(f"{capital(str(change))}, {stays}, over {counted(n, 'search', 'searches')}", condition)
+    return _closed(f"{capital(str(change))}, {stays}, over {_searches(n)}", condition)
+
+
+def _searches(n: int) -> str:
+    return counted(n, "search", "searches")
 
 
 def query_summary(change: Change, answer: QueryReplay, metric: str, recorded: Sequence[str], k: int) -> str:
-    condition = condition_of([answer.reason]) if answer.label == "inferred" else None
+    condition = condition_in(answer.reason) if answer.label == "inferred" else None
     before, after, opening, probably = answer.before, answer.after, capital(str(change)), _probably(condition)
     if before is not None and after == before:
         finding = f"{metric}{probably} stays at {before:.4f}"
@@ -130,29 +136,29 @@ def _difference(old: Sequence[str], new: Sequence[str]) -> str:
 
 
 def attribution_summary(
-    contributions: Sequence[Contribution], metric: str, conditions: Mapping[str, str | None]
+    contributions: Sequence[Contribution], metric: str, condition: Callable[[Iterable[str]], str | None]
 ) -> str:
-    """`conditions` has what each operator's inferred answers rest on."""
+    """`condition` gives what the inferred answers of some operators rest on."""
 
     def worth(contribution: Contribution, verb: str, value: float) -> str:
         amount = f"{value:.4f}" if contribution.delta is not None else f"at least {_down(value)}"
-        return f"{contribution.name}{_probably(conditions[contribution.name])} {verb} {amount}"
+        return f"{contribution.name}{' probably' * (contribution.label == 'inferred')} {verb} {amount}"
 
     shown = [contribution for contribution in contributions if contribution.significant]
     earner = min((c for c in shown if c.effect.delta_high < 0), key=lambda c: c.effect.delta_high, default=None)
     harmer = max((c for c in shown if c.effect.delta_low > 0), key=lambda c: c.effect.delta_low, default=None)
     parts = [worth(earner, "earns", -earner.effect.delta_high)] if earner else []
     parts += [worth(harmer, "costs", harmer.effect.delta_low)] if harmer else []
-    finding = f"Of {metric}, {' and '.join(parts)}" if parts else f"No one operator is shown to move {metric}"
-    sentences = [_closed(finding, condition_of(conditions[each.name] for each in (earner, harmer) if each))]
-    if bounded := [each.name for each in contributions if each.label == "bounded"]:
-        sentences.append(f"For {', '.join(bounded)}, only bounds are known.")
-    if unknown := [each.name for each in contributions if each.label == "not_replayable"]:
-        sentences.append(f"For {', '.join(unknown)}, some searches could not be replayed.")
-    if inferred := [each.name for each in contributions if each.label == "inferred" and each not in (earner, harmer)]:
-        sentences.append(f"For {', '.join(inferred)}, the figures are inferred.")
-    if any(conditions.values()):
-        sentences.append("`ranktrace attribute --live` would test that.")
+    finding = f"Of {metric}, {' and '.join(parts)}" if parts else f"No single operator is shown to change {metric}"
+    stated = [each.name for each in (earner, harmer) if each and each.label == "inferred"]
+    sentences = [_closed(finding, condition(stated) if stated else None)]
+    for label, sentence in (
+        ("bounded", "For {}, only bounds are known."),
+        ("inferred", "For {}, the figures are inferred."),
+        ("not_replayable", "The removal of {} could not be replayed."),
+    ):
+        if names := [each.name for each in contributions if each.label == label and each.name not in stated]:
+            sentences.append(sentence.format(joined(names)))
     return " ".join(sentences)
 
 
@@ -167,9 +173,9 @@ def suggestions_summary(result: Suggestions) -> str:
     if sentences:
         return " ".join(sentences)
     unsettled = 0 if live else sum(count for label, count in result.labels.items() if label != "exact")
-    finding = f"of {result.tried} tried, none is shown to raise {metric} or to save time without harm"
-    remedy = f" It would take --live to decide {unsettled} of them." if unsettled else ""
-    return f"No change is supported: {finding}.{remedy}"
+    finding = f"of {result.tried} tried, none is shown to raise {metric}, or to save time without lowering it"
+    remedy = f" The traces give no exact answer for {unsettled} of them; --live can." if unsettled else ""
+    return f"No change is confirmed: {finding}.{remedy}"
 
 
 def _gain(best: Suggestion) -> str:
@@ -183,7 +189,7 @@ def _gain(best: Suggestion) -> str:
     return _closed(f"{opening}, {metric} rises by {gain} {tested}", best.condition)
 
 
-def replay_sections(result: Replay) -> Iterator[Section]:
+def replay_sections(result: Replay, command: Command | None = None) -> Iterator[Section]:
     answers = ", ".join(f"{count:,} {label}" for label, count in result.labels.items())
     yield Section(sentences=[result.summary, f"Answers: {answers}."])
     if result.labels.get("not_replayable") != result.n:
@@ -193,10 +199,22 @@ def replay_sections(result: Replay) -> Iterator[Section]:
         )
         yield Section(table=Table.of(rows, text=["metric"]))
         yield Section(sentences=list(_other_effects(result)))
-    yield Section("Why", items=[f"{count:,}: {reason}" for reason, count in result.reasons.items()][:_LISTED])
+    why = [f"{_searches(count)}: {reason}" for reason, count in result.reasons.items() if not condition_in(reason)]
+    yield Section("Why", items=why[:_LISTED])
     if result.audit is not None:
         yield from _audit_sections(result.audit)
-    yield from evidence_sections(result.live, result.hints, result.assumes)
+    yield from evidence_sections(result.live, (), _unsaid(result.assumes, result.summary))
+    if "inferred" in result.labels:
+        only_live = result.audit is not None or any(reason.endswith(ONLY_LIVE) for reason in result.reasons)
+        test = ("--live",) if only_live else AUDIT
+        line = command("replay", [*Change.of(result.without, result.set).flags, *test]) if command else shlex.join(test)
+        yield Section("To test what is inferred", items=[line])
+    yield _hints(result.hints)
+
+
+def _unsaid(assumes: Sequence[str], summary: str) -> list[str]:
+    """A summary that rests on one assumption has stated it."""
+    return [each for each in assumes if f"if {each.removesuffix('.')}, as ".lower() not in summary.lower()]
 
 
 def _cells(effect: Effect, delta: str) -> dict[str, str]:
@@ -211,9 +229,9 @@ def _cells(effect: Effect, delta: str) -> dict[str, str]:
 def _other_effects(result: Replay) -> Iterator[str]:
     similarity, cost = result.similarity, result.cost_delta_per_1000
     overlap, biased = span(*similarity.overlap), span(*similarity.rank_biased_overlap)
-    yield f"Overlap at {similarity.k}: {overlap}. Rank-biased overlap: {biased}."
-    priced = f", and {formats.amount(cost, sign=True)} in cost per 1,000" if cost else ""
-    yield f"Estimated from the record: {formats.duration(result.latency_delta_ms, sign=True)} a search{priced}."
+    yield f"Overlap with the old top {similarity.k}: {overlap}. Rank-biased overlap: {biased}."
+    priced = f", and in cost: {formats.amount(cost, sign=True)} per 1,000 searches" if cost else ""
+    yield f"Estimated change in time: {formats.duration(result.latency_delta_ms, sign=True)} per search{priced}."
     if len(result.queries) == 1 and result.queries[0].ranking is not None:
         probably = ", probably" if result.queries[0].label == "inferred" else ""
         yield f"New ranking{probably}: {' '.join(result.queries[0].ranking) or '(empty)'}"
@@ -221,87 +239,100 @@ def _other_effects(result: Replay) -> Iterator[str]:
 
 def _audit_sections(audit: Audit) -> Iterator[Section]:
     found = "no offline answer disagrees" if audit.compared else "nothing was checked, and --live shows why"
-    if audit.disagreements:
-        found = f"{len(audit.disagreements):,} offline answers disagree"
-    items = [f"{each.query_id} ({each.label}): {each.reason}" for each in audit.disagreements[:_LISTED]]
+    if ids := [each.query_id for each in audit.disagreements]:
+        found = (
+            f"{counted(len(ids), 'offline answer disagrees', 'offline answers disagree')} ({formats.listing(ids, 3)})"
+        )
+    items = []
     if audit.drifted:
-        items.append(f"{audit.drifted:,} differ from their record even without the change.")
+        differ = counted(audit.drifted, "search differs from its trace", "searches differ from their traces")
+        items.append(f"{differ} even with nothing changed.")
     if audit.nondeterministic:
         items.append(f"Not deterministic: {', '.join(audit.nondeterministic)}.")
     sentence = f"Audit: of {audit.sampled:,} sampled, {audit.compared:,} could be compared with a live run; {found}."
     yield Section(sentences=[sentence], items=items)
-    yield Section("Assumptions that proved wrong, and are withdrawn", items=audit.withdrawn)
+    yield _withdrawn(audit.withdrawn)
+
+
+def _withdrawn(withdrawn: Sequence[str]) -> Section:
+    return Section("Assumptions that proved wrong (neither this result nor later ones use them)", items=withdrawn)
+
+
+def _hints(hints: Sequence[RuleHint]) -> Section:
+    lines = [line for hint in hints for line in (f"{hint.operator}: {hint.rule}", f"  Use it only if {hint.promise}.")]
+    return Section("Rules that fit every recorded call, which you can declare in @rt.operator", items=lines)
 
 
 def evidence_sections(live: LiveReport | None, hints: Sequence[RuleHint], assumes: Sequence[str]) -> Iterator[Section]:
     """What a result rests on, and which rules would make it stronger."""
     if live is not None and live.searches:
         yield Section(sentences=list(_live_sentences(live)))
-        yield Section("Assumptions that proved wrong, and are withdrawn", items=live.withdrawn)
-    lines = [line for hint in hints for line in (f"{hint.operator}: {hint.rule}", f"  Use it only if {hint.promise}.")]
-    yield Section("These rules reproduce every recorded call", items=lines)
+        yield _withdrawn(live.withdrawn)
     yield Section("Assumes", items=assumes)
+    yield _hints(hints)
 
 
 def _live_sentences(live: LiveReport) -> Iterator[str]:
     resumed = f" ({live.resumed:,} resumed)" if live.resumed else ""
-    saved = f", and {counted(live.scores_saved, 'score')}" if live.scores_saved else ""
-    ran = f"{counted(live.searches, 'search', 'searches')}{resumed} in {counted(live.calls, 'operator call')}"
-    yield f"Ran {ran}; reuse saved {counted(live.calls_saved, 'call')}{saved}."
+    saved = f" and {counted(live.scores_saved, 'score')}" if live.scores_saved else ""
+    ran = f"{_searches(live.searches)}{resumed} with {counted(live.calls, 'operator call')}"
+    yield f"Ran {ran}; reusing results saved {counted(live.calls_saved, 'call')}{saved}."
     if live.not_reused:
-        yield f"Reuse was turned off for {', '.join(live.not_reused)}: a search without reuse gave another result."
+        yield f"Reuse was turned off for {joined(live.not_reused)}: a search without reuse gave a different result."
     if live.drifted:
-        where = ", ".join(f"{name} ({count:,})" for name, count in live.drift_at.items())
-        differ = counted(live.drifted, "unchanged search differs from its", "unchanged searches differ from their")
-        yield f"Drift: {differ} record, first at {where}."
+        where = joined([f"{name} ({count:,})" for name, count in live.drift_at.items()])
+        yield f"Drift: searches first differ from their traces at {where}."
         yield "For those, the changed live run is compared with the unchanged one, and no new scores are stored."
     else:
-        yield "No drift: every unchanged search matched its record."
+        yield "No drift: with nothing changed, every search matched its trace."
 
 
-def attribution_sections(result: Attribution) -> Iterator[Section]:
+def attribution_sections(result: Attribution, command: Command) -> Iterator[Section]:
     whole = f"The whole pipeline scores {result.total:.4f} on {formats.queries(result.n)}."
     yield Section(sentences=[result.summary, whole])
-    priced = any(operator.cost_per_1000 for operator in result.operators)
-    caveat = shapley_caveat(result)
-    rows = (_operator_row(operator, priced, bool(caveat)) for operator in result.operators)
-    yield Section(table=Table.of(rows, text=["operator", "label"]), notes=caveat)
+    priced, inferred = any(operator.cost_per_1000 for operator in result.operators), bool(shapley_caveat(result))
+    rows = (_operator_row(operator, priced, inferred) for operator in result.operators)
+    yield Section(table=Table.of(rows, text=["operator", "label"]))
     slices = (
-        {"operator": operator.name, "slice": f"{each.key}={each.value}", "n": f"{each.effect.n:,}"}
-        | {"label": "inferred" if operator.label == "inferred" else ""}
-        | _cells(each.effect, "without it")
-        | {"win/loss/tie": "", "p (adj.)": formats.p_value(each.p_adjusted)}
+        {"operator": operator.name, "slice": f"{each.key}={each.value}", "queries": f"{each.effect.n:,}"}
+        | _removal_cells(operator, each)
+        | {"win/loss/tie": ""}
         for operator in result.operators
         for each in operator.slices
     )
     yield Section(table=Table.of(slices, text=["operator", "slice", "label"]))
-    yield Section("Why", items=[f"{each.name}: {each.reason}" for each in result.operators if each.reason])
-    yield from evidence_sections(result.live, result.hints, result.assumes)
+    why = [each for each in result.operators if each.reason and not condition_in(each.reason)]
+    yield Section("Why", items=[f"Without {each.name}: {each.reason}" for each in why])
+    yield from evidence_sections(result.live, (), _unsaid(result.assumes, result.summary))
+    if result.condition:
+        yield Section("To test what is inferred", items=[command("attribute", ["--live"])])
+    yield _hints(result.hints)
 
 
 def shapley_caveat(result: Attribution) -> list[str]:
     inferred = any(each.shapley and each.shapley.inferred for each in result.operators)
-    return [f"The Shapley values are inferred: they hold {result.condition}."] if inferred else []
+    return [f"The Shapley values are inferred, and are right only {result.condition}."] if inferred else []
+
+
+def _removal_cells(operator: Contribution, of: Contribution | Slice) -> dict[str, str]:
+    figures = _cells(of.effect, "without it") | {"p (adj.)": formats.p_value(of.p_adjusted)}
+    return {"label": operator.label, **(dict.fromkeys(figures, "") if operator.label == "not_replayable" else figures)}
 
 
 def _operator_row(operator: Contribution, priced: bool, inferred: bool) -> dict[str, str]:
-    figures = _cells(operator.effect, "without it") | {"p (adj.)": formats.p_value(operator.p_adjusted)}
     share = ""
     if shapley := operator.shapley:
         share = span(shapley.low, shapley.high, sign=True) + (f" ± {shapley.error:.4f}" if shapley.error else "")
     return {
         "operator": operator.name,
-        "label": operator.label,
-        **(dict.fromkeys(figures, "") if operator.label == "not_replayable" else figures),
+        **_removal_cells(operator, operator),
         "Shapley (inferred)" if inferred else "Shapley": share,
         "ms": formats.milliseconds(operator.milliseconds),
         "cost/1,000": formats.amount(operator.cost_per_1000 if priced else None),
     }
 
 
-def suggestions_sections(result: Suggestions, confirming: Callable[[Change], str]) -> Iterator[Section]:
-    """`confirming` gives the command that replays a change live."""
-
+def suggestions_sections(result: Suggestions, command: Command) -> Iterator[Section]:
     def listed(standing: str, suggestions: Sequence[Suggestion]) -> Section:
         rows = (
             {standing: each.change, "for": each.goal, "label": each.label}
@@ -319,13 +350,16 @@ def suggestions_sections(result: Suggestions, confirming: Callable[[Change], str
         yield Section(sentences=[f"It helps {helps}, and hurts {hurts}."])
     yield from _pasted(result.suggestions)
     yield listed("probable", result.probable)
-    yield Section("To test", items=[confirming(Change.of(each.without, each.set)) for each in result.probable])
+    changes = (Change.of(each.without, each.set) for each in result.probable)
+    yield Section("To test", items=[command("replay", [*change.flags, "--live"]) for change in changes])
     yield from _pasted(result.probable)
     yield listed(
         "drifted, not confirmed" if result.live and result.live.drifted else "not confirmed", result.unconfirmed
     )
-    yield listed("unsettled, without --live", result.open)
-    yield from evidence_sections(result.live, (), result.assumes)
+    yield listed("unsettled", result.open)
+    if result.open and result.live is None:
+        yield Section("To settle those", items=[command("suggest", ["--live"])])
+    yield from evidence_sections(result.live, (), _unsaid(result.assumes, result.summary))
 
 
 def _pasted(suggestions: Sequence[Suggestion]) -> Iterator[Section]:

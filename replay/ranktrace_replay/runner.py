@@ -117,7 +117,8 @@ class ReplayRunner:
         self._ray = options.workers
         self._work: Counter[str] = Counter()
         self._drift: Counter[str] = Counter()
-        self._withdrawn: dict[Assumption, str] = {}
+        self._withdrawn: dict[Assumption, tuple[str, str]] = {}
+        """Each with the scope of its pipeline, and how it was disproved."""
         self._off: frozenset[tuple[str, str]] = frozenset()
         self._checkpoints: list[ReplayCheckpoint] = []
 
@@ -209,7 +210,7 @@ class ReplayRunner:
                 totals[scope].passed.setdefault(test, set()).update(traces)
         for scope, findings in totals.items():
             if findings.broken or findings.passed:
-                self._withdrawn |= findings.broken
+                self._withdrawn |= {assumption: (scope, how) for assumption, how in findings.broken.items()}
                 self.traces.learn(scope, findings.broken, findings.passed)
 
     def _round(
@@ -246,7 +247,8 @@ class ReplayRunner:
         )
 
     def _withdrawals(self) -> tuple[str, ...]:
-        return tuple(withdrawal(assumption, how) for assumption, how in self._withdrawn.items())
+        said = (withdrawal(each, how, self.traces.facts[scope]) for each, (scope, how) in self._withdrawn.items())
+        return tuple(dict.fromkeys(said))
 
     def _audit_sample(self, change: Change, size: int, ids: Sequence[str] | None) -> list[str]:
         """First the searches that put each inference to the test. Then others that have an offline answer."""
@@ -284,7 +286,9 @@ class ReplayRunner:
                     compared += ran and seen.drift is None and seen.unsteady is None
                     for claim, blamed in seen.findings.disputed.values():
                         offline, live = claim.ids, seen.answers[0].ids
-                        reason = " ".join(withdrawal(a, seen.findings.broken[a]) for a in blamed)
+                        reason = " ".join(
+                            withdrawal(a, seen.findings.broken[a], self.traces.facts[scope]) for a in blamed
+                        )
                         disagreements.append(Disagreement(case.id, claim.label, offline, live, reason))
                 self._progress(done, len(sample))
         return Audit(len(sample), compared, tuple(disagreements), drifted, tuple(unsteady), self._withdrawals())

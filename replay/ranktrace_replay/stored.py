@@ -116,8 +116,7 @@ def _doubted(result: Answer, condition: str) -> Answer:
 
     if isinstance(result, Attribution):
         operators = tuple(map(contribution, result.operators))
-        conditions = {each.name: condition if each.label == "inferred" else None for each in operators}
-        summary = report.attribution_summary(operators, result.metric, conditions)
+        summary = report.attribution_summary(operators, result.metric, lambda names: condition)
         return replace(result, operators=operators, condition=condition, summary=summary)
     if isinstance(result, Suggestions):
         result = replace(

@@ -99,6 +99,7 @@ def _suggest(traces: TraceSource, chosen: Metric, margin: float, options: Replay
     hopeful = [t for t in tried if t.label != "not_replayable" and _least(t) <= 0 and _most(t) > margin / 4]
     hopeful = _one_each(sorted(hopeful, key=lambda totals: -_most(totals)))
     assumes = set().union(*(totals.assumes for totals in tested))
+    untested = set().union(*(totals.untested for totals in tested))
     result = Suggestions(
         run=traces.run.id if traces.run else None,
         summary="",
@@ -111,7 +112,7 @@ def _suggest(traces: TraceSource, chosen: Metric, margin: float, options: Replay
         unconfirmed=tuple(unconfirmed),
         open=tuple(_suggestion("quality", totals, drifted, proposals[totals.change]) for totals in hopeful),
         labels=dict(Counter(totals.label for totals in tried).most_common()),
-        assumes=assumptions.in_words(assumes, traces.facts.values()) + report.label_warnings(traces.run),
+        assumes=assumptions.in_words(assumes, untested, traces.facts.values()) + report.label_warnings(traces.run),
         live=live,
     )
     return replace(result, summary=report.suggestions_summary(result))

@@ -1,4 +1,6 @@
 import json
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -115,3 +117,83 @@ def test_bad_input_gets_one_message(run, arguments, message, capsys, monkeypatch
     printed = capsys.readouterr()
     assert (stopped.value.code, printed.out, printed.err.count("\n")) == (2, "", 1)
     assert message in printed.err
+
+
+UNDECLARED = """
+import ranktrace as rt
+
+@rt.operator("rewrite")
+def lower(query):
+    return query.lower()
+
+@rt.operator("retrieve")
+def words(query):
+    return [(name, (5 - at) ** 2 + int(query[2:])) for at, name in enumerate("abcd")]
+
+@rt.operator("retrieve")
+def vectors(query):
+    return [("e", 9.0), ("d", 7.5 + int(query[2:]) / 50), ("a", 1.0)]
+
+@rt.operator("fuse")
+def blend(first, second, alpha=0.5):
+    totals = {}
+    for hits, weight in ((first, alpha), (second, 1 - alpha)):
+        for name, score in hits:
+            totals[name] = totals.get(name, 0) + weight * score
+    return sorted(totals.items(), key=lambda hit: -hit[1])
+
+@rt.operator("select")
+def top(hits, k=3):
+    return hits[:k]
+
+@rt.pipeline
+def search(query):
+    query = lower(query)
+    return top(blend(words(query), vectors(query)))
+"""
+STORE = ("--db", "other store.duckdb")
+
+
+@pytest.fixture
+def undeclared(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    Path("undeclared.py").write_text(UNDECLARED)
+    rows = ({"id": f"q{n}", "text": f"Q {n}", "relevant_doc_ids": ["d"], "team": n % 2} for n in range(24))
+    Path("queries.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return cli_json("evaluate", "undeclared:search", "--queries", "queries.jsonl", *STORE)["run"]
+
+
+def proposed(text):
+    [line] = (line for line in text.splitlines() if line.startswith("  ranktrace "))
+    return shlex.split(line, comments=True)[1:]
+
+
+def test_each_assumption_is_stated_once_and_the_proposed_test_runs_as_printed(undeclared, tmp_path):
+    replay = ("replay", undeclared, "--without", "vectors", "--metric", "mrr@3", *STORE)
+    attribute = ("attribute", undeclared, "--by", "team", "--metric", "mrr@3", *STORE)
+    texts = {}
+    for words in (replay, ("replay", undeclared, "--without", "blend", *STORE), attribute):
+        assumes, texts[words] = cli_json(*words)["assumes"], cli(*words).stdout
+        assert assumes and [texts[words].count(each.rstrip(".")) for each in assumes] == [1] * len(assumes)
+    headline = texts[replay].splitlines()[0]
+    assert all(word in headline for word in ("probably", ", if ", "`blend`", "`top`"))
+    slices = [line.split() for line in texts[attribute].splitlines() if "team=" in line]
+    assert [row[3:] for row in slices if row[0] == "lower"] == [["not_replayable"]] * 2
+
+    tested = cli_json(*proposed(texts[replay]))
+    assert (tested["metric"], tested["labels"]) == ("mrr@3", {"exact": 24})
+    tested = cli_json(*proposed(texts[attribute]))
+    assert {(each["label"], len(each["slices"])) for each in tested["operators"]} == {("observed", 2)}
+
+    # As on another machine, where nothing says which code made the run.
+    shutil.rmtree(tmp_path / "state")
+    assert "--callable" in proposed(cli("replay", undeclared, "--set", "blend.alpha=0.9", *STORE).stdout)
+
+
+def test_a_withdrawal_says_which_inference_was_wrong(undeclared):
+    result = cli_json("replay", undeclared, "--set", "blend.alpha=0.9", "--live", *STORE)
+    withdrawn = " ".join(result["live"]["withdrawn"])
+    assert "1 - `alpha` and `alpha`" in withdrawn and "`alpha` and 1 - `alpha`" not in withdrawn
+    assert "--live" not in withdrawn
+    assert cli_json("replay", undeclared, "--set", "blend.alpha=0.8", *STORE)["labels"] == {"exact": 24}

@@ -36,7 +36,7 @@ def test_redundant_lanes_earn_nothing_alone_and_share_the_whole():
     operators = by_name(result)
     assert {(operator.delta, operator.label) for operator in result.operators} == {(0.0, "exact")}
     assert [round(operators[name].shapley.value, 9) for name in ("one", "two", "idle")] == [0.5, 0.5, 0.0]
-    assert (result.total, result.base, result.summary) == (1.0, 0.0, "No one operator is shown to move recall@10.")
+    assert (result.total, result.base, result.summary) == (1.0, 0.0, "No single operator is shown to change recall@10.")
 
 
 def test_slices_cost_and_the_stored_result():

@@ -27,10 +27,9 @@ def test_a_replay_states_no_inferred_figure_as_a_fact(inferred):
     assert "probably" not in replay(inferred, without="top").summary
 
 
-def test_an_attribution_marks_what_is_inferred_and_names_its_test(inferred):
+def test_an_attribution_marks_what_is_inferred(inferred):
     result = attribute(inferred)
     assert result.summary.startswith(f"Of recall@10, hide probably costs 1.0000, {CONDITION}.")
-    assert "attribute --live" in result.summary
     found = {each.name: (each.label, each.reason) for each in result.operators}
     assert found.pop("declared", ("exact", None)) == ("exact", None)
     assert found == {

@@ -58,7 +58,7 @@ def test_drift_goes_with_every_result():
     replayed = replay("run", without="hide", live=True)
     attributed, found = attribute("run", live=True), suggest("run", live=True)
     for result in replayed, attributed, found:
-        assert result.summary.startswith("Drifted: 1 unchanged search differs from its record, first at first, so ")
+        assert result.summary.startswith("Drifted: 1 ") and "first at first" in result.summary
     assert {query.query_id: query.drift for query in replayed.queries if query.drift} == {"q3": "first"}
     assert (found.suggestions, found.probable) == ((), ())
     assert [(each.without, each.effect.delta, each.drifted) for each in found.unconfirmed] == [(("hide",), 1.0, 1)]
@@ -125,7 +125,7 @@ def test_a_drifted_result_of_the_last_release_says_so(shape):
     replay("run", without="hide", live=True) if shape is Replay else suggest("run", live=True)
     as_released(shop.run, "Without hide, recall@10 rises by 1.0000.")
     [result] = kept(shop.run, shape)
-    assert result.summary.startswith("Drifted: 1 unchanged search")
+    assert result.summary.startswith("Drifted: 1 ")
     if shape is Suggestions:
         assert (result.suggestions, result.unconfirmed[0].drifted) == ((), 1)
 

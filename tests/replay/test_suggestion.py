@@ -26,7 +26,7 @@ rerank = rt.ops.rescore(lambda query, hits: [hit[0] == "d0" for hit in hits], na
 def test_a_narrow_merge_is_open_offline_found_live_and_then_known_offline():
     record(narrow, 80)
     offline = suggest("run")
-    assert (offline.suggestions, offline.summary[:23]) == ((), "No change is supported:")
+    assert (offline.suggestions, offline.summary[:23]) == ((), "No change is confirmed:")
     assert "merge" in offline.open[0].change
     live = suggest("run", live=True)
     best = live.suggestions[0]

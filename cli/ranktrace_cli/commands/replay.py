@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 import ranktrace_replay
@@ -10,8 +11,14 @@ from ranktrace_cli.arguments import AttributeArgs, ReplayArgs, SuggestArgs, What
 from ranktrace_cli.commands.pairs import columns
 from ranktrace_cli.output import command, emit, say_workers, show_sections, working
 from ranktrace_cli.units import moment
-from ranktrace_replay import Code, Suggestions, Traffic, report
-from ranktrace_replay.change import Change, parse_settings
+from ranktrace_collector import open_store
+from ranktrace_evaluation.run_notes import names_callable, read_note
+from ranktrace_evaluation.runs import find_run
+from ranktrace_replay import Code, Traffic, report
+from ranktrace_replay.change import parse_settings
+
+_SELECTION = ("service", "pipeline", "version", "since", "until", "limit", "metric", "callable", "queries", "column")
+_OWN = {"replay": ("query",), "attribute": ("by",), "suggest": ("margin",)}
 
 
 def replay(args: ReplayArgs) -> None:
@@ -32,7 +39,7 @@ def replay(args: ReplayArgs) -> None:
     if args.json:
         emit(result)
     else:
-        show_sections(report.replay_sections(result))
+        show_sections(report.replay_sections(result, partial(_live_command, args, result.run)))
         say_workers(result.workers)
 
 
@@ -51,7 +58,7 @@ def attribute(args: AttributeArgs) -> None:
     if args.json:
         emit(result)
     else:
-        show_sections(report.attribution_sections(result))
+        show_sections(report.attribution_sections(result, partial(_live_command, args, result.run)))
         say_workers(result.workers)
 
 
@@ -69,14 +76,25 @@ def suggest(args: SuggestArgs) -> None:
     if args.json:
         emit(result)
     else:
-        show_sections(report.suggestions_sections(result, partial(_confirming, args, result)))
+        show_sections(report.suggestions_sections(result, partial(_live_command, args, result.run)))
 
 
-def _confirming(args: SuggestArgs, result: Suggestions, change: Change) -> str:
-    names = ("service", "pipeline", "version", "since", "until", "limit", "metric")
-    given = [word for name in names if (value := getattr(args, name)) for word in (f"--{name}", str(value))]
-    line = command("replay", *([result.run] if result.run else []), *given, *change.flags, "--live", db=args.db)
-    return line if result.run else f"{line}  # add --callable MODULE:CALLABLE"
+def _live_command(args: WhatIfArgs, run: str | None, name: str, options: Sequence[str]) -> str:
+    """It asks about the same searches, with the same metric and code."""
+    words = [run] if run else []
+    for option in (*_SELECTION, *_OWN.get(name, ())):
+        if (given := getattr(args, option, None)) is not None and given != getattr(type(args), option).default:
+            values = given if isinstance(given, list | tuple) else [given]
+            words += [word for value in values for word in (f"--{option}", str(value))]
+    words += [*options, *["--generate"] * args.generate]
+    if args.callable or (run and _names_its_pipeline(run, args.db)):
+        return command(name, *words, db=args.db)
+    return f"{command(name, *words, '--callable', 'MODULE:CALLABLE', db=args.db)}  # name your pipeline"
+
+
+def _names_its_pipeline(run: str, db: str | None) -> bool:
+    with open_store(db) as store:
+        return names_callable(read_note(find_run(store, run)))
 
 
 def _source(args: WhatIfArgs) -> str | Traffic:

@@ -33,7 +33,7 @@ class ReplayCheckpoint:
         """The fingerprints that the earlier answers were made under."""
         if cause := fingerprint.changes_since(self.resumed):
             raise InputError(
-                f"an interrupted replay of this cannot be resumed, as {cause}. Put that back, or pass --restart."
+                f"an interrupted replay of this cannot be resumed, as {cause}. Undo that change, or pass --restart."
             )
         self._earlier = {key: seen for part in parts for key, seen in part.body.items()}
 

@@ -260,7 +260,7 @@ class DepthProbe:
         """After `lanes`. None if no lane has the document."""
         base = self._baseline
         if base.view.cause == "delivered":
-            return Remedy((), base.final, True, None, f"The code as it is delivers it, at rank {base.final}.")
+            return Remedy((), base.final, True, None, f"The unchanged code delivers it, at rank {base.final}.")
         deeper = [self._least({}, wide, name) for name, wide in self._finding.items()]
         starts: list[Settings] = [{}] * any(base.rank(node.name) for node in base.graph.nodes) + deeper
         if len(deeper) > 1:  # A fusion ranks it higher if several lanes have it.
@@ -361,7 +361,7 @@ class DepthProbe:
 
     def _confirmed(self, attempt: _Attempt) -> Remedy:
         change, view = change_of(attempt.settings, attempt.without), attempt.seen.view
-        tried = _sentence_case(str(change)) if change.operators else "As the code is"
+        tried = _sentence_case(str(change)) if change.operators else "With no change"
         if refusal := attempt.seen.run.refusal:
             return Remedy(None, None, False, None, f"{tried}, the search cannot be run: {refusal}.")
         if attempt.seen.final is None:
@@ -374,8 +374,8 @@ class DepthProbe:
         if final > self._k:
             ranker = view.by if view.diagnosis in ("demoted", "cut_by_fusion") else _last_ranker(attempt.seen)
             low = f"{tried}, it is returned, but only at rank {final:,}: {ranker} ranks it below the top {self._k}"
-            return Remedy(flags, final, False, ranker, f"{low}, and no deeper cut mends that.")
-        sentence = f"{tried}, a real run delivers it at rank {final}."
+            return Remedy(flags, final, False, ranker, f"{low}, and keeping more candidates does not help.")
+        sentence = f"{tried}, a live run delivers it at rank {final}."
         if not attempt.without:
             return Remedy(flags, final, True, None, sentence)
         removed = sorted(attempt.without)
@@ -411,7 +411,7 @@ def _last_ranker(seen: _Seen) -> str | None:
 
 
 def _fixed(name: str, searched: int, why: str) -> LaneProbe:
-    sentence = f"{name} does not have it in its {searched:,}, and cannot be searched deeper: {why}."
+    sentence = f"{name} does not have it in its first {searched:,}, and cannot be searched deeper: {why}."
     return LaneProbe(name, None, searched, "fixed", sentence)
 
 

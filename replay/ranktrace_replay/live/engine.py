@@ -89,7 +89,7 @@ def setup(traces: TraceSource | None, code: Code) -> tuple[Reference, Mapping[st
             run = load_run(store, traces.run.id)
         return live_setup(run, callable=code.callable, queries=code.queries, columns=code.columns)
     if code.callable is None:
-        raise InputError("a trace is never trusted to name code. Name the pipeline with --callable MODULE:CALLABLE.")
+        raise InputError("a trace does not say which code to run. Name the pipeline with --callable MODULE:CALLABLE.")
     return Reference(code.callable, Path.cwd()), {}
 
 
@@ -136,7 +136,9 @@ class LiveEngine:
             if "side_effects" in flags and "remote" in flags:
                 return not_run(changes, f"{call.name} has side effects, and its service would run it again")
             if "side_effects" in flags and "bypass" not in flags and call.name != stop_at:
-                return not_run(changes, f"{call.name} has side effects, so it is not run again; give it a bypass=")
+                return not_run(
+                    changes, f"{call.name} has side effects, so it is not run again; give it a bypass= function"
+                )
         removed = {name.partition("#")[0] for change in changes for name in change.without}
         off, work = set(plan.off), Counter[str]()
         while True:
@@ -189,9 +191,7 @@ class LiveEngine:
             cached += (unmade := caches.missing(baseline.trace, again))
             seen.unsteady = None if unmade else drift(baseline.trace, again)
             if seen.unsteady and seen.drift is None and keeps_state:
-                refusal = (
-                    f"{seen.unsteady} gives another result when the search is repeated; let it forget the last one"
-                )
+                refusal = f"{seen.unsteady} gives a different result on a repeated search; reset its state each time"
             elif reuse != "none":
                 seen.drift = seen.drift or seen.unsteady
         for at in plan.runs_to_check(case.id, uses):
@@ -238,7 +238,9 @@ class LiveEngine:
         trace = named_as_recorded(trace, case.trace, case.judgments)
         refusal = interceptor.refusal
         if interceptor.unfinished and refusal is None:
-            refusal = f"{min(interceptor.unfinished)} is a block that ended before its output(); make it a function"
+            refusal = (
+                f"{min(interceptor.unfinished)} is an rt.step block that ended before its output(); make it a function"
+            )
         if strays := change.operators.intersection(self.session.strays):
             refusal = (
                 f"{min(strays)} ran outside the search; give its worker the task in contextvars.copy_context().run"
@@ -329,7 +331,7 @@ def _rests_on_scores(names: Collection[str], trace: Trace, other: Trace) -> str 
         following = next((each.ids for each in (*later, trace.ranking) if each and ranks.keys() >= set(each.ids)), [])
         order = [ranks[id] for id in dict.fromkeys(following)]
         if order != sorted(order) or (trace.ranking and trace.ranking.ids) != (other.ranking and other.ranking.ids):
-            return f"the search does more with the scores of {call.name} than put the highest first; give it a bypass="
+            return f"the search uses the scores of {call.name} for more than sorting; give it a bypass= function"
     return None
 
 
@@ -391,5 +393,6 @@ def _answer(run: LiveSearch, baseline: Trace) -> ReplayAnswer:
     if lanes and all(run.change.removes(call.name) for call in lanes):
         return ReplayAnswer("observed", Ranking([]), "with nothing retrieved, the search fails", assumes)
     failed = next((call.name for call in trace.calls if call.error), "the pipeline")
-    reason = f"with the change, {failed} fails ({error}); let it take that input, or give what is removed a bypass="
+    reason = f"with the change, {failed} fails ({error}); make it handle that input"
+    reason += ", or give the removed operator a bypass= function" * bool(run.change.without)
     return refused(reason)

@@ -127,7 +127,7 @@ class ReplayInterceptor:
                 raise ValueError(f"it has no setting `{min(unknown)}`")
             return replace(rule, **settings)
         except ValueError as error:
-            raise self.refuse(f"{name} cannot be changed so: {error}") from None
+            raise self.refuse(f"{name} cannot be changed in that way: {error}") from None
 
     def _can_stop(self) -> bool:
         """Whether an exception raised here reaches the search, which would wait for ever for a bare thread."""
@@ -269,10 +269,10 @@ class ReplayInterceptor:
                 self._blocks[call.name] = sample
             return
         if any(is_lazy(received.value) for received in call.lists):
-            raise self.refuse(f"{call.name} is a block that uses up an iterator; give it a list")
+            raise self.refuse(f"{call.name} is an rt.step block that uses up an iterator; give it a list")
         rule = rule_of(call.spec, self._state.facts)
         if arguments.keys() - (rules.arguments_of(rule).values() if rule else ()):
-            raise self.refuse(f"{call.name} is a block, so it cannot be given other arguments; make it a function")
+            raise self.refuse(f"{call.name} is an rt.step block, whose arguments cannot be changed; make it a function")
         self.unfinished.add(call.name)
         stand_in, undo = self._stand_in(call, None), Undo([received.value for received in call.lists])
 

@@ -88,7 +88,7 @@ def rebuilt(value: Any, own: Sequence[Row], rows: Sequence[Row], pattern: Patter
     if not rows:
         return emptied(value, len(own))
     if not own:
-        raise ShapeError("it returned no candidate to go by")
+        raise ShapeError("it returned no candidate whose form could be copied")
     return _refilled(
         copied(value),
         len(own),

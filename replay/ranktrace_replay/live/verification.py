@@ -11,6 +11,7 @@ from ranktrace import rules
 from ranktrace.internal import PIPELINE, Call, Ranking, Trace
 from ranktrace_collector import Learned
 from ranktrace_replay import partial_ranking
+from ranktrace_replay.assumptions import disproved
 from ranktrace_replay.change import Change
 from ranktrace_replay.dataflow import Lists, UnknownError
 from ranktrace_replay.facts import Assumption, Facts, Test
@@ -68,7 +69,8 @@ class AssumptionChecker:
             again = replay_trace(trace, change, facts.with_findings(broken, {}), self._learned_before, to_test=True)
         if again.outcome is not None and not _borne_out(again, live):
             # With nothing narrower to blame, no offline answer about these operators stands.
-            how = f"was contradicted by a live run {change}"
+            failed = next((call.name for call in run.trace.calls if call.error), "the pipeline")
+            how = f"was contradicted by a live run {change}" + f", in which {failed} failed" * (live is None)
             broken |= {Assumption("outcome", name): how for name in change.operators}
         elif again.tests and live is not None and self._is_same_code():
             # Where a rule ran in an operator's place, the operator's own code was not put to the test.
@@ -117,7 +119,7 @@ class AssumptionChecker:
                 if how := self._breaks_rule(old, call, trace, same_context):
                     yield Assumption("rule", call.operator), f"{where}, {how}"
             elif call.name in changed and same_context and self._looks_unchanged(old, call, run):
-                yield Assumption("pure", call.name), f"gave another result for the same arguments {where}"
+                yield Assumption("pure", call.name), f"gave a different result for the same arguments {where}"
             elif call.wiring.rule is None and same_context and old.complete:
                 yield from self._learn_inferred(old, call, where)
 
@@ -159,7 +161,7 @@ class AssumptionChecker:
                     _admits(v, live.output)
                     for v in (value, partial_ranking.unsure_beyond(value, fit.longest))[: 1 + cut]
                 ):
-                    yield Assumption("explanation", fit.name, each.key), f"did not hold {where}"
+                    yield Assumption("explanation", fit.name, each.key), disproved(each, example.arguments, where)
 
     def _learn_inferred(self, old: Call, call: Call, where: str) -> Iterator[tuple[Assumption, str]]:
         fit = self._facts.profile.fits.get(call.operator)
@@ -172,7 +174,8 @@ class AssumptionChecker:
                 raise ContradictionError
             self._learn(*explanation.last_call(lists.example(old)), explanation.last_call(live)[1])
         except ContradictionError:
-            yield Assumption("explanation", call.operator, explanation.key), f"did not hold {where}"
+            how = disproved(explanation, lists.example(old).arguments, where)
+            yield Assumption("explanation", call.operator, explanation.key), how
 
     def _learn(self, rule: rules.Rule, old: Call, call: Call) -> None:
         if call.name not in self._known_scores:
@@ -191,7 +194,7 @@ class AssumptionChecker:
         before = {argument.name: argument for argument in baseline.wiring.arguments}
         marks = [dict(runs.contexts[call.name][2:]) for runs in (self._baseline, run)]  # type: ignore[index]
         if len(call.received) != len(old.received):
-            yield Assumption("pure", call.name), f"was given another number of lists {where}"
+            yield Assumption("pure", call.name), f"was given a different number of lists {where}"
         for argument in call.wiring.arguments if not run.change.sets(call.name) else ():
             record = self._facts.profile.arguments.get((call.name, argument.name))
             was = before.get(argument.name)
@@ -207,7 +210,7 @@ class AssumptionChecker:
             if comparable and (
                 argument.value != was.value or marks[0].get(argument.name) != marks[1].get(argument.name)
             ):
-                yield Assumption("argument", call.name, argument.name), f"took another value {where}"
+                yield Assumption("argument", call.name, argument.name), f"took a different value {where}"
 
     def _breaks_rule(self, old: Call, call: Call, live: Trace, same_context: bool) -> str | None:
         assert call.output is not None and old.output is not None
@@ -226,7 +229,7 @@ class AssumptionChecker:
         except ValueError as error:
             return str(error)
         except ContradictionError:
-            return "it treated a candidate otherwise than it had before"
+            return "it gave a candidate a different score or decision than before"
         return None
 
 

@@ -41,7 +41,7 @@ from ranktrace_replay.dataflow import (
     leaves,
     sliced,
 )
-from ranktrace_replay.facts import Assumption, Facts, Removal, Test
+from ranktrace_replay.facts import Assumption, Facts, Removal, Test, Untested
 from ranktrace_replay.inference.explanation import UNSET, Example, Explanation, Settings
 from ranktrace_replay.inference.fit import Fit
 from ranktrace_replay.offline import branches
@@ -96,6 +96,8 @@ class ReplayAnswer:
     tests: Sequence[Test] = ()
     inferences: Sequence[Inference] = ()
     """These two only on request."""
+    untested: frozenset[Untested] = frozenset()
+    """Those of `assumes` that make it inferred."""
 
     @property
     def outcomes(self) -> list[Value]:
@@ -111,7 +113,7 @@ def refused(reason: str) -> ReplayAnswer:
 
 
 def unmatched(call: str) -> str:
-    return f"the record does not show which of its inputs {call} returned; give it a candidates= function"
+    return f"the trace does not show which of its inputs {call} returned; give it a candidates= function"
 
 
 class Unknown(NamedTuple):
@@ -155,14 +157,15 @@ def replay_trace(
         )
         answer.tests, answer.inferences = (tests, replay.inferences) if to_test else ((), ())
     if doubted:
-        answer.label, answer.reason = "inferred", inferred_reason(doubted, change, facts)
+        answer.label = "inferred"
+        answer.reason, answer.untested = inferred_reason(doubted, change, facts)
     elif (others or not isinstance(outcome, Ranking)) and replay.tied and not (replay.unsure or replay.open):
         answer.label = "bounded"
-        answer.reason = f"{' and '.join(dict.fromkeys(replay.tied))} may put candidates that tie in any order"
+        answer.reason = f"{' and '.join(dict.fromkeys(replay.tied))} may put tied candidates in any order"
     elif (others or not isinstance(outcome, Ranking)) and not replay.unsure:
         where = " and ".join(dict.fromkeys(replay.open)) or "the pipeline"
         answer.label = "bounded"
-        answer.reason = f"the record does not show what {where} would do with this list, such as where it cuts; {_LIVE}"
+        answer.reason = f"the traces do not show what {where} would do with this list, such as where it cuts; {_LIVE}"
     elif others or not isinstance(outcome, Ranking):
         unsure = " and ".join(dict.fromkeys(replay.unsure))
         answer.label = "bounded"
@@ -234,7 +237,7 @@ class _OfflineReplay:
                 return found
             self.choices[-1][0] += 1
         raise _RefusedError(
-            f"many explanations fit the record, and disagree under this change; declare rules, or {_LIVE}"
+            f"many explanations fit the traces, and disagree under this change; declare rules, or {_LIVE}"
         )
 
     def _one_of(self, values: Sequence[Value], name: str) -> Value:
@@ -364,7 +367,9 @@ class _OfflineReplay:
                 if shortest(new) < least and not isinstance(flow, description.Step)
             ]
         if False in truths or any(isinstance(self.new.get(self._position(each)), Unknown) for each in moved):
-            raise _RefusedError(f"the test of what {name} returns, at {branch.where}, may go another way; {_LIVE}")
+            raise _RefusedError(
+                f"the test of what {name} returns, at {branch.where}, may take the other branch; {_LIVE}"
+            )
         if None in truths:
             self._check_deciders(frame, name)
             if any(peers == self.dataflow.peers for peers, _ in self.facts.chosen):
@@ -430,7 +435,7 @@ class _OfflineReplay:
             if is_read or not settings:
                 return self._enclosing(call, inputs, settings)
         if inside:
-            raise _RefusedError(f"{name} encloses a changed operator, and how it uses that is not recorded; {_LIVE}")
+            raise _RefusedError(f"{name} calls a changed operator, and how it uses the result is not recorded; {_LIVE}")
         return self._by_rule(call, inputs, settings)
 
     def _strangers(self, call: Call) -> Container[str]:
@@ -532,7 +537,7 @@ class _OfflineReplay:
         if argument == description.OTHERWISE:
             origin = self.calls[source].name if source != PIPELINE else "a changed argument"
             return f"{call.name} reads state or variables that depend on {origin}; pass it what it needs, or {_LIVE}"
-        return f"{call.name} would run with another `{argument}`; {_LIVE}"
+        return f"{call.name} would be called with a different `{argument}`; {_LIVE}"
 
     def _changed_before(self, after: int) -> str | None:
         first = (self.altered & -self.altered).bit_length() - 1
@@ -546,7 +551,7 @@ class _OfflineReplay:
         if removal is Removal.BYPASS:
             raise _RefusedError(f"only a real search shows what bypassing {name} does; {_LIVE}")
         if call.error is not None:
-            raise _RefusedError(f"{name} failed, so the search would go another way without it; {_LIVE}")
+            raise _RefusedError(f"{name} failed, so the search would take a different path without it; {_LIVE}")
         if "unsure" in call.wiring.flags:
             raise _RefusedError(f"{unmatched(name)}, or {_LIVE}")
         if removal is Removal.QUERY:
@@ -559,7 +564,7 @@ class _OfflineReplay:
             self._passed_arguments(call)
         inputs = self._inputs(call) or self._as_recorded(call, [None] * len(call.received))
         if not inputs:
-            raise _RefusedError(f"{name} was given no list; {_LIVE}")
+            raise _RefusedError(f"{name} was given no list of candidates; {_LIVE}")
         self.objects.expose(call)
         self.objects.note_rewrite(call)
         if operator in self.facts.misfits:
@@ -651,7 +656,7 @@ class _OfflineReplay:
             ]
             subject = name if use.glue is None else f"the code that makes {_slot_name(use.glue[0])}"
             how = (
-                f"what was inferred of {subject} {refuted[0]}"
+                f"what was inferred about {subject} {refuted[0]}"
                 if refuted
                 else f"only running {subject} shows what it would do"
             )

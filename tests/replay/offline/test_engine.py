@@ -66,7 +66,10 @@ def test_a_removed_rewrite_returns_its_query():
         return query if query == "q0" else "h"
 
     record(lambda query: echo(spell(query)), n=2)
-    assert answers("spell") == [("exact", "0"), ("not_replayable", "echo would run with another `query`; use --live")]
+    assert answers("spell") == [
+        ("exact", "0"),
+        ("not_replayable", "echo would be called with a different `query`; use --live"),
+    ]
     assert answers("spell", live=True) == [("observed", "0"), ("observed", "1")]
 
 
@@ -202,7 +205,7 @@ def test_a_second_hop_depends_on_the_first():
         return fuse(first, right(query), echo(f"{query} {letters(first)}"))
 
     record(search, n=10)
-    assert "echo would run with another `query`" in refusal("left")
+    assert "echo would be called with a different `query`" in refusal("left")
     assert both("echo") == "aebfcd"
 
 
@@ -214,7 +217,7 @@ def test_an_argument_computed_from_a_list():
         return top(right(query), k=len(found) // 2)
 
     record(search, n=10)
-    assert "top would run with another `k`" in refusal(set={"varying.k": 1})
+    assert "top would be called with a different `k`" in refusal(set={"varying.k": 1})
     record(lambda query: top(right(query), k=min(2, len(left(query)))))
     assert (both(set={"left.k": 1}), both(set={"left.k": 3})) == ("e", "ef")
 
@@ -241,7 +244,7 @@ def test_in_unread_code_an_argument_counts_as_constant_after_enough_searches_and
     audited = replay("run", set=change, audit=2)
     assert [(d.offline, d.live) for d in audited.audit.disagreements] == [(["e", "f"], ["e"])] * 2
     assert audited.labels == {"not_replayable": 10}
-    assert "its argument `k` took another value" in refusal(set=change)
+    assert "its argument `k` took a different value" in refusal(set=change)
 
 
 def test_in_unread_code_a_fallback_shows_in_another_search_or_in_an_audit():
@@ -261,7 +264,7 @@ def test_a_fallback_that_no_search_took_is_refused_where_the_change_would_take_i
     assert replay("run", set={"left.k": 2}, audit=3).labels == {"exact": 4}
     assert answers(set={"left.k": 3})[0] == ("exact", "abc")
     assert answers(set={"left.k": 1})[0] == ("inferred", "a")
-    assert "may go another way" in refusal("left")
+    assert "may take the other branch" in refusal("left")
 
 
 def test_a_branch_on_something_unknown_is_settled_only_for_the_searches_that_ran():
@@ -333,7 +336,7 @@ def test_an_operator_that_may_fail_into_a_handler():
             return right(query)
 
     record(search)
-    assert "may go another way" in refusal("left")
+    assert "may take the other branch" in refusal("left")
     assert answers(set={"left.k": 2}) == [("inferred", "a")]
 
 
