@@ -51,7 +51,10 @@ def test_suggest_confirms_nothing_that_is_inferred_and_prints_the_command_that_t
     application("suggest")([inferred], standalone_mode=False)
     lines = capsys.readouterr().out.splitlines()
     assert not any(line.startswith("confirmed") for line in lines)
-    [command] = (shlex.split(line) for line in lines if line.startswith("  ranktrace "))
+    [line] = (line for line in lines if line.startswith("  ranktrace "))
+    # A run of a function object has no name to import, but this process still has the function.
+    assert "--callable MODULE:CALLABLE" in line
+    command = shlex.split(line.partition("--callable")[0])
     application(command[1])([*command[2:], "--json"], standalone_mode=False)
     tested = json.loads(capsys.readouterr().out)
     assert (tested["labels"], tested["delta"]) == ({"observed": 20}, 1.0)

@@ -163,7 +163,7 @@ def test_a_pipeline_that_remembers_the_unchanged_search_is_refused():
 
         return lambda query: unseen(query, fuse(bm25(query), dense(query)))
 
-    assert "when the search is repeated" in refusal(replayed(build(), fresh=build(), without="bm25"))
+    assert "repeated search" in refusal(replayed(build(), fresh=build(), without="bm25"))
 
 
 def test_few_searches_are_run_in_full_and_only_the_others_assume_reuse():

@@ -135,7 +135,7 @@ def test_a_removed_reranker_that_answers_by_position_keeps_the_order(form):
     [lambda scores: best_first(scores)[::-1], lambda scores: [at for at in best_first(scores) if scores[at] > 0.1]],
 )
 def test_a_removed_scorer_whose_scores_do_more_than_order_is_refused(order):
-    assert "does more with the scores of model" in refusal(replayed(by_position(list, order), without="model"))
+    assert "the scores of model" in refusal(replayed(by_position(list, order), without="model"))
 
 
 def test_a_removed_multi_query_rewrite_returns_a_list_of_the_query():

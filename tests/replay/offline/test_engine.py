@@ -92,7 +92,7 @@ def test_an_operator_that_returns_another_shape_is_removed_only_on_that_conditio
     record(lambda query: keep(fetch(names(query))))
     [query] = replay("run", without="fetch").queries
     assert (query.label, query.ranking) == ("inferred", ["a"])
-    assert query.reason.startswith("if the code after `fetch` is adapted to use the input of `fetch` instead")
+    assert query.reason.startswith("if you adapt the code after `fetch` to use the input of `fetch` instead")
 
 
 def test_a_reranker_still_runs_when_the_filter_before_it_is_removed():
