@@ -32,9 +32,11 @@ class Margin:
     places: int | None
     """How many places it stood below the last candidate that was kept. None if a threshold dropped it."""
     score: float | None
-    """How far its score was from that candidate's, or from the threshold. None if scores did not decide."""
+    """How far its score was from that candidate's, or from the threshold. None for the final top k, and unless one
+    operator gave both candidates finite scores and the list is sorted by them."""
     evidence: Literal["recorded", "rule", "order"]
-    """How this is known: it was `recorded`, follows from the operator's `rule`, or from the `order` of its input."""
+    """How this is known: it was `recorded`, follows from the operator's `rule`, or from the `order` of its input.
+    docs/explain.md#see-by-how-much-it-missed says when each applies."""
     sentence: str
 
 
@@ -131,9 +133,13 @@ def _cut_margin(doc: str, node: Node, graph: Graph) -> Margin | None:
     distance = counted(places, "place") + in_score
     if cut.evidence == "order" and not (node.call and node.call.wiring.rule):
         # A filter or a threshold that drops only the end of a list looks the same.
-        sentence = f"If that is a cut by position, it missed it by {distance}."
+        sentence = f"If the step that dropped it is a top-k cut, it missed the cut by {distance}."
     else:
-        source = f"the rule of {node.name}" if node.call and node.call.wiring.rule else "the RRF that gives its scores"
+        source = (
+            f"the rule of {node.name}"
+            if node.call and node.call.wiring.rule
+            else "the RRF formula that fits the fused scores"
+        )
         basis = f", worked out from {source}" if cut.evidence == "rule" else ""
         sentence = f"It missed the cut by {distance}{basis}."
     return Margin(places, gap, cut.evidence, sentence)

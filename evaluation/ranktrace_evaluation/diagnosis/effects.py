@@ -133,7 +133,7 @@ class Effect:
             return "made a list that no operator returned"
         lists = joined(self.sources) if self.joins else " or ".join(self.sources)
         if not self.known:
-            return f"took {lists}, to an effect that the record does not show"
+            return f"used {lists} in a way that the trace does not show"
         # One search cannot tell `a + b[:1]` from `(a + b)[:5]`. A slice that varies shows the second.
         varies = any(not each.whole and each.size.least < each.size.most for each in (self.slices or {}).values())
         if (

@@ -81,7 +81,7 @@ class DocumentOutcome:
     diagnosis: Diagnosis | None = None
     """Why it missed the top k. None if it was delivered or replaced."""
     by: str | None = None
-    """The only lane that found it, or the reranker or fusion that put it below k. None if neither applies."""
+    """The only lane that found it, or the reranker or fusion that put it below k or a later cut. Otherwise None."""
 
 
 @dataclass(frozen=True)
@@ -225,7 +225,7 @@ def _outcomes(
 
 
 def _hiding_lanes(graph: Graph, name: str | None = None) -> str | None:
-    """The first hybrid request whose lanes were not seen, or that one if it is such."""
+    """The first hybrid request a hybrid request whose lanes were not traced, or that one if it is such."""
     return next((n.name for n in graph.nodes if n.call and name in (None, n.name) and n.call.hides_lanes), None)
 
 
@@ -263,8 +263,24 @@ def _diagnosis(
             kept = len(last.output.ids) if last.output else 0
             ranker = ranker_of(search.at(last.name), graph)
             overtaken = ranker.kind == "rerank" and kept >= (outcome.rank or 0)
-            return ("demoted", ranker.name) if overtaken else ("cut", None)
-    return _ranked_low(outcome.id, last, search) or ("below_k", None)
+            if overtaken:
+                return "demoted", ranker.name
+            return (_keeps_the_start(last) and _demoted(outcome.id, last, search, kept)) or ("cut", None)
+        if _keeps_the_start(last) and _is_reranked(last, graph):
+            # Any place inside this cut would have given it a chance.
+            k = max(k, size_of(last.output) or 0)
+    decider = _last_ranker(outcome.id, last, search, k)
+    alone = _one_lane(outcome.id, decider, graph) if decider and decider.kind == "fuse" else None
+    return alone or _demoted(outcome.id, last, search, k) or ("below_k", None)
+
+
+def _keeps_the_start(node: Node) -> bool:
+    given = node.carried[0] if len(node.carried) == 1 else None
+    return bool(given and node.output and node.output.ids == given.ids[: len(node.output.ids)])
+
+
+def _is_reranked(node: Node, graph: Graph) -> bool:
+    return any(each.kind == "rerank" and each is not node and node.name in graph.upstream(each) for each in graph.nodes)
 
 
 def ranker_of(at: NodeRanks, graph: Graph) -> Node:
@@ -298,21 +314,31 @@ def _one_lane(doc: str, fusion: Node, graph: Graph) -> tuple[Diagnosis, str] | N
     return ("one_lane", finders[0]) if searched else None
 
 
-def _ranked_low(doc: str, node: Node | None, search: FollowedSearch) -> tuple[Diagnosis, str | None] | None:
-    """Walk back to the last operator that decided the order."""
-    graph, k = search.graph, search.k
+def _last_ranker(doc: str, node: Node | None, search: FollowedSearch, cut: int) -> Node | None:
+    """Walk back to the last reranker or fusion, unless untraced code on the way put the document below `cut`."""
+    graph = search.graph
     for _ in graph.nodes:
-        if node is None:
-            break
-        source, rank = min(graph.sources_of(node, doc, nested=True), key=itemgetter(1), default=(None, k + 1))
-        if node.kind == "rerank":
-            return ("demoted", node.name) if rank <= k else None
-        if node.kind == "fuse":
-            return _one_lane(doc, node, graph) or (("cut_by_fusion", node.name) if rank <= k else None)
-        if node.call is None and rank <= k and ranker_of(search.at(node.name), graph) is not source:
+        if node is None or node.kind in ("rerank", "fuse"):
+            return node
+        source, rank = min(graph.sources_of(node, doc, nested=True), key=itemgetter(1), default=(None, cut + 1))
+        if node.call is None and rank <= cut and ranker_of(search.at(node.name), graph) is not source:
             break
         node = source
     return None
+
+
+def _demoted(doc: str, node: Node | None, search: FollowedSearch, cut: int) -> tuple[Diagnosis, str] | None:
+    """The last reranker or fusion up to `node`, if it was given the document within `cut` and put it below."""
+    if (ranker := _last_ranker(doc, node, search, cut)) is None:
+        return None
+    came_within = any(rank <= cut for _, rank in search.graph.sources_of(ranker, doc, nested=True))
+    if came_within and (_rank_after(doc, ranker, search) or cut + 1) > cut:
+        return "demoted" if ranker.kind == "rerank" else "cut_by_fusion", ranker.name
+    return None
+
+
+def _rank_after(doc: str, node: Node, search: FollowedSearch) -> int | None:
+    return search.graph.rank(Ranking(ranked(node, search)), doc)
 
 
 def account(outcome: DocumentOutcome, search: FollowedSearch) -> str:
@@ -341,9 +367,9 @@ def _cause(outcome: DocumentOutcome, search: FollowedSearch) -> str:
         case "delivered":
             return f"was delivered at rank {outcome.rank}"
         case "below_k":
-            return f"was delivered at rank {outcome.rank}, below the top {k}{_best_earlier(outcome, node_ranks)}"
+            return f"was delivered at rank {outcome.rank}, below the top {k}{_earlier(outcome, search)}"
         case "dropped":
-            return _drop(outcome, search) + _best_earlier(outcome, node_ranks)
+            return _drop(outcome, search) + _earlier(outcome, search)
         case "replaced":
             return _replacement(outcome.id, graph.node(outcome.at), graph)
         case "never_retrieved":
@@ -362,7 +388,7 @@ def _cause(outcome: DocumentOutcome, search: FollowedSearch) -> str:
     if graph.has_unread(graph.result.ranking):
         return "may or may not have been delivered: some results have no text to match"
     if outcome.at and _hiding_lanes(graph, outcome.at):
-        return f"was not returned by {outcome.at}, whose lanes were not seen"
+        return f"was not returned by {outcome.at}, a hybrid request whose lanes were not traced"
     if outcome.at:
         node = graph.node(outcome.at)
         if graph.has_unread(node.output, *node.carried):
@@ -378,8 +404,17 @@ def _cause(outcome: DocumentOutcome, search: FollowedSearch) -> str:
     return "was not delivered; where it was lost is unknown, as the trace is incomplete"
 
 
-def _best_earlier(outcome: DocumentOutcome, node_ranks: Sequence[NodeRanks]) -> str:
-    seen = [at for at in node_ranks if at.node.call and not at.node.only_scores and outcome.id in at.present]
+def _earlier(outcome: DocumentOutcome, search: FollowedSearch) -> str:
+    """The operator that moved it down before it was lost, or else the one that ranked it best."""
+    graph, doc = search.graph, outcome.id
+    ranker = graph.node(outcome.by) if outcome.by else None
+    if outcome.diagnosis == "one_lane":
+        ranker = _last_ranker(doc, graph.node(outcome.operator or graph.result.source), search, 0)
+    if ranker and ranker.name != outcome.operator and (after := _rank_after(doc, ranker, search)):
+        before = [f"rank {rank} in {source.label}" for source, rank in graph.sources_of(ranker, doc) if rank < after]
+        if before:
+            return f"; {ranker.label} had moved it down to rank {after}, from {joined(before)}"
+    seen = [at for at in search.ranks if at.node.call and not at.node.only_scores and outcome.id in at.present]
     best = min(seen, key=lambda at: at.present[outcome.id], default=None)
     if best is None or best.present[outcome.id] >= (outcome.rank or 0):
         return ""
@@ -456,15 +491,15 @@ def miss(outcome: DocumentOutcome, search: FollowedSearch) -> str:
         if outcome.diagnosis == "one_lane":
             return f"{end} (found only by {outcome.by})"
         if outcome.by:
-            return f"{end} (demoted {'there' if outcome.by == outcome.operator else f'by {outcome.by}'})"
+            return f"{end} (demoted by {outcome.by}{' itself' * (outcome.by == outcome.operator)})"
         return f"{end} (already below rank {k})" if outcome.operator and outcome.diagnosis == "below_k" else end
     if outcome.cause == "unknown" and outcome.at and _hiding_lanes(graph, outcome.at):
-        return f"not returned by {outcome.at}, whose lanes were not seen"
+        return f"not returned by {outcome.at}, a hybrid request whose lanes were not traced"
     return {
         "never_retrieved": "never retrieved" if graph.nodes else "not returned",
         "not_in_corpus": "not in the corpus",
         "ignored": "excluded from scoring",
         "uncredited": "returned only in chunks (see --match-on)",
         "error": f"missed when {outcome.at or 'the search'} failed",
-        "unknown": "lost where the record is incomplete",
+        "unknown": "lost at an unknown step (the trace is incomplete)",
     }[outcome.cause]

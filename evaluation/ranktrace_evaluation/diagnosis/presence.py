@@ -26,9 +26,9 @@ NEWEST = 5_000
 State = Literal["indexed", "in_corpus", "misspelled", "not_in_corpus", "not_indexed", "unknown"]
 Difference = Literal["case", "punctuation", "zeros", "chunk", "affix", "typo", "digits"]
 _DIFFERENCES: dict[Difference, str] = {
-    "case": "in another case",
+    "case": "with other capitalisation",
     "punctuation": "with other punctuation",
-    "zeros": "the same number, written otherwise",
+    "zeros": "the same number, written differently",
     "chunk": "with or without a chunk's number",
     "affix": "with or without a prefix or suffix",
     "typo": "a letter or two apart",
@@ -199,7 +199,7 @@ def presence_of(
 
     spellings.add(each.id for each in (scan.spellings.nearest if scan else ()))
     near = spellings.nearest
-    lacking = "The corpus lacks that id" if in_corpus is False else "No stored search that was read has that id"
+    lacking = "The corpus lacks that id" if in_corpus is False else "No recent search has that id"
     if near and near[0].difference != "digits":
         return Presence("misspelled", f"{lacking}, and it may be misspelled. Did you mean {_listed(near)}?", near)
     nearest = f" The nearest ids are {joined([each.id for each in near])}." if near[1:] else ""

@@ -104,7 +104,11 @@ class RunSummary:
             f"{self.delivered:,} of {counted(evaluation.relevant, 'relevant document')} reached the top {evaluation.k}"
         )
         loser = max(evaluation.operators, key=lambda operator: operator.lost, default=None)
-        excused = any(each.faulty for each in evaluation.misses)
+        # A cut is not the place to look if it mostly drops what a faulty operator, or a ranker, had put below it.
+        demoted = evaluation.misses and evaluation.misses[0].diagnosis in ("demoted", "cut_by_fusion")
+        excused = any(each.faulty for each in evaluation.misses) or (
+            demoted and loser and loser.kind not in ("fuse", "rerank")
+        )
         if loser and loser.lost and not excused and all(loser.lost >= each.count for each in evaluation.misses):
             return f"{opening}; the largest loss is at {loser.name}, which dropped {loser.lost:,}."
         if evaluation.misses:

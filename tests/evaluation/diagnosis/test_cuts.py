@@ -111,7 +111,7 @@ def sentence(search, doc):
 
 
 def test_untraced_code_is_not_said_to_cut_by_position():
-    assert sentence(lambda query: [hit for hit in bm25(query) if hit[0] != "d"], "d").startswith("If that is a cut")
+    assert sentence(lambda query: [hit for hit in bm25(query) if hit[0] != "d"], "d").startswith("If the step")
 
 
 def test_a_rule_that_fails_its_check_gives_no_margin():

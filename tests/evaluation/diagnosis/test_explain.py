@@ -96,8 +96,8 @@ def test_below_k_is_not_lost():
     result = explained(lambda q: flip(left(q)), "a", k=2)
     assert not result.lost
     assert (
-        result.summary
-        == "The one relevant document, a, was delivered at rank 4, below the top 2; left had it at rank 1."
+        result.summary == "The one relevant document, a, was delivered at rank 4, below the top 2; "
+        "flip had moved it down to rank 4, from rank 1 in left."
     )
 
 
@@ -464,3 +464,43 @@ def test_a_chunk_that_gave_way_to_its_parent_is_dropped_only_if_it_is_what_was_j
     [chunk] = explained(search, relevant, doc="p1").documents
     assert chunk.cause == cause
     assert ("replaced by its parent" in chunk.account) == (chunk.operator != "first_of_each")
+
+
+@rt.operator("fuse")
+def backwards(*lanes):
+    return list(dict.fromkeys(hit for hits in lanes for hit in hits))[::-1]
+
+
+@pytest.mark.parametrize("k", [1, 2, 3, 10])
+def test_a_document_that_fusion_put_below_a_cut_is_put_down_to_the_fusion(k):
+    """Whether the cut is longer or shorter than k."""
+    result = explained(lambda q: flip(backwards(left(q), lane("same", "abcd")(q))[:2]), "b", k=k)
+    [lost] = result.lost
+    assert (lost.operator, lost.diagnosis, lost.by) == ("untraced", "cut_by_fusion", "backwards")
+    assert "backwards had moved it down to rank 3, from rank 2 in left and rank 2 in same" in lost.account
+
+
+def test_the_fusion_is_named_too_where_only_one_lane_found_the_document():
+    [lost] = explained(lambda q: backwards(left(q), right(q))[:2], "a", k=2).lost
+    assert (lost.diagnosis, lost.by) == ("one_lane", "left")
+    assert "backwards had moved it down to rank 8, from rank 1 in left" in lost.account
+
+
+def test_a_reranker_is_blamed_for_a_cut_just_where_the_document_would_have_passed_without_it():
+    chance = random.Random(0)
+    for _ in range(40):
+        order, kept = chance.sample("abcdefgh", 8), chance.randrange(1, 8)
+        rerank = rt.operator("rerank", name="rerank")(lambda hits, order=order: list(order))
+
+        def search(query, rerank=rerank, kept=kept):
+            return rerank(lane("bm25", "abcdefgh")(query))[:kept]
+
+        lost = explained(search, "abcdefgh", k=8).lost
+        assert {each.id for each in lost if each.by == "rerank"} == set("abcdefgh"[:kept]) - set(order[:kept])
+
+
+def test_a_reranker_is_not_blamed_for_what_a_later_step_moved_down():
+    keep = rt.operator("rerank", name="keep")(lambda hits: list(hits))
+    turn = rt.operator("select", name="turn")(lambda hits: hits[::-1])
+    [document] = explained(lambda q: turn(keep(left(q))), "a", k=2).documents
+    assert (document.diagnosis, document.by) == ("below_k", None)

@@ -2,7 +2,7 @@ from ranktrace_collector import open_store
 from ranktrace_evaluation import evaluate
 from ranktrace_evaluation.diagnosis import graph
 from ranktrace_evaluation.reports.run_summary import run_summary
-from tests.evaluation.diagnosis.test_explain import left
+from tests.evaluation.diagnosis.test_explain import flip, left
 
 
 def test_a_list_puts_a_query_in_several_slices_and_each_graph_is_built_once(tmp_path, monkeypatch):
@@ -20,3 +20,10 @@ def test_a_list_puts_a_query_in_several_slices_and_each_graph_is_built_once(tmp_
     ]
     assert summary.queries[0].metadata == {"year": "2024"}
     assert len(built) == 4
+
+
+def test_the_summary_leads_from_a_cut_to_the_operator_that_ranked_the_documents_below_it(tmp_path):
+    queries = [{"id": "q1", "text": "q", "relevant_doc_ids": ["a"]}]
+    evaluate(lambda query: flip(left(query))[:2], dataset=queries, db=(db := tmp_path / "traces.duckdb"))
+    with open_store(db) as store:
+        assert "demoted by flip" in run_summary(store, store.runs()[0]).summary

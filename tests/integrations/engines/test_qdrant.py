@@ -328,7 +328,7 @@ def test_a_write_in_between_leaves_one_operator_that_says_so(monkeypatch):
     cut = calls(recorded(plain(client), second))["qdrant_cut"]
     assert "dropped by qdrant_cut" in cli("explain", "run", "--query", seen.query_id, "--doc", min(cut.dropped)).stdout
     said = " ".join(cli("explain", "run", "--query", unseen.query_id, "--doc", "1").stdout.split())
-    assert "lanes were not seen" in said and "never retrieved" not in said
+    assert "lanes were not traced" in said and "never retrieved" not in said
 
 
 def test_a_lane_is_not_recorded_with_a_point_that_the_request_leaves_out(local):

@@ -126,7 +126,7 @@ def reranker_keeps_order(operator: Operator) -> Evidence | None:
     among = [each for each in operator.calls if len(each.ids) >= 3 and each.lanes]
     # One whose scores are out of order has done its part, and either its caller sorts or that is another fault.
     same = [each for each in among if each.keeps_order and not (each.own_scores and each.direction == "unsorted")]
-    advice = "it may be switched off, swallow an error, or attach sorted scores to the unsorted list; test it alone"
+    advice = "it may be switched off, swallow an error, or sort only its scores; test it alone"
     short = [each for each in operator.calls if len(each.ids) < 3 and len(each.given) > 1 and each.keeps_order]
     if operator.always(same, among):
         return Evidence("fault", same, "left the order unchanged", advice, clear=among, unclear=short)
