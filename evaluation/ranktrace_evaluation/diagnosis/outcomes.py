@@ -225,7 +225,7 @@ def _outcomes(
 
 
 def _hiding_lanes(graph: Graph, name: str | None = None) -> str | None:
-    """The first hybrid request a hybrid request whose lanes were not traced, or that one if it is such."""
+    """The first hybrid request whose lanes were not traced, or that one if it is such."""
     return next((n.name for n in graph.nodes if n.call and name in (None, n.name) and n.call.hides_lanes), None)
 
 
