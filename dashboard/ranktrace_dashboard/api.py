@@ -12,8 +12,10 @@ from pydantic import BaseModel, Field
 from ranktrace_collector import ServiceHealth, TraceSummary
 from ranktrace_collector.queries import PipelineTraffic, pipelines
 from ranktrace_dashboard import run_page, strict_json
+from ranktrace_dashboard.evaluate_form import JUDGMENTS_FILE
+from ranktrace_dashboard.find_page import PipelineMatches, elsewhere
 from ranktrace_dashboard.findings_page import FindingFilter, asked_findings, pipeline_findings
-from ranktrace_dashboard.production_page import SearchFilter, TrafficFilter
+from ranktrace_dashboard.production_page import SearchFilter, TrafficFilter, traffic
 from ranktrace_dashboard.routing import API, Route, from_query
 from ranktrace_dashboard.run_page import QueryFilter, RunPair, comparison, select
 from ranktrace_dashboard.stores import DocumentLookup, ListedRun, NotFound, RequestStores
@@ -70,7 +72,7 @@ def _json(value: Any, headers: Mapping[str, str] | None = None) -> Response:
 
 @router.get("/findings", response_model=Findings)
 def findings(request: Request, wanted: Annotated[FindingFilter, from_query(FindingFilter)]) -> Response:
-    """What is broken in production or in a run, as `ranktrace diagnose --json` gives it."""
+    """What is broken in production or in a run, as `ranktrace diagnose` gives it."""
     with RequestStores(request) as stores:
         return _json(asked_findings(stores, wanted))
 
@@ -91,7 +93,7 @@ def runs(request: Request) -> Response:
 
 @router.get("/runs/{run}", response_model=Evaluation)
 def run(request: Request, run: str) -> Response:
-    """A run's metrics, operators and misses, as `ranktrace evaluate --json` gives them."""
+    """A run's metrics, operators and misses, as `ranktrace evaluate` gives them."""
     with RequestStores(request) as stores:
         return _json(stores.summary(run).evaluation)
 
@@ -120,17 +122,20 @@ def _strongest(request: Request, run: str, shape: type[stored.A], verb: str) -> 
         found = stores.run(run)
         result = stored.strongest_for(stored.read(found.store, found.record.id, shape))
     if result is None:
-        raise NotFound(f"This run has no stored {stored.KINDS[shape]}. Run `ranktrace {verb} {found.record.id}`.")
+        raise NotFound(
+            f"This run has no stored {stored.KINDS[shape]}. Run `{found.source.command(verb, found.record.id)}`."
+        )
     return _json(result)
 
 
 @router.get("/runs/{run}/difficulty", response_model=Difficulty)
 def difficulty(request: Request, run: str) -> Response:
-    """A run's recall by predicted difficulty, as `ranktrace difficulty report --json` gives it."""
+    """A run's recall by predicted difficulty, as `ranktrace difficulty report` gives it."""
     with RequestStores(request) as stores:
         found = stores.run(run)
         if (result := run_page.difficulty(found.store, stores.summary(found.record.id))) is None:
-            raise NotFound(f"This run's dataset has no model. Run `ranktrace difficulty train {found.record.id}`.")
+            command = found.source.command("difficulty", "train", found.record.id)
+            raise NotFound(f"This run's dataset has no model. Run `{command}`.")
     return _json(result)
 
 
@@ -150,14 +155,14 @@ def sweeps(request: Request) -> Response:
 
 @router.get("/sweeps/{sweep}", response_model=Tradeoffs)
 def sweep(request: Request, sweep: str, limits: Annotated[Limits, from_query(Limits)]) -> Response:
-    """A sweep's verdict, frontier and stage effects, as `ranktrace tradeoffs --json` gives them."""
+    """A sweep's verdict, frontier and stage effects, as `ranktrace tradeoffs` gives them."""
     with RequestStores(request) as stores:
         return _json(find_tradeoffs(stores, sweep, limits)[1])
 
 
 @router.get("/traces/{trace}", response_model=Explanation)
 def trace(request: Request, trace: str, db: str | None = None) -> Response:
-    """One search, operator by operator, as `ranktrace explain --json` gives it."""
+    """One search, operator by operator, as `ranktrace explain` gives it."""
     with RequestStores(request) as stores:
         search = stores.search(trace, db)
     return _json(explanation(search.query, search.run))
@@ -197,10 +202,10 @@ def undo(request: Request, trace: str, document: str, db: str | None = None) -> 
 def judgments(
     request: Request, db: str | None = None, service: str | None = None, pipeline: str | None = None
 ) -> Response:
-    """The judgments of production searches, as a file for `ranktrace evaluate --dataset`."""
+    """The judgments of production searches, as a dataset for `ranktrace evaluate`."""
     with RequestStores(request) as stores:
         found, _ = judged_searches(stores.store(stores.source(db)), service, pipeline)
-    return _json(found, {"Content-Disposition": 'attachment; filename="judgments.json"'})
+    return _json(found, {"Content-Disposition": f'attachment; filename="{JUDGMENTS_FILE}"'})
 
 
 @router.get("/document", response_model=DocumentHistory)
@@ -212,14 +217,14 @@ def document(request: Request, wanted: Annotated[DocumentLookup, from_query(Docu
 
 @router.get("/replay", response_model=Replay)
 def replay(request: Request, question: Annotated[Question, from_query(Question)]) -> Response:
-    """An offline replay, as `ranktrace replay --json` gives it. No code is run and nothing is stored."""
+    """An offline replay, as `ranktrace replay` gives it. No code is run and nothing is stored."""
     with RequestStores(request) as stores:
         return _json(WhatIf(stores, question).offline())
 
 
 @router.get("/compare", response_model=Comparison)
 def compare(request: Request, pair: Annotated[RunPair, from_query(RunPair)]) -> Response:
-    """The gate's verdict under a policy of one check, as `ranktrace compare --json` gives it."""
+    """The gate's verdict under a policy of one check, as `ranktrace compare` gives it."""
     with RequestStores(request) as stores:
         return _json(comparison(stores, pair))
 
@@ -242,8 +247,8 @@ def services(request: Request, db: str | None = None) -> Response:
 def traffic_over_time(request: Request, scope: Annotated[TrafficFilter, from_query(TrafficFilter)]) -> Response:
     """A pipeline's counts and latency over every search, and its lanes' shares and operators' latency over a sample."""
     with RequestStores(request) as stores:
-        source = stores.source(scope.db)
-        period = scope.period(store := stores.store(source), pipelines(store))
+        source, known = scope.source(stores, traffic(stores))
+        period = scope.period(stores.store(source), known)
         found = pipeline_findings(stores, source, period.pipeline, scope.window)
         return _json(stores.production(source, period, found))
 
@@ -251,12 +256,17 @@ def traffic_over_time(request: Request, scope: Annotated[TrafficFilter, from_que
 @dataclass(frozen=True)
 class Searches:
     traces: list[TraceSummary]
+    db: str | None
+    """The store that they are in. None if there is only one."""
+    elsewhere: list[PipelineMatches]
+    """On the first page, the other pipelines of any store that have `q`, in any version and period."""
 
 
 @router.get("/searches", response_model=Searches)
 def searches(request: Request, wanted: Annotated[SearchFilter, from_query(SearchFilter)]) -> Response:
-    """A pipeline's production searches, 50 to a page."""
+    """A pipeline's production searches, 50 to a page, and the other pipelines that have the text."""
     with RequestStores(request) as stores:
-        store = stores.store(stores.source(wanted.db))
-        period = wanted.period(store, pipelines(store))
-        return _json(Searches(find_searches(store, period, wanted.show, wanted.q, wanted.page)))
+        source, known = wanted.source(stores, traffic(stores))
+        period = wanted.period(store := stores.store(source), known)
+        found, db = find_searches(store, period, wanted.show, wanted.q, wanted.page), stores.db(source)
+        return _json(Searches(found, db, elsewhere(stores, wanted, db, period, found)))

@@ -42,7 +42,7 @@ def mount(
     if len(set(places)) < len(places):
         raise InputError("the same store is given twice; give each --db once")
     own, *names = _names(places)
-    sources = [NamedStore(own, lambda: contextlib.nullcontext(app.state.store), db)]
+    sources = [NamedStore(own, lambda: contextlib.nullcontext(app.state.store), db, read_only)]
     for name, place, given in zip(names, places[1:], others, strict=True):
         sources.append(NamedStore(name, partial(_opened, place, read_only), _without_password(given)))
         # A mistyped path stops the command. A store that is only busy or away must not keep traces from arriving.

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from urllib.parse import quote
 
 from ranktrace.internal import TRACE_ID, InputError
 from ranktrace_collector import RunRecord, TraceSummary, Unavailable, queries
+from ranktrace_collector.queries import Period
 from ranktrace_collector.query_text import QueryText
+from ranktrace_dashboard.production_page import SearchFilter, traffic
 from ranktrace_dashboard.stores import DocumentLookup, NotFound, RequestStores
 from ranktrace_dashboard.sweep_page import listed_sweeps
 from ranktrace_evaluation.diagnosis.documents import DocumentHistory
@@ -63,6 +66,22 @@ def in_production(stores: RequestStores, words: QueryText) -> list[PipelineMatch
             newest = [each for each in shown if each.id in traces]
             found.append(PipelineMatches(stores.db(source), service, name, searches, newest))
     return sorted(found, key=lambda each: -each.searches)
+
+
+def elsewhere(
+    stores: RequestStores, wanted: SearchFilter, db: str | None, period: Period, found: Sequence[TraceSummary]
+) -> list[PipelineMatches]:
+    """Where else the text is, beside a first page of one pipeline's searches.
+
+    With none found, this pipeline's matches are those that the other filters hide.
+    """
+    if not (words := QueryText(wanted.q)).plain or wanted.page > 1:
+        return []
+    shown = found and (db, period.pipeline.service, period.pipeline.name)
+    if found and sum(len(known) for _, known in traffic(stores)) == 1:
+        # That spares reading every query.
+        return []
+    return [each for each in in_production(stores, words) if (each.db, each.service, each.name) != shown]
 
 
 def in_runs(stores: RequestStores, typed: str) -> list[RunMatches]:

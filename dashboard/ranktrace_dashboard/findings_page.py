@@ -11,8 +11,8 @@ from pydantic import Field
 from ranktrace.internal import InputError
 from ranktrace_collector import Selection
 from ranktrace_collector.queries import PipelineTraffic, pipelines
-from ranktrace_dashboard.findings_view import FindingsView, ShownFinding, findings_view
-from ranktrace_dashboard.production_page import TrafficFilter
+from ranktrace_dashboard.findings_view import FindingsView, ShownFinding, findings_view, run_scope
+from ranktrace_dashboard.production_page import TrafficFilter, traffic
 from ranktrace_dashboard.render import url
 from ranktrace_dashboard.stores import NamedStore, RequestStores
 from ranktrace_evaluation.findings.model import Finding, Findings, iso_time
@@ -30,12 +30,13 @@ def asked_findings(stores: RequestStores, wanted: FindingFilter) -> Findings:
             raise InputError("Name either a run, or production searches by service, pipeline or version.")
         run = stores.run(wanted.run)
         return stores.findings(run.source, Selection(run=run.record.id))
-    store = stores.store(source := stores.source(wanted.db))
+    source, every = wanted.source(stores, traffic(stores))
+    store = stores.store(source)
     known = pipelines(store, wanted.version or None)
     chosen = [each for each in known if wanted.service in (None, each.service) and wanted.pipeline in (None, each.name)]
     if not chosen:
         # It refuses, and names what there is.
-        wanted.period(store, pipelines(store))
+        wanted.period(store, every)
     selection = _latest(chosen, wanted.window)
     return stores.findings(source, selection, wanted.window)
 
@@ -52,10 +53,10 @@ def pipeline_view(
     return findings_view(shown, found.n, found.sampled)
 
 
-def home_view(stores: RequestStores, traffic: Sequence[tuple[NamedStore, Sequence[PipelineTraffic]]]) -> FindingsView:
+def home_view(stores: RequestStores, served: Sequence[tuple[NamedStore, Sequence[PipelineTraffic]]]) -> FindingsView:
     """Of each store's latest day of traffic. Where there is none at all, of the newest run."""
     shown, checked, window = [], [], TrafficFilter.model_fields["window"].default
-    for source, known in traffic:
+    for source, known in served:
         if known:
             checked.append(found := stores.findings(source, selection := _latest(known, window), window))
             db = stores.db(source)
@@ -65,7 +66,7 @@ def home_view(stores: RequestStores, traffic: Sequence[tuple[NamedStore, Sequenc
                 shown.append(ShownFinding(each, _scope(each, selection, source), place, page, db))
     if not checked and (run := max(stores.runs(), key=lambda each: each.record.created_ns, default=None)):
         checked.append(found := stores.findings(run.source, Selection(run=run.record.id)))
-        scope, page = [run.record.id, *run.source.flags], f"/runs/{quote(run.record.id, safe='')}"
+        scope, page = run_scope(run.record.id, run.source.flags_to_change), f"/runs/{quote(run.record.id, safe='')}"
         shown = [ShownFinding(each, scope, f"the run {run.record.name}", page) for each in found.findings]
     return findings_view(shown, sum(each.n for each in checked), sum(each.sampled for each in checked))
 
@@ -82,7 +83,9 @@ def _latest(chosen: Sequence[PipelineTraffic], window: Window) -> Selection:
     return Selection(production=True, service=service, pipeline=pipeline, since_ms=since_ms, version=newest.version)
 
 
-def _scope(finding: Finding, selection: Selection, source: NamedStore) -> list[str]:
+def _scope(finding: Finding, selection: Selection, source: NamedStore) -> list[str] | None:
+    if source.read_only:
+        return None
     version = ["--version", selection.version] if selection.version else []
     since = ["--since", iso_time(selection.since_ms)] if selection.since_ms else []
     return [*source.flags, "--service", finding.service, "--pipeline", finding.pipeline, *version, *since]

@@ -14,7 +14,7 @@ from ranktrace_evaluation.findings.model import SEVERITIES, Finding
 class ShownFinding:
     finding: Finding
     scope: Sequence[str] | None
-    """The arguments with which `ranktrace diagnose` finds it too. None if there are none."""
+    """The arguments with which `ranktrace diagnose` finds it too. None if that command cannot accept it."""
     place: str = ""
     page: str = ""
     """Both are given where findings of several places are listed together."""
@@ -40,6 +40,10 @@ class FindingsView:
     """The faults, and then the changes."""
     notices: Sequence[ShownFinding]
     accepted: Sequence[ShownFinding]
+
+
+def run_scope(run: str, flags: Sequence[str] | None) -> list[str] | None:
+    return None if flags is None else [run, *flags]
 
 
 def findings_view(shown: Iterable[ShownFinding], n: int, sampled: int) -> FindingsView:

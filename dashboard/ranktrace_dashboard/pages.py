@@ -12,14 +12,15 @@ from pydantic import Field
 from ranktrace.internal import InputError
 from ranktrace_collector.queries import pipelines
 from ranktrace_collector.query_text import QueryText
-from ranktrace_dashboard.find_page import address_of, in_production, in_runs, production_document
+from ranktrace_dashboard.evaluate_form import JUDGMENTS_FILE, evaluate_form, evaluated_callable
+from ranktrace_dashboard.find_page import address_of, elsewhere, in_production, in_runs, production_document
 from ranktrace_dashboard.findings_page import home_view, pipeline_findings, pipeline_view
 from ranktrace_dashboard.forms import field
 from ranktrace_dashboard.production_page import (
     SearchFilter,
     TrafficFilter,
-    pipeline_menu,
     production_charts,
+    traffic,
     version_menu,
 )
 from ranktrace_dashboard.routing import Route, from_query, page
@@ -45,7 +46,9 @@ router = APIRouter(route_class=Route, include_in_schema=False)
 
 
 @router.get("/")
-def home(request: Request, number: Annotated[int, Query(alias="page", ge=1)] = 1) -> Response:
+def home(
+    request: Request, number: Annotated[int, Query(alias="page", ge=1)] = 1, callable: str = "", dataset: str = ""
+) -> Response:
     with RequestStores(request) as stores:
         services = [(source.name, store.health(), pipelines(store)) for source, store in stores.reachable()]
         try:
@@ -63,7 +66,8 @@ def home(request: Request, number: Annotated[int, Query(alias="page", ge=1)] = 1
             stores=services,
             searches=sum(each.searches for _, _, known in services for each in known),
             sdk_losses=sdk_losses,
-            flags=stores.shared.sources[0].flags,
+            own=stores.source(None),
+            form=evaluate_form(stores.source(None), callable, dataset),
             **_sending(request),
         )
 
@@ -88,19 +92,22 @@ def find(request: Request, q: str = "", document: bool = False) -> Response:
         if address := address_of(stores, typed):
             return RedirectResponse(address, 303)
         words = QueryText(typed)
-        traffic, runs = in_production(stores, words), in_runs(stores, typed)
-        found = production_document(stores, typed) if document or not (traffic or runs) else []
+        matches, runs = in_production(stores, words), in_runs(stores, typed)
+        found = production_document(stores, typed) if document or not (matches or runs) else []
         if isinstance(found, tuple):
             return page("document", wanted=found[0], document=found[1], record=None, sources=stores.shared.sources)
         reasons = [*found, *stores.unreachable.values()]
-    return page("find", typed=typed, words=words, pipelines=traffic, runs=runs, reasons=reasons)
+    return page("find", typed=typed, words=words, pipelines=matches, runs=runs, reasons=reasons)
 
 
 @router.get("/runs/{run}")
 def run(request: Request, run: str, reference: Annotated[list[str] | None, Query(max_length=5)] = None) -> Response:
     with RequestStores(request) as stores:
         found = stores.run(run)
-        view = run_view(found.store, stores.summary(found.record.id), reference or (), flags=found.source.flags)
+        view = run_view(
+            found.store, stores.summary(found.record.id), reference or (), flags=found.source.flags_to_change
+        )
+        view["unreadable"] = list(map(found.source.within, view["unreadable"]))
     return page("run", db=stores.db(found.source), references=list(filter(None, reference or ())), **view)
 
 
@@ -209,7 +216,7 @@ def compare(request: Request, wanted: Annotated[_ComparePage, from_query(_Compar
             return page("choose_runs", runs=runs, wanted=wanted, earlier=predecessors(stores), unreadable=away)
         result = comparison(stores, wanted)
         if wanted.query is None:
-            view = comparison_view(result, stores.run(result.candidate.run).source.flags)
+            view = comparison_view(result, stores.run(result.candidate.run).source.flags_to_change)
             return page("compare", runs=runs, wanted=wanted, paged=paged, **view)
         sides = [stores.query(side.run, wanted.query) for side in (result.baseline, result.candidate)]
     scores = next((query for query in result.queries if query.query_id == wanted.query), None)
@@ -231,10 +238,12 @@ def sweep(request: Request, sweep: str, wanted: Annotated[_SweepPage, from_query
 
 
 @router.get("/production")
-def live_traffic(request: Request, scope: Annotated[TrafficFilter, from_query(TrafficFilter)]) -> Response:
+def live_traffic(
+    request: Request, scope: Annotated[TrafficFilter, from_query(TrafficFilter)], callable: str = ""
+) -> Response:
     with RequestStores(request) as stores:
-        source = scope.source(stores, menu := pipeline_menu(stores))
-        store, known, scope.db = stores.store(source), menu.get(source, []), stores.db(source)
+        source, known = scope.source(stores, menu := list(traffic(stores)))
+        store, scope.db = stores.store(source), stores.db(source)
         if not known and scope.service is None:
             return page("no_traffic", unreadable=list(stores.unreachable.values()), **_sending(request))
         period = scope.period(store, known)
@@ -243,6 +252,7 @@ def live_traffic(request: Request, scope: Annotated[TrafficFilter, from_query(Tr
         result = stores.production(source, period, found)
         judged, textless = judged_searches(store, period.pipeline.service, period.pipeline.name)
         newest = find_searches(store, period, "newest", most=8)
+        named = callable or (evaluated_callable(store, period.pipeline) if judged.queries else "")
     return page(
         "production",
         findings=pipeline_view(found, source, period.pipeline, scope.window, stores.db(source)),
@@ -258,30 +268,26 @@ def live_traffic(request: Request, scope: Annotated[TrafficFilter, from_query(Tr
         searches=newest,
         judged=judged.queries,
         textless=textless,
-        flags=source.flags,
+        form=evaluate_form(source, named, JUDGMENTS_FILE),
     )
 
 
 @router.get("/searches")
 def searches(request: Request, wanted: Annotated[SearchFilter, from_query(SearchFilter)]) -> Response:
     with RequestStores(request) as stores:
-        source = wanted.source(stores, menu := pipeline_menu(stores))
-        period = wanted.period(store := stores.store(source), menu.get(source, []))
+        source, known = wanted.source(stores, menu := list(traffic(stores)))
+        period = wanted.period(store := stores.store(source), known)
         wanted.db = stores.db(source)
         versions = version_menu(store, period.pipeline)
         found = find_searches(store, period, wanted.show, wanted.q, wanted.page)
-        words, elsewhere = QueryText(wanted.q), []
-        if words.plain and wanted.page == 1 and (not found or sum(map(len, menu.values())) > 1):
-            # With none found, this pipeline's matches are those that the other filters hide.
-            shown = found and (wanted.db, period.pipeline.service, period.pipeline.name)
-            elsewhere = [each for each in in_production(stores, words) if (each.db, each.service, each.name) != shown]
+        others = elsewhere(stores, wanted, wanted.db, period, found)
     return page(
         "searches",
         searches=found,
         period=period,
         scope=wanted,
-        words=words,
-        elsewhere=elsewhere,
+        words=QueryText(wanted.q),
+        elsewhere=others,
         menu=menu,
         versions=versions,
         page_size=PAGE,

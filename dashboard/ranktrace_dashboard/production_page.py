@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from pydantic import BaseModel, Field
 
@@ -25,10 +25,13 @@ from ranktrace_evaluation.production import (
 
 _MENU = 100
 """Versions to choose from. Any other can be given in the address."""
+StoreTraffic = tuple[NamedStore, Sequence[PipelineTraffic]]
 
 
 class TrafficFilter(BaseModel):
-    db: str | None = Field(None, description="The store's name, if there are several. By default the first.")
+    db: str | None = Field(
+        None, description="The store's name, if there are several. By default, the first that has the pipeline."
+    )
     service: str | None = None
     pipeline: str | None = Field(None, description="By default, the busiest.")
     version: str | None = Field(
@@ -39,10 +42,11 @@ class TrafficFilter(BaseModel):
     def _chosen(self, known: Sequence[PipelineTraffic]) -> PipelineTraffic | None:
         return next((p for p in known if self.service in (None, p.service) and self.pipeline in (None, p.name)), None)
 
-    def source(self, stores: RequestStores, menu: Mapping[NamedStore, Sequence[PipelineTraffic]]) -> NamedStore:
-        """Unless one is named, the first that has the pipeline."""
-        having = (source for source, known in menu.items() if self.db is None and self._chosen(known))
-        return next(having, None) or stores.source(self.db)
+    def source(self, stores: RequestStores, served: Iterable[StoreTraffic]) -> StoreTraffic:
+        """Unless one is named, the first store that has the pipeline. With all of that store's pipelines."""
+        if self.db is None and (found := next((each for each in served if self._chosen(each[1])), None)):
+            return found
+        return (source := stores.source(self.db)), queries.pipelines(stores.store(source))
 
     def period(self, store: Store, known: Sequence[PipelineTraffic]) -> Period:
         found = self._chosen(known)
@@ -64,9 +68,9 @@ class SearchFilter(TrafficFilter):
     page: int = Field(1, ge=1, le=200)
 
 
-def pipeline_menu(stores: RequestStores) -> dict[NamedStore, list[PipelineTraffic]]:
-    """Of each store that has production searches."""
-    return {source: known for source, store in stores.reachable() if (known := queries.pipelines(store))}
+def traffic(stores: RequestStores) -> Iterator[StoreTraffic]:
+    """Of each store that has production searches. A store is opened only when its turn comes."""
+    return ((source, known) for source, store in stores.reachable() if (known := queries.pipelines(store)))
 
 
 def version_menu(store: Store, pipeline: PipelineTraffic) -> list[str]:

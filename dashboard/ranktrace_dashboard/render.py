@@ -19,6 +19,7 @@ from markupsafe import Markup
 from ranktrace import __version__
 from ranktrace_dashboard import strict_json
 from ranktrace_dashboard.names import shortened
+from ranktrace_dashboard.tables import folding
 from ranktrace_evaluation import formats
 from ranktrace_evaluation.gate.results import figure
 
@@ -91,7 +92,7 @@ def _environment(brief: bool) -> Environment:
 
 
 def render(template: str, /, **context: Any) -> str:
-    return _rendered(_environment(brief=False), template, {"offline": False, **context})
+    return folding(_rendered(_environment(brief=False), template, {"offline": False, **context}))
 
 
 def render_brief(template: str, /, **context: Any) -> str:

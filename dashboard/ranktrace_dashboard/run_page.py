@@ -13,7 +13,7 @@ from ranktrace_collector import RunRecord, Store
 from ranktrace_collector.query_text import QueryText
 from ranktrace_dashboard import charts
 from ranktrace_dashboard.charts import WIDTH, operator_graph
-from ranktrace_dashboard.findings_view import ShownFinding, findings_view
+from ranktrace_dashboard.findings_view import ShownFinding, findings_view, run_scope
 from ranktrace_dashboard.forms import FieldError, field
 from ranktrace_dashboard.render import render_offline
 from ranktrace_dashboard.stores import RequestStores
@@ -74,9 +74,9 @@ def run_html(store: Store, run: str) -> str:
 
 
 def run_view(
-    store: Store, run: RunSummary, references: Sequence[str] = (), worst: int = 5, flags: Sequence[str] = ()
+    store: Store, run: RunSummary, references: Sequence[str] = (), worst: int = 5, flags: Sequence[str] | None = ()
 ) -> dict[str, Any]:
-    """`flags` name the store in a command."""
+    """`flags` name the store in a command. With None, no command that changes it is shown."""
     found = run.evaluation.findings
     checked = run.evaluation.n if run.evaluation.operators or found else 0
     try:
@@ -88,7 +88,9 @@ def run_view(
         "difficulty": predicted,
         "unreadable": unreadable,
         "run": run,
-        "findings": findings_view((ShownFinding(each, [run.record.id, *flags]) for each in found), checked, checked),
+        "findings": findings_view(
+            (ShownFinding(each, run_scope(run.record.id, flags)) for each in found), checked, checked
+        ),
         "warnings": [text for text in run.evaluation.warnings if all(text != each.summary for each in found)],
         "evaluation": run.evaluation,
         "manifest": read_manifest(run.record.manifest),
@@ -169,11 +171,11 @@ def comparison_html(comparison: Comparison) -> str:
     return render_offline("compare.html", **comparison_view(comparison))
 
 
-def comparison_view(comparison: Comparison, flags: Sequence[str] = ()) -> dict[str, Any]:
-    """`flags` name the candidate's store in a command."""
+def comparison_view(comparison: Comparison, flags: Sequence[str] | None = ()) -> dict[str, Any]:
+    """`flags` name the candidate's store, as in `run_view`."""
     metric = comparison.metric
     # `diagnose` reads one run, so it cannot accept a change from one to another.
-    scope = [comparison.candidate.run, *flags]
+    scope = run_scope(comparison.candidate.run, flags)
     shown = [ShownFinding(each, scope if each.severity == "fault" else None) for each in comparison.findings]
     moved = [(query, query.candidate[metric] - query.baseline[metric]) for query in comparison.queries]
     scores = [(query.baseline[metric], query.candidate[metric]) for query in comparison.queries]

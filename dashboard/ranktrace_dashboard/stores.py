@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import re
+import shlex
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -35,6 +37,8 @@ from ranktrace_replay.results import Replay
 from ranktrace_replay.source import TraceSource
 
 T = TypeVar("T")
+_QUOTED = re.compile(r"`(ranktrace (?:difficulty )?+[a-z]+ [^`]+)`")
+"""A command with arguments. Its bare name is only a mention."""
 
 
 class Cache(Generic[T]):
@@ -65,10 +69,24 @@ class NamedStore:
     open: Callable[[], AbstractContextManager[Store]]
     location: str | None = None
     """What to give `--db` in a command that is shown. None for the default store."""
+    read_only: bool = False
+    """Whether this server keeps commands from changing it."""
 
     @property
     def flags(self) -> list[str]:
         return ["--db", self.location] if self.location else []
+
+    @property
+    def flags_to_change(self) -> list[str] | None:
+        """None if a command that changes it would be refused."""
+        return None if self.read_only else self.flags
+
+    def command(self, *words: object) -> str:
+        return shlex.join(["ranktrace", *map(str, words), *self.flags])
+
+    def within(self, text: str) -> str:
+        """A message's commands do not know their store. This names it in them."""
+        return _QUOTED.sub(lambda quoted: f"`{' '.join([quoted[1], *map(shlex.quote, self.flags)])}`", text)
 
 
 @dataclass(frozen=True)

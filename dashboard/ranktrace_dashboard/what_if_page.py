@@ -6,7 +6,6 @@ import contextlib
 import copy
 import json
 import re
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
@@ -24,6 +23,7 @@ from ranktrace_dashboard.stores import JudgedTrace, RequestStores
 from ranktrace_evaluation.callables import CallableRef
 from ranktrace_evaluation.metrics import Metric
 from ranktrace_evaluation.run_notes import names_callable, read_note
+from ranktrace_evaluation.runs import need_labels
 from ranktrace_evaluation.sections import Section
 from ranktrace_replay import report, stored
 from ranktrace_replay.change import Change, fusion_spelling, parse_settings
@@ -84,6 +84,8 @@ class WhatIf:
         self.traces.db = self.store
         with field("metric"):
             self.metric = Metric.parse(question.metric) if question.metric else self.traces.metrics[0]
+            if self.run and self.metric != self.traces.metrics[0]:
+                need_labels(self.run, str(self.metric))
         # Each part is checked as it is added, so that a refusal names the one at fault.
         checked = Question.model_construct(without=[], set=[])
         for name, texts in (("without", dict.fromkeys(question.without)), ("set", question.set)):
@@ -241,7 +243,7 @@ class Commands:
         words += ["--query", asked.case] if verb == "replay" and not asked.run else []
         if (metric := metric or str(asked.metric)) != str(asked.traces.metrics[0]):
             words += ["--metric", metric]
-        return shlex.join(["ranktrace", verb, *map(str, words), *more, *asked.source.flags])
+        return asked.source.command(verb, *words, *more)
 
 
 def _method(rule: rules.Rule | None, arguments: Mapping[str, str]) -> str:

@@ -127,7 +127,7 @@ class Metric:
         if str(name).lower() in ANSWER_METRICS:
             raise InputError(
                 f"{name} scores a generated answer, not a ranking. Leave it out here; then, for a pipeline that ends "
-                f"in a `generate` operator, run: ranktrace answers RUN --metric {name}"
+                f"in a `generate` operator, give the run to `ranktrace answers` with --metric {name}."
             )
         if not found or found["family"] not in _SPELLINGS:
             raise InputError(

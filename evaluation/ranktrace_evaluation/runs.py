@@ -101,7 +101,7 @@ def need_labels(run: Run | RunRecord, what: str = "quality") -> None:
     if unlabelled := run.manifest.get("unlabelled"):
         raise InputError(
             f"{run.name} has no judgments for {formats.queries(unlabelled)}, so its {what} is not "
-            f"known. Have a model label them with `ranktrace judge {run.id}`."
+            f"known. To have a model label them, give `ranktrace judge` the run {run.id} and a --model."
         )
 
 

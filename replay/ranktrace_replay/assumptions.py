@@ -70,7 +70,8 @@ def condition(untested: Collection[Untested]) -> str | None:
 def inferred_reason(doubts: frozenset[Assumption], change: Change, facts: Facts) -> tuple[str, frozenset[Untested]]:
     """The reason starts with "if", and up to its semicolon it can close a sentence."""
     if (found := facts.reasons.get((doubts, change))) is None:
-        size, evidence, command = facts.profile.size, _RECORDED, f"{shlex.join(AUDIT)} --callable MODULE:CALLABLE"
+        size, evidence = facts.profile.size, _RECORDED
+        command = f"{shlex.join(AUDIT)}, naming your pipeline with --callable"
         if facts.run is not None:
             evidence = f"all {size:,} searches suggest" if size > 1 else "its one search suggests"
             command = f"`{shlex.join(['ranktrace', 'replay', facts.run, *change.flags, *AUDIT])}`"

@@ -1,6 +1,7 @@
 """Finding a search, a query or a document, and telling long names apart."""
 
 import random
+import re
 import unicodedata
 
 import pytest
@@ -89,6 +90,30 @@ def test_a_search_is_found_by_the_text_that_was_typed(server, typed, names):
     assert [
         each["id"] for each in server.api("/searches")["traces"] if QueryText(typed).matches(each["query"])
     ] == wanted
+
+
+@pytest.mark.parametrize(
+    ("asked", "db", "listed", "elsewhere"),
+    [
+        ({"q": "opening hours"}, "first.duckdb", ["spaces"], ["help"]),
+        ({"q": "today"}, "first.duckdb", [], ["help"]),
+        ({"q": "opening hours", "pipeline": "helpdesk"}, "second.duckdb", ["help"], ["spaces"]),
+        ({"q": "sunday", "show": "failed"}, "first.duckdb", [], ["spaces"]),
+    ],
+)
+def test_the_api_finds_the_searches_that_the_page_does(server, asked, db, listed, elsewhere):
+    found = server.api("/searches", **asked)
+    others = [each for pipeline in found["elsewhere"] for each in pipeline["newest"]]
+    assert (found["db"], len(found["traces"])) == (db, len(listed))
+    on_the_page = re.findall(r'href="/traces/(\w+)', server.get("/searches", params=asked).text)
+    assert [each["id"] for each in found["traces"] + others] == on_the_page
+    assert on_the_page == [server.traces[name] for name in listed + elsewhere]
+
+
+def test_the_api_takes_a_pipeline_from_the_store_that_has_it(server):
+    assert server.api("/production", pipeline="helpdesk")["whole"]["searches"] == 1
+    assert server.api("/findings", pipeline="helpdesk")["n"] == 1
+    assert server.get("/api/v1/production?pipeline=helpdesk&db=first.duckdb").status_code == 404
 
 
 def test_the_header_finds_text_in_every_store_and_documents_in_runs(server):

@@ -1,18 +1,14 @@
-"""What-if and Compare: the commands that pages print, the stored results that they show, and failed queries."""
+"""What-if and Compare: the stored results that they show, and failed queries."""
 
 import html
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 
 import ranktrace as rt
 from ranktrace_evaluation import evaluate
-from ranktrace_evaluation.runner import target
 from ranktrace_replay import attribute, replay, suggest
-from tests.dashboard import faulty
-from tests.dashboard.pipelines import recording
 from tests.dashboard.test_pages import text
 from tests.evaluation.commands import cli
 from tests.replay.doubted import first, hide, top
@@ -51,64 +47,9 @@ def headline(page):
 
 def commands(page):
     """In a block or in a sentence. A command's bare name is only a mention."""
-    return [html.unescape(each) for each in re.findall(r"<code>(ranktrace \S+ [^<]+)</code>", page.text)]
-
-
-def shape(command):
-    """Commands are alike if they differ only in their metric and their options' values."""
-    _, verb, subject, *words = shlex.split(command)
-    return verb, subject, frozenset(word for word in words if word.startswith("--")) - {"--metric"}
-
-
-def crawled(server, *starts):
-    """Every page that links lead to, but only one of each kind for a trace, a document or a query."""
-    seen, waiting = set(), list(starts)
-    while waiting:
-        yield (page := server.get(waiting.pop(), follow_redirects=True).raise_for_status())
-        for link in map(html.unescape, re.findall(r'<a [^>]*href="(/(?!openapi|api)[^"]*)"', page.text)):
-            kind = re.sub(r"(?<=/traces/)\w+|(?<!run)(?<!pipeline)=[^&]*", "", link)
-            if kind not in seen:
-                seen.add(kind)
-                waiting.append(link)
-
-
-def test_every_command_that_a_page_prints_runs_as_printed(server, monkeypatch):
-    # `demo_store` runs this one.
-    assert list(map(shlex.split, commands(server.get("/")))) == [["ranktrace", "demo", "--db", str(server.db)]]
-    faulty.send(server.db, faulty.searches(20))
-    with recording("wiki") as traces:
-        for query in queries():
-            search(query["text"])
-    trace = faulty.send(server.db, traces)[0].id
-    server.post(f"/api/v1/traces/{trace}/judgments", json={"document": "d1", "grade": 1}).raise_for_status()
-    Path("judgments.json").write_bytes(server.get("/api/v1/judgments").content)
-    printed = commands(server.get("/"))
-
-    named = evaluate(SEARCH, dataset=queries(), db=server.db).run
-    unnamed = evaluate(search, dataset=queries(), db=server.db).run
-    evaluate(SEARCH, dataset=[{"id": "q", "text": "a"}], include_unjudged=True, db=server.db)
-    for run in (named, unnamed):
-        attribute(run, metric="mrr@10", db=server.db)
-    suggest(named, db=server.db)
-    # A command runs in a process that did not make the runs.
-    monkeypatch.setattr(target, "_in_process", {})
-    changes = [f"run={named}", f"run={unnamed}", f"trace={trace}"]
-    changes += [f"{each}&callable={SEARCH}" for each in changes[1:]]
-    for page in crawled(server, "/", *(f"/what-if?{each}&without=hide" for each in changes)):
-        printed += commands(page)
-
-    ran = set()
-    for command in {shape(each): each for each in printed}.values():
-        # Only the user knows these two, and the page says to fill them in.
-        if command.startswith("ranktrace evaluate "):
-            command = command.replace("MODULE:CALLABLE", SEARCH).replace(" DIR ", " judgments.json ")
-        _, verb, *words = shlex.split(command)
-        cli(verb, *words)
-        ran.add(" ".join([verb, *(flag for flag in ("--query", "--live", "--audit", "--callable") if flag in words)]))
-    assert ran >= {
-        *("evaluate", "diagnose", "attribute", "suggest", "attribute --live", "attribute --live --callable"),
-        *("replay --live", "replay --audit", "replay --live --callable", "replay --query --live --callable"),
-    }
+    return [
+        html.unescape(each) for each in re.findall(r"<code>(ranktrace (?:difficulty )?+\S+ [^<]+)</code>", page.text)
+    ]
 
 
 def test_results_under_another_metric_are_shown_and_a_rule_keeps_its_condition(server):

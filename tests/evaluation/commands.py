@@ -22,8 +22,9 @@ def cli(*arguments, code=0):
         pytest.raises(SystemExit) as exit,
     ):
         main()
-    assert exit.value.code == code, f"exit {exit.value.code}\n{out.getvalue()}\n{err.getvalue()}"
-    return CompletedProcess(command, code, out.getvalue(), err.getvalue())
+    codes = code if isinstance(code, tuple) else (code,)
+    assert exit.value.code in codes, f"exit {exit.value.code}\n{out.getvalue()}\n{err.getvalue()}"
+    return CompletedProcess(command, exit.value.code, out.getvalue(), err.getvalue())
 
 
 def cli_json(*arguments, **options):

@@ -129,7 +129,7 @@ class RunWarnings:
         if self._stale:
             yield (
                 f"the evidence of {some_queries(self._stale)} was deleted or edited after it was judged. Review those "
-                "judgments: `ranktrace snapshot CORPUS --qrels FILE` lists them."
+                "judgments: `ranktrace snapshot` lists them, given the corpus and, with --qrels, the judgments."
             )
         if self._index_incomplete:
             yield "the index is declared incomplete, so a miss may say nothing of the ranking."

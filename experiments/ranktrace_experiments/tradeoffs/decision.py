@@ -55,7 +55,8 @@ def analyse(store: Store, sweep: Sweep, metric: str | None = None) -> Analysis:
     if waiting := unlabelled(store, sweep):
         raise InputError(
             f"sweep {sweep.name} has {formats.queries(waiting)} with no judgments, so quality cannot be "
-            f"weighed. Have a model label them: ranktrace judge {sweep.id} --dataset DIR --model PROVIDER:NAME"
+            f"weighed. To have a model label them, give `ranktrace judge` the sweep {sweep.id}, its --dataset "
+            "and a --model."
         )
     metrics = parse_metrics([metric, *sweep.metrics] if metric else sweep.metrics)
     found = []
