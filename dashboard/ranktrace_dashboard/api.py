@@ -260,6 +260,8 @@ class Searches:
     """The store that they are in. None if there is only one."""
     elsewhere: list[PipelineMatches]
     """On the first page, the other pipelines of any store that have `q`, in any version and period."""
+    unreachable: list[str]
+    """The names of the stores that were asked, and could not be read."""
 
 
 @router.get("/searches", response_model=Searches)
@@ -269,4 +271,5 @@ def searches(request: Request, wanted: Annotated[SearchFilter, from_query(Search
         source, known = wanted.source(stores, traffic(stores))
         period = wanted.period(store := stores.store(source), known)
         found, db = find_searches(store, period, wanted.show, wanted.q, wanted.page), stores.db(source)
-        return _json(Searches(found, db, elsewhere(stores, wanted, db, period, found)))
+        others = elsewhere(stores, wanted, db, period, found)
+        return _json(Searches(found, db, others, list(stores.unreachable)))

@@ -95,7 +95,10 @@ def find(request: Request, q: str = "", document: bool = False) -> Response:
         matches, runs = in_production(stores, words), in_runs(stores, typed)
         found = production_document(stores, typed) if document or not (matches or runs) else []
         if isinstance(found, tuple):
-            return page("document", wanted=found[0], document=found[1], record=None, sources=stores.shared.sources)
+            wanted, history = found
+            return page(
+                "document", wanted=wanted, document=history, record=None, db=wanted.db, sources=stores.shared.sources
+            )
         reasons = [*found, *stores.unreachable.values()]
     return page("find", typed=typed, words=words, pipelines=matches, runs=runs, reasons=reasons)
 
@@ -114,9 +117,10 @@ def run(request: Request, run: str, reference: Annotated[list[str] | None, Query
 @router.get("/runs/{run}/queries")
 def queries(request: Request, run: str, wanted: Annotated[QueryFilter, from_query(QueryFilter)]) -> Response:
     with RequestStores(request) as stores:
-        summary = stores.summary(run)
+        summary, db = stores.summary(run), stores.db(stores.run(run).source)
     return page(
         "queries",
+        db=db,
         run=summary,
         wanted=wanted,
         rows=paged(select(summary, wanted), wanted.page),
@@ -164,11 +168,12 @@ def _candidate(request: Request, search: JudgedTrace, doc: str | None) -> dict[s
 @router.get("/document")
 def document(request: Request, wanted: Annotated[DocumentLookup, from_query(DocumentLookup)]) -> Response:
     with RequestStores(request) as stores:
-        record = None if wanted.run is None else stores.run(wanted.run).record
+        run = None if wanted.run is None else stores.run(wanted.run)
+        record, db = (run.record, stores.db(run.source)) if run else (None, wanted.db)
         stores.source(wanted.db)
         with field("id"):
             found = stores.document(wanted)
-    return page("document", document=found, wanted=wanted, record=record, sources=stores.shared.sources)
+    return page("document", document=found, wanted=wanted, record=record, db=db, sources=stores.shared.sources)
 
 
 class _PagedQuestion(Question):
@@ -187,6 +192,7 @@ def what_if(request: Request, question: Annotated[_PagedQuestion, from_query(_Pa
         return page(
             "what_if",
             asked=asked,
+            db=stores.db(asked.source),
             commands=Commands(asked, question.callable),
             question=question,
             given={target.strip(): value for target, _, value in (text.partition("=") for text in question.set)},
@@ -288,6 +294,7 @@ def searches(request: Request, wanted: Annotated[SearchFilter, from_query(Search
         scope=wanted,
         words=QueryText(wanted.q),
         elsewhere=others,
+        unreadable=list(stores.unreachable.values()),
         menu=menu,
         versions=versions,
         page_size=PAGE,

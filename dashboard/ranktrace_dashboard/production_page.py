@@ -46,6 +46,8 @@ class TrafficFilter(BaseModel):
         """Unless one is named, the first store that has the pipeline. With all of that store's pipelines."""
         if self.db is None and (found := next((each for each in served if self._chosen(each[1])), None)):
             return found
+        if self.db is None and stores.unreachable and (self.service or self.pipeline):
+            raise stores.missing("such pipeline")
         return (source := stores.source(self.db)), queries.pipelines(stores.store(source))
 
     def period(self, store: Store, known: Sequence[PipelineTraffic]) -> Period:

@@ -175,7 +175,9 @@ class RequestStores(contextlib.ExitStack):
             try:
                 self._opened[source.name] = self.enter_context(source.open())
             except InputError as error:
-                message = f"The store {source.name} cannot be read now. The cause: {str(error).rstrip('.')}."
+                # What follows a semicolon is the remedy for a command, not for a page.
+                cause = str(error).partition("; ")[0].rstrip(".")
+                message = f"The store {source.name} cannot be read now. The cause: {cause}."
                 self.unreachable[source.name] = message
                 raise Unavailable(message) from None
         return self._opened[source.name]
@@ -189,7 +191,7 @@ class RequestStores(contextlib.ExitStack):
                 continue
             yield source, store
 
-    def missing(self, what: str, remedy: str) -> InputError:
+    def missing(self, what: str, remedy: str = "") -> InputError:
         """The refusal for something that no reachable store has. It may be in one of the others."""
         if self.unreachable:
             return Unavailable(f"The stores that can be read have no {what}. {' '.join(self.unreachable.values())}")

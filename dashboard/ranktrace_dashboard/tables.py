@@ -34,13 +34,13 @@ def _table(table: re.Match[str]) -> str:
 
 
 def _row(headings: Sequence[str], row: re.Match[str]) -> str:
-    """The main cell is the row's running text, or else its first. One that has no text, such as a bar, gets no mark."""
+    """The main cell is the row's running text, or else its first. A bar or a dash gets no mark, and is hidden."""
     cells = list(_CELL.finditer(row[0]))
     main = next((cell for cell in cells if _MAIN.search(cell[1])), cells[0])
     parts, done, column = [], 0, 0
     for cell in cells:
         span, at = _span(cell[1]), cell.start(1)
-        if _text(cell[2]):
+        if _text(cell[2]) not in ("", "\N{EN DASH}"):
             mark = "data-main" if cell is main else f'data-heading="{headings[column] if span == 1 else ""}"'
             parts.append(f"{row[0][done:at]} {mark}")
             done = at

@@ -4,6 +4,7 @@ import contextlib
 import html
 import re
 import shlex
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,7 +42,7 @@ OFF_SCREEN = """(page) => {
 
 
 def crawled(server, *starts):
-    """Every page that links lead to, but only one of each kind for a trace, a document or a query."""
+    """Every page that links lead to, but only one of each kind for a run, a trace, a document or a query."""
     seen, waiting = set(), ["/", *starts]
     while waiting:
         page = server.get(address := waiting.pop(), headers=BROWSER, follow_redirects=True)
@@ -51,7 +52,7 @@ def crawled(server, *starts):
         assert "unsafe" not in page.headers["content-security-policy"]
         yield page
         for link in map(html.unescape, re.findall(r'<a [^>]*href="(/(?!openapi|api/)[^"]*)"', page.text)):
-            kind = re.sub(r"(?<=/traces/)\w+|(?<=/runs/)\w+(?=/)|(?<!what-if\?run)(?<!pipeline)(?<!db)=[^&]*", "", link)
+            kind = re.sub(r"(?<=/traces/)\w+|(?<=/runs/)\w+|(?<!pipeline)(?<!db)=[^&]*", "", link)
             if kind not in seen:
                 seen.add(kind)
                 waiting.append(link)
@@ -77,12 +78,8 @@ def empty():
 
 
 @contextlib.contextmanager
-def demo():
-    """What the empty store's command leaves."""
-    with explorer(Path("new store.duckdb"), **TOKENS) as server:
-        server.auth = "", TOKENS["read_token"]
-        [command] = commands(server.get("/"))
-        run(command)
+def demo(made):
+    with explorer(Path(shutil.copy(made, "demo.duckdb"))) as server:
         starts = ["/what-if?run=demo&set=merge.k=30", "/find?q=the", "/find?q=nowhere", "/runs/nowhere"]
         yield server, starts, {"diagnose", "attribute", "suggest"}
 
@@ -108,9 +105,8 @@ def second():
         pipelines.markup(pipelines.MARKUP)
         test_finding_things.shop(test_finding_things.ASKED["cats"])
     faulty.send(first := Path("first.duckdb"), traces)
-    for k in (3, 2):
-        dataset = [{**query, "metadata": {"kind": query["id"] * 30}} for query in queries("t5", n=2)]
-        evaluate(test_finding_things.shop, dataset=dataset, name=f"{'a_long_name_' * 6}{k}", db=first)
+    dataset = [{**query, "metadata": {"kind": "ab"[n % 2] * 60}} for n, query in enumerate(queries("t5", n=4))]
+    old, new = (evaluate(test_finding_things.shop, dataset=dataset, name=end * 80, db=first).run for end in "ab")
 
     starts = judged_traffic(db := Path("it's another.duckdb"))
     four_pipelines(db)
@@ -122,7 +118,8 @@ def second():
     suggest(named, db=db)
     starts += [f"/what-if?run={each}&without=hide" for each in (named, unnamed, f"{unnamed}&callable={SEARCH}")]
     starts += [f"/what-if?run={unjudged}&without=hide&metric=mrr@10", f"/what-if?run={named}&metric=faithfulness"]
-    starts += ["/production?service=wiki"]
+    starts += ["/production?service=wiki", f"/runs/{unjudged}", f"/runs/{old}", f"/runs/{old}/queries"]
+    starts += [f"/what-if?run={old}", f"/compare?baseline={old}&candidate={new}"]
     with explorer(first, db) as server:
         starts += [f"/sweeps/{each['sweep']}" for each in server.api("/sweeps")["sweeps"]]
         wanted = {"evaluate", "diagnose", "attribute", "suggest", "attribute --live", "attribute --live --callable"}
@@ -151,9 +148,10 @@ def working_in(folder):
 @pytest.fixture(scope="module", params=[empty, demo, production, read_only, second])
 def crawl(request, tmp_path_factory):
     """Its server goes on, as it does while a user runs a command."""
+    given = request.getfixturevalue("demo_store")[:1] if request.param is demo else ()
     with contextlib.ExitStack() as stack:
         with working_in(folder := tmp_path_factory.mktemp("crawl")):
-            server, starts, wanted = stack.enter_context(request.param())
+            server, starts, wanted = stack.enter_context(request.param(*given))
             server.auth = "", TOKENS["read_token"]
             pages = list(crawled(server, *starts))
         yield Crawl(folder, pages, wanted)
@@ -161,8 +159,12 @@ def crawl(request, tmp_path_factory):
 
 def run(command):
     _, verb, *words = shlex.split(command)
-    # `diagnose` exits with 1 while another fault stands.
-    cli(verb, *words, code=(0, 1) if verb == "diagnose" else 0)
+    if verb == "demo":
+        # It is slow, and `demo_store` runs it.
+        assert words == ["--db", "new store.duckdb"]
+    else:
+        # `diagnose` exits with 1 while another fault stands.
+        cli(verb, *words, code=(0, 1) if verb == "diagnose" else 0)
 
 
 def shape(command):
@@ -180,8 +182,7 @@ def test_every_command_runs_as_printed(crawl):
     }
     assert kinds >= crawl.wanted
     with working_in(crawl.folder):
-        # The crawl of the demo begins by running that one.
-        for command in {shape(each): each for each in printed if not each.startswith("ranktrace demo ")}.values():
+        for command in {shape(each): each for each in printed}.values():
             run(command)
 
 

@@ -183,6 +183,14 @@ def test_menus_keep_the_text_wait_for_enter_and_show_what_is_applied_after_back(
     expect(page.locator('[data-operator="fuse"]')).to_be_checked()
 
 
+def test_a_choice_in_a_menu_that_a_key_opened_applies(page, server):
+    visit(page, server, "/searches")
+    page.get_by_label("Show").focus()
+    for key in ("Space", "ArrowDown", "Enter"):
+        page.keyboard.press(key, delay=100)
+    expect(page.locator("h1")).to_contain_text("slowest searches")
+
+
 def test_a_filter_that_a_link_set_is_shown_and_can_be_turned_off(page, server):
     visit(page, server, f"/runs/{server.run}/queries", key="kind", value="zoo", operator="fuse")
     expect(page.locator("h1")).to_contain_text(

@@ -178,6 +178,23 @@ def test_a_search_that_is_in_two_stores_is_judged_in_the_one_that_is_shown(page,
     assert (stored(first, trace), stored(second, trace)) == ({}, {"doc-4": 1})
 
 
+def test_back_shows_the_judgment_just_made_and_the_form_completes_the_command(page, serve, tmp_path):
+    recorded(db := tmp_path / "live.duckdb", "shoes")
+    visit(page, serve(db), "/production", window="7d")
+    page.get_by_role("link", name="shoes").click()
+    page.wait_for_load_state("networkidle")
+    button(page, 0, "Relevant").click()
+    expect(button(page, 0, "Relevant")).to_have_attribute("aria-pressed", "true")
+    settled(page)
+    page.go_back()
+    expect(page.locator("#judgments")).to_contain_text("1 judgment on 1 query")
+    assert not page.locator("#judgments .command").count()
+    page.get_by_label("Your pipeline").fill("my app.py:search")
+    page.keyboard.press("Enter")
+    expect(page.locator("#judgments .command")).to_contain_text("evaluate 'my app.py:search' --dataset judgments.json")
+    expect(page.get_by_label("Period")).to_have_value("7d")
+
+
 def corpus_of(folder, texts):
     lines = (json.dumps({"_id": id, "text": body}) + "\n" for id, body in texts.items())
     (path := folder / "corpus.jsonl").write_text("".join(lines))

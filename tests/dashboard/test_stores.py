@@ -7,6 +7,7 @@ import sys
 import httpx
 import pytest
 
+import ranktrace as rt
 from ranktrace._errors import InputError
 from ranktrace_collector import open_store
 from ranktrace_collector.backup import back_up
@@ -62,15 +63,19 @@ def test_pages_go_on_without_a_store_that_is_away_busy_or_silent(serve, tmp_path
         for path in ("/production", "/compare", f"/traces/{trace.id}", "/find?q=shoes"):
             assert server.get(path).status_code == 200, path
         # It may be in one of those.
-        assert server.get(f"/traces/{'f' * 32}").status_code == 503
+        for path in (f"/traces/{'f' * 32}", "/production?service=other"):
+            assert server.get(path).status_code == 503, path
+        assert "busy.duckdb cannot be read" in text(server.get("/searches?q=shoes"))
         holding.close()
         assert server.api("/runs")["unreachable"] == [address, gone.name]
 
 
 def test_a_copied_run_is_listed_once_and_runs_of_one_name_can_be_told_apart(serve, tmp_path):
+    lane = rt.operator("retrieve", name="lane")(lambda query: ["a"])
+
     def run_in(db):
         queries = [{"id": "q", "text": "x", "relevant_doc_ids": ["a"]}]
-        return evaluate(lambda query: ["a"], dataset=queries, name="main", db=db).run
+        return evaluate(lambda query: lane(query), dataset=queries, name="main", db=db).run
 
     old = run_in(first := tmp_path / "a" / "traces.duckdb")
     (second := tmp_path / "b" / "traces.duckdb").parent.mkdir()
@@ -85,4 +90,5 @@ def test_a_copied_run_is_listed_once_and_runs_of_one_name_can_be_told_apart(serv
     assert {(words[1], words[-1]) for words in (each.split(" · ") for each in options)} == {
         (db, run) for run, db in listed
     }
-    assert "b/traces.duckdb" in text(server.get(f"/runs/{new}"))
+    for path in (f"/runs/{new}", f"/runs/{new}/queries", f"/what-if?run={new}", f"/document?run={new}&id=a"):
+        assert "b/traces.duckdb" in re.search(r'class="crumbs">.*', server.get(path).text)[0], path

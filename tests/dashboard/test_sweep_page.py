@@ -89,6 +89,15 @@ def test_from_home_to_a_choice_by_keyboard_and_a_link_that_keeps_it(page, swept)
     expect(page.get_by_role("spinbutton", name="Minimum gain")).to_have_value("0.001")
 
 
+def test_a_limit_applies_behind_a_token_that_the_address_gave(page, serve, tmp_path):
+    four_pipelines(db := tmp_path / "traces.duckdb")
+    address = serve(db, read_token="for-reading").base_url.copy_with(username="anyone", password="for-reading")
+    page.goto(f"{address}/sweeps/four", wait_until="networkidle")
+    page.get_by_role("spinbutton", name="Latency budget").fill("2000")
+    page.keyboard.press("Enter")
+    expect(page.locator("h1")).to_contain_text("2,000 ms")
+
+
 def test_a_sweep_or_a_model_of_a_newer_version_costs_no_other_part_of_a_page(serve, tmp_path):
     evaluate(literal, dataset=planted(3), name="base", db=(db := tmp_path / "traces.duckdb"))
     with open_store(db) as store:

@@ -6,24 +6,25 @@ addEventListener("keydown", (event) => {
   (document.querySelector("[data-shortcut]") ?? document.querySelector(".bar input")).focus();
 });
 
-// After Back, a browser would put back the choices that led away from the page, and not those that the page shows.
-// The sweep's form is applied in place, so its choices are the page's.
+// After Back, a browser would show the choices that led away from the page, and none of the judgments made since.
 for (const form of document.forms) form.setAttribute("autocomplete", "off");
-addEventListener("pageshow", ({ persisted }) => {
-  if (persisted) for (const form of document.querySelectorAll("form:not(#limits)")) form.reset();
-});
+addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
 
-// A choice applies at once. But keys pass through a menu's other choices on the way, so they wait for Enter.
+// A choice applies at once. But keys pass through a closed menu's other choices on the way, so they wait for Enter.
 for (const form of document.querySelectorAll("form[data-instant]")) {
   let stepping = false;
+  // Only while the key is handled: one that opens the menu is never seen to go up again.
+  const step = ({ target }) => {
+    stepping = target.matches("select");
+    setTimeout(() => (stepping = false));
+  };
+  form.addEventListener("keypress", (event) => event.key !== "Enter" && step(event));
   form.addEventListener("keydown", (event) => {
-    if (!event.target.matches("select")) return;
-    stepping = event.key !== "Enter";
-    if (stepping || [...event.target.selectedOptions].every((option) => option.defaultSelected)) return;
+    if (event.key !== "Enter") return step(event);
+    if (!event.target.matches("select") || event.target.selectedOptions[0].defaultSelected) return;
     event.preventDefault();
     form.requestSubmit();
   });
-  for (const name of ["keyup", "pointerdown", "focusout"]) form.addEventListener(name, () => (stepping = false));
   form.addEventListener("change", ({ target }) => {
     if (!stepping && target.matches("select, [type=checkbox]")) form.requestSubmit();
   });

@@ -11,7 +11,8 @@ function complain(message) {
 }
 
 async function show(address) {
-  const response = await fetch(address);
+  // A relative address would take on a token that the page's has, and `fetch` refuses those.
+  const response = await fetch(location.origin + address);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   document.querySelector("#typos")?.remove();
   for (const box of form.querySelectorAll("[type=number]")) {
