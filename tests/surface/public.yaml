@@ -122,7 +122,10 @@ http:
   GET /api/v1/runs/{run}/queries result.items.missed: [id<str>, cause<str>, operator<str|None>, reason<str>]
   GET /api/v1/runs/{run}/suggestions: [run!, return<ranktrace_replay.Suggestions>]
   GET /api/v1/searches: [db, service, pipeline, version, window='24h', show='newest', q='', page=1, return<object>]
-  GET /api/v1/searches result: [traces<list(object)>]
+  GET /api/v1/searches result: [traces<list(object)>, db<str|None>, elsewhere<list(object)>, unreachable<list(str)>]
+  GET /api/v1/searches result.elsewhere: [db<str|None>, service<str>, name<str>, searches<int>, newest<list(object)>]
+  GET /api/v1/searches result.elsewhere.newest: [id<str>, otel_trace_id<str>, service<str>, pipeline<str>, query<str|None>,
+    complete<bool>, start_ns<int>, milliseconds<float|None>, error<str|None>, run<str|None>, query_id<str|None>]
   GET /api/v1/searches result.traces: [id<str>, otel_trace_id<str>, service<str>, pipeline<str>, query<str|None>,
     complete<bool>, start_ns<int>, milliseconds<float|None>, error<str|None>, run<str|None>, query_id<str|None>]
   GET /api/v1/services: [db, return<object>]
