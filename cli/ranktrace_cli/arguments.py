@@ -57,6 +57,16 @@ class Args(SimpleNamespace):
         arguments_first = sorted(found.values(), key=lambda each: isinstance(each.default, typer.models.OptionInfo))
         return inspect.Signature(arguments_first)
 
+    def given(self, *names: str) -> list[str]:
+        """Those of these options that it has and that are not at their default, as words of a command line."""
+        words = []
+        for name in names:
+            if (value := vars(self).get(name)) is not None and value != getattr(type(self), name).default:
+                spelt = "--" + name.replace("_", "-")
+                values = value if isinstance(value, list | tuple) else [value]
+                words += [spelt] if value is True else [word for each in values for word in (spelt, str(each))]
+        return words
+
 
 class JsonArgs(Args):
     json: bool = flag("Print one JSON object.")

@@ -113,10 +113,17 @@ def _callback(entry: str) -> Callable[..., None]:
     declared = getattr(arguments, name.title().replace("_", "") + "Args")
 
     def run(**values: object) -> None:
-        from ranktrace.internal import require_extra
+        from ranktrace.internal import InputError, require_extra
 
         require_extra(name, *_EXTRAS.get(name, ()))
-        pkgutil.resolve_name(f"ranktrace_cli.commands.{entry}")(declared(**values))
+        try:
+            pkgutil.resolve_name(f"ranktrace_cli.commands.{entry}")(declared(**values))
+        except InputError as error:
+            from ranktrace_cli.output import on_store
+
+            if isinstance(db := values.get("db"), str):
+                error.args = (on_store(str(error), db),)
+            raise
 
     run.__doc__, run.__signature__ = declared.__doc__, declared.signature()  # type: ignore[attr-defined]
     return run

@@ -13,6 +13,7 @@ from ranktrace_evaluation.formats import counted
 from ranktrace_evaluation.sections import Section
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_QUOTED = re.compile(r"`ranktrace (traces|runs)`")
 
 
 def printable(text: str) -> str:
@@ -79,6 +80,11 @@ def say_workers(workers: int | None, *, timed: bool = False) -> None:
 def command(*words: str, db: str | None) -> str:
     """A command for the user to run next, on the same store."""
     return shlex.join(["ranktrace", *words, *(["--db", db] if db else [])])
+
+
+def on_store(message: str, db: str | None) -> str:
+    """The layers below quote whole commands in their errors, but do not know how the store was named."""
+    return _QUOTED.sub(lambda found: f"`{command(found[1], db=db)}`", message)
 
 
 @contextlib.contextmanager

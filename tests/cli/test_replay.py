@@ -191,6 +191,15 @@ def test_each_assumption_is_stated_once_and_the_proposed_test_runs_as_printed(un
     assert "--callable" in proposed(cli("replay", undeclared, "--set", "blend.alpha=0.9", *STORE).stdout)
 
 
+def test_a_command_in_an_error_is_for_the_same_store(undeclared, capsys, monkeypatch):
+    from ranktrace_cli.main import main
+
+    monkeypatch.setattr("sys.argv", ["ranktrace", "replay", undeclared, "--without", "top", "--query", "q99", *STORE])
+    with pytest.raises(SystemExit):
+        main()
+    assert "Q 23" in cli(*shlex.split(capsys.readouterr().err.split("`")[1])[1:]).stdout
+
+
 def test_a_withdrawal_says_which_inference_was_wrong(undeclared):
     result = cli_json("replay", undeclared, "--set", "blend.alpha=0.9", "--live", *STORE)
     withdrawn = " ".join(result["live"]["withdrawn"])

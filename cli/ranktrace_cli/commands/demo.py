@@ -33,8 +33,8 @@ def _show_findings(result: Tour) -> None:
     say(f"A two-hop search with two planted flaws, on a synthetic wiki of {result.pages:,} pages.")
     say()
     if not result.traffic.n:
-        return say("1. Diagnose. There is no live traffic to check.")
-    say(f"1. Diagnose live traffic, with no labels. {result.traffic.summary}")
+        return say("1. Diagnose. There are no production searches to check.")
+    say(f"1. Diagnose production searches, with no labels. {result.traffic.summary}")
     if faults := [each.summary for each in result.traffic.faults]:
         _paragraph(" ".join([*faults, "No labelled question is that long."]))
 
@@ -68,13 +68,13 @@ def _show_fix(result: Tour) -> None:
     say(f"3. Replay. What would {metric} be without {result.loser.name}?")
     say(f"{_INDENT}From the traces alone: at most {limits.high:.3f} ({', '.join(result.offline.labels)}).")
     say(f"{_INDENT}Running the code again: {effect.after:.3f} ({', '.join(result.live.labels)}).")
-    say(f"{_INDENT}The scores learned on the way are kept, so the next step tries its changes offline.")
+    say(f"{_INDENT}The new scores from that run are stored, so the next step needs only the traces.")
     say()
     change = best.change.removeprefix("with ")
     say(f"4. Suggest. Of {found.tried} changes tried on {found.chosen_on} questions, the best is {change}.")
     gain = f"{_span(best.effect.delta_low, best.effect.delta_high)} {metric}"
     interval = _span(*best.effect.interval)
-    say(f"{_INDENT}No rule says what {result.loser.name} does. It was inferred, and an audit bore that out.")
+    say(f"{_INDENT}No rule says what {result.loser.name} does. It was inferred, and a live audit confirmed it.")
     say(f"{_INDENT}On the other {found.tested_on}: {gain} ({best.label}; 95% interval {interval}).")
     say()
     old, new = result.before.metrics[metric], result.after.metrics[metric]

@@ -54,13 +54,13 @@ def _preview(result: Preview, path: Path) -> Iterator[Section]:
     yield Section(sentences=result.diff.expandtabs(4).rstrip("\n").split("\n") if result.diff else ())
     yield Section("Unresolved", items=result.unresolved)
     yield Section("Notes", items=result.notes)
-    action = "Settle those in" if result.unresolved else "Review"
+    action = "Resolve those in" if result.unresolved else "Review"
     yield Section(sentences=[f"{action} {result.plan}, then: {_command(path, 'apply')}"])
 
 
 def _verification(result: Verification) -> Iterator[Section]:
     yield Section(sentences=[result.summary])
-    yield Section("To mend", items=result.problems)
+    yield Section("To fix", items=result.problems)
     rows = [
         (
             each.name,
@@ -81,7 +81,7 @@ def _verification(result: Verification) -> Iterator[Section]:
         for hint in result.hints
         for line in (f"{hint.operator}: rule: {hint.rule.removeprefix('rule=')}", f"  Use it only if {hint.promise}.")
     ]
-    yield Section("These rules reproduce every recorded call. Put them in the plan, and apply it again", items=hints)
+    yield Section("These rules fit every recorded call. Put them in the plan, and apply it again", items=hints)
     yield Section("Notes", items=result.notes)
     if result.example:
         yield Section(sentences=[f"See one: {command('explain', '--trace', result.example, db=result.db or 'URL')}"])

@@ -157,12 +157,12 @@ def _difficulty_sections(result: Difficulty) -> Iterator[Section]:
     rows = [(name, *map(formats.metric, values)) for name, *values in scores]
     yield Section(table=Table((f"{found.folds}-fold", "accuracy", "Brier score"), rows, (1, 2)))
     features = (
-        {"feature": each.feature, "importance": formats.signed(each.importance), "more of it is": each.direction or ""}
+        {"feature": each.feature, "importance": formats.signed(each.importance), "higher means": each.direction or ""}
         for each in found.importances[:_FEATURES_SHOWN]
     )
     sides = {"Harder": result.harder_words, "Easier": result.easier_words}
     notes = [f"{side} with: {', '.join(words)}" for side, words in sides.items() if words]
-    yield Section(table=Table.of(features, text=["feature", "more of it is"]), notes=notes)
+    yield Section(table=Table.of(features, text=["feature", "higher means"]), notes=notes)
     rows = [
         (e.bucket, formats.number(e.n), formats.metric(e.recall), formats.span(*e.interval)) for e in result.buckets
     ]

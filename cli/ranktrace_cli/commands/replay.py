@@ -17,7 +17,8 @@ from ranktrace_evaluation.runs import find_run
 from ranktrace_replay import Code, Traffic, report
 from ranktrace_replay.change import parse_settings
 
-_SELECTION = ("service", "pipeline", "version", "since", "until", "limit", "metric", "callable", "queries", "column")
+_SELECTION = ("service", "pipeline", "version", "since", "until", "limit", "metric")
+_CODE = ("callable", "queries", "column", "generate")
 _OWN = {"replay": ("query",), "attribute": ("by",), "suggest": ("margin",)}
 
 
@@ -81,12 +82,7 @@ def suggest(args: SuggestArgs) -> None:
 
 def _live_command(args: WhatIfArgs, run: str | None, name: str, options: Sequence[str]) -> str:
     """It asks about the same searches, with the same metric and code."""
-    words = [run] if run else []
-    for option in (*_SELECTION, *_OWN.get(name, ())):
-        if (given := getattr(args, option, None)) is not None and given != getattr(type(args), option).default:
-            values = given if isinstance(given, list | tuple) else [given]
-            words += [word for value in values for word in (f"--{option}", str(value))]
-    words += [*options, *["--generate"] * args.generate]
+    words = [*([run] if run else []), *args.given(*_SELECTION, *_CODE, *_OWN[name]), *options]
     if args.callable or (run and _names_its_pipeline(run, args.db)):
         return command(name, *words, db=args.db)
     return f"{command(name, *words, '--callable', 'MODULE:CALLABLE', db=args.db)}  # name your pipeline"

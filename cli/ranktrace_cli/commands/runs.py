@@ -75,7 +75,8 @@ def _runs_section(runs: list[dict[str, Any]], metrics: list[str]) -> Section:
 def show_run(result: Evaluation, db: str | None, *, every_metric: bool, more: Iterable[Section] = ()) -> None:
     misses = sorted(result.misses, key=lambda miss: miss.cause != "dropped")
     example = [f"See one: {command('explain', result.run, '--query', miss.example, db=db)}" for miss in misses[:1]]
-    show_sections([*figures(result, every_metric=every_metric), *more, Section(sentences=example)])
+    numbers = figures(result, every_metric=every_metric, diagnose=command("diagnose", result.run, db=db))
+    show_sections([*numbers, *more, Section(sentences=example)])
 
 
 def report(args: ReportArgs) -> None:
@@ -161,7 +162,7 @@ def _explain_live(args: ExplainArgs) -> None:
         return emit(result)
     advice = [result.remedy.sentence] if result.remedy else []
     if result.remedy and (flags := result.remedy.flags):
-        code = ["--live", *(["--callable", args.callable] if args.callable else [])]
+        code = ["--live", *args.given("callable", "queries", "column", "generate")]
         line = command("replay", *([result.run] if result.run else ["--limit", "200"]), *flags, *code, db=args.db)
         stored = f"See what that does to other queries: {line}"
         advice.append(stored if result.trace else f"As flags of `ranktrace replay`: {shlex.join(flags)}")

@@ -160,6 +160,7 @@ def compact(args: CompactArgs) -> None:
 def _report_compaction(done: "Compacted") -> None:
     say(
         f"Segments: {done.merged:,} merged into {done.written:,}, {done.deleted:,} deleted, "
-        f"{done.waiting:,} left for readers. The store has {done.segments:,} and uses {readable_size(done.used_bytes)}."
+        f"{done.waiting:,} to be deleted later. "
+        f"The store has {done.segments:,} and uses {readable_size(done.used_bytes)}."
     )
     sys.stdout.flush()

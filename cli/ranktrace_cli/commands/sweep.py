@@ -51,7 +51,7 @@ def sweep(args: SweepArgs) -> None:
         say_workers(result.workers, timed=True)
         report = command("report", result.runs[-1].run, db=args.db)
         judge = command("judge", result.sweep, "--dataset", "DIR", "--model", "PROVIDER:NAME", db=args.db)
-        step = f"Each pipeline is a run, as in: {report}" if weighed else f"Next: {judge}"
+        step = f"Each pipeline is also a run. See one: {report}" if weighed else f"Next: {judge}"
         say(f"\nStored as sweep {result.name} ({result.sweep}). {step}")
     for warning in result.warnings:
         warn(warning)
@@ -153,7 +153,7 @@ def _tradeoff_sections(result: Tradeoffs) -> Iterator[Section]:
         yield Section(sentences=[prefix + part.verdict] if prefix else [])
         pipelines = (_pipeline_row(each, result.metric, part.choice) for each in part.pipelines)
         yield Section(table=Table.of(pipelines, text=["pipeline", "standing", ""]))
-        effects = Table.of((_effect_row(e, result.metric) for e in part.effects), text=["from", "change", "finding"])
+        effects = Table.of((_effect_row(e, result.metric) for e in part.effects), text=["from", "change", "effect"])
         yield Section(table=effects, warnings=[prefix + warning for warning in part.warnings])
 
 
@@ -179,10 +179,11 @@ def _effect_row(effect: StageEffect, metric: str) -> dict[str, str]:
         "change": effect.change,
         metric: formats.signed(effect.delta),
         "95% interval": formats.span(*effect.interval, sign=True),
-        **{name: formats.number(getattr(effect, name)) for name in ("n", "wins", "losses", "ties")},
+        "queries": formats.number(effect.n),
+        "win/loss/tie": f"{effect.wins}/{effect.losses}/{effect.ties}",
         "p (adj.)": formats.p_value(effect.p_adjusted),
         "p95 ms": formats.milliseconds(effect.p95_delta_ms, sign=True),
-        "finding": effect.finding,
+        "effect": effect.finding,
     }
 
 

@@ -66,7 +66,7 @@ def _needs_decorator(entry: PlannedFunction, source: Module) -> bool:
     function = source.functions.get(entry.qualname)
     if function is None:
         has = ", ".join(list(source.functions)[:30]) or "none"
-        raise InputError(f"{entry.file} has no function {entry.qualname}. Mend the plan; the file has: {has}.")
+        raise InputError(f"{entry.file} has no function {entry.qualname}. Correct the plan; the file has: {has}.")
     if isinstance(entry, PlannedOperator) and entry.rule:
         _check_arguments(entry.rule, function)
     if function.declared is None:
@@ -273,7 +273,7 @@ def apply(project: Project) -> Changed:
     plan = plan_file.read(project.path(plan_file.FILE))
     if plan.questions:
         asked = "".join(f"\n  {question}" for question in plan.questions)
-        raise InputError(f"nothing was changed, since {plan_file.FILE} is unresolved. Settle these there:{asked}")
+        raise InputError(f"nothing was changed, since {plan_file.FILE} is unresolved. Resolve these there:{asked}")
     journal = read_journal(project)
     edits = _edits(project, plan, journal)
     earlier = {file: edit.original for file, edit in journal.files.items()} if journal else {}
@@ -382,7 +382,7 @@ def replace_all(contents: Mapping[Path, bytes | None]) -> None:
         if not isinstance(error, OSError):
             raise
         state = f"{stuck[0]} could not be put back; run `revert`" if stuck else "Nothing was changed"
-        raise InputError(f"cannot write {path}: {error.strerror}. {state}. Mend that, and try again.") from None
+        raise InputError(f"cannot write {path}: {error.strerror}. {state}. Fix that, and try again.") from None
     finally:
         for write in writes:
             with contextlib.suppress(OSError):

@@ -201,7 +201,7 @@ def _gap(operator: PlannedOperator, node: Node, graph: Graph) -> str | None:
     if node.kind != operator.kind:
         return f"ran as a {node.kind} operator, not as {operator.kind}. Restart the application."
     if node.error is not None:
-        return f"failed: {ended(node.error)} Mend that, and search again."
+        return f"failed: {ended(node.error)} Fix that, and search again."
     if node.kind in TEXT_KINDS:
         return None
     if node.output is None:

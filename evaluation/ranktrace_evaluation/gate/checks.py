@@ -311,9 +311,9 @@ def _finding(check: Check, result: CheckResult, found: CheckValues, policy: Poli
     else:
         doubt = f", but {queries} cannot rule out {breach}"
     if result.queries_to_settle:
-        return f"{doubt}; about {result.queries_to_settle:,} like these would settle it"
+        return f"{doubt}; about {result.queries_to_settle:,} queries like these would settle it"
     if isinstance(check, QualityCheck) and not check.margin:
-        return f"{doubt}; on a sample, only a shown improvement passes a margin of 0"
+        return f"{doubt}; on a sample, only a significant improvement passes a margin of 0"
     return f"{doubt}; it lies so near the limit that more queries are unlikely to settle it"
 
 

@@ -109,7 +109,7 @@ def _origin(outcome: DocumentOutcome, pair: ScoredPair, k: int) -> tuple[str | N
     # A filter's drop and a reranker's order are their own doing, wherever the document stood before them.
     while here.node.kind != ("rerank" if doc in here.present else "filter"):
         if here.node.label in old and (gone := _removed_promoter(old_graph, old[here.node.label].node, doc, labels)):
-            return gone, f", without the lift from {gone}, which no longer runs"
+            return gone, f", as {gone} no longer runs to rank them higher"
         sources = [edge.source for edge in here.node.inputs if edge.carried and edge.source in new]
         if not (worse := [name for name in sources if name and fall(name) > 0]):
             # A reranker that only scores leaves its list in the order it came, so the fall shows after it.

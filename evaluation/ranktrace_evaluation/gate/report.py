@@ -71,8 +71,8 @@ def _figures(check: CheckResult, confidence: float) -> dict[str, str]:
         "candidate": figure(check.metric, check.candidate),
         "change": figure(check.metric, check.delta, signed=True),
         f"{exact_percent(2 * confidence - 1)} interval": _interval(check),
-        "n": f"{check.n:,}" if check.n else "",
-        "won/lost/tied": "" if check.wins is None else f"{check.wins}/{check.losses}/{check.ties}",
+        "queries": f"{check.n:,}" if check.n else "",
+        "win/loss/tie": "" if check.wins is None else f"{check.wins}/{check.losses}/{check.ties}",
         "judged": _pair(check.judged, "{:.2f}".format) if check.judged else "",
     }
 
@@ -99,6 +99,9 @@ def _checks(result: Comparison) -> Section:
     notes = []
     if result.blocks and any(check.n for check in result.checks):
         notes.append("While the comparison is blocked, these figures decide nothing.")
+    if any(check.interval for check in result.checks):
+        sure, both = exact_percent(result.confidence), exact_percent(2 * result.confidence - 1)
+        notes.append(f"Each end of the {both} interval holds with {sure} confidence.")
     if result.verdict == "HOLD" and not result.fixed_suite:
         notes.append("If these queries are a fixed suite and not a sample, put `fixed_suite: true` in the policy.")
     if any(check.metric == COST and check.n for check in result.checks):
@@ -110,7 +113,8 @@ def _checks(result: Comparison) -> Section:
 def _change(change: PipelineChange) -> str:
     if change.what.startswith(OPERATOR) and None in (change.baseline, change.candidate):
         return f"{'added' if change.candidate else 'removed'} {change.what} ({change.candidate or change.baseline})"
-    return f"{change.what}: {change.baseline or 'none'} -> {change.candidate or 'none'}"
+    what = "evaluate's --k" if change.what == "k" else change.what
+    return f"{what}: {change.baseline or 'none'} -> {change.candidate or 'none'}"
 
 
 def _changes(result: Comparison) -> Section:
@@ -118,7 +122,7 @@ def _changes(result: Comparison) -> Section:
     if len(items) > _CHANGES:
         items[_CHANGES - 1 :] = [f"and {len(items) - _CHANGES + 1} more, which --json lists"]
     return Section(
-        "What changed", items=items or ["nothing that is recorded: no operator, parameter, revision or commit"]
+        "What changed", items=items or ["No change of an operator, a parameter, a revision or the commit was recorded."]
     )
 
 
@@ -163,7 +167,7 @@ def _queries(result: Comparison) -> Section:
         }
         for query in fallen[:_QUERIES]
     ]
-    title = f"{formats.queries(len(fallen))} fell" + ("; the largest falls" if len(fallen) > _QUERIES else "")
+    title = f"{formats.queries(len(fallen))} fell" + ("; these fell most" if len(fallen) > _QUERIES else "")
     return Section(title, table=Table.of(rows, text=("query", metric, "text")))
 
 

@@ -97,7 +97,7 @@ class RunSummary:
     def summary(self) -> str:
         evaluation = self.evaluation
         if evaluation.failed == evaluation.n:
-            return "Every query failed, so this run says nothing of the pipeline."
+            return "Every query failed, so this run says nothing about the pipeline."
         if evaluation.unlabelled:
             return unknown_quality(evaluation)
         opening = (

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from ranktrace_evaluation import formats
 from ranktrace_evaluation.findings.text import brief
-from ranktrace_evaluation.formats import amount, counted, listing, milliseconds, number, span
+from ranktrace_evaluation.formats import amount, listing, milliseconds, number, span
 from ranktrace_evaluation.metrics import parse_metrics
 from ranktrace_evaluation.reports.summary import Evaluation
 from ranktrace_evaluation.runs import Execution, Manifest, ManifestOperator
@@ -38,10 +38,10 @@ def unknown_quality(result: Evaluation) -> str:
     return f"The quality of {result.name} is not known: it ran {ran}, {share} with judgments{failed}."
 
 
-def figures(result: Evaluation, *, every_metric: bool = False) -> Iterator[Section]:
-    """The headline, and then the run's numbers."""
+def figures(result: Evaluation, *, every_metric: bool = False, diagnose: str | None = None) -> Iterator[Section]:
+    """The headline, and then the run's numbers. `diagnose` is the command that shows its findings."""
     yield Section(sentences=[run_headline(result)])
-    yield brief(result.findings, f"`ranktrace diagnose {result.run}`")
+    yield brief(result.findings, f"`{diagnose or f'ranktrace diagnose {result.run}'}`")
     metrics = {} if result.unlabelled else result.metrics
     rows = [(name, formats.metric(mean), span(*result.intervals[name])) for name, mean in metrics.items()]
     yield Section(table=Table(("metric", "mean", "95% interval"), rows, right=[1]))
@@ -59,7 +59,7 @@ def details(result: Evaluation, *, every_metric: bool = False) -> Iterator[Secti
         items=[f"{count:>{len(number(missed[0]))},} {reason}" for reason, count in result.reasons],
     )
     stale = [f"{each.doc_id} was {each.change} (query {each.query_id})" for each in result.stale]
-    yield Section(f"Stale evidence ({counted(len(stale), 'judgment')})", items=_few(stale))
+    yield Section(f"Stale judgments ({len(stale):,})", items=_few(stale))
 
 
 def _operators(result: Evaluation, metrics: list[str]) -> Section:
@@ -99,7 +99,7 @@ def _spending(result: Evaluation) -> Iterator[str]:
         yield f"latency: {_spread(result.latency_ms)}"
     for part, label in (("network", "on the network"), ("server", "in the service")):
         if part in result.timing_ms:
-            yield f"of it {label}: {_spread(result.timing_ms[part])}"
+            yield f"latency {label}: {_spread(result.timing_ms[part])}"
     if result.retried:
         spent = f", which took a further {_spread(result.timing_ms['retry'])}" if "retry" in result.timing_ms else ""
         yield f"retried: {formats.queries(result.retried)}{spent}"
@@ -125,7 +125,8 @@ def background(result: Evaluation, manifest: Manifest) -> Iterator[Section]:
             | vars(manifest.options)
             | {name: value for name, value in vars(manifest.execution).items() if value != getattr(Execution, name)}
         ),
-        "git": git and f"{(git.commit or 'no commit')[:_HASH]} on {git.branch or 'no branch'}{', edited' * git.dirty}",
+        "git": git
+        and f"{(git.commit or 'no commit')[:_HASH]} on {git.branch or 'no branch'}{', with local changes' * git.dirty}",
         "software": f"ranktrace {manifest.ranktrace}, Python {machine.get('python')}, {machine.get('system')}",
         "tags": ", ".join(manifest.tags),
         "notes": manifest.notes,

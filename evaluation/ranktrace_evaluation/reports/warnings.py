@@ -102,7 +102,7 @@ class RunWarnings:
 
     def __iter__(self) -> Iterator[str]:
         if self._errors and len(self._errors) == self._queries:
-            yield f"EVERY QUERY FAILED, so these metrics say nothing of the pipeline. {commonest_cause(self._errors)}"
+            yield f"EVERY QUERY FAILED, so the metrics say nothing about the pipeline. {commonest_cause(self._errors)}"
         elif self._errors:
             yield f"{some_queries(list(self._errors))} failed and scored zero. {commonest_cause(self._errors)}"
         if self._other_loop:
@@ -128,11 +128,11 @@ class RunWarnings:
             )
         if self._stale:
             yield (
-                f"the evidence of {some_queries(self._stale)} was deleted or edited after it was judged. Review those "
+                f"for {some_queries(self._stale)}, a document was deleted or edited after it was judged. Review those "
                 "judgments: `ranktrace snapshot` lists them, given the corpus and, with --qrels, the judgments."
             )
         if self._index_incomplete:
-            yield "the index is declared incomplete, so a miss may say nothing of the ranking."
+            yield "the index is declared incomplete, so a missed document may simply not be indexed yet."
         if self._no_relevant:
             yield f"{some_queries(self._no_relevant)} had judgments but no relevant document, and scored zero."
         if self._incomplete:

@@ -209,7 +209,7 @@ def _warnings(measured: Sequence[RunFigures], choice: RunFigures | None, budget:
             failures = f"{each.failed:,} of {formats.queries(each.n)}"
             yield f"{failures} failed in {each.label}. They score zero, and are in no time or cost."
     if untimed := [each.label for each in pipelines if each.latency == "unmeasured"]:
-        yield f"Latency was not measured for {listing(untimed, 3)}: no place on the frontier, nor in any budget."
+        yield f"Latency was not measured for {listing(untimed, 3)}, so it cannot be compared or held to a budget."
     if carried := sum(each.latency == "carried" for each in pipelines):
         yield (
             f"The latency of {counted(carried, 'pipeline')} includes cached stages, at the times that they took when "

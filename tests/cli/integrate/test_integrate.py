@@ -177,7 +177,7 @@ def test_verify_is_not_ready_if_the_result_cannot_be_read():
     ("body", "message"),
     [
         ("raise KeyError(query)", "raised KeyError at .*app.py, line 3"),
-        ("raise OSError('is it built?')", r"is it built\? Mend that"),
+        ("raise OSError('is it built?')", r"is it built\? Fix that"),
         ("os._exit(7)", "ended its process, with status 7"),
         ("input()", "raised EOFError"),
     ],

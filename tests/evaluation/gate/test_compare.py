@@ -98,7 +98,7 @@ def test_too_few_queries_cannot_pass_but_can_fail(made):
         ({"demoted": range(25)}, 25, "top", "rerank", "dropped by top, after rerank ranked them lower"),
         ({"depth": 5}, 20, None, "dense", "never retrieved: dense no longer finds them"),
         ({"skip": "dense"}, 20, None, "dense", "never retrieved: dense found them, and no longer runs"),
-        ({"skip": "rerank"}, 40, "top", "rerank", "dropped by top, without the lift from rerank, which no longer runs"),
+        ({"skip": "rerank"}, 40, "top", "rerank", "dropped by top, as rerank no longer runs to rank them higher"),
         ({"raises": True}, 20, "dense", "dense", "missed when dense failed"),
     ],
 )
