@@ -203,7 +203,7 @@ def replay_sections(result: Replay, command: Command | None = None) -> Iterator[
     yield Section("Why", items=why[:_LISTED])
     if result.audit is not None:
         yield from _audit_sections(result.audit)
-    yield from evidence_sections(result.live, (), _unsaid(result.assumes, result.summary))
+    yield from _evidence_below_summary(result)
     if "inferred" in result.labels:
         only_live = result.audit is not None or any(reason.endswith(ONLY_LIVE) for reason in result.reasons)
         test = ("--live",) if only_live else AUDIT
@@ -212,9 +212,12 @@ def replay_sections(result: Replay, command: Command | None = None) -> Iterator[
     yield _hints(result.hints)
 
 
-def _unsaid(assumes: Sequence[str], summary: str) -> list[str]:
+def _evidence_below_summary(result: Replay | Attribution | Suggestions) -> Iterator[Section]:
     """A summary that rests on one assumption has stated it."""
-    return [each for each in assumes if f"if {each.removesuffix('.')}, as ".lower() not in summary.lower()]
+    yield from evidence_sections(result.live, (), ())
+    said = result.summary.lower()
+    rest = [each for each in result.assumes if f"if {each.removesuffix('.').lower()}, as " not in said]
+    yield Section("Assumes" if len(rest) == len(result.assumes) else "Also assumes", items=rest)
 
 
 def _cells(effect: Effect, delta: str) -> dict[str, str]:
@@ -303,7 +306,7 @@ def attribution_sections(result: Attribution, command: Command) -> Iterator[Sect
     yield Section(table=Table.of(slices, text=["operator", "slice", "label"]))
     why = [each for each in result.operators if each.reason and not condition_in(each.reason)]
     yield Section("Why", items=[f"Without {each.name}: {each.reason}" for each in why])
-    yield from evidence_sections(result.live, (), _unsaid(result.assumes, result.summary))
+    yield from _evidence_below_summary(result)
     if result.condition:
         yield Section("To test what is inferred", items=[command("attribute", ["--live"])])
     yield _hints(result.hints)
@@ -359,7 +362,7 @@ def suggestions_sections(result: Suggestions, command: Command) -> Iterator[Sect
     yield listed("unsettled", result.open)
     if result.open and result.live is None:
         yield Section("To settle those", items=[command("suggest", ["--live"])])
-    yield from evidence_sections(result.live, (), _unsaid(result.assumes, result.summary))
+    yield from _evidence_below_summary(result)
 
 
 def _pasted(suggestions: Sequence[Suggestion]) -> Iterator[Section]:

@@ -68,7 +68,7 @@ def _show_fix(result: Tour) -> None:
     say(f"3. Replay. What would {metric} be without {result.loser.name}?")
     say(f"{_INDENT}From the traces alone: at most {limits.high:.3f} ({', '.join(result.offline.labels)}).")
     say(f"{_INDENT}Running the code again: {effect.after:.3f} ({', '.join(result.live.labels)}).")
-    say(f"{_INDENT}The new scores from that run are stored, so the next step needs only the traces.")
+    say(f"{_INDENT}The new scores from that run are stored, so the next step can try its changes offline.")
     say()
     change = best.change.removeprefix("with ")
     say(f"4. Suggest. Of {found.tried} changes tried on {found.chosen_on} questions, the best is {change}.")
