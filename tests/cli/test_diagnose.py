@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ranktrace_evaluation import diagnose
+from ranktrace_evaluation import diagnose, evaluate
 from tests.support import cli, cli_json
 
 APP = """\
@@ -27,6 +27,11 @@ unsorted = rt.operator("rerank", name="rerank")(scored)
 sound = rt.operator("rerank", name="rerank")(lambda hits: sorted(scored(hits), key=lambda hit: -hit[1]))
 broken = rt.pipeline(lambda query: top(unsorted(dense(query))), name="search")
 mended = rt.pipeline(lambda query: top(sound(dense(query))), name="search")
+
+def guarded(query):
+    if query in ("q1", "q2", "q3"):
+        raise TimeoutError("no connection")
+    return mended(query)
 """
 TRAFFIC = """\
 import app, ranktrace as rt
@@ -76,6 +81,13 @@ def test_a_miss_is_put_on_the_faulty_operator_and_not_on_the_cut_after_it():
     cli("diagnose", "broken", "--accept", FINDING)
     again = cli_json("evaluate", "app:broken", "--queries", "labelled.jsonl")
     assert (again["warnings"], again["misses"][0]["faulty"]) == ([], None)
+
+
+def test_searches_that_fail_before_the_pipeline_are_counted_among_all_of_the_run():
+    scored = evaluate("app:guarded", queries="labelled.jsonl", name="run")
+    for findings in (scored.findings, diagnose("run").findings):
+        [failure] = [each for each in findings if each.check == "fails"]
+        assert (failure.pipeline, failure.searches, failure.share) == ("search", 3, 0.1)
 
 
 def test_two_runs_with_no_labels_are_blocked_but_compared():

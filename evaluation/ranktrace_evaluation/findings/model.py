@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property
@@ -120,6 +120,21 @@ class PipelineSample:
 
     def own(self, finding: Finding) -> Finding:
         return replace(finding, service=self.service, pipeline=self.pipeline)
+
+
+PipelineKey = tuple[str, str]
+"""Its service and its name."""
+
+
+def owners_in_run(
+    busiest_first: Sequence[PipelineKey], traced: Container[PipelineKey]
+) -> dict[PipelineKey, PipelineKey]:
+    """The pipeline in which to count the searches of each that called no operator.
+
+    A search that fails before it reaches the pipeline is named after the run's target, but is no pipeline of its own.
+    """
+    owner = next((each for each in busiest_first if each in traced), busiest_first[0])
+    return {each: owner for each in busiest_first if each not in traced}
 
 
 def arranged(found: Iterable[Finding], accepted: Collection[Acceptance]) -> tuple[Finding, ...]:

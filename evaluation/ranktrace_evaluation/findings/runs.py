@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import heapq
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
 from ranktrace_evaluation.diagnosis.graph import Graph
-from ranktrace_evaluation.findings.model import PipelineSample, SampledSearch
+from ranktrace_evaluation.findings.model import PipelineSample, SampledSearch, owners_in_run
 from ranktrace_evaluation.runs import JudgedQuery
 
 _MOST_SEARCHES = 1_500
@@ -44,9 +44,14 @@ class RunSample:
 
     def pipelines(self) -> list[PipelineSample]:
         """The busiest first."""
-        found = defaultdict(list)
-        weight = self._n / max(1, len(self._kept))
-        for search in sorted((search for *_, search in self._kept), key=lambda search: search.trace.id):
-            found[search.trace.service, search.trace.pipeline].append(replace(search, weight=weight))
+        if not self._kept:
+            return []
+        searches = sorted((search for *_, search in self._kept), key=lambda search: search.trace.id)
+        keys = [(search.trace.service, search.trace.pipeline) for search in searches]
+        traced = {key for key, search in zip(keys, searches, strict=True) if search.trace.calls}
+        owners = owners_in_run([key for key, _ in Counter(keys).most_common()], traced)
+        found, weight = defaultdict(list), self._n / len(searches)
+        for key, search in zip(keys, searches, strict=True):
+            found[owners.get(key, key)].append(replace(search, weight=weight))
         samples = (PipelineSample(*key, round(weight * len(each)), each) for key, each in found.items())
         return sorted(samples, key=lambda each: -each.n)

@@ -10,7 +10,15 @@ from typing import NamedTuple
 from ranktrace_collector import Selection, Store, queries
 from ranktrace_evaluation.findings.changes import changes
 from ranktrace_evaluation.findings.faults import faults
-from ranktrace_evaluation.findings.model import EXAMPLES, CallCounts, Finding, PipelineSample, SampledSearch
+from ranktrace_evaluation.findings.model import (
+    EXAMPLES,
+    CallCounts,
+    Finding,
+    PipelineKey,
+    PipelineSample,
+    SampledSearch,
+    owners_in_run,
+)
 
 
 class DrawnPipeline(NamedTuple):
@@ -41,12 +49,16 @@ def draw_samples(store: Store, selection: Selection) -> list[DrawnPipeline]:
     if not (draws := queries.sample(store, selection)):
         queries.check_version(store, selection)
     partly = {(each.service, each.pipeline) for each in draws if len(each.weights) < each.n}
-    failures = queries.failures(store, selection, EXAMPLES) if partly else {}
+    several = selection.run is not None and len(draws) > 1
+    failures = queries.failures(store, selection, EXAMPLES) if partly or several else {}
     counts = {key: {name: _counts(each) for name, each in failures[key].items()} for key in partly & failures.keys()}
-    return [
-        DrawnPipeline(*(key := (each.service, each.pipeline)), each.n, each.weights, counts.get(key, {}))
-        for each in draws
-    ]
+    owners = owners_in_run([(each.service, each.pipeline) for each in draws], failures) if several else {}
+    drawn: dict[PipelineKey, DrawnPipeline] = {}
+    for each in draws:
+        key = owners.get(key := (each.service, each.pipeline), key)
+        old = drawn.get(key) or DrawnPipeline(*key, 0, {}, counts.get(key, {}))
+        drawn[key] = old._replace(n=old.n + each.n, weights={**old.weights, **each.weights})
+    return list(drawn.values())
 
 
 def read_drawn(store: Store, selection: Selection, pipelines: Sequence[DrawnPipeline]) -> list[PipelineSample]:
