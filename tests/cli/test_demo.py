@@ -12,6 +12,7 @@ import pytest
 from ranktrace_collector import open_store
 from ranktrace_collector.store.interface import Selection
 from ranktrace_evaluation import diagnose, score
+from ranktrace_experiments.demo.data import unlabelled
 from tests.support import cli, cli_json
 
 
@@ -67,6 +68,8 @@ def test_it_opens_with_the_one_fault_of_its_traffic_which_the_labelled_runs_lack
     found = diagnose(db=demo.db)
     [fault] = [each for each in found.findings if each.severity != "notice"]
     assert (fault.severity, fault.operator) == ("fault", "rerank")
+    planted = sum("ERROR" in text for text in unlabelled(found.n))
+    assert fault.searches == pytest.approx(planted, abs=1) and "estimated" not in fault.summary
     assert fault.summary in " ".join(demo.out.split("\n\n")[1].split())
     assert not diagnose("demo", db=demo.db).faults and not diagnose("demo-widened", db=demo.db).faults
 

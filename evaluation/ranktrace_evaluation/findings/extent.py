@@ -17,7 +17,7 @@ _NEGLIGIBLE = 0.05
 
 
 class Chance(NamedTuple):
-    """That one search has the fault, with its 95% interval."""
+    """That an unclear search has the fault, with the 95% interval of the share of such searches that do."""
 
     mean: float
     low: float
@@ -67,6 +67,8 @@ def extent(
     for group in groups.values():
         known = len(checked.intersection(group))
         rate = len(showing.intersection(group)) / max(1, known)
-        chance = Chance(rate, *(share_interval(rate, known) if known else (0.0, 1.0)))
-        chances |= {each: chance for each in group if each in doubtful}
+        if unknown := doubtful.intersection(group):
+            # The unclear searches are a sample too, and a few of them may be far from the rate.
+            limits = share_interval(rate, 1 / (1 / known + 1 / len(unknown))) if known else (0.0, 1.0)
+            chances |= dict.fromkeys(unknown, Chance(rate, *limits))
     return Extent(list(dict.fromkeys(seen)), len(checked), chances, began)

@@ -140,7 +140,9 @@ def seen_faults(sample: PipelineSample) -> list[SeenFault]:
             asked = check.by_request and conditions.argument(evidence.nodes, operator.calls)
             if asked := asked or (check.by_input and conditions.kind_of_input(evidence.nodes, operator.calls)):
                 severity = evidence.severity if asked == conditions.LONG else "notice"
-                evidence = replace(evidence, severity=severity, did=f"{evidence.did.rstrip(',')}, when {asked},")
+                # The calls that could not be checked need not meet the condition as often as the rest.
+                did = f"{evidence.did.rstrip(',')}, when {asked},"
+                evidence = replace(evidence, severity=severity, did=did, unclear=())
             key = check.name, evidence.operator or operator.name
             found[key] = _merged(evidence, found[key]) if key in found else evidence
     harms, read = {check.name: check.harm for check in CHECKS}, {each.trace.id: 0.0 for each in sample.searches}

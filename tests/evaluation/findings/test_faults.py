@@ -10,6 +10,7 @@ import pytest
 
 import ranktrace as rt
 from ranktrace import _settings
+from ranktrace_evaluation.findings.extent import extent
 from ranktrace_evaluation.findings.faults import CHECKS, faults, seen_faults
 from ranktrace_evaluation.findings.model import CallCounts, PipelineSample, SampledSearch, iso_time
 from tests.support import ROOT
@@ -569,3 +570,11 @@ def test_a_share_from_a_sample_follows_the_weights_and_has_an_interval():
 def test_every_check_has_a_section_in_the_manual():
     headings = re.findall(r"^### `(\w+)`", (ROOT / "docs/diagnose.md").read_text(), re.M)
     assert sorted(headings) == sorted(check.name for check in CHECKS)
+
+
+def test_the_interval_of_an_estimate_allows_for_chance_among_the_unclear_searches():
+    """Ten searches that each have a fault with a chance of a half hold three to seven of them nine times in ten."""
+    searches = sample(mostly_short("rerank"), n=90).searches
+    found = extent(searches, seen=searches[:80:2], clear=searches[1:80:2], unclear=searches[80:])
+    share, low, high = found.shares(90)
+    assert low < (40 + 3) / 90 < share < (40 + 7) / 90 < high

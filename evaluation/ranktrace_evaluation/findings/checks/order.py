@@ -136,7 +136,7 @@ def reranker_keeps_order(operator: Operator) -> Evidence | None:
         return None
     # A mild boost leaves many lists alone. A reranker that stirs most lists leaves a long one alone only if it is off.
     stirred = median(_disorder(each) for each in moved)
-    unlikely = [each for each in same if len(each.given) >= 8 and (1 - 1.5 * stirred) ** (len(each.ids) - 1) < 0.05]
+    unlikely = [each for each in same if len(each.given) >= 8 and (1 - 1.5 * stirred) ** _choices(each) < 0.05]
     nearly = [each for each in moved if len(each.given) >= 8 and _ranked(each)[:5] == each.given[:5]]
     if stirred < 0.2 or not operator.often(unlikely, among, 0.07, 5) or distinct(nearly) > distinct(unlikely) / 3:
         return None
@@ -147,6 +147,12 @@ def reranker_keeps_order(operator: Operator) -> Evidence | None:
     did = "reorders most lists thoroughly, but left the order unchanged"
     clear = [each for each in moved if len(each.given) >= 8]
     return Evidence(fault_if(not arranges), unlikely, did, advice, clear=clear, unclear=[*same, *short])
+
+
+def _choices(call: SampledNode) -> int:
+    """The neighbours that it could have swapped. A sort leaves ties alone, but one score for all is no excuse."""
+    steps = len(set(call.scores)) - 1 if call.own_scores else 0
+    return steps or len(call.ids) - 1
 
 
 def _disorder(call: SampledNode) -> float:
