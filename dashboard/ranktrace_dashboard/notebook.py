@@ -28,7 +28,7 @@ from ranktrace_evaluation.result_tables import tables
 from ranktrace_evaluation.sections import Section, Table
 from ranktrace_experiments.tradeoffs import Tradeoffs
 from ranktrace_replay import Attribution, LiveExplanation, Replay, Suggestions
-from ranktrace_replay.report import evidence_sections, replay_sections, shapley_caveat
+from ranktrace_replay.report import evidence_sections, replay_sections, shapley_caveat, without_condition
 
 _ROWS, _COLUMNS, _DATASETS = 15, 14, 3
 _View = tuple[str, dict[str, Any]]
@@ -150,7 +150,8 @@ def _replay(result: Replay) -> _View:
 
 @_view.register
 def _attribution(result: Attribution) -> _View:
-    why = Section("Why", items=[f"{each.name}: {each.reason}" for each in result.operators if each.reason])
+    reasons = [f"{each.name}: {without_condition(each.reason)}" for each in result.operators if each.reason]
+    why = Section("Why", items=reasons)
     evidence = evidence_sections(result.live, result.hints, result.assumes)
     return "notebook/attribution.html", {"sections": [Section(sentences=shapley_caveat(result)), why, *evidence]}
 

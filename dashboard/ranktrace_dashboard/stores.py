@@ -225,11 +225,12 @@ class RequestStores(contextlib.ExitStack):
 
     def run(self, name_or_id: str) -> FoundRun:
         """As a command would find it, in the first store that has it."""
-        names = []
+        others = []
         for found in self.runs():
             if name_or_id in (found.record.id, found.record.name):
                 return FoundRun(found.source, found.store, find_run(found.store, name_or_id))
-            names.append(found.record.name)
+            others.append(found.record)
+        names = [each.name for each in sorted(others, key=lambda each: -each.created_ns)]
         known = f"The runs, newest first: {listing(names)}." if names else "Make one with `ranktrace evaluate`."
         raise self.missing(f"run {name_or_id!r}", known)
 

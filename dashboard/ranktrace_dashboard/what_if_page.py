@@ -169,6 +169,11 @@ class WhatIf:
             return shown.summary
         return report.query_summary(self.change, answer, shown.metric, self.search.query.ids, self.search.k)
 
+    def reasons(self, shown: Replay) -> Mapping[str, int]:
+        if self.search is None or (answer := self.answer(shown)) is None:
+            return report.reasons_beside_assumptions(shown.reasons)
+        return report.reasons_beside_assumptions({answer.reason: 1} if answer.reason else {})
+
     def evidence(self, shown: Replay) -> list[Section]:
         nearby = (
             () if self.run else (f"Rules and arguments were checked on up to {NEIGHBOURS} searches around this one.",)

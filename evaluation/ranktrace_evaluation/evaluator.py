@@ -239,7 +239,7 @@ def _pending(dataset: Dataset, work: Workload) -> int:
 def _label_warnings(manifest: Manifest) -> Iterator[str]:
     if manifest.unlabelled:
         some = counted(manifest.unlabelled, "query has", "queries have")
-        yield f"{some} no judgments, so quality is not known. `ranktrace judge` has a model label them."
+        yield f"{some} no judgments, so quality is not known. A model can add some, with `ranktrace judge`."
     if missing := manifest.missing:
         some = counted(len(missing), "judged query", "judged queries")
         yield f"left out {some} ({listing(missing, 3)}) for having no text."

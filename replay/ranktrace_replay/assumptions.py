@@ -25,6 +25,7 @@ ONLY_LIVE = "only --live can tell"
 _MOST_CLAUSES, _MOST_NAMES = 3, 4
 _ORDER = ("inferred", "glue", "branch", "argument", "shape", "contents", "escape", "code")
 _RECORDED = "the recorded searches suggest"
+_AND = ", and "
 _SOME = "returns some of its input"
 _NEEDS_LIVE = "Changes that reach it may now need --live"
 
@@ -81,7 +82,7 @@ def inferred_reason(doubts: frozenset[Assumption], change: Change, facts: Facts)
         clauses[_MOST_CLAUSES:] = ["the other assumptions hold"] * (len(clauses) > _MOST_CLAUSES)
         only_live = any(each.detail == "" and each.kind == "branch" for each in doubts)
         test = ONLY_LIVE if only_live else f"test that with {command}"
-        found = f"if {', and '.join(clauses)}, as {evidence}; {test}", frozenset(untested)
+        found = f"if {_AND.join(clauses)}, as {evidence}; {test}", frozenset(untested)
         facts.reasons[doubts, change] = found
     return found
 
@@ -89,6 +90,12 @@ def inferred_reason(doubts: frozenset[Assumption], change: Change, facts: Facts)
 def condition_in(reason: str | None) -> str | None:
     """None unless the reason is that of an inferred answer."""
     return reason.partition(";")[0] if reason and reason.startswith("if ") else None
+
+
+def short_condition_in(reason: str | None) -> str | None:
+    """For a headline that has the assumptions listed below it."""
+    found = condition_in(reason)
+    return "if the assumptions below hold" if found and _AND in found else found
 
 
 def _clause(assumption: Assumption, facts: Facts) -> str:
@@ -100,7 +107,7 @@ def _clause(assumption: Assumption, facts: Facts) -> str:
         found = [(key[1], fit) for key, fit in fits.items() if isinstance(key, tuple) and key[0] == (name, int(detail))]
         glue, fit = max(found, key=lambda pair: len(pair[1].sample)) if found else (None, None)
         where = f" ({glue.where})" if glue and glue.where else ""
-        return f"the code that makes {_slot(name, detail)}{where} {_behaviour(fit, facts)}"
+        return f"{code_before(name, int(detail))}{where} {_behaviour(fit, facts)}"
     if kind == "branch":
         return f"the condition on what `{name}` returns{f' at {detail}' * bool(detail)} takes the same branch"
     if kind == "argument":
@@ -126,7 +133,7 @@ def _explained(explanation: Explanation, arguments: Mapping[str, Any]) -> str:
         phrases[-1] = phrases[-1].replace("on its own", "by itself and the score that it came with")
     if (limit := stages[-1].max_length) is not None and not (stages[-1].is_cut or stages[-1].is_retriever):
         phrases += [] if explanation.main.is_fusion else [f"keeps the first {limit}"]
-    return ", then ".join(phrases) or "passes its candidates on in their order"
+    return ", then ".join(phrases) or "keeps the candidates and their order"
 
 
 _PHRASES: dict[type[rules.Rule], str] = {
@@ -189,7 +196,7 @@ def withdrawal(assumption: Assumption, how: str, facts: Facts) -> str:
     kind, name, detail = assumption
     if kind == "explanation":
         owner, _, slot = name.rpartition("/")
-        subject = f"the code that makes {_slot(owner, slot)}" if slot.lstrip("-").isdecimal() and "/" in name else name
+        subject = code_before(owner, int(slot)) if slot.lstrip("-").isdecimal() and "/" in name else name
         fits = (fit for fit in facts.profile.fits.values() if fit.name == name)
         others = any(next(facts.standing(fit, fit.explanations), None) for fit in fits)
         rest = "Another explanation still fits the traces, so there is nothing to fix"
@@ -205,6 +212,13 @@ def withdrawal(assumption: Assumption, how: str, facts: Facts) -> str:
     if opening is None:
         return f"An offline answer about {name} {how}. Changes to {name} now need --live."
     return f"{opening} {how}. {_NEEDS_LIVE}."
+
+
+def code_before(name: str, slot: int) -> str:
+    """The application's code that makes one of an operator's inputs, or a result."""
+    if slot == RESULT:
+        return f"the code at the end of {name or 'the pipeline'}"
+    return f"the code before {f'input {slot + 1} of ' * bool(slot)}{name}"
 
 
 def _slot(name: str, slot: str) -> str:

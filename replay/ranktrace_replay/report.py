@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import shlex
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from ranktrace_collector import RunRecord
@@ -11,7 +12,7 @@ from ranktrace_evaluation import formats
 from ranktrace_evaluation.formats import counted, joined, span
 from ranktrace_evaluation.runs import model_warnings
 from ranktrace_evaluation.sections import Section, Table
-from ranktrace_replay.assumptions import AUDIT, ONLY_LIVE, capital, condition_in
+from ranktrace_replay.assumptions import AUDIT, ONLY_LIVE, capital, condition_in, short_condition_in
 from ranktrace_replay.change import Change
 from ranktrace_replay.results import (
     Attribution,
@@ -114,7 +115,7 @@ def _searches(n: int) -> str:
 
 
 def query_summary(change: Change, answer: QueryReplay, metric: str, recorded: Sequence[str], k: int) -> str:
-    condition = condition_in(answer.reason) if answer.label == "inferred" else None
+    condition = short_condition_in(answer.reason) if answer.label == "inferred" else None
     before, after, opening, probably = answer.before, answer.after, capital(str(change)), _probably(condition)
     if before is not None and after == before:
         finding = f"{metric}{probably} stays at {before:.4f}"
@@ -187,6 +188,19 @@ def _gain(best: Suggestion) -> str:
     gain = f"at least {_down(effect.delta_low)}" if effect.delta is None else f"{effect.delta:.4f}"
     tested = f"on {effect.n:,} held-out queries"
     return _closed(f"{opening}, {metric} rises by {gain} {tested}", best.condition)
+
+
+def without_condition(reason: str) -> str:
+    """For where the assumptions are stated already."""
+    return reason.replace(found, "the answer is inferred", 1) if (found := condition_in(reason)) else reason
+
+
+def reasons_beside_assumptions(reasons: Mapping[str, int]) -> Counter[str]:
+    """With the number of searches that have each. Those of inferred answers keep only their remedy."""
+    found = Counter[str]()
+    for reason, count in reasons.items():
+        found[without_condition(reason)] += count
+    return found
 
 
 def replay_sections(result: Replay, command: Command | None = None) -> Iterator[Section]:

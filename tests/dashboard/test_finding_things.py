@@ -131,6 +131,11 @@ def test_the_header_finds_text_in_every_store_and_documents_in_runs(server):
     assert "No trace, run, sweep, query or document matches" in text(found("a/b"))
 
 
+def test_a_match_by_redacted_text_is_not_stated_as_a_fact(server):
+    assert "may be in 1 production search" in server.get("/find", params={"q": "bob@example.com"}).text
+    assert "is in 2 production searches" in server.get("/find", params={"q": "opening hours"}).text
+
+
 def test_a_production_document_says_which_store_it_counts_and_links_to_the_others(server):
     for path, asked in [("/find", {"q": "b3", "document": True}), ("/document", {"id": "b3"})]:
         shown = server.get(path, params=asked)

@@ -66,6 +66,15 @@ def test_results_under_another_metric_are_shown_and_a_rule_keeps_its_condition(s
     assert not [each for each in commands(what_if(server, run=run)) if each.startswith("ranktrace replay")]
 
 
+def test_a_page_lists_the_assumptions_of_one_search_once(server):
+    unread = eval("lambda query: top(hide(first(query)))")
+    evaluate(unread, dataset=queries("d1"), name="run", db=server.db)
+    trace = server.get("/api/v1/runs/run/queries").json()["items"][0]["trace"]
+    page = what_if(server, trace=trace, without="hide")
+    assert "probably" in headline(page) and headline(page).endswith("if the assumptions below hold.")
+    assert text(page).count("keeps the first 10") == 1 and "--audit 20" in text(page)
+
+
 def test_a_confirmed_suggestion_links_to_what_was_measured(server):
     run = evaluate(f"{__name__}:too_shallow", dataset=queries("d12"), db=server.db).run
     [confirmed] = suggest(run, live=True, db=server.db).suggestions

@@ -276,7 +276,7 @@ def document_in_run(
     met = [by_trace[trace].query_id for trace in reversed(traces) if trace in by_trace]
     if not relevant and not met:
         return None
-    summary = f"It is relevant to no query, and was a candidate in {queries(len(met))}."
+    summary = f"It is not judged relevant to any query, and was a candidate in {queries(len(met))}."
     if relevant:
         reasons = "".join(f"; {reason} in {n:,}" for reason, n in Counter(misses.values()).most_common(3))
         reached = len(relevant) - len(misses) or "none"

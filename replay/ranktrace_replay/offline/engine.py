@@ -24,7 +24,7 @@ from ranktrace.internal import (
 )
 from ranktrace_collector import Learned
 from ranktrace_replay import rule_table, transfers
-from ranktrace_replay.assumptions import SUBSET, inferred_reason
+from ranktrace_replay.assumptions import SUBSET, code_before, inferred_reason
 from ranktrace_replay.change import Change, divide_settings, fusion_rule
 from ranktrace_replay.dataflow import (
     RESULT,
@@ -654,7 +654,7 @@ class _OfflineReplay:
             refuted = [
                 how for (kind, of, _), how in self.facts.withdrawn.items() if (kind, of) == ("explanation", fit.name)
             ]
-            subject = name if use.glue is None else f"the code that makes {_slot_name(use.glue[0])}"
+            subject = name if use.glue is None else code_before(*use.glue[0])
             how = (
                 f"what was inferred about {subject} {refuted[0]}"
                 if refuted
