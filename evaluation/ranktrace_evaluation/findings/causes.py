@@ -32,6 +32,8 @@ ALPHA = 0.003
 """The chance of a false finding that each of the three kinds of test is allowed, over all that it looks at."""
 _SUPPORT = 0.001
 """Once something has surely changed, this p-value is enough to follow it upstream."""
+_STRAY = 0.02
+"""The share of queries that may move for no reason, as in an approximate index."""
 _LASTING = 30
 """Searches that a slowdown must last for, or half as many if they take a minute."""
 _SLOWER = 1.8
@@ -95,7 +97,9 @@ class Inquiry:
         if all(each.column.measure is LANE_SHARE and self.table.kinds[each.column.operator] != "fuse" for each in own):
             bar = 10 * _SUPPORT  # A reranker that behaves as before, yet takes less from a lane, is judging that lane.
         support = [
-            each for each in self.shifts if each.p < (_SUPPORT if each.maybe_noise else bar) and self._supports(each)
+            each
+            for each in self.shifts
+            if each.p < (_SUPPORT if each.maybe_noise else bar) and self._supports(each, own)
         ]
         if overlaps := [each for each in own if each.column.measure is OVERLAP]:
             # A faint shift in one lane's scores does not outweigh all that points to another lane.
@@ -103,9 +107,30 @@ class Inquiry:
             support = [each for each in support if each.test == "pairs" or each.column.operator not in cleared]
         return self._most_upstream(own, [*own, *(each for each in support if each not in own)])
 
-    def _supports(self, shift: Shift) -> bool:
-        """A lane that returned other documents explains what follows it. A language model's new wording does not."""
-        return self.table.kinds[shift.column.operator] != "rewrite" if shift.maybe_noise else not self._doubt(shift)
+    def _supports(self, shift: Shift, own: Sequence[Shift]) -> bool:
+        """A lane that returned other documents explains what follows it. A language model's new wording need not."""
+        if not shift.maybe_noise:
+            return not self._doubt(shift)
+        operator = shift.column.operator
+        return self.table.kinds[operator] != "rewrite" or self._only_where_reworded(operator, own)
+
+    def _only_where_reworded(self, rewrite: str, own: Sequence[Shift]) -> bool:
+        """Whether the operators after a rewrite moved for the queries that it words differently, and for no others."""
+        table, pairs = self.table, self.contrast.across
+        after = {each.column for each in own if rewrite in table.upstream[each.column.operator]}
+        after = {column for column in after if not column.measure.volatile}
+        # Other results are a shift only where the operator's input was the same.
+        if not after or any(column.measure is DOCUMENTS for column in after):
+            return False
+        distances = np.array([table.distance(rewrite, *pair) for pair in pairs.tolist()])
+        moved = np.zeros(len(pairs), dtype=np.bool_)
+        # Concentration is worked out from other queries' results too.
+        for column in (each for each in after if each.measure is not CONCENTRATION):
+            moved |= matters(column.measure, *self.contrast.columns[column][pairs].T)
+        reworded, same = moved[distances > 0], moved[distances == 0]
+        if len(same) < FEWEST or same.mean() > _STRAY:
+            return False
+        return fisher(int(reworded.sum()), len(reworded), int(same.sum()), len(same)) < _SUPPORT
 
     def _most_upstream(self, sure: Sequence[Shift], support: Sequence[Shift]) -> list[Cause]:
         upstream = self.table.upstream

@@ -9,22 +9,23 @@ from ranktrace_evaluation.findings.measures import CALLS, DOCUMENTS, ERRORS, LAT
 from ranktrace_evaluation.findings.shifts import Shift
 
 OTHER_QUERIES = "queries_changed"
-_INDEX = "the index is stale or partly built, or its model changed, so check its document count and embedding model"
+_INDEX = "a stale or partly built index, or another model, so check its document count and embedding model"
 ADVICE = {
-    "calls_changed": "a flag, a route or a fallback usually does this, so check that it was meant",
-    "errors_changed": "a service that it calls is usually down, slow or over its quota, so read the error in a trace",
-    "empty_changed": "an index, a filter or a threshold usually changed, so see what it was given in a trace",
-    "length_changed": "a limit, a threshold or the size of an index usually changed, so check its settings",
-    "rewrite_changed": "its prompt or model usually changed, so read its output in a trace",
-    "drop_rate_changed": "its condition or the metadata that it reads usually changed, so look at what it drops",
-    "scores_changed": "its model, distance metric or index usually changed, so check those and any score threshold",
-    "movement_changed": "its model or the text that it is given usually changed, so check both",
-    "overlap_changed": f"usually {_INDEX}",
-    "coverage_changed": f"usually {_INDEX}",
-    "results_changed": "its index, model or settings usually changed, so compare two traces of one query",
-    "lane_share_changed": "a weight or a model usually changed, so check its settings",
-    "latency_changed": "a larger model, a lost cache or a slow service usually does this, so open a slow trace",
+    "calls_changed": "a flag, a route or a fallback, so check that it was meant",
+    "errors_changed": "a service that is down, slow or over its quota, so read the error in a trace",
+    "empty_changed": "a change of index, filter or threshold, so see what it was given in a trace",
+    "length_changed": "a change in a limit, a threshold or the size of an index, so check its settings",
+    "rewrite_changed": "a change in its prompt, model or code, so read its output in a trace",
+    "drop_rate_changed": "a change in its condition or in the metadata that it reads, so look at what it drops",
+    "scores_changed": "another model, distance metric or index, so check those and any score threshold",
+    "movement_changed": "a change in its model or in the text that it is given, so check both",
+    "overlap_changed": _INDEX,
+    "coverage_changed": _INDEX,
+    "results_changed": "a change in its index, model or settings, so compare two traces of one query",
+    "lane_share_changed": "another weight or model, so check its settings",
+    "latency_changed": "a larger model, a lost cache or a slow service, so open a slow trace",
 }
+"""Each follows "the usual cause is"."""
 
 
 def check_of(cause: Cause) -> str:
@@ -53,7 +54,10 @@ def sentence(cause: Cause, table: Table, when: str) -> str:
         evidence += f", and {cause.operator} is the most likely to have changed{doubt}"
     if first.column.measure is OVERLAP and first.rose and not cause.settings:
         return f"{when}, {evidence}; an index was usually rebuilt or its model changed, so check that this was meant."
-    return f"{when}, {evidence}; {'check that this was meant' if cause.settings else ADVICE[check_of(cause)]}."
+    if cause.settings:
+        return f"{when}, {evidence}; check that this was meant."
+    reworded = first.column.measure is DOCUMENTS and table.kinds[cause.operator] == "rewrite"
+    return f"{when}, {evidence}; the usual cause is {ADVICE['rewrite_changed' if reworded else check_of(cause)]}."
 
 
 def _evidence(shift: Shift, table: Table) -> str:

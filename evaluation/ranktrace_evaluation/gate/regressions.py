@@ -7,6 +7,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from ranktrace.internal import TEXT_KINDS
 from ranktrace_evaluation import formats
@@ -21,6 +22,9 @@ from ranktrace_evaluation.slices import sliced
 from ranktrace_evaluation.statistics import benjamini_hochberg, paired_effect
 
 _NOT_RANKING = STALE | {"index_incomplete"}
+_FEWEST_UNCHANGED = 5
+_STEADY = 0.98
+"""The share of queries for which an operator must repeat itself, as an approximate index may not for all."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ def _operators(rows: Iterable[ScoredQuery], metric: Metric) -> dict[str, Operato
 def losses(pairs: Sequence[ScoredPair], metric: Metric) -> tuple[tuple[Loss, ...], int]:
     """The ways in which documents that count for the metric left the top k, and how many entered it."""
     ways: dict[tuple[str, str, str | None, str | None], list[LostDocument]] = defaultdict(list)
-    gained = 0
+    gained, steady = 0, cache(partial(_steady, pairs, metric.k or 10))
     for pair in pairs:
         if not pair.same_ids or pair.before.ids == pair.after.ids:
             continue
@@ -71,6 +75,11 @@ def losses(pairs: Sequence[ScoredPair], metric: Metric) -> tuple[tuple[Loss, ...
             if was.cause == "delivered" != now.cause:
                 operator = labels.get(now.operator or now.at or "")
                 origin, how = _origin(now, pair, search.k)
+                if origin and (rewrite := _reworded_by(pair, origin)):
+                    if steady(origin):
+                        origin, how = rewrite, f", after {rewrite} worded the query differently"
+                    else:
+                        how += f", for a query that {rewrite} worded differently"
                 # `how` takes the place of a diagnosis that knows only this run.
                 plain = now if now.diagnosis in _NOT_RANKING else replace(now, diagnosis=None, by=None)
                 way = (miss(plain, search) + how, now.cause, operator, origin or operator)
@@ -124,6 +133,28 @@ def _origin(outcome: DocumentOutcome, pair: ScoredPair, k: int) -> tuple[str | N
     if doc not in here.present and doc not in here.dropped:
         did = "no longer found them" if here.node.error is None else "failed"
     return name, f", after {name}{'' if name in old else ' (new)'} {did}"
+
+
+def _reworded_by(pair: QueryPair, name: str) -> str | None:
+    """The rewrite that gave this operator another text than in the baseline.
+
+    One that reads candidates, as for a second hop, may only pass on an earlier change.
+    """
+    if not (trace := pair.after.trace) or not (call := call_of(pair.after, name)):
+        return None
+    sources = {at for argument in call.wiring.arguments for at in argument.sources}
+    for rewrite in (each for each in trace.calls if each.position in sources and each.kind == "rewrite"):
+        was = call_of(pair.before, rewrite.name)
+        if was and not rewrite.received and None not in (was.text, rewrite.text) and was.text != rewrite.text:
+            return rewrite.name
+    return None
+
+
+def _steady(pairs: Sequence[QueryPair], k: int, name: str) -> bool:
+    """Whether an operator returns what it did wherever its text is the same, which clears it where the text is not."""
+    calls = ((call_of(p.before, name), call_of(p.after, name)) for p in pairs if not _reworded_by(p, name))
+    same = [old.output.ids[:k] == new.output.ids[:k] for old, new in calls if old and new and old.output and new.output]
+    return len(same) >= _FEWEST_UNCHANGED and statistics.fmean(same) >= _STEADY
 
 
 def _same_cut(step: NodeRanks, baseline: Mapping[str, NodeRanks]) -> bool:
