@@ -119,7 +119,10 @@ def _notes(trials: Trials) -> list[str]:
     elif (root := trials.baseline.trace.root) and root.error:
         notes.append(ended(f"The live search failed: {root.error}"))
     if trials.stopped_early:
-        notes.append(f"The search was stopped at {trials.stopped_early}, though it goes on after it. Add --generate.")
+        notes.append(
+            f"The live search was stopped at {trials.stopped_early}, so its ranks are those before that call. "
+            "Your code makes its ranking afterwards; add --generate to run that part too."
+        )
     return notes
 
 

@@ -46,12 +46,13 @@ def up_to_answer(trace: Trace, closing: str | None) -> dict[str, Call]:
     return calls
 
 
-def drift(recorded: Trace, live: Trace) -> str | None:
+def drift(recorded: Trace, live: Trace, stopped_early: str | None = None) -> str | None:
     """The first call at which two runs of one search differ, in order or in scores beyond the tolerance.
 
-    A fusion that puts ties in any order may do so, and what follows from that is no drift either.
+    A fusion that puts ties in any order may do so, and what follows from that is no drift either. If the live
+    search was stopped at a call before its ranking was made, only the calls before that one are compared.
     """
-    old, new = (up_to_answer(trace, closing_generate(recorded)) for trace in (recorded, live))
+    old, new = (up_to_answer(trace, stopped_early or closing_generate(recorded)) for trace in (recorded, live))
     reordered: set[int] = set()
     for name in {**old, **new}:
         a, b = old.get(name), new.get(name)
@@ -65,7 +66,7 @@ def drift(recorded: Trace, live: Trace) -> str | None:
         if not _differs_by_ties(a, b, reordered, recorded, live):
             return name
         reordered.add(a.position)
-    if alike(recorded.ranking, live.ranking):
+    if stopped_early or alike(recorded.ranking, live.ranking):
         return None
     result = recorded.root.wiring.result if recorded.root else None
     by_ties = recorded.ranking and live.ranking and result and _comes_from(result, reordered)

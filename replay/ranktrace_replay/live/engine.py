@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -31,6 +32,7 @@ from ranktrace_replay.rule_table import check
 from ranktrace_replay.source import ReplayCase, TraceSource, opened
 
 T = TypeVar("T")
+_log = logging.getLogger("ranktrace")
 _UNCHECKED = ReusePlan()
 _REDACTED = "its query was redacted, and the raw text cannot be found; give --queries with a file that has it"
 _SURVEYS = (1, 10, 100, 1_000)
@@ -101,7 +103,7 @@ class LiveEngine:
     generate: bool = False
 
     def __post_init__(self) -> None:
-        self._searches, self._caches = 0, caches.Caches()
+        self._searches, self._caches, self._announced = 0, caches.Caches(), set[str]()
         self._survey()
 
     def _survey(self) -> None:
@@ -139,12 +141,28 @@ class LiveEngine:
                 return not_run(
                     changes, f"{call.name} has side effects, so it is not run again; give it a bypass= function"
                 )
+        if stop_at is None and not self.generate:
+            self._announce_generators(trace)
         removed = {name.partition("#")[0] for change in changes for name in change.without}
         off, work = set(plan.off), Counter[str]()
         while True:
             state = QueryState(facts, self._application, stop_at, removed, off, work=work)
             if seen := self._variants(case, query, state, changes, "none" if audit else "all", plan):
                 return seen
+
+    def _announce_generators(self, trace: Trace) -> None:
+        """Before the first call, since a language model costs money and the user did not ask for answers."""
+        runs = {
+            call.operator for call in trace.calls if call.kind == "generate" and "side_effects" not in call.wiring.flags
+        }
+        for name in sorted(runs - self._announced):
+            _log.warning(
+                "%s will run for each query and change, because your code makes its ranking afterwards. If the ranking "
+                "does not depend on the answer, return the hits themselves, or give it side_effects=True and a "
+                "bypass= function. Then evaluate again.",
+                name,
+            )
+        self._announced |= runs
 
     def _variants(
         self,
@@ -293,7 +311,7 @@ class Trials:
         stop = self.baseline.stopped_at
         self.stopped_early = stop if record and stop and stop != closing_generate(record) else None
         """A `generate` call that was not made, though the recorded search went on ranking after it."""
-        self.drift = drift(record, self.baseline.trace) if record and not record.imported else None
+        self.drift = drift(record, self.baseline.trace, self.stopped_early) if record and not record.imported else None
 
     def _start(self, facts: Facts) -> None:
         engine, self.facts = self._engine, facts
