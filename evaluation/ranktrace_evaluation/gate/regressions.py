@@ -243,22 +243,28 @@ def _results(pairs: Sequence[QueryPair], k: int) -> Iterator[str]:
 
 
 def _slices(pairs: Sequence[ScoredPair], metric: Metric) -> Iterator[str]:
-    """Slices that fell, and by clearly more than the whole did."""
-    bar = min(statistics.fmean(pair.delta(metric) for pair in pairs), 0) - _SLICE_FALL
+    """Slices that fell, and by clearly more than the other queries did."""
+    total = math.fsum(pair.delta(metric) for pair in pairs)
+    bar = min(total / len(pairs), 0) - _SLICE_FALL
     slices = {
         f"{key}={value}": members
         for key, values in sliced((pair, pair.before.metadata) for pair in pairs).items()
         for value, members in values.items()
         if _LEAST_SLICE <= len(members) < len(pairs)
     }
-    effects = {name: paired_effect([pair.delta(metric) for pair in members]) for name, members in slices.items()}
-    # One-sided, since only a fall is looked for.
-    ps = [effect.p_sign_flip / 2 if effect.delta_low < bar else 1.0 for effect in effects.values()]
-    fallen = [name for name, p in zip(slices, benjamini_hochberg(ps), strict=True) if p <= _FALSE_DISCOVERIES]
-    for name in sorted(fallen, key=lambda name: effects[name].delta_low * effects[name].n)[:_SLICES_SHOWN]:
+    deltas = {name: [pair.delta(metric) for pair in members] for name, members in slices.items()}
+
+    def p_value(own: list[float]) -> float:
+        """One-sided, since only a fall is looked for. What the other queries fell by is no fall of this slice's."""
+        others = min((total - math.fsum(own)) / (len(pairs) - len(own)), 0)
+        return paired_effect([each - others for each in own]).p_sign_flip / 2 if statistics.fmean(own) < bar else 1.0
+
+    ps = benjamini_hochberg([p_value(own) for own in deltas.values()])
+    fallen = [name for name, p in zip(slices, ps, strict=True) if p <= _FALSE_DISCOVERIES]
+    for name in sorted(fallen, key=lambda name: math.fsum(deltas[name]))[:_SLICES_SHOWN]:
         sides = zip(*(pair.scores(metric) for pair in slices[name]), strict=True)
         was, now = (formats.metric(statistics.fmean(side)) for side in sides)
-        yield f"{metric} fell from {was} to {now} on the {effects[name].n:,} queries with {name}."
+        yield f"{metric} fell from {was} to {now} on the {len(slices[name]):,} queries with {name}."
 
 
 def _slowdown(pairs: Sequence[QueryPair]) -> Iterator[str]:

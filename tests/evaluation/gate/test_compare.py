@@ -394,6 +394,12 @@ def test_a_fallen_slice_and_empty_results_are_reported_though_the_mean_holds(mad
     assert (result.verdict, result.warnings) == ("PASS", ("queries with no result rose from 0 to 2 (newly: q2, q3).",))
 
 
+def test_a_slice_that_fell_about_as_the_rest_did_is_not_singled_out(made):
+    # Six of the ten German queries, and fifteen of the other thirty.
+    hidden = [*range(0, 24, 4), *[n for n in range(40) if n % 4][::2]]
+    assert [each for each in gate(made(), made(hidden=hidden), FIXED).warnings if "lang=" in each] == []
+
+
 def test_a_run_compared_with_itself_says_so(db, made):
     assert "both sides are one run" in compare(made(10).id, made(10).id, db=db).warnings[0]
     old, new = run(2), run(2, dead=True)
