@@ -214,6 +214,8 @@ def _events(result: Explanation, operator: OperatorView, doc: bool) -> list[str]
     events = []
     if not result.documents:
         events.append(_few([candidate.id for candidate in operator.output]))
+        if operator.kind == "filter" and operator.complete:
+            events.append(_few(_dropped(result, operator), "DROPPED "))
     elif doc:
         for rank in operator.present.values():
             score = operator.output[rank - 1].score
@@ -231,6 +233,14 @@ def _events(result: Explanation, operator: OperatorView, doc: bool) -> list[str]
     if not operator.complete:
         events.append("not recorded in full")
     return list(filter(None, events))
+
+
+def _dropped(result: Explanation, operator: OperatorView) -> list[str]:
+    """Its input's candidates that its output lacks, unless it returns them under other ids."""
+    outputs = {each.name: each.output for each in result.operators}
+    given = dict.fromkeys(each.id for source in operator.inputs for each in outputs.get(source.operator or "", ()))
+    kept = {each.id for each in operator.output}
+    return [id for id in given if id not in kept] if kept <= given.keys() else []
 
 
 def _few(items: Sequence[str], prefix: str = "") -> str:
