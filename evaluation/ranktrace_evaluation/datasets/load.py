@@ -468,5 +468,13 @@ def _query(record: Record, otherwise: str | None) -> Query:
     if not _fields.is_blank(fields.get("time_anchor")):
         metadata["time_anchor"] = _fields.plain(fields["time_anchor"])
     text = _fields.text(fields["text"], "query text")
-    filters = _fields.mapping(fields.get("filters"), "filters")
-    return Query(query_id, text if text.strip() else "", metadata, filters, tuple(excluded_ids(record)))
+    return Query(query_id, text if text.strip() else "", metadata, _filters(record), tuple(excluded_ids(record)))
+
+
+def _filters(record: Record) -> dict[str, object]:
+    """A plain value, in a column that the user named as the filters, is one filter under that column's name."""
+    value, column = record.fields.get("filters"), record.layout.named.get("filters")
+    written_out = isinstance(value, Mapping) or (isinstance(value, str) and value.lstrip().startswith(("{", "[")))
+    if column and not written_out and not _fields.is_blank(value):
+        return {column: _fields.plain(value)}
+    return _fields.mapping(value, "filters")

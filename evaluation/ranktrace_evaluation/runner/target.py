@@ -66,7 +66,8 @@ class Target:
         except TypeError as error:
             raise InputError(
                 f"{loaded.name}{signature} cannot be called with a query: {error}. It gets the query's text, and `k`, "
-                "`filters` or `query_id` if it names them; give other parameters defaults, or wrap it in a function."
+                "`filters` or `query_id` if it names them; give other parameters defaults, or wrap it in a function. "
+                "To pass on a column of the queries, such as the user, take `filters` and add --column filters=NAME."
             ) from None
         return loaded
 

@@ -118,6 +118,15 @@ def test_other_fields_become_metadata_and_filters_keep_their_types():
     assert read_queries(expected) == expected
 
 
+def test_a_column_of_plain_values_can_be_named_as_the_filters():
+    columns = {"filters": "User Group"}
+    table = 'id,text,User Group\na,t,finance\nb,u,\nc,v,"{""year"": 2024}"'
+    found = read_queries(saved("q.csv", table), columns=columns)
+    assert [query.filters for query in found] == [{"User Group": "finance"}, {}, {"year": 2024}]
+    with pytest.raises(InputError, match="cannot be read"):
+        read_queries(saved("cut.csv", "id,text,User Group\na,t,{year: 20"), columns=columns)
+
+
 def test_a_corpus_is_streamed():
     long = "word " * 100_000 + "end"
     documents = read_corpus(saved("corpus.csv", f'id,title,text,url\nd,T,"{long}\nmore",u\n,T,no id,u\n'))
