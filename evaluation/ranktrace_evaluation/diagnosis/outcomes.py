@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -45,6 +46,10 @@ Diagnosis = Literal[
 ]
 STALE: frozenset[Diagnosis] = frozenset({"deleted_evidence", "edited_evidence"})
 FOUND: frozenset[Cause] = frozenset({"delivered", "below_k"})
+_TELLING = 8
+"""The shortest list in which a reranker seldom keeps the order by chance."""
+_NUDGE = 1 / 8
+"""A mean move, as a share of the list. That of a shuffle is a third."""
 
 
 @dataclass(frozen=True)
@@ -266,7 +271,7 @@ def _diagnosis(
             if overtaken:
                 return "demoted", ranker.name
             return (_keeps_the_start(last) and _demoted(outcome.id, last, search, kept)) or ("cut", None)
-        if _keeps_the_start(last) and _is_reranked(last, graph):
+        if _keeps_the_start(last) and is_reranked(last, graph):
             # Any place inside this cut would have given it a chance.
             k = max(k, size_of(last.output) or 0)
     decider = _last_ranker(outcome.id, last, search, k)
@@ -279,7 +284,7 @@ def _keeps_the_start(node: Node) -> bool:
     return bool(given and node.output and node.output.ids == given.ids[: len(node.output.ids)])
 
 
-def _is_reranked(node: Node, graph: Graph) -> bool:
+def is_reranked(node: Node, graph: Graph) -> bool:
     return any(each.kind == "rerank" and each is not node and node.name in graph.upstream(each) for each in graph.nodes)
 
 
@@ -315,16 +320,32 @@ def _one_lane(doc: str, fusion: Node, graph: Graph) -> tuple[Diagnosis, str] | N
 
 
 def _last_ranker(doc: str, node: Node | None, search: FollowedSearch, cut: int) -> Node | None:
-    """Walk back to the last reranker or fusion, unless untraced code on the way put the document below `cut`."""
+    """Walk back to the reranker or fusion that decided, unless untraced code on the way put it below `cut`."""
     graph = search.graph
     for _ in graph.nodes:
-        if node is None or node.kind in ("rerank", "fuse"):
+        if node is None or (node.kind in ("rerank", "fuse") and not left_below(doc, node, graph, cut)):
             return node
         source, rank = min(graph.sources_of(node, doc, nested=True), key=itemgetter(1), default=(None, cut + 1))
         if node.call is None and rank <= cut and ranker_of(search.at(node.name), graph) is not source:
             break
         node = source
     return None
+
+
+def only_nudges(node: Node) -> bool:
+    """Whether a reranker mostly kept the order that it was given, as a boost does and a model does not."""
+    given = node.carried[0] if len(node.carried) == 1 else None
+    if node.kind != "rerank" or node.only_scores or not given or not node.output or len(node.output.ids) < _TELLING:
+        return False
+    places, size = {id: place for place, id in enumerate(given.ids)}, len(node.output.ids)
+    moves = sum(abs(places.get(id, math.inf) - place) for place, id in enumerate(node.output.ids))
+    return moves <= _NUDGE * size * size
+
+
+def left_below(doc: str, node: Node, graph: Graph, cut: int) -> bool:
+    """Whether a reranker only left a document below `cut`, where an earlier step had put it."""
+    ranks = [rank for _, rank in graph.sources_of(node, doc)]
+    return bool(ranks) and min(ranks) > cut and only_nudges(node)
 
 
 def _demoted(doc: str, node: Node | None, search: FollowedSearch, cut: int) -> tuple[Diagnosis, str] | None:

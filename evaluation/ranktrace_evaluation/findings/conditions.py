@@ -68,7 +68,7 @@ def _of_queries(calls: Sequence[SampledNode], marked: Sequence[bool]) -> Iterato
     yield known, "the query had only common words", "the query had rare or misspelt words"
     for pattern, what in (
         (r"\d|\B[A-Z]", "numbers or acronyms"),
-        (r"[^\w\s.,?]", "signs"),
+        (r"[^\w\s.,?]", "punctuation or symbols"),
         (r"[^\0-\x7f]", "non-ASCII letters"),
     ):
         yield [bool(re.search(pattern, text)) for text in texts], f"the query had {what}", f"the query had no {what}"

@@ -12,7 +12,16 @@ from functools import cache, partial
 from ranktrace.internal import TEXT_KINDS
 from ranktrace_evaluation import formats
 from ranktrace_evaluation.diagnosis.graph import Graph, Node, size_of
-from ranktrace_evaluation.diagnosis.outcomes import STALE, DocumentOutcome, NodeRanks, account, miss, ranker_of
+from ranktrace_evaluation.diagnosis.outcomes import (
+    STALE,
+    DocumentOutcome,
+    NodeRanks,
+    account,
+    is_reranked,
+    miss,
+    only_nudges,
+    ranker_of,
+)
 from ranktrace_evaluation.formats import duration, listing, some_queries
 from ranktrace_evaluation.gate.comparability import QueryPair, call_of
 from ranktrace_evaluation.gate.results import Loss, LostDocument, OperatorResult
@@ -112,11 +121,22 @@ def _origin(outcome: DocumentOutcome, pair: ScoredPair, k: int) -> tuple[str | N
             was = min(_rank_on_entry(graph, at.node, doc), k if doc in at.present else math.inf)
         return 0 if was == math.inf else at.present.get(doc, math.inf) - was
 
+    def decided(at: NodeRanks) -> bool:
+        """A filter's drop and a reranker's order are their own doing, unless the document had fallen before them."""
+        node = at.node
+        if node.kind != ("rerank" if doc in at.present else "filter"):
+            return False
+        earlier = max((fall(edge.source) for edge in node.inputs if edge.source in new), default=0)
+        if earlier <= 0 or node.label not in old:
+            return True
+        if node.kind == "rerank":
+            return 2 * earlier < fall(node.name) or not only_nudges(node)
+        return _kept_ahead(graph, node, doc) < k or is_reranked(node, graph)
+
     start = here = new.get((outcome.operator if outcome.cause == "dropped" else graph.result.source) or "")
     if here is None:
         return None, ""
-    # A filter's drop and a reranker's order are their own doing, wherever the document stood before them.
-    while here.node.kind != ("rerank" if doc in here.present else "filter"):
+    while not decided(here):
         if here.node.label in old and (gone := _removed_promoter(old_graph, old[here.node.label].node, doc, labels)):
             return gone, f", as {gone} no longer runs to rank them higher"
         sources = [edge.source for edge in here.node.inputs if edge.carried and edge.source in new]
@@ -130,6 +150,8 @@ def _origin(outcome: DocumentOutcome, pair: ScoredPair, k: int) -> tuple[str | N
     if here is start and outcome.cause == "dropped":
         return name, "" if name in old else ", which is new"
     did = "ranked them lower" if doc in here.present else "dropped them"
+    if doc in here.present and here.node.kind == "filter":
+        did = "kept more candidates ahead of them"
     if doc not in here.present and doc not in here.dropped:
         did = "no longer found them" if here.node.error is None else "failed"
     return name, f", after {name}{'' if name in old else ' (new)'} {did}"
@@ -160,6 +182,14 @@ def _steady(pairs: Sequence[QueryPair], k: int, name: str) -> bool:
 def _same_cut(step: NodeRanks, baseline: Mapping[str, NodeRanks]) -> bool:
     was = baseline.get(step.node.label)
     return was is None or (size_of(step.node.output) or 0) >= (size_of(was.node.output) or 0)
+
+
+def _kept_ahead(graph: Graph, node: Node, doc: str) -> int:
+    """How many of the candidates that came in ahead of the document a filter kept."""
+    given = node.carried[0] if len(node.carried) == 1 else None
+    if not given or not node.output or not (rank := graph.rank(given, doc)):
+        return 0
+    return len(set(given.ids[: rank - 1]).intersection(node.output.ids))
 
 
 def _rank_on_entry(graph: Graph, node: Node, doc: str) -> float:

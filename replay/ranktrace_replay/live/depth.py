@@ -14,6 +14,7 @@ from ranktrace_evaluation.chunks import with_keys, with_passages
 from ranktrace_evaluation.datasets import Query
 from ranktrace_evaluation.diagnosis.explain import DocumentView, follow_one
 from ranktrace_evaluation.diagnosis.graph import Graph, Node
+from ranktrace_evaluation.diagnosis.outcomes import left_below
 from ranktrace_evaluation.formats import counted, joined
 from ranktrace_evaluation.identifiers import every_id, known_ids
 from ranktrace_evaluation.metrics import Judgments
@@ -372,7 +373,7 @@ class DepthProbe:
             return Remedy(None, None, False, None, f"{tried}, {unsteady}.")
         flags = tuple(change.flags)
         if final > self._k:
-            ranker = view.by if view.diagnosis in ("demoted", "cut_by_fusion") else _last_ranker(attempt.seen)
+            ranker = view.by if view.diagnosis in ("demoted", "cut_by_fusion") else self._last_ranker(attempt.seen)
             low = f"{tried}, it is returned, but only at rank {final:,}: {ranker} ranks it below the top {self._k}"
             return Remedy(flags, final, False, ranker, f"{low}, and keeping more candidates does not help.")
         sentence = f"{tried}, a live run delivers it at rank {final}."
@@ -381,6 +382,11 @@ class DepthProbe:
         removed = sorted(attempt.without)
         verb = "keep" if removed[1:] else "keeps"
         return Remedy(flags, final, True, removed[0], f"{joined(removed)} {verb} it out at any depth. {sentence}")
+
+    def _last_ranker(self, seen: _Seen) -> str | None:
+        rankers = (node for node in reversed(seen.graph.nodes) if node.kind in ("rerank", "fuse", "retrieve"))
+        deciding = (node.name for node in rankers if not left_below(self._doc, node, seen.graph, self._k))
+        return next(filter(seen.rank, deciding), None)
 
     def _kept_out(self, seen: _Seen, tried: str) -> Remedy:
         view = seen.view
@@ -403,11 +409,6 @@ def _inside(node: Node, graph: Graph) -> set[str]:
         if other.parent in names:
             names.add(other.name)
     return names - {node.name}
-
-
-def _last_ranker(seen: _Seen) -> str | None:
-    rankers = (node.name for node in reversed(seen.graph.nodes) if node.kind in ("rerank", "fuse", "retrieve"))
-    return next(filter(seen.rank, rankers), None)
 
 
 def _fixed(name: str, searched: int, why: str) -> LaneProbe:

@@ -32,6 +32,8 @@ _MOST_LANES = 6
 _VAGUE = ("n", "size", "depth")
 _MATCHED = 150
 """Searches in which ids are compared part by part."""
+_LOSERS = 5
+"""Ranks of a lane that must each lose to a worse one, with none that wins, to show that one search reversed it."""
 
 
 def lane_is_empty(operator: Operator) -> Evidence | None:
@@ -270,10 +272,12 @@ def fusion_reverses_a_lane(operator: Operator) -> Evidence | None:
     for searches in _by_lane(operator):
         among, seen = [], []
         for lane, own, _ in searches:
-            if len(own) >= 4 and direction_of(known_scores(lane.ranking)) != "unsorted":
-                among.append(lane.call)
-                if (found := agreement(own, lane.call.ids)) and found.tau < -0.8 and found.z < -1.5:
-                    seen.append(lane.call)
+            if direction_of(known_scores(lane.ranking)) == "unsorted":
+                continue
+            found = agreement(own, lane.call.ids) if len(own) >= 4 else None
+            backwards = bool(found and found.tau < -0.8 and found.z < -1.5) or _is_backwards_throughout(lane)
+            among += [lane.call] * (backwards or len(own) >= 4)
+            seen += [lane.call] * backwards
         # Few of a lane's own candidates may get through, so that many searches show nothing.
         if operator.often(seen, among, 0.06, 5) and _is_ranked(seen):
             readings = {lane.call: _reads_backwards(lane) for lane, _, _ in searches if len(lane.ranking.ids) > 1}
@@ -289,7 +293,23 @@ def fusion_reverses_a_lane(operator: Operator) -> Evidence | None:
 
 
 def _reads_backwards(lane: _Lane) -> bool | None:
-    """Whether the fused order fits only the lane's order reversed. None if it fits both ways round, or neither.
+    """Whether the fused order fits only the lane's order reversed. None if it fits both ways round, or neither."""
+    backwards = {first_lost for _, first_lost in _decided_pairs(lane)}
+    return backwards.pop() if len(backwards) == 1 else None
+
+
+def _is_backwards_throughout(lane: _Lane) -> bool:
+    """Unlike the order of a lane's own candidates, this shows where scores tie or the lanes find the same documents."""
+    losers = set()
+    for rank, first_lost in _decided_pairs(lane):
+        if not first_lost:
+            return False
+        losers.add(rank)
+    return len(losers) >= _LOSERS
+
+
+def _decided_pairs(lane: _Lane) -> Iterator[tuple[int, bool]]:
+    """For each pair that the lane decided: the better one's rank in the lane, and whether it was put second.
 
     Of two candidates that the same lanes found, if no other lane prefers the one that came first, this lane decided.
     """
@@ -297,14 +317,12 @@ def _reads_backwards(lane: _Lane) -> bool | None:
     places = {id: place for place, id in enumerate(dict.fromkeys(lane.call.ids))}
     ranks = _tied_ranks(lane.ranking)
     ids = list(ranks)
-    backwards = set()
     for better, worse in combinations(ids[: 2 * HEAD] + ids[2 * HEAD :][-HEAD:], 2):
         lead = places.get(worse, len(places)) - places.get(better, len(places))
         if not lead or ranks[better] == ranks[worse] or any((better in each) != (worse in each) for each in others):
             continue
         if all(lead * (each.get(worse, 0) - each.get(better, 0)) <= 0 for each in others):
-            backwards.add(lead < 0)
-    return backwards.pop() if len(backwards) == 1 else None
+            yield ranks[better], lead < 0
 
 
 def _tied_ranks(ranking: Ranking) -> dict[str, int]:
