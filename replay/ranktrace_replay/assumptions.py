@@ -166,11 +166,14 @@ def _phrase(rule: rules.Rule) -> str:
             return "is a Borda count" + f" with {weights}" * bool(weights)
         how = "adds up" if rule.combine == "sum" else "takes the greatest of"
         flat = f" (a lane of equal scores gives {rule.flat:g})" if isinstance(rule, inferred.Blend) else ""
-        return f"{how} {rule.normalize or 'raw'} scores{flat}" + f" with {weights}" * bool(weights)
+        ways = joined(rule.normalize) if isinstance(rule.normalize, list | tuple) else rule.normalize
+        return f"{how} {ways or 'raw'} scores{flat}" + f" with {weights}" * bool(weights)
     if isinstance(rule, rules.Threshold):
         return f"keeps scores {f'from {rule.minimum}' if rule.maximum is None else f'up to {rule.maximum}'}"
     if isinstance(rule, inferred.Subset):
         return _SOME + " in the same order" * rule.ordered
+    if isinstance(rule, rules.Budget) and rule.overflow == "skip":
+        return "keeps each candidate that still fits in a cap or a budget"
     if isinstance(rule, rules.PerParent):
         return f"keeps {rule.cap} of each parent's chunks"
     return f"keeps the first {rule.max_length}" if rule.is_cut else _PHRASES[type(rule)]

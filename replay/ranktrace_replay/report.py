@@ -220,7 +220,9 @@ def replay_sections(result: Replay, command: Command | None = None) -> Iterator[
     yield from _evidence_below_summary(result)
     if "inferred" in result.labels:
         only_live = result.audit is not None or any(reason.endswith(ONLY_LIVE) for reason in result.reasons)
-        test = ("--live",) if only_live else AUDIT
+        # An audit tests the bounds, and does not narrow them.
+        wide = any(2 * effect.undecided > effect.n for effect in result.effects[:1])
+        test = ("--live",) if only_live or wide else AUDIT
         line = command("replay", [*Change.of(result.without, result.set).flags, *test]) if command else shlex.join(test)
         yield Section("To test what is inferred", items=[line])
     yield _hints(result.hints)

@@ -422,6 +422,10 @@ class Candidates:
                 by_rank.setdefault(constant + first, RRF(constant=constant, first_rank=first))
         methods: Iterable[Any] = product((None, "minmax", "max", "zscore"), ("sum", "max"))
         by_score: list[FusionRule] = [Weighted(normalize=normalize, combine=combine) for normalize, combine in methods]
+        # A lane of distances, or of SQLite's negative BM25, has its best score first and lowest.
+        ends = [(lane.scores or [None])[:: max(1, len(lane.ids) - 1)] for lane in rules.lanes_of(self._fullest.call)]
+        ways: Any = tuple("minmax_distance" if None not in each and each[0] < each[-1] else "minmax" for each in ends)
+        by_score += [Weighted(normalize=ways)] * ("minmax_distance" in ways)
         depths = dict.fromkeys([None, *(len(lane.ids) for lane in rules.lanes_of(self._fullest.call))])
         by_score += [Borda(points=points, less=less) for points in depths for less in (0, 1)]
         return [*by_rank.values(), *by_score, *(Blend(normalize="minmax", flat=flat) for flat in (0.0, 0.5))]
@@ -431,7 +435,9 @@ class Candidates:
         example, output = self._fullest, self._fullest.output
         try:
             rule = rules.resolve(shape, example.arguments)
-            alone = [rule.totals([lane]) for lane in lanes]  # type: ignore[attr-defined]
+            ways = getattr(rule, "normalize", None)
+            own = [altered(rule, normalize=way) for way in ways] if isinstance(ways, tuple) else [rule] * len(lanes)
+            alone = [each.totals([lane]) for each, lane in zip(own, lanes, strict=True)]  # type: ignore[attr-defined]
             table = np.array([[share.get(id, math.nan) for share in alone] for id in output.ids], ndmin=2)
         except ValueError:
             return []

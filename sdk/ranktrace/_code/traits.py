@@ -19,11 +19,16 @@ Loop = ast.For | ast.AsyncFor | ast.While
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _SCORE = re.compile("score|sim(ilarity)?$|dist(ance)?$|relevance|confidence|logit", re.IGNORECASE)
 _ID = re.compile("(^|_)(id|key|docno|docid|uid)$", re.IGNORECASE)
+_OWN_ID = re.compile("_?id|chunk_id|doc_?id|docno", re.IGNORECASE)
 _OF_PARENT = re.compile("parent|source|doc(ument)?_id", re.IGNORECASE)
 _DIVERSIFIES = re.compile("mmr|marginal|diversi", re.IGNORECASE)
 _SORTS = frozenset({"argsort", "most_common", "nlargest", "nsmallest", "sort", "sort_values", "sorted", "topk"})
 _CUTS = {"head": 0, "islice": 1, "most_common": 0, "nlargest": 0, "nsmallest": 0}
 """With the place of the argument that says how many."""
+_GROUPS = frozenset({"group_by", "groupby"})
+_OF_GROUP = frozenset({"cumcount", "first", "head", "idxmax", "last", "nlargest", "nsmallest", "nth", "rank", "tail"})
+_DISTINCT = frozenset({"drop_duplicates", "duplicated", "is_first_distinct", "unique"})
+"""Methods of a table that choose among the rows that share a value."""
 _AGGREGATES = frozenset({"max", "mean", "median", "min", "ptp", "softmax", "std", "stdev", "sum"})
 UNDERSTOOD = _SORTS | {*_CUTS, "filter", "fromkeys", "reversed", "takewhile", "zip_longest"}
 """Calls that make a new list, in a way that traits tell."""
@@ -105,6 +110,9 @@ def field_name(node: ast.AST) -> str | int | None:
     if isinstance(node, ast.Call) and called_name(node) in ("get", "getattr", "float") and node.args:
         key = node.args[min(called_name(node) == "getattr", len(node.args) - 1)]
         return field_name(key) if called_name(node) == "float" else getattr(key, "value", None)
+    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Tuple) and node.slice.elts:
+        column = getattr(node.slice.elts[-1], "value", None)  # `table.loc[rows, "score"]`
+        return column if isinstance(column, str) else None
     if isinstance(node, ast.Subscript):
         return node.slice.value if isinstance(node.slice, ast.Constant) else _literal(node.slice)  # type: ignore[return-value]
     return node.attr if isinstance(node, ast.Attribute) else None
@@ -131,6 +139,23 @@ def _is_content(field: object) -> bool:
     return field in (1, 2) or (isinstance(field, str) and not names_score(field) and not _ID.search(field))
 
 
+def _compared_columns(call: ast.Call) -> list[ast.expr] | None:
+    """The columns by whose values a table's method chooses among its rows, if it is such a method."""
+    if not isinstance(call.func, ast.Attribute):
+        return None
+    if call.func.attr in _OF_GROUP:
+        groups = call.func.value
+        while isinstance(groups, ast.Attribute | ast.Subscript):
+            groups = groups.value
+        if not isinstance(groups, ast.Call) or called_name(groups) not in _GROUPS:
+            return None
+        call = groups
+    elif call.func.attr not in _DISTINCT or getattr(call.func.value, "id", None) in ("np", "numpy", "torch"):
+        return None
+    given = [*call.args[:1], *(each.value for each in call.keywords if each.arg in ("by", "subset"))]
+    return [column for each in given for column in getattr(each, "elts", [each])]
+
+
 def _outside_loops(node: ast.AST) -> Iterator[ast.AST]:
     for child in ast.iter_child_nodes(node):
         if not isinstance(child, Loop | Comprehension | ast.Lambda):
@@ -152,6 +177,8 @@ class _Survey:
         self._cuts: list[Constant] = []
         self._thresholds: list[tuple[Constant, bool]] = []
         self._lists = set(lists)
+        self._tables = set(lists)
+        """Names of what came in and of what is made from it, any of which may be a table."""
         self.items = set(items)
         """Names of single candidates that came in."""
         self._each = bool(self.items)
@@ -183,6 +210,8 @@ class _Survey:
                 self._targets |= names_in(node.target)
             elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
                 self._assigned[node.targets[0].id] = node.value
+                if isinstance(node.value, ast.Call | ast.Subscript) and self._is_table(node.value):
+                    self._tables.add(node.targets[0].id)
             elif isinstance(node, ast.Assign) and getattr(node.value, "id", None) in self.items:
                 self._unpack(node.targets[0])
         for node in nodes:
@@ -264,6 +293,8 @@ class _Survey:
                 written += [(node.id,)] * rebuilt
             elif isinstance(getattr(node, "ctx", None), ast.Store):
                 written.append(field_name(node))
+            elif isinstance(node, ast.Call) and called_name(node) == "assign":
+                written += [keyword.arg for keyword in node.keywords]
             written += [getattr(key, "value", None) for key in getattr(node, "keys", ())]
         for each in written:
             self._rewritten[each] = min(self._rewritten.get(each, math.inf), statement.end_lineno or 0)  # type: ignore[assignment]
@@ -310,7 +341,16 @@ class _Survey:
     def _reads_score(self, node: ast.AST) -> bool:
         if isinstance(node, ast.Name):
             return node.id in self._incoming
-        return bool(names_in(node) & self.items) and self._is_old_score(node)
+        is_column = isinstance(node, ast.Attribute | ast.Subscript) and isinstance(field_name(node), str)
+        return self._is_old_score(node) and (bool(names_in(node) & self.items) or (is_column and self._is_table(node)))
+
+    def _is_table(self, node: ast.AST) -> bool:
+        """Whether it is the candidates as a whole, or is made from them as in `hits.copy()` or `DataFrame(hits)`."""
+        if isinstance(node, ast.Call):
+            return self._is_table(node.args[0] if called_name(node) == "DataFrame" and node.args else node.func)
+        if isinstance(node, ast.Attribute | ast.Subscript):
+            return not isinstance(field_name(node), int) and self._is_table(node.value)
+        return getattr(node, "id", None) in self._tables
 
     def _is_old_score(self, node: ast.AST) -> bool:
         field = field_name(node)
@@ -355,6 +395,11 @@ class _Survey:
 
     def _look_at_call(self, call: ast.Call) -> None:
         name = called_name(call)
+        if (columns := _compared_columns(call)) is not None:
+            names = [getattr(column, "value", None) for column in columns]
+            by_id = any(isinstance(each, str) and _OWN_ID.fullmatch(each) for each in names)
+            self._marks.add("dedupes" if by_id or not names else "accumulates")
+            return
         if name in _SORTS:
             self._marks.add("sorts")
             keys = [each.value for each in call.keywords if isinstance(each.value, ast.Lambda)]
