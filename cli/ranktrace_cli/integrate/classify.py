@@ -55,7 +55,8 @@ _MAY_BE = {
 }
 """The kinds that can do what was seen. One call cannot tell a cut from a filter that happened to drop the tail."""
 _UNREADABLE = (
-    "It returned a list in which no ids were found. Give `candidates`, such as: lambda item: (item.key, item.weight)"
+    "It returned a list or a table in which no ids were found. Give `candidates`, such as: "
+    'lambda hit: (hit["sku"], hit["score"])'
 )
 
 
@@ -235,7 +236,8 @@ def guess(function: Function, use: Use, seen: Behaviour | None) -> Guess | None:
     if read.kind == "generate":
         return replace(read, confidence="high", reason=f"{read.reason}; {seen.account}") if seen.given else None
     unreadable = seen.returns == "objects" and (seen.blind or use.as_list or use.fed)
-    return replace(read, confidence="low", unresolved=_UNREADABLE) if unreadable else None
+    questions = " ".join(filter(None, (read.unresolved, _UNREADABLE)))
+    return replace(read, confidence="low", unresolved=questions) if unreadable else None
 
 
 def _from_code(function: Function, use: Use) -> Guess | None:

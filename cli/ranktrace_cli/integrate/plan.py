@@ -22,8 +22,8 @@ from ranktrace_cli.project import Project
 
 _ROUNDS = 12
 _NO_RANKING = (
-    "What it returns is not a list of candidates. Give `candidates`, such as: lambda result: result.hits; or name as "
-    "the pipeline a function that returns the ranking."
+    "What it returns is not a list of candidates. Give `candidates`, such as lambda result: result.hits, or the "
+    "operators' function if the hits have no `id`; or name as the pipeline a function that returns the ranking."
 )
 
 

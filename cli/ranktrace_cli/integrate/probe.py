@@ -367,6 +367,8 @@ def _return_kind(value: Any) -> str:
     first = value[0] if isinstance(value, list) and value else value
     if isinstance(first, str):
         return "text"
+    if hasattr(type(value), "iloc") and len(getattr(value, "shape", ())) == 2:
+        return "objects"
     return "objects" if first is not value and not isinstance(first, int | float | list) else "other"
 
 

@@ -26,6 +26,10 @@ from ranktrace_replay.source import TraceSource
 
 NEWEST = 200
 """Traces of each pipeline that are looked at."""
+_UNREADABLE = (
+    "returns no list that can be read, or hits with no `id`. Give it `candidates` in the plan, such as "
+    'lambda hit: (hit["sku"], hit["score"]), and apply that.'
+)
 
 
 @dataclass(frozen=True)
@@ -188,7 +192,7 @@ def _flaw(trace: Trace) -> str | None:
     if trace.root.error is not None:
         return f"failed: {ended(trace.root.error)} Run a search that succeeds."
     if trace.ranking is None:
-        return "returns no list that can be read. Give it `candidates` in the plan, and apply that."
+        return _UNREADABLE
     return None if trace.ranking.ids else "returned nothing, which shows no connection. Try a query that has results."
 
 
@@ -205,7 +209,7 @@ def _gap(operator: PlannedOperator, node: Node, graph: Graph) -> str | None:
     if node.kind in TEXT_KINDS:
         return None
     if node.output is None:
-        return "returns no list that can be read. Give it `candidates` in the plan, and apply that."
+        return _UNREADABLE
     if not node.output.ids and not any(edge.ranking and edge.ranking.ids for edge in node.inputs):
         return "saw no candidate, which shows no connection. Try a query for which it has some."
     if node.kind != "retrieve" and not any(_is_fed(edge.source, graph) for edge in node.inputs):

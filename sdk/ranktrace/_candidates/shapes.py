@@ -297,7 +297,8 @@ def _through(reader: Reader, value: Any) -> list[Any]:
 
 def _item_by_item(reader: Reader, value: Any) -> list[Any] | None:
     with contextlib.suppress(Exception):
-        if is_a(value, list | tuple) and _known(items := list(map(reader, value))):
+        hits = value if is_a(value, list | tuple) else responses.hits(value)
+        if hits is not None and _known(items := list(map(reader, hits))):
             return items
     return None
 

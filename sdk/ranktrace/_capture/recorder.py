@@ -27,6 +27,7 @@ from ranktrace._searches import note_search
 from ranktrace._settings import Settings
 
 MAX_DOCUMENTS = 2_000
+_NAME_THE_ID = 'Give it, and each step like it, a function such as candidates=lambda hit: (hit["sku"], hit["score"])'
 
 
 class Recorder(ActiveCall):
@@ -140,7 +141,7 @@ class Recorder(ActiveCall):
         if self.parent is None and final_ranking.may_be_elsewhere(search):
             return
         problem = f"ranktrace finds no candidates in the {shape} that {self.name} returned."
-        remedy = "Give it a candidates= function" if self.spec.reader is None else "Let it return them as a list"
+        remedy = _NAME_THE_ID if self.spec.reader is None else "Let it return them as a list"
         _health.warn_once(("unreadable", self.spec.kind, shape), f"{problem} {remedy}.")
 
     def _keep_documents(self, items: Any, ids: list[str]) -> None:

@@ -228,3 +228,16 @@ def test_tests_environments_links_and_broken_files_are_passed_over():
     Path("project/app.py").write_text(FACTORY)
     preview = plan(Project.at("project"))
     assert preview.files == ("app.py",) and "old.py cannot be read as Python" in preview.notes[0]
+
+
+def test_a_step_whose_table_has_no_id_stays_in_a_watched_plan():
+    pytest.importorskip("pandas")
+    source = """
+import pandas as pd
+def keyword_search(query): return [{"sku": 1, "score": 2.0}, {"sku": 2, "score": 1.0}]
+def boost(rows): return pd.DataFrame(rows).sort_values("score")
+def search(query): return boost(keyword_search(query))
+"""
+    preview = planned(source, "app:search")
+    assert found(preview.operators) == {"keyword_search": "retrieve", "boost": "rerank"}
+    assert any(question.startswith("app.py:boost") and "no ids" in question for question in preview.unresolved)
