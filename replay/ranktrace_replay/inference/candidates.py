@@ -423,8 +423,8 @@ class Candidates:
         methods: Iterable[Any] = product((None, "minmax", "max", "zscore"), ("sum", "max"))
         by_score: list[FusionRule] = [Weighted(normalize=normalize, combine=combine) for normalize, combine in methods]
         # A lane of distances, or of SQLite's negative BM25, has its best score first and lowest.
-        ends = [(lane.scores or [None])[:: max(1, len(lane.ids) - 1)] for lane in rules.lanes_of(self._fullest.call)]
-        ways: Any = tuple("minmax_distance" if None not in each and each[0] < each[-1] else "minmax" for each in ends)
+        scores: list[Any] = [lane.scores or [None] for lane in rules.lanes_of(self._fullest.call)]
+        ways: Any = tuple("minmax_distance" if None not in each and each[0] < each[-1] else "minmax" for each in scores)
         by_score += [Weighted(normalize=ways)] * ("minmax_distance" in ways)
         depths = dict.fromkeys([None, *(len(lane.ids) for lane in rules.lanes_of(self._fullest.call))])
         by_score += [Borda(points=points, less=less) for points in depths for less in (0, 1)]

@@ -141,16 +141,16 @@ def _is_content(field: object) -> bool:
 
 def _compared_columns(call: ast.Call) -> list[ast.expr] | None:
     """The columns by whose values a table's method chooses among its rows, if it is such a method."""
-    if not isinstance(call.func, ast.Attribute):
+    if not isinstance(method := call.func, ast.Attribute):
         return None
-    if call.func.attr in _OF_GROUP:
-        groups = call.func.value
+    if method.attr in _OF_GROUP:
+        groups = method.value
         while isinstance(groups, ast.Attribute | ast.Subscript):
             groups = groups.value
         if not isinstance(groups, ast.Call) or called_name(groups) not in _GROUPS:
             return None
         call = groups
-    elif call.func.attr not in _DISTINCT or getattr(call.func.value, "id", None) in ("np", "numpy", "torch"):
+    elif method.attr not in _DISTINCT or getattr(method.value, "id", "") in ("np", "numpy", "torch"):
         return None
     given = [*call.args[:1], *(each.value for each in call.keywords if each.arg in ("by", "subset"))]
     return [column for each in given for column in getattr(each, "elts", [each])]

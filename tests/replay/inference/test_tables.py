@@ -5,6 +5,7 @@ import random
 import pytest
 
 import ranktrace as rt
+from ranktrace_cli.main import main
 from ranktrace_evaluation import evaluate
 from ranktrace_replay import replay
 
@@ -41,9 +42,9 @@ def blend(words, meanings, alpha):
 
 
 @rt.operator("rerank", name="step")
-def boost(table):
+def boost(table, factor=1.2):
     boosted = table.copy()
-    boosted.loc[boosted.brand < 5, "score"] *= 1.2
+    boosted.loc[boosted.brand < 5, "score"] *= factor
     return boosted.sort_values("score", ascending=False, kind="stable")
 
 
@@ -100,3 +101,10 @@ def test_one_function_reads_another_id_from_rows_a_table_and_a_response():
         return {"page": 1, "hits": table(find(query)).to_dict("records")}
 
     assert evaluate(search, dataset=LABELS[:1]).metrics["mrr@10"] == 1
+
+
+def test_bounds_that_decide_little_are_sent_to_a_live_replay(capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["ranktrace", "replay", run(boost).run, "--set", "step.factor=2"])
+    with pytest.raises(SystemExit):
+        main()
+    assert "--live" in capsys.readouterr().out.partition("To test what is inferred")[2]
