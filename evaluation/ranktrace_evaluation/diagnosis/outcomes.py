@@ -11,7 +11,15 @@ from typing import Literal
 
 from ranktrace.internal import TEXT_KINDS, Ranking
 from ranktrace_evaluation.diagnosis.effects import Effect, effect_of
-from ranktrace_evaluation.diagnosis.graph import Graph, Node, build_graph, by_score, in_terms_of, size_of
+from ranktrace_evaluation.diagnosis.graph import (
+    Graph,
+    Node,
+    build_graph,
+    by_score,
+    in_terms_of,
+    is_subsequence,
+    size_of,
+)
 from ranktrace_evaluation.formats import counted, ended, joined
 from ranktrace_evaluation.runs import JudgedQuery
 
@@ -288,6 +296,19 @@ def is_reranked(node: Node, graph: Graph) -> bool:
     return any(each.kind == "rerank" and each is not node and node.name in graph.upstream(each) for each in graph.nodes)
 
 
+def _filtered_below(outcome: DocumentOutcome, search: FollowedSearch) -> bool:
+    """Whether a document that a filter dropped would have stayed below k, had the filter kept it."""
+    graph, k = search.graph, search.k
+    node, final = graph.node(outcome.operator), graph.result.ranking
+    if len(node.carried) != 1 or not (node.carried[0] and node.output and final and outcome.rank):
+        return False
+    later = {each.kind for each in graph.nodes if each is not node and node.name in graph.upstream(each)}
+    if not later.isdisjoint(("rerank", "fuse")) or ("filter" in later and len(final.ids) < k):
+        return False
+    ahead = node.carried[0].ids[: outcome.rank - 1]
+    return len(set(ahead).intersection(node.output.ids)) >= k and is_subsequence(final.ids[:k], ahead)
+
+
 def ranker_of(at: NodeRanks, graph: Graph) -> Node:
     """Who decided a node's order: the node itself, or the operator by whose scores untraced code sorted."""
     if at.effect and at.effect.order != "same" and at.effect.by_score and len(at.node.inputs) == 1:
@@ -509,6 +530,8 @@ def miss(outcome: DocumentOutcome, search: FollowedSearch) -> str:
         return f"{circumstance} ({miss(replace(outcome, diagnosis=None), search)})"
     if outcome.cause in ("dropped", "below_k"):
         end = f"dropped by {graph.node(outcome.operator).label}" if outcome.operator else f"delivered below rank {k}"
+        if outcome.diagnosis == "filtered" and _filtered_below(outcome, search):
+            return f"{end} (already below rank {k})"
         if outcome.diagnosis == "one_lane":
             return f"{end} (found only by {outcome.by})"
         if outcome.by:

@@ -109,6 +109,9 @@ class RunSummary:
         excused = any(each.faulty for each in evaluation.misses) or (
             demoted and loser and loser.kind not in ("fuse", "rerank")
         )
+        if loser and loser.kind == "filter":
+            # Some of what it dropped may have been below k already.
+            excused = excused or (f"dropped by {loser.name}", loser.lost) not in evaluation.reasons
         if loser and loser.lost and not excused and all(loser.lost >= each.count for each in evaluation.misses):
             return f"{opening}; the largest loss is at {loser.name}, which dropped {loser.lost:,}."
         if evaluation.misses:
