@@ -511,6 +511,8 @@ class _Builder:
             outer = self.nodes[node.parent].call if node.parent else self.trace.root
             if node.call is None or (outer and (outer.error is not None or outer.kind in TEXT_KINDS)):
                 continue
+            if node.output is None and outer and outer.output is None:
+                continue  # Its caller may have returned this very list.
             later = [self.nodes[other] for other in order[index + 1 :]]
             if self._may_lead(node, [*finals, *(edge for other in later for edge in _passed_on(other))]):
                 continue

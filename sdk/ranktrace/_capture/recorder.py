@@ -142,7 +142,7 @@ class Recorder(ActiveCall):
             return
         problem = f"ranktrace finds no candidates in the {shape} that {self.name} returned."
         remedy = _NAME_THE_ID if self.spec.reader is None else "Let it return them as a list"
-        _health.warn_once(("unreadable", self.spec.kind, shape), f"{problem} {remedy}.")
+        _health.warn_once(("unreadable", self.spec.kind, self.spec.name, shape), f"{problem} {remedy}.")
 
     def _keep_documents(self, items: Any, ids: list[str]) -> None:
         documents = self.search.documents

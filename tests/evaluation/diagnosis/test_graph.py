@@ -1,4 +1,5 @@
 import ranktrace as rt
+from ranktrace import _health
 from ranktrace_evaluation.diagnosis.graph import build_graph
 from tests.evaluation.diagnosis.test_explain import lane, merge, record, reword
 
@@ -24,3 +25,11 @@ def test_a_nested_operator_is_a_source_only_on_request():
     graph = build_graph(record(outer))
     assert sources(graph, "outer", "b") == []
     assert sources(graph, "outer", "b", nested=True) == [("inner", 2)]
+
+
+def test_each_unreadable_operator_is_warned_of_and_no_step_is_made_up(caplog, monkeypatch):
+    monkeypatch.setattr(_health, "_warned", set())
+    first, second = (rt.operator("filter", name=name)(lambda hits: [object()]) for name in ("stock", "brand"))
+    graph = build_graph(record(lambda query: second(first(lane("words", "ab")(query)))))
+    assert [node.name for node in graph.nodes] == ["words", "stock", "brand"]
+    assert "stock returned" in caplog.text and "brand returned" in caplog.text
