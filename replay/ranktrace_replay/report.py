@@ -206,7 +206,20 @@ def reasons_beside_assumptions(reasons: Mapping[str, int]) -> Counter[str]:
 def replay_sections(result: Replay, command: Command | None = None) -> Iterator[Section]:
     answers = ", ".join(f"{count:,} {label}" for label, count in result.labels.items())
     yield Section(sentences=[result.summary, f"Answers: {answers}."])
-    if result.labels.get("not_replayable") != result.n:
+
+    def line(*options: str) -> str:
+        flags = Change.of(result.without, result.set).flags
+        return command("replay", [*flags, *options]) if command else shlex.join(options)
+
+    answered = result.labels.get("not_replayable") != result.n
+    unsettled = [
+        e.metric for e in result.effects[:1] if answered and not result.live and e.delta_low < 0 < e.delta_high
+    ]
+    for metric in unsettled:
+        yield Section(
+            f"The bounds are too wide to say whether {metric} rises or falls. To settle it", items=[line("--live")]
+        )
+    if answered:
         rows = (
             {"metric": e.metric, "before": formats.metric(e.before), "after": span(e.low, e.high), **_cells(e, "delta")}
             for e in result.effects
@@ -218,13 +231,11 @@ def replay_sections(result: Replay, command: Command | None = None) -> Iterator[
     if result.audit is not None:
         yield from _audit_sections(result.audit)
     yield from _evidence_below_summary(result)
-    if "inferred" in result.labels:
+    if "inferred" in result.labels and not unsettled:
         only_live = result.audit is not None or any(reason.endswith(ONLY_LIVE) for reason in result.reasons)
         # An audit tests the bounds, and does not narrow them.
         wide = any(2 * effect.undecided > effect.n for effect in result.effects[:1])
-        test = ("--live",) if only_live or wide else AUDIT
-        line = command("replay", [*Change.of(result.without, result.set).flags, *test]) if command else shlex.join(test)
-        yield Section("To test what is inferred", items=[line])
+        yield Section("To test what is inferred", items=[line("--live") if only_live or wide else line(*AUDIT)])
     yield _hints(result.hints)
 
 

@@ -107,4 +107,4 @@ def test_bounds_that_decide_little_are_sent_to_a_live_replay(capsys, monkeypatch
     monkeypatch.setattr("sys.argv", ["ranktrace", "replay", run(boost).run, "--set", "step.factor=2"])
     with pytest.raises(SystemExit):
         main()
-    assert "--live" in capsys.readouterr().out.partition("To test what is inferred")[2]
+    assert "--live" in capsys.readouterr().out.partition("too wide")[2].splitlines()[1]
