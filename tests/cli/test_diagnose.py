@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import ranktrace as rt
 from ranktrace_evaluation import diagnose, evaluate
 from tests.support import cli, cli_json
 
@@ -107,3 +108,16 @@ def test_a_selection_of_nothing_is_an_error_and_no_clean_bill():
     cli("evaluate", "app:mended", "--queries", "labelled.jsonl", "--name", "main")
     assert "main" in cli("diagnose", code=2).stderr
     assert "either" in cli("diagnose", "main", "--since", "1h", code=2).stderr
+
+
+def test_the_order_of_a_runs_queries_is_no_time_line():
+    @rt.operator("retrieve")
+    def words(query):
+        size = 20 if query.startswith("boots") else 10 if query.startswith("hats") else 0
+        return [f"{query}-{place}" for place in range(size)]
+
+    texts = [f"{topic} {n}" for topic in ("boots", "hats", "ties") for n in range(30)]
+    dataset = [{"id": text, "text": text, "relevant_doc_ids": [f"{text}-0"]} for text in texts]
+    scored = evaluate(rt.pipeline(lambda query: words(query), name="search"), dataset=dataset)
+    for findings in (scored.findings, diagnose(scored.run).findings):
+        assert [(each.check, each.since) for each in findings] == [("lane_is_empty", None)]

@@ -44,8 +44,8 @@ class _Change:
 
 
 def changes(sample: PipelineSample) -> list[Finding]:
-    """Between its versions, its revisions and its stretches of time."""
-    if len(sample.searches) < 2 * FEWEST:
+    """Between its versions, its revisions and its stretches of time. A run has none of those."""
+    if len(sample.searches) < 2 * FEWEST or not sample.searches[0].timed:
         return []
     mix = QueryMix(sample.searches)
     table = Table(sample.searches, mix.queries)

@@ -88,6 +88,11 @@ class SampledSearch:
     def time_ms(self) -> int:
         return time_ms(self.trace.id)
 
+    @property
+    def timed(self) -> bool:
+        """Whether its time means anything. The searches of a run are in the order of a file of queries."""
+        return self.trace.run is None
+
     @cached_property
     def revisions(self) -> Mapping[str, str]:
         labels = self.trace.labels or {}

@@ -53,12 +53,12 @@ def _start(marks: Sequence[bool]) -> tuple[float, int]:
 
 def onset(searches: Sequence[SampledSearch], seen: Set[SampledSearch]) -> Onset:
     """`searches` are oldest first."""
-    marks = [each in seen for each in searches]
+    marks, timed = [each in seen for each in searches], searches[0].timed
     # One end may hide the other, so each is sought among the searches up to the other.
     last = len(marks) - marks[::-1].index(True)
-    begun, first = _start(marks[:last])
+    begun, first = _start(marks[:last]) if timed else (0, 0)
     first = first if begun > _EVIDENT else 0
-    ended, from_end = _start(marks[first:][::-1])
+    ended, from_end = _start(marks[first:][::-1]) if timed else (0, 0)
     since = searches[first].time_ms if first else None
     until = searches[-1 - from_end].time_ms if ended > _EVIDENT else None
     # What ended in the middle of a version may still have come with it.
@@ -79,6 +79,6 @@ def onset(searches: Sequence[SampledSearch], seen: Set[SampledSearch]) -> Onset:
     # A fault that began in the middle of a version did not come with it.
     if found is None or best < begun - _EVIDENT / 2:
         return Onset(since, until)
-    if since is None and next(each for each in sizes if each[0] == found[0]) != found:
+    if timed and since is None and next(each for each in sizes if each[0] == found[0]) != found:
         since = next(each.time_ms for each in searches if each in seen and each.revisions.get(found[0]) == found[1])
     return Onset(since, until, *found)
