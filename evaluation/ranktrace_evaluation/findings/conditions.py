@@ -10,7 +10,8 @@ from statistics import fmean
 import numpy as np
 
 from ranktrace_evaluation.diagnosis.graph import known_scores
-from ranktrace_evaluation.findings.operators import SampledNode, words_of
+from ranktrace_evaluation.findings.onset import onset
+from ranktrace_evaluation.findings.operators import SampledNode, distinct, words_of
 from ranktrace_evaluation.findings.two_sample import rank_sum
 from ranktrace_evaluation.formats import shortened
 
@@ -21,6 +22,8 @@ _APART = 0.8
 """The chance that a measure orders one call of each kind the same way."""
 _Z = 2.6
 """Of a rank sum. It decides only among a handful of calls, where doubt is enough to hold back."""
+_SYMBOL = re.compile(r"[^A-Za-z0-9\s]")
+_MOST_SYMBOLS = 5
 
 _Measure = tuple[Sequence[float], str, str | None]
 """Its value in each call, and the condition if it is high in those with the oddity, and if it is low."""
@@ -55,6 +58,35 @@ def kind_of_input(seen: Sequence[SampledNode], calls: Sequence[SampledNode]) -> 
         if abs(z) >= _Z and max(ahead, 1 - ahead) >= _APART and (condition := high if z > 0 else low):
             return condition
     return ""
+
+
+def is_new(seen: Sequence[SampledNode], calls: Sequence[SampledNode]) -> bool:
+    """Whether the same queries, or those with the same symbol, were free of it before some version or time."""
+    odd = set(seen)
+    both = {each.query for each in seen} & {each.query for each in calls if each not in odd}
+    texts = {each.search.trace.query or "" for each in seen}
+    symbols = Counter(symbol for text in sorted(texts) for symbol in dict.fromkeys(_SYMBOL.findall(text)))
+    groups = [[each for each in calls if each.query in both]]
+    for symbol, _ in symbols.most_common(_MOST_SYMBOLS):
+        groups.append([each for each in calls if symbol in (each.search.trace.query or "")])
+    return any(_began([each for each in alike if each in odd], alike) for alike in groups)
+
+
+def _began(seen: Sequence[SampledNode], alike: Sequence[SampledNode]) -> bool:
+    """Whether it has a start, and most of these calls had it from then on."""
+    if distinct(seen) < _FEWEST - 1:
+        return False
+    showing, searches = {each.search for each in seen}, list(dict.fromkeys(each.search for each in alike))
+    began = onset(searches, showing)
+    if began.since_ms is None:
+        return False
+    during = [
+        each in showing
+        for each in searches
+        if began.since_ms <= each.time_ms <= (began.until_ms or each.time_ms)
+        if each.revisions.get(began.revision or "") == began.version
+    ]
+    return sum(during) > 0.8 * len(during)
 
 
 def _of_queries(calls: Sequence[SampledNode], marked: Sequence[bool]) -> Iterator[_Measure]:

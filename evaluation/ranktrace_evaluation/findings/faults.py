@@ -12,7 +12,7 @@ from ranktrace_evaluation.diagnosis.graph import UNTRACED
 from ranktrace_evaluation.findings import conditions
 from ranktrace_evaluation.findings.checks import cuts, errors, lanes, order, rewrites, scores
 from ranktrace_evaluation.findings.extent import Extent, extent
-from ranktrace_evaluation.findings.model import EXAMPLES, Finding, PipelineSample, SampledSearch, iso_time
+from ranktrace_evaluation.findings.model import EXAMPLES, SEVERITIES, Finding, PipelineSample, SampledSearch, iso_time
 from ranktrace_evaluation.findings.onset import Onset
 from ranktrace_evaluation.findings.operators import Evidence, Operator, operators_of
 from ranktrace_evaluation.formats import counted, percent, shortened
@@ -39,7 +39,7 @@ class FaultCheck:
     by_request: bool = False
     """A caller may ask for this. It is then only a notice if an argument tells its searches from the others."""
     by_input: bool = False
-    """The same, if a kind of query or of input list does."""
+    """The same, if a kind of query or of input list does. It is a change if such queries were free of it before."""
     harm: Harm | None = "order"
     """How it costs a result its relevant documents, if it does."""
 
@@ -122,7 +122,7 @@ class SeenFault:
 
 
 def faults(sample: PipelineSample) -> list[Finding]:
-    """Faults, and notices of what may be a fault or a design."""
+    """Faults, and what may be a fault or a design: a change if it is new, or else a notice."""
     return [each.finding for each in seen_faults(sample)]
 
 
@@ -137,12 +137,16 @@ def seen_faults(sample: PipelineSample) -> list[SeenFault]:
                 continue
             if evidence.severity == "fault":
                 causes.append((check.name, evidence))
-            asked = check.by_request and conditions.argument(evidence.nodes, operator.calls)
-            if asked := asked or (check.by_input and conditions.kind_of_input(evidence.nodes, operator.calls)):
+            requested = check.by_request and conditions.argument(evidence.nodes, operator.calls)
+            if asked := requested or (check.by_input and conditions.kind_of_input(evidence.nodes, operator.calls)):
                 severity = evidence.severity if asked == conditions.LONG else "notice"
                 # The calls that could not be checked need not meet the condition as often as the rest.
                 did = f"{evidence.did.rstrip(',')}, when {asked},"
                 evidence = replace(evidence, severity=severity, did=did, unclear=())
+            excused = check.by_input and evidence.severity == "notice" and not requested
+            if excused and conditions.is_new(evidence.nodes, operator.calls):
+                advice = f"earlier searches for such queries did not show this; {evidence.advice}"
+                evidence = replace(evidence, severity="change", advice=advice)
             key = check.name, evidence.operator or operator.name
             found[key] = _merged(evidence, found[key]) if key in found else evidence
     harms, read = {check.name: check.harm for check in CHECKS}, {each.trace.id: 0.0 for each in sample.searches}
@@ -159,7 +163,7 @@ def seen_faults(sample: PipelineSample) -> list[SeenFault]:
 
 def _merged(*both: Evidence) -> Evidence:
     """Of an operator that is called several times in a search: each call may show the fault in other searches."""
-    best, other = sorted(both, key=lambda each: (each.severity != "fault", -len(each.nodes)))
+    best, other = sorted(both, key=lambda each: (SEVERITIES.index(each.severity), -len(each.nodes)))
     return replace(best, nodes=[*best.nodes, *other.nodes]) if best.did == other.did else best
 
 

@@ -467,6 +467,42 @@ def test_a_lane_that_is_empty_for_one_kind_of_query_is_only_a_notice():
     assert found(at_random) == [("lane_is_empty", "bm25")]
 
 
+def hyphenated(at):
+    return sentence(at).replace(" ", "-", at % 7 == 0)
+
+
+def chokes(query):
+    return [] if "-" in query else bm25(query)
+
+
+def two_versions(at):
+    return {"version": "1" if at < 70 else "2"}
+
+
+@pytest.mark.parametrize("labels", [two_versions, lambda at: None])
+@pytest.mark.parametrize("queries", [70, 140])
+@pytest.mark.parametrize("short", [False, True])
+def test_a_lane_that_stops_answering_one_kind_of_query_is_a_change(labels, queries, short):
+    def glue(op, query):
+        return op.top(op.fusion(op.bm25(query, k=2 if short and query[0] in "bd" else 20), op.dense(query)))
+
+    def lane(query, k):
+        return chokes(query)[:k]
+
+    searches = sample(
+        glue, n=140, ask=lambda at: hyphenated(at % queries), when=lambda at: at >= 70, labels=labels, bm25=lane
+    )
+    [finding] = [each for each in faults(searches) if each.check == "lane_is_empty"]
+    assert (finding.severity, finding.operator, finding.searches) == ("change", "bm25", 10)
+    assert finding.version == (labels(70) or {}).get("version")
+
+
+@pytest.mark.parametrize("ask", [hyphenated, lambda at: sentence(at) if at < 70 else hyphenated(at)])
+def test_a_kind_of_query_that_a_lane_never_answered_is_no_change(ask):
+    searches = sample(fused, n=140, ask=ask, labels=two_versions, bm25=chokes)
+    assert [(each.check, each.severity) for each in faults(searches)] == [("lane_is_empty", "notice")]
+
+
 def test_a_keyword_lane_that_knows_one_word_of_many_queries_is_not_taken_for_a_cache():
     def faults_of(lane):
         searches = sample(lambda op, query: op.bm25(query), n=100, ask=lambda at: f"c{at % 6} x{at} y{at}", bm25=lane)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ranktrace.internal import Ranking
 from ranktrace_evaluation.diagnosis.cuts import DEPTH_NAMES
 from ranktrace_evaluation.diagnosis.graph import UNTRACED, is_subsequence, known_scores
+from ranktrace_evaluation.findings.conditions import is_new
 from ranktrace_evaluation.findings.operators import (
     HEAD,
     Evidence,
@@ -51,6 +52,8 @@ def lane_is_empty(operator: Operator) -> Evidence | None:
     broken = full >= 4 and len(lengths) >= 5 and short <= min(len(seen) / 5, len(lengths) / 20)
     if broken and not _has_a_fallback(seen, among, operator):
         return Evidence("fault", seen, "usually returns a full list, but returned nothing", advice)
+    if is_new(seen, among):
+        return Evidence("notice", seen, "returned nothing", advice)
     advice = f"a keyword search may well find nothing, but if this is too often, {advice}"
     return Evidence("notice", seen, "returned nothing", advice) if broken or len(seen) >= 0.25 * len(among) else None
 
