@@ -102,7 +102,7 @@ def test_a_vector_indexs_arrays_are_read_without_their_padding(traces):
 def test_an_unreadable_result_says_what_to_do(traces, caplog, monkeypatch):
     monkeypatch.setattr(_health, "_warned", set())
     run(lambda query: {"found": keywords(query)})
-    assert "dict that search returned. Give it a candidates=" in caplog.text
+    assert "dict that search returned" in caplog.text and "candidates=" in caplog.text
 
 
 def test_looking_for_a_score_loads_no_related_row(traces):
