@@ -71,10 +71,9 @@ def condition(untested: Collection[Untested]) -> str | None:
 def inferred_reason(doubts: frozenset[Assumption], change: Change, facts: Facts) -> tuple[str, frozenset[Untested]]:
     """The reason starts with "if", and up to its semicolon it can close a sentence."""
     if (found := facts.reasons.get((doubts, change))) is None:
-        size, evidence = facts.profile.size, _RECORDED
+        evidence = _evidence(facts)
         command = f"{shlex.join(AUDIT)}, naming your pipeline with --callable"
         if facts.run is not None:
-            evidence = f"all {size:,} searches suggest" if size > 1 else "its one search suggests"
             command = f"`{shlex.join(['ranktrace', 'replay', facts.run, *change.flags, *AUDIT])}`"
         ordered = sorted(doubts, key=lambda doubt: (_ORDER.index(doubt.kind), doubt))
         untested = [Untested(doubt, _clause(doubt, facts), evidence) for doubt in ordered]
@@ -85,6 +84,20 @@ def inferred_reason(doubts: frozenset[Assumption], change: Change, facts: Facts)
         found = f"if {_AND.join(clauses)}, as {evidence}; {test}", frozenset(untested)
         facts.reasons[doubts, change] = found
     return found
+
+
+def presumed_ranking(generator: str, given: bool, facts: Facts) -> tuple[str, frozenset[Untested]]:
+    """Like `inferred_reason`, for a live search that ended at its generator."""
+    name, evidence = generator.partition("#")[0], _evidence(facts)
+    clause = "the final ranking is the " + (f"list that `{name}` is given" if given else f"last list before `{name}`")
+    untested = Untested(Assumption("answer", name), clause, evidence)
+    return f"if {clause}, as {evidence}; only --generate can tell", frozenset([untested])
+
+
+def _evidence(facts: Facts) -> str:
+    if facts.run is None:
+        return _RECORDED
+    return f"all {size:,} searches suggest" if (size := facts.profile.size) > 1 else "its one search suggests"
 
 
 def condition_in(reason: str | None) -> str | None:

@@ -25,7 +25,8 @@ class Assumption(NamedTuple):
     kind: str
     """Declared: `rule`. In doubt until tested: `inferred`, `glue`, `branch`, `escape`, `code`, `argument`, `shape`,
     `contents`.
-    Only ever withdrawn: `explanation`, `copy`, `pure`, `outcome`. Of a live replay: `reuse`, `stand_in`."""
+    Only ever withdrawn: `explanation`, `copy`, `pure`, `outcome`. Of a live replay: `reuse`, `stand_in`,
+    `answer`."""
     name: str = ""
     """Of the operator or call."""
     detail: str = ""

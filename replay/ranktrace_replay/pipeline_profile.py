@@ -23,6 +23,7 @@ from ranktrace.rules import Predicate, Rule, from_json, has_new_scores, joined, 
 from ranktrace_collector import Learned
 from ranktrace_evaluation.chunks import same_chunks
 from ranktrace_replay.dataflow import ROOT, Dataflow, Dataflows, Feed, Glue, Lists, Slot, UnknownError, edges, name_of
+from ranktrace_replay.generators import lists_before_answer
 from ranktrace_replay.inference.candidates import GLUE, could_go_by
 from ranktrace_replay.inference.fit import Fit, Place
 from ranktrace_replay.known_scores import ContradictionError, KnownScores
@@ -215,6 +216,8 @@ class PipelineProfile:
     before: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     """The calls that had finished when a call started, in any search."""
     parents: dict[str, str] = field(default_factory=dict)
+    is_final: dict[str, bool] = field(default_factory=dict)
+    """For each of `lists_before_answer`: whether every search that generated an answer had it as its final ranking."""
     size: int = field(default=0, compare=False)
     _shapes: dict[tuple[object, ...], int] = field(default_factory=dict, compare=False)
     _dataflows: Dataflows = field(default_factory=Dataflows, compare=False)
@@ -262,6 +265,10 @@ class PipelineProfile:
                     lengths[call.name] = (min(length, *known), max(length, *known)) if known else (length, length)
             if (call.wiring.rule or call.kind == "expand") and call.complete:
                 self._add_lists(call, trace, learned, place)
+        if calls and calls[-1].kind in TEXT_KINDS and root.output is not None:
+            for which, ranking in lists_before_answer(trace).items():
+                same = ranking is not None and ranking.ids == root.output.ids
+                self.is_final[which] = self.is_final.get(which, True) and same
         if assumed is not None:
             self.fit(trace, place, assumed, dataflow)
 
@@ -315,6 +322,7 @@ class PipelineProfile:
             arguments=_merged(self.arguments, other.arguments, ArgumentRecord.merged),
             before=defaultdict(set, _merged(self.before, other.before, or_)),
             parents=_merged(self.parents, other.parents, min),
+            is_final=_merged(self.is_final, other.is_final, and_),
             size=self.size + other.size,
         )
         both._limit_fits()

@@ -46,6 +46,11 @@ def with_drift(summary: str, live: LiveReport | None) -> str:
     return f"Drifted: {_drift(live)}, so this is not about the pipeline as it was recorded. {summary}"
 
 
+def _live_test(live: LiveReport | None) -> tuple[str, ...]:
+    """A live answer is inferred only where the search ended at its generator."""
+    return ("--live", "--generate") if live and live.searches else ("--live",)
+
+
 def _drift(live: LiveReport) -> str:
     differ = counted(live.drifted, "search differs from its trace", "searches differ from their traces")
     return f"{differ} even with nothing changed, first at {next(iter(live.drift_at))}"
@@ -169,7 +174,7 @@ def suggestions_summary(result: Suggestions) -> str:
         return f"Drifted: {_drift(live)}, so no change is confirmed. Evaluate again, and run suggest on the new run."
     sentences = [_gain(best) for best in result.suggestions[:1]]
     for likely in result.probable[:1]:
-        flags = shlex.join([*Change.of(likely.without, likely.set).flags, "--live"])
+        flags = shlex.join([*Change.of(likely.without, likely.set).flags, *_live_test(live)])
         sentences += [_gain(likely), f"It is not confirmed; to test it, replay with `{flags}`."]
     if sentences:
         return " ".join(sentences)
@@ -235,7 +240,8 @@ def replay_sections(result: Replay, command: Command | None = None) -> Iterator[
         only_live = result.audit is not None or any(reason.endswith(ONLY_LIVE) for reason in result.reasons)
         # An audit tests the bounds, and does not narrow them.
         wide = any(2 * effect.undecided > effect.n for effect in result.effects[:1])
-        yield Section("To test what is inferred", items=[line("--live") if only_live or wide else line(*AUDIT)])
+        test = _live_test(result.live) if only_live or wide or (result.live and result.live.searches) else AUDIT
+        yield Section("To test what is inferred", items=[line(*test)])
     yield _hints(result.hints)
 
 
@@ -335,7 +341,7 @@ def attribution_sections(result: Attribution, command: Command) -> Iterator[Sect
     yield Section("Why", items=[f"Without {each.name}: {each.reason}" for each in why])
     yield from _evidence_below_summary(result)
     if result.condition:
-        yield Section("To test what is inferred", items=[command("attribute", ["--live"])])
+        yield Section("To test what is inferred", items=[command("attribute", [*_live_test(result.live)])])
     yield _hints(result.hints)
 
 
@@ -381,7 +387,7 @@ def suggestions_sections(result: Suggestions, command: Command) -> Iterator[Sect
     yield from _pasted(result.suggestions)
     yield listed("probable", result.probable)
     changes = (Change.of(each.without, each.set) for each in result.probable)
-    yield Section("To test", items=[command("replay", [*change.flags, "--live"]) for change in changes])
+    yield Section("To test", items=[command("replay", [*change.flags, *_live_test(result.live)]) for change in changes])
     yield from _pasted(result.probable)
     yield listed(
         "drifted, not confirmed" if result.live and result.live.drifted else "not confirmed", result.unconfirmed

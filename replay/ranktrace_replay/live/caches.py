@@ -10,7 +10,7 @@ from typing import Any
 from ranktrace.internal import PIPELINE, Call, Ranking, Trace, shapes
 from ranktrace_replay.change import Change
 from ranktrace_replay.facts import Facts
-from ranktrace_replay.live.drift import closing_generate, drift, up_to_answer
+from ranktrace_replay.live.drift import closing_name, drift, up_to_answer
 from ranktrace_replay.live.memo import ATOMS
 from ranktrace_replay.live.reach import Reach, held_by
 from ranktrace_replay.live.result_shape import parts
@@ -84,7 +84,7 @@ def missing(made: Trace, again: Trace) -> list[tuple[Call, Trace]]:
     """The calls of one unchanged search that another did not make, though nothing before them differed."""
     if again.root is None or again.root.error is not None:
         return []
-    old, new = (up_to_answer(trace, closing_generate(made)) for trace in (made, again))
+    old, new = (up_to_answer(trace, closing_name(made)) for trace in (made, again))
     # Where a call that both made differs first, the search may simply have gone another way.
     differs = drift(made, again) in old.keys() & new.keys()
     return [] if differs else [(call, made) for name, call in old.items() if name not in new]

@@ -8,7 +8,7 @@ from typing import Any
 from ranktrace.internal import InputError, Ranking
 from ranktrace_collector import Learned, Result
 from ranktrace_evaluation.fingerprint import Fingerprint, is_on_record
-from ranktrace_replay.facts import Assumption, Test
+from ranktrace_replay.facts import Assumption, Test, Untested
 from ranktrace_replay.live.engine import Observation
 from ranktrace_replay.live.reuse import Use
 from ranktrace_replay.offline.engine import ReplayAnswer
@@ -44,6 +44,8 @@ class ReplayCheckpoint:
             ReplayAnswer(label, None if ids is None else Ranking(ids), reason, {Assumption(*a) for a in assumes}, sizes)
             for label, ids, reason, assumes, sizes in saved["answers"]
         ]
+        for answer, untested in zip(answers, saved.get("untested", ()), strict=False):
+            answer.untested = frozenset(Untested(Assumption(*each), *words) for each, *words in untested)
         seen = Observation(answers, saved["baseline"], saved["drift"], saved["keys"], saved.get("passages", {}))
         seen.uses, seen.checked = ({Use(*use) for use in saved[name]} for name in ("uses", "checked"))
         seen.off = set(map(tuple, saved["off"]))
@@ -70,6 +72,7 @@ class ReplayCheckpoint:
                 body[case] = {"answers": answers, "baseline": seen.baseline, "drift": seen.drift, "keys": seen.keys}
                 body[case] |= {"uses": sorted(seen.uses), "checked": sorted(seen.checked), "off": sorted(seen.off)}
                 body[case] |= {"learned": seen.findings.learned, "broken": list(seen.findings.broken.items())}
+                body[case]["untested"] = [sorted(answer.untested) for answer in seen.answers]
                 body[case]["passages"] = seen.passages
                 body[case]["passed"] = [(test, sorted(traces)) for test, traces in seen.findings.passed.items()]
             key = f"{self._fingerprint.cite()}:{time.time_ns()}"

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ranktrace import rules
-from ranktrace.internal import PIPELINE, TEXT_KINDS, TEXTS, Call, Input, Ranking, Trace
+from ranktrace.internal import PIPELINE, Call, Input, Ranking, Trace
+from ranktrace_replay.generators import closing_generate
 from ranktrace_replay.known_scores import ContradictionError, KnownScores, close, observed
 
 
@@ -17,18 +18,8 @@ def alike(a: Ranking | None, b: Ranking | None) -> bool:
     )
 
 
-def closing_generate(trace: Trace) -> str | None:
-    """The call at which a search may stop, since its ranking is settled by then."""
-    if answer := next((call for call in trace.calls if "answer" in call.wiring.flags), None):
-        return answer.name
-    own = [call for call in trace.calls if call.wiring.parent == PIPELINE]
-    last = max((call.position for call in own if call.kind not in TEXT_KINDS and call.error is None), default=None)
-    if last is None or trace.root is None or (result := trace.root.wiring.result) is None:
-        return None
-    closing = [call.name for call in own if call.position > last and call.kind == "generate"]
-    # The ranking is the last list, or was read from the one prompt. Any other was made after the answer.
-    settled = (result.match == "same" and last in result.sources) or (result.shape == TEXTS and len(closing) == 1)
-    return closing[0] if closing and settled else None
+def closing_name(trace: Trace) -> str | None:
+    return call.name if (call := closing_generate(trace)) else None
 
 
 def up_to_answer(trace: Trace, closing: str | None) -> dict[str, Call]:
@@ -52,7 +43,7 @@ def drift(recorded: Trace, live: Trace, stopped_early: str | None = None) -> str
     A fusion that puts ties in any order may do so, and what follows from that is no drift either. If the live
     search was stopped at a call before its ranking was made, only the calls before that one are compared.
     """
-    old, new = (up_to_answer(trace, stopped_early or closing_generate(recorded)) for trace in (recorded, live))
+    old, new = (up_to_answer(trace, stopped_early or closing_name(recorded)) for trace in (recorded, live))
     reordered: set[int] = set()
     for name in {**old, **new}:
         a, b = old.get(name), new.get(name)

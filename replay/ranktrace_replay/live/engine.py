@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,11 +16,13 @@ from ranktrace_evaluation.datasets import ColumnNames, Query, Source
 from ranktrace_evaluation.identifiers import known_ids, named_as_recorded, stored_id
 from ranktrace_evaluation.runner.target import Reference, Target, live_setup
 from ranktrace_evaluation.runs import load_run, size
+from ranktrace_replay import generators
+from ranktrace_replay.assumptions import presumed_ranking
 from ranktrace_replay.change import Change
 from ranktrace_replay.dataflow import edges
 from ranktrace_replay.facts import Assumption, Facts
 from ranktrace_replay.live import caches
-from ranktrace_replay.live.drift import alike, closing_generate, drift
+from ranktrace_replay.live.drift import alike, closing_name, drift, up_to_answer
 from ranktrace_replay.live.interceptor import QueryState, ReplayInterceptor, Reuse, ignored_output
 from ranktrace_replay.live.reach import Application
 from ranktrace_replay.live.reuse import ReusePlan, Use, distinct
@@ -32,7 +33,6 @@ from ranktrace_replay.rule_table import check
 from ranktrace_replay.source import ReplayCase, TraceSource, opened
 
 T = TypeVar("T")
-_log = logging.getLogger("ranktrace")
 _UNCHECKED = ReusePlan()
 _REDACTED = "its query was redacted, and the raw text cannot be found; give --queries with a file that has it"
 _SURVEYS = (1, 10, 100, 1_000)
@@ -46,6 +46,45 @@ def _ranked_after_answer(recorded: Trace, stopped: Trace) -> bool:
     return drift(recorded, stopped._replace(root=recorded.root)) is None
 
 
+def _needs_generator(name: str) -> str:
+    return f"its ranking may depend on what {name} writes; add --generate to call it for each query and change"
+
+
+def _end_at_generator(state: QueryState, trace: Trace) -> str | None:
+    """Arrange that no generator is called. Gives the reason, if the ranking cannot then be known."""
+    closing, settled = generators.closing_generate(trace), generators.is_settled(trace)
+    calls = [call for call in trace.calls if call.kind == "generate"]
+    if calls and not settled and all({"side_effects", "bypass"} <= {*call.wiring.flags} for call in calls):
+        return None
+    state.no_answers, state.stop_at = True, closing_name(trace)
+    if earlier := [call for call in up_to_answer(trace, state.stop_at).values() if call.kind == "generate"]:
+        return _needs_generator(earlier[0].name)
+    if closing is None:
+        return None
+    if "remote" in closing.wiring.flags:
+        return f"{closing.name} runs in another service, where it cannot be skipped; add --generate to call it"
+    if not settled:
+        state.final = tuple(which for which, always in state.facts.profile.is_final.items() if always)
+        state.presumed = True
+        return None if state.final else _needs_generator(closing.name)
+    if closing.received and "answer" not in closing.wiring.flags and generators.returns_last_list(trace):
+        state.final = (generators.LAST,)
+    return None
+
+
+def _with_final(stopped: Trace, recorded: Trace, state: QueryState) -> Trace | None:
+    """A search that ended at its generator, with the ranking that it would return. None if that is unknown."""
+    if not state.final or stopped.root is None:
+        return stopped
+    lists = generators.lists_before_answer(stopped)
+    final, *others = (lists.get(which) for which in state.final)
+    if final is None or any(other is None or other.ids != final.ids for other in others):
+        return None
+    if state.presumed:  # Which scores the code would return is unknown.
+        final = recorded.ranking if recorded.ranking and recorded.ranking.ids == final.ids else Ranking(final.ids)
+    return stopped._replace(root=stopped.root._replace(output=final))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Code:
     """How a live replay or an audit runs the real pipeline."""
@@ -57,7 +96,7 @@ class Code:
     columns: ColumnNames | None = None
     """The names of that file's columns. By default, those that `evaluate` was given."""
     generate: bool = False
-    """Run a closing `generate` operator too. It cannot change the ranking, so it is skipped by default."""
+    """Run `generate` operators too. By default a search ends at one, and is refused if its ranking needs the call."""
     restart: bool = False
     """Start afresh, though an interrupted replay of the same changes could be resumed."""
 
@@ -103,7 +142,7 @@ class LiveEngine:
     generate: bool = False
 
     def __post_init__(self) -> None:
-        self._searches, self._caches, self._announced = 0, caches.Caches(), set[str]()
+        self._searches, self._caches = 0, caches.Caches()
         self._survey()
 
     def _survey(self) -> None:
@@ -132,37 +171,14 @@ class LiveEngine:
             return not_run(changes, IMPORTED)
         if (query := self._query(case)) is None:
             return not_run(changes, _REDACTED)
-        stop_at = None if self.generate else closing_generate(trace)
-        for call in trace.calls:
-            flags = call.wiring.flags
-            if "side_effects" in flags and "remote" in flags:
-                return not_run(changes, f"{call.name} has side effects, and its service would run it again")
-            if "side_effects" in flags and "bypass" not in flags and call.name != stop_at:
-                return not_run(
-                    changes, f"{call.name} has side effects, so it is not run again; give it a bypass= function"
-                )
-        if stop_at is None and not self.generate:
-            self._announce_generators(trace)
         removed = {name.partition("#")[0] for change in changes for name in change.without}
         off, work = set(plan.off), Counter[str]()
         while True:
-            state = QueryState(facts, self._application, stop_at, removed, off, work=work)
+            state = QueryState(facts, self._application, None, removed, off, work=work)
+            if why := (not self.generate and _end_at_generator(state, trace)) or _side_effects(trace, state.stop_at):
+                return not_run(changes, why)
             if seen := self._variants(case, query, state, changes, "none" if audit else "all", plan):
                 return seen
-
-    def _announce_generators(self, trace: Trace) -> None:
-        """Before the first call, since a language model costs money and the user did not ask for answers."""
-        runs = {
-            call.operator for call in trace.calls if call.kind == "generate" and "side_effects" not in call.wiring.flags
-        }
-        for name in sorted(runs - self._announced):
-            _log.warning(
-                "%s will run for each query and change, because your code makes its ranking afterwards. If the ranking "
-                "does not depend on the answer, return the hits themselves, or give it side_effects=True and a "
-                "bypass= function. Then evaluate again.",
-                name,
-            )
-        self._announced |= runs
 
     def _variants(
         self,
@@ -188,8 +204,10 @@ class LiveEngine:
         if caches.missing(trace, baseline.trace):
             self._caches.evict(trace, entries=caches.MOST_ENTRIES)
             baseline = run(Change(), reuse)
-        if state.stop_at is not None and _ranked_after_answer(trace, baseline.trace):
-            state.stop_at = None
+        if state.stop_at is not None and not baseline.refusal and _ranked_after_answer(trace, baseline.trace):
+            if state.final or not generators.returns_last_list(trace):
+                return not_run(changes, _needs_generator(state.stop_at))
+            state.final = (generators.LAST,)
             baseline = run(Change(), reuse)
         if baseline.refusal is not None:
             return not_run(changes, baseline.refusal)
@@ -221,12 +239,12 @@ class LiveEngine:
                 state.off.update(own or (use.subject for use in reused.uses))
                 return None
         steady = not (seen.drift or seen.unsteady or cached) and trace.whole and ranking is not None
-        checker = AssumptionChecker(trace, baseline, facts, list(case.learned)) if steady else None
+        checker = AssumptionChecker(trace, baseline, facts, list(case.learned), state.presumed) if steady else None
         for each in runs:
             why = (
                 each.refusal or refusal or caches.hidden_change(cached, each.change, baseline.trace, each.trace, facts)
             )
-            seen.answers.append(refused(why) if why else _answer(each, baseline.trace))
+            seen.answers.append(refused(why) if why else _answer(each, baseline.trace, state))
             seen.keys |= _final(each, each.keys)
             seen.passages |= _final(each, each.passages)
             if checker is not None and not why:
@@ -255,6 +273,11 @@ class LiveEngine:
         self._caches.evict(trace)
         trace = named_as_recorded(trace, case.trace, case.judgments)
         refusal = interceptor.refusal
+        if (stop := interceptor.stopped_at) and not state.partial and case.trace and refusal is None:
+            closing = generators.closing_generate(case.trace)
+            expected = closing is not None and closing.operator == stop.partition("#")[0]
+            ended = _with_final(trace, case.trace, state) if expected else None
+            trace, refusal = (ended, None) if ended else (trace, _needs_generator(stop))
         if interceptor.unfinished and refusal is None:
             refusal = (
                 f"{min(interceptor.unfinished)} is an rt.step block that ended before its output(); make it a function"
@@ -309,14 +332,17 @@ class Trials:
         if facts is None or any(call.operator not in facts.operators for call in first.calls):
             self._start(Facts(PipelineProfile.of(first)))
         stop = self.baseline.stopped_at
-        self.stopped_early = stop if record and stop and stop != closing_generate(record) else None
-        """A `generate` call that was not made, though the recorded search went on ranking after it."""
+        early = all(call.kind != "retrieve" for call in self.baseline.trace.calls)
+        if record is not None:
+            early = stop != closing_name(record) or not generators.is_settled(record)
+        self.stopped_early = stop if early else None
+        """A `generate` call that was not made, though the search goes on ranking after it."""
         self.drift = drift(record, self.baseline.trace, self.stopped_early) if record and not record.imported else None
 
     def _start(self, facts: Facts) -> None:
         engine, self.facts = self._engine, facts
         self._state = QueryState(facts, engine._application, None, set(facts.operators), set())
-        self._state.no_answers = not engine.generate
+        self._state.no_answers, self._state.partial = not engine.generate, True
         self.baseline = engine._run(self.case, self._query, self._state, Change(), "all")
 
     def run(
@@ -329,6 +355,16 @@ class Trials:
         if run.refusal or until or query:
             return run
         return run._replace(refusal=caches.hidden_change((), change, self.baseline.trace, run.trace, self.facts))
+
+
+def _side_effects(trace: Trace, stop_at: str | None) -> str | None:
+    for call in trace.calls:
+        flags = call.wiring.flags
+        if "side_effects" in flags and "remote" in flags:
+            return f"{call.name} has side effects, and its service would run it again"
+        if "side_effects" in flags and "bypass" not in flags and call.name != stop_at:
+            return f"{call.name} has side effects, so it is not run again; give it a bypass= function"
+    return None
 
 
 def _breaks_inferred_rule(call: Call, facts: Facts) -> str | None:
@@ -393,13 +429,16 @@ def not_run(changes: Sequence[Change], reason: str) -> Observation:
     return Observation([refused(reason) for _ in changes])
 
 
-def _answer(run: LiveSearch, baseline: Trace) -> ReplayAnswer:
+def _answer(run: LiveSearch, baseline: Trace, state: QueryState) -> ReplayAnswer:
     trace = run.trace
     if run.refusal is not None:
         return refused(run.refusal)
     sizes = {call.name: size(call) for call in trace.calls}
     assumes = {Assumption("reuse", use.operator) for use in run.uses}
     assumes.update(Assumption("stand_in", name) for name in run.by_rule if "rule" not in run.change.sets(name))
+    if trace.ranking is not None and run.stopped_at and state.presumed:
+        reason, untested = presumed_ranking(run.stopped_at, generators.GIVEN in state.final, state.facts)
+        return ReplayAnswer("inferred", Ranking(trace.ranking.ids), reason, assumes, sizes, untested=untested)
     if trace.ranking is not None:
         return ReplayAnswer("observed", Ranking(trace.ranking.ids), None, assumes, sizes)
     if unsure := [call.name for call in trace.calls if "unsure" in call.wiring.flags and call.output is None]:

@@ -58,7 +58,13 @@ class QueryState:
     names: dict[str, ChunkNames | None] = field(default_factory=dict)
     """By the query's text, so that an id stands for one chunk in every variant."""
     no_answers: bool = False
-    """End at any `generate` call that follows a retriever, whatever the record says of the search's ranking."""
+    """End at any `generate` call, whatever the record says of the search's ranking."""
+    final: tuple[str, ...] = ()
+    """Those of `lists_before_answer` that are taken for the ranking of a search that ended so."""
+    partial: bool = False
+    """A search that ended so is of use even if its ranking is unknown."""
+    presumed: bool = False
+    """Only the record vouches for `final`, since the code that makes the ranking comes after the answer."""
 
 
 class ReplayInterceptor:
@@ -87,7 +93,6 @@ class ReplayInterceptor:
         self.made_up_scores: set[str] = set()
         self.uses: set[Use] = set()
         self.stopped_at: str | None = None
-        self._retrieved = False
 
     def refuse(self, reason: str) -> Stop:
         self.refusal = self.refusal or reason
@@ -161,12 +166,11 @@ class ReplayInterceptor:
             if type(value) is str and value in self._withheld:
                 raise self.refuse(ignored_output(self._withheld[value]))
         removed = self._change.removes(call.name)
-        self._retrieved |= spec.kind == "retrieve"
-        if call.name == state.stop_at or (state.no_answers and spec.kind == "generate" and self._retrieved):
-            self.stopped_at = self.stopped_at or call.name
+        if call.name == state.stop_at or (state.no_answers and spec.kind == "generate"):
             if removed and spec.kind == "generate" and isinstance(refusal := state.facts.removals[spec.name], str):
                 raise self.refuse(refusal)
             if self._can_stop():
+                self.stopped_at = self.stopped_at or call.name
                 return self._stopping(call, function)
         if spec.in_engine:
             return function

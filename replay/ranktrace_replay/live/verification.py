@@ -13,10 +13,10 @@ from ranktrace_collector import Learned
 from ranktrace_replay import partial_ranking
 from ranktrace_replay.assumptions import disproved
 from ranktrace_replay.change import Change
-from ranktrace_replay.dataflow import Lists, UnknownError
+from ranktrace_replay.dataflow import RESULT, ROOT, Lists, UnknownError
 from ranktrace_replay.facts import Assumption, Facts, Test
 from ranktrace_replay.known_scores import ContradictionError, KnownScores, close, observed
-from ranktrace_replay.live.drift import alike, closing_generate, up_to_answer
+from ranktrace_replay.live.drift import alike, closing_name, up_to_answer
 from ranktrace_replay.live.reuse import Use
 from ranktrace_replay.offline.doubts import NEW_METHOD, whole_test
 from ranktrace_replay.offline.engine import Inference, ReplayAnswer, replay_trace
@@ -54,9 +54,13 @@ class Findings:
 class AssumptionChecker:
     """Checks the variants of one search whose unchanged run matched its record."""
 
-    def __init__(self, recorded: Trace, baseline: LiveSearch, facts: Facts, learned: list[Learned]) -> None:
+    def __init__(
+        self, recorded: Trace, baseline: LiveSearch, facts: Facts, learned: list[Learned], presumed: bool = False
+    ) -> None:
+        """If the final ranking is `presumed`, the pipeline's last lines did not run, and nothing is learned of them."""
+        self._unrun = {(ROOT, RESULT)} if presumed else set()
         self._recorded, self._baseline, self._facts = recorded, baseline, facts
-        self._closing = closing_generate(recorded)
+        self._closing = closing_name(recorded)
         self._old = up_to_answer(recorded, self._closing)
         self._learned_before = learned
         self._known_scores: dict[str, KnownScores] = {}
@@ -68,6 +72,9 @@ class AssumptionChecker:
         if broken := dict(self._broken_by(run, claim)):
             again = replay_trace(trace, change, facts.with_findings(broken, {}), self._learned_before, to_test=True)
         if again.outcome is not None and not _borne_out(again, live):
+            if self._unrun and live is not None:
+                self.findings.broken |= broken
+                return
             # With nothing narrower to blame, no offline answer about these operators stands.
             failed = next((call.name for call in run.trace.calls if call.error), "the pipeline")
             how = f"was contradicted by a live run {change}" + f", in which {failed} failed" * (live is None)
@@ -75,10 +82,18 @@ class AssumptionChecker:
         elif again.tests and live is not None and self._is_same_code():
             # Where a rule ran in an operator's place, the operator's own code was not put to the test.
             tests = [each for each in again.tests if each.assumption.name not in run.by_rule or each.way == NEW_METHOD]
-            self.findings.passed |= {test: {trace.id} for test in (*tests, whole_test(change))}
+            if self._unrun:
+                tests = [each for each in tests if not self._is_about_the_end(each.assumption)]
+            else:
+                tests.append(whole_test(change))
+            self.findings.passed |= {test: {trace.id} for test in tests}
         if claim.outcome is not None and not _borne_out(claim, live):
             self.findings.disputed[change] = claim, list(broken)
         self.findings.broken |= broken
+
+    def _is_about_the_end(self, assumption: Assumption) -> bool:
+        """Any branch of the pipeline's own code may come after the answer."""
+        return assumption.name == ROOT or assumption.kind == "branch"
 
     def _is_same_code(self) -> bool:
         """Code that was edited since may agree on these searches, and no others."""
@@ -107,7 +122,8 @@ class AssumptionChecker:
         if finished and answered:
             yield from self._plain_code(trace, where)
         for inference in claim.inferences if finished else ():
-            yield from self._inferences(inference, run, where)
+            if inference.glue is None or inference.glue[0] not in self._unrun:
+                yield from self._inferences(inference, run, where)
         for call in trace.calls:
             old = self._old.get(call.name)
             if old is None or run.change.removes(call.name) or call.operator in run.by_rule or not call.complete:
@@ -140,7 +156,7 @@ class AssumptionChecker:
         profile, lists = self._facts.profile, Lists(live)
         for slot, feed in profile.dataflow(self._recorded).feeds.items():
             with contextlib.suppress(UnknownError):
-                if profile.glue(slot, feed) is None and not lists.options(slot, feed):
+                if slot not in self._unrun and profile.glue(slot, feed) is None and not lists.options(slot, feed):
                     yield Assumption("copy", slot[0], str(slot[1])), f"was changed by untraced code {where}"
 
     def _inferences(self, inference: Inference, run: LiveSearch, where: str) -> Iterator[tuple[Assumption, str]]:

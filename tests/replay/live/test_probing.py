@@ -14,7 +14,7 @@ from ranktrace_cli.project import Project
 from ranktrace_collector import Selection, open_store
 from ranktrace_collector.queries import learned_revision
 from ranktrace_evaluation import InputError, evaluate
-from ranktrace_replay import Code, explain_live, replay
+from ranktrace_replay import Code, explain_live
 from ranktrace_replay.change import parse_settings
 from tests.evaluation.commands import cli, cli_json
 from tests.sdk.delivery_support import fresh_sdk  # noqa: F401
@@ -375,10 +375,10 @@ def test_bad_input(options):
         explain_live(**options)
 
 
-def answering(answered, sources, **options):
+def answering(answered, sources):
     find = rt.operator("retrieve", name="find")(lambda query, k=5: ranked(query)[:k])
 
-    @rt.operator("generate", **options)
+    @rt.operator("generate")
     def write(query, hits):
         answered.append(query)
         return "An answer."
@@ -399,18 +399,3 @@ def test_stopping_before_the_ranking_is_made_is_no_drift():
     result = explain_live(answering(answered, ids_of), "1", doc=at(8))
     [note] = result.notes
     assert ("--generate" in note, answered, result.probe[0].rank) == (True, ["q"], 8)
-
-
-@pytest.mark.parametrize(
-    ("sources", "options", "runs"),
-    [
-        (ids_of, {}, True),
-        (lambda hits: hits, {}, False),
-        (ids_of, {"side_effects": True, "bypass": lambda query, hits: ""}, False),
-    ],
-)
-def test_a_live_replay_warns_if_it_has_to_run_the_generator(caplog, sources, options, runs):
-    answered = []
-    result = replay(answering(answered, sources, **options), set={"find.k": 8}, live=True, metrics="recall@10")
-    assert "rises from 0.0000 to 1.0000" in result.summary
-    assert (len(answered) > 1, caplog.text.count("write will run")) == (runs, runs)
