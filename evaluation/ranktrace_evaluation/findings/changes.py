@@ -12,6 +12,7 @@ from itertools import pairwise
 import numpy as np
 
 from ranktrace_evaluation import formats
+from ranktrace_evaluation.diagnosis.graph import RESULT
 from ranktrace_evaluation.findings.causes import Cause, Inquiry
 from ranktrace_evaluation.findings.change_points import proposals
 from ranktrace_evaluation.findings.change_text import check_of, sentence
@@ -41,6 +42,8 @@ class _Change:
     """Its two sides are two revisions."""
     end: int | None = None
     """The row from which all was as before."""
+    revert: _Change | None = None
+    """The later revision that ended it."""
 
 
 def changes(sample: PipelineSample) -> list[Finding]:
@@ -110,7 +113,26 @@ class _History:
                 found += [_Change(each, int(rows[0]), True, int(later[0]) if ended else None) for each in causes]
         for number in np.unique(series):
             found += self._over_time(np.flatnonzero(series == number))
-        return self._mended(found, series)
+        return self._mended(self._reverted(found, series), series)
+
+    def _reverted(self, found: list[_Change], series: Rows) -> list[_Change]:
+        """A revision that undoes what an earlier one did to an operator is the end of that change."""
+        kept: list[_Change] = []
+        for change in found:
+            for at, earlier in enumerate(kept if change.labelled else ()):
+                cause = earlier.cause
+                if not earlier.labelled or earlier.end is not None or cause.operator != change.cause.operator:
+                    continue
+                last = int(np.flatnonzero(series == series[earlier.start])[-1])
+                if last >= change.cause.after[-1]:
+                    continue
+                left = self._causes(cause.before, change.cause.after, 1, declared=True)
+                if not _moved(left, cause) and all(s.column != cause.shifts[0].column for c in left for s in c.shifts):
+                    kept[at] = replace(earlier, end=max(change.start, last + 1), revert=change)
+                    break
+            else:
+                kept.append(change)
+        return kept
 
     def _mended(self, found: list[_Change], series: Rows) -> list[_Change]:
         """A revision that puts an operator back as it was is the end of that change, and no change of its own."""
@@ -269,10 +291,13 @@ def _finding(sample: PipelineSample, table: Table, change: _Change, when: str | 
     counts = sample.counts.get(cause.operator)
     if shift.column.measure is ERRORS and counts and counts.first_failure_ms and not (shift.before or change.labelled):
         since = min(since, max(counts.first_failure_ms, searches[cause.before[-1]].time_ms))
-    named = formats.joined([f"{kind} {formats.shortened(value, 60)}" for kind, value in labels.items()])
+    named = _named(labels)
     if when is None:
         end = None if change.end is None else written_time(searches[change.end].time_ms)
         when = f"From {written_time(since)} until {end}" if end else f"Since {written_time(since)}"
+        if change.revert and (undone_by := _named(_new_labels(searches, change.revert))):
+            subject = "the pipeline" if cause.operator == RESULT else cause.operator
+            when += f", when {subject} went back to how it was, with {undone_by}"
         when = f"With {named} ({when[0].lower()}{when[1:]})" if named else when
     revision, version = next(iter(labels.items()), (None, None))
     return Finding(
@@ -287,6 +312,10 @@ def _finding(sample: PipelineSample, table: Table, change: _Change, when: str | 
         version=version,
         revision=revision,
     )
+
+
+def _named(labels: Mapping[str, str]) -> str:
+    return formats.joined([f"{kind} {formats.shortened(value, 60)}" for kind, value in labels.items()])
 
 
 def _new_labels(searches: Sequence[SampledSearch], change: _Change) -> dict[str, str]:

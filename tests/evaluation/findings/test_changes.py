@@ -283,6 +283,15 @@ def test_a_version_that_mends_a_change_is_its_end(seed):
     assert "until" in found.summary
 
 
+@pytest.mark.parametrize("again", [False, True])
+def test_a_later_version_that_undoes_a_change_ends_it(seed, again):
+    queries = distinct(seed, 60) * (3 + again)
+    sample = traffic(seed, queries, lambda at: SHALLOW if at // 60 % 2 else p.HYBRID, lambda at: str(at // 60 + 1))
+    found = {each.version: each.summary for each in changes(sample)}
+    assert found.keys() == ({"2", "4"} if again else {"2"})
+    assert "went back to how it was, with version 3" in found["2"] and "until" not in found.get("4", "")
+
+
 def test_a_version_that_was_rolled_back(seed):
     bad = range(100, 160)
     sample = traffic(
