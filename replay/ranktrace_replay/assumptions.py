@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ranktrace import rules
@@ -140,12 +140,15 @@ def _behaviour(fit: Fit | None, facts: Facts) -> str:
 
 
 def _explained(explanation: Explanation, arguments: Mapping[str, Any]) -> str:
+    """A parameter that comes from an argument is given that name, since the change may set another value."""
     head, *stages = explanation.resolved(arguments, {})
-    phrases = [_phrase(stage) for stage in (head, *stages) if stage != rules.TopK(None)]
+    sources = [_sources(stage) for stage in (explanation.head or rules.TopK(None), *explanation.stages)]
+    pairs = zip((head, *stages), sources, strict=True)
+    phrases = [_phrase(stage, named) for stage, named in pairs if stage != rules.TopK(None)]
     if "score" in explanation.reads and phrases:
         phrases[-1] = phrases[-1].replace("on its own", "by itself and the score that it came with")
     if (limit := stages[-1].max_length) is not None and not (stages[-1].is_cut or stages[-1].is_retriever):
-        phrases += [] if explanation.main.is_fusion else [f"keeps the first {limit}"]
+        phrases += [] if explanation.main.is_fusion else [f"keeps the first {sources[-1].get('limit', limit)}"]
     return ", then ".join(phrases) or "keeps the candidates and their order"
 
 
@@ -170,11 +173,13 @@ _PHRASES: dict[type[rules.Rule], str] = {
 }
 
 
-def _phrase(rule: rules.Rule) -> str:
+def _phrase(rule: rules.Rule, named: Mapping[str, str]) -> str:
     if isinstance(rule, rules.FusionRule):
         weights = f"weights {', '.join(f'{weight:.4g}' for weight in rule.weights)}" if rule.weights else ""
+        weights = f"weights {named['weights']}" if "weights" in named else weights
         if isinstance(rule, rules.RRF):
-            return f"is RRF with constant {number(rule.constant)}" + f" and {weights}" * bool(weights)
+            constant = named.get("constant", number(rule.constant))
+            return f"is RRF with constant {constant}" + f" and {weights}" * bool(weights)
         if not isinstance(rule, rules.Weighted):
             return "is a Borda count" + f" with {weights}" * bool(weights)
         how = "adds up" if rule.combine == "sum" else "takes the greatest of"
@@ -182,29 +187,35 @@ def _phrase(rule: rules.Rule) -> str:
         ways = joined(rule.normalize) if isinstance(rule.normalize, list | tuple) else rule.normalize
         return f"{how} {ways or 'raw'} scores{flat}" + f" with {weights}" * bool(weights)
     if isinstance(rule, rules.Threshold):
-        return f"keeps scores {f'from {rule.minimum}' if rule.maximum is None else f'up to {rule.maximum}'}"
+        if rule.maximum is None:
+            return f"keeps scores from {named.get('minimum', rule.minimum)}"
+        return f"keeps scores up to {named.get('maximum', rule.maximum)}"
     if isinstance(rule, inferred.Subset):
         return _SOME + " in the same order" * rule.ordered
     if isinstance(rule, rules.Budget) and rule.overflow == "skip":
         return "keeps each candidate that still fits in a cap or a budget"
     if isinstance(rule, rules.PerParent):
-        return f"keeps {rule.cap} of each parent's chunks"
-    return f"keeps the first {rule.max_length}" if rule.is_cut else _PHRASES[type(rule)]
+        return f"keeps {named.get('cap', rule.cap)} of each parent's chunks"
+    return f"keeps the first {named.get('limit', rule.max_length)}" if rule.is_cut else _PHRASES[type(rule)]
 
 
 def disproved(explanation: Explanation, arguments: Mapping[str, Any], where: str) -> str:
     """Follows "what was inferred about NAME". Explanations may differ only in the arguments that they read."""
-    sources = [source for stage in explanation.stages for source in _sources(stage)]
-    taking = f", taking {joined(sources)}" if sources else ""
-    return f"(it {_explained(explanation, arguments)}{taking}) did not hold {where}"
+    said = _explained(explanation, arguments)
+    sources = [each for stage in explanation.stages for each in _sources(stage).items()]
+    unsaid = [f"the {name} from {source}" for name, source in sources if source not in said]
+    return f"(it {said}{f', taking {joined(unsaid)}' if unsaid else ''}) did not hold {where}"
 
 
-def _sources(rule: rules.Rule) -> Iterator[str]:
+def _sources(rule: rules.Rule) -> dict[str, str]:
+    """The parameters that come from arguments, each written with the arguments' names."""
+    found = {}
     for name, value in rules.parameters(rule).items():
         written = joined([repr(each) for each in (value if isinstance(value, list | tuple) else [value])])
         plain, arguments = re.subn(r"rt\.arg\('(.*?)'\)", r"`\1`", written)
         if arguments:
-            yield f"the {name} from {plain}"
+            found[name] = plain
+    return found
 
 
 def withdrawal(assumption: Assumption, how: str, facts: Facts) -> str:
