@@ -265,7 +265,9 @@ def _results(pairs: Sequence[QueryPair], k: int) -> Iterator[str]:
     judged = Metric("judged", k)
     was = statistics.fmean(judged.score(pair.before.ids, pair.before.judgments) for pair in pairs)
     now = statistics.fmean(judged.score(pair.after.ids, pair.after.judgments) for pair in pairs)
-    if was - now > _JUDGED_FALL:
+    # A list that only grew has a smaller share of judged documents, and has lost none of them.
+    as_deep = (judged.score(pair.after.ids[: len(pair.before.ids)], pair.after.judgments) for pair in pairs)
+    if was - max(now, statistics.fmean(as_deep)) > _JUDGED_FALL:
         yield (
             f"{judged} fell from {was:.2f} to {now:.2f}. Unjudged documents count as not relevant, so the candidate "
             "may be better than it scores."
