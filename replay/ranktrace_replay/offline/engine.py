@@ -415,10 +415,11 @@ class _OfflineReplay:
         if position in self.plan.removed:
             self.touched |= 1 << position
             return self._removed(call)
+        # The lists come first, so that a refusal names the earliest obstacle.
+        inputs = self._inputs(call)
         settings, inside = self._passed_arguments(call), position in self.around
         if position in self.plan.settings:
             settings |= self.plan.settings[position]
-        inputs = self._inputs(call)
         if inputs is None and call.received and (position in self.reordered or self._strangers(call)):
             inputs = self._as_recorded(call, [None] * len(call.received))
         if inputs is None and not settings and not inside:
