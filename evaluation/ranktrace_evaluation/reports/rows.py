@@ -11,7 +11,7 @@ from functools import cached_property
 from ranktrace.internal import TEXT_KINDS
 from ranktrace_collector.queries import percentiles
 from ranktrace_evaluation.diagnosis.effects import Effect
-from ranktrace_evaluation.diagnosis.graph import UNTRACED, Graph
+from ranktrace_evaluation.diagnosis.graph import RESULT, UNTRACED, Graph, size_of
 from ranktrace_evaluation.diagnosis.outcomes import STALE, FollowedSearch, follow, ranked
 from ranktrace_evaluation.formats import queries
 from ranktrace_evaluation.metrics import Metric, cutoff, score_all
@@ -114,18 +114,25 @@ class OperatorTotals:
         self._failures: Counter[tuple[frozenset[str], frozenset[str]]] = Counter()
         """The searches that failed, by the operators that they called, and those of them that got all their lists."""
         self._answered = 0
+        self._places: dict[str, set[tuple[str, str]]] = defaultdict(set)
+        """For each untraced step, the nodes that it was seen between."""
+        self._passed: Counter[tuple[str, str, frozenset[str], int]] = Counter()
+        """Lists, by their source, their reader, the untraced steps of their search, and their length."""
 
     def add(self, row: ScoredQuery) -> None:
         query, graph, outcomes = row.query, row.graph, row.followed.outcomes
         self._answered += query.error is None
         self._add_progress(graph, failed=query.error is not None)
+        self._add_lists(graph)
         extend_order(self._order, (node.label for node in graph.nodes))
         self._lost.update(graph.node(o.operator).label for o in outcomes if o.operator and o.diagnosis not in STALE)
         self._unknown.update(graph.node(o.at).label for o in outcomes if o.at and o.diagnosis not in STALE)
         for at in row.followed.ranks:
             node = at.node
             operator = self._operators.setdefault(node.label, _OperatorCalls(node.kind))
-            # An untraced step shows only where it changed a list, so a mean over those queries would mislead.
+            if node.output:
+                operator.sizes.append(len(node.output.ids) + node.output.omitted)
+            # An untraced step shows only where it changed a list, so a score over those queries would mislead.
             if node.call is None:
                 operator.effect = operator.effect.merged(at.effect) if operator.effect and at.effect else at.effect
                 operator.effects += 1
@@ -140,8 +147,26 @@ class OperatorTotals:
                 ids = ranked(node, row.followed)
                 operator.unread |= graph.has_unread(node.output)
                 operator.scores.append([metric.score(ids, query.judgments) for metric in (*self._metrics, _RECALL)])
-            if node.output:
-                operator.sizes.append(len(node.output.ids) + node.output.omitted)
+
+    def _add_lists(self, graph: Graph) -> None:
+        nodes = {node.name: node for node in graph.nodes}
+        steps = frozenset(node.label for node in graph.nodes if node.call is None)
+        edges = [(node.label, edge) for node in graph.nodes for edge in (*node.inputs, node.result) if edge]
+        for reader, edge in (*edges, (RESULT, graph.result)):
+            if (source := nodes.get(edge.source or "")) is None:
+                continue
+            if source.call is None:
+                self._places[source.label].update((each.source, reader) for each in source.inputs if each.source)
+            elif (size := size_of(edge.ranking)) is not None:
+                self._passed[source.name, reader, steps, size] += 1
+
+    def _sizes(self, name: str) -> list[int]:
+        """For an untraced step, also of the lists that went past its place unchanged."""
+        sizes, places = list(self._operators[name].sizes), self._places.get(name, ())
+        for (source, reader, steps, size), count in self._passed.items() if places else ():
+            if (source, reader) in places and name not in steps:
+                sizes += [size] * count
+        return sizes
 
     def _add_progress(self, graph: Graph, *, failed: bool) -> None:
         labels = {node.name: node.label for node in graph.nodes}
@@ -180,7 +205,7 @@ class OperatorTotals:
             n=n,
             metrics=dict(zip(map(str, self._metrics), means, strict=False)),
             recall=means[-1] if means and labelled else None,
-            candidates=sum(operator.sizes) / len(operator.sizes) if operator.sizes else None,
+            candidates=sum(sizes) / len(sizes) if (sizes := self._sizes(name)) else None,
             lost=self._lost[name],
             latency_ms=percentiles(operator.milliseconds),
             cost_per_1000=1000 * operator.cost / self._answered if operator.cost else None,
