@@ -536,6 +536,8 @@ def miss(outcome: DocumentOutcome, search: FollowedSearch) -> str:
             return f"{end} (found only by {outcome.by})"
         if outcome.by:
             return f"{end} (demoted by {outcome.by}{' itself' * (outcome.by == outcome.operator)})"
+        if outcome.diagnosis == "cut":
+            return f"{end} (cut from within the top {k})"
         return f"{end} (already below rank {k})" if outcome.operator and outcome.diagnosis == "below_k" else end
     if outcome.cause == "unknown" and outcome.at and _hiding_lanes(graph, outcome.at):
         return f"not returned by {outcome.at}, a hybrid request whose lanes were not traced"
