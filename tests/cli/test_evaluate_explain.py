@@ -49,8 +49,9 @@ def test_evaluate_then_explain(app):
     assert explained["operators"][0]["output"][0] == {"rank": 1, "id": "a", "score": 3.0}
 
     lines = [" ".join(line.split()) for line in cli("explain", "search", "--query", "q1").stdout.splitlines()]
-    assert (
-        lines[0] == "1 of the 2 relevant documents is in the top 10: 1 was dropped by untraced code before the result."
+    assert lines[0] == (
+        "1 of the 2 relevant documents is in the top 10: "
+        "1 was dropped by untraced code before the result (cut from within the top 10)."
     )
     assert r"acl filter 3 2 [red]c\x1b #2; DROPPED a (was #1)" in lines
     assert "pinned expand 2 1 BACK a #1" in lines

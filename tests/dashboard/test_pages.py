@@ -76,8 +76,8 @@ def test_a_what_if_on_one_live_search_says_how_its_top_changes(demo):
         if len(demo.api(f"/traces/{each['id']}")["ranking"]) == 10
     )
     for change, sentence in [
-        ("top.k=7", "the top 10 probably gains 0 documents and loses 3, if top keeps the first 10"),
-        ("top.k=12", "the top 10 probably stays as it is, if top keeps the first 10"),
+        ("top.k=7", "the top 10 probably gains 0 documents and loses 3, if top keeps the first k"),
+        ("top.k=12", "the top 10 probably stays as it is, if top keeps the first k"),
         ("bm25.k=100", "what this search would return is unknown."),
     ]:
         assert f"With {change}, {sentence}" in text(demo.get("/what-if", params={"trace": trace, "set": change}))
@@ -140,6 +140,15 @@ def test_a_delivered_document_shows_its_rank_in_each_lane_that_found_it(demo):
     ]
     table = demo.get(f"/traces/{trace}").text.partition('id="delivered"')[2].partition("</table>")[0]
     assert re.findall(r"<span>(\w+) <b>(\d+)</b></span>", table) == expected != []
+
+
+def test_a_rewrite_stands_under_the_query(serve, tmp_path):
+    server, first = serve(tmp_path / "rewrite.duckdb"), lane("first", noise)
+    spell = rt.operator("rewrite", name="spell")(lambda query: "colour <b>")
+    queries = [{"id": "q", "text": "color", "relevant_doc_ids": ["d1"]}]
+    run = evaluate(lambda query: first(spell(query)), dataset=queries, db=server.db).run
+    page = server.get(f"/traces/{server.api(f'/runs/{run}/queries')['items'][0]['trace']}")
+    assert "color spell wrote colour <b>" in text(page) and text(page).count("spell wrote") == 1
 
 
 def test_a_drifted_result_is_marked_and_is_never_the_headline(serve, tmp_path):

@@ -72,7 +72,7 @@ def test_a_page_lists_the_assumptions_of_one_search_once(server):
     trace = server.get("/api/v1/runs/run/queries").json()["items"][0]["trace"]
     page = what_if(server, trace=trace, without="hide")
     assert "probably" in headline(page) and headline(page).endswith("if the assumptions below hold.")
-    assert text(page).count("keeps the first 10") == 1 and "--audit 20" in text(page)
+    assert text(page).count("keeps the first k") == 1 and "--audit 20" in text(page)
 
 
 def test_a_confirmed_suggestion_links_to_what_was_measured(server):

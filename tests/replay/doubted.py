@@ -3,7 +3,7 @@
 import ranktrace as rt
 from tests.replay.toy import lane
 
-CONDITION = "if `top` keeps the first 10, as all 20 searches suggest"
+CONDITION = "if `top` keeps the first `k`, as all 20 searches suggest"
 
 first = lane("first", lambda query, n: -n)
 hide = rt.ops.keep(lambda hit: hit[0] != "d0", name="hide")

@@ -433,3 +433,14 @@ def test_a_run_that_several_versions_answered_blocks():
     dataset = [{"id": text, "text": text, "relevant_doc_ids": [text]} for text in "ab"]
     old, new = (evaluate(search, dataset=dataset).run for search in (lambda query: [query], deployed))
     assert compare(old, new, policy=FIXED).verdict == "BLOCK"
+
+
+@pytest.mark.parametrize(("after", "warned"), [("abcdef", False), ("acdefb", True)])
+def test_unjudged_results_are_warned_of_only_if_they_displace_judged_ones(tmp_path, after, warned):
+    queries = [{"id": str(n), "text": "q", "relevant_doc_ids": ["a", "b"]} for n in range(3)]
+    runs = []
+    for ids in "ab", after:
+        id = evaluate(lambda query, ids=ids: list(ids), dataset=queries, db=tmp_path / "traces.duckdb").run
+        with open_store(tmp_path / "traces.duckdb") as store:
+            runs.append(load_run(store, id))
+    assert any("judged@10" in warning for warning in gate(*runs).warnings) == warned

@@ -1,3 +1,6 @@
+import pytest
+
+import ranktrace as rt
 from ranktrace_collector import open_store
 from ranktrace_evaluation import evaluate
 from ranktrace_evaluation.diagnosis import graph
@@ -27,3 +30,16 @@ def test_the_summary_leads_from_a_cut_to_the_operator_that_ranked_the_documents_
     evaluate(lambda query: flip(left(query))[:2], dataset=queries, db=(db := tmp_path / "traces.duckdb"))
     with open_store(db) as store:
         assert "demoted by flip" in run_summary(store, store.runs()[0]).summary
+
+
+@rt.operator("retrieve")
+def sized(query):
+    return list("abcdef")[: int(query)]
+
+
+@pytest.mark.parametrize("then", [flip, list])
+def test_an_untraced_cut_has_the_mean_length_over_all_queries(tmp_path, then):
+    queries = [{"id": n, "text": n, "relevant_doc_ids": ["e"]} for n in "236"]
+    result = evaluate(lambda query: then(sized(query)[:4]), dataset=queries, db=tmp_path / "traces.duckdb")
+    assert [each.candidates for each in result.operators if each.kind == "untraced"] == [(2 + 3 + 4) / 3]
+    assert any(each.reason.endswith("(cut from within the top 10)") for each in result.misses)

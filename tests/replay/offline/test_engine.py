@@ -73,6 +73,17 @@ def test_a_removed_rewrite_returns_its_query():
     assert answers("spell", live=True) == [("observed", "0"), ("observed", "1")]
 
 
+def test_without_a_rewrite_the_obstacle_is_the_first_operator_to_get_its_text():
+    spell = rt.operator("rewrite", name="spell")(lambda query: "h")
+
+    def search(query):
+        text = spell(query)
+        return rerank(text, echo(text))
+
+    record(search)
+    assert refusal("spell").startswith("echo would be called")
+
+
 def test_what_nothing_can_stand_in_for_is_refused():
     route = rt.operator("route", name="route")(lambda query: "left")
     fetch = rt.operator("rerank", name="fetch")(hits)
