@@ -8,7 +8,7 @@ import pytest
 
 import ranktrace as rt
 from ranktrace_evaluation import evaluate
-from ranktrace_replay import replay
+from ranktrace_replay import Code, replay
 
 QUERIES = [{"id": f"q{n}", "text": f"q{n}", "relevant_doc_ids": ["d1", "d2", "d3"]} for n in range(10)]
 
@@ -125,7 +125,11 @@ def test_an_answer_is_what_the_changed_code_returns_or_is_refused_with_a_remedy(
     for name, labels in CASES[style].items():
         real = pipeline(style, plain, off=[name])
         for live, expected in enumerate(labels):
-            result = replay(run, without=name, live=bool(live), metrics="mrr@10")
+            code = {}
+            if live and style == "filtered+cut":  # Only the code after the answer shows where it cuts.
+                assert (set(replay(run, without=name, live=True).labels), asked) == (REFUSED, [])
+                code = {"code": Code(generate=True)}
+            result = replay(run, without=name, live=bool(live), metrics="mrr@10", **code)
             assert {each.label for each in result.queries} == expected, (name, live, result.queries[0])
             for each in result.queries:
                 ids = [hit["id"] for hit in real(each.query_id)]
@@ -137,7 +141,7 @@ def test_an_answer_is_what_the_changed_code_returns_or_is_refused_with_a_remedy(
                     assert each.low <= score <= each.high
                 if each.label == "inferred":
                     assert each.reason.startswith("if ") and f"--without {name} --audit" in each.reason
-            if live and style != "filtered+cut":
+            if live:
                 assert result.live.drifted == 0
     assert bool(asked) == (style in ("filtered+cut", "filtered+thread"))
 
