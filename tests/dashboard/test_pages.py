@@ -139,7 +139,7 @@ def test_a_delivered_document_shows_its_rank_in_each_lane_that_found_it(demo):
         if found["id"] == delivered["id"]
     ]
     table = demo.get(f"/traces/{trace}").text.partition('id="delivered"')[2].partition("</table>")[0]
-    assert re.findall(r"<span>(\w+) <b>(\d+)</b></span>", table) == expected != []
+    assert re.findall(r"<span>(\w+) <b>#(\d+)</b></span>", table) == expected != []
 
 
 def test_a_rewrite_stands_under_the_query(serve, tmp_path):
