@@ -147,8 +147,10 @@ def _explained(explanation: Explanation, arguments: Mapping[str, Any]) -> str:
     phrases = [_phrase(stage, named) for stage, named in pairs if stage != rules.TopK(None)]
     if "score" in explanation.reads and phrases:
         phrases[-1] = phrases[-1].replace("on its own", "by itself and the score that it came with")
-    if (limit := stages[-1].max_length) is not None and not (stages[-1].is_cut or stages[-1].is_retriever):
-        phrases += [] if explanation.main.is_fusion else [f"keeps the first {sources[-1].get('limit', limit)}"]
+    last = stages[-1]
+    unsaid = last.is_cut or last.is_retriever or (explanation.main.is_fusion and "limit" not in sources[-1])
+    if last.max_length is not None and not unsaid:
+        phrases.append(f"keeps the first {sources[-1].get('limit', last.max_length)}")
     return ", then ".join(phrases) or "keeps the candidates and their order"
 
 
