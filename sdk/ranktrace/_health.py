@@ -21,6 +21,8 @@ strict = False
 _lock = threading.RLock()
 _counts = dict.fromkeys(COUNTS, 0)
 _warned: set[object] = set()
+_MOST_WARNINGS = 1_000
+"""Causes include operators' names, which an application may make anew for each search."""
 
 
 def count(name: str, n: int = 1) -> None:
@@ -48,7 +50,7 @@ def capture_failed(error: BaseException) -> None:
 
 
 def warn_once(cause: object, message: str) -> None:
-    if cause not in _warned:
+    if cause not in _warned and len(_warned) < _MOST_WARNINGS:
         _warned.add(cause)
         logger.warning("%s", message)
 

@@ -33,3 +33,11 @@ def test_each_unreadable_operator_is_warned_of_and_no_step_is_made_up(caplog, mo
     graph = build_graph(record(lambda query: second(first(lane("words", "ab")(query)))))
     assert [node.name for node in graph.nodes] == ["words", "stock", "brand"]
     assert "stock returned" in caplog.text and "brand returned" in caplog.text
+
+
+def test_operators_with_ever_new_names_do_not_flood_the_log(caplog, monkeypatch):
+    monkeypatch.setattr(_health, "_warned", set())
+    monkeypatch.setattr(_health, "_MOST_WARNINGS", 3)
+    for n in range(5):
+        record(rt.operator("retrieve", name=f"tenant {n}")(lambda query: [object()]))
+    assert len(caplog.records) == len(_health._warned) == 3
