@@ -10,6 +10,7 @@ from statistics import fmean
 import numpy as np
 
 from ranktrace_evaluation.diagnosis.graph import known_scores
+from ranktrace_evaluation.findings.model import SampledSearch
 from ranktrace_evaluation.findings.onset import onset
 from ranktrace_evaluation.findings.operators import SampledNode, distinct, words_of
 from ranktrace_evaluation.findings.two_sample import rank_sum
@@ -76,7 +77,12 @@ def _began(seen: Sequence[SampledNode], alike: Sequence[SampledNode]) -> bool:
     """Whether it has a start, and most of these calls had it from then on."""
     if distinct(seen) < _FEWEST - 1:
         return False
-    showing, searches = {each.search for each in seen}, list(dict.fromkeys(each.search for each in alike))
+    showing, first = {each.search for each in seen}, dict[object, SampledSearch]()
+    # A query that is asked again and again, with the same outcome, is evidence only once.
+    for each in alike:
+        first.setdefault((each.query, each.search in showing, *each.search.revisions.items()), each.search)
+    searches = list(dict.fromkeys(first.values()))
+    showing.intersection_update(searches)
     began = onset(searches, showing)
     if began.since_ms is None:
         return False

@@ -32,3 +32,8 @@ def test_the_planted_operator_is_named_and_no_other(table, kind):
 def test_a_healthy_pipeline_has_no_fault_and_no_change(place, style):
     trial = healthy_trial(style, traffic.HEALTHY_TRAFFIC[place % len(traffic.HEALTHY_TRAFFIC)], 0)
     assert trial.right, str(trial)
+
+
+def test_a_trending_query_that_a_lane_cannot_answer_is_no_change_in_that_lane():
+    trials = [healthy_trial("fallback lane", "a trending query", number) for number in (900, 901)]
+    assert all(trial.right for trial in trials), "\n".join(map(str, trials))
