@@ -124,6 +124,8 @@ def reach(
     path = store_path(db)
     if os.path.isdir(path.parent) and not os.access(path.parent, os.X_OK):
         raise InputError(f"{path.parent} is private to its owner; give --db the URL of a collector")
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is a pipe or a device, and cannot hold a store; name a file with --db")
     if not path.exists() and (read_only or not (create or any(spool_folder(path).glob(f"*{SUFFIX}")))):
         raise InputError(
             f"there is no store at {path}; record a search or run `ranktrace demo` first, or name another with --db"

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import threading
 
 import duckdb
@@ -171,3 +172,12 @@ def test_row_groups_are_merged_unless_their_lists_are_long(db, length, groups):
             "SELECT count(DISTINCT row_group_id) FROM pragma_storage_info('spans')"
         ).fetchone()
     assert found == groups
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="there are no named pipes here")
+@pytest.mark.parametrize("create", [False, True])
+def test_a_pipe_is_refused_and_not_waited_on(create):
+    os.mkfifo("pipe")
+    with pytest.raises(InputError, match="pipe or a device"), open_store("pipe", create=create):
+        pass
+    assert os.listdir() == ["pipe"]
