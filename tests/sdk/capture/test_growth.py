@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 import ranktrace as rt
+from ranktrace._capture import copies
 from ranktrace._redaction import Redactor
 from tests.sdk.capture_support import hits, settings, traces  # noqa: F401
 from tests.work import lines_run
@@ -94,7 +95,9 @@ SEARCHES = {
 
 
 @pytest.mark.parametrize("name", SEARCHES)
-def test_each_further_call_costs_the_same(traces, name):
+def test_each_further_call_costs_the_same(traces, name, monkeypatch):
+    # Lanes' copies are compared in only some of a process's searches. Here it must be all, or the counts would vary.
+    monkeypatch.setattr(copies, "_EVERY", 1)
     search = rt.pipeline(SEARCHES[name], name="search")
     search("q", 90)
     small, middle, large = (lines_run(partial(search, "q", size))[0] for size in (10, 50, 90))
