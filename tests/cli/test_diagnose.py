@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import ranktrace as rt
-from ranktrace_evaluation import diagnose, evaluate
+from ranktrace_evaluation import diagnose
 from tests.support import cli, cli_json
 
 APP = """\
@@ -85,10 +85,10 @@ def test_a_miss_is_put_on_the_faulty_operator_and_not_on_the_cut_after_it():
 
 
 def test_searches_that_fail_before_the_pipeline_are_counted_among_all_of_the_run():
-    scored = evaluate("app:guarded", queries="labelled.jsonl", name="run")
-    for findings in (scored.findings, diagnose("run").findings):
-        [failure] = [each for each in findings if each.check == "fails"]
-        assert (failure.pipeline, failure.searches, failure.share) == ("search", 3, 0.1)
+    scored = cli_json("evaluate", "app:guarded", "--queries", "labelled.jsonl", "--name", "run")
+    for result in (scored, cli_json("diagnose", "run", code=1)):
+        [failure] = [each for each in result["findings"] if each["check"] == "fails"]
+        assert (failure["pipeline"], failure["searches"], failure["share"]) == ("search", 3, 0.1)
 
 
 def test_two_runs_with_no_labels_are_blocked_but_compared():

@@ -266,4 +266,4 @@ def test_a_chunk_that_gave_way_to_its_document_is_not_drawn_as_dropped(page, ser
     visit(page, server, f"/traces/{server.api(f'/runs/{run}/queries')['items'][0]['trace']}")
     assert [each.get_attribute("data-id") for each in page.locator(".list.untraced .row.out").all()] == ["news-3"]
     expect(page.locator(".lines path.marked")).to_have_count(1)
-    expect(page.locator("#delivered td.found")).to_have_text(["chunks 1", "chunks 3"])
+    expect(page.locator("#delivered td.found")).to_have_text(["chunks #1", "chunks #3"])

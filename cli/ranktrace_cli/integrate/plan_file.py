@@ -189,4 +189,4 @@ def read(path: Path) -> Plan:
             + f": {slip['msg'].removeprefix('Value error, ')}"
             for slip in error.errors()
         )
-        raise InputError(f"{path} cannot be used. {'; '.join(slips)}. Mend it, or plan again with --force.") from None
+        raise InputError(f"{path} cannot be used. {'; '.join(slips)}. Fix it, or plan again with --force.") from None

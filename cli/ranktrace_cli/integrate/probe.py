@@ -101,7 +101,7 @@ class Probe:
                     where = f"{last.filename}, line {last.lineno}"
                     raise InputError(
                         ended(f"{self.call} raised {type(error).__name__} at {where}: {error}")
-                        + " Mend that, or name a function that runs one search from the query's text."
+                        + " Fix that, or name a function that runs one search from the query's text."
                     ) from None
 
     def record(self) -> bytes:

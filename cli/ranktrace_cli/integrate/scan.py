@@ -140,7 +140,7 @@ def parse(file: str, content: bytes) -> Module:
             module = Module(file, digest(content), ast.parse(content, file))
         _gather(module, module.tree, "", None)
     except (SyntaxError, ValueError, RecursionError) as error:
-        raise InputError(f"{file} cannot be read as Python: {error}. Mend it, or use the Python it needs.") from None
+        raise InputError(f"{file} cannot be read as Python: {error}. Fix it, or use the Python it needs.") from None
     return module
 
 
