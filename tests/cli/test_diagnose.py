@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import ranktrace as rt
-from ranktrace_evaluation import diagnose
+from ranktrace_evaluation import diagnose, evaluate
 from tests.support import cli, cli_json
 
 APP = """\
