@@ -361,6 +361,10 @@ class _Response:
     def _choice(self, found: list[tuple[str, Received]]) -> Received | None:
         if named := [each for name, each in found if name in _HITS]:
             return named[0] if named[0].snapshot else _UNKNOWN
+        # An answer such as "I don't know" has no sources.
+        name, only = found[0] if len(found) == 1 else ("", _UNKNOWN)
+        if name and name in _SOURCES and only.snapshot and not only.snapshot[0].ids:
+            return only
         traced = [(each.snapshot[0].ids, each) for _, each in found if each.snapshot and self._is_traced(each)]
         given = [ranking.ids for ranking in self._rankings]
         if equal := [each for ids, each in traced if ids in given]:

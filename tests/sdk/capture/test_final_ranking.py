@@ -65,6 +65,7 @@ RETURNED = {
     "hits in a pair": (lambda hits, answer: (answer, hits[:2]), "ab"),
     "no hits in a response": (lambda hits, answer: {"hits": [], "context": hits}, ""),
     "other hits in a response": (lambda hits, answer: {"results": [STRANGER]}, "z"),
+    "no sources": (lambda hits, answer: {"answer": "I don't know.", "sources": []}, ""),
     "perhaps no hits": (lambda hits, answer: (answer, []), None),
     "perhaps other hits": (lambda hits, answer: {"sources": [STRANGER]}, None),
     "nested hits": (lambda hits, answer: {"data": {"answer": answer, "hits": {"total": 0, "hits": []}}}, ""),
