@@ -142,7 +142,9 @@ class WhatIf:
     def wants_live(self, shown: Replay) -> bool:
         """Whether a live replay would add to what is shown. Once one is stored, running it again would not."""
         replays = [each for each in self.live_replays if Change.of(each.without, each.set) == self.change]
-        if any(each.metric == str(self.metric) and not stored.drifted(each) for each in replays):
+        # One that ended at its generator would end there under any metric.
+        alike = [each for each in replays if each.metric == str(self.metric) or "inferred" in each.labels]
+        if any(not stored.drifted(each) for each in alike):
             return False
         if self.search:
             answer = self.answer(shown)

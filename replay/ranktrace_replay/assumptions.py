@@ -20,10 +20,11 @@ from ranktrace_replay.pipeline_profile import known_rule
 SUBSET = "subset"
 """The detail of an `inferred` assumption that claims no more than that some of the input is returned."""
 AUDIT = ("--audit", "20")
+GENERATE = "--generate"
 ONLY_LIVE = "only --live can tell"
 """Ends the reason of an inferred answer that no sample of other searches can settle."""
 _MOST_CLAUSES, _MOST_NAMES = 3, 4
-_ORDER = ("inferred", "glue", "branch", "argument", "shape", "contents", "escape", "code")
+_ORDER = ("inferred", "glue", "answer", "branch", "argument", "shape", "contents", "escape", "code")
 _RECORDED = "the recorded searches suggest"
 _AND = ", and "
 _SOME = "returns some of its input"
@@ -72,9 +73,12 @@ def inferred_reason(doubts: frozenset[Assumption], change: Change, facts: Facts)
     """The reason starts with "if", and up to its semicolon it can close a sentence."""
     if (found := facts.reasons.get((doubts, change))) is None:
         evidence = _evidence(facts)
-        command = f"{shlex.join(AUDIT)}, naming your pipeline with --callable"
+        # Without --generate, a live search ends before the code that follows the answer.
+        at_end = any(each.kind == "answer" or (each.kind == "glue" and not each.name) for each in doubts)
+        audit = (*AUDIT, GENERATE) if at_end and facts.profile.is_final else AUDIT
+        command = f"{shlex.join(audit)}, naming your pipeline with --callable"
         if facts.run is not None:
-            command = f"`{shlex.join(['ranktrace', 'replay', facts.run, *change.flags, *AUDIT])}`"
+            command = f"`{shlex.join(['ranktrace', 'replay', facts.run, *change.flags, *audit])}`"
         ordered = sorted(doubts, key=lambda doubt: (_ORDER.index(doubt.kind), doubt))
         untested = [Untested(doubt, _clause(doubt, facts), evidence) for doubt in ordered]
         clauses = list(dict.fromkeys(each.clause.replace(";", ",") for each in untested))
@@ -121,6 +125,8 @@ def _clause(assumption: Assumption, facts: Facts) -> str:
         glue, fit = max(found, key=lambda pair: len(pair[1].sample)) if found else (None, None)
         where = f" ({glue.where})" if glue and glue.where else ""
         return f"{code_before(name, int(detail))}{where} {_behaviour(fit, facts)}"
+    if kind == "answer":
+        return f"the final ranking is the list that `{name}` is given"
     if kind == "branch":
         return f"the condition on what `{name}` returns{f' at {detail}' * bool(detail)} takes the same branch"
     if kind == "argument":

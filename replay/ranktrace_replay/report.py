@@ -12,7 +12,7 @@ from ranktrace_evaluation import formats
 from ranktrace_evaluation.formats import counted, joined, span
 from ranktrace_evaluation.runs import model_warnings
 from ranktrace_evaluation.sections import Section, Table
-from ranktrace_replay.assumptions import AUDIT, ONLY_LIVE, capital, condition_in, short_condition_in
+from ranktrace_replay.assumptions import AUDIT, GENERATE, ONLY_LIVE, capital, condition_in, short_condition_in
 from ranktrace_replay.change import Change
 from ranktrace_replay.results import (
     Attribution,
@@ -48,7 +48,7 @@ def with_drift(summary: str, live: LiveReport | None) -> str:
 
 def _live_test(live: LiveReport | None) -> tuple[str, ...]:
     """A live answer is inferred only where the search ended at its generator."""
-    return ("--live", "--generate") if live and live.searches else ("--live",)
+    return ("--live", GENERATE) if live and live.searches else ("--live",)
 
 
 def _drift(live: LiveReport) -> str:
@@ -241,6 +241,8 @@ def replay_sections(result: Replay, command: Command | None = None) -> Iterator[
         # An audit tests the bounds, and does not narrow them.
         wide = any(2 * effect.undecided > effect.n for effect in result.effects[:1])
         test = _live_test(result.live) if only_live or wide or (result.live and result.live.searches) else AUDIT
+        if GENERATE not in test and any(GENERATE in reason for reason in result.reasons):
+            test = (*test, GENERATE)
         yield Section("To test what is inferred", items=[line(*test)])
     yield _hints(result.hints)
 

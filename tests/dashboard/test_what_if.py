@@ -93,6 +93,20 @@ def test_a_live_replay_is_scored_again_under_another_metric(server):
         assert "Stored live replay" in text(page) and not [each for each in commands(page) if "--live" in each]
 
 
+def test_a_live_replay_that_ended_at_its_generator_is_not_asked_for_again(server):
+    write = rt.operator("generate", name="write")(lambda query, hits: "An answer.")
+
+    def search(query):
+        hits = hide(first(query))
+        return {"answer": write(query, hits), "sources": [hit[0] for hit in hits]}
+
+    run = evaluate(search, dataset=queries("d1"), db=server.db).run
+    assert set(replay(run, without="hide", live=True, db=server.db).labels) == {"inferred"}
+    page = what_if(server, run=run, without="hide", metric="recall@5", callable="app:search")
+    assert "--audit 20 --generate" in text(page)
+    assert not [each for each in commands(page) if each.startswith("ranktrace replay") and "--live" in each]
+
+
 def test_new_chunks_are_not_scored_again_as_if_they_were_unjudged(server):
     @rt.operator("retrieve", rule=rt.rules.Prefix())
     def chunks(query, k=2):

@@ -80,7 +80,10 @@ def _with_final(stopped: Trace, recorded: Trace, state: QueryState) -> Trace | N
     final, *others = (lists.get(which) for which in state.final)
     if final is None or any(other is None or other.ids != final.ids for other in others):
         return None
-    if state.presumed:  # Which scores the code would return is unknown.
+    if state.presumed:
+        if generators.may_be_cut(recorded, len(final.ids)):
+            return None
+        # Which scores the code would return is unknown.
         final = recorded.ranking if recorded.ranking and recorded.ranking.ids == final.ids else Ranking(final.ids)
     return stopped._replace(root=stopped.root._replace(output=final))
 

@@ -93,7 +93,7 @@ class AssumptionChecker:
 
     def _is_about_the_end(self, assumption: Assumption) -> bool:
         """Any branch of the pipeline's own code may come after the answer."""
-        return assumption.name == ROOT or assumption.kind == "branch"
+        return assumption.name == ROOT or assumption.kind in ("branch", "answer")
 
     def _is_same_code(self) -> bool:
         """Code that was edited since may agree on these searches, and no others."""

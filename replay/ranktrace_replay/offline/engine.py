@@ -42,6 +42,7 @@ from ranktrace_replay.dataflow import (
     sliced,
 )
 from ranktrace_replay.facts import Assumption, Facts, Removal, Test, Untested
+from ranktrace_replay.generators import may_be_cut, other_rankings
 from ranktrace_replay.inference.explanation import UNSET, Example, Explanation, Settings
 from ranktrace_replay.inference.fit import Fit
 from ranktrace_replay.offline import branches
@@ -186,7 +187,7 @@ _AS_RECORDED = _Frame()
 class _OfflineReplay:
     def __init__(self, trace: Trace, dataflow: Dataflow, change: Change, facts: Facts, learned: Sequence[Learned]):
         self.calls, self.change, self.facts, self.learned = trace.calls, change, facts, learned
-        self.dataflow, self.lists = dataflow, Lists(trace)
+        self.trace, self.dataflow, self.lists = trace, dataflow, Lists(trace)
         self.plan = plan = plan_of(trace.calls, dataflow, change, facts)
         self.assumes: set[Assumption] = set()
         self.doubts: list[Doubt] = []
@@ -275,10 +276,21 @@ class _OfflineReplay:
                 value = inputs[0] if len(inputs) == 1 else rule_table.passed_through(inputs)
             else:
                 value = None
+            if self.plan.answer is not None and self.new:
+                self._doubt_answer(self.calls[self.plan.answer], value)
         finally:  # A branch that goes another way is the better reason.
             self._check_code(ROOT)
         self._doubt_contents()
         return value
+
+    def _doubt_answer(self, answer: Call, given: Value | None) -> None:
+        """The ranking was the generator's input, though the code may return another list."""
+        if not other_rankings(self.trace):
+            return
+        if given is not None and may_be_cut(self.trace, longest(given)):
+            raise _RefusedError(f"the code may cut its ranking after {answer.name}; {_LIVE} --generate")
+        moves = self._moves(Output(self.calls[at].name) for at in self.new)
+        self.doubts.append(Doubt(Assumption("answer", answer.operator), moves))
 
     def _run_within(self, parent: int) -> None:
         for position in self.dataflow.within.get(parent, ()):
@@ -339,6 +351,8 @@ class _OfflineReplay:
         if call.kind == "generate":
             if any(each.output is not None for each in self.calls[call.position + 1 :]):
                 self._check_deciders(frame, name)
+            if (self.dataflow.peers, (ROOT, RESULT)) in self.facts.chosen:
+                raise _RefusedError(f"what {name} writes may decide which list is returned; {_LIVE} --generate")
             self.doubts.append(Doubt(Assumption("branch", name)))
             return
         while (

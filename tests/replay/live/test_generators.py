@@ -107,3 +107,94 @@ def test_code_that_did_not_run_is_not_taken_as_tested():
     replay(run, set={"find.k": 3}, live=True)
     assert set(replay(run, set={"find.k": 3}).labels) == {"inferred"}
     assert answers(replay(run, set=DEEPER, live=True, code=Code(generate=True))) == {("observed", 4)}
+
+
+def sorting(query):
+    hits = find(query)
+    answer = write(query, hits)
+    hits.sort(key=lambda hit: hit["id"] != "d5")
+    return answer, hits
+
+
+def streaming_the_first(query):
+    hits = find(query)
+    yield write(query, hits)
+    yield {"sources": hits[:4]}
+
+
+def streaming_more_than_it_read(query):
+    hits = find(query)
+    yield write(query, hits[:4])
+    yield {"sources": hits}
+
+
+@rt.operator("generate")
+def count(query, hits):
+    WRITTEN.append(query)
+    return "Too many." if len(hits) > 4 else "An answer."
+
+
+def withholding(query):
+    hits = find(query)
+    answer = count(query, hits)
+    if answer == "Too many.":
+        return {"answer": "I don't know.", "sources": []}
+    return {"answer": answer, "sources": hits}
+
+
+def trimming(query):
+    hits = find(query)
+    answer = write(query, hits)
+    if len(hits) > 4:
+        return {"answer": answer, "sources": hits[:2]}
+    return {"answer": answer, "sources": hits}
+
+
+@pytest.mark.parametrize(
+    ("search", "real"),
+    [
+        (sorting, ["d5", *DOCUMENTS[:5]]),
+        (streaming_the_first, DOCUMENTS[:4]),
+        (streaming_more_than_it_read, DOCUMENTS[:6]),
+        (withholding, []),
+        (trimming, DOCUMENTS[:2]),
+    ],
+)
+def test_code_after_the_answer_counts_though_it_changed_nothing_in_the_record(search, real):
+    run = recorded(rt.pipeline(search))
+    assert set(replay(run, set=DEEPER, live=True).labels) <= {"inferred", "not_replayable"}
+    assert WRITTEN == []
+    result = replay(run, set=DEEPER, live=True, code=Code(generate=True))
+    assert {(each.label, tuple(each.ranking)) for each in result.queries} == {("observed", tuple(real))}
+
+
+@rt.operator("select", rule=rt.rules.TopK(limit=rt.arg("k")))
+def first(hits, k=4):
+    return hits[:k]
+
+
+def test_an_offline_answer_allows_for_a_cut_after_the_answer():
+    @rt.pipeline
+    def search(query):
+        hits = first(find(query, 9))
+        yield write(query, hits)
+        yield {"sources": hits[:4]}
+
+    run = recorded(search)
+    assert set(replay(run, set={"first.k": 6}).labels) == {"not_replayable"}
+    result = replay(run, set={"first.k": 3})
+    assert answers(result) == {("inferred", 3)}
+    assert all("--audit 20 --generate" in reason for reason in result.reasons)
+    assert answers(replay(run, set={"first.k": 3}, audit=20)) == {("inferred", 3)}
+    assert answers(replay(run, set={"first.k": 3}, audit=20, code=Code(generate=True))) == {("exact", 3)}
+
+
+def test_sources_that_are_streamed_before_the_tokens_need_no_call():
+    @rt.pipeline
+    def search(query):
+        hits = find(query)
+        yield {"sources": hits}
+        for token in write(query, hits).split():
+            yield f"{token} "
+
+    assert (answers(replay(recorded(search), set=DEEPER, live=True)), WRITTEN) == ({("observed", 6)}, [])
