@@ -141,6 +141,10 @@ class WhatIf:
 
     def wants_live(self, shown: Replay) -> bool:
         """Whether a live replay would add to what is shown. Once one is stored, running it again would not."""
+        removed = {name.partition("#")[0] for name in self.change.without}
+        # Where nothing can stand in for an operator, the code must be changed first, and the reason says how.
+        if any(isinstance(facts.removals.get(name), str) for facts in self.traces.facts.values() for name in removed):
+            return False
         replays = [each for each in self.live_replays if Change.of(each.without, each.set) == self.change]
         # One that ended at its generator would end there under any metric.
         alike = [each for each in replays if each.metric == str(self.metric) or "inferred" in each.labels]

@@ -174,7 +174,7 @@ def _check_target(target: object, trec_run: object, store: bool, k: int | None, 
     if (target is None) == (trec_run is None):
         raise InputError("say what to evaluate: either MODULE:CALLABLE or a URL, or --trec-run FILE.")
     if not store and trec_run is None:
-        raise InputError("--no-store is for --trec-run. A callable's traces are always stored.")
+        raise InputError("--no-store (store=False) is for --trec-run (trec_run=). A function's run is always stored.")
     if k is not None and trec_run is not None:
         raise InputError("--k is passed to a callable, and a TREC run has none. Cut by metric, as in --metric map@100.")
     if calls and trec_run is not None:

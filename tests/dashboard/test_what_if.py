@@ -105,6 +105,8 @@ def test_a_live_replay_that_ended_at_its_generator_is_not_asked_for_again(server
     page = what_if(server, run=run, without="hide", metric="recall@5", callable="app:search")
     assert "--audit 20 --generate" in text(page)
     assert not [each for each in commands(page) if each.startswith("ranktrace replay") and "--live" in each]
+    refused = what_if(server, run=run, without="write", callable="app:search")
+    assert "bypass=" in text(refused) and not [each for each in commands(refused) if "--without write" in each]
 
 
 def test_new_chunks_are_not_scored_again_as_if_they_were_unjudged(server):
