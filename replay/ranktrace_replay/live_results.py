@@ -10,6 +10,7 @@ from ranktrace_evaluation.formats import queries
 from ranktrace_evaluation.identifiers import every_id
 from ranktrace_evaluation.metrics import Metric
 from ranktrace_replay import report
+from ranktrace_replay.assumptions import condition_in
 from ranktrace_replay.cases import CaseAnswers
 from ranktrace_replay.change import Change
 from ranktrace_replay.counterfactual import query_replay
@@ -35,7 +36,7 @@ def rescored(result: Replay, traces: TraceSource, metric: Metric, ids: Sequence[
     effect = totals.effect()
     return replace(
         result,
-        summary=report.effect_summary(change, effect, totals.label_counts),
+        summary=report.effect_summary(change, effect, totals.label_counts, condition_in(totals.reason)),
         n=totals.n,
         labels=totals.label_counts,
         metric=str(metric),
@@ -66,7 +67,7 @@ def tried_live(offline: Replay, results: Iterable[Attribution | Suggestions]) ->
         if result.live is None or result.metric != offline.metric:
             continue
         for effect, labels, reason in _measured(result, change):
-            summary = report.effect_summary(change, effect, labels)
+            summary = report.effect_summary(change, effect, labels, condition_in(reason))
             if isinstance(result, Suggestions):
                 summary += f" `suggest --live` measured that, on {queries(effect.n)}."
             yield replace(
@@ -89,4 +90,4 @@ def _measured(result: Attribution | Suggestions, change: Change) -> list[tuple[E
         return [(each.effect, each.labels, each.reason) for each in result.operators if Change.of(each.name) == change]
     found = (*result.suggestions, *result.unconfirmed, *result.open)
     same = [each for each in found if Change.of(each.without, each.set) == change]
-    return [(each.effect, {each.label: each.effect.n}, None) for each in same]
+    return [(each.effect, {each.label: each.effect.n}, each.condition) for each in same]

@@ -9,6 +9,7 @@ import pytest
 import ranktrace as rt
 from ranktrace_evaluation import evaluate
 from ranktrace_replay import attribute, replay, suggest
+from ranktrace_replay.live_results import tried_live
 from tests.dashboard.test_pages import text
 from tests.evaluation.commands import cli
 from tests.replay.doubted import first, hide, top
@@ -105,6 +106,10 @@ def test_a_live_replay_that_ended_at_its_generator_is_not_asked_for_again(server
     page = what_if(server, run=run, without="hide", metric="recall@5", callable="app:search")
     assert "--audit 20 --generate" in text(page)
     assert not [each for each in commands(page) if each.startswith("ranktrace replay") and "--live" in each]
+    found = text(page).partition("A stored live replay of the run found:")[2]
+    assert "recall@5 probably" in found and "if the final ranking is the list" in found
+    [tried] = tried_live(replay(run, without="hide", db=server.db), [attribute(run, live=True, db=server.db)])
+    assert "probably" in tried.summary and "if the final ranking is the list" in tried.summary
     refused = what_if(server, run=run, without="write", callable="app:search")
     assert "bypass=" in text(refused) and not [each for each in commands(refused) if "--without write" in each]
 
