@@ -54,7 +54,7 @@ def cut_of(node: Node) -> Cut | None:
     declared = call is not None and call.wiring.rule is not None
     by_position = rule and rule.is_cut if declared else node.kind in ("select", UNTRACED) and output.ids
     kept = len(output.ids)
-    if by_position and len(node.carried) == 1 and (given := node.carried[0]):
+    if by_position and (given := node.sole_input):
         for whole in (given,) if call else (given, by_score(given), by_score(given, rising=True)):
             if whole.ids[:kept] == output.ids:
                 return _cut_after(output, whole, "order", scored=(whole.scores or [])[:kept] == output.scores)

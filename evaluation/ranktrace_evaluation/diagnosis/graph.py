@@ -63,6 +63,16 @@ class Node:
         return [edge.ranking for edge in self.inputs if edge.carried]
 
     @property
+    def sole_input(self) -> Ranking | None:
+        """Its `carried` list, if it has just one and that is known."""
+        return carried[0] if len(carried := self.carried) == 1 else None
+
+    def kept_ahead(self, rank: int) -> int:
+        """How many it kept of the candidates that came ahead of this rank in its sole input."""
+        given = self.sole_input
+        return len(set(given.ids[: rank - 1]).intersection(self.output.ids)) if given and self.output else 0
+
+    @property
     def only_scores(self) -> bool:
         """Whether it answered with a score for each candidate, and left the sorting to its caller."""
         return bool(self.call and self.call.wiring.shape == SCORES and self.output and self.output.scores)
@@ -113,6 +123,9 @@ class Graph:
 
     def upstream(self, node: Node) -> set[str]:
         return _upstream({each.name: each for each in self.nodes}, [node.name])
+
+    def kinds_after(self, node: Node) -> set[str]:
+        return {each.kind for each in self.nodes if each is not node and node.name in self.upstream(each)}
 
     def ranks(self, ranking: Ranking | None, documents: Collection[str]) -> dict[str, int]:
         """The first rank of each of `documents` in a list, best first."""

@@ -278,35 +278,31 @@ def _diagnosis(
             overtaken = ranker.kind == "rerank" and kept >= (outcome.rank or 0)
             if overtaken:
                 return "demoted", ranker.name
-            return (_keeps_the_start(last) and _demoted(outcome.id, last, search, kept)) or ("cut", None)
-        if _keeps_the_start(last) and is_reranked(last, graph):
+            decider = _last_ranker(outcome.id, last, search, kept) if _keeps_the_start(last) else None
+            return _demoted(outcome.id, decider, search, kept) or ("cut", None)
+        if _keeps_the_start(last) and "rerank" in graph.kinds_after(last):
             # Any place inside this cut would have given it a chance.
             k = max(k, size_of(last.output) or 0)
     decider = _last_ranker(outcome.id, last, search, k)
     alone = _one_lane(outcome.id, decider, graph) if decider and decider.kind == "fuse" else None
-    return alone or _demoted(outcome.id, last, search, k) or ("below_k", None)
+    return alone or _demoted(outcome.id, decider, search, k) or ("below_k", None)
 
 
 def _keeps_the_start(node: Node) -> bool:
-    given = node.carried[0] if len(node.carried) == 1 else None
+    given = node.sole_input
     return bool(given and node.output and node.output.ids == given.ids[: len(node.output.ids)])
-
-
-def is_reranked(node: Node, graph: Graph) -> bool:
-    return any(each.kind == "rerank" and each is not node and node.name in graph.upstream(each) for each in graph.nodes)
 
 
 def _filtered_below(outcome: DocumentOutcome, search: FollowedSearch) -> bool:
     """Whether a document that a filter dropped would have stayed below k, had the filter kept it."""
     graph, k = search.graph, search.k
     node, final = graph.node(outcome.operator), graph.result.ranking
-    if len(node.carried) != 1 or not (node.carried[0] and node.output and final and outcome.rank):
+    if not ((given := node.sole_input) and node.output and final and outcome.rank):
         return False
-    later = {each.kind for each in graph.nodes if each is not node and node.name in graph.upstream(each)}
+    later = graph.kinds_after(node)
     if not later.isdisjoint(("rerank", "fuse")) or ("filter" in later and len(final.ids) < k):
         return False
-    ahead = node.carried[0].ids[: outcome.rank - 1]
-    return len(set(ahead).intersection(node.output.ids)) >= k and is_subsequence(final.ids[:k], ahead)
+    return node.kept_ahead(outcome.rank) >= k and is_subsequence(final.ids[:k], given.ids[: outcome.rank - 1])
 
 
 def ranker_of(at: NodeRanks, graph: Graph) -> Node:
@@ -355,7 +351,7 @@ def _last_ranker(doc: str, node: Node | None, search: FollowedSearch, cut: int) 
 
 def only_nudges(node: Node) -> bool:
     """Whether a reranker mostly kept the order that it was given, as a boost does and a model does not."""
-    given = node.carried[0] if len(node.carried) == 1 else None
+    given = node.sole_input
     if node.kind != "rerank" or node.only_scores or not given or not node.output or len(node.output.ids) < _TELLING:
         return False
     places, size = {id: place for place, id in enumerate(given.ids)}, len(node.output.ids)
@@ -369,9 +365,9 @@ def left_below(doc: str, node: Node, graph: Graph, cut: int) -> bool:
     return bool(ranks) and min(ranks) > cut and only_nudges(node)
 
 
-def _demoted(doc: str, node: Node | None, search: FollowedSearch, cut: int) -> tuple[Diagnosis, str] | None:
-    """The last reranker or fusion up to `node`, if it was given the document within `cut` and put it below."""
-    if (ranker := _last_ranker(doc, node, search, cut)) is None:
+def _demoted(doc: str, ranker: Node | None, search: FollowedSearch, cut: int) -> tuple[Diagnosis, str] | None:
+    """None unless this reranker or fusion was given the document within `cut`, and put it below."""
+    if ranker is None:
         return None
     came_within = any(rank <= cut for _, rank in search.graph.sources_of(ranker, doc, nested=True))
     if came_within and (_rank_after(doc, ranker, search) or cut + 1) > cut:

@@ -17,7 +17,6 @@ from ranktrace_evaluation.diagnosis.outcomes import (
     DocumentOutcome,
     NodeRanks,
     account,
-    is_reranked,
     miss,
     only_nudges,
     ranker_of,
@@ -131,7 +130,8 @@ def _origin(outcome: DocumentOutcome, pair: ScoredPair, k: int) -> tuple[str | N
             return True
         if node.kind == "rerank":
             return 2 * earlier < fall(node.name) or not only_nudges(node)
-        return _kept_ahead(graph, node, doc) < k or is_reranked(node, graph)
+        rank = graph.rank(node.sole_input, doc)
+        return not rank or node.kept_ahead(rank) < k or "rerank" in graph.kinds_after(node)
 
     start = here = new.get((outcome.operator if outcome.cause == "dropped" else graph.result.source) or "")
     if here is None:
@@ -182,14 +182,6 @@ def _steady(pairs: Sequence[QueryPair], k: int, name: str) -> bool:
 def _same_cut(step: NodeRanks, baseline: Mapping[str, NodeRanks]) -> bool:
     was = baseline.get(step.node.label)
     return was is None or (size_of(step.node.output) or 0) >= (size_of(was.node.output) or 0)
-
-
-def _kept_ahead(graph: Graph, node: Node, doc: str) -> int:
-    """How many of the candidates that came in ahead of the document a filter kept."""
-    given = node.carried[0] if len(node.carried) == 1 else None
-    if not given or not node.output or not (rank := graph.rank(given, doc)):
-        return 0
-    return len(set(given.ids[: rank - 1]).intersection(node.output.ids))
 
 
 def _rank_on_entry(graph: Graph, node: Node, doc: str) -> float:

@@ -130,8 +130,8 @@ class OperatorTotals:
         for at in row.followed.ranks:
             node = at.node
             operator = self._operators.setdefault(node.label, _OperatorCalls(node.kind))
-            if node.output:
-                operator.sizes.append(len(node.output.ids) + node.output.omitted)
+            if (size := size_of(node.output)) is not None:
+                operator.sizes.append(size)
             # An untraced step shows only where it changed a list, so a score over those queries would mislead.
             if node.call is None:
                 operator.effect = operator.effect.merged(at.effect) if operator.effect and at.effect else at.effect
