@@ -122,9 +122,11 @@ class WhatIf:
 
     def replayed_live(self, change: Change | Suggestion) -> Replay | None:
         """The strongest live replay of this very change. Among equals, one with this page's metric."""
-        change = change if isinstance(change, Change) else Change.of(change.without, change.set)
-        same = [each for each in self.live_replays if Change.of(each.without, each.set) == change]
-        return stored.strongest(sorted(same, key=lambda each: each.metric != str(self.metric)))
+        return stored.strongest(sorted(self._live_replays_of(change), key=lambda each: each.metric != str(self.metric)))
+
+    def _live_replays_of(self, change: Change | Suggestion) -> list[Replay]:
+        wanted = Change.of(change.without, change.set) if isinstance(change, Suggestion) else change
+        return [each for each in self.live_replays if Change.of(each.without, each.set) == wanted]
 
     def observed(self, offline: Replay) -> Replay | None:
         """The strongest of what live runs have stored about the change. Only one that drifted has another metric."""
@@ -145,7 +147,7 @@ class WhatIf:
         # Where nothing can stand in for an operator, the code must be changed first, and the reason says how.
         if any(isinstance(facts.removals.get(name), str) for facts in self.traces.facts.values() for name in removed):
             return False
-        replays = [each for each in self.live_replays if Change.of(each.without, each.set) == self.change]
+        replays = self._live_replays_of(self.change)
         # One that ended at its generator would end there under any metric.
         alike = [each for each in replays if each.metric == str(self.metric) or "inferred" in each.labels]
         if any(not stored.drifted(each) for each in alike):

@@ -93,8 +93,9 @@ def inferred_reason(doubts: frozenset[Assumption], change: Change, facts: Facts)
 def presumed_ranking(generator: str, given: bool, facts: Facts) -> tuple[str, frozenset[Untested]]:
     """Like `inferred_reason`, for a live search that ended at its generator."""
     name, evidence = generator.partition("#")[0], _evidence(facts)
-    clause = "the final ranking is the " + (f"list that `{name}` is given" if given else f"last list before `{name}`")
-    untested = Untested(Assumption("answer", name), clause, evidence)
+    assumption = Assumption("answer", name)
+    clause = _clause(assumption, facts) if given else f"the final ranking is the last list before `{name}`"
+    untested = Untested(assumption, clause, evidence)
     return f"if {clause}, as {evidence}; only --generate can tell", frozenset([untested])
 
 

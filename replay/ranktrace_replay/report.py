@@ -52,8 +52,12 @@ def _live_test(live: LiveReport | None) -> tuple[str, ...]:
 
 
 def _drift(live: LiveReport) -> str:
-    differ = counted(live.drifted, "search differs from its trace", "searches differ from their traces")
-    return f"{differ} even with nothing changed, first at {next(iter(live.drift_at))}"
+    return f"{_drifted(live.drifted)}, first at {next(iter(live.drift_at))}"
+
+
+def _drifted(n: int) -> str:
+    differ = counted(n, "search differs from its trace", "searches differ from their traces")
+    return f"{differ} even with nothing changed"
 
 
 def _probably(condition: str | None) -> str:
@@ -217,13 +221,10 @@ def replay_sections(result: Replay, command: Command | None = None) -> Iterator[
         return command("replay", [*flags, *options]) if command else shlex.join(options)
 
     answered = result.labels.get("not_replayable") != result.n
-    unsettled = [
-        e.metric for e in result.effects[:1] if answered and not result.live and e.delta_low < 0 < e.delta_high
-    ]
-    for metric in unsettled:
-        yield Section(
-            f"The bounds are too wide to say whether {metric} rises or falls. To settle it", items=[line("--live")]
-        )
+    unsettled = answered and not result.live and any(e.delta_low < 0 < e.delta_high for e in result.effects[:1])
+    if unsettled:
+        title = f"The bounds are too wide to say whether {result.effects[0].metric} rises or falls. To settle it"
+        yield Section(title, items=[line("--live")])
     if answered:
         rows = (
             {"metric": e.metric, "before": formats.metric(e.before), "after": span(e.low, e.high), **_cells(e, "delta")}
@@ -283,8 +284,7 @@ def _audit_sections(audit: Audit) -> Iterator[Section]:
         )
     items = []
     if audit.drifted:
-        differ = counted(audit.drifted, "search differs from its trace", "searches differ from their traces")
-        items.append(f"{differ} even with nothing changed.")
+        items.append(f"{_drifted(audit.drifted)}.")
     if audit.nondeterministic:
         items.append(f"Not deterministic: {', '.join(audit.nondeterministic)}.")
     sentence = f"Audit: of {audit.sampled:,} sampled, {audit.compared:,} could be compared with a live run; {found}."
